@@ -1,0 +1,47 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PROMPT ?= Why is the sky blue? Answer in three sentences.
+export MODEL PROMPT
+BIN := .venv/bin
+
+.PHONY: install run test lint simulate soak bench docs lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+run: install
+	@$(BIN)/actors-engine run "$$MODEL" "$$PROMPT"
+
+test: install
+	$(BIN)/pytest
+
+# The root is the package, so mypy must reach it under the package's name.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .mypy && ln -sfn .. .mypy/actors_engine
+	cd .mypy && ../$(BIN)/mypy --config-file ../pyproject.toml --package actors_engine
+	$(BIN)/mypy benchmarks
+
+simulate: install
+	@PYTHONPATH=tests $(BIN)/python -m simulation replay $(or $(SEED),0)
+
+soak: install
+	$(BIN)/pytest -m soak
+	PYTHONPATH=tests $(BIN)/python -m simulation soak --minutes $(or $(MINUTES),30)
+
+bench: install
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+docs: install
+	PYTHONPATH=tests $(BIN)/python -m support.generated_docs
+
+lock:
+	rm -rf build/lock && $(PYTHON) -m venv build/lock
+	build/lock/bin/pip install --quiet torch==2.13.0 '.[test]'
+	build/lock/bin/pip freeze --exclude actors-engine | sed 's/+cpu$$//' > requirements.lock

@@ -1,0 +1,36 @@
+"""Names for rare branches. Actors count them, so that a test can prove that it went there."""
+
+from enum import StrEnum, auto
+
+
+class Mark(StrEnum):
+    # The scheduler.
+    ENDED_WHILE_WAITING = auto()
+    GRANT_AFTER_END = auto()
+    RESULT_AFTER_END = auto()
+    ABORT_AFTER_END = auto()
+    DEADLINE_PASSED = auto()
+    PREEMPTED = auto()
+    RESULT_AFTER_PREEMPTION = auto()
+    RESERVATION_FOR_LOST_RUNNER = auto()
+    RETRIED_ALONE = auto()
+    STRUCK_OUT = auto()
+    BROKEN_LOGITS = auto()
+
+    # The cache manager.
+    CHUNK_SHRUNK = auto()
+    ADMISSION_REFUSED = auto()
+    WAITED_FOR_RETURNING_BLOCKS = auto()
+    RELEASED_UNDER_A_STEP = auto()
+    WINDOW_SLID = auto()
+
+    # The supervisor.
+    RUNNER_DIED = auto()
+    RUNNER_STALLED = auto()
+    RESTART_FAILED = auto()
+    GAVE_UP = auto()
+    OLD_EPOCH_IGNORED = auto()
+
+    # The output.
+    STOP_STRING = auto()
+    TOKENS_AFTER_STOP = auto()

@@ -1,0 +1,234 @@
+"""Everything that actors say to each other.
+
+A sequence is one choice of one request. Its id is made by the engine and never used again.
+"""
+
+from enum import StrEnum, auto
+from typing import Literal
+
+from msgspec import Struct
+
+from .config import EngineConfig
+from .layout import KvLayout
+from .lifecycle import Event, State
+from .model import ModelSpec
+from .sampling import Sampling, Scored
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
+
+
+class Address(StrEnum):
+    CLIENTS = auto()
+    SCHEDULER = auto()
+    CACHE = auto()
+    SUPERVISOR = auto()
+    RUNNER = auto()
+    OUTPUT = auto()
+    TRACER = auto()
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Part(Struct, frozen=True, array_like=True):
+    """One sequence's share of a message. Messages go per step, not per sequence."""
+
+
+class Tick(Message, frozen=True):
+    """To an actor from its own shell: the deadline that it asked for has come."""
+
+
+# Clients, scheduler and output.
+
+
+class Ending(Part, frozen=True):
+    reason: FinishReason
+    cause: str | int | None = None  # the stop string, the stop token or the error
+
+
+class TextOptions(Part, frozen=True):
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+
+
+class Submit(Message, frozen=True):
+    sequence: int
+    prompt: tuple[int, ...]
+    max_tokens: int  # already cut to the context
+    sampling: Sampling = Sampling()
+    text: TextOptions = TextOptions()
+    priority: float = 0.5
+    timeout: float | None = None
+
+
+class Abort(Message, frozen=True):
+    sequence: int
+    ending: Ending
+
+
+class Delta(Part, frozen=True):
+    """What is new about a sequence. The scheduler leaves `text` empty, and the output fills it in."""
+
+    sequence: int
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[Scored, ...] = ()
+    prompt_logprobs: tuple[Scored, ...] = ()
+    text: str = ""
+    ending: Ending | None = None
+
+
+class Deltas(Message, frozen=True):
+    deltas: tuple[Delta, ...]
+
+
+class Moved(Message, frozen=True):
+    sequence: int
+    event: Event | None  # None on arrival
+    state: State
+    time: float
+
+
+# Scheduler and cache manager.
+
+
+class Want(Part, frozen=True):
+    sequence: int
+    end: int  # it would like to compute up to this position
+
+
+class Newcomer(Part, frozen=True):
+    sequence: int
+    tokens: tuple[int, ...]
+    claim: int  # admit it only if there will be room for this many positions
+    whole: bool = False  # its tokens may not be cut into chunks
+
+
+class Reserve(Message, frozen=True):
+    """Share out a step's budget of tokens, in this order, and find blocks for them."""
+
+    step: int
+    budget: int
+    wants: tuple[Want, ...]
+    newcomers: tuple[Newcomer, ...]
+
+
+class TableEdit(Part, frozen=True):
+    group: int
+    first_block: int
+    pages: tuple[int, ...]  # block after block
+
+
+class Grant(Part, frozen=True):
+    """A sequence's rows in a step, and the blocks that are new in its table."""
+
+    sequence: int
+    start: int
+    end: int
+    edits: tuple[TableEdit, ...] = ()
+
+
+class Reserved(Message, frozen=True):
+    """If anything was granted, the step holds those sequences' blocks until it is settled."""
+
+    step: int
+    grants: tuple[Grant, ...]
+    starved: int | None = None  # the sequence at which the pool ran out, unless waiting will bring blocks back
+
+
+class Settle(Message, frozen=True):
+    """The step has reported, or was never run."""
+
+    step: int
+
+
+class Release(Message, frozen=True):
+    sequence: int
+
+
+# Scheduler and runner, by way of the supervisor.
+
+
+class Join(Part, frozen=True):
+    sequence: int
+    tokens: tuple[int, ...]
+    prompt_length: int
+    sampling: Sampling
+    score_from: int  # the first prompt position whose logprob is still wanted
+
+
+class Step(Message, frozen=True):
+    """A plan carries only changes. A sequence is sampled when its rows reach the last token that it has."""
+
+    epoch: int
+    step: int
+    leaves: tuple[int, ...]
+    joins: tuple[Join, ...]
+    grants: tuple[Grant, ...]
+
+
+class StepDone(Message, frozen=True):
+    step: int
+    deltas: tuple[Delta, ...]
+    broken: tuple[int, ...] = ()  # sequences whose logits were not finite
+    seconds: float = 0.0
+
+
+class RunnerUp(Message, frozen=True):
+    """A new runner, with an empty pool."""
+
+    epoch: int
+    layout: KvLayout
+
+
+class RunnerLost(Message, frozen=True):
+    cause: str
+
+
+class Failed(Message, frozen=True):
+    """From a runner: it cannot start. From the supervisor: there will be no other runner."""
+
+    cause: str
+
+
+# Supervisor and runner.
+
+
+class Start(Message, frozen=True):
+    epoch: int
+    model: ModelSpec
+    config: EngineConfig
+    layout: KvLayout | None  # a replacement takes its predecessor's, to which requests were admitted
+
+
+class Kill(Message, frozen=True):
+    epoch: int
+
+
+class Loading(Message, frozen=True):
+    stage: str
+    done: int
+    total: int
+
+
+class Ready(Message, frozen=True):
+    layout: KvLayout
+
+
+class Heartbeat(Message, frozen=True):
+    """Work has advanced since the last word."""
+
+
+class Exited(Message, frozen=True):
+    cause: str
+
+
+ToRunner = Start | Step
+FromRunner = Loading | Ready | Failed | Heartbeat | StepDone
+
+
+class Heard(Message, frozen=True):
+    epoch: int
+    message: FromRunner | Exited

@@ -1,0 +1,33 @@
+"""How a sequence picks its tokens, with every default resolved and every value checked."""
+
+from msgspec import Struct
+
+MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 256
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    seed: int = 0
+    choice: int = 0  # which of a request's `n` this is; choices share a seed and differ in their noise
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_tokens: tuple[int, ...] = ()  # the model's end tokens too, unless they are ignored
+    min_tokens: int = 0
+    logprobs: int | None = None  # how many of the best tokens to report beside the chosen one
+    prompt_logprobs: int | None = None
+
+
+class Scored(Struct, frozen=True, array_like=True):
+    """One position's log-probabilities, taken from the model's raw logits."""
+
+    token: int
+    logprob: float
+    rank: int  # 1 is the most likely
+    top: tuple[tuple[int, float], ...]  # the best tokens, best first
