@@ -1,0 +1,1 @@
+"""All that touches tensors, on any device. Only the runner's process imports this."""

@@ -1,0 +1,18 @@
+"""Activations' buffers. They never move, so a recorded step can be replayed."""
+
+import torch
+from torch import Tensor
+
+from .memory import lazy_zeros
+
+
+class Buffers:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._tensors: dict[str, Tensor] = {}
+
+    def __call__(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = lazy_zeros([self._capacity, width], dtype)
+        assert rows <= self._capacity
+        return self._tensors[name][:rows]

@@ -1,0 +1,150 @@
+"""Paged attention. Prefill and decode are one kernel, so they cannot disagree.
+
+A task takes a tile of one sequence's rows and one KV head, with all the query heads that share it. It walks the
+context in spans at fixed positions, and keeps a running softmax for each query. The products may fill lanes beyond
+a block or a head from whatever lies there; lanes never mix, and those are never used.
+"""
+
+import math
+
+from .functions import exp
+from .jit import Kernel, helper, inline
+from .simd import Ptr, fma, lane_max, lane_sum, load, maximum, splat, store
+from .target import LANES
+from .tile import PANEL, multiply
+
+SPAN = 256  # a multiple of every block size
+SCORES_STRIDE = SPAN + PANEL
+
+
+def scratch_floats(queries: int, head_dim: int) -> int:
+    return queries * (2 * (head_dim + PANEL) + SCORES_STRIDE + 2)
+
+
+@Kernel
+def rotate_and_store(
+    task: int, _: Ptr, qkv: Ptr, qkv_stride: int, rotations: Ptr, seats: Ptr, positions: Ptr, tiles: Ptr,
+    pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, kv_heads: int, group: int, dim: int,
+) -> None:  # fmt: skip
+    tile, head, half = task // kv_heads, task % kv_heads, dim // 2
+    for row in range(tiles[2 * tile], tiles[2 * tile] + tiles[2 * tile + 1]):
+        position = positions[row]
+        queries = qkv + (row * qkv_stride + head * group * dim)
+        key = qkv + (row * qkv_stride + (kv_heads * group + head) * dim)
+        value = key + kv_heads * dim
+        for at in range(0, half, LANES):
+            left = half - at
+            cos = load(rotations + (position * dim + at), left)
+            sin = load(rotations + (position * dim + half + at), left)
+            for member in range(group + 1):
+                rotated = (queries + member * dim if member < group else key) + at
+                low, high = load(rotated, left), load(rotated + half, left)
+                store(rotated, low * cos - high * sin, left)
+                store(rotated + half, high * cos + low * sin, left)
+        page = pages + (tables[seats[row] * table_stride + position // block] * page_stride + head * 2 * block * dim)
+        slot = position % block
+        for at in range(dim):
+            page[at * block + slot] = key[at]
+        for at in range(0, dim, LANES):
+            store(page + ((block + slot) * dim + at), load(value + at, dim - at), dim - at)
+
+
+@inline
+def _update_softmax(scores: Ptr, begin: int, end: int, running: Ptr, sums: Ptr, width: int) -> None:
+    """Turn scores[begin:end] into weights, and rescale what earlier spans left in `running` and `sums`."""
+    aligned = begin // LANES * LANES  # a position always falls into the same lane
+    for unseen in range(aligned, begin):
+        scores[unseen] = -math.inf
+    store(scores + end, splat(-math.inf))
+    peaks = splat(running[0])
+    for at in range(aligned, end, LANES):
+        peaks = maximum(load(scores + at), peaks)
+    peak, total = lane_max(peaks), splat(0.0)
+    for at in range(aligned, end, LANES):
+        weights = exp(load(scores + at) - peak)
+        store(scores + at, weights)
+        total = total + weights
+    decay = exp(splat(running[0] - peak))
+    running[0], running[1] = peak, lane_max(fma(decay, running[1], lane_sum(total)))
+    for at in range(0, width, LANES):
+        store(sums + at, load(sums + at) * decay)
+
+
+@helper
+def _add_values(
+    sums: Ptr, width: int, weights: Ptr, queries: int, positions: tuple[int, int], paged: tuple[Ptr, int, Ptr, int, int]
+) -> None:
+    """Add the values at this range of positions, each times its query's weight there."""
+    begin, end = positions
+    values, page_stride, table, block, dim = paged
+    while begin < end:
+        index = begin // block
+        count = min(end, (index + 1) * block) - begin
+        upcoming = values + table[index + 1 if begin + count < end else index] * page_stride
+        start = values + (table[index] * page_stride + begin % block * dim)
+        multiply(
+            sums, width, weights + begin, SCORES_STRIDE, start, dim, PANEL,
+            queries, width // PANEL, count, True, upcoming,
+        )  # fmt: skip
+        begin += count
+
+
+@Kernel
+def attend(
+    task: int, scratch: Ptr, x: Ptr, x_stride: int, seats: Ptr, positions: Ptr, tiles: Ptr, tile_count: int,
+    pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, group: int, dim: int, window: int,
+    out: Ptr, out_stride: int, scale: float,
+) -> None:  # fmt: skip
+    head, tile = task // tile_count, task % tile_count
+    row, tokens = tiles[2 * tile], tiles[2 * tile + 1]
+    first, table = positions[row], tables + seats[row] * table_stride
+    keys = pages + head * 2 * block * dim
+    values = keys + block * dim
+    paged_values = values, page_stride, table, block, dim
+
+    count, width = tokens * group, (dim + PANEL - 1) // PANEL * PANEL
+    queries, sums, scores = scratch, scratch + count * width, scratch + 2 * count * width
+    running = scores + count * SCORES_STRIDE  # each query's highest score so far, and the sum of its weights
+    for query in range(count):
+        source = x + ((row + query // group) * x_stride + (head * group + query % group) * dim)
+        for at in range(0, dim, LANES):
+            store(queries + (query * width + at), load(source + at, dim - at) * scale)
+        running[2 * query], running[2 * query + 1] = -math.inf, 0.0
+    for at in range(0, count * width, LANES):
+        store(sums + at, splat(0.0))
+
+    oldest = max(first + 1 - window, 0)
+    for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
+        begin, end = max(span, oldest), min(span + SPAN, first + tokens)
+        for index in range(begin // block, (end - 1) // block + 1):
+            more = (index + 1) * block < end
+            upcoming = keys + table[index + 1] * page_stride if more else values + table[begin // block] * page_stride
+            multiply(
+                scores + (index * block - span), SCORES_STRIDE, queries, width, keys + table[index] * page_stride,
+                block, PANEL, count, (block + PANEL - 1) // PANEL, dim, False, upcoming,
+            )  # fmt: skip
+
+        # Each token's values are added in the order of their positions: first those that only it and earlier
+        # tokens still see, then those that the whole tile sees, then those that earlier tokens do not see yet.
+        common_begin = min(max(begin, first + tokens - window), end)
+        common_end = max(min(end, first + 1), common_begin)
+        weights = scores + -span
+        for token in range(tokens):
+            own, own_begin, own_end = token * group, max(begin, first + token + 1 - window), min(end, first + token + 1)
+            if own_begin < own_end:
+                for query in range(own, own + group):
+                    _update_softmax(
+                        scores + query * SCORES_STRIDE, own_begin - span, own_end - span,
+                        running + 2 * query, sums + query * width, width,
+                    )  # fmt: skip
+            early = own_begin, min(own_end, common_begin)
+            _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, early, paged_values)
+        _add_values(sums, width, weights, count, (common_begin, common_end), paged_values)
+        for token in range(tokens):
+            own, late = token * group, (common_end, min(end, first + token + 1))
+            _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, late, paged_values)
+
+    for query in range(count):
+        target = out + ((row + query // group) * out_stride + (head * group + query % group) * dim)
+        for at in range(0, dim, LANES):
+            store(target + at, load(sums + (query * width + at)) / running[2 * query + 1], dim - at)

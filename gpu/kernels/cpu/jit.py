@@ -1,0 +1,96 @@
+"""Compiling kernels, and keeping the machine code on disk."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numba
+from filelock import FileLock
+from numba import types
+from torch import Tensor
+
+from . import target
+from .simd import Pointer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Argument = Tensor | int | float
+
+# The C calling convention passes words and floats apart, and a function ignores those beyond its own.
+# So one call with this many of each can start any kernel.
+WORD_ARGUMENTS, FLOAT_ARGUMENTS = 24, 2
+
+
+def helper(function: Function) -> Function:
+    """A function that kernels call."""
+    return cast(Function, numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+
+
+def inline(function: Function) -> Function:
+    """A helper for inner loops."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+@cache
+def cache_folder() -> Path:
+    """Named after all that the code depends on: Numba itself notices a change only in a kernel's own file."""
+    here = Path(__file__).parent
+    digest = hashlib.sha256(repr((numba.__version__, target.LANES, target.TILE_ROWS, target.BF16_DOT)).encode())
+    for source in [*sorted(here.glob("*.py")), here.parent / "noise.py"]:
+        digest.update(source.read_bytes())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = root / "actors-engine" / "kernels" / digest.hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:  # a read-only home: compile at every start
+        return Path(tempfile.mkdtemp(prefix="actors-engine-"))
+    return folder
+
+
+@cache
+def compile_native(function: Callable[..., None], *arguments: Any) -> Any:
+    """The function as a C function of these argument types."""
+    folder = cache_folder()
+    numba.config.CACHE_DIR = str(folder)
+    # Two processes that add to Numba's index at once can leave it pointing at each other's code.
+    with FileLock(folder / "lock"):
+        return numba.cfunc(types.none(*arguments), cache=True, error_model="numpy")(function)
+
+
+class Launch(NamedTuple):
+    """A kernel with its arguments, ready to run as `tasks` independent calls."""
+
+    address: int
+    tasks: int
+    scratch: int  # how many floats a task needs for itself
+    words: list[int]
+    floats: list[float]
+    arguments: tuple[Argument, ...]  # keeps alive what `words` points to
+
+
+class Kernel:
+    """Decorates `function(task, scratch, ...)`. It is compiled for each set of dtypes that it is launched with."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        self._addresses: dict[tuple[object, ...], int] = {}
+
+    def __call__(self, *arguments: Argument, tasks: int, scratch: int = 0) -> Launch:
+        kinds = tuple([value.dtype if isinstance(value, Tensor) else type(value) for value in arguments])
+        if kinds not in self._addresses:
+            signature = types.int64, Pointer("float32"), *map(_numba_type, kinds)
+            self._addresses[kinds] = compile_native(self.function, *signature).address
+        words = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments if not isinstance(a, float)]
+        floats = [value for value in arguments if isinstance(value, float)]
+        return Launch(self._addresses[kinds], tasks, scratch, words, floats, arguments)
+
+
+def _numba_type(kind: object) -> Any:
+    if kind is float:
+        return types.float32
+    return types.int64 if kind in (int, bool) else Pointer(str(kind).removeprefix("torch."))

@@ -1,0 +1,132 @@
+"""The operations, as launches of the CPU kernels."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...memory import Arena
+from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Rows, SamplerState, Scores
+from . import attention, matmul, rowwise, sampling
+from .jit import Argument, Kernel, Launch
+from .target import BF16_DOT
+from .team import Program, Team
+
+NO_WINDOW = 2**40
+
+
+class CpuKernels(Kernels):
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        torch.set_num_threads(1)  # torch's own threads would spin against ours
+        self.dtype = dtype
+        self._paired = BF16_DOT and dtype == torch.bfloat16
+        self.operand_dtype = torch.bfloat16 if self._paired else torch.float32
+        self._team = Team(threads)
+        self._arena = Arena()
+        self._no_bias = torch.empty(0)
+        self._recording: list[Launch] | None = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self._pack(weight, bias, gated=False)
+
+    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self._pack(weight, bias, gated=True)
+
+    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Matrix:
+        weight = weight.to(self.dtype)
+        if self._paired and weight.shape[1] % 2 == 0:
+            weight = matmul.pair_up(weight)
+        strips = matmul.as_strips(weight, gated).transpose(2, 3)
+        packed = self._arena.empty(strips.shape, strips.dtype).copy_(strips)
+        if bias is not None:
+            bias = matmul.as_strips(bias, gated).contiguous()
+        return Matrix(packed, bias, len(weight) // 2 if gated else len(weight))
+
+    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, out: Tensor) -> None:
+        packing = table.weight.element_size() // self.dtype.itemsize
+        ids = tokens, tokens.stride(0), rows.seats, rows.positions
+        self._launch(matmul.embed(*ids, table.weight.view(self.dtype), packing, out, out.shape[1], tasks=len(out)))
+
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.gather(x, indices, out, x.shape[1], tasks=len(out)))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        rows, width = x.shape
+        self._launch(rowwise.rms_norm(x, x.stride(0), width, weight, len(weight), out, out.stride(0), eps, tasks=rows))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
+        self._multiply(matmul.linear, x, matrix, out, add)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        self._multiply(matmul.gated_linear, x, matrix, out)
+
+    def _multiply(self, kernel: Kernel, x: Tensor, matrix: Matrix, out: Tensor, *options: Argument) -> None:
+        assert x.dtype == self.operand_dtype
+        rows, band = x.shape[0], matmul.band_height(x)
+        strips, _, depth, _ = matrix.weight.shape
+        bias = (self._no_bias, False) if matrix.bias is None else (matrix.bias, True)
+        launch = kernel(
+            x, x.stride(0), rows, band, matrix.weight, strips, depth, *bias, out, out.stride(0), matrix.outputs,
+            *options, tasks=-(-rows // band) * strips, scratch=band * matmul.STRIP,
+        )  # fmt: skip
+        self._launch(launch)
+
+    def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
+        kv_heads, dim = cache.pages.shape[1], rotations.shape[1]
+        group = qkv.shape[1] // (kv_heads * dim) - 2
+        launch = attention.rotate_and_store(
+            qkv, qkv.stride(0), rotations, rows.seats, rows.positions, rows.tiles, *_paged(cache), kv_heads, group, dim,
+            tasks=len(rows.tiles) * kv_heads,
+        )  # fmt: skip
+        self._launch(launch)
+
+    def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
+        kv_heads, dim, tiles = cache.pages.shape[1], cache.pages.shape[3] // cache.block, len(rows.tiles)
+        group = queries.shape[1] // (kv_heads * dim)
+        launch = attention.attend(
+            queries, queries.stride(0), rows.seats, rows.positions, rows.tiles, tiles, *_paged(cache), group, dim,
+            cache.window or NO_WINDOW, out, out.stride(0), scale,
+            tasks=tiles * kv_heads, scratch=attention.scratch_floats(QUERY_TILE * group, dim),
+        )  # fmt: skip
+        self._launch(launch)
+
+    def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
+        rows, vocab = logits.shape
+        launch = sampling.sample(
+            logits, vocab, seats, positions, state.tokens, state.tokens.stride(0), state.prompt_length,
+            state.noise_key, state.temperature, state.top_k, state.top_p, state.min_p, state.penalties,
+            state.bias_count, state.bias_tokens, state.bias_values, state.bias_tokens.stride(0),
+            state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until, out,
+            tasks=rows, scratch=sampling.scratch_floats(vocab),
+        )  # fmt: skip
+        self._launch(launch)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
+        rows, vocab = logits.shape
+        launch = sampling.logprobs(
+            logits, vocab, tokens, top, out.logprob, out.rank, out.top_tokens, out.top_logprobs,
+            out.top_tokens.stride(0), tasks=rows, scratch=sampling.scratch_floats(vocab),
+        )  # fmt: skip
+        self._launch(launch)
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        self._recording = []
+        try:
+            operations()
+            return partial(self._team.run, Program(self._recording))
+        finally:
+            self._recording = None
+
+    def progress(self) -> int:
+        return self._team.progress()
+
+    def _launch(self, launch: Launch) -> None:
+        if self._recording is None:
+            self._team.run(Program([launch]))
+        else:
+            self._recording.append(launch)
+
+
+def _paged(cache: LayerCache) -> tuple[Argument, ...]:
+    return cache.pages, cache.pages.stride(0), cache.tables, cache.tables.stride(0), cache.block

@@ -1,0 +1,93 @@
+"""Linear layers. A matrix is packed once into strips of two panels, each panel as [depth, PANEL]."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .functions import silu
+from .jit import Kernel, inline
+from .simd import Ptr, load, store
+from .target import LANES, TILE_ROWS
+from .tile import PANEL, multiply
+
+STRIP = 2 * PANEL
+BAND_BYTES = 256 * 1024  # a band of rows stays in the L2 cache while all the strips pass by
+
+
+def as_strips(columns: Tensor, gated: bool) -> Tensor:
+    """[outputs, ...] to [strips, 2, PANEL, ...], padded with zeros. Gated, a strip is a gate panel and its up panel."""
+    halves = torch.unflatten(columns, 0, (2 if gated else 1, -1))
+    if missing := -halves.shape[1] % (PANEL if gated else STRIP):
+        halves = functional.pad(halves, (0, 0) * (columns.ndim - 1) + (0, missing))
+    if gated:
+        return torch.unflatten(halves, 1, (-1, PANEL)).transpose(0, 1)
+    return torch.unflatten(halves[0], 0, (-1, 2, PANEL))
+
+
+def band_height(x: Tensor) -> int:
+    tiles = BAND_BYTES // (x.shape[1] * x.element_size() * TILE_ROWS)
+    return TILE_ROWS * min(max(tiles, 4), 16)
+
+
+def pair_up(weight: Tensor) -> Tensor:
+    """bfloat16 as the dot-product instruction takes it: two neighbouring steps of the depth to a word."""
+    return weight.contiguous().view(torch.int32)
+
+
+@inline
+def _product(
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    bias: Ptr, biased: int,
+) -> tuple[int, int, int]:  # fmt: skip
+    """Fill `sums` with this task's band of rows times its strip. Returns the first row, the rows and the strip."""
+    first, strip = task // strips * band, task % strips
+    count = min(band, rows - first)
+    panels = weight + strip * STRIP * depth
+    multiply(
+        sums, STRIP, x + first * x_stride, x_stride, panels, PANEL, PANEL * depth,
+        count, 2, depth, False, panels + STRIP * depth,
+    )  # fmt: skip
+    if biased:
+        for at in range(0, count * STRIP, LANES):
+            store(sums + at, load(sums + at) + load(bias + (strip * STRIP + at % STRIP)))
+    return first, count, strip
+
+
+@Kernel
+def linear(
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, add: int,
+) -> None:  # fmt: skip
+    first, count, strip = _product(task, sums, x, x_stride, rows, band, weight, strips, depth, bias, biased)
+    width = min(STRIP, outputs - strip * STRIP)
+    for row in range(count):
+        target = out + ((first + row) * out_stride + strip * STRIP)
+        for at in range(0, width, LANES):
+            result = load(sums + (row * STRIP + at))
+            store(target + at, result + load(target + at, width - at) if add else result, width - at)
+
+
+@Kernel
+def gated_linear(
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int,
+) -> None:  # fmt: skip
+    first, count, strip = _product(task, sums, x, x_stride, rows, band, weight, strips, depth, bias, biased)
+    width = min(PANEL, outputs - strip * PANEL)
+    for row in range(count):
+        gate, target = sums + row * STRIP, out + ((first + row) * out_stride + strip * PANEL)
+        for at in range(0, width, LANES):
+            store(target + at, silu(load(gate + at)) * load(gate + (PANEL + at)), width - at)
+
+
+@Kernel
+def embed(
+    row: int, _: Ptr, tokens: Ptr, tokens_stride: int, seats: Ptr, positions: Ptr, table: Ptr, packing: int,
+    out: Ptr, width: int,
+) -> None:  # fmt: skip
+    """Reads the packed matrix, so that tied embeddings are stored once. `packing` is 2 if it was paired up."""
+    token = tokens[seats[row] * tokens_stride + positions[row]]
+    column = table + (token // PANEL * PANEL * width + token % PANEL * packing)
+    for part in range(packing):
+        for step in range(0, width, packing):
+            out[row * width + step + part] = column[step * PANEL + part]

@@ -1,0 +1,28 @@
+"""Kernels that treat each row by itself. A task is one row."""
+
+import math
+
+from .jit import Kernel
+from .simd import Ptr, fma, lane_sum, load, splat, store
+from .target import LANES
+
+
+@Kernel
+def gather(row: int, _: Ptr, x: Ptr, indices: Ptr, out: Ptr, width: int) -> None:
+    for at in range(0, width, LANES):
+        store(out + (row * width + at), load(x + (indices[row] * width + at), width - at), width - at)
+
+
+@Kernel
+def rms_norm(
+    row: int, _: Ptr, x: Ptr, x_stride: int, width: int, weight: Ptr, run: int, out: Ptr, out_stride: int, eps: float
+) -> None:
+    for start in range(0, width, run):
+        source, target = x + (row * x_stride + start), out + (row * out_stride + start)
+        squares = splat(0.0)
+        for at in range(0, run, LANES):
+            values = load(source + at, run - at)
+            squares = fma(values, values, squares)
+        scale = 1 / math.sqrt(lane_sum(squares) / run + eps)
+        for at in range(0, run, LANES):
+            store(target + at, load(source + at, run - at) * scale * load(weight + at, run - at), run - at)

@@ -1,0 +1,168 @@
+"""The sampler and log-probabilities, a row to a task. Nothing sorts the vocabulary."""
+
+import math
+
+from ..noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
+from .functions import exp, log
+from .jit import Kernel, helper, inline
+from .simd import Ptr, Vec, any_lane, count_from, lane_sum, load, splat, store, to_floats, where
+from .target import LANES
+
+
+def scratch_floats(vocab: int) -> int:
+    return 2 * (vocab + 2 * LANES)
+
+
+@helper
+def _copy_finite(logits: Ptr, vocab: int, scores: Ptr) -> bool:
+    """Copy a row, padded to whole vectors with tokens that never win. False if it holds NaN or an infinity."""
+    poison = splat(0.0)
+    for at in range(0, vocab, LANES):
+        values = load(logits + at, vocab - at)
+        store(scores + at, values)
+        poison = poison + values * 0.0
+    store(scores + vocab, splat(-math.inf))
+    return bool(lane_sum(poison) == 0)
+
+
+@helper
+def _argmax(scores: Ptr, vocab: int) -> int:
+    """Of equal scores, the first."""
+    best, peak = 0, scores[0]
+    for at in range(0, vocab, LANES):
+        if any_lane(load(scores + at) > peak):
+            for token in range(at, at + LANES):
+                if scores[token] > peak:
+                    best, peak = token, scores[token]
+    return best
+
+
+@helper
+def _mass_above(scores: Ptr, vocab: int, level: float, inclusive: bool) -> float:
+    """The sum of exp(score) over the scores above `level`. Partial sums are float64, since thousands are tiny."""
+    mass = 0.0
+    for start in range(0, vocab, 32 * LANES):
+        partial = splat(0.0)
+        for at in range(start, min(start + 32 * LANES, vocab), LANES):
+            values = load(scores + at)
+            partial = partial + where(values >= level if inclusive else values > level, exp(values), 0.0)
+        mass += lane_sum(partial)
+    return mass
+
+
+@helper
+def _kth_largest(scores: Ptr, vocab: int, k: int, heap: Ptr) -> float:
+    for at in range(k):
+        heap[at] = -math.inf
+    for start in range(0, vocab, LANES):
+        if not any_lane(load(scores + start) > heap[0]):
+            continue
+        for token in range(start, start + LANES):
+            if scores[token] > heap[0]:  # replace the least of the k best, and let the newcomer sink
+                parent = 0
+                while 2 * parent + 1 < k:
+                    child = 2 * parent + 1
+                    child += child + 1 < k and heap[child + 1] < heap[child]
+                    if heap[child] >= scores[token]:
+                        break
+                    heap[parent], parent = heap[child], child
+                heap[parent] = scores[token]
+    return float(heap[0])
+
+
+@inline
+def _scramble(x: Vec) -> Vec:
+    x = (x ^ x >> 16) * SCRAMBLE_FIRST
+    x = (x ^ x >> 15) * SCRAMBLE_SECOND
+    return x ^ x >> 15
+
+
+@helper
+def _draw(scores: Ptr, vocab: int, key: int, top_k: int, top_p: float, min_p: float, noisy: Ptr) -> int:
+    """`scores` are already scaled, with a maximum of zero."""
+    floor = _kth_largest(scores, vocab, top_k, noisy) if top_k else -math.inf
+    nucleus = top_p * _mass_above(scores, vocab, floor, True) if top_p < 1 else math.inf
+    if min_p > 0:
+        floor = max(floor, math.log(min_p))
+    for at in range(0, vocab, LANES):
+        values, result = load(scores + at), splat(-math.inf)
+        if any_lane(values >= floor):
+            bits = _scramble(_scramble(count_from(at) ^ key) + (key >> 32))
+            uniform = (to_floats(bits >> 9) + 0.5) * 2.0**-23
+            result = where(values >= floor, values - log(-log(uniform)), result)
+        store(noisy + at, result)
+    # If the winner lies outside the nucleus, so does all that is no likelier. Strike those out and look again.
+    while True:
+        token = _argmax(noisy, vocab)
+        if top_p >= 1 or scores[token] == 0 or _mass_above(scores, vocab, scores[token], False) < nucleus:
+            return token
+        for at in range(0, vocab, LANES):
+            store(noisy + at, where(load(scores + at) > scores[token], load(noisy + at), -math.inf))
+
+
+@helper
+def _penalise(
+    logits: Ptr, history: Ptr, prompt_length: int, length: int, penalties: Ptr, scores: Ptr, counts: Ptr
+) -> None:
+    repetition, presence, frequency = penalties[0], penalties[1], penalties[2]
+    if repetition == 1 and presence == 0 and frequency == 0:
+        return
+    for at in range(length):
+        counts[history[at]] = 0
+    for at in range(prompt_length, length):
+        counts[history[at]] += 1
+    for at in range(length):
+        token = history[at]
+        logit = logits[token] / repetition if logits[token] > 0 else logits[token] * repetition
+        scores[token] = logit - (frequency * counts[token] + presence) if counts[token] else logit
+
+
+@Kernel
+def sample(
+    row: int, scores: Ptr, logits: Ptr, vocab: int, seats: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
+    prompt_length: Ptr, noise_key: Ptr, temperature: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, penalties: Ptr,
+    bias_count: Ptr, bias_tokens: Ptr, bias_values: Ptr, bias_stride: int,
+    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, out: Ptr,
+) -> None:  # fmt: skip
+    seat, position = seats[row], positions[row]
+    raw, history, spare = logits + row * vocab, tokens + seat * tokens_stride, scores + (vocab // LANES + 2) * LANES
+    if not _copy_finite(raw, vocab, scores):
+        out[row], history[position] = -1, 0
+        return
+    _penalise(raw, history, prompt_length[seat], position, penalties + 3 * seat, scores, spare)
+    for at in range(seat * bias_stride, seat * bias_stride + bias_count[seat]):
+        scores[bias_tokens[at]] += bias_values[at]
+    if position < ban_until[seat]:
+        for at in range(seat * ban_stride, seat * ban_stride + ban_count[seat]):
+            scores[ban_tokens[at]] = -math.inf
+    token = _argmax(scores, vocab)
+    if temperature[seat] > 0:
+        peak = scores[token]
+        for at in range(0, vocab, LANES):
+            store(scores + at, (load(scores + at) - peak) / temperature[seat])
+        key = noise_key[seat] + position * POSITION_STRIDE
+        token = _draw(scores, vocab, key, top_k[seat], top_p[seat], min_p[seat], spare)
+    out[row] = history[position] = token
+
+
+@Kernel
+def logprobs(
+    row: int, scores: Ptr, logits: Ptr, vocab: int, tokens: Ptr, top: Ptr,
+    logprob: Ptr, rank: Ptr, top_tokens: Ptr, top_logprobs: Ptr, top_stride: int,
+) -> None:  # fmt: skip
+    if top[row] < 0 or tokens[row] < 0:
+        return
+    raw, shifted = logits + row * vocab, scores + (vocab // LANES + 2) * LANES
+    if not _copy_finite(raw, vocab, scores):
+        logprob[row] = math.nan
+        return
+    peak, better = scores[_argmax(scores, vocab)], splat(0.0)
+    for at in range(0, vocab, LANES):
+        store(shifted + at, load(scores + at) - peak)
+        better = better + where(load(scores + at) > raw[tokens[row]], 1.0, 0.0)
+    normaliser = math.log(_mass_above(shifted, vocab, -math.inf, False))
+    logprob[row], rank[row] = shifted[tokens[row]] - normaliser, 1 + int(lane_sum(better))
+    for at in range(row * top_stride, row * top_stride + top[row]):
+        best = _argmax(scores, vocab)
+        top_tokens[at], top_logprobs[at] = best, shifted[best] - normaliser
+        scores[best] = -math.inf

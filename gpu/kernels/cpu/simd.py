@@ -1,0 +1,272 @@
+"""Pointers and vectors for Numba, so that a kernel says exactly which operations run, and in which order.
+
+A pointer knows its element type, and 16-bit floats are widened on load and rounded on store. One kernel's source
+thus serves every dtype. Nothing here lets the compiler reorder or fuse floating-point operations.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin, models, register_model
+
+from .target import LANES
+
+# What the names stand for inside a kernel; Numba infers the real types.
+Ptr: TypeAlias = Any
+Vec: TypeAlias = Any
+# And while a kernel is being compiled.
+Builder: TypeAlias = Any
+Value: TypeAlias = Any
+Emitter: TypeAlias = Callable[..., Value]
+
+I1, I16, I32, I64, F32 = ir.IntType(1), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType(), "int32": I32, "int64": I64, "bool": I1}
+
+
+class Pointer(types.Type):  # type: ignore[misc]
+    def __init__(self, element: str) -> None:
+        self.element = element
+        super().__init__(f"Pointer({element})")
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, element: str) -> None:
+        self.element = element
+        super().__init__(f"Vector({element})")
+
+
+def lanes_of(element: Any) -> Any:
+    return ir.VectorType(element, LANES)
+
+
+register_model(Pointer)(lambda manager, t: models.PrimitiveModel(manager, t, ELEMENTS[t.element].as_pointer()))
+register_model(Vector)(lambda manager, t: models.PrimitiveModel(manager, t, lanes_of(ELEMENTS[t.element])))
+FLOATS, WORDS, MASK = Vector("float32"), Vector("int32"), Vector("bool")
+
+
+def define(function: Any, first: Any, result: Any, emit: Emitter) -> None:
+    """Make `function` callable in kernels, when its first argument is a `first`.
+
+    `emit` writes its LLVM code. Integers reach it as int64 and floats as float32. `result` is a Numba type, or a
+    function of the first argument's type.
+    """
+
+    def plain(kind: Any) -> Any:
+        kind = types.unliteral(kind)
+        return types.int64 if isinstance(kind, types.Integer) else types.float32 if kind == types.float64 else kind
+
+    class Template(AbstractTemplate):  # type: ignore[misc]
+        key = staticmethod(function)
+
+        def generic(self, arguments: Any, _: Any) -> Any:
+            if not isinstance(arguments[0], first):
+                return None
+            returned = result if isinstance(result, types.Type) else result(arguments[0])
+            return returned(*map(plain, arguments))
+
+    def lower(context: Any, builder: Builder, _: Any, arguments: list[Value]) -> Value:
+        value = emit(builder, *arguments)
+        return context.get_dummy_value() if value is None else value
+
+    infer_global(function, types.Function(Template))
+    lower_builtin(function, first, types.VarArg(types.Any))(lower)
+
+
+def primitive(first: Any, result: Any) -> Callable[[Emitter], Callable[..., Any]]:
+    """Turn an emitter into a function for kernels, which call it without the builder."""
+
+    def decorate(emit: Emitter) -> Emitter:
+        define(emit, first, result, emit)
+        return emit
+
+    return decorate
+
+
+def call(b: Builder, name: str, returns: Any, *arguments: Value) -> Value:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+
+
+def like(value: Value, element: Any) -> Any:
+    """The type with the shape of `value`, vector or scalar, and another element."""
+    return lanes_of(element) if isinstance(value.type, ir.VectorType) else element
+
+
+def shuffle(b: Builder, left: Value, right: Value, picks: list[int]) -> Value:
+    return b.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+
+
+def broadcast(b: Builder, value: Value, element: Any = F32) -> Value:
+    if isinstance(value.type, ir.VectorType):
+        return value
+    if value.type == I64:
+        value = b.sitofp(value, F32) if element == F32 else b.trunc(value, element)
+    single = b.insert_element(lanes_of(element)(ir.Undefined), value, I32(0))
+    return shuffle(b, single, single, [0] * LANES)
+
+
+def widen(b: Builder, stored: Value) -> Value:
+    element = getattr(stored.type, "element", stored.type)
+    if element == I16:
+        words = like(stored, I32)
+        return b.bitcast(b.shl(b.zext(stored, words), words(16)), like(stored, F32))
+    return b.fpext(stored, like(stored, F32)) if element == ELEMENTS["float16"] else stored
+
+
+def narrow(b: Builder, value: Value, element: Any) -> Value:
+    if element == I16:  # to the nearest, ties to even
+        words = like(value, I32)
+        bits = b.bitcast(value, words)
+        rounded = b.add(bits, b.add(b.and_(b.lshr(bits, words(16)), words(1)), words(0x7FFF)))
+        rounded = b.select(b.fcmp_unordered("uno", value, value), words(0x7FC00000), rounded)
+        return b.trunc(b.lshr(rounded, words(16)), like(value, I16))
+    if element == ELEMENTS["float16"]:
+        return b.fptrunc(value, like(value, element))
+    if value.type == I64 and element != I64:
+        return b.sitofp(value, F32) if element == F32 else b.trunc(value, element)
+    return value
+
+
+def vector_at(b: Builder, pointer: Value) -> Value:
+    return b.bitcast(pointer, lanes_of(pointer.type.pointee).as_pointer())
+
+
+# Pointers: p + n, p[i] and p[i] = x.
+
+
+def _scalar_type(pointer: Pointer) -> Any:
+    return getattr(types, pointer.element) if pointer.element.startswith("int") else types.float32
+
+
+def _set_item(b: Builder, pointer: Value, index: Value, value: Value) -> None:
+    b.store(narrow(b, value, pointer.type.pointee), b.gep(pointer, [index]))
+
+
+define(operator.add, Pointer, lambda pointer: pointer, lambda b, pointer, count: b.gep(pointer, [count]))
+define(operator.getitem, Pointer, _scalar_type, lambda b, pointer, index: widen(b, b.load(b.gep(pointer, [index]))))
+define(operator.setitem, Pointer, types.none, _set_item)
+
+
+@primitive(Pointer, FLOATS)
+def load(b: Builder, pointer: Value, count: Value = None) -> Value:
+    """A vector of floats. With `count`, at most that many are read and the other lanes are zero."""
+    if count is None:
+        return widen(b, b.load(vector_at(b, pointer), align=1))
+    stored = cgutils.alloca_once(b, lanes_of(pointer.type.pointee))
+    with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            b.store(b.load(vector_at(b, pointer), align=1), stored)
+        with part:
+            b.store(stored.type.pointee(None), stored)
+            cgutils.memcpy(b, b.bitcast(stored, pointer.type), pointer, count)
+    return widen(b, b.load(stored))
+
+
+@primitive(Pointer, types.none)
+def store(b: Builder, pointer: Value, vector: Value, count: Value = None) -> None:
+    """With `count`, at most that many lanes are written. A short vector was computed exactly as a whole one is."""
+    narrowed = narrow(b, vector, pointer.type.pointee)
+    with b.if_else(I1(1) if count is None else b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            b.store(narrowed, vector_at(b, pointer), align=1)
+        with part, cgutils.for_range(b, I64(0) if count is None else count) as lane:
+            b.store(b.extract_element(narrowed, lane.index), b.gep(pointer, [lane.index]))
+
+
+# Vectors: the usual operators, lane by lane. The right operand may be a scalar.
+
+
+def _lanewise(on_floats: str | None, on_words: str | None, *predicate: str) -> Emitter:
+    def emit(b: Builder, left: Value, right: Value) -> Value:
+        instruction = on_floats if left.type.element == F32 else on_words
+        assert instruction, f"no such operation on {left.type}"
+        return getattr(b, instruction)(*predicate, left, broadcast(b, right, left.type.element))
+
+    return emit
+
+
+for _function, _on_floats, _on_words in [
+    (operator.add, "fadd", "add"),
+    (operator.sub, "fsub", "sub"),
+    (operator.mul, "fmul", "mul"),
+    (operator.truediv, "fdiv", None),
+    (operator.and_, None, "and_"),
+    (operator.xor, None, "xor"),
+    (operator.lshift, None, "shl"),
+    (operator.rshift, None, "lshr"),
+]:
+    define(_function, Vector, lambda vector: vector, _lanewise(_on_floats, _on_words))
+for _function, _symbol in [(operator.lt, "<"), (operator.gt, ">"), (operator.ge, ">="), (operator.eq, "==")]:
+    define(_function, Vector, MASK, _lanewise("fcmp_ordered", "icmp_signed", _symbol))
+define(operator.neg, Vector, FLOATS, lambda b, vector: b.fneg(vector))
+
+
+@primitive(types.Number, FLOATS)
+def splat(b: Builder, value: Value) -> Value:
+    return broadcast(b, value)
+
+
+@primitive(types.Integer, WORDS)
+def count_from(b: Builder, first: Value) -> Value:
+    return b.add(broadcast(b, first, I32), lanes_of(I32)(list(range(LANES))))
+
+
+def multiply_add(b: Builder, left: Value, right: Value, addend: Value) -> Value:
+    """left * right + addend, rounded once."""
+    return call(b, f"llvm.fma.v{LANES}f32", left.type, left, broadcast(b, right), broadcast(b, addend))
+
+
+fma = primitive(Vector, FLOATS)(multiply_add)
+
+
+@primitive(Vector, FLOATS)
+def where(b: Builder, mask: Value, chosen: Value, otherwise: Value) -> Value:
+    return b.select(mask, broadcast(b, chosen), broadcast(b, otherwise))
+
+
+def _larger(b: Builder, left: Value, right: Value) -> Value:
+    right = broadcast(b, right)
+    return b.select(b.fcmp_ordered(">", left, right), left, right)
+
+
+maximum = primitive(Vector, FLOATS)(_larger)
+
+
+def _across_lanes(combine: Emitter) -> Emitter:
+    def emit(b: Builder, vector: Value) -> Value:
+        distance = LANES
+        while distance := distance // 2:
+            vector = combine(b, vector, shuffle(b, vector, vector, [lane ^ distance for lane in range(LANES)]))
+        return b.extract_element(vector, I32(0))
+
+    return emit
+
+
+lane_sum = primitive(Vector, types.float32)(_across_lanes(lambda b, left, right: b.fadd(left, right)))
+lane_max = primitive(Vector, types.float32)(_across_lanes(_larger))
+
+
+@primitive(Vector, types.boolean)
+def any_lane(b: Builder, mask: Value) -> Value:
+    bits = b.bitcast(mask, ir.IntType(LANES))
+    return b.icmp_unsigned("!=", bits, bits.type(0))
+
+
+@primitive(Vector, WORDS)
+def bits_of(b: Builder, floats: Value) -> Value:
+    return b.bitcast(floats, lanes_of(I32))
+
+
+@primitive(Vector, FLOATS)
+def from_bits(b: Builder, words: Value) -> Value:
+    return b.bitcast(words, lanes_of(F32))
+
+
+@primitive(Vector, FLOATS)
+def to_floats(b: Builder, words: Value) -> Value:
+    return b.sitofp(words, lanes_of(F32))

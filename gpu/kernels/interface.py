@@ -1,0 +1,141 @@
+"""What every implementation of the kernels provides.
+
+Operations write to buffers that they are given, and read positions and lengths from tensors. A run of them can
+therefore be recorded once and replayed for any step of the same shape.
+
+A row's result must not depend on the rows beside it, nor on how its sequence was cut into steps.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+QUERY_TILE = 16
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer, in the layout of the kernels that packed it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The tokens of one step. A sequence's rows are adjacent, and in order."""
+
+    seats: Tensor  # [rows] the sequence that a row belongs to, as an index into the per-sequence tensors
+    positions: Tensor  # [rows]
+    tiles: Tensor  # [tiles, 2] first row and length of each run of at most QUERY_TILE rows of one sequence
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's part of the KV pool."""
+
+    pages: Tensor  # [pages, kv_heads, 2, block * head_dim]: keys as [head_dim, block], values as [block, head_dim]
+    tables: Tensor  # [seats, blocks] the page that holds each block of each sequence
+    block: int
+    window: int | None
+
+
+@dataclass(frozen=True)
+class SamplerState:
+    """Each seat's sampling parameters; `Sampling` in the protocol says what they mean."""
+
+    tokens: Tensor  # [seats, positions] the prompt, then all that was sampled
+    prompt_length: Tensor
+    noise_key: Tensor  # int64, from the seed and the choice
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    penalties: Tensor  # [seats, 3] repetition, presence, frequency
+    bias_count: Tensor
+    bias_tokens: Tensor  # [seats, MAX_LOGIT_BIASES]
+    bias_values: Tensor
+    ban_count: Tensor
+    ban_tokens: Tensor  # [seats, MAX_STOP_TOKENS]
+    ban_until: Tensor  # the first position at which the banned tokens may stand
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Where `logprobs` puts its results, a row each."""
+
+    logprob: Tensor
+    rank: Tensor
+    top_tokens: Tensor  # [rows, MAX_TOP_LOGPROBS]; of equal logits, the lower id comes first
+    top_logprobs: Tensor
+
+
+class Kernels(ABC):
+    dtype: torch.dtype  # of weights and the KV cache
+    operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Prepare an [outputs, inputs] matrix for `linear` and `embed`."""
+
+    @abstractmethod
+    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Prepare a gate matrix, stacked on its up matrix, for `gated_linear`."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, out: Tensor) -> None:
+        """Look up `tokens[seat, position]` for each row."""
+
+    @abstractmethod
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
+        """out = x[indices]"""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        """Normalise each run of `len(weight)` columns by itself: a whole row, or each head. `out` may be `x`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
+        """out = x @ matrix.T + bias, or with `add`, out += the same."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """out = silu(gate(x)) * up(x)"""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
+        """Apply RoPE to the queries and keys in place, and write the keys and values to the pool.
+
+        `rotations` is [positions, head_dim]: the cosines, then the sines.
+        """
+
+    @abstractmethod
+    def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
+        """Causal attention over the pool. Slots that a row may not see can hold anything, NaN too."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
+        """Choose the token for each seat and position; write it to `out` and to `state.tokens`.
+
+        The order is: penalties, bias, bans, temperature, top_k, top_p, min_p, then the argmax with Gumbel noise.
+        Tokens that tie at a cut-off are all kept. A row with a logit that is not finite gets -1 in `out`.
+        """
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
+        """Score each row's token, and list its `top` best. Rows with a negative `top` or token are passed over.
+
+        A row with a logit that is not finite gets NaN.
+        """
+
+    @abstractmethod
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        """Return a function that does what `operations` does, as cheaply as these kernels can."""
+
+    @abstractmethod
+    def progress(self) -> int:
+        """A number that keeps changing while work gets done. Safe to call from another thread."""

@@ -1,0 +1,66 @@
+"""The parts that decoders share. Each loads its own weights, by the names that transformers gives them."""
+
+import torch
+from torch import Tensor
+
+from ...protocol.model import ModelSpec
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, LayerCache, Matrix, Rows
+from ..weights import Weights
+
+
+class Norm:
+    def __init__(self, ops: Kernels, weights: Weights, name: str, size: int, spec: ModelSpec) -> None:
+        self.ops, self.eps = ops, spec.norm_eps
+        self.weight = weights.vector(f"{name}.weight", size)
+
+    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
+        self.ops.rms_norm(x, self.weight, self.eps, out)
+        return out
+
+
+class Attention:
+    def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
+        self.ops, self.rotations, self.scale = ops, rotations, spec.head_dim**-0.5
+        self.widths = queries, keys, values = [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": values}
+        self.qkv = weights.linear(parts, spec.hidden_size, bias=spec.qkv_bias)
+        self.output = weights.linear({f"{name}.o_proj": spec.hidden_size}, queries, bias=spec.output_bias)
+        self.qk_norms = [Norm(ops, weights, f"{name}.{p}_norm", spec.head_dim, spec) for p in "qk" if spec.qk_norm]
+
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> Tensor:
+        """Returns the heads' results, to go through `output`."""
+        qkv = buffers("qkv", len(x), self.qkv.outputs)
+        attended = buffers("attended", len(x), self.widths[0], self.ops.operand_dtype)
+        self.ops.linear(x, self.qkv, qkv)
+        parts = qkv.split_with_sizes(self.widths, dim=1)
+        for norm, part in zip(self.qk_norms, parts, strict=False):
+            norm(part, part)
+        self.ops.rotate_and_store(qkv, self.rotations, rows, cache)
+        self.ops.attention(parts[0], self.scale, rows, cache, attended)
+        return attended
+
+
+class GatedMlp:
+    def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec) -> None:
+        self.ops = ops
+        parts = {f"{name}.gate_proj": spec.intermediate_size, f"{name}.up_proj": spec.intermediate_size}
+        self.gate_up = weights.linear(parts, spec.hidden_size, bias=spec.mlp_bias, gated=True)
+        self.down = weights.linear({f"{name}.down_proj": spec.hidden_size}, spec.intermediate_size, bias=spec.mlp_bias)
+
+    def __call__(self, x: Tensor, buffers: Buffers) -> Tensor:
+        """Returns the hidden activations, to go through `down`."""
+        gated = buffers("gated", len(x), self.gate_up.outputs, self.ops.operand_dtype)
+        self.ops.gated_linear(x, self.gate_up, gated)
+        return gated
+
+
+def load_embeddings(weights: Weights, spec: ModelSpec) -> tuple[Matrix, Matrix]:
+    """The input and the output embeddings. Tied ones are held once, even if the checkpoint stores them twice."""
+    names, shape = ("model.embed_tokens", "lm_head"), (spec.vocab_size, spec.hidden_size)
+    embedding = weights.linear({names[0]: spec.vocab_size}, spec.hidden_size)
+    if spec.tied_embeddings and (
+        "lm_head.weight" not in weights or torch.equal(*(weights.tensor(f"{name}.weight", *shape) for name in names))
+    ):
+        return embedding, embedding
+    return embedding, weights.linear({names[1]: spec.vocab_size}, spec.hidden_size)
