@@ -1,0 +1,141 @@
+"""Where the actors meet the tasks that wait for tokens. Nothing here ever waits for a reader."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+import trio
+from msgspec import structs
+
+from ..protocol import messages as m
+from ..protocol.errors import OverloadedError, UnavailableError
+from .core import Inbox
+
+# A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
+# scheduler; waking a few at a time lets tokens gather, and each write takes all that has.
+WAKES_PER_TURN = 4
+
+
+class Stream:
+    """The deltas of one request's sequences. Unread ones gather here, up to the request's own `max_tokens`."""
+
+    def __init__(self, sequences: Sequence[int], tell_scheduler: Callable[[m.Message], None]) -> None:
+        self._choices = {sequence: choice for choice, sequence in enumerate(sequences)}
+        self._tell_scheduler = tell_scheduler
+        self._open = set(sequences)
+        self._unread: dict[int, list[m.Delta]] = {}
+        self._news = trio.Event()
+        self._aborted = False
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> list[tuple[int, m.Delta]]:
+        """All that has gathered, as at most one delta for each choice."""
+        while self._open and not self._unread:
+            self._news = trio.Event()
+            await self._news.wait()
+        if not self._unread:
+            raise StopAsyncIteration
+        unread, self._unread = self._unread, {}
+        return [(self._choices[sequence], merge(deltas)) for sequence, deltas in unread.items()]
+
+    def abort(self) -> None:
+        """Safe at any time. The sequences still end in the ordinary way, so the stream can be read to its end."""
+        if not self._aborted:
+            self._aborted = True
+            for sequence in sorted(self._open):
+                self._tell_scheduler(m.Abort(sequence, m.Ending("cancelled")))
+
+    def put(self, delta: m.Delta) -> bool:
+        """Returns whether the stream now needs waking."""
+        first = not self._unread
+        self._unread.setdefault(delta.sequence, []).append(delta)
+        if delta.ending:
+            self._open.remove(delta.sequence)
+        return first
+
+    def wake(self) -> None:
+        self._news.set()
+
+
+def merge(deltas: list[m.Delta]) -> m.Delta:
+    if len(deltas) == 1:
+        return deltas[0]
+    return m.Delta(
+        deltas[0].sequence,
+        tuple(chain.from_iterable(delta.tokens for delta in deltas)),
+        tuple(chain.from_iterable(delta.logprobs for delta in deltas)),
+        tuple(chain.from_iterable(delta.prompt_logprobs for delta in deltas)),
+        "".join(delta.text for delta in deltas),
+        deltas[-1].ending,
+    )
+
+
+class Clients:
+    def __init__(
+        self, limit: int, tell_scheduler: Callable[[m.Message], None], notify: Callable[[m.Message], None]
+    ) -> None:
+        self.limit = limit
+        self.streams: dict[int, Stream] = {}  # by open sequence
+        self._tell_scheduler = tell_scheduler
+        self._notify = notify
+        self._ids = itertools.count()
+        self._to_wake: deque[Stream] = deque()
+        self._wake_wanted = trio.Event()
+        self._sequence_ended = trio.Event()
+        self._closed: str | None = None
+
+    def open(self, submits: Sequence[m.Submit]) -> Stream:
+        """Start one request's sequences, all or none. Their ids are made here."""
+        if self._closed:
+            raise UnavailableError(self._closed)
+        if len(self.streams) + len(submits) > self.limit:
+            raise OverloadedError(f"the queue is full, with {len(self.streams)} sequences; try again shortly")
+        sequences = [next(self._ids) for _ in submits]
+        stream = Stream(sequences, self._tell_scheduler)
+        for sequence, submit in zip(sequences, submits, strict=True):
+            self.streams[sequence] = stream
+            self._tell_scheduler(structs.replace(submit, sequence=sequence))
+        return stream
+
+    async def wait_for_room(self, sequences: int) -> None:
+        while len(self.streams) + sequences > self.limit and not self._closed:
+            await self._sequence_ended.wait()
+
+    async def wait_until_idle(self) -> None:
+        await self.wait_for_room(self.limit)
+
+    async def run(self, inbox: Inbox) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._wake_streams)
+                async for message in inbox:
+                    if isinstance(message, m.Deltas):
+                        self._deliver(message.deltas)
+                    else:
+                        self._notify(message)
+        finally:  # whatever stopped the engine, nobody is left waiting
+            self._closed = "the engine has shut down"
+            self._deliver([m.Delta(sequence, ending=m.Ending("error", self._closed)) for sequence in self.streams])
+            while self._to_wake:
+                self._to_wake.popleft().wake()
+
+    def _deliver(self, deltas: Sequence[m.Delta]) -> None:
+        for delta in deltas:
+            stream = self.streams.pop(delta.sequence) if delta.ending else self.streams[delta.sequence]
+            if stream.put(delta):
+                self._to_wake.append(stream)
+            if delta.ending:
+                self._sequence_ended.set()
+                self._sequence_ended = trio.Event()
+        self._wake_wanted.set()
+
+    async def _wake_streams(self) -> None:
+        while True:
+            await self._wake_wanted.wait()
+            for _ in range(min(WAKES_PER_TURN, len(self._to_wake))):
+                self._to_wake.popleft().wake()
+            if not self._to_wake:
+                self._wake_wanted = trio.Event()

@@ -1,0 +1,100 @@
+"""Worker processes, as their parent sees them."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from typing import Any
+
+import trio
+
+from ..protocol import messages as m
+from ..protocol.messages import Address
+from .core import Inbox, Post
+from .wire import Unframer, frame
+
+OUTBOX_SIZE = 64  # above the steps that can be in flight
+EXIT_GRACE = 2.0
+
+
+class WorkerProcess:
+    """A fresh interpreter that runs one module. Unlike multiprocessing, it never imports the user's script."""
+
+    def __init__(self, module: str) -> None:
+        ours, theirs = socket.socketpair()
+        # Started from this thread, not trio's pool: the signal that ends it with us is tied to the starting thread.
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the parent to act on
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+            )
+        self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+        self._outbox, self._unsent = trio.open_memory_channel[m.Message](OUTBOX_SIZE)
+
+    def send(self, message: m.Message) -> None:
+        """Never waits, so a frozen worker holds up nobody."""
+        self._outbox.send_nowait(message)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def relay(self, incoming: Any, epoch: int, post: Post) -> None:
+        """Pass on all that the worker says, and last that it has exited. If cancelled, kill it."""
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write)
+                unframer = Unframer(incoming)
+                with contextlib.suppress(trio.BrokenResourceError):
+                    while data := await self._stream.receive_some():
+                        for message in unframer.feed(data):
+                            await post(Address.SUPERVISOR, m.Heard(epoch, message))
+                nursery.cancel_scope.cancel()
+            with trio.move_on_after(EXIT_GRACE):
+                await self._exited()
+        finally:
+            self.kill()
+            self._stream.socket.close()
+            with trio.move_on_after(10, shield=True):
+                await self._exited()
+        await post(Address.SUPERVISOR, m.Heard(epoch, m.Exited(_describe_exit(self._process.returncode))))
+
+    async def _write(self) -> None:
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for message in self._unsent:
+                await self._stream.send_all(frame(message))
+
+    async def _exited(self) -> None:
+        while self._process.poll() is None:
+            await trio.sleep(0.005)
+
+
+def _describe_exit(status: int | None) -> str:
+    if status is not None and status >= 0:
+        return f"the runner exited with status {status}"
+    number = -status if status else signal.SIGKILL
+    hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
+    return f"the runner was killed by signal {number:d} ({signal.strsignal(number)}){hint}"
+
+
+async def host_runner(inbox: Inbox, post: Post) -> None:
+    """Stands at the runner's address, and does with its process what the supervisor says."""
+    async with trio.open_nursery() as nursery:
+        runner: WorkerProcess | None = None
+        async for message in inbox:
+            if isinstance(message, m.Start):
+                try:
+                    runner = WorkerProcess(f"{__package__}.runner")
+                except OSError as error:
+                    runner = None
+                    await post(Address.SUPERVISOR, m.Heard(message.epoch, m.Exited(f"cannot start a runner: {error}")))
+                    continue
+                nursery.start_soon(runner.relay, m.FromRunner, message.epoch, post)
+            if runner and isinstance(message, m.Kill):
+                runner.kill()
+            elif runner:
+                runner.send(message)

@@ -1,0 +1,248 @@
+"""The scheduler: who runs in each step, and when a sequence ends.
+
+It counts tokens. A sequence has known tokens and planned ones, and a step gives each some of the difference, so
+prefill, a chunk and decode are one case. One step's life:
+
+    Reserve ─▶ cache ─▶ Reserved;  Step ─▶ runner ─▶ StepDone;  Settle ─▶ cache,  Deltas ─▶ output
+"""
+
+import math
+from collections import deque
+from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import structs
+from sortedcontainers import SortedKeyList
+
+from ..protocol import messages as m
+from ..protocol.config import EngineConfig
+from ..protocol.lifecycle import NEXT, Event, State
+from ..protocol.marks import Mark
+from ..protocol.messages import Address, Ending
+from .core import Core
+from .sequence import Sequence
+
+MOST_NEWCOMERS = 64  # offered to one step, so that its cost does not grow with the queue
+MOST_STRIKES = 3
+
+
+class InFlight(NamedTuple):
+    step: int
+    sequences: dict[int, Sequence]
+
+
+class Scheduler(Core):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.sequences: dict[int, Sequence] = {}  # all that have not ended
+        self.waiting = SortedKeyList(key=attrgetter("rank"))
+        self.running = SortedKeyList(key=attrgetter("rank"))
+        self.suspects = SortedKeyList(key=attrgetter("rank"))  # were in a step when its runner was lost
+        self.deadlines = SortedKeyList(key=attrgetter("deadline", "id"))
+        self.in_flight: deque[InFlight] = deque()
+        self.steps = 0
+
+        self._epoch: int | None = None  # of the runner, while there is one
+        self._failure: Ending | None = None  # once there will never be one
+        self._offer: InFlight | None = None  # the step that the cache is finding blocks for
+        self._worth_planning = False
+        self._leaves: list[int] = []
+        self._deltas: list[m.Delta] = []
+
+    @property
+    def deadline(self) -> float:
+        return self.deadlines[0].deadline if self.deadlines else math.inf
+
+    def receive(self, message: m.Message) -> None:
+        # Only a reservation that came back empty leaves things as they were.
+        self._worth_planning |= not isinstance(message, m.Reserved) or bool(message.grants)
+        match message:
+            case m.Submit():
+                self._submit(message)
+            case m.Abort() if message.sequence in self.sequences:
+                self._end(self.sequences[message.sequence], message.ending)
+            case m.Abort():
+                self.mark(Mark.ABORT_AFTER_END)
+            case m.Tick():
+                self._expire()
+            case m.Reserved():
+                self._launch(message)
+            case m.StepDone():
+                self._trace(message)
+                self._digest(message)
+            case m.RunnerUp(epoch):
+                self._epoch = epoch
+                self.send(Address.CACHE, message)
+            case m.RunnerLost(cause):
+                self._trace(message)
+                self._recover(cause)
+            case m.Failed(cause):
+                self._failure = Ending("error", cause)
+                for sequence in list(self.sequences.values()):
+                    self._end(sequence, self._failure)
+            case _:
+                raise TypeError(message)
+        self._plan()
+        if self._deltas:
+            self.send(Address.OUTPUT, m.Deltas(tuple(self._deltas)))
+            self._deltas.clear()
+
+    # The step.
+
+    def _plan(self) -> None:
+        busy = self._offer or len(self.in_flight) >= self.config.steps_in_flight
+        if busy or self._epoch is None or not self._worth_planning:
+            return
+        self._worth_planning = False
+        if self.suspects:  # one at a time, until each has shown that it can run
+            candidates = [self.suspects[0]]
+        else:
+            seats = min(self.config.max_batch_size - len(self.running), MOST_NEWCOMERS)
+            candidates = [*self.running, *islice(self.waiting, seats)]
+        wants = tuple(m.Want(s.id, s.known) for s in candidates if s.state is State.RUNNING and s.wants_rows)
+        newcomers = tuple(self._newcomer(s) for s in candidates if s.state is State.WAITING)
+        if wants or newcomers:
+            self.steps += 1
+            self._offer = InFlight(self.steps, {s.id: s for s in candidates})
+            self.send(Address.CACHE, m.Reserve(self.steps, self.config.max_num_tokens, wants, newcomers))
+
+    def _newcomer(self, sequence: Sequence) -> m.Newcomer:
+        cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        claim = sequence.max_length - 1 if cautious else len(sequence.tokens)  # the last token is never computed
+        whole = not self.config.enable_chunked_prefill and not sequence.generated
+        return m.Newcomer(sequence.id, sequence.tokens, claim, whole)
+
+    def _launch(self, reserved: m.Reserved) -> None:
+        if not self._offer or self._offer.step != reserved.step:
+            self.mark(Mark.RESERVATION_FOR_LOST_RUNNER)
+            return
+        assert self._epoch is not None
+        (step, offered), self._offer = self._offer, None
+        joins, grants = [], []
+        for grant in reserved.grants:
+            sequence = offered[grant.sequence]
+            if sequence.state is not State.RUNNING:
+                if self._move(sequence, Event.ADMIT) is State.DONE:
+                    self.mark(Mark.GRANT_AFTER_END)
+                    continue
+                joins.append(sequence.join(step))
+            sequence.plan(grant.end)
+            grants.append(grant)
+        if grants:
+            self.in_flight.append(InFlight(step, {grant.sequence: offered[grant.sequence] for grant in grants}))
+            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants))
+            self.send(Address.SUPERVISOR, plan)
+            self._trace(plan)
+            self._leaves.clear()
+        elif reserved.grants:
+            self.send(Address.CACHE, m.Settle(step))
+        if reserved.starved is not None:
+            self._make_room(offered[reserved.starved])
+
+    def _make_room(self, starved: Sequence) -> None:
+        """Preempt the last in rank. One that is last itself keeps its blocks and waits, and so does a newcomer."""
+        if starved in self.suspects:
+            victim = next((s for s in reversed(self.running) if s is not starved), None)
+        else:
+            victim = self.running[-1] if starved.state is State.RUNNING else None
+        if victim and victim is not starved:
+            self.mark(Mark.PREEMPTED)
+            self._move(victim, Event.PREEMPT)
+            self.send(Address.CACHE, m.Release(victim.id))
+            self._worth_planning = True
+
+    def _digest(self, done: m.StepDone) -> None:
+        step, sequences = self.in_flight.popleft()
+        assert step == done.step
+        for broken in done.broken:
+            self.mark(Mark.BROKEN_LOGITS)
+            self._end(sequences[broken], Ending("error", "the model's logits are NaN or infinite; try another dtype"))
+        self.send(Address.CACHE, m.Settle(step))
+        for delta in done.deltas:
+            sequence = sequences[delta.sequence]
+            if self._move(sequence, Event.RESULT) is State.DONE:
+                self.mark(Mark.RESULT_AFTER_END)
+            elif sequence.state is State.WAITING or step < sequence.joined_at:
+                self.mark(Mark.RESULT_AFTER_PREEMPTION)
+            else:
+                self._accept(sequence, delta)
+
+    def _accept(self, sequence: Sequence, delta: m.Delta) -> None:
+        sequence.score_from += len(delta.prompt_logprobs)
+        for token in delta.tokens:
+            self.suspects.discard(sequence)
+            if ending := sequence.accept(token):
+                self._end(sequence, ending, delta)
+                return
+        self._deltas.append(delta)
+
+    # Arriving, ending, and starting over.
+
+    def _submit(self, submit: m.Submit) -> None:
+        sequence = self.sequences[submit.sequence] = Sequence(submit, self.now)
+        self.waiting.add(sequence)
+        self.deadlines.add(sequence)
+        self._trace(m.Moved(sequence.id, None, sequence.state, self.now))
+        self.send(Address.OUTPUT, submit)
+        if self._failure:
+            self._end(sequence, self._failure)
+
+    def _expire(self) -> None:
+        while self.deadline <= self.now:
+            self.mark(Mark.DEADLINE_PASSED)
+            self._end(self.deadlines[0], Ending("timeout"))
+
+    def _recover(self, cause: str) -> None:
+        failed = self.in_flight[0].sequences.values() if self.in_flight else ()
+        for sequence in list(self.running):
+            self._move(sequence, Event.RUNNER_LOST)
+        for sequence in failed:
+            if sequence.state is not State.DONE and sequence not in self.suspects:
+                self.mark(Mark.RETRIED_ALONE)
+                self.suspects.add(sequence)
+            sequence.strikes += len(failed) == 1
+            if sequence.strikes == MOST_STRIKES:
+                self.mark(Mark.STRUCK_OUT)
+                self._end(sequence, Ending("error", f"the runner failed {MOST_STRIKES} times on this request: {cause}"))
+        self._epoch = self._offer = None
+        self.in_flight.clear()
+        self._leaves.clear()
+
+    def _end(self, sequence: Sequence, ending: Ending, last: m.Delta | None = None) -> None:
+        """The one way out. It drops only the sequence's own hold on its blocks; steps in flight keep theirs."""
+        before = sequence.state
+        self._move(sequence, Event.END)
+        if before is State.DONE:
+            return
+        if before is State.WAITING:
+            self.mark(Mark.ENDED_WHILE_WAITING)
+        del self.sequences[sequence.id]
+        self.deadlines.remove(sequence)
+        self.suspects.discard(sequence)
+        self.send(Address.CACHE, m.Release(sequence.id))  # also if it waits: it may just have been offered
+        self._deltas.append(structs.replace(last or m.Delta(sequence.id), ending=ending))
+
+    def _move(self, sequence: Sequence, event: Event) -> State:
+        """The only place where a state changes, and with it the queue that a sequence is in."""
+        before, after = sequence.state, NEXT[sequence.state][event]
+        if after is before:
+            return after
+        sequence.state = after
+        if before is State.RUNNING:
+            self.running.remove(sequence)
+            self._leaves.append(sequence.id)
+        else:
+            self.waiting.remove(sequence)
+        if after is State.RUNNING:
+            self.running.add(sequence)
+        elif after is State.WAITING:
+            sequence.rewind()
+            self.waiting.add(sequence)
+        self._trace(m.Moved(sequence.id, event, after, self.now))
+        return after
+
+    def _trace(self, message: m.Message) -> None:
+        if self.config.trace:
+            self.send(Address.TRACER, message)

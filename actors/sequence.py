@@ -1,0 +1,52 @@
+"""The scheduler's record of one sequence: all that is needed to run it again from nothing."""
+
+import math
+
+from ..protocol.lifecycle import State
+from ..protocol.messages import Ending, Join, Submit
+
+# A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
+HEAD_START = 60.0
+
+
+class Sequence:
+    def __init__(self, submit: Submit, now: float) -> None:
+        self.id = submit.sequence
+        self.submit = submit
+        self.state = State.WAITING
+        self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
+        self.deadline = now + submit.timeout if submit.timeout else math.inf
+        self.max_length = len(submit.prompt) + submit.max_tokens
+        self.tokens = submit.prompt  # as of the last time that it had to wait
+        self.generated: list[int] = []
+        # The first prompt position that still lacks its logprob.
+        self.score_from = len(submit.prompt) if submit.sampling.prompt_logprobs is None else 1
+        self.strikes = 0  # runners lost to steps that held only this sequence, since its last token
+
+        # While it runs, and counting the steps in flight: planned <= known <= max_length.
+        self.planned = 0
+        self.known = 0
+        self.joined_at = 0  # the step
+
+    @property
+    def wants_rows(self) -> bool:
+        return self.planned < self.known < self.max_length
+
+    def join(self, step: int) -> Join:
+        self.known, self.joined_at = len(self.tokens), step
+        return Join(self.id, self.tokens, len(self.submit.prompt), self.submit.sampling, self.score_from)
+
+    def plan(self, end: int) -> None:
+        self.planned = end
+        if end == self.known:  # the runner will sample a token, and go on from it before we learn which
+            self.known += 1
+
+    def rewind(self) -> None:
+        self.tokens = (*self.submit.prompt, *self.generated)
+
+    def accept(self, token: int) -> Ending | None:
+        self.generated.append(token)
+        self.strikes = 0
+        if token in self.submit.sampling.stop_tokens:
+            return Ending("stop", token)
+        return Ending("length") if len(self.generated) == self.submit.max_tokens else None

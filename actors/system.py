@@ -1,0 +1,75 @@
+"""The actors, wired together in one tree of tasks."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from ..protocol.config import EngineConfig
+from ..protocol.marks import Mark
+from ..protocol.messages import Address, Message
+from ..protocol.model import ModelSpec
+from .cache import CacheManager
+from .clients import Clients
+from .core import Core, Inbox, Post, serve
+from .output import Output, TokenBytes
+from .scheduler import Scheduler
+from .supervisor import Supervisor
+from .tracer import Tracer
+
+INBOX_SIZE = 256
+RunnerHost = Callable[[Inbox, Post], Awaitable[None]]
+
+
+class System:
+    def __init__(
+        self,
+        model: ModelSpec,
+        config: EngineConfig,
+        token_bytes: TokenBytes,
+        notify: Callable[[Message], None],
+        tracer: Tracer | None = None,
+    ) -> None:
+        self.scheduler = Scheduler(config)
+        self.cache = CacheManager()
+        self.supervisor = Supervisor(model, config)
+        self.output = Output(token_bytes)
+        self.clients = Clients(config.max_open_sequences, self.tell_scheduler, notify)
+        self.cores: dict[Address, Core] = {
+            Address.SCHEDULER: self.scheduler,
+            Address.CACHE: self.cache,
+            Address.SUPERVISOR: self.supervisor,
+            Address.OUTPUT: self.output,
+        } | ({Address.TRACER: tracer} if tracer else {})
+        # A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through
+        # the scheduler or the runner's host, and neither's inbox can fill. The host never waits. The scheduler is
+        # owed at most a Submit and two Aborts for each open sequence, twice over while ended ones are still queued.
+        sizes = {Address.SCHEDULER: 6 * config.max_open_sequences + INBOX_SIZE}
+        self._channels = {a: trio.open_memory_channel[Message](sizes.get(a, INBOX_SIZE)) for a in Address}
+
+    async def run(self, host_runner: RunnerHost) -> None:
+        async with trio.open_nursery() as nursery:
+            for address, core in self.cores.items():
+                nursery.start_soon(serve, core, self._inbox(address), self.post_from(address), name=address)
+            nursery.start_soon(host_runner, self._inbox(Address.RUNNER), self.post_from(Address.RUNNER))
+            nursery.start_soon(self.clients.run, self._inbox(Address.CLIENTS))
+
+    def post_from(self, sender: Address) -> Post:
+        return self.deliver
+
+    async def deliver(self, address: Address, message: Message) -> None:
+        channel = self._channels[address][0]
+        try:
+            channel.send_nowait(message)  # without yielding, so that a core's messages leave in one turn
+        except trio.WouldBlock:
+            await channel.send(message)
+
+    def tell_scheduler(self, message: Message) -> None:
+        self._channels[Address.SCHEDULER][0].send_nowait(message)
+
+    @property
+    def marks(self) -> Counter[Mark]:
+        return sum((core.marks for core in self.cores.values()), Counter())
+
+    def _inbox(self, address: Address) -> Inbox:
+        return self._channels[address][1]

@@ -1,0 +1,52 @@
+"""Messages between processes: msgpack, each behind its length. This side blocks; `process` has the trio side."""
+
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from ..protocol.messages import Message
+
+HEADER = struct.Struct("<I")
+
+
+def frame(message: Message) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(body)) + body
+
+
+class Unframer:
+    def __init__(self, kind: Any) -> None:
+        self._decoder = msgspec.msgpack.Decoder(kind)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes | bytearray) -> Iterator[Any]:
+        """The messages that this data completes."""
+        self._buffer += data
+        while len(self._buffer) >= HEADER.size:
+            end = HEADER.size + HEADER.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                return
+            message = self._decoder.decode(self._buffer[HEADER.size : end])
+            del self._buffer[:end]
+            yield message
+
+
+class Line:
+    """A worker's connection to its parent. Any thread may send."""
+
+    def __init__(self, descriptor: int, incoming: Any) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._unframer = Unframer(incoming)
+        self._sending = threading.Lock()
+
+    def __iter__(self) -> Iterator[Any]:
+        while data := self._socket.recv(2**16):
+            yield from self._unframer.feed(data)
+
+    def send(self, message: Message) -> None:
+        with self._sending:
+            self._socket.sendall(frame(message))
