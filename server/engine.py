@@ -1,0 +1,73 @@
+"""The engine for trio programs."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Self
+
+from ..actors.clients import Stream
+from .outputs import RequestOutput
+from .params import SamplingParams, Urgency
+from .requests import Prompt
+from .runtime import Runtime, in_thread
+
+
+class Engine:
+    """Takes the same arguments as `LLM`, and runs in the caller's own trio loop.
+
+    async with Engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+        output = await engine.generate("The capital of France is")
+    """
+
+    def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **options: Any) -> None:
+        self._runtime = Runtime.from_arguments(model, tokenizer, options)
+        self._runtime.refusal = "the engine has not been started; use `async with`"
+        self._running = self._runtime.open()
+
+    async def __aenter__(self) -> Self:
+        await self._running.__aenter__()
+        return self
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._running.__aexit__(*error)
+
+    async def generate(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+    ) -> RequestOutput:
+        """Complete one prompt. Cancelling the call aborts the request."""
+        async with self.stream(inputs, sampling_params, priority=priority, timeout=timeout) as outputs:
+            async for output in outputs:  # noqa: B007
+                pass
+        return output
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+    ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
+        """Iterate over the output as it grows. Leaving the block aborts what is left."""
+        self._runtime.check_open()
+        request = await in_thread(self._runtime.gate.admit, inputs, sampling_params, Urgency(priority, timeout))
+        stream = await self._runtime.submit_in_turn(request)
+        try:
+            async with contextlib.aclosing(_grow(RequestOutput(request), stream)) as outputs:
+                yield outputs
+        finally:
+            stream.abort()
+
+
+async def _grow(output: RequestOutput, stream: Stream) -> AsyncGenerator[RequestOutput, None]:
+    async for news in stream:
+        output._begin_turn()
+        output._fold(news)
+        output._raise_if_failed()
+        yield output

@@ -1,0 +1,99 @@
+"""A server's life: take the port, load, serve, drain, leave."""
+
+import errno
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
+
+import hypercorn
+import hypercorn.trio
+import trio
+
+from ...protocol.config import EngineConfig, ServerConfig
+from ...protocol.errors import ConfigError, UnavailableError
+from ..runtime import Runtime, log, sole_error
+from .app import create_app
+
+BACKLOG = 4096
+STUCK_CLIENT_SECONDS = 120  # a connection that takes no data for this long is closed
+LAST_WORDS_SECONDS = 2.0
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} on {host} is already in use; choose another with --port") from None
+        raise ConfigError(f"cannot listen on {host} port {port} ({error}); check --host and --port") from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STUCK_CLIENT_SECONDS * 1000)
+    return listener
+
+
+async def serve(config: EngineConfig, options: ServerConfig) -> None:
+    """Returns after a signal, and raises if the engine cannot go on."""
+    runtime = Runtime(config)
+    name = options.served_model_name or (
+        Path(config.model).resolve().name if os.path.isdir(config.model) else config.model
+    )
+    settings = hypercorn.Config()
+    settings.bind = [f"fd://{listen(options.host, options.port).detach()}"]
+    settings.backlog, settings.keep_alive_timeout, settings.graceful_timeout = BACKLOG, 75, LAST_WORDS_SECONDS
+    settings.errorlog = logging.getLogger("hypercorn")
+    closing, stopping = trio.Event(), trio.CancelScope()
+
+    with sole_error(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with trio.open_nursery() as nursery:
+            run_http = partial(hypercorn.trio.serve, create_app(runtime, name), settings, shutdown_trigger=closing.wait)
+            (url,) = await nursery.start(run_http)
+            async with trio.open_nursery() as watch:
+                watch.start_soon(_obey, signals, runtime, options.shutdown_timeout, stopping)
+                with stopping:
+                    async with runtime.open():
+                        log.info("serving %s on %s, with a KV cache of %d tokens", name, url, runtime.layout.tokens)
+                        await runtime.failed.wait()
+                        await runtime.system.clients.wait_until_idle()
+                watch.cancel_scope.cancel()
+            closing.set()
+            _leave_soon(runtime.failure)
+    if runtime.failure:
+        raise UnavailableError(runtime.failure)
+
+
+async def _obey(signals: AsyncIterator[int], runtime: Runtime, patience: float, stopping: trio.CancelScope) -> None:
+    """SIGTERM lets running requests finish. Ctrl-C, or a second signal, does not wait."""
+
+    async def until_next_signal() -> None:
+        await anext(signals)
+        draining.cancel_scope.cancel()
+
+    if await anext(signals) == signal.SIGTERM and runtime.refusal is None:
+        runtime.refusal = "the server is shutting down"
+        log.info("draining %d sequences, for at most %g s", len(runtime.system.clients.streams), patience)
+        async with trio.open_nursery() as draining:
+            draining.start_soon(until_next_signal)
+            with trio.move_on_after(patience):
+                await runtime.system.clients.wait_until_idle()
+            draining.cancel_scope.cancel()
+    stopping.cancel()
+
+
+def _leave_soon(failure: str | None) -> None:
+    """hypercorn cannot give up on a write to a client that has stopped reading. The engine is gone by now."""
+
+    def leave() -> None:
+        if failure:
+            log.error("%s", failure)
+        os._exit(1 if failure else 0)
+
+    timer = threading.Timer(2 * LAST_WORDS_SECONDS, leave)
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,128 @@
+"""The engine for plain Python, asyncio and notebooks, in the shape of TensorRT-LLM's `LLM`."""
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, overload
+
+from ..protocol.errors import GenerationError, RequestError
+from .background import EngineThread, GenerationResult
+from .outputs import RequestOutput
+from .params import SamplingParams, Urgency
+from .progress import request_bar
+from .requests import Prompt, Request
+from .runtime import Runtime, log
+
+PerPrompt = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Loads a model and returns when it is ready. The options are those of docs/options.md.
+
+    `tokenizer` is a hub name, a folder, or a tokenizer object. The engine shuts down on `shutdown()`, on leaving a
+    `with` block, when this object is collected, or at exit.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **options: Any) -> None:
+        self._runtime = Runtime.from_arguments(model, tokenizer, options)
+        self._engine = EngineThread(self._runtime)
+        self._stop = weakref.finalize(self, self._engine.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        self._stop()
+
+    @overload
+    def generate(
+        self, inputs: Prompt, sampling_params: PerPrompt = None, use_tqdm: bool = True, **urgency: Any
+    ) -> RequestOutput: ...
+
+    @overload
+    def generate(
+        self, inputs: Sequence[Prompt], sampling_params: PerPrompt = None, use_tqdm: bool = True, **urgency: Any
+    ) -> list[RequestOutput]: ...
+
+    def generate(
+        self, inputs: Any, sampling_params: PerPrompt = None, use_tqdm: bool = True, **urgency: Any
+    ) -> RequestOutput | list[RequestOutput]:
+        """Complete one prompt, or a list of them. Nothing starts unless all are valid.
+
+        `urgency` is `priority` and `timeout`, as in `generate_async`. If one of a list fails, the others go on, and
+        it has the finish reason `error`.
+        """
+        prompts = [inputs] if _is_one_prompt(inputs) else list(inputs)
+        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"there are {len(params)} sampling_params for {len(prompts)} prompts", "sampling_params")
+        self._runtime.check_open()
+        requests = [self._runtime.gate.admit(*pair, Urgency(**urgency)) for pair in zip(prompts, params, strict=True)]
+        results: list[GenerationResult] = []
+        try:
+            results += (self._start(request, streaming=False) for request in requests)
+            _wait_for_all(results, use_tqdm)
+        except BaseException:
+            for result in results:
+                result.abort()
+            raise
+        return results[0].result() if _is_one_prompt(inputs) else list(results)
+
+    def generate_async(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+    ) -> GenerationResult:
+        """Start one prompt, and return at once.
+
+        `priority` is from 0 to 1, higher first. After `timeout` seconds the request ends with what it has.
+        """
+        self._runtime.check_open()
+        return self._start(self._runtime.gate.admit(inputs, sampling_params, Urgency(priority, timeout)), streaming)
+
+    def _start(self, request: Request, streaming: bool) -> GenerationResult:
+        result = GenerationResult(request, streaming, self._engine, self)
+        self._engine.submit(request, result)
+        return result
+
+
+def _is_one_prompt(inputs: Any) -> bool:
+    if isinstance(inputs, str | Mapping) or not hasattr(inputs, "__iter__"):
+        return True
+    if hasattr(inputs, "ndim"):  # numpy and torch
+        return bool(inputs.ndim == 1) and not isinstance(next(iter(inputs), None), str)
+    return (
+        isinstance(inputs, Sequence)
+        and len(inputs) > 0
+        and hasattr(inputs[0], "__index__")
+        and not hasattr(inputs[0], "__len__")
+    )
+
+
+def _wait_for_all(results: list[GenerationResult], show: bool) -> None:
+    bar, began, pending = request_bar(show), time.monotonic(), results
+    task = bar.add_task("Generating", total=len(results), speed="")
+    with contextlib.nullcontext() if bar.disable else bar:
+        while pending:
+            with contextlib.suppress(TimeoutError, GenerationError):
+                pending[-1].result(None if bar.disable else 0.25)
+            pending = [result for result in pending if not result.done]
+            if not bar.disable:
+                speed = sum(output.length for result in results for output in result.outputs) / (
+                    time.monotonic() - began
+                )
+                bar.update(task, completed=len(results) - len(pending), speed=f"{speed:.0f} tokens/s")
+    for index, result in enumerate(results if len(results) > 1 else ()):
+        try:
+            result.result()
+        except GenerationError as error:
+            log.warning("prompt %d failed: %s", index, error)

@@ -1,0 +1,173 @@
+"""The one gate that every request passes: what comes out is immutable, and safe to put into a batch."""
+
+import operator
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, structs
+
+from ..protocol.config import EngineConfig
+from ..protocol.errors import RequestError
+from ..protocol.messages import Submit, TextOptions
+from ..protocol.model import ModelSpec
+from ..protocol.sampling import MAX_STOP_TOKENS, Sampling
+from .params import SamplingParams, Urgency
+from .tokenizer import Tokenizer
+
+GREEDY_BELOW = 1e-5  # a temperature
+MOST_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Checked = TypeVar("Checked", bound=Struct)
+
+
+@dataclass(frozen=True)
+class Request:
+    text: str | None
+    submits: tuple[Submit, ...]  # one for each choice
+    end_tokens: frozenset[int]  # the stop tokens that the caller did not name
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.submits[0].prompt
+
+
+def convert(fields: Mapping[str, Any], kind: type[Checked]) -> Checked:
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at ")
+        where = "".join(re.findall(r"`\$\.([^`]*)`", path))
+        name = re.match(r"\w*", where or "".join(re.findall(r"field `([^`]*)`", problem)))
+        raise RequestError(f"{where}: {problem}" if where else problem, name[0] or None if name else None) from None
+
+
+def _check(given: Checked) -> Checked:
+    """A struct does not check what Python code puts into it."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {plain(key): plain(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple | set):
+            return [plain(inner) for inner in value]
+        return value.tolist() if hasattr(value, "tolist") else value  # numpy and torch
+
+    return convert(plain(structs.asdict(given)), type(given))
+
+
+@dataclass(frozen=True)
+class Gate:
+    model: ModelSpec
+    config: EngineConfig
+    tokenizer: Tokenizer
+    max_seq_len: int
+
+    def admit(self, prompt: Prompt, params: SamplingParams | None, urgency: Urgency) -> Request:
+        if not isinstance(params := params or SamplingParams(), SamplingParams):
+            raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
+        params, urgency = _check(params), _check(urgency)
+        if params.n > self.config.max_open_sequences:
+            raise RequestError(f"n is {params.n}, but the queue holds {self.config.max_open_sequences} sequences", "n")
+        if isinstance(prompt, Mapping):
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        tokens = self._tokenize(prompt, params.add_special_tokens)
+        max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
+        if params.max_tokens and (params.min_tokens or 0) > params.max_tokens:
+            raise RequestError(
+                f"min_tokens ({params.min_tokens}) exceeds max_tokens ({params.max_tokens})", "min_tokens"
+            )
+
+        named = set(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        ends = self._end_tokens(params) - named
+        sampling = self._sampling(params, sorted(named | ends), max_tokens)
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+        if stops and not params.detokenize:
+            raise RequestError("stop strings need detokenize=True", "stop")
+        text = TextOptions(
+            tuple(filter(None, stops)), params.include_stop_str_in_output, params.skip_special_tokens, params.detokenize
+        )
+        # The choices share a prompt, so only the first scores it.
+        others = (structs.replace(sampling, choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
+        submits = (
+            Submit(0, tokens, max_tokens, own, text, urgency.priority, urgency.timeout) for own in (sampling, *others)
+        )
+        return Request(prompt if isinstance(prompt, str) else None, tuple(submits), frozenset(ends))
+
+    def _tokenize(self, prompt: Any, add_special_tokens: bool) -> tuple[int, ...]:
+        if isinstance(prompt, str):
+            if len(prompt) > MOST_CHARACTERS_PER_TOKEN * self.max_seq_len:
+                raise self._too_long(f"{len(prompt)} characters")
+            try:
+                prompt.encode()
+            except UnicodeEncodeError as error:
+                raise RequestError(f"the prompt is not valid Unicode at character {error.start}", "prompt") from None
+            prompt = self.tokenizer.encode(prompt, add_special_tokens)
+        tokens = self._token_ids(prompt, "prompt")
+        if not tokens:
+            raise RequestError("the prompt is empty; give at least one token", "prompt")
+        if len(tokens) >= self.max_seq_len:
+            raise self._too_long(f"{len(tokens)} tokens")
+        if not self.config.enable_chunked_prefill and len(tokens) > self.config.max_num_tokens:
+            raise RequestError(
+                f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.config.max_num_tokens}; "
+                "raise that, or turn enable_chunked_prefill on",
+                "prompt",
+                "context_length_exceeded",
+            )
+        return tokens
+
+    def _too_long(self, size: str) -> RequestError:
+        if self.max_seq_len == self.model.max_positions:
+            limit, remedy = "the model's context", ""
+        elif self.config.max_seq_len:
+            limit, remedy = "max_seq_len", " or raise max_seq_len"
+        else:
+            limit, remedy = "the KV cache's capacity", " or enlarge the cache in kv_cache_config"
+        message = f"the prompt has {size}, but {limit} is {self.max_seq_len} tokens, the answer included; shorten it"
+        return RequestError(message + remedy, "prompt", "context_length_exceeded")
+
+    def _token_ids(self, given: Any, name: str) -> tuple[int, ...]:
+        try:
+            tokens = tuple(map(operator.index, given))
+        except TypeError:
+            raise RequestError(f"{name} must be text or a list of token ids", name) from None
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.vocab_size:
+            stray = min(tokens) if min(tokens) < 0 else max(tokens)
+            raise RequestError(f"{name} holds the token id {stray}, outside 0 to {self.model.vocab_size - 1}", name)
+        return tokens
+
+    def _end_tokens(self, params: SamplingParams) -> set[int]:
+        if params.ignore_eos:
+            return set()
+        if params.end_id is not None:
+            return set(self._token_ids([params.end_id], "end_id"))
+        own = self.tokenizer.end_token
+        return {*self.model.end_tokens, *([own] if own is not None and own < self.model.vocab_size else [])}
+
+    def _sampling(self, params: SamplingParams, stop_tokens: list[int], max_tokens: int) -> Sampling:
+        if len(stop_tokens) > (most := min(MAX_STOP_TOKENS, self.model.vocab_size - 1)):
+            raise RequestError(f"there are {len(stop_tokens)} stop tokens; the limit is {most}", "stop_token_ids")
+        self._token_ids(params.logit_bias or (), "logit_bias")
+        unset = params.top_k is None and params.top_p is None and params.min_p is None
+        temperature = (0.0 if unset else 1.0) if params.temperature is None else params.temperature
+        greedy = temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
+        vocab = self.model.vocab_size
+        return Sampling(
+            seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+            temperature=0.0 if greedy else temperature,
+            top_k=params.top_k if params.top_k and 0 < params.top_k < vocab else 0,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            logit_bias=tuple((params.logit_bias or {}).items()),
+            stop_tokens=tuple(stop_tokens),
+            min_tokens=min(params.min_tokens or 0, max_tokens),
+            logprobs=params.logprobs and min(params.logprobs, vocab),
+            prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab),
+        )

@@ -1,0 +1,139 @@
+"""A running engine, as every way in sees it: a checkpoint, a tokenizer, and the actors."""
+
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import trio
+
+from ..actors.clients import Stream
+from ..actors.process import host_runner
+from ..actors.system import System
+from ..actors.tracer import Tracer
+from ..protocol import messages as m
+from ..protocol.config import EngineConfig, parse_options
+from ..protocol.errors import ConfigError, UnavailableError
+from ..protocol.layout import KvLayout
+from .checkpoint import read_checkpoint
+from .progress import LoadingDisplay
+from .requests import Gate, Request
+from .tokenizer import Tokenizer, load_tokenizer
+
+log = logging.getLogger("actors_engine")
+in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+
+
+class Runtime:
+    # Once it is open:
+    system: System
+    tokenizer: Tokenizer
+    layout: KvLayout
+    gate: Gate
+
+    def __init__(self, config: EngineConfig, tokenizer: Any = None) -> None:
+        self.config = config
+        self.refusal: str | None = "the model is still loading"  # why requests are not taken
+        self.failure: str | None = None
+        self.failed = trio.Event()
+        self._tokenizer_object = tokenizer
+        self._turn = trio.StrictFIFOLock()
+        self._answered = trio.Event()  # by the first runner, one way or the other
+
+    @classmethod
+    def from_arguments(cls, model: Any, tokenizer: Any, options: dict[str, Any]) -> "Runtime":
+        """As the Python API takes them: the tokenizer is a path or an object."""
+        named = isinstance(tokenizer, str | os.PathLike)
+        config = parse_options(EngineConfig, options, {"model": model, "tokenizer": tokenizer if named else None})
+        return cls(config, None if named else tokenizer)
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Enters when the engine is ready. On leaving, its processes are gone."""
+        with self._tracer() as tracer, sole_error():
+            async with trio.open_nursery() as nursery:
+                await self._start(nursery, tracer)
+                try:
+                    yield
+                finally:
+                    self.refusal = "the engine has shut down"
+                    nursery.cancel_scope.cancel()
+
+    async def _start(self, nursery: trio.Nursery, tracer: Tracer | None) -> None:
+        model, folder = await in_thread(read_checkpoint, self.config)
+        with LoadingDisplay() as self._display:
+            self.system = System(
+                model, self.config, lambda *token: self.tokenizer.token_bytes(*token), self._notice, tracer
+            )
+            nursery.start_soon(self.system.run, host_runner)
+            source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
+            self.tokenizer = await in_thread(load_tokenizer, source, self.config.chat_template)
+            await self._answered.wait()
+        if self.failure:
+            raise ConfigError(self.failure)
+        self.gate = Gate(model, self.config, self.tokenizer, self.layout.max_seq_len)
+        self.refusal = None
+        if not self.config.max_seq_len and self.layout.max_seq_len < model.max_positions:
+            log.warning(
+                "max_seq_len is %d, which is what the KV cache holds; the model's context is %d",
+                self.layout.max_seq_len,
+                model.max_positions,
+            )
+
+    def check_open(self) -> None:
+        if self.refusal:
+            raise UnavailableError(self.refusal)
+
+    def submit(self, submits: Sequence[m.Submit]) -> Stream:
+        self.check_open()
+        return self.system.clients.open(submits)
+
+    async def submit_in_turn(self, request: Request) -> Stream:
+        """If the queue is full, wait for room."""
+        async with self._turn:
+            await self.system.clients.wait_for_room(len(request.submits))
+            return self.submit(request.submits)
+
+    def _notice(self, message: m.Message) -> None:
+        match message:
+            case m.Loading() if not self._answered.is_set():
+                self._display.show(message)
+            case m.RunnerUp(layout=layout):
+                if self._answered.is_set():
+                    log.warning("a new runner has taken over")
+                self.layout = layout
+                self._answered.set()
+            case m.RunnerLost(cause):
+                log.warning("%s; starting another", cause)
+            case m.Failed(cause):
+                self.failure = self.refusal = cause
+                self.failed.set()
+                self._answered.set()
+
+    @contextlib.contextmanager
+    def _tracer(self) -> Iterator[Tracer | None]:
+        with contextlib.ExitStack() as stack:
+            tracer = None
+            if path := self.config.trace:
+                try:
+                    tracer = Tracer(stack.enter_context(open(path, "wb")).write)
+                except OSError as error:
+                    raise ConfigError(f"cannot write the trace to {path}: {error.strerror}") from None
+                stack.callback(tracer.close)
+            yield tracer
+
+
+@contextlib.contextmanager
+def sole_error() -> Iterator[None]:
+    """Nurseries wrap every error in a group. Callers should catch a lone one as what it is."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if error is group:
+            raise
+        raise error from error.__cause__

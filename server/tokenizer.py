@@ -1,0 +1,100 @@
+"""Text to tokens, chats to text, and each token's bytes. None of it imports torch."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..protocol.errors import ConfigError, RequestError, first_line
+from .files import read_text
+from .hub import find_folder
+
+# Byte-level vocabularies spell each byte as a printable character: itself if it is one, else one from 256 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, wrapped: Any, chat_template: str | None = None) -> None:
+        """`wrapped` is one of transformers' fast tokenizers."""
+        self._wrapped = wrapped
+        self._chat_template = chat_template
+        # Our own copy, which nobody else truncates, pads or changes while other threads read it.
+        self._backend = type(wrapped.backend_tokenizer).from_str(wrapped.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        decoder = repr(self._backend.decoder)
+        self._byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
+        self.end_token: int | None = wrapped.eos_token_id
+        self.token_bytes = cache(self._token_bytes)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_template or self._wrapped.chat_template)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch form lets go of the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if not self.has_chat_template:
+            raise RequestError(
+                "this model has no chat template; give --chat_template, or use plain completion", "messages"
+            )
+        try:
+            options = {"chat_template": self._chat_template, "add_generation_prompt": True, "tokenize": False}
+            return str(self._wrapped.apply_chat_template(list(messages), **options))
+        except Exception as error:  # a template can raise anything
+            raise RequestError(f"the chat template refused these messages: {first_line(error)}", "messages") from None
+
+    def _token_bytes(self, token: int, skip_special: bool) -> bytes:
+        """What the token adds to a text. That may be part of a character."""
+        if token in self._added:
+            return b"" if skip_special and self._added[token].special else str(self._added[token].content).encode()
+        spelling: str | None = self._backend.id_to_token(token)
+        if spelling is None:  # models pad their vocabularies
+            return b""
+        if self._byte_level and all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        # Behind another token, since decoders strip the space at the start of a text.
+        decoder = self._backend.decoder
+        return str(decoder.decode(["a", spelling])[1:] if decoder else f" {spelling}").encode()
+
+
+def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:
+    """From a hub name, a folder, or a tokenizer object of transformers or tokenizers."""
+    from transformers import PreTrainedTokenizerFast
+
+    if isinstance(source, str | Path):
+        folder = find_folder(str(source), None)
+        if not (folder / "tokenizer.json").exists():
+            raise ConfigError(
+                f"{source} has no tokenizer.json; name a folder or hub model that has one with --tokenizer"
+            )
+        try:
+            source = PreTrainedTokenizerFast.from_pretrained(folder)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ConfigError(
+                f"cannot read the tokenizer in {folder} ({first_line(error)}); download it again"
+            ) from None
+    elif hasattr(source, "encode_batch_fast"):
+        source = PreTrainedTokenizerFast(tokenizer_object=source)
+    elif not hasattr(source, "backend_tokenizer"):
+        raise ConfigError(f"tokenizer is a {type(source).__name__}; give a path, or a fast tokenizer of transformers")
+    return Tokenizer(source, chat_template and _read_template(chat_template))
+
+
+def _read_template(given: str) -> str:
+    if os.path.isfile(given):
+        return read_text(given)
+    if "{" not in given:
+        raise ConfigError(f"chat_template {given!r} is neither a file nor a Jinja template; check the path")
+    return given
