@@ -1,0 +1,22 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(name) is the folder of that tiny model, made on first use."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(name="llama"):
+        if not (root / name).exists():
+            tiny.save(name, root / name)
+        return root / name
+
+    return folder

@@ -1,0 +1,144 @@
+"""Each CPU kernel against the reference, at awkward shapes, and each row against itself alone."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from actors_engine.gpu.kernels import load_kernels
+from actors_engine.gpu.kernels.interface import QUERY_TILE, LayerCache, Rows
+from actors_engine.gpu.memory import lazy_zeros
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "f16", "f32"])
+
+
+@cache
+def both(dtype):
+    return load_kernels("cpu", dtype, 3), load_kernels("reference", dtype, 1)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def assert_close(ours, expected, tolerance=2e-5):
+    rounding = 2**-8 if ours.dtype == torch.bfloat16 else 0
+    torch.testing.assert_close(ours.float(), expected, atol=tolerance, rtol=tolerance + rounding)
+
+
+@DTYPES
+@settings(max_examples=40)
+@given(
+    st.integers(1, 30),
+    st.integers(1, 150),
+    st.integers(1, 90),
+    st.sampled_from(["plain", "add", "gated"]),
+    st.booleans(),
+)
+@example(230, 70, 33, "plain", True)
+def test_matmul(dtype, rows, outputs, depth, kind, biased):
+    torch.manual_seed(rows)
+    gated = kind == "gated"
+    weight = torch.randn(outputs * (1 + gated), depth) * depth**-0.5
+    bias = torch.randn(len(weight)) if biased else None
+    x, before = torch.randn(rows, depth).to(both(dtype)[0].operand_dtype), torch.randn(rows, outputs + 3)
+
+    def run(ops, picked=slice(None)):
+        out = before[picked].to(ops.operand_dtype if gated else torch.float32, copy=True)
+        if gated:
+            ops.gated_linear(x[picked], ops.pack_gated(weight, bias), out[:, :outputs])
+        else:
+            ops.linear(x[picked], ops.pack(weight, bias), out[:, :outputs], add=kind == "add")
+        return out
+
+    cpu, reference = both(dtype)
+    together = run(cpu)
+    assert_close(together, run(reference))
+    for first, count in [(0, 1), (rows - 1, 1), (rows // 2, 2), (1, 5)][:rows]:
+        assert torch.equal(run(cpu, slice(first, first + count)), together[first : first + count])
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [7, 64])
+def test_embedding_reads_the_packed_matrix(dtype, width):
+    table, tokens = torch.randn(101, width), integers([[5, 100, 0], [33, 64, 17]])
+    rows, out = Rows(integers([1, 0, 0, 1]), integers([2, 1, 2, 0]), None), torch.empty(4, width)
+    cpu, _ = both(dtype)
+    cpu.embed(tokens, rows, cpu.pack(table), out)
+    assert torch.equal(out, table.to(dtype).float()[[17, 100, 0, 33]])
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 70), st.integers(1, 3))
+def test_norm(size, heads):
+    torch.manual_seed(size)
+    x, weight = torch.randn(3, size * heads + 2) * 10, torch.randn(size)
+    ours, expected = x.clone(), x.clone()
+    for ops, out in zip(both(torch.float32), (ours, expected), strict=True):
+        ops.rms_norm(out[:, 1:-1], weight, 1e-3, out[:, 1:-1])
+    assert_close(ours, expected)
+
+
+def test_silu_at_its_extremes():
+    cpu, _ = both(torch.float32)
+    x = torch.tensor([[-1e30], [-100.0], [-87.0], [-20.0], [0.0], [1e-9], [20.0], [100.0], [1e18]])
+    out = torch.empty_like(x)
+    cpu.gated_linear(x, cpu.pack_gated(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])), out)
+    torch.testing.assert_close(out, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-30)
+
+
+def attend(ops, qkv, rotations, chunks, kv_heads, block, window):
+    """One sequence, in chunks, over scattered pages that start out as NaN."""
+    dim, blocks = rotations.shape[1], -(-len(qkv) // block)
+    pages = lazy_zeros([blocks + 2, 2, kv_heads, 2, block * dim], ops.dtype).fill_(torch.nan)[:, 1]
+    table = torch.randperm(blocks + 2, generator=torch.Generator().manual_seed(0))[:blocks].int()
+    cache = LayerCache(pages, torch.stack([table * 0, table]), block, window)
+    qkv, width = qkv.clone(), qkv.shape[1] - 2 * kv_heads * dim
+    out = torch.empty(len(qkv), width, dtype=ops.operand_dtype)
+    for start, end in zip([0, *chunks], [*chunks, len(qkv)], strict=True):
+        tiles = [(at, min(QUERY_TILE, end - start - at)) for at in range(0, end - start, QUERY_TILE)]
+        rows = Rows(integers([1] * (end - start)), integers(range(start, end)), integers(tiles))
+        ops.rotate_and_store(qkv[start:end], rotations, rows, cache)
+        ops.attention(qkv[start:end, :width], 0.3, rows, cache, out[start:end])
+    return out, pages
+
+
+@DTYPES
+@settings(max_examples=20)
+@given(
+    length=st.integers(1, 90),
+    kv_heads=st.integers(1, 2),
+    group=st.sampled_from([1, 2, 3, 7]),
+    dim=st.sampled_from([2, 14, 32, 72]),
+    block=st.sampled_from([1, 4, 16, 32, 256]),
+    window=st.sampled_from([None, 1, 5, 16, 37]),
+)
+@example(length=600, kv_heads=1, group=3, dim=64, block=32, window=None)
+@example(length=600, kv_heads=1, group=2, dim=16, block=8, window=270)
+@example(length=300, kv_heads=1, group=2, dim=16, block=64, window=7)
+def test_attention(dtype, length, kv_heads, group, dim, block, window):
+    torch.manual_seed(length)
+    qkv, angles = torch.randn(length, (group + 2) * kv_heads * dim), torch.randn(length, dim // 2)
+    rotations = torch.cat([angles.cos(), angles.sin()], 1)
+    cpu, reference = both(dtype)
+    whole, pages = attend(cpu, qkv, rotations, [], kv_heads, block, window)
+    expected, expected_pages = attend(reference, qkv, rotations, [], kv_heads, block, window)
+    torch.testing.assert_close(pages, expected_pages, rtol=0, atol=0, equal_nan=True)
+    assert_close(whole, expected)
+    for size in (1, 7, 33):
+        assert torch.equal(attend(cpu, qkv, rotations, range(size, length, size), kv_heads, block, window)[0], whole)
+
+
+def test_a_recording_replays_on_new_data():
+    cpu, _ = both(torch.float32)
+    x, middle, out = torch.zeros(50, 40), torch.empty(50, 40), torch.empty(50, 40)
+    double = cpu.pack(2 * torch.eye(40))
+    replay = cpu.record(lambda: (cpu.linear(x, double, middle), cpu.linear(middle, double, out)))
+    for _ in range(300):  # a thread that ran ahead of a launch would read the previous round's data
+        before = cpu.progress()
+        x.normal_()
+        replay()
+        assert torch.equal(out, 4 * x)
+        assert cpu.progress() != before

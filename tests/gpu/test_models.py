@@ -1,0 +1,63 @@
+"""Every family against transformers, through the whole engine."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from actors_engine import SamplingParams
+from support import SMOLLM, oracle, tiny
+from support.local import generate, random_prompt
+
+SCORED = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=5, prompt_logprobs=5)
+STORY = (
+    "The lighthouse keeper climbed the 112 steps every evening, trimmed the wick, and wrote the weather in a ledger. "
+    "On the night of the storm the ledger says only: wind from the west, glass falling, one boat still out. "
+    "def average(values):\n    return sum(values) / len(values)\n\nWhat happened next was"
+)
+
+
+def compare(model, prompt, **options):
+    (result,) = generate(model, [(prompt, SCORED)], **options).results
+    tokens, reported = oracle.scored_positions(result)
+    return tokens, reported, oracle.logprobs(model, tokens)
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_float32_agrees_with_transformers(checkpoint, name, kernels):
+    _, reported, expected = compare(
+        checkpoint(name), random_prompt(290), dtype="float32", kernels=kernels, max_num_tokens=100
+    )
+    assert oracle.errors(reported, expected).max() < 1e-3
+
+
+def test_smollm_in_float32_agrees_with_transformers():
+    tokens, reported, expected = compare(SMOLLM, STORY, dtype="float32", kv_cache_config={"max_tokens": 256})
+    assert oracle.errors(reported, expected).max() < 1e-3
+    assert tokens[-24:] == expected[-25:-1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(SMOLLM, "auto"), ("llama", "float16"), *((name, "auto") for name in tiny.MODELS)]
+)
+def test_16_bits_are_no_further_off_than_transformers_own(checkpoint, name, dtype):
+    model, prompt = (SMOLLM, STORY) if name == SMOLLM else (checkpoint(name), random_prompt(120))
+    tokens, reported, expected = compare(model, prompt, dtype=dtype, kv_cache_config={"max_tokens": 256})
+    rounded = oracle.logprobs(model, tokens, torch.bfloat16 if dtype == "auto" else torch.float16)
+    ours = oracle.errors(reported, expected)
+    theirs = oracle.errors([(at, token, rounded[at, token].item()) for at, token, _ in reported], expected)
+    assert 0 < ours.mean() <= theirs.mean()
+    assert ours.max() <= theirs.max()
+
+
+def test_the_older_spelling_of_config_json_means_the_same(checkpoint, tmp_path):
+    old = shutil.copytree(checkpoint("qwen2-yarn"), tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    scaling["type"] = scaling.pop("rope_type")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling, "torch_dtype": config.pop("dtype")}
+    (old / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
+    jobs = [(random_prompt(200), SCORED)]
+    assert generate(old, jobs).outputs == generate(checkpoint("qwen2-yarn"), jobs).outputs

@@ -1,0 +1,79 @@
+"""The kernels for CPUs other than this one. Each target needs an interpreter of its own."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+X86 = platform.machine() == "x86_64"
+HERE = Path(__file__).parent
+
+# LLVM splits wide vectors to fit any CPU, so AVX-512's shapes can run anywhere. Only the dot product is imitated.
+AS_IF = """
+import sys, pytest
+from actors_engine.gpu.kernels.cpu import target
+target.LANES, target.TILE_ROWS, target.BF16_DOT = {lanes}, {rows}, {dot}
+from actors_engine.gpu.kernels.cpu import simd, tile
+
+def dot_pairs(b, left, right, addend):
+    for half in (lambda w: b.and_(w, w.type(-65536)), lambda w: b.shl(w, w.type(16))):
+        addend = simd.multiply_add(b, b.bitcast(half(left), addend.type), b.bitcast(half(right), addend.type), addend)
+    return addend
+
+tile.dot_pairs = dot_pairs
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
+"""
+
+ASSEMBLY = """
+from numba import types
+from actors_engine.gpu.kernels.cpu.simd import Pointer
+from actors_engine.gpu.kernels.cpu.tile import multiply
+n, left, right = types.int64, Pointer("{left}"), Pointer("{right}")
+multiply.compile((Pointer("float32"), n, left, n, right, n, n, n, n, n, types.boolean, right))
+print(*multiply.inspect_asm().values())
+"""
+
+
+def python(source, *arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", source, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("lanes", "rows", "dot", "tests"),
+    [
+        (16, 12, True, ["test_kernels.py", "-k", "bf16"]),
+        *(
+            pytest.param(*shape, ["test_kernels.py", "test_sampler.py", "test_same_bits.py"], marks=pytest.mark.soak)
+            for shape in [(16, 12, True), (16, 12, False), (8, 6, False)]
+        ),
+    ],
+)
+def test_each_shape_of_tile_passes_the_kernel_tests(lanes, rows, dot, tests, tmp_path):
+    arguments = [str(HERE / word) if word.endswith(".py") else word for word in tests]
+    # A cache of its own, so that the imitation is never taken for the real thing.
+    home = {"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": constants.HF_HOME}
+    assert " passed" in python(AS_IF.format(lanes=lanes, rows=rows, dot=dot), *arguments, **home)
+
+
+@pytest.mark.skipif(not X86, reason="LLVM compiles only for the machine's own architecture here")
+@pytest.mark.parametrize(
+    ("cpu", "features", "left", "right", "instruction", "register", "sums"),
+    [
+        ("haswell", "", "float32", "bfloat16", "vfmadd", "%ymm", 12),
+        ("skylake-avx512", "+avx512f", "float32", "bfloat16", "vfmadd", "%zmm", 24),
+        ("znver5", "+avx512f,+avx512bf16", "bfloat16", "int32", "vdpbf16ps", "%zmm", 24),
+    ],
+)
+def test_the_tallest_tile_keeps_its_sums_in_registers(cpu, features, left, right, instruction, register, sums):
+    assembly = python(ASSEMBLY.format(left=left, right=right), NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    loops = [block.split("\tj")[0].splitlines() for block in assembly.split("\n.LBB")]
+    (loop,) = [lines for lines in loops if sum(instruction in line and register in line for line in lines) == sums]
+    assert not [line for line in loop if register in line and "%rsp" in line]

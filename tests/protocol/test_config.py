@@ -1,0 +1,50 @@
+import re
+
+import pytest
+
+from actors_engine import ConfigError, KvCacheConfig
+from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.layout import plan_layout
+from simulation.scenario import plain_scenario
+
+
+def config(**options):
+    return parse_options(EngineConfig, {"model": "m"}, options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_bach_size": 1}, "unknown option 'max_bach_size'; did you mean max_batch_size?"),
+        ({"tokens_per_block": 8}, "did you mean kv_cache_config.tokens_per_block?"),
+        ({"kv_cache_config": {"max_token": 1}}, "did you mean kv_cache_config.max_tokens?"),
+        ({"dtype": "int4"}, "option dtype: must be one of auto, bfloat16, float16, float32"),
+        ({"max_batch_size": 0}, "option max_batch_size: Expected `int` >= 1"),
+        ({"kv_cache_config": KvCacheConfig(tokens_per_block=24)}, "option kv_cache_config.tokens_per_block: must be"),
+        ({"kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=float("nan"))}, "free_gpu_memory_fraction"),
+        ({"kv_cache_config": 5}, "option kv_cache_config: Expected `object`"),
+    ],
+)
+def test_a_bad_option_is_named(options, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        config(**options)
+
+
+MODEL = plain_scenario(windows=[None, None], positions=1000).model  # 16 bytes a token
+
+
+def test_the_smaller_limit_sizes_the_pool():
+    assert plan_layout(MODEL, config(), 64_000).tokens == 1984
+    assert plan_layout(MODEL, config(kv_cache_config={"max_tokens": 1500}), 64_000).tokens == 1504
+    assert (
+        plan_layout(MODEL, config(kv_cache_config={"max_tokens": 1500, "free_gpu_memory_fraction": 0.1}), 64_000).tokens
+        == 384
+    )
+
+
+def test_only_an_unset_max_seq_len_shrinks_to_the_pool():
+    assert plan_layout(MODEL, config(kv_cache_config={"max_tokens": 64}), 2**30).max_seq_len == 64
+    with pytest.raises(
+        ConfigError, match=r"holds a sequence of 64 tokens, but one of 65 needs .* kv_cache_config.max_tokens"
+    ):
+        plan_layout(MODEL, config(kv_cache_config={"max_tokens": 64}, max_seq_len=65), 2**30)

@@ -1,0 +1,107 @@
+import os
+import pty
+import signal
+import socket
+import subprocess
+
+import click
+import pytest
+
+from actors_engine.server.options import Command, engine_config, engine_flags
+from support import SMOLLM
+from support.processes import COMMAND, eventually, is_gone, runner_of
+
+
+def command(*arguments, **options):
+    return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, timeout=180, **options)
+
+
+@click.command(cls=Command, context_settings={"token_normalize_func": lambda name: name.replace("-", "_")})
+@click.argument("model")
+@engine_flags
+def configure(model, **flags):
+    return engine_config(model, flags)
+
+
+def parse(*arguments):
+    return configure(list(map(str, arguments)), standalone_mode=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_then_flags_then_set(tmp_path, encoding):
+    file = tmp_path / "options.yaml"
+    text = "max_batch_size: 3\n\nmax_num_tokens: 4\nscheduler_config:\n"
+    text += "kv_cache_config:\n  max_tokens: 640\n  tokens_per_block: 8\n"
+    file.write_text(text, encoding, newline="\r\n")
+    config = parse(
+        "m", "--set", "max_num_tokens=6", "--max-num-tokens", 5, "--kv_cache_tokens-per-block=16", "--config", file
+    )
+    assert (config.max_batch_size, config.max_num_tokens) == (3, 6)
+    assert (config.kv_cache_config.max_tokens, config.kv_cache_config.tokens_per_block) == (640, 16)
+
+
+def test_a_switch_stands_alone_or_takes_a_word():
+    assert parse("--trust-remote-code", "m").trust_remote_code
+    assert parse("m", "--trust_remote_code", "true").trust_remote_code
+    assert not parse("--enable_chunked_prefill", "False", "m").enable_chunked_prefill
+
+
+def test_a_real_model_answers_a_piped_prompt():
+    done = command("run", SMOLLM, input=b"\xef\xbb\xbfWhat is the capital of France?\r\n")
+    assert done.returncode == 0
+    assert done.stdout.startswith(b"The capital of France is Paris.")
+    assert b"tokens/s" in done.stderr
+
+
+def test_a_terminal_holds_a_chat(checkpoint):
+    ours, theirs = pty.openpty()
+    arguments = [COMMAND, "run", checkpoint(), "--max_tokens", "1"]
+    with subprocess.Popen(
+        arguments, stdin=theirs, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as chat:
+        os.write(ours, b"Hi\nHi\n/clear\nHi\n\x04")
+        lengths = [int(line[1:].split()[0]) for line in chat.stderr if "prompt tokens" in line]
+    assert chat.returncode == 0
+    assert lengths[0] == lengths[2] == 20 < lengths[1]
+
+
+@pytest.mark.parametrize(("verb", "moment"), [("run", "loading"), ("run", "answering"), ("serve", "loading")])
+def test_ctrl_c_leaves_nothing_behind(verb, moment):
+    rest = ["1, 2, 3, 4, 5,", "--raw"] if verb == "run" else ["--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([COMMAND, verb, SMOLLM, *rest], start_new_session=True, **pipes) as process:
+        runner = eventually(lambda: runner_of(process.pid))
+        if moment == "answering":
+            assert process.stdout.read(2) == b" 6"
+        os.killpg(process.pid, signal.SIGINT)
+        assert b"Traceback" not in process.communicate(timeout=30)[1]
+    assert process.returncode == (130 if verb == "run" else 0)
+    assert is_gone(runner)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "./absent", "Hi"], "there is no folder ./absent"),
+        (["run", "not a name", "Hi"], "neither a folder nor a model on the hub"),
+        (["run", "m", "Hi", "--max_bach_size", "1"], "--max_batch_size"),
+        (["run", "m", "Hi", "--temperature", "-1"], "temperature"),
+        (["serve", "m", "--dtype", "int4"], "must be one of auto"),
+        (["serve", "m", "--config", "absent.yaml"], "cannot read absent.yaml"),
+        (["serve", "m", "--port", "TAKEN"], "already in use; choose another with --port"),
+        (["run", "MODEL", "a" * 99, "--kv_cache_max_tokens", "64", "--max_seq_len", "64"], "but max_seq_len is 64"),
+        (
+            ["serve", "MODEL", "--port", "0", "--kv_cache_max_tokens", "64", "--max_seq_len", "65"],
+            "sequence of 64 tokens",
+        ),
+    ],
+)
+def test_bad_input_gets_one_line(checkpoint, arguments, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = command(
+            *({"TAKEN": taken.getsockname()[1], "MODEL": checkpoint()}.get(a, a) for a in arguments), text=True
+        )
+    (line,) = [line for line in done.stderr.splitlines() if not line.endswith("...")]
+    assert done.returncode != 0
+    assert line.startswith("error: ")
+    assert message in line

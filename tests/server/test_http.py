@@ -1,0 +1,135 @@
+"""A real server, through the official client."""
+
+import time
+
+import openai
+import pytest
+
+from support import tiny
+from support.processes import Server, eventually
+
+HELLO = [{"role": "user", "content": "Hi"}]
+SEEDED = {"model": "any", "seed": 5, "max_tokens": 40, "n": 2}
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "n": 128}
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint):
+    with Server(checkpoint(), "--max-batch-size", 2, "--max_queue_size", 127) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def test_models(client):
+    assert [(model.id, model.max_model_len) for model in client.models.list()] == [("llama", 1024)]
+
+
+def test_a_completion_is_its_stream_folded(client):
+    asked = SEEDED | {"prompt": ["Hi", "héllo"], "logprobs": 2}
+    whole = client.completions.create(**asked)
+    *chunks, last = client.completions.create(**asked, **STREAMED)
+    assert last.usage == whole.usage
+    assert whole.usage.prompt_tokens == 8
+    assert len({choice.text for choice in whole.choices}) == 4
+    for choice in whole.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.text for part in parts) == choice.text
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
+        for name, column in choice.logprobs:
+            assert [value for part in parts for value in getattr(part.logprobs, name)] == column
+
+
+def test_a_chat_is_its_stream_folded_and_its_template_completed(client):
+    asked = SEEDED | {"messages": HELLO, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**asked)
+    *chunks, last = client.chat.completions.create(**asked, **STREAMED)
+    completion = client.completions.create(prompt="<user>Hi<|end|><assistant>", **SEEDED)
+    assert last.usage == whole.usage == completion.usage
+    for choice in whole.choices:
+        opening, *parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert opening.delta.role == "assistant"
+        assert (
+            "".join(p.delta.content for p in parts) == choice.message.content == completion.choices[choice.index].text
+        )
+        assert [entry for part in parts for entry in part.logprobs.content] == choice.logprobs.content
+        assert {len(entry.top_logprobs) for entry in choice.logprobs.content} == {2}
+
+
+def test_other_spellings_mean_the_same(client, server):
+    plain = client.chat.completions.create(messages=HELLO, **SEEDED).choices
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}], "tool_calls": None}]
+    respelled = SEEDED | {"max_tokens": None, "max_completion_tokens": 40.0, "stop": None, "user": "me"}
+    assert client.chat.completions.create(messages=parts, **respelled).choices == plain
+    assert (
+        server.http.post("/v1/completions", content=b'\xef\xbb\xbf{"prompt": [1], "max_tokens": 1}').status_code == 200
+    )
+
+
+def test_logit_bias_and_stop_tokens(server):
+    (choice,) = server.complete(prompt=[1], logit_bias={"7": 100}, stop_token_ids=[7]).json()["choices"]
+    assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == ("", "stop", 7)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "param"),
+    [
+        ("completions", {}, "prompt"),
+        ("completions", {"prompt": []}, "prompt"),
+        ("completions", {"prompt": [1, "a"]}, "prompt"),
+        ("completions", {"prompt": [2**70]}, "prompt"),
+        ("completions", {"prompt": [[1], [tiny.VOCAB]], "stream": True}, "prompt"),
+        ("completions", {"prompt": ["a", "b"], "n": 128}, "prompt"),
+        ("completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("completions", {"prompt": "a", "top_p": 2}, "top_p"),
+        ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
+        ("completions", {"prompt": "a", "stop": ["x"] * 65}, "stop"),
+        ("completions", {"prompt": "a", "priority": 7}, "priority"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
+        ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
+        ("chat/completions", {"messages": HELLO, "made_up": 2}, "made_up"),
+    ],
+)
+def test_a_bad_field_is_named(server, route, body, param):
+    response = server.http.post(f"/v1/{route}", json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b"{", b"\xff", b'{"prompt": "\\ud800"}', b'{"stop":' + b"[" * 10**5, b'{"n": 1e999}'],
+    ids=range(7),
+)
+def test_a_body_that_is_not_json_is_refused(server, body):
+    assert server.http.post("/v1/completions", content=body).status_code == 400
+
+
+def test_limits(server, client):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.completions.create(model="any", prompt=[1] * 1024)
+    assert refusal.value.code == "context_length_exceeded"
+    assert server.http.get("/v2/nothing").json()["error"]["message"] == "Not Found: GET /v2/nothing"
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_full_queue_says_so_and_a_client_that_leaves_makes_room(server, streamed):
+    def probe():
+        return server.complete(prompt="a", n=2, timeout=0.01)
+
+    def probe_beside_a_large_request():
+        with server.raw_request(ENDLESS | {"stream": streamed}):
+            time.sleep(0.1)  # if the probe comes first all the same, it is let in, and we try again
+            return (response := probe()).status_code == 429 and response
+
+    server.runner.suspend()
+    try:
+        assert eventually(probe_beside_a_large_request, 10).headers["Retry-After"] == "1"
+        accepted = eventually(lambda: (response := probe()).status_code == 200 and response, 10)
+        assert accepted.json()["choices"][0]["finish_reason"] == "timeout"
+    finally:
+        server.runner.resume()

@@ -1,0 +1,90 @@
+"""Runners that take time, lag, freeze, die and fail to start."""
+
+import math
+from collections import Counter
+
+import trio
+
+from actors_engine.protocol import messages as m
+
+from .scenario import POISONOUS
+from .standin import StandIn
+
+
+class Life:
+    def __init__(self):
+        self.orders, self.inbox = trio.open_memory_channel(math.inf)
+        self.scope = trio.CancelScope()
+        self.up = self.frozen = self.lagging = False
+
+
+class Runners:
+    def __init__(self, scenario, rng, on_access):
+        self.scenario, self.rng, self.on_access = scenario, rng, on_access
+        self.life = None
+        self.starts_to_fail = 0
+        self.history = Counter()  # of faults that took effect
+        self.steps = []
+
+    def inject(self, kind):
+        if kind == "fail to start":
+            self.starts_to_fail += 1
+        elif kind == "die":
+            self.history["die"] += 1
+            self.life.scope.cancel()
+        elif kind == "freeze":
+            self.history["freeze"] += 1
+            self.life.frozen = True
+        else:
+            self.life.lagging = True
+
+    async def host(self, inbox, post):
+        async with trio.open_nursery() as nursery:
+            async for message in inbox:
+                match message:
+                    case m.Start():
+                        assert self.life is None or self.life.scope.cancel_called, "two runners at once"
+                        self.life = Life()
+                        nursery.start_soon(self._live, self.life, message, post)
+                    case m.Kill():
+                        assert self.life.frozen or self.life.scope.cancel_called, "a healthy runner was killed"
+                        self.life.scope.cancel()
+                    case m.Step():
+                        self.life.orders.send_nowait(message)
+
+    async def _live(self, life, start, post):
+        async def say(word):
+            await post(m.Address.SUPERVISOR, m.Heard(start.epoch, word))
+
+        async def work(seconds):
+            interval = start.config.stall_timeout / 16
+            while seconds > 0:
+                await trio.sleep(min(seconds, interval))
+                while life.frozen:
+                    await trio.sleep_forever()
+                seconds -= interval
+                if seconds > 0:
+                    await say(m.Heartbeat())
+
+        with life.scope:
+            await work(self.rng.uniform(0.01, 0.5))
+            if start.layout and self.starts_to_fail:
+                self.starts_to_fail -= 1
+                self.history["fail to start"] += 1
+                life.scope.cancel()
+                with trio.CancelScope(shield=True):
+                    await say(m.Failed("no device"))
+            else:
+                model = StandIn(start.layout or self.scenario.layout, start.config, self.on_access)
+                await say(m.Ready(model.layout))
+                async for step in life.inbox:
+                    lag, life.lagging = life.lagging * 3 * start.config.stall_timeout, False
+                    await work(self.rng.uniform(0.001, 0.02) + lag)
+                    done = model.run(step)
+                    self.steps.append(step)
+                    if any(model.seated[grant.sequence].join.sampling.seed == POISONOUS for grant in step.grants):
+                        life.scope.cancel()
+                        break
+                    await say(done)
+        await trio.sleep(self.rng.uniform(0, 0.1))
+        await say(m.Exited("the runner died"))

@@ -1,0 +1,115 @@
+"""All that a seed decides before the run: the configuration, the load and the faults."""
+
+import random
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.layout import KvLayout, plan_layout
+from actors_engine.protocol.messages import Submit, TextOptions
+from actors_engine.protocol.model import ModelSpec, Rope
+from actors_engine.protocol.sampling import Sampling
+
+VOCAB = 12
+# A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
+POISONOUS, BROKEN = -1, -2
+
+
+@dataclass
+class Client:
+    submits: list[Submit]
+    arrives: float = 0.0
+    aborts_after: float | None = None
+    reads_every: float = 0.0
+
+
+@dataclass
+class Fault:
+    time: float
+    kind: str  # die, freeze, lag, or fail to start
+
+
+@dataclass
+class Scenario:
+    seed: int
+    model: ModelSpec
+    config: EngineConfig
+    layout: KvLayout
+    clients: list[Client] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    longest_delay: float = 0.0  # of a message
+
+
+def plain_scenario(seed=0, windows=(None,), positions=96, **options):
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "heads", "kv_heads", "head_dim"], 1)
+    switches = dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "tied_embeddings"], False)
+    model = ModelSpec(
+        family="stand-in",
+        weight_files=(),
+        dtype="float32",
+        vocab_size=VOCAB,
+        end_tokens=(),
+        windows=tuple(windows),
+        max_positions=positions,
+        norm_eps=0.0,
+        rope=Rope(rope_theta=1),
+        **sizes | switches,
+    )
+    config = parse_options(EngineConfig, {"model": "stand-in", "kv_cache_config": {"max_tokens": 256}}, options)
+    return Scenario(seed, model, config, plan_layout(model, config, 2**40))
+
+
+def draw_scenario(seed):
+    rng = random.Random(seed)
+    block = rng.choice([1, 2, 4, 4, 8])
+    scenario = plain_scenario(
+        seed,
+        windows=rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]]),
+        max_batch_size=rng.choice([1, 2, 4, 8, 16]),
+        max_num_tokens=rng.choice([1, 3, 8, 16, 64]),
+        max_queue_size=rng.choice([3, 100]),
+        disable_overlap_scheduler=rng.random() < 0.2,
+        enable_chunked_prefill=rng.random() < 0.9,
+        stall_timeout=rng.choice([2, 30]),
+        kv_cache_config={"tokens_per_block": block, "max_tokens": block * rng.choice([4, 6, 10, 16, 32, 64])},
+        scheduler_config={"capacity_scheduler_policy": rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT"])},
+    )
+    scenario.longest_delay = rng.choice([0, 0.002, 0.03])
+    span, hostile = rng.choice([0.01, 1, 5]), rng.random() < 0.25
+    themes = [rng.choices(range(VOCAB), k=scenario.layout.max_seq_len) for _ in range(2)]
+    scenario.clients = [_draw_client(rng, scenario, themes, span, hostile) for _ in range(rng.randint(1, 16))]
+    kinds = ["die", "die", "freeze", "lag", "fail to start"]
+    scenario.faults = [Fault(rng.uniform(0, span + 2), rng.choice(kinds)) for _ in range(rng.choice([0, 0, 1, 2, 5]))]
+    if rng.random() < 0.03:
+        scenario.faults += [Fault(0, "fail to start")] * 3 + [Fault(rng.uniform(0, span), "die")]
+    return scenario
+
+
+def _draw_client(rng, scenario, themes, span, hostile):
+    longest, config = scenario.layout.max_seq_len, scenario.config
+    limit = longest - 1 if config.enable_chunked_prefill else min(longest - 1, config.max_num_tokens)
+    length = rng.choice([limit, rng.randint(1, limit), *(rng.randint(1, min(limit, most)) for most in (4, 12, 12))])
+    shared = rng.choice([0, length, rng.randint(0, length)])
+    prompt = (*rng.choice(themes)[:shared], *rng.choices(range(VOCAB), k=length - shared))
+    sampling = Sampling(
+        seed=rng.choice([POISONOUS, BROKEN]) if hostile and rng.random() < 0.2 else rng.randrange(3),
+        stop_tokens=(0,) * (rng.random() < 0.3),
+        prompt_logprobs=0 if rng.random() < 0.2 else None,
+    )
+    submit = Submit(
+        sequence=0,
+        prompt=prompt,
+        max_tokens=min(rng.choice([1, 4, 12, 30, 30]), longest - length),
+        sampling=sampling,
+        text=TextOptions(stop=rng.choice([(), (), ("b",), ("c", "de", "aaf")])),
+        priority=rng.choice([0.5, 0.5, 0.0, 0.51, 1.0]),
+        timeout=rng.uniform(0, 2) if rng.random() < 0.1 else None,
+    )
+    choices = [structs.replace(sampling, choice=choice) for choice in range(rng.choice([1, 1, 1, 3]))]
+    return Client(
+        submits=[structs.replace(submit, sampling=own) for own in choices],
+        arrives=rng.uniform(0, span),
+        aborts_after=rng.choice([0, rng.uniform(0, 0.1), rng.uniform(0, 2)]) if rng.random() < 0.3 else None,
+        reads_every=rng.choice([0, 0, 0, 3]),
+    )

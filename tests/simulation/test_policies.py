@@ -1,0 +1,165 @@
+"""Policies, one at a time, in the simulated world."""
+
+import json
+import sys
+
+import pytest
+import trio
+
+from actors_engine.actors.tracer import Tracer
+from actors_engine.protocol.errors import OverloadedError
+from actors_engine.protocol.marks import Mark
+from actors_engine.protocol.messages import Submit
+from actors_engine.protocol.sampling import Sampling
+from simulation.scenario import BROKEN, POISONOUS, Client, plain_scenario
+from simulation.world import World
+
+
+def client(length=4, max_tokens=10, seed=0, arrives=0.0, aborts_after=None, reads_every=0.0, **urgency):
+    submit = Submit(0, (1,) * length, max_tokens, Sampling(seed=seed), **urgency)
+    return Client([submit], arrives, aborts_after, reads_every)
+
+
+async def visit_all(world, clients):
+    """Each client's outcome, and when it had read it. The world checks each against the plain run."""
+    results = [None] * len(clients)
+
+    async def visit(index):
+        (outcome,) = await world.visit(clients[index])
+        results[index] = outcome, trio.current_time()
+
+    async with trio.open_nursery() as nursery:
+        for index in range(len(clients)):
+            nursery.start_soon(visit, index)
+    return results
+
+
+@pytest.mark.parametrize(("disabled", "depth"), [(False, 2), (True, 1)])
+async def test_the_next_step_is_planned_while_this_one_runs(autojump_clock, disabled, depth):
+    async with World(plain_scenario(disable_overlap_scheduler=disabled)).started() as world:
+        world.clients.open(client().submits)
+        await trio.sleep(0.0005)
+        assert len(world.scheduler.in_flight) == depth
+
+
+@pytest.mark.parametrize(("policy", "preempts"), [("MAX_UTILIZATION", True), ("GUARANTEED_NO_EVICT", False)])
+async def test_only_one_policy_preempts(autojump_clock, policy, preempts):
+    pool = {"max_tokens": 64, "tokens_per_block": 4}
+    scenario = plain_scenario(kv_cache_config=pool, scheduler_config={"capacity_scheduler_policy": policy})
+    async with World(scenario).started() as world:
+        await visit_all(world, [client(max_tokens=28, seed=seed) for seed in range(6)])
+        assert bool(world.marks[Mark.PREEMPTED]) == preempts
+        assert max(len(step.grants) for step in world.runners.steps) == (6 if preempts else 2)
+
+
+async def test_priority_goes_first(autojump_clock):
+    async with World(plain_scenario(max_batch_size=1)).started() as world:
+        queue = [client(arrives=0.001 * (i + 1), priority=priority) for i, priority in enumerate([0.2, 0.5, 0.9])]
+        _, low, middle, high = (time for _, time in await visit_all(world, [client(), *queue]))
+        assert high < middle < low
+
+
+async def test_priority_starves_nobody(autojump_clock):
+    async with World(plain_scenario(max_batch_size=1)).started() as world:
+        flood = [client(max_tokens=40, arrives=0.35 * i, priority=1.0) for i in range(230)]  # faster than it is served
+        (_, lowly), *others = await visit_all(world, [client(arrives=5, priority=0.0), *flood])
+        assert 60 < lowly < others[-20][1]
+
+
+async def test_a_deadline_fires_while_nothing_else_happens(autojump_clock):
+    async with World(plain_scenario()).started() as world:
+        world.runners.inject("freeze")
+        began = trio.current_time()
+        ((outcome, ended),) = await visit_all(world, [client(timeout=3)])
+        assert outcome.ending.reason == "timeout"
+        assert ended - began == pytest.approx(3)
+
+
+async def test_health_follows_progress(autojump_clock):
+    async with World(plain_scenario(stall_timeout=8)).started() as world:
+        world.runners.inject("lag")
+        world.clients.open(client().submits)
+        await trio.sleep(20)
+        assert world.supervisor.healthy
+        assert not world.runners.steps
+        world.runners.inject("freeze")
+        await trio.sleep(5)
+        assert not world.supervisor.healthy
+        await trio.sleep(10)
+        assert world.supervisor.healthy
+        assert (world.supervisor.epoch, world.clients.streams) == (2, {})
+
+
+@pytest.mark.parametrize(("seed", "cause"), [(POISONOUS, "failed 3 times"), (BROKEN, "NaN")])
+async def test_a_request_that_keeps_failing_ends_alone(autojump_clock, seed, cause):
+    async with World(plain_scenario()).started() as world:
+        crowd = [client(max_tokens=30), client(max_tokens=30, seed=1), client(seed=seed, arrives=0.05)]
+        *others, (cursed, _) = await visit_all(world, crowd)
+        assert cause in cursed.ending.cause
+        assert [outcome.ending.reason for outcome, _ in others] == ["length", "length"]
+
+
+async def test_a_client_that_leaves_frees_its_blocks_within_two_steps(autojump_clock):
+    async with World(plain_scenario()).started() as world:
+        stream = world.clients.open(client(max_tokens=80).submits)
+        await trio.sleep(0.2)
+        steps = len(world.runners.steps)
+        stream.abort()
+        await trio.sleep(1)
+        assert len(world.runners.steps) - steps <= 2
+        world.checker.drained(runner_is_back=True)
+
+
+async def test_a_reader_that_never_reads_holds_up_nobody(autojump_clock):
+    async with World(plain_scenario()).started() as world:
+        unread = world.clients.open(client(max_tokens=80).submits)
+        await visit_all(world, [client(max_tokens=90)])
+        world.checker.drained(runner_is_back=True)
+        ((_, everything),) = await anext(unread)
+        assert len(everything.tokens) == 80
+
+
+async def test_the_queue_is_bounded(autojump_clock):
+    async with World(plain_scenario(max_batch_size=2, max_queue_size=3)).started() as world:
+        world.clients.open(client().submits * 4)
+        with pytest.raises(OverloadedError):
+            world.clients.open(client().submits * 2)
+        world.clients.open(client().submits)
+
+
+async def test_a_steps_cost_does_not_grow_with_the_queue(autojump_clock):
+    """Counted in calls, which unlike seconds do not depend on the machine."""
+
+    async def calls_per_step(waiting):
+        world = World(plain_scenario(max_batch_size=8, max_queue_size=waiting, kv_cache_config={"max_tokens": 512}))
+        world.checker.after = lambda *_: None
+        async with world.started():
+            world.clients.open(client(length=40, max_tokens=50).submits * waiting)
+            await trio.sleep(0.1)
+            steps, calls = len(world.runners.steps), 0
+
+            def count(frame, event, _):
+                nonlocal calls
+                calls += "trio" not in frame.f_code.co_filename and "simulation" not in frame.f_code.co_filename
+
+            sys.setprofile(count)
+            await trio.sleep(3)
+            sys.setprofile(None)
+            assert len(world.scheduler.waiting) > waiting - 60
+            return calls / (len(world.runners.steps) - steps)
+
+    assert await calls_per_step(10_000) < 1.05 * await calls_per_step(100)
+
+
+async def test_the_trace_shows_states_and_steps(autojump_clock):
+    written = []
+    tracer = Tracer(written.append)
+    async with World(plain_scenario(trace="on"), tracer=tracer).started() as world, trio.open_nursery() as nursery:
+        nursery.start_soon(world.visit, client(max_tokens=20))
+        await trio.sleep(0.1)
+        world.runners.inject("die")
+    tracer.close()
+    events = json.loads(b"".join(written))
+    assert [e["name"] for e in events if e["ph"] == "B"] == ["waiting", "running", "waiting", "running"]
+    assert [e["args"]["until"] for e in events if e["ph"] == "E"] == ["admit", "runner lost", "admit", "end"]
+    assert sum(e["ph"] == "X" for e in events) == 20

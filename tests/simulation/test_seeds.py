@@ -1,0 +1,119 @@
+"""The seeds of `make test`: all pass, they reach every rare branch, and they catch every planted bug."""
+
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from actors_engine.actors.cache.manager import CacheManager
+from actors_engine.actors.cache.table import Table
+from actors_engine.actors.clients import Stream
+from actors_engine.actors.output import Output
+from actors_engine.actors.scheduler import Scheduler
+from actors_engine.actors.sequence import Sequence
+from actors_engine.actors.supervisor import Supervisor
+from actors_engine.protocol.marks import Mark
+from simulation.world import simulate
+
+SEEDS = range(400)
+
+
+def test_all_seeds_pass_and_reach_every_mark():
+    reached = sum((simulate(seed)[1] for seed in SEEDS), Counter())
+    assert set(reached) == set(Mark)
+
+
+# A method, a piece of its source, what to put there instead, and the complaint that must follow.
+PLANTED = {
+    "free blocks under a step in flight": (
+        CacheManager._release,
+        "table.let_go()",
+        "table.holders = 1; table.let_go()",
+        "references are not its holders",
+    ),
+    "end twice": (
+        Scheduler._accept,
+        "self._end(sequence, ending, delta)",
+        "self._end(sequence, ending, delta); self._deltas.append(m.Delta(sequence.id, ending=ending))",
+        "went on after its ending",
+    ),
+    "drop the abort of a waiting sequence": (
+        Scheduler.receive,
+        "if message.sequence in self.sequences:",
+        "if any(message.sequence == s.id for s in self.running):",
+        "an abort was dropped",
+    ),
+    "never send an abort": (Stream.abort, "if not self._aborted:", "if False:", "came late"),
+    "keep the blocks of one that ended while on offer": (
+        Scheduler._end,
+        "self.send(Address.CACHE, m.Release(sequence.id))",
+        "before is State.RUNNING and self.send(Address.CACHE, m.Release(sequence.id))",
+        "did not drain|blocks are still held",
+    ),
+    "take a token from before a preemption": (
+        Scheduler._digest,
+        "sequence.state is State.WAITING or step < sequence.joined_at",
+        "False",
+        "differs from the plain run|did not drain",
+    ),
+    "forget generated tokens on a restart": (
+        Sequence.rewind,
+        ", *self.generated",
+        ",",
+        "differs from the plain run",
+    ),
+    "slide a window under a step in flight": (
+        Table.slide,
+        "self.committed",
+        "self.reserved",
+        "a read of a free block|a write to a free block|differs from the plain run",
+    ),
+    "blame a crowd for a runner's death": (
+        Scheduler._recover,
+        "len(failed) == 1",
+        "MOST_STRIKES",
+        "an innocent request",
+    ),
+    "take a slow step for a stall": (
+        Supervisor._hear,
+        "    self._watch()",
+        "    isinstance(word, m.Heartbeat) or self._watch()",
+        "a healthy runner was killed",
+    ),
+    "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
+    "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
+}
+
+
+def plant(monkeypatch, method, old, new):
+    source = textwrap.dedent(inspect.getsource(method))
+    assert source.count(old) == 1, "the code has changed; plant this bug anew"
+    namespace = {}
+    exec(source.replace(old, new), method.__globals__, namespace)
+    owner = method.__globals__[method.__qualname__.split(".")[0]]
+    monkeypatch.setattr(owner, method.__name__, namespace[method.__name__])
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    *change, complaint = PLANTED[bug]
+    plant(monkeypatch, *change)
+    with pytest.raises(AssertionError, match=complaint):
+        for seed in SEEDS:
+            simulate(seed)
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    def replay(hash_seed):
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output([sys.executable, "-m", "simulation", "replay", str(seed)], env=environment)
+
+    seed = next(seed for seed in SEEDS if {Mark.PREEMPTED, Mark.RUNNER_DIED} <= set(simulate(seed)[1]))
+    first = replay("1")
+    assert first == replay("2")
+    assert b"RunnerLost" in first

@@ -1,0 +1,180 @@
+"""One scenario's run: the real system, with every link between two actors slowed down by the seed."""
+
+import contextlib
+import random
+from collections import Counter
+
+import trio
+import trio.testing
+
+from actors_engine.actors.system import System
+from actors_engine.protocol import messages as m
+from actors_engine.protocol.errors import OverloadedError
+
+from .invariants import Checker
+from .runners import Runners
+from .scenario import BROKEN, POISONOUS, draw_scenario
+from .standin import Outcome, plain_run, token_bytes
+
+MOST_MESSAGES = 200_000  # beyond this, the actors are going in circles
+PATIENCE = 5000  # simulated seconds for all to drain
+LINK_SIZE = 2  # so that senders do wait
+
+
+class World(System):
+    def __init__(self, scenario, log=None, tracer=None):
+        super().__init__(scenario.model, scenario.config, token_bytes, self._notice, tracer)
+        self.scenario, self.log = scenario, log
+        self.rng = random.Random(scenario.seed)
+        self.checker = Checker(self, scenario.config)
+        self.runners = Runners(scenario, self.rng, self.checker.on_access)
+        self.messages = 0
+        self.failure = None
+        self.up = trio.Event()
+        self._links = {}
+        for address, core in self.cores.items():
+            core.handle = self._watched(address, core.handle)
+
+    def _watched(self, address, handle):
+        def watched(message, now):
+            self.messages += 1
+            assert self.messages < MOST_MESSAGES, "the actors are going in circles"
+            if self.log:
+                self.log(now, address, message)
+            sent = handle(message, now)
+            self.checker.after(address, message, sent)
+            return sent
+
+        return watched
+
+    def _notice(self, message):
+        if isinstance(message, m.RunnerUp):
+            self.up.set()
+        elif isinstance(message, m.Failed):
+            self.failure = message.cause
+
+    def post_from(self, sender):
+        async def post(address, message):
+            if (sender, address) not in self._links:
+                self._links[sender, address], link = trio.open_memory_channel(LINK_SIZE)
+                self._nursery.start_soon(self._carry, link, address)
+            await self._links[sender, address].send(message)
+
+        return post
+
+    async def _carry(self, link, address):
+        async for message in link:
+            if self.scenario.longest_delay and self.rng.random() < 0.5:
+                await trio.sleep(self.rng.uniform(0, self.scenario.longest_delay))
+            await self.deliver(address, message)
+
+    @contextlib.asynccontextmanager
+    async def started(self):
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self.run, self.runners.host)
+            await self.up.wait()
+            yield self
+            self._nursery.cancel_scope.cancel()
+
+    async def play(self):
+        async with self.started():
+            with trio.move_on_after(PATIENCE) as waiting:
+                async with trio.open_nursery() as players:
+                    for fault in self.scenario.faults:
+                        players.start_soon(self._inject, fault)
+                    for client in self.scenario.clients:
+                        players.start_soon(self.visit, client)
+            assert not waiting.cancelled_caught, "the requests did not drain"
+            await trio.sleep(PATIENCE)
+            self.checker.drained(runner_is_back=not self.failure)
+            messages = self.messages
+            await trio.sleep(PATIENCE)
+            assert self.messages == messages, "an idle engine is busy"
+
+    async def _inject(self, fault):
+        await trio.sleep(fault.time)
+        if self.log:
+            self.log(trio.current_time(), "FAULT", fault.kind)
+        self.runners.inject(fault.kind)
+
+    async def visit(self, client):
+        await trio.sleep(client.arrives)
+        while True:
+            try:
+                stream = self.clients.open(client.submits)
+                break
+            except OverloadedError:
+                await trio.sleep(self.rng.uniform(0.1, 1))
+        began, outcomes = trio.current_time(), [Outcome() for _ in client.submits]
+
+        async def abort_twice():
+            await trio.sleep(client.aborts_after)
+            stream.abort()
+            stream.abort()
+
+        async with trio.open_nursery() as nursery:
+            if client.aborts_after is not None:
+                nursery.start_soon(abort_twice)
+            async for news in stream:
+                for choice, delta in news:
+                    outcome = outcomes[choice]
+                    outcome.tokens += delta.tokens
+                    outcome.logprobs += delta.logprobs
+                    outcome.prompt_logprobs += delta.prompt_logprobs
+                    outcome.text += delta.text
+                    outcome.ending = delta.ending
+                    if delta.ending:
+                        self._judge(client, client.submits[choice], outcome, trio.current_time() - began)
+                await trio.sleep(client.reads_every)
+        return outcomes
+
+    def _judge(self, client, submit, outcome, seconds):
+        plain, reason = plain_run(submit, self.scenario.layout), outcome.ending.reason
+        cursed = submit.sampling.seed in (POISONOUS, BROKEN)
+        limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
+        slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6
+        assert not limits or seconds <= min(limits) + slack, "an abort or a deadline came late"
+        if reason in ("stop", "length"):
+            assert outcome == plain and not cursed, "the output differs from the plain run's"
+            return
+        for part in ("tokens", "logprobs", "prompt_logprobs"):
+            ours = getattr(outcome, part)
+            assert ours == getattr(plain, part)[: len(ours)], "the output differs from the plain run's"
+        assert outcome.text == "".join(token_bytes(token, True).decode() for token in outcome.tokens), "text was lost"
+        history = self.runners.history
+        excuse = {
+            "cancelled": client.aborts_after is not None,
+            "timeout": submit.timeout and seconds >= submit.timeout - 1e-6,
+            "error": cursed or history.total() >= 3,
+        }
+        assert excuse[reason], f"an innocent request ended with {outcome.ending}"
+
+
+@contextlib.contextmanager
+def repeatable_trio(seed):
+    """trio shuffles its tasks on purpose, and only these private names make the shuffle repeatable."""
+    run = trio._core._run
+    run._ALLOW_DETERMINISTIC_SCHEDULING = True
+    run._r.seed(seed)
+    try:
+        yield
+    finally:
+        run._ALLOW_DETERMINISTIC_SCHEDULING = False
+
+
+def simulate(seed, log=None):
+    """Returns the number of messages and the marks reached. Raises if anything went wrong."""
+
+    async def main():
+        world = World(draw_scenario(seed), log)
+        await world.play()
+        return world.messages, Counter(world.marks)
+
+    try:
+        with repeatable_trio(seed):
+            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    except Exception as error:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        error.add_note(f"Replay it with: make simulate SEED={seed}")
+        raise error from None

@@ -1,0 +1,3 @@
+"""What tests share."""
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,48 @@
+"""`make docs`: the parts of the manual that are drawn from the code, each between its two marker comments."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from actors_engine.protocol.config import EngineConfig, ServerConfig, describe, flatten
+from actors_engine.protocol.lifecycle import NEXT, State
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def lifecycle():
+    lines = ["```mermaid", "stateDiagram-v2", f"    [*] --> {State.WAITING}: submit"]
+    for state, moves in NEXT.items():
+        for after in dict.fromkeys(moves.values()):
+            lines.append(f"    {state} --> {after}: {', '.join(event for event in moves if moves[event] is after)}")
+    return [*lines, "```"]
+
+
+def options(kind):
+    lines = ["| Option | Default | Meaning |", "| --- | --- | --- |"]
+    for name, field in flatten(kind).items():
+        info, text = describe(field)
+        if len(values := getattr(info, "values", ())) > 1:
+            text += f" One of {', '.join(f'`{value}`' for value in values)}."
+        default = (
+            "" if field.default in (None, msgspec.NODEFAULT) else f"`{msgspec.json.encode(field.default).decode()}`"
+        )
+        lines.append(f"| `{name}` | {default.replace(chr(34), '')} | {text} |")
+    return lines
+
+
+PARTS = {"lifecycle": lifecycle(), "engine options": options(EngineConfig), "server options": options(ServerConfig)}
+
+
+def pages():
+    def fill(match):
+        return "\n".join([f"<!-- generated: {match[1]} -->", *PARTS[match[1]], "<!-- end -->"])
+
+    marked = re.compile(r"<!-- generated: (.*?) -->.*?<!-- end -->", re.DOTALL)
+    return {path: marked.sub(fill, path.read_text()) for path in DOCS.glob("*.md")}
+
+
+if __name__ == "__main__":
+    for page, content in pages().items():
+        page.write_text(content)

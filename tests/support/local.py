@@ -1,0 +1,93 @@
+"""The whole engine, with its runner in the test's own process: that saves seconds on every start."""
+
+import random
+from dataclasses import dataclass, field
+
+import trio
+
+from actors_engine.gpu.loading import load_executor
+from actors_engine.protocol import messages as m
+from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.errors import EngineError
+from actors_engine.server.outputs import RequestOutput
+from actors_engine.server.params import Urgency
+from actors_engine.server.runtime import Runtime
+
+
+@dataclass
+class LocalRunner:
+    steps: list = field(default_factory=list)
+    executor: object = None
+
+    async def __call__(self, inbox, post):
+        async for message in inbox:
+            match message:
+                case m.Start():
+                    try:
+                        self.executor = load_executor(message, lambda _: None)
+                        self.executor.pool.pages.fill_(float("nan"))  # what was never written must never count
+                        word = m.Ready(self.executor.layout)
+                    except EngineError as error:
+                        word = m.Failed(str(error))
+                case m.Step():
+                    self.steps.append(message)
+                    word = self.executor.run(message)
+                case m.Kill():
+                    word = m.Exited("killed")
+            await post(m.Address.SUPERVISOR, m.Heard(message.epoch, word))
+
+    @property
+    def rows(self):
+        """How many tokens were computed."""
+        return sum(grant.end - grant.start for step in self.steps for grant in step.grants)
+
+
+def local_runtime(model, **options):
+    config = parse_options(EngineConfig, {"model": model, "kv_cache_config": {"max_tokens": 8192}}, options)
+    runner = LocalRunner()
+    runtime = Runtime(config, host=runner)
+    runtime.runner = runner
+    return runtime
+
+
+async def complete(runtime, jobs):
+    """Submit (prompt, params) pairs all at once."""
+    requests = [runtime.gate.admit(prompt, params, Urgency()) for prompt, params in jobs]
+    streams = [runtime.submit(request.submits) for request in requests]
+    outputs = [RequestOutput(request) for request in requests]
+    for output, stream in zip(outputs, streams, strict=True):
+        async for news in stream:
+            output._fold(news)
+    return outputs
+
+
+@dataclass
+class Run:
+    results: list
+    runtime: Runtime
+
+    @property
+    def outputs(self):
+        return [result.outputs for result in self.results]
+
+    @property
+    def marks(self):
+        return self.runtime.system.marks
+
+    @property
+    def steps(self):
+        return self.runtime.runner.steps
+
+
+def generate(model, jobs, *, in_turn=False, **options):
+    async def main():
+        runtime = local_runtime(model, **options)
+        async with runtime.open():
+            waves = [[job] for job in jobs] if in_turn else [jobs]
+            return Run([output for wave in waves for output in await complete(runtime, wave)], runtime)
+
+    return trio.run(main)
+
+
+def random_prompt(length, seed=0, vocab=256):
+    return random.Random(f"{seed}/{length}").choices(range(vocab), k=length)

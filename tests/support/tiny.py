@@ -1,0 +1,76 @@
+"""Tiny random checkpoints, written by transformers.
+
+Their sizes are awkward on purpose, and their weights large enough that a wrong position or window changes the output.
+"""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB = 331
+END, OTHER_END = 256, 257
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}"
+    "{{ '<assistant>' if add_generation_prompt }}"
+)
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 84,
+    "intermediate_size": 107,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": None,
+    "eos_token_id": END,
+}
+
+
+def rope(kind, **fields):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **fields}}
+
+
+STRETCH = {"factor": 8.0, "original_max_position_embeddings": 128}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama-biased-linear": ("llama", rope("linear", factor=4.0) | {"attention_bias": True, "mlp_bias": True}),
+    "llama3-tied": (
+        "llama",
+        rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH) | {"tie_word_embeddings": True},
+    ),
+    "mistral-window": ("mistral", {"sliding_window": 40, "head_dim": 32}),
+    "qwen2-yarn": ("qwen2", rope("yarn", **STRETCH)),
+    "qwen2-mixed-windows": (
+        "qwen2",
+        {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 40, "num_key_value_heads": 6}),
+    "qwen3-yarn-mscale": (
+        "qwen3",
+        rope("yarn", mscale=1.0, mscale_all_dim=0.5, beta_fast=16, truncate=False, **STRETCH) | {"head_dim": 16},
+    ),
+}
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|stop|>"])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def save(name, folder):
+    family, fields = MODELS[name]
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | fields))
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if parameter.ndim == 2:
+                parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+            else:
+                parameter.normal_(float("norm" in key and "gemma" not in family), 0.2)
+    model.generation_config.eos_token_id = [END, OTHER_END]
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB")
+    byte_tokenizer().save_pretrained(folder)
