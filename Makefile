@@ -18,7 +18,7 @@ run: install
 	@$(BIN)/actors-engine run "$$MODEL" "$$PROMPT"
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The root is the package, so mypy must reach it under the package's name.
 lint: install
@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	mkdir -p .mypy && ln -sfn .. .mypy/actors_engine
 	cd .mypy && ../$(BIN)/mypy --config-file ../pyproject.toml --package actors_engine
-	$(BIN)/mypy benchmarks
+	cd benchmarks && MYPYPATH=. ../$(BIN)/mypy --config-file ../pyproject.toml --explicit-package-bases *.py
 
 simulate: install
 	@PYTHONPATH=tests $(BIN)/python -m simulation replay $(or $(SEED),0)

@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .protocol.config import KvCacheConfig, SchedulerConfig
-from .protocol.errors import ConfigError, EngineError, GenerationError, OverloadedError, RequestError, UnavailableError
+from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
 
 if TYPE_CHECKING:
     from .server.engine import Engine
@@ -24,7 +24,6 @@ __all__ = [
     "GenerationError",
     "KvCacheConfig",
     "Logprob",
-    "OverloadedError",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

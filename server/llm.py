@@ -41,28 +41,47 @@ class LLM:
 
     @overload
     def generate(
-        self, inputs: Prompt, sampling_params: PerPrompt = None, use_tqdm: bool = True, **urgency: Any
+        self,
+        inputs: Prompt,
+        sampling_params: PerPrompt = None,
+        use_tqdm: bool = True,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
     ) -> RequestOutput: ...
 
     @overload
     def generate(
-        self, inputs: Sequence[Prompt], sampling_params: PerPrompt = None, use_tqdm: bool = True, **urgency: Any
+        self,
+        inputs: Sequence[Prompt],
+        sampling_params: PerPrompt = None,
+        use_tqdm: bool = True,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
     ) -> list[RequestOutput]: ...
 
     def generate(
-        self, inputs: Any, sampling_params: PerPrompt = None, use_tqdm: bool = True, **urgency: Any
+        self,
+        inputs: Any,
+        sampling_params: PerPrompt = None,
+        use_tqdm: bool = True,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. Nothing starts unless all are valid.
 
-        `urgency` is `priority` and `timeout`, as in `generate_async`. If one of a list fails, the others go on, and
-        it has the finish reason `error`.
+        If one of a list fails, it has the finish reason `error`, and the others go on.
         """
         prompts = [inputs] if _is_one_prompt(inputs) else list(inputs)
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(params)} sampling_params for {len(prompts)} prompts", "sampling_params")
         self._runtime.check_open()
-        requests = [self._runtime.gate.admit(*pair, Urgency(**urgency)) for pair in zip(prompts, params, strict=True)]
+        requests = [
+            self._runtime.gate.admit(*pair, Urgency(priority, timeout)) for pair in zip(prompts, params, strict=True)
+        ]
         results: list[GenerationResult] = []
         try:
             results += (self._start(request, streaming=False) for request in requests)

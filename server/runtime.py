@@ -11,7 +11,7 @@ import trio
 
 from ..actors.clients import Stream
 from ..actors.process import host_runner
-from ..actors.system import System
+from ..actors.system import RunnerHost, System
 from ..actors.tracer import Tracer
 from ..protocol import messages as m
 from ..protocol.config import EngineConfig, parse_options
@@ -33,12 +33,13 @@ class Runtime:
     layout: KvLayout
     gate: Gate
 
-    def __init__(self, config: EngineConfig, tokenizer: Any = None) -> None:
+    def __init__(self, config: EngineConfig, tokenizer: Any = None, host: RunnerHost = host_runner) -> None:
         self.config = config
         self.refusal: str | None = "the model is still loading"  # why requests are not taken
         self.failure: str | None = None
         self.failed = trio.Event()
         self._tokenizer_object = tokenizer
+        self._host = host
         self._turn = trio.StrictFIFOLock()
         self._answered = trio.Event()  # by the first runner, one way or the other
 
@@ -67,7 +68,7 @@ class Runtime:
             self.system = System(
                 model, self.config, lambda *token: self.tokenizer.token_bytes(*token), self._notice, tracer
             )
-            nursery.start_soon(self.system.run, host_runner)
+            nursery.start_soon(self.system.run, self._host)
             source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
             self.tokenizer = await in_thread(load_tokenizer, source, self.config.chat_template)
             await self._answered.wait()
