@@ -26,7 +26,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	mkdir -p .mypy && ln -sfn .. .mypy/actors_engine
 	cd .mypy && ../$(BIN)/mypy --config-file ../pyproject.toml --package actors_engine
-	cd benchmarks && MYPYPATH=. ../$(BIN)/mypy --config-file ../pyproject.toml --explicit-package-bases *.py
+	cd benchmarks && MYPYPATH=.:../.mypy ../$(BIN)/mypy --config-file ../pyproject.toml --explicit-package-bases *.py
 
 simulate: install
 	@PYTHONPATH=tests $(BIN)/python -m simulation replay $(or $(SEED),0)

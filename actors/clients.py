@@ -70,6 +70,7 @@ def merge(deltas: list[m.Delta]) -> m.Delta:
         tuple(chain.from_iterable(delta.prompt_logprobs for delta in deltas)),
         "".join(delta.text for delta in deltas),
         deltas[-1].ending,
+        deltas[0].cached_tokens,
     )
 
 

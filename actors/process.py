@@ -15,7 +15,7 @@ from ..protocol.messages import Address
 from .core import Inbox, Post
 from .wire import Unframer, frame
 
-OUTBOX_SIZE = 64  # above the steps that can be in flight
+OUTBOX_SIZE = 64  # above the steps and swaps that can be in flight
 EXIT_GRACE = 2.0
 
 

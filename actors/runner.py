@@ -4,7 +4,9 @@ import contextlib
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import structs
 
@@ -14,6 +16,7 @@ from .wire import Line
 from .worker import connect_to_parent
 
 BEATS_PER_TIMEOUT = 16
+BLOCKS_PER_BEAT = 32
 
 
 class Pulse:
@@ -52,6 +55,17 @@ def _own_cpu_time() -> Callable[[], float]:
     return lambda: time.clock_gettime(clock)
 
 
+def _swap(swap: m.Swap, copy: Callable[[m.Swap], Iterator[None]], line: Line) -> None:
+    try:
+        for count, _ in enumerate(copy(swap), 1):
+            if count % BLOCKS_PER_BEAT == 0:
+                line.send(m.Heartbeat())
+        line.send(m.Swapped(swap.swap))
+    except Exception:  # blocks would stay held for ever; a new runner starts clean
+        traceback.print_exc()
+        os._exit(1)
+
+
 def run(line: Line) -> None:
     messages = iter(line)
     start: m.Start | None = next(messages, None)
@@ -67,10 +81,14 @@ def run(line: Line) -> None:
         line.send(m.Failed(str(error)))
         return
     line.send(m.Ready(executor.layout))
-    for step in messages:
+    copier = ThreadPoolExecutor(1, "swaps")
+    for order in messages:
+        if isinstance(order, m.Swap):
+            copier.submit(_swap, order, executor.pool.swap, line)
+            continue
         began = time.perf_counter()
         with pulse.watching(executor.ops.progress):
-            done = executor.run(step)
+            done = executor.run(order)
         line.send(structs.replace(done, seconds=time.perf_counter() - began))
 
 

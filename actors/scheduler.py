@@ -72,6 +72,8 @@ class Scheduler(Core):
             case m.StepDone():
                 self._trace(message)
                 self._digest(message)
+            case m.Swapped():  # by way of us, because it may let someone run
+                self.send(Address.CACHE, message)
             case m.RunnerUp(epoch):
                 self._epoch = epoch
                 self.send(Address.CACHE, message)
@@ -112,7 +114,7 @@ class Scheduler(Core):
         cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         claim = sequence.max_length - 1 if cautious else len(sequence.tokens)  # the last token is never computed
         whole = not self.config.enable_chunked_prefill and not sequence.generated
-        return m.Newcomer(sequence.id, sequence.tokens, claim, whole)
+        return m.Newcomer(sequence.id, sequence.tokens, claim, sequence.reusable, sequence.submit.cache_salt, whole)
 
     def _launch(self, reserved: m.Reserved) -> None:
         if not self._offer or self._offer.step != reserved.step:
@@ -127,7 +129,7 @@ class Scheduler(Core):
                 if self._move(sequence, Event.ADMIT) is State.DONE:
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
-                joins.append(sequence.join(step))
+                joins.append(sequence.join(step, grant.start))
             sequence.plan(grant.end)
             grants.append(grant)
         if grants:
@@ -159,7 +161,7 @@ class Scheduler(Core):
         for broken in done.broken:
             self.mark(Mark.BROKEN_LOGITS)
             self._end(sequences[broken], Ending("error", "the model's logits are NaN or infinite; try another dtype"))
-        self.send(Address.CACHE, m.Settle(step))
+        self.send(Address.CACHE, m.Settle(step, done.deltas))
         for delta in done.deltas:
             sequence = sequences[delta.sequence]
             if self._move(sequence, Event.RESULT) is State.DONE:
@@ -170,6 +172,8 @@ class Scheduler(Core):
                 self._accept(sequence, delta)
 
     def _accept(self, sequence: Sequence, delta: m.Delta) -> None:
+        if sequence.cached and not sequence.generated:
+            delta = structs.replace(delta, cached_tokens=sequence.cached)
         sequence.score_from += len(delta.prompt_logprobs)
         for token in delta.tokens:
             self.suspects.discard(sequence)

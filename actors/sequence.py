@@ -21,6 +21,7 @@ class Sequence:
         self.generated: list[int] = []
         # The first prompt position that still lacks its logprob.
         self.score_from = len(submit.prompt) if submit.sampling.prompt_logprobs is None else 1
+        self.cached = 0  # prompt tokens that the cache had when it first ran
         self.strikes = 0  # runners lost to steps that held only this sequence, since its last token
 
         # While it runs, and counting the steps in flight: planned <= known <= max_length.
@@ -32,7 +33,13 @@ class Sequence:
     def wants_rows(self) -> bool:
         return self.planned < self.known < self.max_length
 
-    def join(self, step: int) -> Join:
+    @property
+    def reusable(self) -> int:
+        return (self.score_from if self.score_from < len(self.submit.prompt) else len(self.tokens)) - 1
+
+    def join(self, step: int, cached: int) -> Join:
+        if not self.joined_at:
+            self.cached = cached
         self.known, self.joined_at = len(self.tokens), step
         return Join(self.id, self.tokens, len(self.submit.prompt), self.submit.sampling, self.score_from)
 

@@ -33,7 +33,7 @@ class Supervisor(Core):
         self.phase = Phase.ABSENT
         self.epoch = 0
         self._layout: KvLayout | None = None
-        self._owed = 0  # steps that the runner has not reported
+        self._owed = 0  # steps and swaps that the runner has not reported
         self._silent_checks = 0
         self._next_check = -math.inf
         self._failed_starts = 0
@@ -49,7 +49,7 @@ class Supervisor(Core):
 
     def receive(self, message: m.Message) -> None:
         match message:
-            case m.Step(epoch) if epoch == self.epoch and self.phase is Phase.UP:
+            case m.Step(epoch) | m.Swap(epoch) if epoch == self.epoch and self.phase is Phase.UP:
                 self.send(Address.RUNNER, message)
                 self._owed += 1
                 if self._owed == 1:
@@ -58,7 +58,7 @@ class Supervisor(Core):
                 self._exited(cause)
             case m.Heard(self.epoch, word) if self.phase in (Phase.STARTING, Phase.UP):
                 self._hear(word)
-            case m.Step() | m.Heard():
+            case m.Step() | m.Swap() | m.Heard():
                 self.mark(Mark.OLD_EPOCH_IGNORED)
             case m.Tick() if self.phase is Phase.ABSENT:
                 self.epoch += 1
@@ -72,7 +72,7 @@ class Supervisor(Core):
 
     def _hear(self, word: m.Message) -> None:
         match word:
-            case m.StepDone():
+            case m.StepDone() | m.Swapped():
                 self._owed -= 1
                 self.send(Address.SCHEDULER, word)
             case m.Loading():

@@ -31,7 +31,7 @@ class System:
         tracer: Tracer | None = None,
     ) -> None:
         self.scheduler = Scheduler(config)
-        self.cache = CacheManager()
+        self.cache = CacheManager(config)
         self.supervisor = Supervisor(model, config)
         self.output = Output(token_bytes)
         self.clients = Clients(config.max_open_sequences, self.tell_scheduler, notify)

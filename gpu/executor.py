@@ -14,7 +14,7 @@ from ..protocol.sampling import Scored
 from .buffers import Buffers
 from .kernels.interface import QUERY_TILE, Rows
 from .memory import lazy_zeros
-from .models.llama import Llama
+from .models.decoder import Decoder
 from .pool import KvPool
 from .sampler import Sampler
 
@@ -30,10 +30,10 @@ class Seated:
 
 
 class Executor:
-    def __init__(self, model: Llama, config: EngineConfig, layout: KvLayout) -> None:
+    def __init__(self, model: Decoder, config: EngineConfig, layout: KvLayout) -> None:
         self.model, self.ops, self.layout = model, model.ops, layout
         seats, rows = config.max_batch_size, config.max_num_tokens
-        self.pool = KvPool(model.spec, layout, seats, self.ops.dtype)
+        self.pool = KvPool(model.spec, layout, config)
         self._sampler = Sampler(self.ops, seats, layout.max_seq_len)
         self._seated: dict[int, Seated] = {}
         self._free_seats = list(reversed(range(seats)))
@@ -46,8 +46,11 @@ class Executor:
         self._recorded = lru_cache(RECORDINGS)(self._record)
 
     def run(self, step: Step) -> StepDone:
-        self._update_seats(step)
-        first_rows, sampled, shape = self._lay_out(step.grants)
+        self._apply_changes(step)
+        grants = [grant for grant in step.grants if grant.start < grant.end]
+        if not grants:
+            return StepDone(step.step, ())
+        first_rows, sampled, shape = self._lay_out(grants)
         forward, logits = self._recorded(*shape)
         forward()
 
@@ -57,7 +60,7 @@ class Executor:
             seated.join.sequence: (token, score) for seated, token, score in zip(sampled, tokens, scores, strict=True)
         }
         deltas, broken = [], []
-        for grant, first_row in zip(step.grants, first_rows, strict=True):
+        for grant, first_row in zip(grants, first_rows, strict=True):
             token, score = new.get(grant.sequence, (None, None))
             prompt_scores = self._score_prompt(grant, first_row)
             if prompt_scores is None or token == -1:
@@ -71,12 +74,17 @@ class Executor:
     def leave(self, sequence: int) -> None:
         self._free_seats.append(self._seated.pop(sequence).seat)
 
-    def _update_seats(self, step: Step) -> None:
+    def _apply_changes(self, step: Step) -> None:
         for sequence in step.leaves:
             self.leave(sequence)
         for join in step.joins:
             seated = self._seated[join.sequence] = Seated(self._free_seats.pop(), len(join.tokens), join)
             self._sampler.seat(seated.seat, join)
+        for grant in step.grants:
+            for edit in grant.edits:
+                self.pool.edit(self._seated[grant.sequence].seat, edit)
+            for copy in grant.copies:
+                self.pool.copy(copy)
 
     def _lay_out(self, grants: Sequence[Grant]) -> tuple[list[int], list[Seated], tuple[int, int, int]]:
         """Write the step's rows to the buffers. Returns each grant's first row, who is sampled, and the shape."""
@@ -85,8 +93,6 @@ class Executor:
         first_rows, tiles, sampled, picks = [], [], [], []
         for grant in grants:
             seated, first, count = self._seated[grant.sequence], len(seats), grant.end - grant.start
-            for edit in grant.edits:
-                self.pool.edit(seated.seat, edit)
             first_rows.append(first)
             seats += [seated.seat] * count
             positions += range(grant.start, grant.end)

@@ -15,7 +15,7 @@ from ..protocol.sampling import Sampling
 from .executor import Executor
 from .kernels import load_kernels
 from .memory import free_memory
-from .models import FAMILIES
+from .models.decoder import Decoder
 from .weights import Weights
 
 
@@ -30,7 +30,7 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
             "free; use a smaller model" + (" or --dtype bfloat16" if spec.dtype == "float32" else "")
         )
     layout = start.layout or plan_layout(spec, config, free - needed)
-    executor = Executor(FAMILIES[spec.family](kernels, weights, spec, layout.max_seq_len), config, layout)
+    executor = Executor(Decoder(kernels, weights, spec, layout.max_seq_len), config, layout)
     report(Loading("Compiling kernels", 0, 0))
     _warm_up(executor)
     return executor

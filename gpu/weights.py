@@ -1,6 +1,7 @@
 """Reading a checkpoint's tensors, one at a time, into the form that the kernels want."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,20 +13,24 @@ from ..protocol.errors import ConfigError, first_line
 from .kernels.interface import Kernels, Matrix
 
 REMEDY = "the checkpoint is damaged or incomplete; download it again"
+# Of a multimodal checkpoint we read the text model, under the names that it would have by itself.
+TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
+VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class Weights:
     def __init__(self, files: Sequence[str], kernels: Kernels, report: Callable[[int, int], None]) -> None:
         self._kernels = kernels
         self._report = report
-        self._files: dict[str, str] = {}
+        self._files: dict[str, tuple[str, str]] = {}
         self._read: set[str] = set()
         self.elements = 0
         for file in files:
             try:
                 with safe_open(file, "pt") as shard:
-                    names = shard.keys()
-                    self._files |= dict.fromkeys(names, file)
+                    stored = shard.keys()
+                    names = [name for name in stored if not VISION.match(name)]
+                    self._files |= {TEXT_PREFIX.sub(r"\1", name): (file, name) for name in names}
                     self.elements += sum(math.prod(shard.get_slice(name).get_shape()) for name in names)
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"cannot read {file} ({first_line(error)}): {REMEDY}") from None
@@ -37,9 +42,10 @@ class Weights:
         if name not in self._files:
             raise ConfigError(f"tensor {name} is missing: {REMEDY}")
         # Opened anew each time, so that no more of the file stays mapped than is being read.
-        with safe_open(self._files[name], "pt") as shard:
-            tensor: Tensor = shard.get_tensor(name)
-        where = f"tensor {name} in {Path(self._files[name]).name}"
+        file, stored = self._files[name]
+        with safe_open(file, "pt") as shard:
+            tensor: Tensor = shard.get_tensor(stored)
+        where = f"tensor {stored} in {Path(file).name}"
         if tensor.shape != shape:
             raise ConfigError(
                 f"{where} has shape {list(tensor.shape)}, but config.json implies {list(shape)}; "

@@ -29,6 +29,17 @@ class KvCacheConfig(Struct, kw_only=True):
     ] = None
     max_tokens: Annotated[Count | None, doc("An upper limit on the cache, in tokens.")] = None
     tokens_per_block: Annotated[Literal[1, 2, 4, 8, 16, 32, 64, 128, 256], doc("The unit of allocation.")] = 32
+    dtype: Annotated[Literal["auto", "fp8"], doc("`auto` is the model's dtype; `fp8` is one byte a value.")] = "auto"
+    max_attention_window: Annotated[
+        Annotated[list[Count], Meta(min_length=1)] | None,
+        doc("How many tokens each layer sees, in place of the model's own windows. The list repeats over the layers."),
+    ] = None
+    enable_block_reuse: Annotated[bool, doc("Keep what was computed, for prompts that begin the same way.")] = True
+    enable_partial_reuse: Annotated[bool, doc("Reuse to the exact token, not only whole blocks.")] = True
+    copy_on_partial_reuse: Annotated[bool, doc("A hint that is ignored: a partial block is always copied.")] = True
+    host_cache_size: Annotated[
+        Annotated[int, Meta(ge=0)] | None, doc("Bytes of host memory for blocks that the cache evicts.")
+    ] = None
 
 
 class SchedulerConfig(Struct, kw_only=True):
@@ -146,6 +157,8 @@ def _plain(value: Any) -> Any:
         value = msgspec.structs.asdict(value)
     if isinstance(value, Mapping):
         return {str(name): _plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(value)
     if isinstance(value, enum.Enum):
         return value.name
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -9,12 +9,12 @@ from bisect import bisect_right
 
 from msgspec import Struct, structs
 
-from .config import EngineConfig
+from .config import EngineConfig, KvCacheConfig
 from .errors import ConfigError
 from .model import ModelSpec
 
 DEFAULT_MEMORY_FRACTION = 0.5  # of a host's memory, which the engine shares with everything else
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 
 
 class Group(Struct, frozen=True):
@@ -28,6 +28,7 @@ class KvLayout(Struct, frozen=True, kw_only=True):
     groups: tuple[Group, ...]
     page_bytes: int
     pages: int
+    host_pages: int
     max_seq_len: int
 
     @property
@@ -67,13 +68,16 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int) -> KvLa
     windows = [window if window and window < longest else None for window in model.windows]
     layers = {window: tuple(i for i, own in enumerate(windows) if own == window) for window in windows}
     per_page = math.gcd(*map(len, layers.values()))
-    page_bytes = per_page * 2 * model.kv_heads * model.head_dim * cache.tokens_per_block * DTYPE_BYTES[model.dtype]
+    value_bytes = DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
+    page_bytes = per_page * 2 * model.kv_heads * model.head_dim * cache.tokens_per_block * value_bytes
+    host_bytes = _host_bytes(cache, page_bytes * model.layers // per_page, free_bytes)
     fraction = cache.free_gpu_memory_fraction or DEFAULT_MEMORY_FRACTION
     layout = KvLayout(
         tokens_per_block=cache.tokens_per_block,
         groups=tuple(Group(window, members, len(members) // per_page) for window, members in layers.items()),
         page_bytes=page_bytes,
-        pages=int(free_bytes * fraction) // page_bytes,
+        pages=int((free_bytes - host_bytes) * fraction) // page_bytes,
+        host_pages=host_bytes // page_bytes,
         max_seq_len=longest,
     )
     limit = "free_gpu_memory_fraction"
@@ -89,6 +93,18 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int) -> KvLa
             + (" or lower max_seq_len" if fits >= 2 else "")
         )
     return structs.replace(layout, max_seq_len=fits)
+
+
+def _host_bytes(cache: KvCacheConfig, block_bytes: int, free_bytes: int) -> int:
+    size = cache.host_cache_size or 0
+    if size and not cache.enable_block_reuse:
+        raise ConfigError("kv_cache_config.host_cache_size has no use without enable_block_reuse; drop one of the two")
+    if size and not block_bytes <= size < free_bytes:
+        raise ConfigError(
+            f"kv_cache_config.host_cache_size is {_size(size)}; make it at least one block, {_size(block_bytes)}, "
+            f"and less than the free memory, {_size(free_bytes)}"
+        )
+    return size
 
 
 def _size(count: int) -> str:

@@ -23,6 +23,12 @@ class Mark(StrEnum):
     WAITED_FOR_RETURNING_BLOCKS = auto()
     RELEASED_UNDER_A_STEP = auto()
     WINDOW_SLID = auto()
+    HIT = auto()
+    PARTIAL_HIT = auto()
+    WAITED_FOR_A_TWIN = auto()
+    SAVED_TO_HOST = auto()
+    HOST_HIT = auto()
+    RELEASED_UNDER_A_FETCH = auto()
 
     # The supervisor.
     RUNNER_DIED = auto()

@@ -62,6 +62,7 @@ class Submit(Message, frozen=True):
     text: TextOptions = TextOptions()
     priority: float = 0.5
     timeout: float | None = None
+    cache_salt: str = ""
 
 
 class Abort(Message, frozen=True):
@@ -78,6 +79,7 @@ class Delta(Part, frozen=True):
     prompt_logprobs: tuple[Scored, ...] = ()
     text: str = ""
     ending: Ending | None = None
+    cached_tokens: int = 0  # of the prompt; only in the first delta
 
 
 class Deltas(Message, frozen=True):
@@ -103,6 +105,8 @@ class Newcomer(Part, frozen=True):
     sequence: int
     tokens: tuple[int, ...]
     claim: int  # admit it only if there will be room for this many positions
+    reusable: int  # how many of its tokens may come from the cache: the logits of the others are needed
+    salt: str = ""
     whole: bool = False  # its tokens may not be cut into chunks
 
 
@@ -121,13 +125,19 @@ class TableEdit(Part, frozen=True):
     pages: tuple[int, ...]  # block after block
 
 
+class PageCopy(Part, frozen=True):
+    source: tuple[int, ...]
+    target: tuple[int, ...]
+
+
 class Grant(Part, frozen=True):
-    """A sequence's rows in a step, and the blocks that are new in its table."""
+    """A sequence's rows in a step, and the blocks that are new in its table. A newcomer's may have no rows."""
 
     sequence: int
     start: int
     end: int
     edits: tuple[TableEdit, ...] = ()
+    copies: tuple[PageCopy, ...] = ()  # to be made before the rows are computed
 
 
 class Reserved(Message, frozen=True):
@@ -142,6 +152,7 @@ class Settle(Message, frozen=True):
     """The step has reported, or was never run."""
 
     step: int
+    deltas: tuple[Delta, ...] = ()
 
 
 class Release(Message, frozen=True):
@@ -174,6 +185,19 @@ class StepDone(Message, frozen=True):
     deltas: tuple[Delta, ...]
     broken: tuple[int, ...] = ()  # sequences whose logits were not finite
     seconds: float = 0.0
+
+
+class Swap(Message, frozen=True):
+    """From the cache manager: copies between the pool and the host tier, to be made beside the steps."""
+
+    epoch: int
+    swap: int
+    saves: tuple[PageCopy, ...]
+    fetches: tuple[PageCopy, ...]
+
+
+class Swapped(Message, frozen=True):
+    swap: int
 
 
 class RunnerUp(Message, frozen=True):
@@ -225,8 +249,8 @@ class Exited(Message, frozen=True):
     cause: str
 
 
-ToRunner = Start | Step
-FromRunner = Loading | Ready | Failed | Heartbeat | StepDone
+ToRunner = Start | Step | Swap
+FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped
 
 
 class Heard(Message, frozen=True):

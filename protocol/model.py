@@ -39,7 +39,7 @@ AnyRope = Rope | LinearRope | Llama3Rope | YarnRope
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
-    weight_files: tuple[str, ...]
+    weight_files: tuple[str, ...] = ()
     dtype: Dtype  # of the weights and the KV cache in memory
     vocab_size: int
     hidden_size: int
@@ -48,9 +48,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     kv_heads: int
     head_dim: int
     windows: tuple[int | None, ...]  # per layer: how many positions a token sees, itself included; None is all
+    ropes: tuple[AnyRope, ...]  # per layer
     max_positions: int
     norm_eps: float
-    rope: AnyRope
+    norm_offset: float = 0.0  # added to the norms' weights
+    attention_scale: float
+    embedding_scale: float = 1.0
+    activation: str = "silu"
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool

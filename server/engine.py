@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..actors.clients import Stream
 from .outputs import RequestOutput
-from .params import SamplingParams, Urgency
+from .params import Handling, SamplingParams
 from .requests import Prompt
 from .runtime import Runtime, in_thread
 
@@ -38,9 +38,12 @@ class Engine:
         *,
         priority: float = 0.5,
         timeout: float | None = None,
+        cache_salt: str | None = None,
     ) -> RequestOutput:
         """Complete one prompt. Cancelling the call aborts the request."""
-        async with self.stream(inputs, sampling_params, priority=priority, timeout=timeout) as outputs:
+        async with self.stream(
+            inputs, sampling_params, priority=priority, timeout=timeout, cache_salt=cache_salt
+        ) as outputs:
             async for output in outputs:  # noqa: B007
                 pass
         return output
@@ -53,10 +56,13 @@ class Engine:
         *,
         priority: float = 0.5,
         timeout: float | None = None,
+        cache_salt: str | None = None,
     ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
         """Iterate over the output as it grows. Leaving the block aborts what is left."""
         self._runtime.check_open()
-        request = await in_thread(self._runtime.gate.admit, inputs, sampling_params, Urgency(priority, timeout))
+        request = await in_thread(
+            self._runtime.gate.admit, inputs, sampling_params, Handling(priority, timeout, cache_salt)
+        )
         stream = await self._runtime.submit_in_turn(request)
         try:
             async with contextlib.aclosing(_grow(RequestOutput(request), stream)) as outputs:

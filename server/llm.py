@@ -10,7 +10,7 @@ from typing import Any, Self, overload
 from ..protocol.errors import GenerationError, RequestError
 from .background import EngineThread, GenerationResult
 from .outputs import RequestOutput
-from .params import SamplingParams, Urgency
+from .params import Handling, SamplingParams
 from .progress import request_bar
 from .requests import Prompt, Request
 from .runtime import Runtime, log
@@ -40,7 +40,7 @@ class LLM:
         self._stop()
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self,
         inputs: Prompt,
         sampling_params: PerPrompt = None,
@@ -48,6 +48,7 @@ class LLM:
         *,
         priority: float = 0.5,
         timeout: float | None = None,
+        cache_salt: str | None = None,
     ) -> RequestOutput: ...
 
     @overload
@@ -59,6 +60,7 @@ class LLM:
         *,
         priority: float = 0.5,
         timeout: float | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]: ...
 
     def generate(
@@ -69,6 +71,7 @@ class LLM:
         *,
         priority: float = 0.5,
         timeout: float | None = None,
+        cache_salt: str | None = None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. Nothing starts unless all are valid.
 
@@ -80,7 +83,8 @@ class LLM:
             raise RequestError(f"there are {len(params)} sampling_params for {len(prompts)} prompts", "sampling_params")
         self._runtime.check_open()
         requests = [
-            self._runtime.gate.admit(*pair, Urgency(priority, timeout)) for pair in zip(prompts, params, strict=True)
+            self._runtime.gate.admit(*pair, Handling(priority, timeout, cache_salt))
+            for pair in zip(prompts, params, strict=True)
         ]
         results: list[GenerationResult] = []
         try:
@@ -100,13 +104,17 @@ class LLM:
         *,
         priority: float = 0.5,
         timeout: float | None = None,
+        cache_salt: str | None = None,
     ) -> GenerationResult:
         """Start one prompt, and return at once.
 
         `priority` is from 0 to 1, higher first. After `timeout` seconds the request ends with what it has.
+        Only requests with the same `cache_salt` reuse each other's blocks.
         """
         self._runtime.check_open()
-        return self._start(self._runtime.gate.admit(inputs, sampling_params, Urgency(priority, timeout)), streaming)
+        return self._start(
+            self._runtime.gate.admit(inputs, sampling_params, Handling(priority, timeout, cache_salt)), streaming
+        )
 
     def _start(self, request: Request, streaming: bool) -> GenerationResult:
         result = GenerationResult(request, streaming, self._engine, self)

@@ -15,7 +15,7 @@ from .files import read_text
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TRUTHS = ("true", "false", "yes", "no", "on", "off", "1", "0")
-METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.BoolType: "[true|false]"}
+METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "N,N,...", inspect.BoolType: "[true|false]"}
 
 
 class Command(click.Command):
@@ -87,6 +87,8 @@ def _nest(option: str, text: str | None) -> dict[str, Any]:
     field = flatten(EngineConfig).get(option)
     if text and field and isinstance(describe(field)[0], inspect.BoolType) and text.lower() in TRUTHS:
         value = TRUTHS.index(text.lower()) % 2 == 0
+    if text and field and isinstance(describe(field)[0], inspect.ListType):
+        value = text.strip("[]").replace(",", " ").split()
     section, _, name = option.rpartition(".")
     return {section: {name: value}} if section else {name: value}
 

@@ -66,6 +66,7 @@ class RequestOutput:
         self.prompt = request.text
         self.prompt_token_ids = list(request.prompt)
         self.outputs = [CompletionOutput(index) for index in range(len(request.submits))]
+        self.cached_tokens = 0  # of the prompt, that did not have to be computed
         self._end_tokens = request.end_tokens
         sampling = request.submits[0].sampling
         prompt_logprobs: list[dict[int, Logprob]] = []
@@ -89,6 +90,7 @@ class RequestOutput:
     def _fold(self, news: Iterable[tuple[int, Delta]]) -> None:
         for choice, delta in news:
             output = self.outputs[choice]
+            self.cached_tokens += delta.cached_tokens if choice == 0 else 0
             output.text += delta.text
             output.token_ids += delta.tokens
             if output.logprobs is not None:

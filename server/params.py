@@ -48,6 +48,9 @@ class SamplingParams(Struct, kw_only=True):
     detokenize: bool = True
 
 
-class Urgency(Struct):
+class Handling(Struct):
+    """How the engine treats a request. None of it changes a token."""
+
     priority: Fraction = 0.5
     timeout: Annotated[float, Meta(gt=0, le=10**7)] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None

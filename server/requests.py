@@ -15,7 +15,7 @@ from ..protocol.errors import RequestError
 from ..protocol.messages import Submit, TextOptions
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import MAX_STOP_TOKENS, Sampling
-from .params import SamplingParams, Urgency
+from .params import Handling, SamplingParams
 from .tokenizer import Tokenizer
 
 GREEDY_BELOW = 1e-5  # a temperature
@@ -66,10 +66,10 @@ class Gate:
     tokenizer: Tokenizer
     max_seq_len: int
 
-    def admit(self, prompt: Prompt, params: SamplingParams | None, urgency: Urgency) -> Request:
+    def admit(self, prompt: Prompt, params: SamplingParams | None, handling: Handling) -> Request:
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
-        params, urgency = _check(params), _check(urgency)
+        params, handling = _check(params), _check(handling)
         if params.n > self.config.max_open_sequences:
             raise RequestError(f"n is {params.n}, but the queue holds {self.config.max_open_sequences} sequences", "n")
         if isinstance(prompt, Mapping):
@@ -93,7 +93,8 @@ class Gate:
         # The choices share a prompt, so only the first scores it.
         others = (structs.replace(sampling, choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
         submits = (
-            Submit(0, tokens, max_tokens, own, text, urgency.priority, urgency.timeout) for own in (sampling, *others)
+            Submit(0, tokens, max_tokens, own, text, handling.priority, handling.timeout, handling.cache_salt or "")
+            for own in (sampling, *others)
         )
         return Request(prompt if isinstance(prompt, str) else None, tuple(submits), frozenset(ends))
 

@@ -38,8 +38,9 @@ class Conversation:
             self._history = [*messages, {"role": "assistant", "content": output.text}]
             print(flush=True)
         assert first
+        cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
         figures = [
-            f"{len(result.prompt_token_ids)} prompt tokens in {first[0] - began:.2f} s",
+            f"{len(result.prompt_token_ids)} prompt tokens{cached} in {first[0] - began:.2f} s",
             f"{output.length} generated",
         ]
         if output.length > first[1]:

@@ -1,101 +1,219 @@
 """Admission, and the blocks for each step."""
 
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
 from ...protocol import messages as m
+from ...protocol.config import EngineConfig
 from ...protocol.marks import Mark
 from ...protocol.messages import Address
 from ..core import Core
-from .pool import Pool
+from .host import HostTier
+from .index import Hit, PrefixIndex
+from .pool import DEVICE, HOST, Block, Pool
 from .table import Table
 
 
-class CacheManager(Core):
-    pool: Pool  # from the first runner on
+@dataclass
+class Reservation:
+    """What one step holds."""
 
-    def __init__(self) -> None:
+    budget: int  # of tokens, that is left
+    grants: list[tuple[Table, m.Grant]] = field(default_factory=list)
+    originals: list[Block] = field(default_factory=list)  # of the partial blocks that it copies
+
+
+class Verdict(Enum):
+    ADMITTED = auto()
+    LATER = auto()  # what it needs is on its way; those behind it may pass
+    NO_BUDGET = auto()
+    NO_ROOM = auto()
+
+
+class CacheManager(Core):
+    # From the first runner on:
+    pool: Pool
+    index: PrefixIndex
+    host: HostTier
+
+    def __init__(self, config: EngineConfig) -> None:
         super().__init__()
+        self.config, self.options = config, config.kv_cache_config
         self.tables: dict[int, Table] = {}
-        self.steps: dict[int, list[tuple[Table, m.Grant]]] = {}
+        self.steps: dict[int, Reservation] = {}
 
     def receive(self, message: m.Message) -> None:
         match message:
             case m.Reserve():
                 self._reserve(message)
-            case m.Settle(step):
-                self._settle(step)
-            case m.Release(sequence):
-                self._release(sequence)
-            case m.RunnerUp(layout=layout):  # all that the last runner held is gone
-                self.pool, self.tables, self.steps = Pool(layout), {}, {}
+            case m.Settle():
+                self._settle(message)
+            case m.Release(sequence) if sequence in self.tables:
+                self._release(self.tables.pop(sequence))
+            case m.Release():  # it was waiting
+                return
+            case m.Swapped(swap):
+                self.host.finish(swap)
+            case m.RunnerUp(epoch, layout):  # all that the last runner held is gone
+                self.pool, self.tables, self.steps = Pool(layout, DEVICE), {}, {}
+                self.index = PrefixIndex(layout, self.options.enable_partial_reuse)
+                self.host = HostTier(self.pool, epoch)
             case _:
                 raise TypeError(message)
+        if self.host.pool.size:
+            self._save_ahead()
+
+    # A step.
 
     def _reserve(self, reserve: m.Reserve) -> None:
-        budget, starved = reserve.budget, None
-        held: list[tuple[Table, m.Grant]] = []
-
-        def grant(sequence: int, table: Table, wanted: int) -> bool:
-            nonlocal budget
-            start, asked = table.reserved, min(wanted, table.reserved + budget)
-            end = min(asked, table.reach)
-            if start < end < asked:
-                self.mark(Mark.CHUNK_SHRUNK)
-            if start < end:
-                table.holders += 1
-                held.append((table, m.Grant(sequence, start, end, table.extend(end))))
-                budget -= end - start
-            return start < end
-
+        step, starved = Reservation(reserve.budget), None
         for want in reserve.wants:
-            if budget and not grant(want.sequence, self.tables[want.sequence], want.end) and starved is None:
+            table = self.tables[want.sequence]
+            if table.awaited or not step.budget:
+                continue
+            if table.reach > table.reserved:
+                self._grant(step, table, want.end)
+            elif starved is None:
                 starved = want.sequence
-        for newcomer in reserve.newcomers:
-            if starved is not None or budget < (len(newcomer.tokens) if newcomer.whole else 1):
-                break
-            table = Table(self.pool, newcomer.claim)
-            if self._has_room(table, reserve.budget) and grant(newcomer.sequence, table, len(newcomer.tokens)):
-                self.tables[newcomer.sequence] = table
-            else:
+        for newcomer in reserve.newcomers if starved is None else ():
+            verdict = self._admit(step, newcomer) if step.budget else Verdict.NO_BUDGET
+            if verdict is Verdict.NO_ROOM:
                 self.mark(Mark.ADMISSION_REFUSED)
                 starved = newcomer.sequence
-
-        if held:
-            self.steps[reserve.step] = held
+            if verdict in (Verdict.NO_ROOM, Verdict.NO_BUDGET):
+                break
+        if step.grants:
+            self.steps[reserve.step] = step
         if starved is not None and self._blocks_are_returning():
             self.mark(Mark.WAITED_FOR_RETURNING_BLOCKS)
             starved = None
-        self.send(Address.SCHEDULER, m.Reserved(reserve.step, tuple(grant for _, grant in held), starved))
+        self.send(Address.SCHEDULER, m.Reserved(reserve.step, tuple(grant for _, grant in step.grants), starved))
 
-    def _has_room(self, newcomer: Table, chunk: int) -> bool:
-        """Whether every claim can be met together, with room for one chunk to pass through the windows."""
-        if not self.tables:
-            return True
-        layout, pages = self.pool.layout, 0
-        for index, group in enumerate(layout.groups):
-            tables = [*self.tables.values(), newcomer]
-            needs = [layout.group_need(group, max(table.claim, table.reserved)) for table in tables]
-            if group.window:
-                passing = min(layout.blocks(chunk), layout.blocks(newcomer.claim) - needs[-1] // group.pages_per_block)
-                pages += sum(needs) + passing * group.pages_per_block
-            else:
-                have = sum(len(table.blocks[index]) for table in tables) * group.pages_per_block
-                pages += self.pool.held[index] + sum(needs) - have
-        return pages <= layout.pages
+    def _grant(self, step: Reservation, table: Table, wanted: int, copies: tuple[m.PageCopy, ...] = ()) -> None:
+        start, asked = table.reserved, min(wanted, table.reserved + step.budget)
+        end = min(asked, table.reach)
+        if end < asked:
+            self.mark(Mark.CHUNK_SHRUNK)
+        table.holders += 1
+        step.budget -= end - start
+        step.grants.append((table, m.Grant(table.newcomer.sequence, start, end, table.extend(end), copies)))
 
     def _blocks_are_returning(self) -> bool:
-        tables = (table for held in self.steps.values() for table, _ in held)
-        return any(table.released or any(table.behind_window(table.reserved)) for table in tables)
+        steps = self.steps.values()
+        tables = (table for step in steps for table, _ in step.grants)
+        return (
+            self.host.will_free_pages
+            or any(step.originals for step in steps)
+            or any(table.released or any(table.behind_window(table.reserved)) for table in tables)
+        )
 
-    def _settle(self, step: int) -> None:
-        for table, grant in self.steps.pop(step):
+    def _settle(self, settle: m.Settle) -> None:
+        step, sampled = self.steps.pop(settle.step), {delta.sequence: delta.tokens for delta in settle.deltas}
+        for table, grant in step.grants:
             if not table.released:  # else its rows may have been left out of the step
                 table.committed = grant.end
+                # While decoding, a partial block would move in the index with every token, and nobody waits for it.
+                table.publish(self.index.partial and grant.end <= len(table.newcomer.tokens))
+                table.tokens += sampled.get(grant.sequence, ())
                 if table.slide():
                     self.mark(Mark.WINDOW_SLID)
             table.let_go()
+        for block in step.originals:
+            self.pool.drop(block)
 
-    def _release(self, sequence: int) -> None:
-        if table := self.tables.pop(sequence, None):
-            if table.holders > 1:
-                self.mark(Mark.RELEASED_UNDER_A_STEP)
-            table.released = True
-            table.let_go()
+    def _release(self, table: Table) -> None:
+        if table.holders > 1:
+            self.mark(Mark.RELEASED_UNDER_A_STEP)
+        if table.awaited:
+            self.mark(Mark.RELEASED_UNDER_A_FETCH)
+        table.released = True
+        table.publish(self.index.partial)
+        table.let_go()
+
+    def _save_ahead(self) -> None:
+        """Keep enough pages available for the next few steps, so that none of them waits for a save."""
+        layout = self.pool.layout
+        blocks_per_step = layout.blocks(self.config.max_num_tokens) + len(self.tables)
+        self.host.save_until((self.config.steps_in_flight + 1) * blocks_per_step * layout.pages_per_block)
+        if swap := self.host.take_swap():
+            if swap.saves:
+                self.mark(Mark.SAVED_TO_HOST)
+            self.send(Address.SUPERVISOR, swap)
+
+    # Admission.
+
+    def _admit(self, step: Reservation, newcomer: m.Newcomer) -> Verdict:
+        layout, reuse = self.pool.layout, self.options.enable_block_reuse
+        hit = self.index.find(newcomer.salt, newcomer.tokens, newcomer.reusable) if reuse else Hit(0, [])
+        found, whole = list(hit.blocks(layout)), hit.length // layout.tokens_per_block
+        if reuse and self._is_being_computed(newcomer, hit.length):
+            self.mark(Mark.WAITED_FOR_A_TWIN)
+            return Verdict.LATER
+        if any(block.tier == HOST and (block.holders or self.host.is_busy) for _, block in found):
+            return Verdict.LATER
+        if newcomer.whole and step.budget < len(newcomer.tokens) - hit.length:
+            return Verdict.NO_BUDGET
+        if not self._has_room(newcomer, [block for index, block in found if index < whole and block.holders]):
+            return Verdict.NO_ROOM
+
+        # Hold what was found, so that making room for the rest cannot evict it.
+        pools = self.pool, self.host.pool
+        for _, block in found:
+            pools[block.tier].hold(block)
+        needed = layout.pages_per_block + sum(len(b.pages) for index, b in found if index < whole and b.tier == HOST)
+        self.host.save_until(needed)
+        if fits := needed <= self.pool.available:
+            self._seat(step, newcomer, hit, found)
+        for _, block in reversed(found):
+            pools[block.tier].drop(block)
+        return Verdict.ADMITTED if fits else Verdict.NO_ROOM
+
+    def _seat(self, step: Reservation, newcomer: m.Newcomer, hit: Hit, found: list[tuple[int, Block]]) -> None:
+        """Whole blocks on the device are shared. The others are copied into blocks of the newcomer's own."""
+        whole, copies = hit.length // self.pool.layout.tokens_per_block, []
+        path = [self.index.root(newcomer.salt), *hit.nodes[:whole]] if self.options.enable_block_reuse else []
+        table = self.tables[newcomer.sequence] = Table(self.pool, newcomer, hit.length, path)
+        for index, block in found:
+            if block.tier == DEVICE:
+                self.pool.hold(block)
+            own = block if block.tier == DEVICE and index < whole else self.pool.allocate(block.group)
+            table.blocks[block.group].append(own)
+            if block.tier == HOST:
+                self.host.fetch(block, own, index < whole, table)
+            elif own is not block:
+                step.originals.append(block)
+                copies.append(m.PageCopy(block.pages, own.pages))
+        for mark, happened in ((Mark.HIT, whole), (Mark.PARTIAL_HIT, copies), (Mark.HOST_HIT, table.awaited)):
+            if happened:
+                self.mark(mark)
+        # One that waits for a fetch is admitted without rows, so that it can be preempted like any other holder.
+        self._grant(step, table, hit.length if table.awaited else len(newcomer.tokens), tuple(copies))
+
+    def _is_being_computed(self, newcomer: m.Newcomer, cached: int) -> bool:
+        """Whether a step in flight works on a prompt that shares another block with this one, or all of its rest."""
+        further = cached + self.pool.layout.tokens_per_block
+        if self.index.partial:
+            further = min(further, newcomer.reusable)
+        return cached < further <= newcomer.reusable and any(
+            table.committed < further
+            and table.holders > 1
+            and table.newcomer.salt == newcomer.salt
+            and table.newcomer.tokens[:further] == newcomer.tokens[:further]
+            for table in self.tables.values()
+        )
+
+    def _has_room(self, newcomer: m.Newcomer, shared: list[Block]) -> bool:
+        """Whether every claim can be met together, with room for one chunk to pass through the windows."""
+        if not self.tables:
+            return True
+        layout, tables, pages = self.pool.layout, self.tables.values(), 0
+        for number, group in enumerate(layout.groups):
+            own = layout.group_need(group, newcomer.claim)
+            pages += own + sum(layout.group_need(group, max(t.newcomer.claim, t.reserved)) for t in tables)
+            if group.window:  # windows slide apart, so sharing saves nothing for long
+                chunk = layout.blocks(self.config.max_num_tokens) * group.pages_per_block
+                pages += min(chunk, layout.blocks(newcomer.claim) * group.pages_per_block - own)
+            else:
+                blocks = sum(len(table.blocks[number]) for table in tables) + sum(b.group == number for b in shared)
+                pages += self.pool.held[number] - blocks * group.pages_per_block
+        return pages <= layout.pages

@@ -1,24 +1,32 @@
-"""One sequence's blocks."""
+"""One sequence's blocks. This is its own record, and is never rebuilt from the index."""
 
 from collections import deque
 from itertools import chain
 
-from ...protocol.messages import TableEdit
-from .pool import Block, Pool
+from ...protocol.messages import Newcomer, TableEdit
+from .index import Node
+from .pool import DEVICE, Block, Pool
 
 
 class Table:
     """Held by its sequence and by each step in flight. The blocks go back when the last of them lets go."""
 
-    def __init__(self, pool: Pool, claim: int) -> None:
-        self.pool, self.layout = pool, pool.layout
-        self.claim = claim
+    def __init__(self, pool: Pool, newcomer: Newcomer, start: int, path: list[Node]) -> None:
+        self.pool, self.layout, self.newcomer = pool, pool.layout, newcomer
+        self.tokens = list(newcomer.tokens)
         self.holders = 1
         self.released = False  # by its sequence
-        self.committed = 0  # positions written by steps that have reported
-        self.reserved = 0  # and by steps in flight
+        self.start = start  # the positions that came from the cache
+        self.committed = start  # and those written by steps that have reported
+        self.reserved = start  # and by steps in flight
+        self.awaited = 0  # blocks that are still on their way from the host tier
         # For each group, the blocks from the oldest that is still seen to the one that `reserved` ends in.
         self.blocks: list[deque[Block]] = [deque() for _ in self.layout.groups]
+        self._edited = 0  # the runner has been told of the blocks before this index
+        # The index's root, then the node of each whole block that is committed. Empty if reuse is off.
+        self.path = path
+        if path:
+            path[-1].pins += 1
 
     @property
     def reach(self) -> int:
@@ -29,14 +37,33 @@ class Table:
     def extend(self, end: int) -> tuple[TableEdit, ...]:
         first, last = self.layout.blocks(self.reserved), self.layout.blocks(end)
         self.reserved = end
-        if first == last:
+        if self._edited == last:
             return ()
         edits = []
         for group, blocks in enumerate(self.blocks):
-            new = [self.pool.allocate(group) for _ in range(first, last)]
-            blocks += new
-            edits.append(TableEdit(group, first, tuple(chain.from_iterable(block.pages for block in new))))
+            blocks += [self.pool.allocate(group) for _ in range(first, last)]
+            new = [blocks[at] for at in range(-min(len(blocks), last - self._edited), 0)]
+            edits.append(TableEdit(group, last - len(new), tuple(chain.from_iterable(block.pages for block in new))))
+        self._edited = last
         return tuple(edits)
+
+    def publish(self, partial: bool) -> None:
+        """Offer the committed blocks for reuse; with `partial`, the unfinished last one too."""
+        size = self.layout.tokens_per_block
+        if not self.path or self.committed == self.start:  # its copies may not have been made yet
+            return
+        while (end := len(self.path) * size) <= self.committed:
+            self.path[-1].pins -= 1
+            self.path.append(self.path[-1].grow(tuple(self.tokens[end - size : end])))
+            self.path[-1].pins += 1
+            self._place(self.path[-1], len(self.path) - 2)
+        rest = tuple(self.tokens[end - size : self.committed]) if partial else ()
+        if rest and self.path[-1].closest(rest)[1] < len(rest):
+            self._place(self.path[-1].grow(rest), len(self.path) - 1)
+
+    def _place(self, node: Node, index: int) -> None:
+        for blocks in self.blocks:
+            node.place(blocks[index - self.layout.blocks(self.reserved)])
 
     def behind_window(self, position: int) -> list[int]:
         """How many of each group's blocks no token from this position on will see."""
@@ -51,12 +78,26 @@ class Table:
         behind = self.behind_window(self.committed)
         for blocks, count in zip(self.blocks, behind, strict=True):
             for _ in range(count):
-                self.pool.drop(blocks.popleft())
+                self._give_back(self.layout.blocks(self.reserved) - len(blocks), blocks.popleft())
         return any(behind)
 
     def let_go(self) -> None:
         self.holders -= 1
-        if not self.holders:
-            for blocks in self.blocks:
-                while blocks:
-                    self.pool.drop(blocks.pop())
+        if self.holders:
+            return
+        index = self.layout.blocks(self.reserved)
+        while any(self.blocks):  # from the end, so that the end is evicted first: it is of no use without the start
+            index -= 1
+            for blocks in filter(None, self.blocks):
+                self._give_back(index, blocks.pop())
+        if self.path:
+            self.path[-1].pins -= 1
+            self.path[-1].prune()
+
+    def _give_back(self, index: int, block: Block) -> None:
+        # Our block may have lost its place to a twin. If that has since been evicted, take over; if not, it was used.
+        if self.committed > self.start and index + 1 < len(self.path) and not self.path[index + 1].place(block):
+            twin = self.path[index + 1].blocks[DEVICE][block.group]
+            assert twin
+            self.pool.touch(twin)
+        self.pool.drop(block)

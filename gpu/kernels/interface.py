@@ -75,7 +75,7 @@ class Scores:
 
 
 class Kernels(ABC):
-    dtype: torch.dtype  # of weights and the KV cache
+    dtype: torch.dtype  # of the weights
     operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
 
     @abstractmethod
@@ -87,15 +87,15 @@ class Kernels(ABC):
         """Prepare a gate matrix, stacked on its up matrix, for `gated_linear`."""
 
     @abstractmethod
-    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, out: Tensor) -> None:
-        """Look up `tokens[seat, position]` for each row."""
+    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
+        """Look up `tokens[seat, position]` for each row, and multiply it by `scale`."""
 
     @abstractmethod
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         """out = x[indices]"""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         """Normalise each run of `len(weight)` columns by itself: a whole row, or each head. `out` may be `x`."""
 
     @abstractmethod
@@ -103,14 +103,14 @@ class Kernels(ABC):
         """out = x @ matrix.T + bias, or with `add`, out += the same."""
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """out = silu(gate(x)) * up(x)"""
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
+        """out = activation(gate(x)) * up(x), where that is `silu` or `gelu_tanh`."""
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
         """Apply RoPE to the queries and keys in place, and write the keys and values to the pool.
 
-        `rotations` is [positions, head_dim]: the cosines, then the sines.
+        `rotations` is [positions, head_dim]: the cosines, then the sines. An fp8 pool saturates at its limits.
         """
 
     @abstractmethod

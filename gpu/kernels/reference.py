@@ -28,23 +28,24 @@ class ReferenceKernels(Kernels):
     def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return Matrix(weight.to(self.dtype, copy=True), bias, len(weight) // 2)
 
-    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, out: Tensor) -> None:
-        out.copy_(table.weight[tokens[rows.seats, rows.positions]])
+    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
+        out.copy_(table.weight[tokens[rows.seats, rows.positions]].float() * scale)
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(x[indices])
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         runs = x.unflatten(1, (-1, len(weight)))
-        out.copy_((runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1))
+        normed = (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
+        out.copy_(out + normed if add else normed)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         product = self._multiply(x, matrix)
         out.copy_(out + product if add else product)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
         gate, up = self._multiply(x, matrix).chunk(2, dim=1)
-        out.copy_(functional.silu(gate) * up)
+        out.copy_((functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up)
 
     def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
         self._products += 1
@@ -58,6 +59,8 @@ class ReferenceKernels(Kernels):
         low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
         heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
         slots = cache.tables[rows.seats, rows.positions // cache.block], rows.positions % cache.block
+        if keys.dtype == torch.float8_e4m3fn:
+            heads = heads.clamp(torch.finfo(keys.dtype).min, torch.finfo(keys.dtype).max)
         keys[slots] = heads[:, -2 * kv_heads : -kv_heads].to(keys.dtype)
         values[slots] = heads[:, -kv_heads:].to(values.dtype)
 

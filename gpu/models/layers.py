@@ -1,27 +1,26 @@
 """The parts that decoders share. Each loads its own weights, by the names that transformers gives them."""
 
-import torch
 from torch import Tensor
 
 from ...protocol.model import ModelSpec
 from ..buffers import Buffers
-from ..kernels.interface import Kernels, LayerCache, Matrix, Rows
+from ..kernels.interface import Kernels, LayerCache, Rows
 from ..weights import Weights
 
 
 class Norm:
     def __init__(self, ops: Kernels, weights: Weights, name: str, size: int, spec: ModelSpec) -> None:
         self.ops, self.eps = ops, spec.norm_eps
-        self.weight = weights.vector(f"{name}.weight", size)
+        self.weight = weights.vector(f"{name}.weight", size) + spec.norm_offset
 
-    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
-        self.ops.rms_norm(x, self.weight, self.eps, out)
+    def __call__(self, x: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
+        self.ops.rms_norm(x, self.weight, self.eps, out, add=add)
         return out
 
 
 class Attention:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
-        self.ops, self.rotations, self.scale = ops, rotations, spec.head_dim**-0.5
+        self.ops, self.rotations, self.scale = ops, rotations, spec.attention_scale
         self.widths = queries, keys, values = [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": values}
         self.qkv = weights.linear(parts, spec.hidden_size, bias=spec.qkv_bias)
@@ -43,7 +42,7 @@ class Attention:
 
 class GatedMlp:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec) -> None:
-        self.ops = ops
+        self.ops, self.activation = ops, spec.activation
         parts = {f"{name}.gate_proj": spec.intermediate_size, f"{name}.up_proj": spec.intermediate_size}
         self.gate_up = weights.linear(parts, spec.hidden_size, bias=spec.mlp_bias, gated=True)
         self.down = weights.linear({f"{name}.down_proj": spec.hidden_size}, spec.intermediate_size, bias=spec.mlp_bias)
@@ -51,16 +50,5 @@ class GatedMlp:
     def __call__(self, x: Tensor, buffers: Buffers) -> Tensor:
         """Returns the hidden activations, to go through `down`."""
         gated = buffers("gated", len(x), self.gate_up.outputs, self.ops.operand_dtype)
-        self.ops.gated_linear(x, self.gate_up, gated)
+        self.ops.gated_linear(x, self.gate_up, self.activation, gated)
         return gated
-
-
-def load_embeddings(weights: Weights, spec: ModelSpec) -> tuple[Matrix, Matrix]:
-    """The input and the output embeddings. Tied ones are held once, even if the checkpoint stores them twice."""
-    names, shape = ("model.embed_tokens", "lm_head"), (spec.vocab_size, spec.hidden_size)
-    embedding = weights.linear({names[0]: spec.vocab_size}, spec.hidden_size)
-    if spec.tied_embeddings and (
-        "lm_head.weight" not in weights or torch.equal(*(weights.tensor(f"{name}.weight", *shape) for name in names))
-    ):
-        return embedding, embedding
-    return embedding, weights.linear({names[1]: spec.vocab_size}, spec.hidden_size)

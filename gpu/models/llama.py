@@ -1,6 +1,4 @@
-"""Llama, and the families that differ from it only in their `ModelSpec`: Mistral, Qwen2 and Qwen3."""
-
-from collections.abc import Sequence
+"""The layer of Llama, and of the families that differ from it only in their `ModelSpec`: Mistral, Qwen2 and Qwen3."""
 
 from torch import Tensor
 
@@ -8,11 +6,10 @@ from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
 from ..weights import Weights
-from .layers import Attention, GatedMlp, Norm, load_embeddings
-from .rope import rotation_table
+from .layers import Attention, GatedMlp, Norm
 
 
-class Layer:
+class LlamaLayer:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
         self.ops = ops
         self.attention_norm = Norm(ops, weights, f"{name}.input_layernorm", spec.hidden_size, spec)
@@ -26,24 +23,3 @@ class Layer:
         self.ops.linear(attended, self.attention.output, hidden, add=True)
         gated = self.mlp(self.mlp_norm(hidden, normed), buffers)
         self.ops.linear(gated, self.mlp.down, hidden, add=True)
-
-
-class Llama:
-    def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int) -> None:
-        self.ops, self.spec = ops, spec
-        rotations = rotation_table(spec.rope, spec.head_dim, positions)
-        self.layers = [Layer(ops, weights, f"model.layers.{i}", spec, rotations) for i in range(spec.layers)]
-        self.norm = Norm(ops, weights, "model.norm", spec.hidden_size, spec)
-        self.embedding, self.head = load_embeddings(weights, spec)
-
-    def forward(
-        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers
-    ) -> None:
-        """Fill `hidden` with each row's state after the last layer."""
-        self.ops.embed(tokens, rows, self.embedding, hidden)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer(hidden, rows, cache, buffers)
-
-    def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
-        normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
-        self.ops.linear(self.norm(hidden, normed), self.head, out)

@@ -74,4 +74,4 @@ def read_chat(runtime: Runtime, model: str, data: bytes) -> Reply:
     sampling.setdefault("add_special_tokens", False)  # the template writes them
     params = convert(sampling | {"logprobs": body.top_logprobs if body.logprobs else None}, SamplingParams)
     prompt = runtime.tokenizer.render_chat([message.for_template() for message in body.messages])
-    return ChatReply(runtime, model, body, [runtime.gate.admit(prompt, params, body.urgency)])
+    return ChatReply(runtime, model, body, [runtime.gate.admit(prompt, params, body.handling)])

@@ -60,7 +60,7 @@ def read_completion(runtime: Runtime, model: str, data: bytes) -> Reply:
     if len(prompts) * params.n > (limit := runtime.config.max_open_sequences):
         raise RequestError(f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt")
     return CompletionReply(
-        runtime, model, body, [runtime.gate.admit(prompt, params, body.urgency) for prompt in prompts]
+        runtime, model, body, [runtime.gate.admit(prompt, params, body.handling) for prompt in prompts]
     )
 
 

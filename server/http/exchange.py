@@ -14,7 +14,7 @@ from msgspec import Struct
 from ...actors.clients import Stream, merge
 from ...protocol.errors import EngineError, GenerationError, OverloadedError, RequestError, UnavailableError
 from ...protocol.messages import Delta
-from ..params import SamplingParams, Urgency
+from ..params import Handling, SamplingParams
 from ..requests import Request
 from ..runtime import Runtime
 
@@ -36,10 +36,11 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     priority: float = 0.5
     timeout: float | None = None
+    cache_salt: str | None = None
 
     @property
-    def urgency(self) -> Urgency:
-        return Urgency(self.priority, self.timeout)
+    def handling(self) -> Handling:
+        return Handling(self.priority, self.timeout, self.cache_salt)
 
 
 def split_body(data: bytes) -> tuple[Json, Json]:
@@ -75,7 +76,7 @@ class Reply(ABC):
         self.runtime, self.body, self.requests = runtime, body, requests
         self._request_of = [request for request in requests for _ in request.submits]
         self._head = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._generated = 0
+        self._generated = self._cached = 0
 
     @abstractmethod
     def choices(self, index: int, delta: Delta) -> Iterable[Json]:
@@ -90,7 +91,7 @@ class Reply(ABC):
         deltas: list[list[Delta]] = [[] for _ in self._request_of]
         async for news in stream:
             for index, delta in news:
-                deltas[index].append(self._count(delta))
+                deltas[index].append(self._count(index, delta))
         choices = [choice for index, own in enumerate(deltas) for choice in self._finish(index, merge(own))]
         return json_response(self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()})
 
@@ -98,7 +99,7 @@ class Reply(ABC):
         options, head = self.body.stream_options, self._head | {"object": self.CHUNK}
         try:
             async for news in stream:
-                choices = [choice for index, delta in news for choice in self._finish(index, self._count(delta))]
+                choices = [choice for index, delta in news for choice in self._finish(index, self._count(index, delta))]
                 usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
                 if choices:
                     yield b"".join(_event(head | {"choices": [choice]} | usage) for choice in choices)
@@ -107,10 +108,12 @@ class Reply(ABC):
             last = _event(describe_error(error)[1])
         yield last + b"data: [DONE]\n\n"
 
-    def _count(self, delta: Delta) -> Delta:
+    def _count(self, index: int, delta: Delta) -> Delta:
         if delta.ending and delta.ending.reason == "error":
             raise GenerationError(delta.ending.cause)
         self._generated += len(delta.tokens)
+        if index % len(self.requests[0].submits) == 0:  # a prompt counts once, however many choices it has
+            self._cached += delta.cached_tokens
         return delta
 
     def _finish(self, index: int, delta: Delta) -> list[Json]:
@@ -122,7 +125,12 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         prompt = sum(len(request.prompt) for request in self.requests)
-        return {"prompt_tokens": prompt, "completion_tokens": self._generated, "total_tokens": prompt + self._generated}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }
 
 
 def _event(content: Json) -> bytes:

@@ -17,7 +17,8 @@ from safetensors.torch import load_file, save_file
 
 from actors_engine import SamplingParams
 from actors_engine.protocol.marks import Mark
-from actors_engine.server.params import Urgency
+from actors_engine.server.params import Handling
+from simulation.invariants import audit
 from support import SMOLLM
 from support.local import generate, local_runtime, random_prompt
 from support.processes import Server, eventually, is_gone
@@ -149,7 +150,7 @@ async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind
     async def visit():
         params = SamplingParams(max_tokens=rng.randint(4, 24), temperature=1, stop="zq")
         stream = runtime.submit(
-            runtime.gate.admit(rng.choices(range(4), k=rng.randint(1, 30)), params, Urgency()).submits
+            runtime.gate.admit(rng.choices(range(4), k=rng.randint(1, 30)), params, Handling()).submits
         )
         turns = rng.randrange(4) if rng.random() < 1 / 3 else -1
         if turns == 0:
@@ -175,7 +176,7 @@ async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind
         tracemalloc.start()
         used = [await wave() for _ in range(4)]
         tracemalloc.stop()
-        assert runtime.system.cache.pool.available == runtime.layout.pages
+        assert not audit(runtime.system.cache)
     assert used[-1] - used[1] < 20_000  # 50 bytes a request
     assert reasons == {"cancelled", "length", "stop"}
     assert runtime.system.marks[Mark.PREEMPTED]

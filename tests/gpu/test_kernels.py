@@ -11,6 +11,7 @@ from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import QUERY_TILE, LayerCache, Rows
 from actors_engine.gpu.memory import lazy_zeros
 
+FP8 = torch.float8_e4m3fn
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "f16", "f32"])
 
 
@@ -34,13 +35,13 @@ def assert_close(ours, expected, tolerance=2e-5):
     st.integers(1, 30),
     st.integers(1, 150),
     st.integers(1, 90),
-    st.sampled_from(["plain", "add", "gated"]),
+    st.sampled_from(["plain", "add", "silu", "gelu_tanh"]),
     st.booleans(),
 )
 @example(230, 70, 33, "plain", True)
 def test_matmul(dtype, rows, outputs, depth, kind, biased):
     torch.manual_seed(rows)
-    gated = kind == "gated"
+    gated = kind in ("silu", "gelu_tanh")
     weight = torch.randn(outputs * (1 + gated), depth) * depth**-0.5
     bias = torch.randn(len(weight)) if biased else None
     x, before = torch.randn(rows, depth).to(both(dtype)[0].operand_dtype), torch.randn(rows, outputs + 3)
@@ -48,7 +49,7 @@ def test_matmul(dtype, rows, outputs, depth, kind, biased):
     def run(ops, picked=slice(None)):
         out = before[picked].to(ops.operand_dtype if gated else torch.float32, copy=True)
         if gated:
-            ops.gated_linear(x[picked], ops.pack_gated(weight, bias), out[:, :outputs])
+            ops.gated_linear(x[picked], ops.pack_gated(weight, bias), kind, out[:, :outputs])
         else:
             ops.linear(x[picked], ops.pack(weight, bias), out[:, :outputs], add=kind == "add")
         return out
@@ -66,18 +67,18 @@ def test_embedding_reads_the_packed_matrix(dtype, width):
     table, tokens = torch.randn(101, width), integers([[5, 100, 0], [33, 64, 17]])
     rows, out = Rows(integers([1, 0, 0, 1]), integers([2, 1, 2, 0]), None), torch.empty(4, width)
     cpu, _ = both(dtype)
-    cpu.embed(tokens, rows, cpu.pack(table), out)
-    assert torch.equal(out, table.to(dtype).float()[[17, 100, 0, 33]])
+    cpu.embed(tokens, rows, cpu.pack(table), 2.0, out)
+    assert torch.equal(out / 2, table.to(dtype).float()[[17, 100, 0, 33]])
 
 
 @settings(max_examples=30)
-@given(st.integers(1, 70), st.integers(1, 3))
-def test_norm(size, heads):
+@given(st.integers(1, 70), st.integers(1, 3), st.booleans())
+def test_norm(size, heads, add):
     torch.manual_seed(size)
     x, weight = torch.randn(3, size * heads + 2) * 10, torch.randn(size)
     ours, expected = x.clone(), x.clone()
     for ops, out in zip(both(torch.float32), (ours, expected), strict=True):
-        ops.rms_norm(out[:, 1:-1], weight, 1e-3, out[:, 1:-1])
+        ops.rms_norm(out[:, 1:-1], weight, 1e-3, out[:, 1:-1], add=add)
     assert_close(ours, expected)
 
 
@@ -85,14 +86,14 @@ def test_silu_at_its_extremes():
     cpu, _ = both(torch.float32)
     x = torch.tensor([[-1e30], [-100.0], [-87.0], [-20.0], [0.0], [1e-9], [20.0], [100.0], [1e18]])
     out = torch.empty_like(x)
-    cpu.gated_linear(x, cpu.pack_gated(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])), out)
+    cpu.gated_linear(x, cpu.pack_gated(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])), "silu", out)
     torch.testing.assert_close(out, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-30)
 
 
-def attend(ops, qkv, rotations, chunks, kv_heads, block, window):
+def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window):
     """One sequence, in chunks, over scattered pages that start out as NaN."""
     dim, blocks = rotations.shape[1], -(-len(qkv) // block)
-    pages = lazy_zeros([blocks + 2, 2, kv_heads, 2, block * dim], ops.dtype).fill_(torch.nan)[:, 1]
+    pages = lazy_zeros([blocks + 2, 2, kv_heads, 2, block * dim], dtype).fill_(torch.nan)[:, 1]
     table = torch.randperm(blocks + 2, generator=torch.Generator().manual_seed(0))[:blocks].int()
     cache = LayerCache(pages, torch.stack([table * 0, table]), block, window)
     qkv, width = qkv.clone(), qkv.shape[1] - 2 * kv_heads * dim
@@ -105,7 +106,9 @@ def attend(ops, qkv, rotations, chunks, kv_heads, block, window):
     return out, pages
 
 
-@DTYPES
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32, FP8], ids=["bf16", "f16", "f32", "fp8"]
+)
 @settings(max_examples=20)
 @given(
     length=st.integers(1, 90),
@@ -122,13 +125,27 @@ def test_attention(dtype, length, kv_heads, group, dim, block, window):
     torch.manual_seed(length)
     qkv, angles = torch.randn(length, (group + 2) * kv_heads * dim), torch.randn(length, dim // 2)
     rotations = torch.cat([angles.cos(), angles.sin()], 1)
-    cpu, reference = both(dtype)
-    whole, pages = attend(cpu, qkv, rotations, [], kv_heads, block, window)
-    expected, expected_pages = attend(reference, qkv, rotations, [], kv_heads, block, window)
-    torch.testing.assert_close(pages, expected_pages, rtol=0, atol=0, equal_nan=True)
+    cpu, reference = both(torch.bfloat16 if dtype == FP8 else dtype)
+    whole, pages = attend(cpu, dtype, qkv, rotations, [], kv_heads, block, window)
+    expected, expected_pages = attend(reference, dtype, qkv, rotations, [], kv_heads, block, window)
+    torch.testing.assert_close(pages.float(), expected_pages.float(), rtol=0, atol=0, equal_nan=True)
     assert_close(whole, expected)
     for size in (1, 7, 33):
-        assert torch.equal(attend(cpu, qkv, rotations, range(size, length, size), kv_heads, block, window)[0], whole)
+        assert torch.equal(
+            attend(cpu, dtype, qkv, rotations, range(size, length, size), kv_heads, block, window)[0], whole
+        )
+
+
+def test_fp8_rounds_as_torch_does_and_saturates():
+    exact = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().sort().values
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, ties, ties * 1.0001, ties * 0.9999, torch.tensor([500.0, -1e30, 1e-30])])
+    rotations = torch.cat([torch.ones(1, len(values) // 2), torch.zeros(1, len(values) // 2)], 1)
+    qkv = torch.cat([values * 0, values, values])[None]
+    out, pages = attend(both(torch.float32)[0], FP8, qkv, rotations, [], 1, 1, None)
+    expected = values.clamp(-448, 448).to(FP8).float()
+    assert torch.equal(out[0], expected)
+    assert any(torch.equal(page[0, 0].float(), expected) for page in pages)
 
 
 def test_a_recording_replays_on_new_data():

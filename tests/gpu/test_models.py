@@ -52,12 +52,36 @@ def test_16_bits_are_no_further_off_than_transformers_own(checkpoint, name, dtyp
     assert ours.max() <= theirs.max()
 
 
-def test_the_older_spelling_of_config_json_means_the_same(checkpoint, tmp_path):
-    old = shutil.copytree(checkpoint("qwen2-yarn"), tmp_path / "old")
+def test_the_text_part_of_a_multimodal_checkpoint(checkpoint):
+    _, reported, expected = compare(checkpoint("gemma3-multimodal"), random_prompt(90), dtype="float32")
+    assert oracle.errors(reported, expected).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen2-yarn", "gemma3"])
+def test_the_older_spelling_of_config_json_means_the_same(checkpoint, tmp_path, name):
+    old = shutil.copytree(checkpoint(name), tmp_path / "old")
     config = json.loads((old / "config.json").read_text())
     scaling = config.pop("rope_parameters")
+    del config["layer_types"]
+    if name == "gemma3":
+        config["rope_local_base_freq"] = scaling["sliding_attention"]["rope_theta"]
+        scaling = scaling["full_attention"]
     scaling["type"] = scaling.pop("rope_type")
     config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling, "torch_dtype": config.pop("dtype")}
     (old / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
     jobs = [(random_prompt(200), SCORED)]
-    assert generate(old, jobs).outputs == generate(checkpoint("qwen2-yarn"), jobs).outputs
+    assert generate(old, jobs).outputs == generate(checkpoint(name), jobs).outputs
+
+
+def test_max_attention_window_cycles_over_the_layers(checkpoint, tmp_path):
+    narrowed = shutil.copytree(checkpoint("qwen2-mixed-windows"), tmp_path / "narrowed")
+    config = json.loads((narrowed / "config.json").read_text())
+    config |= {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+    (narrowed / "config.json").write_text(json.dumps(config))
+    jobs, override = [(random_prompt(70), SCORED)], {"max_attention_window": [9, 5000]}
+    overridden = generate(checkpoint("qwen2-mixed-windows"), jobs, kv_cache_config=override)
+    assert (
+        overridden.outputs
+        == generate(narrowed, jobs).outputs
+        != generate(checkpoint("qwen2-mixed-windows"), jobs).outputs
+    )

@@ -7,9 +7,8 @@ import pytest
 from actors_engine import SamplingParams
 from actors_engine.protocol.marks import Mark
 from support import SMOLLM
-from support.local import generate, random_prompt
+from support.local import PLAINEST, generate, random_prompt
 
-PLAINEST = {"max_batch_size": 1, "disable_overlap_scheduler": True, "num_threads": 1, "max_num_tokens": 1024}
 STYLES = [
     {},
     {"temperature": 0.9, "seed": 1},
@@ -79,7 +78,7 @@ def test_choices_and_seeds_differ(checkpoint):
 
 
 def test_the_real_model_in_a_chunked_crowd():
-    real, small = jobs([70, 9, 40, 21], 12), {"kv_cache_config": {"max_tokens": 1024}}
-    crowd = generate(SMOLLM, real, max_num_tokens=23, **small)
-    assert crowd.outputs == generate(SMOLLM, real, **PLAINEST, **small).outputs
+    real = jobs([70, 9, 40, 21], 12)
+    crowd = generate(SMOLLM, real, max_num_tokens=23)
+    assert crowd.outputs == generate(SMOLLM, real, **PLAINEST).outputs
     assert max(len(step.grants) for step in crowd.steps) >= 5

@@ -22,6 +22,11 @@ def config(**options):
         ({"max_batch_size": 0}, "option max_batch_size: Expected `int` >= 1"),
         ({"kv_cache_config": KvCacheConfig(tokens_per_block=24)}, "option kv_cache_config.tokens_per_block: must be"),
         ({"kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=float("nan"))}, "free_gpu_memory_fraction"),
+        (
+            {"kv_cache_config": KvCacheConfig(max_attention_window=[512, 0])},
+            "max_attention_window[1]: Expected `int` >= 1",
+        ),
+        ({"kv_cache_config": {"dtype": "nvfp4"}}, "option kv_cache_config.dtype: must be one of auto, fp8"),
         ({"kv_cache_config": 5}, "option kv_cache_config: Expected `object`"),
     ],
 )
@@ -48,3 +53,17 @@ def test_only_an_unset_max_seq_len_shrinks_to_the_pool():
         ConfigError, match=r"holds a sequence of 64 tokens, but one of 65 needs .* kv_cache_config.max_tokens"
     ):
         plan_layout(MODEL, config(kv_cache_config={"max_tokens": 64}, max_seq_len=65), 2**30)
+
+
+@pytest.mark.parametrize(
+    ("cache", "message"),
+    [
+        ({"host_cache_size": 100}, "is 100 bytes; make it at least one block, 512 bytes"),
+        ({"host_cache_size": 2**31}, "less than the free memory, 1,024.0 MiB"),
+        ({"host_cache_size": 4096, "enable_block_reuse": False}, "no use without enable_block_reuse"),
+        ({"free_gpu_memory_fraction": 1e-9}, "holds a sequence of 0 tokens, but one of 2 needs 512 bytes"),
+    ],
+)
+def test_a_cache_that_cannot_work_is_refused_with_the_numbers(cache, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_layout(MODEL, config(kv_cache_config=cache), 2**30)

@@ -40,6 +40,13 @@ def test_yaml_then_flags_then_set(tmp_path, encoding):
     assert (config.kv_cache_config.max_tokens, config.kv_cache_config.tokens_per_block) == (640, 16)
 
 
+def test_a_list_is_written_with_commas():
+    assert parse("m", "--max_attention_window", "[4, 8]") == parse(
+        "m", "--set", "kv_cache_config.max_attention_window=4,8"
+    )
+    assert parse("m", "--max_attention_window", "4").kv_cache_config.max_attention_window == [4]
+
+
 def test_a_switch_stands_alone_or_takes_a_word():
     assert parse("--trust-remote-code", "m").trust_remote_code
     assert parse("m", "--trust_remote_code", "true").trust_remote_code

@@ -31,6 +31,7 @@ def test_models(client):
 
 def test_a_completion_is_its_stream_folded(client):
     asked = SEEDED | {"prompt": ["Hi", "héllo"], "logprobs": 2}
+    client.completions.create(**asked)  # so that both find the cache warm
     whole = client.completions.create(**asked)
     *chunks, last = client.completions.create(**asked, **STREAMED)
     assert last.usage == whole.usage
@@ -46,6 +47,7 @@ def test_a_completion_is_its_stream_folded(client):
 
 def test_a_chat_is_its_stream_folded_and_its_template_completed(client):
     asked = SEEDED | {"messages": HELLO, "logprobs": True, "top_logprobs": 2}
+    client.chat.completions.create(**asked)
     whole = client.chat.completions.create(**asked)
     *chunks, last = client.chat.completions.create(**asked, **STREAMED)
     completion = client.completions.create(prompt="<user>Hi<|end|><assistant>", **SEEDED)
@@ -68,6 +70,20 @@ def test_other_spellings_mean_the_same(client, server):
     assert (
         server.http.post("/v1/completions", content=b'\xef\xbb\xbf{"prompt": [1], "max_tokens": 1}').status_code == 200
     )
+
+
+def test_hits_show_in_the_usage_and_a_salt_keeps_tenants_apart(server):
+    def cached(**salt):
+        reply = server.complete(prompt=[9, 8] * 25, max_tokens=1, n=2, **salt).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(), cached(), cached(cache_salt="a"), cached(cache_salt="b"), cached(cache_salt="a")] == [
+        0,
+        49,
+        0,
+        0,
+        49,
+    ]
 
 
 def test_logit_bias_and_stop_tokens(server):

@@ -2,10 +2,45 @@
 
 from collections import Counter
 
+from actors_engine.actors.cache.pool import DEVICE
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.lifecycle import State
 from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages import Address
+
+
+def audit(cache):
+    """Count every reference anew. Returns the block of each device page that is held."""
+    steps, passages = cache.steps.values(), [passage for swap in cache.host.swaps.values() for passage in swap]
+    tables = Counter([*cache.tables.values(), *(table for step in steps for table, _ in step.grants)])
+    assert all(table.holders == count for table, count in tables.items()), "a table's references are not its holders"
+    blocks = Counter(block for table in tables for group in table.blocks for block in group)
+    blocks.update(block for step in steps for block in step.originals)
+    blocks.update(block for passage in passages for block in (passage.source, passage.target))
+    assert all(block.holders == count for block, count in blocks.items()), "a block's references are not its holders"
+    published = set()
+    for pool in (cache.pool, cache.host.pool):
+        held, idle = [block for block in blocks if block.tier == pool.tier], [*pool.unsaved, *pool.evictable]
+        assert all(block.node and not block.holders for block in idle), "a block's references are not its holders"
+        places = [page for block in held + idle for page in block.pages] + pool.free
+        assert sorted(places) == list(range(pool.untouched)), "a page is lost, or in two places"
+        assert pool.untouched <= pool.size
+        assert sum(pool.held) == sum(len(block.pages) for block in held)
+        assert pool.available == pool.size - sum(len(block.pages) for block in [*held, *pool.unsaved])
+        published.update(block for block in held + idle if block.node)
+    _audit_index(cache.index, published, Counter(table.path[-1] for table in tables if table.path))
+    return {page: block for block in blocks if block.tier == DEVICE for page in block.pages}
+
+
+def _audit_index(index, published, pins):
+    listed, nodes = set(), list(index.top.children)
+    for node in nodes:
+        own = [block for tier in node.blocks for block in tier if block and block.node is node]
+        assert node.pins == pins.get(node, 0)
+        assert own or node.children or node.pins, "the index keeps an empty node"
+        listed.update(own)
+        nodes += node.children
+    assert listed == published, "the index and the pools disagree"
 
 
 class Checker:
@@ -14,6 +49,7 @@ class Checker:
         self.submitted, self.aborted, self.stopping = set(), set(), set()
         self.endings = {Address.SCHEDULER: set(), Address.OUTPUT: set()}
         self.cache_epoch = None
+        self.held = {}  # the block of each device page that somebody holds
         self.steps_out = set()  # sent to the runner, and not yet reported to the scheduler
 
     def after(self, address, message, sent):
@@ -29,7 +65,7 @@ class Checker:
         elif address is Address.CACHE:
             self.cache_epoch = message.epoch if isinstance(message, m.RunnerUp) else self.cache_epoch
             if self.cache_epoch:
-                self._cache()
+                self.held = audit(self.system.cache)
 
     def _one_ending(self, ended, deltas):
         for delta in deltas:
@@ -64,29 +100,15 @@ class Checker:
                 "evicted in spite of the guarantee"
             )
 
-    def _cache(self):
-        cache = self.system.cache
-        pool = cache.pool
-        tables = Counter([*cache.tables.values(), *(table for held in cache.steps.values() for table, _ in held)])
-        assert all(table.holders == count for table, count in tables.items()), (
-            "a table's references are not its holders"
-        )
-        blocks = Counter(block for table in tables for group in table.blocks for block in group)
-        assert all(block.holders == count for block, count in blocks.items()), (
-            "a block's references are not its holders"
-        )
-        held = [page for block in blocks for page in block.pages]
-        assert sorted(held + pool.free) == list(range(pool.untouched)), "a page is lost, or in two places"
-        assert sum(pool.held) == len(held)
-        assert pool.untouched <= pool.layout.pages
-
     def on_access(self, step, reads, writes):
         """The runner is about to touch these (page, slot) pairs."""
         if step.epoch != self.cache_epoch:
             return
-        free = set(self.system.cache.pool.free)
-        assert not any(page in free for page, _ in writes), "a write to a free block"
-        assert not any(page in free for page, _ in reads), "a read of a free block"
+        assert all(page in self.held for page, _ in writes), "a write to a free block"
+        assert all(page in self.held for page, _ in reads), "a read of a free block"
+        for page, slot in writes:
+            node = self.held[page].node
+            assert not node or slot >= len(node.tokens), "a write to a published slot"
 
     def drained(self, runner_is_back):
         system = self.system
@@ -95,4 +117,4 @@ class Checker:
         assert not (system.scheduler.deadlines or system.scheduler.in_flight)
         if runner_is_back:
             assert not (system.cache.tables or system.cache.steps), "blocks are still held"
-            assert system.cache.pool.available == system.cache.pool.layout.pages, "blocks are still held"
+            assert not (audit(system.cache) or system.cache.host.swaps), "blocks are still held"

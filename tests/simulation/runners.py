@@ -14,8 +14,9 @@ from .standin import StandIn
 class Life:
     def __init__(self):
         self.orders, self.inbox = trio.open_memory_channel(math.inf)
+        self.swap_orders, self.swaps = trio.open_memory_channel(math.inf)
         self.scope = trio.CancelScope()
-        self.up = self.frozen = self.lagging = False
+        self.frozen = self.lagging = False
 
 
 class Runners:
@@ -25,6 +26,7 @@ class Runners:
         self.starts_to_fail = 0
         self.history = Counter()  # of faults that took effect
         self.steps = []
+        self.swap_seconds = [0.001, 0.01, 0.3]
 
     def inject(self, kind):
         if kind == "fail to start":
@@ -51,6 +53,8 @@ class Runners:
                         self.life.scope.cancel()
                     case m.Step():
                         self.life.orders.send_nowait(message)
+                    case m.Swap():
+                        self.life.swap_orders.send_nowait(message)
 
     async def _live(self, life, start, post):
         async def say(word):
@@ -66,6 +70,22 @@ class Runners:
                 if seconds > 0:
                     await say(m.Heartbeat())
 
+        async def swap(model):
+            async for order in life.swaps:
+                await work(self.rng.choice(self.swap_seconds))
+                model.swap(order)
+                await say(m.Swapped(order.swap))
+
+        async def step(model):
+            async for order in life.inbox:
+                lag, life.lagging = life.lagging * 3 * start.config.stall_timeout, False
+                await work(self.rng.uniform(0.001, 0.02) + lag)
+                done = model.run(order)
+                self.steps.append(order)
+                if any(model.seated[grant.sequence].join.sampling.seed == POISONOUS for grant in order.grants):
+                    return
+                await say(done)
+
         with life.scope:
             await work(self.rng.uniform(0.01, 0.5))
             if start.layout and self.starts_to_fail:
@@ -77,14 +97,9 @@ class Runners:
             else:
                 model = StandIn(start.layout or self.scenario.layout, start.config, self.on_access)
                 await say(m.Ready(model.layout))
-                async for step in life.inbox:
-                    lag, life.lagging = life.lagging * 3 * start.config.stall_timeout, False
-                    await work(self.rng.uniform(0.001, 0.02) + lag)
-                    done = model.run(step)
-                    self.steps.append(step)
-                    if any(model.seated[grant.sequence].join.sampling.seed == POISONOUS for grant in step.grants):
-                        life.scope.cancel()
-                        break
-                    await say(done)
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(swap, model)
+                    await step(model)
+                    life.scope.cancel()
         await trio.sleep(self.rng.uniform(0, 0.1))
         await say(m.Exited("the runner died"))

@@ -8,10 +8,11 @@ from msgspec import structs
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.layout import KvLayout, plan_layout
 from actors_engine.protocol.messages import Submit, TextOptions
-from actors_engine.protocol.model import ModelSpec, Rope
+from actors_engine.protocol.model import ModelSpec
 from actors_engine.protocol.sampling import Sampling
 
 VOCAB = 12
+BYTES_PER_SLOT = 8  # of one layer
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
 POISONOUS, BROKEN = -1, -2
 
@@ -46,14 +47,14 @@ def plain_scenario(seed=0, windows=(None,), positions=96, **options):
     switches = dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "tied_embeddings"], False)
     model = ModelSpec(
         family="stand-in",
-        weight_files=(),
+        attention_scale=1.0,
         dtype="float32",
         vocab_size=VOCAB,
         end_tokens=(),
         windows=tuple(windows),
         max_positions=positions,
         norm_eps=0.0,
-        rope=Rope(rope_theta=1),
+        ropes=(),
         **sizes | switches,
     )
     config = parse_options(EngineConfig, {"model": "stand-in", "kv_cache_config": {"max_tokens": 256}}, options)
@@ -62,17 +63,24 @@ def plain_scenario(seed=0, windows=(None,), positions=96, **options):
 
 def draw_scenario(seed):
     rng = random.Random(seed)
-    block = rng.choice([1, 2, 4, 4, 8])
+    block, reuse = rng.choice([1, 2, 4, 4, 8]), rng.random() < 0.85
+    windows = rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]])
     scenario = plain_scenario(
         seed,
-        windows=rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]]),
+        windows=windows,
         max_batch_size=rng.choice([1, 2, 4, 8, 16]),
         max_num_tokens=rng.choice([1, 3, 8, 16, 64]),
         max_queue_size=rng.choice([3, 100]),
         disable_overlap_scheduler=rng.random() < 0.2,
         enable_chunked_prefill=rng.random() < 0.9,
         stall_timeout=rng.choice([2, 30]),
-        kv_cache_config={"tokens_per_block": block, "max_tokens": block * rng.choice([4, 6, 10, 16, 32, 64])},
+        kv_cache_config={
+            "tokens_per_block": block,
+            "max_tokens": block * rng.choice([4, 6, 10, 16, 32, 64]),
+            "enable_block_reuse": reuse,
+            "enable_partial_reuse": rng.random() < 0.8,
+            "host_cache_size": reuse * rng.choice([0, 0, 0, 1, 8, 64, 64]) * block * len(windows) * BYTES_PER_SLOT,
+        },
         scheduler_config={"capacity_scheduler_policy": rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT"])},
     )
     scenario.longest_delay = rng.choice([0, 0.002, 0.03])
@@ -90,7 +98,7 @@ def _draw_client(rng, scenario, themes, span, hostile):
     longest, config = scenario.layout.max_seq_len, scenario.config
     limit = longest - 1 if config.enable_chunked_prefill else min(longest - 1, config.max_num_tokens)
     length = rng.choice([limit, rng.randint(1, limit), *(rng.randint(1, min(limit, most)) for most in (4, 12, 12))])
-    shared = rng.choice([0, length, rng.randint(0, length)])
+    shared = rng.choice([0, length, length, rng.randint(0, length)])
     prompt = (*rng.choice(themes)[:shared], *rng.choices(range(VOCAB), k=length - shared))
     sampling = Sampling(
         seed=rng.choice([POISONOUS, BROKEN]) if hostile and rng.random() < 0.2 else rng.randrange(3),
@@ -104,6 +112,7 @@ def _draw_client(rng, scenario, themes, span, hostile):
         sampling=sampling,
         text=TextOptions(stop=rng.choice([(), (), ("b",), ("c", "de", "aaf")])),
         priority=rng.choice([0.5, 0.5, 0.0, 0.51, 1.0]),
+        cache_salt=rng.choice(["", "", "", "tenant"]),
         timeout=rng.uniform(0, 2) if rng.random() < 0.1 else None,
     )
     choices = [structs.replace(sampling, choice=choice) for choice in range(rng.choice([1, 1, 1, 3]))]

@@ -47,6 +47,7 @@ class Outcome:
     prompt_logprobs: list = field(default_factory=list)
     text: str = ""
     ending: m.Ending | None = None
+    cached_tokens: int = field(default=0, compare=False)
 
 
 def plain_run(submit, layout):
@@ -84,7 +85,7 @@ class StandIn:
     def __init__(self, layout, config, on_access):
         self.layout, self.config, self.columns = layout, config, columns_of(layout)
         self.on_access = on_access  # called with the slots that a grant reads, and those that it writes
-        self.memory = {}
+        self.memory, self.host = {}, {}
         self.seated = {}
 
     def run(self, step):
@@ -106,12 +107,28 @@ class StandIn:
         ]
         return m.StepDone(step.step, tuple(reported), tuple(broken))
 
+    def swap(self, swap):
+        for copy in swap.saves:
+            self._copy(self.memory, self.host, copy)
+        for copy in swap.fetches:
+            self._copy(self.host, self.memory, copy)
+
+    def _copy(self, source, target, copy):
+        for original, page in zip(copy.source, copy.target, strict=True):
+            for slot in range(self.layout.tokens_per_block):
+                target[page, slot] = source.get((original, slot), UNWRITTEN)
+
     def _compute(self, step, grant):
         seated, size = self.seated[grant.sequence], self.layout.tokens_per_block
         for edit in grant.edits:
             count = self.layout.groups[edit.group].pages_per_block
             for at in range(0, len(edit.pages), count):
                 seated.tables[edit.group][edit.first_block + at // count] = edit.pages[at : at + count]
+        for copy in grant.copies:
+            self.on_access(step, [(page, 0) for page in copy.source], [(page, 0) for page in copy.target])
+            self._copy(self.memory, self.memory, copy)
+        if grant.start == grant.end:
+            return m.Delta(grant.sequence)
 
         def slots(column, positions):
             return [(seated.tables[column[0]][at // size][column[1]], at % size) for at in positions]

@@ -15,8 +15,8 @@ from simulation.scenario import BROKEN, POISONOUS, Client, plain_scenario
 from simulation.world import World
 
 
-def client(length=4, max_tokens=10, seed=0, arrives=0.0, aborts_after=None, reads_every=0.0, **urgency):
-    submit = Submit(0, (1,) * length, max_tokens, Sampling(seed=seed), **urgency)
+def client(length=4, max_tokens=10, seed=0, arrives=0.0, aborts_after=None, reads_every=0.0, **handling):
+    submit = Submit(0, (1,) * length, max_tokens, Sampling(seed=seed), **handling)
     return Client([submit], arrives, aborts_after, reads_every)
 
 
@@ -112,7 +112,7 @@ async def test_a_client_that_leaves_frees_its_blocks_within_two_steps(autojump_c
 
 async def test_a_reader_that_never_reads_holds_up_nobody(autojump_clock):
     async with World(plain_scenario()).started() as world:
-        unread = world.clients.open(client(max_tokens=80).submits)
+        unread = world.clients.open(client(max_tokens=80, cache_salt="own").submits)
         await visit_all(world, [client(max_tokens=90)])
         world.checker.drained(runner_is_back=True)
         ((_, everything),) = await anext(unread)
@@ -163,3 +163,17 @@ async def test_the_trace_shows_states_and_steps(autojump_clock):
     assert [e["name"] for e in events if e["ph"] == "B"] == ["waiting", "running", "waiting", "running"]
     assert [e["args"]["until"] for e in events if e["ph"] == "E"] == ["admit", "runner lost", "admit", "end"]
     assert sum(e["ph"] == "X" for e in events) == 20
+
+
+async def test_a_fetch_from_the_host_tier_holds_up_no_step(autojump_clock):
+    cache = {"max_tokens": 160, "tokens_per_block": 4, "host_cache_size": 2**16}
+    async with World(plain_scenario(kv_cache_config=cache, max_num_tokens=16)).started() as world:
+        for token in range(1, 6):
+            await world.visit(Client([Submit(0, (token,) * 40, 1)]))
+        await trio.sleep(10)
+        world.runners.swap_seconds = [5]
+        (_, bystander), (fetched, later) = await visit_all(
+            world, [client(max_tokens=20), client(length=40, arrives=0.05)]
+        )
+        assert fetched.cached_tokens == 39
+        assert bystander < later - 4

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from actors_engine.actors.cache.index import Hit, PrefixIndex
 from actors_engine.actors.cache.manager import CacheManager
 from actors_engine.actors.cache.table import Table
 from actors_engine.actors.clients import Stream
@@ -28,7 +30,7 @@ def test_all_seeds_pass_and_reach_every_mark():
     assert set(reached) == set(Mark)
 
 
-# A method, a piece of its source, what to put there instead, and the complaint that must follow.
+# A method, a piece of its source, what to put there instead (for some, twice over), and the complaint that must follow.
 PLANTED = {
     "free blocks under a step in flight": (
         CacheManager._release,
@@ -85,6 +87,34 @@ PLANTED = {
         "    isinstance(word, m.Heartbeat) or self._watch()",
         "a healthy runner was killed",
     ),
+    "publish before the write": (
+        Table.publish,
+        "while (end := len(self.path) * size) <= self.committed:",
+        "while (end := len(self.path) * size) <= min(self.reserved, len(self.tokens)):",
+        "a write to a published slot",
+    ),
+    "let a hit ignore a window": (
+        Hit.blocks,
+        "assert block\n            yield index, block",
+        "if block: yield index, block",
+        PrefixIndex._first_gap,
+        "if group.window:",
+        "if False:",
+        "KeyError|IndexError|differs from the plain run",
+    ),
+    "forget to copy a partial block": (
+        CacheManager._seat,
+        "copies.append(m.PageCopy(block.pages, own.pages))",
+        "pass",
+        "differs from the plain run",
+    ),
+    "run before a fetch has landed": (
+        CacheManager._reserve,
+        "table.awaited or ",
+        "",
+        "differs from the plain run|a write to a published slot",
+    ),
+    "ignore the salt": (Scheduler._newcomer, "sequence.submit.cache_salt", "''", "nobody with this salt"),
     "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
     "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
 }
@@ -101,11 +131,13 @@ def plant(monkeypatch, method, old, new):
 
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
-    *change, complaint = PLANTED[bug]
-    plant(monkeypatch, *change)
-    with pytest.raises(AssertionError, match=complaint):
+    *changes, complaint = PLANTED[bug]
+    for at in range(0, len(changes), 3):
+        plant(monkeypatch, *changes[at : at + 3])
+    with pytest.raises((AssertionError, LookupError)) as caught:
         for seed in SEEDS:
             simulate(seed)
+    assert re.search(complaint, repr(caught.value))
 
 
 def test_a_seed_replays_exactly_in_another_process():

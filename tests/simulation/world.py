@@ -29,6 +29,7 @@ class World(System):
         self.checker = Checker(self, scenario.config)
         self.runners = Runners(scenario, self.rng, self.checker.on_access)
         self.messages = 0
+        self.submits = []
         self.failure = None
         self.up = trio.Event()
         self._links = {}
@@ -102,6 +103,7 @@ class World(System):
         while True:
             try:
                 stream = self.clients.open(client.submits)
+                self.submits += client.submits
                 break
             except OverloadedError:
                 await trio.sleep(self.rng.uniform(0.1, 1))
@@ -121,6 +123,7 @@ class World(System):
                     outcome.tokens += delta.tokens
                     outcome.logprobs += delta.logprobs
                     outcome.prompt_logprobs += delta.prompt_logprobs
+                    outcome.cached_tokens += delta.cached_tokens
                     outcome.text += delta.text
                     outcome.ending = delta.ending
                     if delta.ending:
@@ -130,6 +133,11 @@ class World(System):
 
     def _judge(self, client, submit, outcome, seconds):
         plain, reason = plain_run(submit, self.scenario.layout), outcome.ending.reason
+        if outcome.cached_tokens:
+            prefix, salt = submit.prompt[: outcome.cached_tokens], submit.cache_salt
+            sources = [other for other in self.submits if other is not submit and other.cache_salt == salt]
+            texts = ((*other.prompt, *plain_run(other, self.scenario.layout).tokens) for other in sources)
+            assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
         cursed = submit.sampling.seed in (POISONOUS, BROKEN)
         limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
         slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6

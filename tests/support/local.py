@@ -10,8 +10,16 @@ from actors_engine.protocol import messages as m
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.errors import EngineError
 from actors_engine.server.outputs import RequestOutput
-from actors_engine.server.params import Urgency
+from actors_engine.server.params import Handling
 from actors_engine.server.runtime import Runtime
+
+PLAINEST = {
+    "max_batch_size": 1,
+    "max_num_tokens": 8192,
+    "disable_overlap_scheduler": True,
+    "num_threads": 1,
+    "kv_cache_config": {"enable_block_reuse": False},
+}
 
 
 @dataclass
@@ -32,6 +40,9 @@ class LocalRunner:
                 case m.Step():
                     self.steps.append(message)
                     word = self.executor.run(message)
+                case m.Swap():
+                    list(self.executor.pool.swap(message))
+                    word = m.Swapped(message.swap)
                 case m.Kill():
                     word = m.Exited("killed")
             await post(m.Address.SUPERVISOR, m.Heard(message.epoch, word))
@@ -52,7 +63,7 @@ def local_runtime(model, **options):
 
 async def complete(runtime, jobs):
     """Submit (prompt, params) pairs all at once."""
-    requests = [runtime.gate.admit(prompt, params, Urgency()) for prompt, params in jobs]
+    requests = [runtime.gate.admit(prompt, params, Handling()) for prompt, params in jobs]
     streams = [runtime.submit(request.submits) for request in requests]
     outputs = [RequestOutput(request) for request in requests]
     for output, stream in zip(outputs, streams, strict=True):

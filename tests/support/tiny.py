@@ -31,6 +31,14 @@ def rope(kind, **fields):
 
 
 STRETCH = {"factor": 8.0, "original_max_position_embeddings": 128}
+GEMMA = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 900.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 40000.0, "factor": 8.0},
+    },
+}
 MODELS = {
     "llama": ("llama", {}),
     "llama-biased-linear": ("llama", rope("linear", factor=4.0) | {"attention_bias": True, "mlp_bias": True}),
@@ -49,6 +57,18 @@ MODELS = {
         "qwen3",
         rope("yarn", mscale=1.0, mscale_all_dim=0.5, beta_fast=16, truncate=False, **STRETCH) | {"head_dim": 16},
     ),
+    "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 7, "sliding_window": 20}),
+}
+# The layers and windows of Gemma 3 1B.
+GEMMA_26 = GEMMA | {"num_hidden_layers": 26, "sliding_window": 512, "max_position_embeddings": 8192}
+GEMMA_26 |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+OTHERS = {
+    "gemma3-26": ("gemma3_text", SHAPE | GEMMA_26),
+    "gemma3-multimodal": (
+        "gemma3",
+        {"text_config": SHAPE | MODELS["gemma3"][1], "vision_config": VISION, "mm_tokens_per_image": 4},
+    ),
 }
 
 
@@ -62,9 +82,9 @@ def byte_tokenizer():
 
 
 def save(name, folder):
-    family, fields = MODELS[name]
+    family, fields = OTHERS.get(name) or (MODELS[name][0], SHAPE | MODELS[name][1])
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | fields))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if parameter.ndim == 2:

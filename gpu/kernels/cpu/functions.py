@@ -3,7 +3,7 @@
 import math
 
 from .jit import inline
-from .simd import Vec, bits_of, fma, from_bits, splat, to_floats, where
+from .simd import Vec, bits_of, fma, from_bits, to_floats, where
 
 # ln 2 in two parts; the first is short enough that a whole multiple of it is exact.
 LN2_HIGH = 355 / 512
@@ -37,6 +37,6 @@ def log(x: Vec) -> Vec:
 
 
 @inline
-def silu(x: Vec) -> Vec:
+def sigmoid(x: Vec) -> Vec:
     decay = exp(where(x > 0.0, -x, x))
-    return x * where(x > 0.0, splat(1.0), decay) / (decay + 1.0)
+    return where(x > 0.0, 1.0, decay) / (decay + 1.0)

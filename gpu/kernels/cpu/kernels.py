@@ -43,23 +43,27 @@ class CpuKernels(Kernels):
             bias = matmul.as_strips(bias, gated).contiguous()
         return Matrix(packed, bias, len(weight) // 2 if gated else len(weight))
 
-    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, out: Tensor) -> None:
+    def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         packing = table.weight.element_size() // self.dtype.itemsize
         ids = tokens, tokens.stride(0), rows.seats, rows.positions
-        self._launch(matmul.embed(*ids, table.weight.view(self.dtype), packing, out, out.shape[1], tasks=len(out)))
+        self._launch(
+            matmul.embed(*ids, table.weight.view(self.dtype), packing, out, out.shape[1], scale, tasks=len(out))
+        )
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         self._launch(rowwise.gather(x, indices, out, x.shape[1], tasks=len(out)))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         rows, width = x.shape
-        self._launch(rowwise.rms_norm(x, x.stride(0), width, weight, len(weight), out, out.stride(0), eps, tasks=rows))
+        self._launch(
+            rowwise.rms_norm(x, x.stride(0), width, weight, len(weight), out, out.stride(0), add, eps, tasks=rows)
+        )
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         self._multiply(matmul.linear, x, matrix, out, add)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._multiply(matmul.gated_linear, x, matrix, out)
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
+        self._multiply(matmul.gated_linear, x, matrix, out, *matmul.ACTIVATIONS[activation])
 
     def _multiply(self, kernel: Kernel, x: Tensor, matrix: Matrix, out: Tensor, *options: Argument) -> None:
         assert x.dtype == self.operand_dtype

@@ -1,17 +1,21 @@
 """Linear layers. A matrix is packed once into strips of two panels, each panel as [depth, PANEL]."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .functions import silu
+from .functions import sigmoid
 from .jit import Kernel, inline
-from .simd import Ptr, load, store
+from .simd import Ptr, fma, load, store
 from .target import LANES, TILE_ROWS
 from .tile import PANEL, multiply
 
 STRIP = 2 * PANEL
 BAND_BYTES = 256 * 1024  # a band of rows stays in the L2 cache while all the strips pass by
+# Each is x * sigmoid(a * x + b * x**3), with this a and b.
+ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
 
 def as_strips(columns: Tensor, gated: bool) -> Tensor:
@@ -70,24 +74,25 @@ def linear(
 @Kernel
 def gated_linear(
     task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
-    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
 ) -> None:  # fmt: skip
     first, count, strip = _product(task, sums, x, x_stride, rows, band, weight, strips, depth, bias, biased)
     width = min(PANEL, outputs - strip * PANEL)
     for row in range(count):
         gate, target = sums + row * STRIP, out + ((first + row) * out_stride + strip * PANEL)
         for at in range(0, width, LANES):
-            store(target + at, silu(load(gate + at)) * load(gate + (PANEL + at)), width - at)
+            z = load(gate + at)
+            store(target + at, z * sigmoid(z * fma(z * b, z, a)) * load(gate + (PANEL + at)), width - at)
 
 
 @Kernel
 def embed(
     row: int, _: Ptr, tokens: Ptr, tokens_stride: int, seats: Ptr, positions: Ptr, table: Ptr, packing: int,
-    out: Ptr, width: int,
+    out: Ptr, width: int, scale: float,
 ) -> None:  # fmt: skip
     """Reads the packed matrix, so that tied embeddings are stored once. `packing` is 2 if it was paired up."""
     token = tokens[seats[row] * tokens_stride + positions[row]]
     column = table + (token // PANEL * PANEL * width + token % PANEL * packing)
     for part in range(packing):
         for step in range(0, width, packing):
-            out[row * width + step + part] = column[step * PANEL + part]
+            out[row * width + step + part] = column[step * PANEL + part] * scale

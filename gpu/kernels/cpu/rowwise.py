@@ -15,8 +15,9 @@ def gather(row: int, _: Ptr, x: Ptr, indices: Ptr, out: Ptr, width: int) -> None
 
 @Kernel
 def rms_norm(
-    row: int, _: Ptr, x: Ptr, x_stride: int, width: int, weight: Ptr, run: int, out: Ptr, out_stride: int, eps: float
-) -> None:
+    row: int, _: Ptr, x: Ptr, x_stride: int, width: int, weight: Ptr, run: int, out: Ptr, out_stride: int,
+    add: int, eps: float,
+) -> None:  # fmt: skip
     for start in range(0, width, run):
         source, target = x + (row * x_stride + start), out + (row * out_stride + start)
         squares = splat(0.0)
@@ -25,4 +26,5 @@ def rms_norm(
             squares = fma(values, values, squares)
         scale = 1 / math.sqrt(lane_sum(squares) / run + eps)
         for at in range(0, run, LANES):
-            store(target + at, load(source + at, run - at) * scale * load(weight + at, run - at), run - at)
+            normed = load(source + at, run - at) * scale * load(weight + at, run - at)
+            store(target + at, normed + load(target + at, run - at) if add else normed, run - at)

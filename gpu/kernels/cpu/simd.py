@@ -1,6 +1,6 @@
 """Pointers and vectors for Numba, so that a kernel says exactly which operations run, and in which order.
 
-A pointer knows its element type, and 16-bit floats are widened on load and rounded on store. One kernel's source
+A pointer knows its element type, and short floats are widened on load and rounded on store. One kernel's source
 thus serves every dtype. Nothing here lets the compiler reorder or fuse floating-point operations.
 """
 
@@ -24,8 +24,20 @@ Builder: TypeAlias = Any
 Value: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., Value]
 
-I1, I16, I32, I64, F32 = ir.IntType(1), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": ir.HalfType(), "int32": I32, "int64": I64, "bool": I1}
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+ELEMENTS = {
+    "float32": F32,
+    "bfloat16": I16,
+    "float16": F16,
+    "float8_e4m3fn": I8,
+    "int32": I32,
+    "int64": I64,
+    "bool": I1,
+}
+FP8_MAX = 448.0
+# fp8's exponent and mantissa, put into a float16, give its value divided by this. That holds for subnormals too.
+FP8_OVER_HALF = 256.0
 
 
 class Pointer(types.Type):  # type: ignore[misc]
@@ -115,7 +127,11 @@ def widen(b: Builder, stored: Value) -> Value:
     if element == I16:
         words = like(stored, I32)
         return b.bitcast(b.shl(b.zext(stored, words), words(16)), like(stored, F32))
-    return b.fpext(stored, like(stored, F32)) if element == ELEMENTS["float16"] else stored
+    if element == I8:
+        halves, floats = like(stored, I16), like(stored, F32)
+        bits = b.and_(b.shl(b.sext(stored, halves), halves(7)), halves(~0x4000))
+        return b.fmul(b.fpext(b.bitcast(bits, like(stored, F16)), floats), floats(FP8_OVER_HALF))
+    return b.fpext(stored, like(stored, F32)) if element == F16 else stored
 
 
 def narrow(b: Builder, value: Value, element: Any) -> Value:
@@ -125,11 +141,28 @@ def narrow(b: Builder, value: Value, element: Any) -> Value:
         rounded = b.add(bits, b.add(b.and_(b.lshr(bits, words(16)), words(1)), words(0x7FFF)))
         rounded = b.select(b.fcmp_unordered("uno", value, value), words(0x7FC00000), rounded)
         return b.trunc(b.lshr(rounded, words(16)), like(value, I16))
-    if element == ELEMENTS["float16"]:
+    if element == I8:
+        return _to_fp8(b, value)
+    if element == F16:
         return b.fptrunc(value, like(value, element))
     if value.type == I64 and element != I64:
         return b.sitofp(value, F32) if element == F32 else b.trunc(value, element)
     return value
+
+
+def _to_fp8(b: Builder, value: Value) -> Value:
+    """To the nearest, ties to even. What is too large saturates, and so does NaN."""
+    words, floats, halves = like(value, I32), like(value, F32), like(value, I16)
+    bits = b.bitcast(value, words)
+    size = b.bitcast(b.and_(bits, words(0x7FFFFFFF)), floats)
+    size = b.select(b.fcmp_ordered("<", size, floats(FP8_MAX)), size, floats(FP8_MAX))
+    normal = b.select(b.fcmp_ordered(">", size, floats(2.0**-6)), size, floats(2.0**-6))
+    # Beside a number 2**20 times its own power of two, only three bits of the mantissa survive.
+    large = b.bitcast(b.add(b.and_(b.bitcast(normal, words), words(0x7F800000)), words(20 << 23)), floats)
+    rounded = b.fmul(b.fsub(b.fadd(size, large), large), floats(1 / FP8_OVER_HALF))
+    magnitude = b.lshr(b.bitcast(b.fptrunc(rounded, like(value, F16)), halves), halves(7))
+    sign = b.and_(b.lshr(bits, words(24)), words(0x80))
+    return b.or_(b.trunc(magnitude, like(value, I8)), b.trunc(sign, like(value, I8)))
 
 
 def vector_at(b: Builder, pointer: Value) -> Value:

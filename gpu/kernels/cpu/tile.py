@@ -13,6 +13,7 @@ from numba.core import cgutils
 from .jit import helper
 from .simd import (
     F32,
+    I8,
     I16,
     I32,
     I64,
@@ -58,7 +59,7 @@ def dot_pairs(b: Builder, left: Value, right: Value, addend: Value) -> Value:
 
 
 def _element_bytes(pointer: Value) -> int:
-    return 4 if pointer.type.pointee in (F32, I32) else 2
+    return {F32: 4, I32: 4, I8: 1}.get(pointer.type.pointee, 2)
 
 
 def _load_panel(b: Builder, line: Value) -> list[Value]:

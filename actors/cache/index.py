@@ -1,0 +1,134 @@
+"""The prefix index: a tree of token runs, each a block long or shorter, with the blocks that hold their KV.
+
+Tokens are compared, never hashed, so no collision can serve one prompt the blocks of another. The slots that a node
+names were written by steps that have reported, and never change again.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from ...protocol.layout import KvLayout
+from .pool import DEVICE, HOST, Block
+
+MOST_NEIGHBOURS = 16  # on each side, that are tried for a partial hit before we settle for none
+_tokens_of = attrgetter("tokens")
+
+
+class Node:
+    __slots__ = ("blocks", "children", "parent", "pins", "tokens")
+
+    def __init__(self, parent: "Node | None", tokens: tuple[Any, ...], groups: int) -> None:
+        self.parent, self.tokens = parent, tokens
+        self.children: list[Node] = []  # sorted, so that those with a common beginning are neighbours
+        self.blocks: list[list[Block | None]] = [[None] * groups, [None] * groups]  # by tier and group
+        self.pins = 0  # tables that go on from here
+
+    def child(self, tokens: tuple[Any, ...]) -> "Node | None":
+        at = bisect_left(self.children, tokens, key=_tokens_of)
+        return self.children[at] if at < len(self.children) and self.children[at].tokens == tokens else None
+
+    def grow(self, tokens: tuple[Any, ...]) -> "Node":
+        """The child with these tokens, made if need be."""
+        if (node := self.child(tokens)) is None:
+            node = Node(self, tokens, len(self.blocks[DEVICE]))
+            self.children.insert(bisect_left(self.children, tokens, key=_tokens_of), node)
+        return node
+
+    def closest(self, tokens: tuple[int, ...]) -> "tuple[Node | None, int]":
+        """Of the children that have all their blocks, the one that shares most of these tokens, and how many."""
+        at = bisect_left(self.children, tokens, key=_tokens_of)
+        best, most = None, 0
+        for side in (range(at, len(self.children)), range(at - 1, -1, -1)):
+            nearest = (self.children[index] for index in islice(side, MOST_NEIGHBOURS))
+            if (node := next(filter(Node.is_whole, nearest), None)) and (shared := _shared(node.tokens, tokens)) > most:
+                best, most = node, shared
+        return best, most
+
+    def block(self, group: int) -> Block | None:
+        return self.blocks[DEVICE][group] or self.blocks[HOST][group]
+
+    def is_whole(self) -> bool:
+        return all(map(self.block, range(len(self.blocks[DEVICE]))))
+
+    def place(self, block: Block) -> bool:
+        """If the place is taken, the block that is there stays."""
+        if self.blocks[block.tier][block.group] is None:
+            self.blocks[block.tier][block.group] = block
+            if block.node:  # it has grown since it was last published
+                block.node.remove(block)
+            block.node = self
+        return block.node is self
+
+    def remove(self, block: Block) -> None:
+        self.blocks[block.tier][block.group] = block.node = None
+        self.prune()
+
+    def prune(self) -> None:
+        node = self
+        while node.parent and not (node.children or node.pins or any(map(any, node.blocks))):
+            siblings = node.parent.children
+            del siblings[bisect_left(siblings, node.tokens, key=_tokens_of)]
+            node = node.parent
+
+
+def _shared(left: tuple[int, ...], right: tuple[int, ...]) -> int:
+    return next((at for at, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), min(len(left), len(right)))
+
+
+class Hit(NamedTuple):
+    length: int
+    nodes: list[Node]  # one for each block; the last may match only in part
+
+    def blocks(self, layout: KvLayout) -> Iterator[tuple[int, Block]]:
+        """Those that the next token will see, each with its index, in order within a group."""
+        for number, group in enumerate(layout.groups):
+            for index in range(layout.first_block(group, self.length), len(self.nodes)):
+                block = self.nodes[index].block(number)
+                assert block
+                yield index, block
+
+
+class PrefixIndex:
+    def __init__(self, layout: KvLayout, partial: bool) -> None:
+        self.layout, self.partial = layout, partial
+        self.top = Node(None, (), len(layout.groups))  # its children are the salts, each with a tree of its own
+
+    def root(self, salt: str) -> Node:
+        return self.top.grow((salt,))
+
+    def find(self, salt: str, tokens: tuple[int, ...], limit: int) -> Hit:
+        """The longest prefix, of at most `limit` tokens, whose blocks are there for every group."""
+        layout, size = self.layout, self.layout.tokens_per_block
+        unwindowed = [number for number, group in enumerate(layout.groups) if not group.window]
+        nodes: list[Node] = []
+        length, node = 0, self.top.child((salt,))
+        while node:
+            run = tokens[length : min(length + size, limit)]
+            child = node.child(run) if len(run) == size else None
+            if child and all(map(child.block, unwindowed)):
+                nodes.append(child)
+                length, node = length + size, child
+                continue
+            # A partial block is copied, and the original and the copy must fit into the pool together.
+            if self.partial and layout.need(length + size) + layout.pages_per_block <= layout.pages:
+                child, shared = node.closest(run)
+                if child:
+                    nodes.append(child)
+                    length += shared
+            break
+        # From the longest down: a gap in a window rules out every length that would see it.
+        while (gap := self._first_gap(nodes, length)) is not None:
+            del nodes[gap:]
+            length = gap * size
+        return Hit(length, nodes)
+
+    def _first_gap(self, nodes: list[Node], length: int) -> int | None:
+        for number, group in enumerate(self.layout.groups):
+            if group.window:
+                for index in range(self.layout.first_block(group, length), len(nodes)):
+                    if not nodes[index].block(number):
+                        return index
+        return None

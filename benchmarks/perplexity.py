@@ -1,0 +1,21 @@
+"""What the fp8 KV cache costs: perplexity on the language reference that ships with Python."""
+
+import math
+import sys
+from pydoc_data.topics import topics
+
+from transformers import PreTrainedTokenizerFast
+
+from actors_engine import LLM, SamplingParams
+
+PIECES, LENGTH = 16, 1024
+
+model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+tokens = PreTrainedTokenizerFast.from_pretrained(model).encode("\n".join(topics.values()), verbose=False)
+pieces = [tokens[at : at + LENGTH] for at in range(0, PIECES * LENGTH, LENGTH)]
+for dtype in ("auto", "fp8"):
+    with LLM(model, kv_cache_config={"dtype": dtype}) as llm:
+        results = llm.generate(pieces, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    entries = [entry for result in results for entry in result.outputs[0].prompt_logprobs or []]
+    logprobs = [score.logprob for entry in entries for score in entry.values()]
+    print(f"{dtype}: perplexity {math.exp(-sum(logprobs) / len(logprobs)):.3f} over {len(logprobs)} tokens")

@@ -1,0 +1,58 @@
+"""What lies around the layers of every family: the embeddings before them, and the logits after."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...protocol.model import ModelSpec
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, LayerCache, Matrix, Rows
+from ..weights import Weights
+from .gemma3 import Gemma3Layer
+from .layers import Norm
+from .llama import LlamaLayer
+from .rope import rotation_table
+
+LAYERS: dict[str, type[LlamaLayer | Gemma3Layer]] = {
+    "llama": LlamaLayer,
+    "mistral": LlamaLayer,
+    "qwen2": LlamaLayer,
+    "qwen3": LlamaLayer,
+    "gemma3_text": Gemma3Layer,
+}
+
+
+class Decoder:
+    def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int) -> None:
+        self.ops, self.spec = ops, spec
+        rotations = {rope: rotation_table(rope, spec.head_dim, positions) for rope in set(spec.ropes)}
+        self.layers = [
+            LAYERS[spec.family](ops, weights, f"model.layers.{index}", spec, rotations[rope])
+            for index, rope in enumerate(spec.ropes)
+        ]
+        self.norm = Norm(ops, weights, "model.norm", spec.hidden_size, spec)
+        self.embedding, self.head = _load_embeddings(weights, spec)
+
+    def forward(
+        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers
+    ) -> None:
+        """Fill `hidden` with each row's state after the last layer."""
+        self.ops.embed(tokens, rows, self.embedding, self.spec.embedding_scale, hidden)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            layer(hidden, rows, cache, buffers)
+
+    def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
+        normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
+        self.ops.linear(self.norm(hidden, normed), self.head, out)
+
+
+def _load_embeddings(weights: Weights, spec: ModelSpec) -> tuple[Matrix, Matrix]:
+    """The input and the output embeddings. Tied ones are held once, even if the checkpoint stores them twice."""
+    names, shape = ("model.embed_tokens", "lm_head"), (spec.vocab_size, spec.hidden_size)
+    embedding = weights.linear({names[0]: spec.vocab_size}, spec.hidden_size)
+    if spec.tied_embeddings and (
+        "lm_head.weight" not in weights or torch.equal(*(weights.tensor(f"{name}.weight", *shape) for name in names))
+    ):
+        return embedding, embedding
+    return embedding, weights.linear({names[1]: spec.vocab_size}, spec.hidden_size)
