@@ -108,7 +108,9 @@ def parse_options(kind: type[Options], *layers: Mapping[str, Any]) -> Options:
     """Check options from any source. Later layers win, field by field, within sections too."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        for name, value in _plain(layer).items():
+        for dotted, value in layer.items():
+            name, _, inner = str(dotted).partition(".")
+            value = _plain({inner: value} if inner else value)
             both_sections = isinstance(value, dict) and isinstance(merged.get(name), dict)
             merged[name] = merged[name] | value if both_sections else value
     sections = {field.name: field.type for field in msgspec.structs.fields(kind) if _is_section(field.type)}
@@ -156,9 +158,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Struct):
         value = msgspec.structs.asdict(value)
     if isinstance(value, Mapping):
-        return {str(name): _plain(inner) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(value)
+        return {str(name): _plain_value(inner) for name, inner in value.items()}
+    return _plain_value(value)
+
+
+def _plain_value(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -23,6 +25,7 @@ from .runtime import Runtime
 class EngineThread:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self._pid = os.getpid()
         self._token: Future[trio.lowlevel.TrioToken] = Future()
         self._ready: Future[None] = Future()
         self._lifetime = trio.CancelScope()
@@ -42,6 +45,9 @@ class EngineThread:
 
     def call(self, function: Callable[..., object], *arguments: object) -> bool:
         """Run a function in the engine's thread, unless that has ended."""
+        if os.getpid() != self._pid:
+            self.runtime.refusal = "an LLM does not survive a fork; make one in each process"
+            return False
         try:
             self._token.result().run_sync_soon(function, *arguments)
         except trio.RunFinishedError:
@@ -94,6 +100,7 @@ class GenerationResult(RequestOutput):
 
     def __init__(self, request: Request, streaming: bool, engine: EngineThread, owner: object) -> None:
         super().__init__(request)
+        self._plain_fields = set(vars(self))
         self._streaming = streaming
         self._engine = engine
         self._owner = owner  # an LLM that is collected shuts down
@@ -112,13 +119,18 @@ class GenerationResult(RequestOutput):
         """Whether the engine has finished with it, so that `result` would not wait."""
         return not self._unended
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a plain `RequestOutput`, with no tie to the engine."""
+        state = {name: value for name, value in vars(self).items() if name in self._plain_fields}
+        return object.__new__, (RequestOutput,), state
+
     def abort(self) -> None:
         """End the request. It keeps what was generated, with the finish reason `cancelled`."""
         self._engine.call(lambda: self._stream.abort() if self._stream else self._queueing.cancel())
 
     def result(self, timeout: float | None = None) -> Self:
         """Wait for the end. After a TimeoutError the request goes on."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = None if timeout in (None, math.inf) else time.monotonic() + (timeout or 0)
         while not self.done:
             if not self._block(lambda: self.done, None if deadline is None else deadline - time.monotonic()):
                 raise TimeoutError(f"the request has not finished after {timeout} s")

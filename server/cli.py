@@ -10,10 +10,10 @@ from typing import Any
 import click
 from msgspec import structs
 
-from ..protocol.config import ServerConfig, parse_options
+from ..protocol.config import ServerConfig
 from ..protocol.errors import EngineError
 from .files import decode_text
-from .options import Command, engine_config, engine_flags, flags_of, take_flags
+from .options import Command, engine_flags, flags_of, read_options
 
 SETTINGS = {"token_normalize_func": lambda name: name.replace("-", "_"), "help_option_names": ["-h", "--help"]}
 
@@ -39,9 +39,9 @@ def run(
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """
-    config = engine_config(model, flags)
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
-        prompt = decode_text(sys.stdin.buffer.read(), "the piped prompt")
+    config, _ = read_options(model, flags)
+    if prompt == "-" or (prompt is None and not os.isatty(0)):
+        prompt = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "the piped prompt")
         prompt = prompt if raw else prompt.strip()
     if prompt == "":
         raise click.UsageError("the prompt is empty; give it as an argument, or pipe it in")
@@ -69,8 +69,7 @@ def serve(model: str, **flags: Any) -> None:
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """
-    options = parse_options(ServerConfig, *take_flags(ServerConfig, flags))
-    config = engine_config(model, flags)
+    config, options = read_options(model, flags)
 
     import trio
 
@@ -96,6 +95,9 @@ def main() -> None:
     except EngineError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    except OSError as error:  # a full disk under stdout, say
+        print(f"error: {error}", file=sys.stderr)
+        os._exit(1)
     except (click.Abort, KeyboardInterrupt):
         sys.stdout.flush()
         os._exit(128 + signal.SIGINT)  # the engine has stopped; a download's threads would keep us waiting

@@ -5,7 +5,10 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Self
 
+import trio
+
 from ..actors.clients import Stream
+from ..protocol.errors import UnavailableError
 from .outputs import RequestOutput
 from .params import Handling, SamplingParams
 from .requests import Prompt
@@ -22,13 +25,19 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **options: Any) -> None:
         self._runtime = Runtime.from_arguments(model, tokenizer, options)
         self._runtime.refusal = "the engine has not been started; use `async with`"
-        self._running = self._runtime.open()
+        self._running: contextlib.AbstractAsyncContextManager[None] | None = None
 
     async def __aenter__(self) -> Self:
+        if not trio.lowlevel.in_trio_task():
+            raise UnavailableError("Engine runs only under trio; with asyncio, use LLM and its generate_async")
+        if self._running:
+            raise UnavailableError("an Engine can be entered only once; make another")
+        self._running = self._runtime.open()
         await self._running.__aenter__()
         return self
 
     async def __aexit__(self, *error: Any) -> bool | None:
+        assert self._running
         return await self._running.__aexit__(*error)
 
     async def generate(

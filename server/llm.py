@@ -1,6 +1,7 @@
 """The engine for plain Python, asyncio and notebooks, in the shape of TensorRT-LLM's `LLM`."""
 
 import contextlib
+import copy
 import os
 import time
 import weakref
@@ -94,7 +95,7 @@ class LLM:
             for result in results:
                 result.abort()
             raise
-        return results[0].result() if _is_one_prompt(inputs) else list(results)
+        return copy.copy(results[0].result()) if _is_one_prompt(inputs) else list(map(copy.copy, results))
 
     def generate_async(
         self,
@@ -136,18 +137,15 @@ def _is_one_prompt(inputs: Any) -> bool:
 
 
 def _wait_for_all(results: list[GenerationResult], show: bool) -> None:
-    bar, began, pending = request_bar(show), time.monotonic(), results
-    task = bar.add_task("Generating", total=len(results), speed="")
-    with contextlib.nullcontext() if bar.disable else bar:
+    began, pending = time.monotonic(), results
+    with request_bar(len(results), show) as bar:
         while pending:
             with contextlib.suppress(TimeoutError, GenerationError):
                 pending[-1].result(None if bar.disable else 0.25)
             pending = [result for result in pending if not result.done]
-            if not bar.disable:
-                speed = sum(output.length for result in results for output in result.outputs) / (
-                    time.monotonic() - began
-                )
-                bar.update(task, completed=len(results) - len(pending), speed=f"{speed:.0f} tokens/s")
+            tokens = sum(output.length for result in results for output in result.outputs)
+            bar.update(len(results) - len(pending) - bar.n)
+            bar.set_postfix_str(f"{tokens / (time.monotonic() - began):.0f} tokens/s")
     for index, result in enumerate(results if len(results) > 1 else ()):
         try:
             result.result()

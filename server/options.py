@@ -1,6 +1,5 @@
 """Flags and YAML, generated from the configuration. Defaults < YAML < flags < `--set`."""
 
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ import msgspec
 import yaml
 from msgspec import Struct, inspect
 
-from ..protocol.config import EngineConfig, describe, flatten, parse_options
+from ..protocol.config import EngineConfig, ServerConfig, describe, flatten, parse_options
 from ..protocol.errors import ConfigError
 from .files import read_text
 
@@ -65,37 +64,48 @@ def engine_flags(function: Function) -> Function:
     return file(sets(flags_of(EngineConfig)(function)))
 
 
-def take_flags(kind: type[Struct], flags: dict[str, Any]) -> list[dict[str, Any]]:
-    """Remove this struct's flags. Each that was given makes a layer."""
-    given = {option: flags.pop(option.replace(".", "__"), None) for option in flatten(kind)}
-    return [_nest(option, text) for option, text in given.items() if text is not None]
-
-
-def engine_config(model: str, flags: dict[str, Any]) -> EngineConfig:
-    file, sets = flags.pop("file"), flags.pop("sets")
-    layers = [_read_yaml(file) if file else {}, *take_flags(EngineConfig, flags)]
-    for assignment in sets:
+def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
+    layers = [{name: value} for name, value in _read_yaml(flags["file"]).items()] if flags["file"] else []
+    for option in flatten(EngineConfig) | flatten(ServerConfig):
+        if (text := flags.get(option.replace(".", "__"))) is not None:
+            layers.append({option: _read_value(option, text)})
+    for assignment in flags["sets"]:
         name, equals, text = assignment.partition("=")
         if not equals:
             raise ConfigError(f"--set {assignment} has no value; write --set NAME=VALUE")
-        layers.append(_nest(name, None if text == "null" else text))
-    return parse_options(EngineConfig, *layers, {"model": model})
+        layers.append({name: None if text == "null" else _read_value(name, text)})
+    of_server = [layer for layer in layers if layer.keys() <= flatten(ServerConfig).keys()]
+    of_engine = [layer for layer in layers if layer not in of_server]
+    return parse_options(EngineConfig, *of_engine, {"model": model}), parse_options(ServerConfig, *of_server)
 
 
-def _nest(option: str, text: str | None) -> dict[str, Any]:
-    value: Any = text
+def _read_value(option: str, text: str) -> Any:
     field = flatten(EngineConfig).get(option)
-    if text and field and isinstance(describe(field)[0], inspect.BoolType) and text.lower() in TRUTHS:
-        value = TRUTHS.index(text.lower()) % 2 == 0
-    if text and field and isinstance(describe(field)[0], inspect.ListType):
-        value = text.strip("[]").replace(",", " ").split()
-    section, _, name = option.rpartition(".")
-    return {section: {name: value}} if section else {name: value}
+    kind = field and describe(field)[0]
+    if isinstance(kind, inspect.BoolType) and text.lower() in TRUTHS:
+        return TRUTHS.index(text.lower()) % 2 == 0
+    return text.strip("[]").replace(",", " ").split() if isinstance(kind, inspect.ListType) else text
 
 
-def _read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys without a word, which would drop a whole section."""
+
+    # No option is a date, and a revision may look like one.
+    yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+        "tag:yaml.org,2002:timestamp": yaml.SafeLoader.construct_yaml_str
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} stands twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: str) -> dict[str, Any]:
     try:
-        options = yaml.safe_load(read_text(os.fspath(path)))
+        options = yaml.load(read_text(path), _Loader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else type(error).__name__

@@ -1,49 +1,38 @@
 """Progress on stderr: live on a terminal or in a notebook, a line for each stage in a log."""
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+import sys
+from typing import Any
+
+from tqdm import tqdm
 
 from ..protocol.messages import Loading
 
 
-def _progress(*columns: BarColumn | MofNCompleteColumn | TextColumn, enabled: bool = True) -> Progress:
-    console = Console(stderr=True, highlight=False)
-    return Progress(
-        SpinnerColumn(),
-        TextColumn("{task.description}"),
-        *columns,
-        TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=4,
-        redirect_stdout=False,
-        disable=not (enabled and (console.is_terminal or console.is_jupyter)),
-    )
+def _is_live() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def request_bar(enabled: bool) -> Progress:
-    return _progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[speed]}"), enabled=enabled)
+def request_bar(total: int, enabled: bool) -> "tqdm[Any]":
+    return tqdm(desc="Generating", total=total, unit="request", leave=False, disable=not (enabled and _is_live()))
 
 
 class LoadingDisplay:
-    def __init__(self) -> None:
-        self._bar = _progress(BarColumn())
-        self._stage = "Starting"
-        self._task = self._bar.add_task(self._stage, total=None)
-
     def __enter__(self) -> "LoadingDisplay":
-        self._bar.start()
+        self._stage: str | None = None
+        self._bar: tqdm[Any] = tqdm(desc="Starting", bar_format="{desc}...", leave=False, disable=not _is_live())
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
+        self._bar.close()
 
     def show(self, loading: Loading) -> None:
         if loading.stage != self._stage:
             self._stage = loading.stage
-            self._bar.remove_task(self._task)
-            self._task = self._bar.add_task(loading.stage, total=loading.total or None)
+            self._bar.close()
+            form = "{l_bar}{bar}| {elapsed}" if loading.total else "{desc}..."
+            self._bar = tqdm(
+                desc=loading.stage, total=loading.total, bar_format=form, leave=False, disable=not _is_live()
+            )
             if self._bar.disable:
-                self._bar.console.print(f"{loading.stage}...")
-        self._bar.update(self._task, completed=loading.done)
+                print(f"{loading.stage}...", file=sys.stderr)
+        self._bar.update(loading.done - self._bar.n)

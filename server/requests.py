@@ -133,6 +133,8 @@ class Gate:
 
     def _token_ids(self, given: Any, name: str) -> tuple[int, ...]:
         try:
+            if isinstance(given, bytes):
+                raise TypeError
             tokens = tuple(map(operator.index, given))
         except TypeError:
             raise RequestError(f"{name} must be text or a list of token ids", name) from None

@@ -53,7 +53,7 @@ class Runtime:
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """Enters when the engine is ready. On leaving, its processes are gone."""
-        with self._tracer() as tracer, sole_error():
+        with _tracing(self.config.trace) as tracer, sole_error():
             async with trio.open_nursery() as nursery:
                 await self._start(nursery, tracer)
                 try:
@@ -113,17 +113,34 @@ class Runtime:
                 self.failed.set()
                 self._answered.set()
 
-    @contextlib.contextmanager
-    def _tracer(self) -> Iterator[Tracer | None]:
-        with contextlib.ExitStack() as stack:
-            tracer = None
-            if path := self.config.trace:
-                try:
-                    tracer = Tracer(stack.enter_context(open(path, "wb")).write)
-                except OSError as error:
-                    raise ConfigError(f"cannot write the trace to {path}: {error.strerror}") from None
-                stack.callback(tracer.close)
-            yield tracer
+
+@contextlib.contextmanager
+def _tracing(path: str | None) -> Iterator[Tracer | None]:
+    """A trace that cannot be written any more is given up; requests matter more."""
+    if not path:
+        yield None
+        return
+    try:
+        file = open(path, "wb")  # noqa: SIM115
+    except OSError as error:
+        raise ConfigError(f"cannot write the trace to {path}: {error.strerror}") from None
+
+    def write(data: bytes) -> None:
+        try:
+            if not file.closed:
+                file.write(data)
+        except OSError as error:
+            log.warning("the trace ends here: %s: %s", path, error.strerror)
+            with contextlib.suppress(OSError):
+                file.close()
+
+    tracer = Tracer(write)
+    try:
+        yield tracer
+    finally:
+        tracer.close()
+        with contextlib.suppress(OSError):
+            file.close()
 
 
 @contextlib.contextmanager

@@ -53,20 +53,21 @@ class Conversation:
 
     def chat(self) -> None:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` line editing)
+            import readline
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # lines that are pasted together are one turn
         print("Ctrl-C stops an answer, /clear forgets the chat, and Ctrl-D leaves.", file=sys.stderr)
         while True:
             try:
                 text = input(">>> ")
-            except EOFError:
-                print()
-                return
-            try:
                 if text.strip() == "/clear":
                     self._history = []
                 elif text.strip():
                     self.answer(text)
+            except EOFError:
+                print()
+                return
             except KeyboardInterrupt:
-                pass
+                print()
             except RequestError as error:
                 print(f"error: {error} (/clear starts a new chat)", file=sys.stderr)

@@ -1,11 +1,14 @@
 """Text to tokens, chats to text, and each token's bytes. None of it imports torch."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from ..protocol.errors import ConfigError, RequestError, first_line
 from .files import read_text
@@ -50,6 +53,8 @@ class Tokenizer:
         try:
             options = {"chat_template": self._chat_template, "add_generation_prompt": True, "tokenize": False}
             return str(self._wrapped.apply_chat_template(list(messages), **options))
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(f"the chat template is broken in line {error.lineno}: {first_line(error)}") from None
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {first_line(error)}", "messages") from None
 
@@ -89,7 +94,11 @@ def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:
         source = PreTrainedTokenizerFast(tokenizer_object=source)
     elif not hasattr(source, "backend_tokenizer"):
         raise ConfigError(f"tokenizer is a {type(source).__name__}; give a path, or a fast tokenizer of transformers")
-    return Tokenizer(source, chat_template and _read_template(chat_template))
+    tokenizer = Tokenizer(source, chat_template and _read_template(chat_template))
+    if chat_template:
+        with contextlib.suppress(RequestError):  # it may refuse this chat, as long as it can be read
+            tokenizer.render_chat([{"role": "user", "content": ""}])
+    return tokenizer
 
 
 def _read_template(given: str) -> str:

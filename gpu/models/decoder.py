@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...protocol.errors import ConfigError
 from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Matrix, Rows
@@ -26,6 +27,8 @@ LAYERS: dict[str, type[LlamaLayer | Gemma3Layer]] = {
 class Decoder:
     def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int) -> None:
         self.ops, self.spec = ops, spec
+        if f"model.layers.{spec.layers}.input_layernorm.weight" in weights:
+            raise ConfigError(f"the weights have more than the {spec.layers} layers of config.json; correct it")
         rotations = {rope: rotation_table(rope, spec.head_dim, positions) for rope in set(spec.ropes)}
         self.layers = [
             LAYERS[spec.family](ops, weights, f"model.layers.{index}", spec, rotations[rope])

@@ -11,7 +11,7 @@ from ...protocol.errors import EngineError, UnavailableError
 from ..runtime import Runtime, in_thread
 from .chat import read_chat
 from .completions import read_completion
-from .exchange import Reply, describe_error, error_body, json_response, with_cleanup
+from .reply import Reply, describe_error, error_body, json_response
 
 MAX_BODY_BYTES = 32 * 2**20
 RETRY_AFTER_SECONDS = "1"
@@ -20,7 +20,6 @@ RETRY_AFTER_SECONDS = "1"
 def create_app(runtime: Runtime, model: str) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
     app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES, RESPONSE_TIMEOUT=None)
-    app.asgi_app = with_cleanup(app.asgi_app)  # type: ignore[method-assign,assignment]
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
 
     async def answer(read: Callable[[Runtime, str, bytes], Reply]) -> quart.Response:
@@ -37,9 +36,13 @@ def create_app(runtime: Runtime, model: str) -> QuartTrio:
         return quart.Response(b"")
 
     @app.get("/v1/models")
-    async def models() -> quart.Response:
+    @app.get("/v1/models/<path:name>")
+    async def models(name: str | None = None) -> quart.Response:
         runtime.check_open()
-        return json_response({"object": "list", "data": [card | {"max_model_len": runtime.layout.max_seq_len}]})
+        if name not in (None, model):
+            quart.abort(404)
+        entry = card | {"max_model_len": runtime.layout.max_seq_len}
+        return json_response(entry if name else {"object": "list", "data": [entry]})
 
     @app.post("/v1/completions")
     async def completions() -> quart.Response:

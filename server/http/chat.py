@@ -10,7 +10,9 @@ from ...protocol.messages import Delta
 from ..params import SamplingParams, TopCount
 from ..requests import Request, convert
 from ..runtime import Runtime
-from .exchange import Body, Json, Reply, split_body
+from .reply import Body, Json, Reply, split_body
+
+MAX_MESSAGES = 16384
 
 
 class TextPart(Struct):
@@ -24,6 +26,10 @@ class ChatMessage(Struct):
     name: str | None = None
     tool_calls: Annotated[list[object], Meta(max_length=0)] | None = None
 
+    def __post_init__(self) -> None:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs `content`")
+
     def for_template(self) -> Json:
         text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         role = "system" if self.role == "developer" else self.role
@@ -31,7 +37,7 @@ class ChatMessage(Struct):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0

@@ -8,7 +8,7 @@ from ...protocol.sampling import Scored
 from ..params import SamplingParams
 from ..requests import Prompt, Request, convert
 from ..runtime import Runtime
-from .exchange import Body, Json, Reply, split_body
+from .reply import Body, Json, Reply, split_body
 
 
 class CompletionBody(Body, kw_only=True):

@@ -18,6 +18,7 @@ from ...protocol.config import EngineConfig, ServerConfig
 from ...protocol.errors import ConfigError, UnavailableError
 from ..runtime import Runtime, log, sole_error
 from .app import create_app
+from .exchanges import Exchanges
 
 BACKLOG = 4096
 STUCK_CLIENT_SECONDS = 120  # a connection that takes no data for this long is closed
@@ -48,14 +49,15 @@ async def serve(config: EngineConfig, options: ServerConfig) -> None:
     settings.bind = [f"fd://{listen(options.host, options.port).detach()}"]
     settings.backlog, settings.keep_alive_timeout, settings.graceful_timeout = BACKLOG, 75, LAST_WORDS_SECONDS
     settings.errorlog = logging.getLogger("hypercorn")
+    exchanges = Exchanges(create_app(runtime, name))
     closing, stopping = trio.Event(), trio.CancelScope()
 
     with sole_error(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as nursery:
-            run_http = partial(hypercorn.trio.serve, create_app(runtime, name), settings, shutdown_trigger=closing.wait)
+            run_http = partial(hypercorn.trio.serve, exchanges, settings, mode="asgi", shutdown_trigger=closing.wait)
             (url,) = await nursery.start(run_http)
             async with trio.open_nursery() as watch:
-                watch.start_soon(_obey, signals, runtime, options.shutdown_timeout, stopping)
+                watch.start_soon(_obey, signals, runtime, exchanges, options.shutdown_timeout, stopping)
                 with stopping:
                     async with runtime.open():
                         log.info("serving %s on %s, with a KV cache of %d tokens", name, url, runtime.layout.tokens)
@@ -68,7 +70,9 @@ async def serve(config: EngineConfig, options: ServerConfig) -> None:
         raise UnavailableError(runtime.failure)
 
 
-async def _obey(signals: AsyncIterator[int], runtime: Runtime, patience: float, stopping: trio.CancelScope) -> None:
+async def _obey(
+    signals: AsyncIterator[int], runtime: Runtime, exchanges: Exchanges, patience: float, stopping: trio.CancelScope
+) -> None:
     """SIGTERM lets running requests finish. Ctrl-C, or a second signal, does not wait."""
 
     async def until_next_signal() -> None:
@@ -81,7 +85,7 @@ async def _obey(signals: AsyncIterator[int], runtime: Runtime, patience: float, 
         async with trio.open_nursery() as draining:
             draining.start_soon(until_next_signal)
             with trio.move_on_after(patience):
-                await runtime.system.clients.wait_until_idle()
+                await exchanges.wait_until_none_is_open()
             draining.cancel_scope.cancel()
     stopping.cancel()
 

@@ -1,10 +1,12 @@
 """Real processes that are killed, frozen, starved and orphaned."""
 
 import gc
+import json
 import os
 import random
 import shutil
 import signal
+import subprocess
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -125,6 +127,21 @@ def test_sigterm_drains_up_to_a_limit(checkpoint):
             assert b"the engine has shut down" in endless.read()
         assert server.process.wait(30) == 0
         assert is_gone(runner)
+
+
+def test_sigterm_lets_a_slow_reader_finish(checkpoint):
+    large = {"messages": [{"role": "user", "content": "a"}], "n": 64, "max_tokens": 200, "ignore_eos": True}
+    with (
+        Server(checkpoint()) as server,
+        server.http.stream(
+            "POST", "/v1/chat/completions", json=large | {"logprobs": True, "top_logprobs": 20}
+        ) as reply,
+    ):
+        server.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(5)
+        assert len(json.loads(reply.read())["choices"]) == 64
+        assert server.process.wait(30) == 0
 
 
 def test_logits_that_are_nan_end_only_their_own_request(checkpoint, tmp_path):

@@ -36,6 +36,8 @@ def shard(folder):
         (edit(hidden_size="wide"), "hidden_size"),
         (edit(num_key_value_heads=4), "6 heads of size 14 cannot share 4 KV heads"),
         (edit(intermediate_size=100), r"has shape \[107, 84\], but config.json implies \[100, 84\]"),
+        (edit(num_hidden_layers=1), "more than the 1 layers of config.json"),
+        (edit(final_logit_softcapping=30), "uses final_logit_softcapping"),
         (edit(num_hidden_layers=3), "tensor model.layers.2.* is missing"),
         (lambda folder: (folder / "rank0.engine").touch(), "compiled TensorRT engine; name the .* checkpoint"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
@@ -65,3 +67,9 @@ def test_refusals(checkpoint, tmp_path, damage, message):
 def test_a_prompt_that_is_too_long_learns_which_limit_it_met(checkpoint, options, message):
     with pytest.raises(RequestError, match=message):
         generate(checkpoint(), [([1] * 1024, SamplingParams())], **options)
+
+
+def test_a_trace_that_cannot_be_written_harms_no_request(checkpoint, caplog):
+    run = generate(checkpoint(), [("Hi", SamplingParams(max_tokens=200, ignore_eos=True))], trace="/dev/full")
+    assert run.outputs[0][0].length == 200
+    assert caplog.text.count("the trace ends here") == 1

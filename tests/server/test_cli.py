@@ -7,7 +7,8 @@ import subprocess
 import click
 import pytest
 
-from actors_engine.server.options import Command, engine_config, engine_flags
+from actors_engine import ConfigError
+from actors_engine.server.options import Command, engine_flags, read_options
 from support import SMOLLM
 from support.processes import COMMAND, eventually, is_gone, runner_of
 
@@ -20,7 +21,7 @@ def command(*arguments, **options):
 @click.argument("model")
 @engine_flags
 def configure(model, **flags):
-    return engine_config(model, flags)
+    return read_options(model, flags)[0]
 
 
 def parse(*arguments):
@@ -38,6 +39,27 @@ def test_yaml_then_flags_then_set(tmp_path, encoding):
     )
     assert (config.max_batch_size, config.max_num_tokens) == (3, 6)
     assert (config.kv_cache_config.max_tokens, config.kv_cache_config.tokens_per_block) == (640, 16)
+
+
+def test_yaml_may_have_dotted_names_and_the_servers_options(tmp_path):
+    (tmp_path / "a.yaml").write_text("kv_cache_config.max_tokens: 64\nport: 9000\nrevision: 2024-13-45\n")
+    config, server = read_options("m", {"file": tmp_path / "a.yaml", "sets": ()})
+    assert (config.kv_cache_config.max_tokens, config.revision, server.port) == (64, "2024-13-45", 9000)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kv_cache_config: {max_tokens: 64}\nkv_cache_config: {}", "line 2: kv_cache_config stands twice"),
+        ("kv_cache_config: &a {b: *a}", "unknown option 'kv_cache_config.b'"),
+        ("a: [", "not valid YAML"),
+        ("just words", "holds no options"),
+    ],
+)
+def test_bad_yaml_is_refused(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        parse("m", "--config", tmp_path / "a.yaml")
 
 
 def test_a_list_is_written_with_commas():

@@ -65,7 +65,7 @@ def test_a_chat_is_its_stream_folded_and_its_template_completed(client):
 def test_other_spellings_mean_the_same(client, server):
     plain = client.chat.completions.create(messages=HELLO, **SEEDED).choices
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}], "tool_calls": None}]
-    respelled = SEEDED | {"max_tokens": None, "max_completion_tokens": 40.0, "stop": None, "user": "me"}
+    respelled = SEEDED | {"max_tokens": None, "max_completion_tokens": 40.0, "stop": None, "user": "me", "tools": []}
     assert client.chat.completions.create(messages=parts, **respelled).choices == plain
     assert (
         server.http.post("/v1/completions", content=b'\xef\xbb\xbf{"prompt": [1], "max_tokens": 1}').status_code == 200
@@ -106,6 +106,8 @@ def test_logit_bias_and_stop_tokens(server):
         ("completions", {"prompt": "a", "stop": ["x"] * 65}, "stop"),
         ("completions", {"prompt": "a", "priority": 7}, "priority"),
         ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": HELLO * 20_000}, "messages"),
+        ("chat/completions", {"messages": [{"role": "user", "contnet": "Hi"}]}, "messages"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
         ("chat/completions", {"messages": HELLO, "made_up": 2}, "made_up"),
@@ -129,6 +131,9 @@ def test_limits(server, client):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(model="any", prompt=[1] * 1024)
     assert refusal.value.code == "context_length_exceeded"
+    for route, status in (("/v1/completions", 413), ("/v2/nothing", 404)) * 2:  # and the connection lives on
+        assert server.http.post(route, content=b" " * (33 << 20), timeout=20).status_code == status
+    assert client.models.retrieve("llama").id == "llama"
     assert server.http.get("/v2/nothing").json()["error"]["message"] == "Not Found: GET /v2/nothing"
 
 

@@ -1,6 +1,7 @@
 """The Python API, with a real runner process."""
 
 import asyncio
+import pickle
 import re
 
 import numpy as np
@@ -38,6 +39,20 @@ def test_one_in_one_out_in_every_spelling(llm, checkpoint):
     assert [llm.generate(prompt, LONG).outputs for prompt in spellings] == [result.outputs] * 4
     assert [each.outputs for each in llm.generate(spellings, [LONG] * 4)] == [result.outputs] * 4
     assert llm.generate([]) == []
+
+
+def test_results_can_be_pickled(llm):
+    for result in (llm.generate("Hi", LONG), llm.generate_async("Hi", LONG).result(float("inf"))):
+        assert pickle.loads(pickle.dumps(result)).outputs == result.outputs
+
+
+def test_misuse_is_explained(llm, checkpoint, monkeypatch):
+    with pytest.raises(UnavailableError, match="only under trio"):
+        asyncio.run(Engine(checkpoint()).__aenter__())
+    with monkeypatch.context() as forked, pytest.raises(UnavailableError, match="does not survive a fork"):
+        forked.setattr(llm._engine, "_pid", 0)
+        forked.setattr(llm._runtime, "refusal", None)
+        llm.generate("Hi")
 
 
 def test_more_prompts_than_the_queue_holds_wait_their_turn(llm):
@@ -118,6 +133,7 @@ def test_max_tokens_beyond_the_context_is_a_ceiling(llm):
         ("", {}, "the prompt is empty"),
         ("\ud800", {}, "not valid Unicode"),
         ([1, tiny.VOCAB], {}, "token id 331, outside 0 to 330"),
+        (b"Hi", {}, "prompt must be text or a list of token ids"),
         (5, {}, "prompt must be text or a list of token ids"),
         ("a", {"temperature": float("nan")}, "temperature: Expected `float` >= 0.0"),
         ("a", {"logit_bias": {-1: 1}}, "logit_bias holds the token id -1"),

@@ -48,3 +48,5 @@ def test_a_template_of_ones_own(checkpoint, tmp_path):
         load_tokenizer(checkpoint(), "{{ raise_exception('no way') }}").render_chat(CHAT)
     with pytest.raises(ConfigError, match="neither a file nor a Jinja template"):
         load_tokenizer(checkpoint(), "absent.jinja")
+    with pytest.raises(ConfigError, match="broken in line 1"):
+        load_tokenizer(checkpoint(), "{% for m in messages %}")

@@ -1,10 +1,9 @@
 """What the OpenAI routes share: reading a body, starting its requests, and answering streamed or whole."""
 
-import contextlib
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -17,11 +16,20 @@ from ...protocol.messages import Delta
 from ..params import Handling, SamplingParams
 from ..requests import Request
 from ..runtime import Runtime
+from .exchanges import CLEANUP
 
 Json = dict[str, Any]
 SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id"}
 HINTS = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
-CLEANUP = "actors_engine.cleanup"
+# Fields of features that we lack, with the values that ask for nothing. Clients send those by default.
+NO_EFFECT: dict[str, list[Any]] = {
+    "echo": [False],
+    "best_of": [1],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [False, True],
+    "response_format": [{"type": "text"}],
+}
 
 
 class StreamOptions(Struct, forbid_unknown_fields=True):
@@ -50,19 +58,13 @@ def split_body(data: bytes) -> tuple[Json, Json]:
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise RequestError(f"the body is not a JSON object: {cause}") from None
-    given = {name: value for name, value in fields.items() if value is not None and name not in HINTS}
+    given = {
+        name: value
+        for name, value in fields.items()
+        if name not in HINTS and value not in (None, *NO_EFFECT.get(name, ()))
+    }
     sampling = {name: given.pop(name) for name in SAMPLING_FIELDS if name in given}
     return {"max_tokens": None, "temperature": 1.0} | sampling, given
-
-
-def with_cleanup(app: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
-    """Give each exchange an exit stack. A generator's `finally` would not do: it may never even be started."""
-
-    async def wrapped(scope: Json, receive: Any, send: Any) -> None:
-        with contextlib.ExitStack() as scope[CLEANUP]:
-            await app(scope, receive, send)
-
-    return wrapped
 
 
 class Reply(ABC):
