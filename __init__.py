@@ -11,6 +11,7 @@ from .protocol.errors import ConfigError, EngineError, GenerationError, RequestE
 
 if TYPE_CHECKING:
     from .server.engine import Engine
+    from .server.guided import GuidedDecodingParams
     from .server.llm import LLM
     from .server.outputs import CompletionOutput, Logprob, RequestOutput
     from .server.params import SamplingParams
@@ -22,6 +23,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "GenerationError",
+    "GuidedDecodingParams",
     "KvCacheConfig",
     "Logprob",
     "RequestError",
@@ -34,6 +36,7 @@ __all__ = [
 # Imported on first use: worker processes import this package too, and need none of the server.
 _IN_SERVER = {
     "Engine": "engine",
+    "GuidedDecodingParams": "guided",
     "LLM": "llm",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",

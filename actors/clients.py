@@ -9,7 +9,7 @@ import trio
 from msgspec import structs
 
 from ..protocol import messages as m
-from ..protocol.errors import OverloadedError, UnavailableError
+from ..protocol.errors import OverloadedError, RequestError, UnavailableError
 from .core import Inbox
 
 # A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
@@ -27,6 +27,8 @@ class Stream:
         self._unread: dict[int, list[m.Delta]] = {}
         self._news = trio.Event()
         self._aborted = False
+        self._unanswered = set(sequences)
+        self._refusal: m.Ending | None = None
 
     def __aiter__(self) -> "Stream":
         return self
@@ -41,6 +43,14 @@ class Stream:
         unread, self._unread = self._unread, {}
         return [(self._choices[sequence], merge(deltas)) for sequence, deltas in unread.items()]
 
+    async def wait_until_accepted(self) -> None:
+        """For guided sequences: raises if their grammar is refused."""
+        while self._unanswered and not self._refusal:
+            self._news = trio.Event()
+            await self._news.wait()
+        if self._refusal:
+            raise RequestError(str(self._refusal.cause), "guided_decoding")
+
     def abort(self) -> None:
         """Safe at any time. The sequences still end in the ordinary way, so the stream can be read to its end."""
         if not self._aborted:
@@ -50,9 +60,12 @@ class Stream:
 
     def put(self, delta: m.Delta) -> bool:
         """Returns whether the stream now needs waking."""
-        first = not self._unread
-        self._unread.setdefault(delta.sequence, []).append(delta)
+        first = not self._unread or bool(self._unanswered)
+        self._unanswered.discard(delta.sequence)
+        if delta.tokens or delta.prompt_logprobs or delta.ending:
+            self._unread.setdefault(delta.sequence, []).append(delta)
         if delta.ending:
+            self._refusal = delta.ending if delta.ending.refused else self._refusal
             self._open.remove(delta.sequence)
         return first
 

@@ -6,23 +6,33 @@ import signal
 import socket
 import subprocess
 import sys
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import trio
 
+from ..protocol import grammar as g
 from ..protocol import messages as m
 from ..protocol.messages import Address
 from .core import Inbox, Post
 from .wire import Unframer, frame
 
-OUTBOX_SIZE = 64  # above the steps and swaps that can be in flight
+OUTBOX_SIZE = 64  # above all that an owner has in flight
 EXIT_GRACE = 2.0
+
+
+class Worker(NamedTuple):
+    name: str
+    module: str
+    says: Any  # the union of its messages
+    owner: Address
 
 
 class WorkerProcess:
     """A fresh interpreter that runs one module. Unlike multiprocessing, it never imports the user's script."""
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, module = worker, f"{__package__}.{worker.module}"
         ours, theirs = socket.socketpair()
         # Started from this thread, not trio's pool: the signal that ends it with us is tied to the starting thread.
         with theirs:
@@ -43,16 +53,16 @@ class WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
 
-    async def relay(self, incoming: Any, epoch: int, post: Post) -> None:
+    async def relay(self, epoch: int, post: Post) -> None:
         """Pass on all that the worker says, and last that it has exited. If cancelled, kill it."""
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._write)
-                unframer = Unframer(incoming)
+                unframer = Unframer(self._worker.says)
                 with contextlib.suppress(trio.BrokenResourceError):
                     while data := await self._stream.receive_some():
                         for message in unframer.feed(data):
-                            await post(Address.SUPERVISOR, m.Heard(epoch, message))
+                            await post(self._worker.owner, m.Heard(epoch, message))
                 nursery.cancel_scope.cancel()
             with trio.move_on_after(EXIT_GRACE):
                 await self._exited()
@@ -61,7 +71,10 @@ class WorkerProcess:
             self._stream.socket.close()
             with trio.move_on_after(10, shield=True):
                 await self._exited()
-        await post(Address.SUPERVISOR, m.Heard(epoch, m.Exited(_describe_exit(self._process.returncode))))
+        await post(
+            self._worker.owner,
+            m.Heard(epoch, m.Exited(f"the {self._worker.name} {_describe_exit(self._process.returncode)}")),
+        )
 
     async def _write(self) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
@@ -75,26 +88,33 @@ class WorkerProcess:
 
 def _describe_exit(status: int | None) -> str:
     if status is not None and status >= 0:
-        return f"the runner exited with status {status}"
+        return f"exited with status {status}"
     number = -status if status else signal.SIGKILL
     hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
-    return f"the runner was killed by signal {number:d} ({signal.strsignal(number)}){hint}"
+    return f"was killed by signal {number:d} ({signal.strsignal(number)}){hint}"
 
 
-async def host_runner(inbox: Inbox, post: Post) -> None:
-    """Stands at the runner's address, and does with its process what the supervisor says."""
+async def host(worker: Worker, inbox: Inbox, post: Post) -> None:
+    """Stands at a worker's address, and does with its process what its owner says."""
     async with trio.open_nursery() as nursery:
-        runner: WorkerProcess | None = None
+        process: WorkerProcess | None = None
         async for message in inbox:
-            if isinstance(message, m.Start):
+            if isinstance(message, m.Launch):
                 try:
-                    runner = WorkerProcess(f"{__package__}.runner")
+                    process = WorkerProcess(worker)
                 except OSError as error:
-                    runner = None
-                    await post(Address.SUPERVISOR, m.Heard(message.epoch, m.Exited(f"cannot start a runner: {error}")))
+                    process, cause = None, f"cannot start the {worker.name}: {error}"
+                    nursery.start_soon(post, worker.owner, m.Heard(message.epoch, m.Exited(cause)))
                     continue
-                nursery.start_soon(runner.relay, m.FromRunner, message.epoch, post)
-            if runner and isinstance(message, m.Kill):
-                runner.kill()
-            elif runner:
-                runner.send(message)
+                nursery.start_soon(process.relay, message.epoch, post)
+            if process and isinstance(message, m.Kill):
+                process.kill()
+            elif process:
+                process.send(message)
+
+
+HOSTS = {
+    Address.RUNNER: partial(host, Worker("runner", "runner", m.FromRunner, Address.SUPERVISOR)),
+    Address.COMPILER: partial(host, Worker("grammar compiler", "grammar.compiler", g.FromCompiler, Address.GUIDE)),
+    Address.MATCHER: partial(host, Worker("grammar matcher", "grammar.matcher", g.FromMatcher, Address.GUIDE)),
+}

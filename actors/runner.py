@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +13,7 @@ from msgspec import structs
 from ..protocol import messages as m
 from ..protocol.errors import EngineError
 from .wire import Line
-from .worker import connect_to_parent
+from .worker import connect_to_parent, or_die
 
 BEATS_PER_TIMEOUT = 16
 BLOCKS_PER_BEAT = 32
@@ -55,22 +55,43 @@ def _own_cpu_time() -> Callable[[], float]:
     return lambda: time.clock_gettime(clock)
 
 
-def _swap(swap: m.Swap, copy: Callable[[m.Swap], Iterator[None]], line: Line) -> None:
-    try:
-        for count, _ in enumerate(copy(swap), 1):
+class Orders:
+    """The steps in their order. Swaps start as they arrive, and a step's masks are kept until it asks for them."""
+
+    def __init__(self, line: Line, copy: Callable[[m.Swap], Iterator[None]]) -> None:
+        self._line, self._copy = line, copy
+        self._steps: deque[m.Step] = deque()
+        self._masks: dict[int, dict[int, bytes]] = {}
+        self._copier = ThreadPoolExecutor(1, "swaps")
+
+    def next_step(self) -> m.Step:
+        while not self._steps:
+            self._read()
+        return self._steps.popleft()
+
+    def masks(self, step: int) -> dict[int, bytes]:
+        while step not in self._masks:
+            self._read()
+        return self._masks.pop(step)
+
+    def _read(self) -> None:
+        match order := self._line.receive():
+            case m.Step():
+                self._steps.append(order)
+            case m.Sample():
+                self._masks[order.step] = order.masks
+            case m.Swap():
+                self._copier.submit(or_die(self._swap), order)
+
+    def _swap(self, swap: m.Swap) -> None:
+        for count, _ in enumerate(self._copy(swap), 1):
             if count % BLOCKS_PER_BEAT == 0:
-                line.send(m.Heartbeat())
-        line.send(m.Swapped(swap.swap))
-    except Exception:  # blocks would stay held for ever; a new runner starts clean
-        traceback.print_exc()
-        os._exit(1)
+                self._line.send(m.Heartbeat())
+        self._line.send(m.Swapped(swap.swap))
 
 
 def run(line: Line) -> None:
-    messages = iter(line)
-    start: m.Start | None = next(messages, None)
-    if start is None:
-        return
+    start: m.Start = line.receive()
     pulse = Pulse(line, start.config.stall_timeout)
     try:
         with pulse.watching(_own_cpu_time()):
@@ -81,14 +102,13 @@ def run(line: Line) -> None:
         line.send(m.Failed(str(error)))
         return
     line.send(m.Ready(executor.layout))
-    copier = ThreadPoolExecutor(1, "swaps")
-    for order in messages:
-        if isinstance(order, m.Swap):
-            copier.submit(_swap, order, executor.pool.swap, line)
-            continue
+    orders = Orders(line, executor.pool.swap)
+    while True:
+        step = orders.next_step()
         began = time.perf_counter()
         with pulse.watching(executor.ops.progress):
-            done = executor.run(order)
+            computed = executor.forward(step)
+            done = executor.sample(computed, orders.masks(step.step) if step.masked else {})
         line.send(structs.replace(done, seconds=time.perf_counter() - began))
 
 

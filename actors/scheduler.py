@@ -7,7 +7,7 @@ prefill, a chunk and decode are one case. One step's life:
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -30,6 +30,7 @@ MOST_STRIKES = 3
 class InFlight(NamedTuple):
     step: int
     sequences: dict[int, Sequence]
+    unasked: list[Sequence]  # the guided ones that it samples, until their masks have been asked for
 
 
 class Scheduler(Core):
@@ -49,7 +50,7 @@ class Scheduler(Core):
         self._offer: InFlight | None = None  # the step that the cache is finding blocks for
         self._worth_planning = False
         self._leaves: list[int] = []
-        self._deltas: list[m.Delta] = []
+        self._deltas: defaultdict[Address, list[m.Delta]] = defaultdict(list)
 
     @property
     def deadline(self) -> float:
@@ -65,6 +66,10 @@ class Scheduler(Core):
                 self._end(self.sequences[message.sequence], message.ending)
             case m.Abort():
                 self.mark(Mark.ABORT_AFTER_END)
+            case m.MaskReady() if message.sequence in self.sequences:
+                self._resume(self.sequences[message.sequence])
+            case m.MaskReady():
+                pass
             case m.Tick():
                 self._expire()
             case m.Reserved():
@@ -87,9 +92,10 @@ class Scheduler(Core):
             case _:
                 raise TypeError(message)
         self._plan()
-        if self._deltas:
-            self.send(Address.OUTPUT, m.Deltas(tuple(self._deltas)))
-            self._deltas.clear()
+        for address, deltas in self._deltas.items():
+            self.send(address, m.Deltas(tuple(deltas)))
+        self._deltas.clear()
+        self._ask_for_masks()
 
     # The step.
 
@@ -107,7 +113,7 @@ class Scheduler(Core):
         newcomers = tuple(self._newcomer(s) for s in candidates if s.state is State.WAITING)
         if wants or newcomers:
             self.steps += 1
-            self._offer = InFlight(self.steps, {s.id: s for s in candidates})
+            self._offer = InFlight(self.steps, {s.id: s for s in candidates}, [])
             self.send(Address.CACHE, m.Reserve(self.steps, self.config.max_num_tokens, wants, newcomers))
 
     def _newcomer(self, sequence: Sequence) -> m.Newcomer:
@@ -121,26 +127,28 @@ class Scheduler(Core):
             self.mark(Mark.RESERVATION_FOR_LOST_RUNNER)
             return
         assert self._epoch is not None
-        (step, offered), self._offer = self._offer, None
+        (step, offered, masked), self._offer = self._offer, None
         joins, grants = [], []
         for grant in reserved.grants:
-            sequence = offered[grant.sequence]
+            if not (sequence := offered.get(grant.sequence)):  # it was set aside for a late mask
+                continue
             if sequence.state is not State.RUNNING:
                 if self._move(sequence, Event.ADMIT) is State.DONE:
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
                 joins.append(sequence.join(step, grant.start))
-            sequence.plan(grant.end)
+            if sequence.plan(grant.end) and sequence.submit.grammar:
+                masked.append(sequence)
             grants.append(grant)
         if grants:
-            self.in_flight.append(InFlight(step, {grant.sequence: offered[grant.sequence] for grant in grants}))
-            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants))
+            self.in_flight.append(InFlight(step, {grant.sequence: offered[grant.sequence] for grant in grants}, masked))
+            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), bool(masked))
             self.send(Address.SUPERVISOR, plan)
             self._trace(plan)
             self._leaves.clear()
         elif reserved.grants:
             self.send(Address.CACHE, m.Settle(step))
-        if reserved.starved is not None:
+        if reserved.starved in offered:
             self._make_room(offered[reserved.starved])
 
     def _make_room(self, starved: Sequence) -> None:
@@ -156,17 +164,20 @@ class Scheduler(Core):
             self._worth_planning = True
 
     def _digest(self, done: m.StepDone) -> None:
-        step, sequences = self.in_flight.popleft()
+        step, sequences, _ = self.in_flight.popleft()
         assert step == done.step
         for broken in done.broken:
             self.mark(Mark.BROKEN_LOGITS)
             self._end(sequences[broken], Ending("error", "the model's logits are NaN or infinite; try another dtype"))
+        for unmasked in done.unmasked:
+            if sequences[unmasked].is_in(step):
+                self._set_aside(sequences[unmasked])
         self.send(Address.CACHE, m.Settle(step, done.deltas))
         for delta in done.deltas:
             sequence = sequences[delta.sequence]
             if self._move(sequence, Event.RESULT) is State.DONE:
                 self.mark(Mark.RESULT_AFTER_END)
-            elif sequence.state is State.WAITING or step < sequence.joined_at:
+            elif not sequence.is_in(step):
                 self.mark(Mark.RESULT_AFTER_PREEMPTION)
             else:
                 self._accept(sequence, delta)
@@ -180,16 +191,45 @@ class Scheduler(Core):
             if ending := sequence.accept(token):
                 self._end(sequence, ending, delta)
                 return
-        self._deltas.append(delta)
+        self._emit(sequence, delta)
+
+    def _emit(self, sequence: Sequence, delta: m.Delta) -> None:
+        for address in _followers(sequence):
+            self._deltas[address].append(delta)
+
+    # Masks.
+
+    def _ask_for_masks(self) -> None:
+        if self.in_flight and self.in_flight[0].unasked:
+            assert self._epoch is not None
+            step, _, unasked = self.in_flight[0]
+            self.send(Address.GUIDE, m.MasksWanted(self._epoch, step, tuple(s.id for s in unasked if s.is_in(step))))
+            unasked.clear()
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        """Its mask was late, and the others did not wait. As after a preemption, its row is computed again."""
+        self.mark(Mark.MASK_LATE)
+        self._move(sequence, Event.MASK_LATE)
+        self.send(Address.CACHE, m.Release(sequence.id))
+        self.send(Address.GUIDE, m.AwaitMask(sequence.id))
+        if self._offer:
+            self._offer.sequences.pop(sequence.id, None)
+
+    def _resume(self, sequence: Sequence) -> None:
+        self._move(sequence, Event.MASK_READY)
+        if not sequence.joined_at:
+            self._emit(sequence, m.Delta(sequence.id))
 
     # Arriving, ending, and starting over.
 
     def _submit(self, submit: m.Submit) -> None:
         sequence = self.sequences[submit.sequence] = Sequence(submit, self.now)
-        self.waiting.add(sequence)
+        if sequence.state is State.WAITING:
+            self.waiting.add(sequence)
         self.deadlines.add(sequence)
         self._trace(m.Moved(sequence.id, None, sequence.state, self.now))
-        self.send(Address.OUTPUT, submit)
+        for address in _followers(sequence):
+            self.send(address, submit)
         if self._failure:
             self._end(sequence, self._failure)
 
@@ -226,7 +266,7 @@ class Scheduler(Core):
         self.deadlines.remove(sequence)
         self.suspects.discard(sequence)
         self.send(Address.CACHE, m.Release(sequence.id))  # also if it waits: it may just have been offered
-        self._deltas.append(structs.replace(last or m.Delta(sequence.id), ending=ending))
+        self._emit(sequence, structs.replace(last or m.Delta(sequence.id), ending=ending))
 
     def _move(self, sequence: Sequence, event: Event) -> State:
         """The only place where a state changes, and with it the queue that a sequence is in."""
@@ -237,7 +277,7 @@ class Scheduler(Core):
         if before is State.RUNNING:
             self.running.remove(sequence)
             self._leaves.append(sequence.id)
-        else:
+        elif before is State.WAITING:
             self.waiting.remove(sequence)
         if after is State.RUNNING:
             self.running.add(sequence)
@@ -250,3 +290,7 @@ class Scheduler(Core):
     def _trace(self, message: m.Message) -> None:
         if self.config.trace:
             self.send(Address.TRACER, message)
+
+
+def _followers(sequence: Sequence) -> tuple[Address, ...]:
+    return (Address.OUTPUT, Address.GUIDE) if sequence.submit.grammar else (Address.OUTPUT,)

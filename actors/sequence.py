@@ -13,7 +13,7 @@ class Sequence:
     def __init__(self, submit: Submit, now: float) -> None:
         self.id = submit.sequence
         self.submit = submit
-        self.state = State.WAITING
+        self.state = State.PREPARING if submit.grammar else State.WAITING
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
         self.max_length = len(submit.prompt) + submit.max_tokens
@@ -41,12 +41,24 @@ class Sequence:
         if not self.joined_at:
             self.cached = cached
         self.known, self.joined_at = len(self.tokens), step
-        return Join(self.id, self.tokens, len(self.submit.prompt), self.submit.sampling, self.score_from)
+        return Join(
+            self.id,
+            self.tokens,
+            len(self.submit.prompt),
+            self.submit.sampling,
+            self.score_from,
+            bool(self.submit.grammar),
+        )
 
-    def plan(self, end: int) -> None:
-        self.planned = end
-        if end == self.known:  # the runner will sample a token, and go on from it before we learn which
-            self.known += 1
+    def plan(self, end: int) -> bool:
+        """Returns whether the runner will sample a token. It goes on from that before we learn which."""
+        self.planned, samples = end, end == self.known
+        self.known += samples
+        return samples
+
+    def is_in(self, step: int) -> bool:
+        """Whether a step that it was given still counts: it has not ended or had to start over since."""
+        return self.state is State.RUNNING and step >= self.joined_at
 
     def rewind(self) -> None:
         self.tokens = (*self.submit.prompt, *self.generated)

@@ -54,11 +54,13 @@ class Supervisor(Core):
                 self._owed += 1
                 if self._owed == 1:
                     self._watch()
+            case m.Sample(self.epoch) if self.phase is Phase.UP:
+                self.send(Address.RUNNER, message)
             case m.Heard(self.epoch, m.Exited(cause)) if self.phase is not Phase.GIVEN_UP:
                 self._exited(cause)
             case m.Heard(self.epoch, word) if self.phase in (Phase.STARTING, Phase.UP):
                 self._hear(word)
-            case m.Step() | m.Swap() | m.Heard():
+            case m.Step() | m.Sample() | m.Swap() | m.Heard():
                 self.mark(Mark.OLD_EPOCH_IGNORED)
             case m.Tick() if self.phase is Phase.ABSENT:
                 self.epoch += 1

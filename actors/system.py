@@ -1,24 +1,26 @@
 """The actors, wired together in one tree of tasks."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import trio
 
 from ..protocol.config import EngineConfig
+from ..protocol.grammar import Vocabulary
 from ..protocol.marks import Mark
 from ..protocol.messages import Address, Message
 from ..protocol.model import ModelSpec
 from .cache import CacheManager
 from .clients import Clients
 from .core import Core, Inbox, Post, serve
+from .grammar.guide import Guide
 from .output import Output, TokenBytes
 from .scheduler import Scheduler
 from .supervisor import Supervisor
 from .tracer import Tracer
 
 INBOX_SIZE = 256
-RunnerHost = Callable[[Inbox, Post], Awaitable[None]]
+Hosts = Mapping[Address, Callable[[Inbox, Post], Awaitable[None]]]  # of the workers
 
 
 class System:
@@ -27,6 +29,7 @@ class System:
         model: ModelSpec,
         config: EngineConfig,
         token_bytes: TokenBytes,
+        vocabulary: Callable[[], Vocabulary],
         notify: Callable[[Message], None],
         tracer: Tracer | None = None,
     ) -> None:
@@ -34,24 +37,27 @@ class System:
         self.cache = CacheManager(config)
         self.supervisor = Supervisor(model, config)
         self.output = Output(token_bytes)
+        self.guide = Guide(config.guided_decoding_backend, vocabulary)
         self.clients = Clients(config.max_open_sequences, self.tell_scheduler, notify)
         self.cores: dict[Address, Core] = {
             Address.SCHEDULER: self.scheduler,
             Address.CACHE: self.cache,
             Address.SUPERVISOR: self.supervisor,
             Address.OUTPUT: self.output,
+            Address.GUIDE: self.guide,
         } | ({Address.TRACER: tracer} if tracer else {})
         # A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through
-        # the scheduler or the runner's host, and neither's inbox can fill. The host never waits. The scheduler is
-        # owed at most a Submit and two Aborts for each open sequence, twice over while ended ones are still queued.
-        sizes = {Address.SCHEDULER: 6 * config.max_open_sequences + INBOX_SIZE}
+        # the scheduler or a worker's host, and neither's inbox can fill. A host never waits. The scheduler is owed at
+        # most a Submit, a MaskReady and three Aborts for each open sequence, twice over while ended ones are queued.
+        sizes = {Address.SCHEDULER: 10 * config.max_open_sequences + INBOX_SIZE}
         self._channels = {a: trio.open_memory_channel[Message](sizes.get(a, INBOX_SIZE)) for a in Address}
 
-    async def run(self, host_runner: RunnerHost) -> None:
+    async def run(self, hosts: Hosts) -> None:
         async with trio.open_nursery() as nursery:
             for address, core in self.cores.items():
                 nursery.start_soon(serve, core, self._inbox(address), self.post_from(address), name=address)
-            nursery.start_soon(host_runner, self._inbox(Address.RUNNER), self.post_from(Address.RUNNER))
+            for address, host in hosts.items():
+                nursery.start_soon(host, self._inbox(address), self.post_from(address))
             nursery.start_soon(self.clients.run, self._inbox(Address.CLIENTS))
 
     def post_from(self, sender: Address) -> Post:

@@ -3,6 +3,7 @@
 import socket
 import struct
 import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,11 +42,25 @@ class Line:
     def __init__(self, descriptor: int, incoming: Any) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._unframer = Unframer(incoming)
+        self._unread: deque[Any] = deque()
         self._sending = threading.Lock()
 
-    def __iter__(self) -> Iterator[Any]:
-        while data := self._socket.recv(2**16):
-            yield from self._unframer.feed(data)
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def receive(self) -> Any:
+        while not self._unread:
+            self.read()
+        return self._unread.popleft()
+
+    def has_message(self) -> bool:
+        return bool(self._unread)
+
+    def read(self) -> None:
+        """Wait for some data."""
+        if not (data := self._socket.recv(2**16)):
+            raise ConnectionResetError("the parent is gone")
+        self._unread += self._unframer.feed(data)
 
     def send(self, message: Message) -> None:
         with self._sending:

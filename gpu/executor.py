@@ -1,6 +1,6 @@
 """Carries out the scheduler's plans on a model. It holds nothing that the scheduler could not send again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -29,12 +29,21 @@ class Seated:
     join: Join
 
 
+@dataclass
+class Computed:
+    """A step between its forward pass and its sampling."""
+
+    step: int
+    grants: list[tuple[Grant, int]]  # each with its first row
+    sampled: list[Seated]
+
+
 class Executor:
     def __init__(self, model: Decoder, config: EngineConfig, layout: KvLayout) -> None:
         self.model, self.ops, self.layout = model, model.ops, layout
         seats, rows = config.max_batch_size, config.max_num_tokens
         self.pool = KvPool(model.spec, layout, config)
-        self._sampler = Sampler(self.ops, seats, layout.max_seq_len)
+        self._sampler = Sampler(self.ops, seats, layout.max_seq_len, model.spec.vocab_size)
         self._seated: dict[int, Seated] = {}
         self._free_seats = list(reversed(range(seats)))
 
@@ -43,33 +52,46 @@ class Executor:
         self._rows = lazy_zeros([2, rows], torch.int32)  # seat, position
         self._tiles = lazy_zeros([rows, 2], torch.int32)
         self._picks = lazy_zeros([4, seats], torch.int32)  # of the rows that are sampled: row, seat, position, token
-        self._recorded = lru_cache(RECORDINGS)(self._record)
+        self._forward_pass = lru_cache(RECORDINGS)(self._record_forward_pass)
+        self._sampling = lru_cache(RECORDINGS)(self._record_sampling)
 
-    def run(self, step: Step) -> StepDone:
+    def forward(self, step: Step) -> Computed:
         self._apply_changes(step)
         grants = [grant for grant in step.grants if grant.start < grant.end]
         if not grants:
-            return StepDone(step.step, ())
+            return Computed(step.step, [], [])
         first_rows, sampled, shape = self._lay_out(grants)
-        forward, logits = self._recorded(*shape)
-        forward()
+        self._forward_pass(*shape)()
+        return Computed(step.step, list(zip(grants, first_rows, strict=True)), sampled)
 
+    def sample(self, computed: Computed, masks: Mapping[int, bytes]) -> StepDone:
+        guided = {seated.join.sequence: seated.seat for seated in computed.sampled if seated.join.guided}
+        for sequence, seat in guided.items():
+            self._sampler.mask(seat, masks.get(sequence))
+        new = self._new_tokens(computed.sampled)
+        deltas, broken, unmasked = [], [], []
+        for grant, first_row in computed.grants:
+            tokens, scores = new.get(grant.sequence, ((), ()))
+            prompt_scores = self._score_prompt(grant, first_row)
+            if grant.sequence in guided and grant.sequence not in masks:
+                unmasked.append(grant.sequence)
+            elif prompt_scores is None or -1 in tokens:
+                broken.append(grant.sequence)
+            elif tokens or prompt_scores:
+                deltas.append(Delta(grant.sequence, tokens, scores, prompt_scores))
+        return StepDone(computed.step, tuple(deltas), tuple(broken), tuple(unmasked))
+
+    def _new_tokens(self, sampled: list[Seated]) -> dict[int, tuple[tuple[int, ...], tuple[Scored, ...]]]:
+        if not sampled:
+            return {}
+        sample, logits = self._sampling(len(sampled))
+        sample()
         tokens = self._picks.numpy()[3, : len(sampled)].tolist()
         scores = self._sampler.score(logits, tokens, [seated.join.sampling.logprobs for seated in sampled])
-        new = {
-            seated.join.sequence: (token, score) for seated, token, score in zip(sampled, tokens, scores, strict=True)
+        return {
+            seated.join.sequence: ((token,), (score,) if score else ())
+            for seated, token, score in zip(sampled, tokens, scores, strict=True)
         }
-        deltas, broken = [], []
-        for grant, first_row in zip(grants, first_rows, strict=True):
-            token, score = new.get(grant.sequence, (None, None))
-            prompt_scores = self._score_prompt(grant, first_row)
-            if prompt_scores is None or token == -1:
-                broken.append(grant.sequence)
-            elif token is not None or prompt_scores:
-                deltas.append(
-                    Delta(grant.sequence, () if token is None else (token,), (score,) if score else (), prompt_scores)
-                )
-        return StepDone(step.step, tuple(deltas), tuple(broken))
 
     def leave(self, sequence: int) -> None:
         self._free_seats.append(self._seated.pop(sequence).seat)
@@ -107,21 +129,23 @@ class Executor:
             self._picks.numpy().T[: len(picks), :3] = picks
         return first_rows, sampled, (len(seats), len(tiles), len(picks))
 
-    def _record(self, rows: int, tiles: int, samples: int) -> tuple[Callable[[], None], Tensor]:
-        """A step of this shape, from the tokens to the next tokens, and where it leaves the logits."""
+    def _record_forward_pass(self, rows: int, tiles: int, samples: int) -> Callable[[], None]:
+        """A step of this shape, from its tokens to the logits of the rows that are sampled."""
         batch = Rows(self._rows[0, :rows], self._rows[1, :rows], self._tiles[:tiles])
-        picked_rows, seats, positions, tokens = self._picks[:, :samples]
-        state, hidden, logits = self._sampler.state, self._hidden(rows), self._logits(samples)
+        hidden = self._hidden(rows)
 
         def operations() -> None:
-            self.model.forward(state.tokens, batch, self.pool.layers, hidden, self._row_buffers)
+            self.model.forward(self._sampler.state.tokens, batch, self.pool.layers, hidden, self._row_buffers)
             if samples:
                 picked = self._logit_buffers("picked", samples, hidden.shape[1])
-                self.ops.gather(hidden, picked_rows, picked)
-                self.model.logits(picked, logits, self._logit_buffers)
-                self.ops.sample(logits, seats, positions, state, tokens)
+                self.ops.gather(hidden, self._picks[0, :samples], picked)
+                self.model.logits(picked, self._logits(samples), self._logit_buffers)
 
-        return self.ops.record(operations), logits
+        return self.ops.record(operations)
+
+    def _record_sampling(self, samples: int) -> tuple[Callable[[], None], Tensor]:
+        (_, seats, positions, tokens), logits = self._picks[:, :samples], self._logits(samples)
+        return self.ops.record(lambda: self.ops.sample(logits, seats, positions, self._sampler.state, tokens)), logits
 
     def _score_prompt(self, grant: Grant, first_row: int) -> tuple[Scored, ...] | None:
         """The logprobs of the prompt tokens that this grant's rows predict. None if any logits were not finite."""

@@ -44,7 +44,7 @@ def _warm_up(executor: Executor) -> None:
         for index, group in enumerate(executor.layout.groups)
     )
     join = Join(-1, (0,), 1, Sampling(logprobs=0), 1)
-    executor.run(Step(0, 0, (), (join,), (Grant(join.sequence, 0, 1, edits),)))
+    executor.sample(executor.forward(Step(0, 0, (), (join,), (Grant(join.sequence, 0, 1, edits),))), {})
     executor.leave(join.sequence)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ def _floats(*shape: int) -> Tensor:
 
 
 class Sampler:
-    def __init__(self, ops: Kernels, seats: int, max_seq_len: int) -> None:
+    def __init__(self, ops: Kernels, seats: int, max_seq_len: int, vocab_size: int) -> None:
         self._ops = ops
         self.state = SamplerState(
             tokens=_integers(seats, max_seq_len),
@@ -39,6 +40,8 @@ class Sampler:
             ban_count=_integers(seats),
             ban_tokens=_integers(seats, MAX_STOP_TOKENS),
             ban_until=_integers(seats),
+            guided=_integers(seats),
+            masks=_integers(seats, -(-vocab_size // 32)),
         )
 
     def seat(self, seat: int, join: Join) -> None:
@@ -58,10 +61,16 @@ class Sampler:
             "ban_count": len(sampling.stop_tokens),
             "ban_tokens": sampling.stop_tokens,
             "ban_until": join.prompt_length + sampling.min_tokens,
+            "guided": join.guided,
         }
         for name, value in settings.items():
             place = (seat, slice(len(value))) if isinstance(value, Sequence) else seat
             getattr(self.state, name).numpy()[place] = value
+
+    def mask(self, seat: int, bits: bytes | None) -> None:
+        """Without one, all is allowed, and the token must be thrown away."""
+        words = self.state.masks.numpy()[seat]
+        words[:] = -1 if bits is None else np.frombuffer(bits, np.int32, len(words))
 
     def score(self, logits: Tensor, tokens: Sequence[int], top: Sequence[int | None]) -> list[Scored | None]:
         """None for a row that wants no score, or whose logits are not finite."""

@@ -79,6 +79,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_cache_config: KvCacheConfig = msgspec.field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = msgspec.field(default_factory=SchedulerConfig)
 
+    guided_decoding_backend: Annotated[
+        Literal["llguidance", "xgrammar"], doc("What enforces grammars. `xgrammar` needs the extra of that name.")
+    ] = "llguidance"
+
     stall_timeout: Annotated[Seconds, doc("Seconds without any progress after which the runner is replaced.")] = 30.0
     trace: Annotated[str | None, doc("A file to write every step and change of state to, for Perfetto.")] = None
 

@@ -4,12 +4,15 @@ from enum import StrEnum
 
 
 class State(StrEnum):
+    PREPARING = "preparing"  # a guided sequence whose next mask is not there; holds nothing
     WAITING = "waiting"  # holds nothing
     RUNNING = "running"  # holds a seat in the runner and blocks in the cache
     DONE = "done"
 
 
 class Event(StrEnum):
+    MASK_READY = "mask ready"
+    MASK_LATE = "mask late"
     ADMIT = "admit"
     RESULT = "result"
     PREEMPT = "preempt"
@@ -18,6 +21,11 @@ class Event(StrEnum):
 
 
 NEXT = {
+    State.PREPARING: {
+        Event.MASK_READY: State.WAITING,
+        Event.RESULT: State.PREPARING,
+        Event.END: State.DONE,
+    },
     State.WAITING: {
         Event.ADMIT: State.RUNNING,
         Event.RESULT: State.WAITING,  # of a step from before a preemption; it will be computed again
@@ -25,6 +33,7 @@ NEXT = {
     },
     State.RUNNING: {
         Event.RESULT: State.RUNNING,
+        Event.MASK_LATE: State.PREPARING,
         Event.PREEMPT: State.WAITING,
         Event.RUNNER_LOST: State.WAITING,
         Event.END: State.DONE,

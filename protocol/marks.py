@@ -37,6 +37,16 @@ class Mark(StrEnum):
     GAVE_UP = auto()
     OLD_EPOCH_IGNORED = auto()
 
+    # Grammars.
+    MASK_LATE = auto()
+    ENDED_WHILE_COMPILING = auto()
+    GRAMMAR_REUSED = auto()
+    GRAMMAR_REFUSED = auto()
+    GRAMMAR_RAN_OUT = auto()
+    GRAMMAR_WORKER_DIED = auto()
+    GRAMMAR_WORKER_STALLED = auto()
+    GRAMMAR_STRUCK_OUT = auto()
+
     # The output.
     STOP_STRING = auto()
     TOKENS_AFTER_STOP = auto()

@@ -24,6 +24,9 @@ class Address(StrEnum):
     SUPERVISOR = auto()
     RUNNER = auto()
     OUTPUT = auto()
+    GUIDE = auto()
+    COMPILER = auto()
+    MATCHER = auto()
     TRACER = auto()
 
 
@@ -45,6 +48,12 @@ class Tick(Message, frozen=True):
 class Ending(Part, frozen=True):
     reason: FinishReason
     cause: str | int | None = None  # the stop string, the stop token or the error
+    refused: bool = False  # the error lies in the request itself
+
+
+class Grammar(Part, frozen=True):
+    kind: Literal["json", "regex", "choice", "ebnf", "structural_tag"]
+    text: str  # JSON, except for a regex or EBNF
 
 
 class TextOptions(Part, frozen=True):
@@ -63,6 +72,7 @@ class Submit(Message, frozen=True):
     priority: float = 0.5
     timeout: float | None = None
     cache_salt: str = ""
+    grammar: Grammar | None = None
 
 
 class Abort(Message, frozen=True):
@@ -71,7 +81,10 @@ class Abort(Message, frozen=True):
 
 
 class Delta(Part, frozen=True):
-    """What is new about a sequence. The scheduler leaves `text` empty, and the output fills it in."""
+    """What is new about a sequence. The scheduler leaves `text` empty, and the output fills it in.
+
+    One with nothing in it says that the sequence's grammar has been accepted.
+    """
 
     sequence: int
     tokens: tuple[int, ...] = ()
@@ -91,6 +104,29 @@ class Moved(Message, frozen=True):
     event: Event | None  # None on arrival
     state: State
     time: float
+
+
+# Scheduler and guide. The guide also gets the Submit and the Deltas of guided sequences.
+
+
+class MaskReady(Message, frozen=True):
+    """The sequence's next mask is there, so it may run."""
+
+    sequence: int
+
+
+class AwaitMask(Message, frozen=True):
+    """The sequence's mask was late. It waits for a `MaskReady`."""
+
+    sequence: int
+
+
+class MasksWanted(Message, frozen=True):
+    """For the oldest step in flight, whose tokens so far are therefore all known."""
+
+    epoch: int
+    step: int
+    sequences: tuple[int, ...]
 
 
 # Scheduler and cache manager.
@@ -168,6 +204,7 @@ class Join(Part, frozen=True):
     prompt_length: int
     sampling: Sampling
     score_from: int  # the first prompt position whose logprob is still wanted
+    guided: bool = False
 
 
 class Step(Message, frozen=True):
@@ -178,12 +215,20 @@ class Step(Message, frozen=True):
     leaves: tuple[int, ...]
     joins: tuple[Join, ...]
     grants: tuple[Grant, ...]
+    masked: bool = False  # after the forward pass, wait for a `Sample`
+
+
+class Sample(Message, frozen=True):
+    epoch: int
+    step: int
+    masks: dict[int, bytes]  # by sequence: a bit for each token, least significant first
 
 
 class StepDone(Message, frozen=True):
     step: int
     deltas: tuple[Delta, ...]
     broken: tuple[int, ...] = ()  # sequences whose logits were not finite
+    unmasked: tuple[int, ...] = ()  # guided sequences that got no mask, and so no token
     seconds: float = 0.0
 
 
@@ -220,8 +265,13 @@ class Failed(Message, frozen=True):
 # Supervisor and runner.
 
 
-class Start(Message, frozen=True):
+class Launch(Message, frozen=True):
+    """The first message to a worker, on which its host starts the process."""
+
     epoch: int
+
+
+class Start(Launch, frozen=True):
     model: ModelSpec
     config: EngineConfig
     layout: KvLayout | None  # a replacement takes its predecessor's, to which requests were admitted
@@ -249,10 +299,10 @@ class Exited(Message, frozen=True):
     cause: str
 
 
-ToRunner = Start | Step | Swap
+ToRunner = Start | Step | Sample | Swap
 FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped
 
 
 class Heard(Message, frozen=True):
     epoch: int
-    message: FromRunner | Exited
+    message: Message  # what a worker said, or that it has exited

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, overload
 
-from ..protocol.errors import GenerationError, RequestError
+from ..protocol.errors import EngineError, RequestError
 from .background import EngineThread, GenerationResult
 from .outputs import RequestOutput
 from .params import Handling, SamplingParams
@@ -140,7 +140,7 @@ def _wait_for_all(results: list[GenerationResult], show: bool) -> None:
     began, pending = time.monotonic(), results
     with request_bar(len(results), show) as bar:
         while pending:
-            with contextlib.suppress(TimeoutError, GenerationError):
+            with contextlib.suppress(TimeoutError, EngineError):
                 pending[-1].result(None if bar.disable else 0.25)
             pending = [result for result in pending if not result.done]
             tokens = sum(output.length for result in results for output in result.outputs)
@@ -149,5 +149,5 @@ def _wait_for_all(results: list[GenerationResult], show: bool) -> None:
     for index, result in enumerate(results if len(results) > 1 else ()):
         try:
             result.result()
-        except GenerationError as error:
+        except EngineError as error:
             log.warning("prompt %d failed: %s", index, error)

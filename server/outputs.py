@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..protocol.errors import GenerationError
+from ..protocol.errors import GenerationError, RequestError
 from ..protocol.messages import Delta, FinishReason
 from ..protocol.sampling import Scored
 from .requests import Request
@@ -67,6 +67,7 @@ class RequestOutput:
         self.prompt_token_ids = list(request.prompt)
         self.outputs = [CompletionOutput(index) for index in range(len(request.submits))]
         self.cached_tokens = 0  # of the prompt, that did not have to be computed
+        self._refused = False
         self._end_tokens = request.end_tokens
         sampling = request.submits[0].sampling
         prompt_logprobs: list[dict[int, Logprob]] = []
@@ -101,9 +102,14 @@ class RequestOutput:
                 output.prompt_logprobs += map(_by_token, delta.prompt_logprobs)
             if ending := delta.ending:
                 output.stop_reason = None if ending.cause in self._end_tokens else ending.cause
+                self._refused |= ending.refused
                 output.finish_reason = ending.reason
 
     def _raise_if_failed(self) -> None:
         for output in self.outputs:
             if output.finish_reason == "error":
-                raise GenerationError(output.stop_reason)
+                raise (
+                    RequestError(str(output.stop_reason), "guided_decoding")
+                    if self._refused
+                    else GenerationError(output.stop_reason)
+                )

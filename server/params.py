@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from ..protocol.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+from .guided import GuidedDecodingParams
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
@@ -39,6 +40,8 @@ class SamplingParams(Struct, kw_only=True):
     end_id: int | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
+
+    guided_decoding: GuidedDecodingParams | None = None
 
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None

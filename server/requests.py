@@ -15,6 +15,7 @@ from ..protocol.errors import RequestError
 from ..protocol.messages import Submit, TextOptions
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import MAX_STOP_TOKENS, Sampling
+from .guided import GuidedDecodingParams, read_grammar
 from .params import Handling, SamplingParams
 from .tokenizer import Tokenizer
 
@@ -50,6 +51,8 @@ def _check(given: Checked) -> Checked:
     """A struct does not check what Python code puts into it."""
 
     def plain(value: Any) -> Any:
+        if isinstance(value, GuidedDecodingParams):  # a schema is left as it is
+            return structs.asdict(value)
         if isinstance(value, Mapping):
             return {plain(key): plain(inner) for key, inner in value.items()}
         if isinstance(value, list | tuple | set):
@@ -90,10 +93,23 @@ class Gate:
         text = TextOptions(
             tuple(filter(None, stops)), params.include_stop_str_in_output, params.skip_special_tokens, params.detokenize
         )
+        grammar = read_grammar(params.guided_decoding) if params.guided_decoding else None
+        if grammar and not self.end_tokens:
+            raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
         # The choices share a prompt, so only the first scores it.
         others = (structs.replace(sampling, choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
         submits = (
-            Submit(0, tokens, max_tokens, own, text, handling.priority, handling.timeout, handling.cache_salt or "")
+            Submit(
+                0,
+                tokens,
+                max_tokens,
+                own,
+                text,
+                handling.priority,
+                handling.timeout,
+                handling.cache_salt or "",
+                grammar,
+            )
             for own in (sampling, *others)
         )
         return Request(prompt if isinstance(prompt, str) else None, tuple(submits), frozenset(ends))
@@ -148,8 +164,14 @@ class Gate:
             return set()
         if params.end_id is not None:
             return set(self._token_ids([params.end_id], "end_id"))
+        return set(self.end_tokens)
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
         own = self.tokenizer.end_token
-        return {*self.model.end_tokens, *([own] if own is not None and own < self.model.vocab_size else [])}
+        return tuple(
+            sorted({*self.model.end_tokens, *([own] if own is not None and own < self.model.vocab_size else [])})
+        )
 
     def _sampling(self, params: SamplingParams, stop_tokens: list[int], max_tokens: int) -> Sampling:
         if len(stop_tokens) > (most := min(MAX_STOP_TOKENS, self.model.vocab_size - 1)):

@@ -1,21 +1,23 @@
 """A running engine, as every way in sees it: a checkpoint, a tokenizer, and the actors."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import trio
 
 from ..actors.clients import Stream
-from ..actors.process import host_runner
-from ..actors.system import RunnerHost, System
+from ..actors.process import HOSTS
+from ..actors.system import Hosts, System
 from ..actors.tracer import Tracer
 from ..protocol import messages as m
 from ..protocol.config import EngineConfig, parse_options
 from ..protocol.errors import ConfigError, UnavailableError
+from ..protocol.grammar import Vocabulary
 from ..protocol.layout import KvLayout
 from .checkpoint import read_checkpoint
 from .progress import LoadingDisplay
@@ -33,13 +35,13 @@ class Runtime:
     layout: KvLayout
     gate: Gate
 
-    def __init__(self, config: EngineConfig, tokenizer: Any = None, host: RunnerHost = host_runner) -> None:
+    def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts = HOSTS) -> None:
         self.config = config
         self.refusal: str | None = "the model is still loading"  # why requests are not taken
         self.failure: str | None = None
         self.failed = trio.Event()
         self._tokenizer_object = tokenizer
-        self._host = host
+        self._hosts = hosts
         self._turn = trio.StrictFIFOLock()
         self._answered = trio.Event()  # by the first runner, one way or the other
 
@@ -63,12 +65,19 @@ class Runtime:
                     nursery.cancel_scope.cancel()
 
     async def _start(self, nursery: trio.Nursery, tracer: Tracer | None) -> None:
+        if self.config.guided_decoding_backend == "xgrammar" and not importlib.util.find_spec("xgrammar"):
+            raise ConfigError("guided_decoding_backend is xgrammar, which is not installed; pip install xgrammar")
         model, folder = await in_thread(read_checkpoint, self.config)
         with LoadingDisplay() as self._display:
             self.system = System(
-                model, self.config, lambda *token: self.tokenizer.token_bytes(*token), self._notice, tracer
+                model,
+                self.config,
+                lambda *token: self.tokenizer.token_bytes(*token),
+                self._vocabulary,
+                self._notice,
+                tracer,
             )
-            nursery.start_soon(self.system.run, self._host)
+            nursery.start_soon(self.system.run, self._hosts)
             source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
             self.tokenizer = await in_thread(load_tokenizer, source, self.config.chat_template)
             await self._answered.wait()
@@ -82,6 +91,13 @@ class Runtime:
                 self.layout.max_seq_len,
                 model.max_positions,
             )
+
+    @cached_property
+    def _tokenizer_json(self) -> str:
+        return self.tokenizer.as_json()
+
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer_json, self.gate.model.vocab_size, self.gate.end_tokens)
 
     def check_open(self) -> None:
         if self.refusal:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,16 +9,10 @@ from typing import Any
 
 import jinja2
 
+from ..actors.spelling import Spelling
 from ..protocol.errors import ConfigError, RequestError, first_line
 from .files import read_text
 from .hub import find_folder
-
-# Byte-level vocabularies spell each byte as a printable character: itself if it is one, else one from 256 up.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
-}
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
@@ -31,15 +24,15 @@ class Tokenizer:
         self._backend = type(wrapped.backend_tokenizer).from_str(wrapped.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._added = self._backend.get_added_tokens_decoder()
-        decoder = repr(self._backend.decoder)
-        self._byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
         self.end_token: int | None = wrapped.eos_token_id
-        self.token_bytes = cache(self._token_bytes)
+        self.token_bytes = cache(Spelling(self._backend).token_bytes)
 
     @property
     def has_chat_template(self) -> bool:
         return bool(self._chat_template or self._wrapped.chat_template)
+
+    def as_json(self) -> str:
+        return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form lets go of the GIL.
@@ -57,21 +50,6 @@ class Tokenizer:
             raise ConfigError(f"the chat template is broken in line {error.lineno}: {first_line(error)}") from None
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {first_line(error)}", "messages") from None
-
-    def _token_bytes(self, token: int, skip_special: bool) -> bytes:
-        """What the token adds to a text. That may be part of a character."""
-        if token in self._added:
-            return b"" if skip_special and self._added[token].special else str(self._added[token].content).encode()
-        spelling: str | None = self._backend.id_to_token(token)
-        if spelling is None:  # models pad their vocabularies
-            return b""
-        if self._byte_level and all(character in _BYTE_OF for character in spelling):
-            return bytes(_BYTE_OF[character] for character in spelling)
-        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(spelling)):
-            return bytes.fromhex(byte[1])
-        # Behind another token, since decoders strip the space at the start of a text.
-        decoder = self._backend.decoder
-        return str(decoder.decode(["a", spelling])[1:] if decoder else f" {spelling}").encode()
 
 
 def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:

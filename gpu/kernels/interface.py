@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 QUERY_TILE = 16
+BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class SamplerState:
     ban_count: Tensor
     ban_tokens: Tensor  # [seats, MAX_STOP_TOKENS]
     ban_until: Tensor  # the first position at which the banned tokens may stand
+    guided: Tensor  # whether the mask applies
+    masks: Tensor  # [seats, words] a bit for each token that may come next, least significant first
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ class Kernels(ABC):
     def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
         """Choose the token for each seat and position; write it to `out` and to `state.tokens`.
 
-        The order is: penalties, bias, bans, temperature, top_k, top_p, min_p, then the argmax with Gumbel noise.
+        The order is: penalties, bias, bans, mask, temperature, top_k, top_p, min_p, the argmax with Gumbel noise.
         Tokens that tie at a cut-off are all kept. A row with a logit that is not finite gets -1 in `out`.
         """
 

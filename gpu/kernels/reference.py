@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .interface import Kernels, LayerCache, Matrix, Rows, SamplerState, Scores
+from .interface import BANNED, Kernels, LayerCache, Matrix, Rows, SamplerState, Scores
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
 
 WORD = 0xFFFFFFFF
@@ -120,7 +120,10 @@ def _adjust(logits: Tensor, state: SamplerState, seat: int, position: int) -> Te
     biases = state.bias_count[seat]
     scores[state.bias_tokens[seat, :biases]] += state.bias_values[seat, :biases]
     if position < state.ban_until[seat]:
-        scores[state.ban_tokens[seat, : state.ban_count[seat]]] = -torch.inf
+        scores[state.ban_tokens[seat, : state.ban_count[seat]]] = BANNED
+    if state.guided[seat]:
+        tokens = torch.arange(len(logits))
+        scores[state.masks[seat, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
     return scores
 
 

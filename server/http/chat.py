@@ -7,10 +7,10 @@ from msgspec import Meta, Struct
 
 from ...protocol.errors import RequestError
 from ...protocol.messages import Delta
-from ..params import SamplingParams, TopCount
+from ..params import TopCount
 from ..requests import Request, convert
 from ..runtime import Runtime
-from .reply import Body, Json, Reply, split_body
+from .reply import Body, Json, Reply, admit, split_body
 
 MAX_MESSAGES = 16384
 
@@ -78,6 +78,6 @@ def read_chat(runtime: Runtime, model: str, data: bytes) -> Reply:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     sampling["max_tokens"] = body.max_completion_tokens or sampling["max_tokens"]
     sampling.setdefault("add_special_tokens", False)  # the template writes them
-    params = convert(sampling | {"logprobs": body.top_logprobs if body.logprobs else None}, SamplingParams)
+    sampling["logprobs"] = body.top_logprobs if body.logprobs else None
     prompt = runtime.tokenizer.render_chat([message.for_template() for message in body.messages])
-    return ChatReply(runtime, model, body, [runtime.gate.admit(prompt, params, body.handling)])
+    return ChatReply(runtime, model, body, admit(runtime, body, [prompt], sampling))

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from ...protocol.errors import RequestError
 from ...protocol.messages import Delta
 from ...protocol.sampling import Scored
-from ..params import SamplingParams
 from ..requests import Prompt, Request, convert
 from ..runtime import Runtime
-from .reply import Body, Json, Reply, split_body
+from .reply import Body, Json, Reply, admit, split_body
 
 
 class CompletionBody(Body, kw_only=True):
@@ -55,13 +54,8 @@ class CompletionReply(Reply):
 def read_completion(runtime: Runtime, model: str, data: bytes) -> Reply:
     sampling, fields = split_body(data)
     body = convert(fields, CompletionBody)
-    params = convert(sampling | {"logprobs": body.logprobs}, SamplingParams)
-    prompts = _prompts(body.prompt)
-    if len(prompts) * params.n > (limit := runtime.config.max_open_sequences):
-        raise RequestError(f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt")
-    return CompletionReply(
-        runtime, model, body, [runtime.gate.admit(prompt, params, body.handling) for prompt in prompts]
-    )
+    requests = admit(runtime, body, _prompts(body.prompt), sampling | {"logprobs": body.logprobs})
+    return CompletionReply(runtime, model, body, requests)
 
 
 def _prompts(given: str | list[str | int | list[int]]) -> list[Prompt]:

@@ -14,12 +14,13 @@ from ...actors.clients import Stream, merge
 from ...protocol.errors import EngineError, GenerationError, OverloadedError, RequestError, UnavailableError
 from ...protocol.messages import Delta
 from ..params import Handling, SamplingParams
-from ..requests import Request
+from ..requests import Prompt, Request, convert
 from ..runtime import Runtime
 from .exchanges import CLEANUP
+from .formats import Guidance
 
 Json = dict[str, Any]
-SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id"}
+SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id", "guided_decoding"}
 HINTS = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
 # Fields of features that we lack, with the values that ask for nothing. Clients send those by default.
 NO_EFFECT: dict[str, list[Any]] = {
@@ -28,7 +29,6 @@ NO_EFFECT: dict[str, list[Any]] = {
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [False, True],
-    "response_format": [{"type": "text"}],
 }
 
 
@@ -37,7 +37,7 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     continuous_usage_stats: bool | None = False
 
 
-class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+class Body(Guidance, kw_only=True, forbid_unknown_fields=True):
     """The fields that are not sampling parameters."""
 
     stream: bool = False
@@ -49,6 +49,15 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     @property
     def handling(self) -> Handling:
         return Handling(self.priority, self.timeout, self.cache_salt)
+
+
+def admit(runtime: Runtime, body: Body, prompts: Sequence[Prompt], sampling: Json) -> list[Request]:
+    params = convert(sampling, SamplingParams)
+    if len(prompts) * params.n > (limit := runtime.config.max_open_sequences):
+        raise RequestError(f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt")
+    params.guided_decoding = body.constraint()[1]
+    with body.blaming_its_field():
+        return [runtime.gate.admit(prompt, params, body.handling) for prompt in prompts]
 
 
 def split_body(data: bytes) -> tuple[Json, Json]:
@@ -87,6 +96,9 @@ class Reply(ABC):
     async def send(self) -> quart.Response:
         stream = self.runtime.submit([submit for request in self.requests for submit in request.submits])
         quart.request.scope[CLEANUP].callback(stream.abort)  # type: ignore[literal-required]
+        if self.requests[0].submits[0].grammar:
+            with self.body.blaming_its_field():
+                await stream.wait_until_accepted()
         if self.body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return quart.Response(self._events(stream), content_type="text/event-stream", headers=headers)

@@ -183,7 +183,8 @@ async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind
                 nursery.start_soon(visit)
         await trio.testing.wait_all_tasks_blocked()
         runtime.runner.steps.clear()
-        runtime.runner.executor._recorded.cache_clear()
+        runtime.runner.executor._forward_pass.cache_clear()
+        runtime.runner.executor._sampling.cache_clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

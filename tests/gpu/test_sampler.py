@@ -18,11 +18,13 @@ BOTH = pytest.mark.parametrize("kernels", ["cpu", "reference"])
 ops = cache(lambda name: load_kernels(name, torch.float32, 2))
 
 
-def sample(kernels, logits, samplings, history=HISTORY, positions=None):
+def sample(kernels, logits, samplings, history=HISTORY, positions=None, allowed=None):
     rows = len(samplings)
-    sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1)
+    sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1, logits.shape[-1])
     for seat, sampling in enumerate(samplings):
-        sampler.seat(seat, Join(seat, history, PROMPT_LENGTH, sampling, 0))
+        sampler.seat(seat, Join(seat, history, PROMPT_LENGTH, sampling, 0, guided=allowed is not None))
+        if allowed is not None:
+            sampler.mask(seat, sum(1 << token for token in allowed).to_bytes(128, "little"))
     out, positions = torch.empty(rows, dtype=torch.int32), torch.tensor(positions or [len(history)] * rows).int()
     ops(kernels).sample(logits.expand(rows, -1).contiguous(), torch.arange(rows).int(), positions, sampler.state, out)
     assert torch.equal(sampler.state.tokens[torch.arange(rows), positions], out.clamp(min=0))
@@ -42,7 +44,8 @@ EXTREMES = {
 }
 
 
-def test_every_pair_of_options_agrees_with_the_reference_in_a_mixed_batch():
+@pytest.mark.parametrize("allowed", [None, range(1, VOCAB, 7), [9, 77]], ids=["free", "masked", "only stop tokens"])
+def test_every_pair_of_options_agrees_with_the_reference_in_a_mixed_batch(allowed):
     settings = [(name, value) for name, values in EXTREMES.items() for value in values]
     samplings = [
         Sampling(**{"seed": seed, "temperature": 1.0, "stop_tokens": (9, 77)} | dict(pair))
@@ -50,9 +53,10 @@ def test_every_pair_of_options_agrees_with_the_reference_in_a_mixed_batch():
     ]
     logits = torch.randn(len(samplings), VOCAB, generator=torch.Generator().manual_seed(0)) * 2
     logits[:, list(HISTORY)] += 5
-    tokens = sample("cpu", logits, samplings)
-    assert tokens == sample("reference", logits, samplings)
-    assert len(set(tokens)) > 30
+    tokens = sample("cpu", logits, samplings, allowed=allowed)
+    assert tokens == sample("reference", logits, samplings, allowed=allowed)
+    assert set(tokens) <= set(allowed or range(VOCAB))
+    assert len(set(tokens)) >= min(30, len(allowed or range(VOCAB)))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +107,7 @@ def test_a_row_that_is_not_finite_is_reported_alone(kernels, poison):
     logits = torch.zeros(2, VOCAB)
     logits[0, -1], logits[1, 5] = poison, 1
     assert sample(kernels, logits, [Sampling()] * 2) == [-1, 5]
-    scores = Sampler(ops(kernels), 1, 1).score(logits, [5, 5], [1, 1])
+    scores = Sampler(ops(kernels), 1, 1, VOCAB).score(logits, [5, 5], [1, 1])
     assert scores[0] is None
     assert scores[1].rank == 1
 
@@ -112,7 +116,7 @@ def test_a_row_that_is_not_finite_is_reported_alone(kernels, poison):
 def test_logprobs(kernels):
     logits = torch.randn(3, VOCAB, generator=torch.Generator().manual_seed(1)) * 8
     logits[0, [900, 20]] = 50
-    first, skipped, last = Sampler(ops(kernels), 1, 1).score(logits, [900, 1, 1002], [20, None, 0])
+    first, skipped, last = Sampler(ops(kernels), 1, 1, VOCAB).score(logits, [900, 1, 1002], [20, None, 0])
     expected = logits.double().log_softmax(-1)
     assert skipped is None
     assert [token for token, _ in first.top] == [20, 900, *logits[0].topk(20).indices[2:].tolist()]

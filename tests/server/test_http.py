@@ -5,7 +5,7 @@ import time
 import openai
 import pytest
 
-from support import tiny
+from support import schemas, tiny
 from support.processes import Server, eventually
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -86,6 +86,48 @@ def test_hits_show_in_the_usage_and_a_salt_keeps_tenants_apart(server):
     ]
 
 
+ONE = {"const": [1]}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "one", "strict": True, "schema": ONE}}},
+        {"response_format": {"type": "json_schema", "json_schema": ONE}},
+        {"response_format": {"type": "json", "schema": ONE}},
+        {"response_format": {"type": "json_object", "schema": ONE}},
+        {"response_format": {"type": "regex", "regex": r"\[1]"}},
+        {"response_format": {"type": "ebnf", "ebnf": 'root ::= "[1]"'}},
+        {"structured_outputs": {"json": '{"const": [1]}', "regex": None}, "response_format": {"type": "text"}},
+        {"structured_outputs": {"choice": ["[1]"]}},
+        {"guided_json": ONE},
+        {"guided_regex": r"\[1]"},
+        {"guided_choice": ["[1]"]},
+        {"guided_grammar": 'root ::= "[1]"'},
+    ],
+)
+def test_every_spelling_of_a_constraint(server, fields):
+    assert "".join(server.complete(prompt="a", **fields).json()["choices"][0]["text"].split()) == "[1]"
+    assert (
+        "".join("".join(event["choices"][0]["text"] for event in server.events(prompt="a", **fields)).split()) == "[1]"
+    )
+
+
+def test_json_objects_and_structural_tags(server):
+    def text(bias, **response_format):
+        body = {"prompt": "a", "max_tokens": 4, "logit_bias": {tiny.byte_tokenizer().convert_tokens_to_ids(bias): 100}}
+        return server.complete(**body, response_format=response_format).json()["choices"][0]["text"]
+
+    tags = {"structures": [{"begin": "@x", "schema": {"const": 1}, "end": ";"}], "triggers": ["@"]}
+    assert text("}", type="json_object") == "{}"
+    assert text("@", type="structural_tag", **tags).startswith("@x")
+
+
+def test_the_clients_parse(client):
+    reply = client.chat.completions.parse(model="any", messages=HELLO, response_format=schemas.Cat, seed=1)
+    assert reply.choices[0].message.parsed.kind == "cat"
+
+
 def test_logit_bias_and_stop_tokens(server):
     (choice,) = server.complete(prompt=[1], logit_bias={"7": 100}, stop_token_ids=[7]).json()["choices"]
     assert (choice["text"], choice["finish_reason"], choice["stop_reason"]) == ("", "stop", 7)
@@ -105,6 +147,12 @@ def test_logit_bias_and_stop_tokens(server):
         ("completions", {"prompt": "a", "logit_bias": {"x": 1}}, "logit_bias"),
         ("completions", {"prompt": "a", "stop": ["x"] * 65}, "stop"),
         ("completions", {"prompt": "a", "priority": 7}, "priority"),
+        ("completions", {"prompt": "a", "guided_regex": "(", "stream": True}, "guided_regex"),
+        ("completions", {"prompt": "a", "guided_json": "{"}, "guided_json"),
+        ("completions", {"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
+        ("completions", {"prompt": "a", "response_format": {"type": "yaml"}}, "response_format"),
+        ("completions", {"prompt": "a", "response_format": {"type": "json", "schema": {"not": {}}}}, "response_format"),
+        ("completions", {"prompt": "a", "structured_outputs": {"whitespace_pattern": " "}}, "structured_outputs"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": HELLO * 20_000}, "messages"),
         ("chat/completions", {"messages": [{"role": "user", "contnet": "Hi"}]}, "messages"),

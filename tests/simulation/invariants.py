@@ -53,8 +53,8 @@ class Checker:
         self.steps_out = set()  # sent to the runner, and not yet reported to the scheduler
 
     def after(self, address, message, sent):
-        for _, outgoing in sent:
-            if isinstance(outgoing, m.Deltas):
+        for receiver, outgoing in sent:
+            if isinstance(outgoing, m.Deltas) and receiver is not Address.GUIDE:
                 self._one_ending(self.endings[address], outgoing.deltas)
         if address is Address.OUTPUT:
             self.stopping |= {outgoing.sequence for _, outgoing in sent if isinstance(outgoing, m.Abort)}
@@ -114,7 +114,8 @@ class Checker:
         system = self.system
         assert self.submitted == self.endings[Address.SCHEDULER] == self.endings[Address.OUTPUT]
         assert not (system.clients.streams or system.output.replies or system.scheduler.suspects)
-        assert not (system.scheduler.deadlines or system.scheduler.in_flight)
+        assert not (system.scheduler.deadlines or system.scheduler.in_flight or system.guide.sequences)
+        assert not any(entry.users for entry in system.guide.entries.values())
         if runner_is_back:
             assert not (system.cache.tables or system.cache.steps), "blocks are still held"
             assert not (audit(system.cache) or system.cache.host.swaps), "blocks are still held"

@@ -15,6 +15,7 @@ class Life:
     def __init__(self):
         self.orders, self.inbox = trio.open_memory_channel(math.inf)
         self.swap_orders, self.swaps = trio.open_memory_channel(math.inf)
+        self.sample_orders, self.samples = trio.open_memory_channel(math.inf)
         self.scope = trio.CancelScope()
         self.frozen = self.lagging = False
 
@@ -53,6 +54,8 @@ class Runners:
                         self.life.scope.cancel()
                     case m.Step():
                         self.life.orders.send_nowait(message)
+                    case m.Sample():
+                        self.life.sample_orders.send_nowait(message)
                     case m.Swap():
                         self.life.swap_orders.send_nowait(message)
 
@@ -80,7 +83,9 @@ class Runners:
             async for order in life.inbox:
                 lag, life.lagging = life.lagging * 3 * start.config.stall_timeout, False
                 await work(self.rng.uniform(0.001, 0.02) + lag)
-                done = model.run(order)
+                sample = await life.samples.receive() if order.masked else m.Sample(order.epoch, order.step, {})
+                assert sample.step == order.step
+                done = model.run(order, sample.masks)
                 self.steps.append(order)
                 if any(model.seated[grant.sequence].join.sampling.seed == POISONOUS for grant in order.grants):
                     return

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.layout import KvLayout, plan_layout
-from actors_engine.protocol.messages import Submit, TextOptions
+from actors_engine.protocol.messages import Grammar, Submit, TextOptions
 from actors_engine.protocol.model import ModelSpec
 from actors_engine.protocol.sampling import Sampling
 
@@ -15,6 +15,8 @@ VOCAB = 12
 BYTES_PER_SLOT = 8  # of one layer
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
 POISONOUS, BROKEN = -1, -2
+# A grammar with one of these texts is refused, or kills every matcher that follows it.
+UNSOUND, FATAL = "unsound", "fatal"
 
 
 @dataclass
@@ -29,6 +31,7 @@ class Client:
 class Fault:
     time: float
     kind: str  # die, freeze, lag, or fail to start
+    worker: str = "runner"
 
 
 @dataclass
@@ -89,6 +92,13 @@ def draw_scenario(seed):
     scenario.clients = [_draw_client(rng, scenario, themes, span, hostile) for _ in range(rng.randint(1, 16))]
     kinds = ["die", "die", "freeze", "lag", "fail to start"]
     scenario.faults = [Fault(rng.uniform(0, span + 2), rng.choice(kinds)) for _ in range(rng.choice([0, 0, 1, 2, 5]))]
+    if rng.random() < 0.4:
+        for client in rng.sample(scenario.clients, rng.randint(1, len(scenario.clients))):
+            grammar = Grammar("regex", rng.choice(["a", "b", "c", "d", "e", *[UNSOUND, FATAL] * hostile]))
+            client.submits = [structs.replace(submit, grammar=grammar) for submit in client.submits]
+        for _ in range(rng.choice([0, 1, 2, 4])):
+            kind, worker = rng.choice(["die", "die", "freeze"]), rng.choice(["compiler", "matcher", "matcher"])
+            scenario.faults.append(Fault(rng.uniform(0, span + 2), kind, worker))
     if rng.random() < 0.03:
         scenario.faults += [Fault(0, "fail to start")] * 3 + [Fault(rng.uniform(0, span), "die")]
     return scenario

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.sampling import Scored
 
+from .grammars import Crash, plain_masks
 from .scenario import BROKEN, VOCAB
 
 UNWRITTEN = 0xBAD
@@ -32,8 +33,9 @@ def advance(token, histories, columns):
     return state
 
 
-def choose(state, sampling):
-    return hash((state, sampling.seed, sampling.choice)) % VOCAB
+def choose(state, sampling, mask=None):
+    allowed = [token for token in range(VOCAB) if mask is None or mask[token // 8] >> token % 8 & 1]
+    return allowed[hash((state, sampling.seed, sampling.choice)) % len(allowed)]
 
 
 def score(state, token):
@@ -57,9 +59,16 @@ def plain_run(submit, layout):
     states = [advance(token, histories, columns) for token in submit.prompt]
     if sampling.prompt_logprobs is not None:
         outcome.prompt_logprobs = list(map(score, states, submit.prompt[1:]))
-    state = states[-1]
+    state, token, masks = states[-1], None, submit.grammar and plain_masks(submit)
     while not outcome.ending:
-        token = choose(state, sampling)
+        try:
+            mask = masks and masks.send(token)
+        except Crash:
+            break
+        if mask and mask.ending:
+            outcome.ending, outcome.prompt_logprobs = mask.ending, outcome.prompt_logprobs * bool(outcome.tokens)
+            break
+        token = choose(state, sampling, mask and mask.bits)
         outcome.tokens.append(token)
         outcome.logprobs.append(score(state, token))
         if token in sampling.stop_tokens:
@@ -88,7 +97,7 @@ class StandIn:
         self.memory, self.host = {}, {}
         self.seated = {}
 
-    def run(self, step):
+    def run(self, step, masks):
         for sequence in step.leaves:
             del self.seated[sequence]
         for join in step.joins:
@@ -96,7 +105,10 @@ class StandIn:
             self.seated[join.sequence] = Seated(join, list(join.tokens), [{} for _ in self.layout.groups])
         assert len(self.seated) <= self.config.max_batch_size
         assert sum(grant.end - grant.start for grant in step.grants) <= self.config.max_num_tokens
-        deltas = [self._compute(step, grant) for grant in step.grants]
+        deltas = [self._compute(step, grant, masks.get(grant.sequence)) for grant in step.grants]
+        guided = [delta.sequence for delta in deltas if delta.tokens and self.seated[delta.sequence].join.guided]
+        unmasked = tuple(sequence for sequence in guided if sequence not in masks)
+        deltas = [delta for delta in deltas if delta.sequence not in unmasked]
         broken = [
             delta.sequence
             for delta in deltas
@@ -105,7 +117,7 @@ class StandIn:
         reported = [
             delta for delta in deltas if (delta.tokens or delta.prompt_logprobs) and delta.sequence not in broken
         ]
-        return m.StepDone(step.step, tuple(reported), tuple(broken))
+        return m.StepDone(step.step, tuple(reported), tuple(broken), unmasked)
 
     def swap(self, swap):
         for copy in swap.saves:
@@ -118,7 +130,7 @@ class StandIn:
             for slot in range(self.layout.tokens_per_block):
                 target[page, slot] = source.get((original, slot), UNWRITTEN)
 
-    def _compute(self, step, grant):
+    def _compute(self, step, grant, mask):
         seated, size = self.seated[grant.sequence], self.layout.tokens_per_block
         for edit in grant.edits:
             count = self.layout.groups[edit.group].pages_per_block
@@ -146,6 +158,6 @@ class StandIn:
         prompt_scores = tuple(score(states[at - 1 - grant.start], seated.tokens[at]) for at in wanted)
         if grant.end < len(seated.tokens):
             return m.Delta(grant.sequence, prompt_logprobs=prompt_scores)
-        seated.tokens.append(token := choose(states[-1], join.sampling))
+        seated.tokens.append(token := choose(states[-1], join.sampling, mask if join.guided else None))
         assert len(seated.tokens) <= self.layout.max_seq_len
         return m.Delta(grant.sequence, (token,), (score(states[-1], token),), prompt_scores)

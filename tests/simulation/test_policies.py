@@ -9,7 +9,7 @@ import trio
 from actors_engine.actors.tracer import Tracer
 from actors_engine.protocol.errors import OverloadedError
 from actors_engine.protocol.marks import Mark
-from actors_engine.protocol.messages import Submit
+from actors_engine.protocol.messages import Grammar, Submit
 from actors_engine.protocol.sampling import Sampling
 from simulation.scenario import BROKEN, POISONOUS, Client, plain_scenario
 from simulation.world import World
@@ -177,3 +177,22 @@ async def test_a_fetch_from_the_host_tier_holds_up_no_step(autojump_clock):
         )
         assert fetched.cached_tokens == 39
         assert bystander < later - 4
+
+
+async def test_a_slow_compile_or_a_late_mask_holds_up_nobody_for_long(autojump_clock):
+    async with World(plain_scenario()).started() as world:
+        world.workers["compiler"].compile_seconds, world.workers["matcher"].mask_seconds = [5], [2]
+        guided, began = client(max_tokens=3, grammar=Grammar("regex", "a")), trio.current_time()
+        (_, slow), (_, first), (_, second) = await visit_all(
+            world, [guided, client(), client(max_tokens=60, arrives=6.8)]
+        )
+        assert first - began < 0.5
+        assert second - began < 8.2 < 11 < slow - began
+        assert world.marks[Mark.MASK_LATE] == 2
+
+
+async def test_only_so_many_unused_grammars_are_kept(autojump_clock):
+    async with World(plain_scenario()).started() as world:
+        for text in [*range(100), 99, 0]:
+            await world.visit(client(max_tokens=1, grammar=Grammar("regex", str(text))))
+        assert (len(world.guide.entries), world.marks[Mark.GRAMMAR_REUSED]) == (65, 1)

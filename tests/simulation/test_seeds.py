@@ -15,6 +15,7 @@ from actors_engine.actors.cache.index import Hit, PrefixIndex
 from actors_engine.actors.cache.manager import CacheManager
 from actors_engine.actors.cache.table import Table
 from actors_engine.actors.clients import Stream
+from actors_engine.actors.grammar.guide import Guide
 from actors_engine.actors.output import Output
 from actors_engine.actors.scheduler import Scheduler
 from actors_engine.actors.sequence import Sequence
@@ -41,7 +42,7 @@ PLANTED = {
     "end twice": (
         Scheduler._accept,
         "self._end(sequence, ending, delta)",
-        "self._end(sequence, ending, delta); self._deltas.append(m.Delta(sequence.id, ending=ending))",
+        "self._end(sequence, ending, delta); self._emit(sequence, m.Delta(sequence.id, ending=ending))",
         "went on after its ending",
     ),
     "drop the abort of a waiting sequence": (
@@ -59,7 +60,7 @@ PLANTED = {
     ),
     "take a token from before a preemption": (
         Scheduler._digest,
-        "sequence.state is State.WAITING or step < sequence.joined_at",
+        "not sequence.is_in(step)",
         "False",
         "differs from the plain run|did not drain",
     ),
@@ -115,6 +116,24 @@ PLANTED = {
         "differs from the plain run|a write to a published slot",
     ),
     "ignore the salt": (Scheduler._newcomer, "sequence.submit.cache_salt", "''", "nobody with this salt"),
+    "make the matcher at prefill position 0": (
+        Sequence.join,
+        "bool(self.submit.grammar)",
+        "bool(self.submit.grammar) and cached == 0",
+        "differs from the plain run|an innocent request",
+    ),
+    "sample with the last token's mask": (
+        Guide._follow,
+        "guided.mask = None",
+        "pass",
+        "differs from the plain run|an innocent request",
+    ),
+    "give a new matcher only the new tokens": (
+        Guide._advance,
+        "guided.fed or 0 :",
+        "-1:",
+        "differs from the plain run|an innocent request",
+    ),
     "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
     "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
 }

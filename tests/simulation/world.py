@@ -11,9 +11,10 @@ from actors_engine.actors.system import System
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.errors import OverloadedError
 
+from .grammars import VOCABULARY, GrammarWorker
 from .invariants import Checker
 from .runners import Runners
-from .scenario import BROKEN, POISONOUS, draw_scenario
+from .scenario import BROKEN, FATAL, POISONOUS, UNSOUND, draw_scenario
 from .standin import Outcome, plain_run, token_bytes
 
 MOST_MESSAGES = 200_000  # beyond this, the actors are going in circles
@@ -23,11 +24,13 @@ LINK_SIZE = 2  # so that senders do wait
 
 class World(System):
     def __init__(self, scenario, log=None, tracer=None):
-        super().__init__(scenario.model, scenario.config, token_bytes, self._notice, tracer)
+        super().__init__(scenario.model, scenario.config, token_bytes, lambda: VOCABULARY, self._notice, tracer)
         self.scenario, self.log = scenario, log
         self.rng = random.Random(scenario.seed)
         self.checker = Checker(self, scenario.config)
         self.runners = Runners(scenario, self.rng, self.checker.on_access)
+        self.workers = {name: GrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")}
+        self.workers["runner"] = self.runners
         self.messages = 0
         self.submits = []
         self.failure = None
@@ -72,7 +75,7 @@ class World(System):
     @contextlib.asynccontextmanager
     async def started(self):
         async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self.run, self.runners.host)
+            self._nursery.start_soon(self.run, {m.Address(name): own.host for name, own in self.workers.items()})
             await self.up.wait()
             yield self
             self._nursery.cancel_scope.cancel()
@@ -95,8 +98,8 @@ class World(System):
     async def _inject(self, fault):
         await trio.sleep(fault.time)
         if self.log:
-            self.log(trio.current_time(), "FAULT", fault.kind)
-        self.runners.inject(fault.kind)
+            self.log(trio.current_time(), "FAULT", f"{fault.worker}: {fault.kind}")
+        self.workers[fault.worker].inject(fault.kind)
 
     async def visit(self, client):
         await trio.sleep(client.arrives)
@@ -142,8 +145,11 @@ class World(System):
         limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
         slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6
         assert not limits or seconds <= min(limits) + slack, "an abort or a deadline came late"
-        if reason in ("stop", "length"):
-            assert outcome == plain and not cursed, "the output differs from the plain run's"
+        grammar = submit.grammar and submit.grammar.text
+        assert outcome.ending.refused <= (grammar == UNSOUND), "a sound grammar was refused"
+        assert not (outcome.tokens and (cursed or grammar == UNSOUND)), "a request ran that should have failed"
+        if reason in ("stop", "length") or outcome.ending == plain.ending:
+            assert outcome == plain, "the output differs from the plain run's"
             return
         for part in ("tokens", "logprobs", "prompt_logprobs"):
             ours = getattr(outcome, part)
@@ -153,7 +159,7 @@ class World(System):
         excuse = {
             "cancelled": client.aborts_after is not None,
             "timeout": submit.timeout and seconds >= submit.timeout - 1e-6,
-            "error": cursed or history.total() >= 3,
+            "error": cursed or grammar in (UNSOUND, FATAL) or history.total() >= 3,
         }
         assert excuse[reason], f"an innocent request ended with {outcome.ending}"
 

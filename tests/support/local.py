@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import trio
 
+from actors_engine.actors.process import HOSTS
 from actors_engine.gpu.loading import load_executor
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config import EngineConfig, parse_options
@@ -26,9 +27,12 @@ PLAINEST = {
 class LocalRunner:
     steps: list = field(default_factory=list)
     executor: object = None
+    _waiting: list = field(default_factory=list)
+    _masks: dict = field(default_factory=dict)
 
     async def __call__(self, inbox, post):
         async for message in inbox:
+            word = None
             match message:
                 case m.Start():
                     try:
@@ -39,13 +43,20 @@ class LocalRunner:
                         word = m.Failed(str(error))
                 case m.Step():
                     self.steps.append(message)
-                    word = self.executor.run(message)
+                    self._waiting.append(message)
+                case m.Sample():
+                    self._masks[message.step] = message.masks
                 case m.Swap():
                     list(self.executor.pool.swap(message))
                     word = m.Swapped(message.swap)
                 case m.Kill():
                     word = m.Exited("killed")
-            await post(m.Address.SUPERVISOR, m.Heard(message.epoch, word))
+            if word:
+                await post(m.Address.SUPERVISOR, m.Heard(message.epoch, word))
+            while self._waiting and (not self._waiting[0].masked or self._waiting[0].step in self._masks):
+                step = self._waiting.pop(0)
+                done = self.executor.sample(self.executor.forward(step), self._masks.pop(step.step, {}))
+                await post(m.Address.SUPERVISOR, m.Heard(step.epoch, done))
 
     @property
     def rows(self):
@@ -56,7 +67,7 @@ class LocalRunner:
 def local_runtime(model, **options):
     config = parse_options(EngineConfig, {"model": model, "kv_cache_config": {"max_tokens": 8192}}, options)
     runner = LocalRunner()
-    runtime = Runtime(config, host=runner)
+    runtime = Runtime(config, hosts=HOSTS | {m.Address.RUNNER: runner})
     runtime.runner = runner
     return runtime
 

@@ -32,9 +32,13 @@ def is_gone(process):
 
 
 def runner_of(pid=None):
+    return worker_of("runner", pid)
+
+
+def worker_of(module, pid=None):
     for child in psutil.Process(pid or os.getpid()).children():
         with contextlib.suppress(psutil.Error):
-            if "actors_engine.actors.runner" in child.cmdline():
+            if f"actors_engine.actors.{module}" in child.cmdline():
                 return child
     return None
 

@@ -21,7 +21,7 @@ Argument = Tensor | int | float
 
 # The C calling convention passes words and floats apart, and a function ignores those beyond its own.
 # So one call with this many of each can start any kernel.
-WORD_ARGUMENTS, FLOAT_ARGUMENTS = 24, 2
+WORD_ARGUMENTS, FLOAT_ARGUMENTS = 26, 2
 
 
 def helper(function: Function) -> Function:
@@ -40,7 +40,7 @@ def cache_folder() -> Path:
     """Named after all that the code depends on: Numba itself notices a change only in a kernel's own file."""
     here = Path(__file__).parent
     digest = hashlib.sha256(repr((numba.__version__, target.LANES, target.TILE_ROWS, target.BF16_DOT)).encode())
-    for source in [*sorted(here.glob("*.py")), here.parent / "noise.py"]:
+    for source in sorted(here.parent.glob("*.py")) + sorted(here.glob("*.py")):
         digest.update(source.read_bytes())
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = root / "actors-engine" / "kernels" / digest.hexdigest()[:16]

@@ -101,8 +101,8 @@ class CpuKernels(Kernels):
             logits, vocab, seats, positions, state.tokens, state.tokens.stride(0), state.prompt_length,
             state.noise_key, state.temperature, state.top_k, state.top_p, state.min_p, state.penalties,
             state.bias_count, state.bias_tokens, state.bias_values, state.bias_tokens.stride(0),
-            state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until, out,
-            tasks=rows, scratch=sampling.scratch_floats(vocab),
+            state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until,
+            state.guided, state.masks, out, tasks=rows, scratch=sampling.scratch_floats(vocab),
         )  # fmt: skip
         self._launch(launch)
 

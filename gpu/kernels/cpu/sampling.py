@@ -2,10 +2,11 @@
 
 import math
 
+from ..interface import BANNED
 from ..noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
 from .functions import exp, log
 from .jit import Kernel, helper, inline
-from .simd import Ptr, Vec, any_lane, count_from, lane_sum, load, splat, store, to_floats, where
+from .simd import Ptr, Vec, any_lane, count_from, lane_sum, load, splat, splat_word, store, to_floats, where
 from .target import LANES
 
 
@@ -122,7 +123,7 @@ def sample(
     row: int, scores: Ptr, logits: Ptr, vocab: int, seats: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
     prompt_length: Ptr, noise_key: Ptr, temperature: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, penalties: Ptr,
     bias_count: Ptr, bias_tokens: Ptr, bias_values: Ptr, bias_stride: int,
-    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, out: Ptr,
+    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, out: Ptr,
 ) -> None:  # fmt: skip
     seat, position = seats[row], positions[row]
     raw, history, spare = logits + row * vocab, tokens + seat * tokens_stride, scores + (vocab // LANES + 2) * LANES
@@ -134,7 +135,12 @@ def sample(
         scores[bias_tokens[at]] += bias_values[at]
     if position < ban_until[seat]:
         for at in range(seat * ban_stride, seat * ban_stride + ban_count[seat]):
-            scores[ban_tokens[at]] = -math.inf
+            scores[ban_tokens[at]] = BANNED
+    if guided[seat]:
+        mask = masks + seat * ((vocab + 31) // 32)
+        for at in range(0, vocab, LANES):
+            allowed = splat_word(mask[at // 32]) >> count_from(at % 32) & 1
+            store(scores + at, where(allowed == 1, load(scores + at), -math.inf))
     token = _argmax(scores, vocab)
     if temperature[seat] > 0:
         peak = scores[token]

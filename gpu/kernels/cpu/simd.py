@@ -245,6 +245,11 @@ def splat(b: Builder, value: Value) -> Value:
 
 
 @primitive(types.Integer, WORDS)
+def splat_word(b: Builder, value: Value) -> Value:
+    return broadcast(b, value, I32)
+
+
+@primitive(types.Integer, WORDS)
 def count_from(b: Builder, first: Value) -> Value:
     return b.add(broadcast(b, first, I32), lanes_of(I32)(list(range(LANES))))
 

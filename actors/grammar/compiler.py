@@ -1,0 +1,98 @@
+"""The compiler's process. Each grammar is compiled in a fork of its own, under a deadline and a memory cap.
+
+So a grammar that hangs or crashes the back end holds up no other, and takes nothing with it.
+"""
+
+import contextlib
+import os
+import selectors
+import signal
+
+import msgspec
+
+from ...protocol import grammar as g
+from ..wire import Line
+from ..worker import connect_to_parent, die_with_parent, limit_memory
+from .backend import Backend, GrammarError, load_backend
+
+MOST_SECONDS = 10
+MOST_BYTES = 2**30
+MOST_COMPILED_BYTES = 2**26
+MOST_CAUSE = 400  # characters; back ends quote whole grammars
+
+
+def compile_or_refuse(backend: Backend, order: g.Compile) -> g.Compiled | g.Refused:
+    try:
+        compiled = backend.compile(order.grammar)
+        if len(compiled) > MOST_COMPILED_BYTES:
+            raise MemoryError
+        return g.Compiled(order.id, compiled)
+    except GrammarError as error:
+        cause = str(error)
+    except (MemoryError, RecursionError):
+        cause = "it is too large or too deeply nested"
+    except KeyError as error:
+        cause = f"it lacks the field {error}"
+    except Exception as error:  # something in it has a shape that neither we nor the back end expected
+        cause = f"it is malformed: {error}"
+    return _refusal(order, cause)
+
+
+def _refusal(order: g.Compile, cause: str) -> g.Refused:
+    return g.Refused(
+        order.id, f"the {g.NAMES[order.grammar.kind]} cannot be used: {' '.join(cause.split())[:MOST_CAUSE]}"
+    )
+
+
+class Fork:
+    def __init__(self, backend: Backend, order: g.Compile) -> None:
+        self.order, self._answer = order, bytearray()
+        self.pipe, theirs = os.pipe()
+        parent, self._pid = os.getpid(), os.fork()
+        if not self._pid:
+            try:
+                die_with_parent(parent)
+                limit_memory(MOST_BYTES)
+                signal.alarm(MOST_SECONDS)
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is the client's news, not the log's
+                with open(theirs, "wb") as pipe:
+                    pipe.write(msgspec.msgpack.encode(compile_or_refuse(backend, order)))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        os.close(theirs)
+
+    def read(self) -> g.Compiled | g.Refused | None:
+        """The outcome, once the fork has exited."""
+        if data := os.read(self.pipe, 2**20):
+            self._answer += data
+            return None
+        status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        if status == -signal.SIGALRM:
+            return _refusal(self.order, f"it takes more than {MOST_SECONDS} s to compile")
+        if status:
+            return _refusal(self.order, f"it crashed the compiler, or needs more than {MOST_BYTES // 2**20} MiB")
+        outcome: g.Compiled | g.Refused = msgspec.msgpack.decode(self._answer, type=g.Compiled | g.Refused)
+        return outcome
+
+
+def run(line: Line) -> None:
+    backend = load_backend(line.receive())
+    selector = selectors.DefaultSelector()
+    selector.register(line, selectors.EVENT_READ)
+    while True:
+        while line.has_message():
+            fork = Fork(backend, line.receive())
+            selector.register(fork.pipe, selectors.EVENT_READ, fork)
+        for key, _ in selector.select():
+            if key.data is None:
+                line.read()
+            elif outcome := key.data.read():
+                selector.unregister(key.fd)
+                os.close(key.fd)
+                line.send(outcome)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):
+        run(connect_to_parent(g.ToCompiler))

@@ -1,0 +1,75 @@
+"""The matcher's process: follows each guided sequence's tokens, and says which may come next."""
+
+import contextlib
+import threading
+from typing import NamedTuple
+
+from ...protocol import grammar as g
+from ...protocol.errors import first_line
+from ...protocol.messages import Ending
+from ..wire import Line
+from ..worker import connect_to_parent, limit_memory, or_die
+from .backend import Backend, GrammarError, Matcher, load_backend
+
+MOST_BYTES = 8 * 2**30
+
+
+class Followed(NamedTuple):
+    matcher: Matcher
+    stop_tokens: tuple[int, ...]
+
+
+class Matchers:
+    def __init__(self, backend: Backend, vocabulary: g.Vocabulary) -> None:
+        self._backend, self._end_tokens = backend, vocabulary.end_tokens
+        self._fresh: dict[int, Matcher] = {}  # by grammar
+        self._followed: dict[int, Followed] = {}  # by sequence
+
+    def load(self, compiled: g.Compiled) -> g.Loaded:
+        self._fresh[compiled.id] = self._backend.load(compiled.compiled)
+        return g.Loaded(compiled.id)
+
+    def advance(self, advance: g.Advance) -> g.Masks:
+        for sequence in advance.closed:
+            del self._followed[sequence]
+        for grammar in advance.forgotten:
+            del self._fresh[grammar]
+        return g.Masks(tuple(map(self._mask, advance.feeds)))
+
+    def _mask(self, feed: g.Feed) -> g.Mask:
+        if feed.opening:
+            self._followed[feed.sequence] = Followed(self._fresh[feed.opening.grammar].copy(), feed.opening.stop_tokens)
+        matcher, stop_tokens = self._followed[feed.sequence]
+        try:
+            for token in feed.tokens:
+                matcher.consume(token)
+            bits, complete = matcher.allowed(), matcher.is_complete()
+        except GrammarError as error:
+            return g.Mask(feed.sequence, ending=Ending("error", f"the grammar cannot go on: {first_line(error)}"))
+        # The grammar governs every stop token: they are allowed exactly where the output may end.
+        for token in (*self._end_tokens, *stop_tokens):
+            bits[token // 8] &= 0xFF ^ 1 << token % 8
+        for token in stop_tokens if complete else ():
+            bits[token // 8] |= 1 << token % 8
+        if bits.any():
+            return g.Mask(feed.sequence, bits.tobytes())
+        dead_end = Ending("error", "the grammar cannot go on: it allows no token here")
+        return g.Mask(feed.sequence, ending=Ending("stop") if complete else dead_end)
+
+
+def run(line: Line) -> None:
+    start = line.receive()
+    matchers = Matchers(load_backend(start), start.vocabulary)
+    limit_memory(MOST_BYTES)
+    while True:
+        order = line.receive()
+        if isinstance(order, g.Compiled):  # beside the masks: the back ends let go of the GIL
+            load = or_die(lambda compiled: line.send(matchers.load(compiled)))
+            threading.Thread(target=load, args=[order], daemon=True).start()
+        else:
+            line.send(matchers.advance(order))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):
+        run(connect_to_parent(g.ToMatcher))

@@ -1,0 +1,96 @@
+"""Reading a JSON schema before a back end does: refuse what neither would enforce, or what could never end."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from .backend import GrammarError
+
+Schema = dict[str, Any]
+
+HOLDS_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+NAMES_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+NEVER_ENFORCED = (
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+    *("not", "if", "$dynamicRef", "$recursiveRef", "x-guidance"),
+)
+
+
+def read_schema(given: Any) -> Schema:
+    schema = {} if given is True else copy.deepcopy(given)
+    if not isinstance(schema, dict):
+        raise GrammarError("a JSON schema must be an object")
+    parts = list(walk(schema))
+    for part in parts:
+        if part.get("uniqueItems") is False:
+            del part["uniqueItems"]
+        for keyword in NEVER_ENFORCED:
+            if keyword in part:
+                raise GrammarError(f"the schema keyword {keyword} cannot be enforced; remove it")
+    _refuse_endless(schema, parts)
+    return schema
+
+
+def walk(root: Schema) -> Iterator[Schema]:
+    """Every schema within this one, itself included, once each."""
+    seen, pending = set(), [root]
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        for keyword in HOLDS_SCHEMAS:
+            pending += _as_list(part.get(keyword))
+        for keyword in NAMES_SCHEMAS:
+            pending += part[keyword].values() if isinstance(part.get(keyword), dict) else ()
+        if "$ref" in part:
+            pending.append(_resolve(root, part["$ref"]))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _resolve(root: Schema, reference: Any) -> Any:
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        raise GrammarError(f"$ref {reference!r} is not a pointer into the schema itself, and nothing is ever fetched")
+    target: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        raise GrammarError(f"$ref {reference!r} points to nothing in the schema") from None
+    return target
+
+
+def _refuse_endless(root: Schema, parts: list[Schema]) -> None:
+    """Find the parts that have a finite value, from the leaves up. Any other is a trap without a way out."""
+    endless = {id(part): part for part in parts}
+
+    def ends(part: Any) -> bool:
+        return id(part) not in endless
+
+    def can_end(part: Schema) -> bool:
+        properties = part["properties"] if isinstance(part.get("properties"), dict) else {}
+        required = [properties.get(name) for name in _as_list(part.get("required")) if isinstance(name, str)]
+        items = [*_as_list(part.get("prefixItems")), *_as_list(part.get("items"))][:1] if part.get("minItems") else []
+        inner = {"object": required, "array": items}
+        kinds = _as_list(part.get("type")) or (["object"] if required else ["null"])
+        return (
+            ("$ref" not in part or ends(_resolve(root, part["$ref"])))
+            and all(map(ends, _as_list(part.get("allOf"))))
+            and all(any(map(ends, _as_list(part.get(keyword)) or [None])) for keyword in ("anyOf", "oneOf"))
+            and any(all(map(ends, inner.get(str(kind), ()))) for kind in kinds)
+        )
+
+    while endless:
+        count = len(endless)
+        for key, part in reversed(list(endless.items())):
+            if can_end(part):
+                del endless[key]
+        if len(endless) == count:
+            reference = next(part["$ref"] for part in endless.values() if "$ref" in part)
+            raise GrammarError(f"the schema recurses without end through $ref {reference!r}; make a step optional")

@@ -1,0 +1,106 @@
+"""Guided decoding in a request's body: OpenAI's and TensorRT-LLM's `response_format`, and vLLM's fields."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct, field
+
+from ...protocol.errors import RequestError
+from ..guided import PARAM, GuidedDecodingParams
+
+GUIDED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+WRAPPER_FIELDS = {"name", "description", "schema", "strict"}
+
+
+class Format(Struct, tag_field="type", forbid_unknown_fields=True):
+    def constraint(self) -> dict[str, Any]:
+        return {}
+
+
+class Text(Format, tag="text"):
+    pass
+
+
+class JsonObject(Format, tag="json_object"):
+    schema: Any = None  # llama.cpp's clients put one here
+
+    def constraint(self) -> dict[str, Any]:
+        return {"json_object": True} if self.schema is None else {"json": self.schema}
+
+
+class Json(Format, tag="json"):
+    schema: dict[str, Any] | str
+
+    def constraint(self) -> dict[str, Any]:
+        return {"json": self.schema}
+
+
+class JsonSchema(Format, tag="json_schema"):
+    json_schema: dict[str, Any]
+
+    def constraint(self) -> dict[str, Any]:
+        given = self.json_schema
+        if "schema" in given or (given.keys() <= WRAPPER_FIELDS and "name" in given):  # OpenAI's wrapper
+            return {"json_object": True} if given.get("schema") is None else {"json": given["schema"]}
+        return {"json": given}
+
+
+class Regex(Format, tag="regex"):
+    regex: str
+
+    def constraint(self) -> dict[str, Any]:
+        return {"regex": self.regex}
+
+
+class Ebnf(Format, tag="ebnf"):
+    ebnf: str
+
+    def constraint(self) -> dict[str, Any]:
+        return {"grammar": self.ebnf}
+
+
+class StructuralTag(Format, tag="structural_tag"):
+    format: dict[str, Any] | None = None
+    structures: list[dict[str, Any]] | None = None
+    triggers: list[str] | None = None
+
+    def constraint(self) -> dict[str, Any]:
+        parts = {"format": self.format, "structures": self.structures, "triggers": self.triggers}
+        return {"structural_tag": {name: part for name, part in parts.items() if part is not None}}
+
+
+class Guidance(Struct, kw_only=True):
+    """The fields of a body that constrain the output."""
+
+    response_format: Text | JsonObject | Json | JsonSchema | Regex | Ebnf | StructuralTag = field(default_factory=Text)
+    structured_outputs: GuidedDecodingParams | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+    def constraint(self) -> tuple[str | None, GuidedDecodingParams | None]:
+        """The field that holds one, and what it says."""
+        given = {
+            name: GuidedDecodingParams(**{name.removeprefix("guided_"): getattr(self, name)})
+            for name in GUIDED_FIELDS
+            if getattr(self, name) is not None
+        }
+        if self.structured_outputs:
+            given["structured_outputs"] = self.structured_outputs
+        if fields := self.response_format.constraint():
+            given["response_format"] = GuidedDecodingParams(**fields)
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} each constrain the output; give one", next(iter(given)))
+        return next(iter(given.items()), (None, None))
+
+    @contextlib.contextmanager
+    def blaming_its_field(self) -> Iterator[None]:
+        """Errors name the field that the client sent, not the one that it stands for."""
+        try:
+            yield
+        except RequestError as error:
+            if error.param == PARAM:
+                error.param = self.constraint()[0]
+            raise

@@ -1,0 +1,105 @@
+"""JSON schemas: drawn at random, and as Pydantic and the OpenAI client write them."""
+
+import datetime
+import enum
+import uuid
+from typing import Annotated, Literal
+
+from openai.lib._parsing import type_to_response_format_param
+from pydantic import BaseModel, Field
+
+
+class Person(BaseModel):
+    name: str = Field(max_length=20)
+    age: int = Field(ge=0, le=120)
+    adult: bool
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    GREEN = 'gr"een'
+
+
+class Tree(BaseModel):
+    """It holds itself."""
+
+    colour: Colour = Field(description="beside a reference")
+    left: "Tree | None" = None
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+    lives: int = Field(gt=0, lt=10)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+    weight: float = Field(ge=0.5, le=99.5)
+
+
+class Home(BaseModel):
+    pets: Annotated[list[Cat | Dog], Field(min_length=1, max_length=3)]
+    owner: Person | None
+    code: str = Field(pattern=r"^[A-Z]{2}[0-9]{3}$", alias="post code")
+
+
+class Event(BaseModel):
+    id: uuid.UUID
+    day: datetime.date
+    place: tuple[int, bool]
+    level: Literal[1, 2, "top"] = 1
+
+
+def as_libraries_write_them():
+    models = [Person, Tree, Cat, Dog, Home, Event]
+    strict = [type_to_response_format_param(model)["json_schema"]["schema"] for model in models]
+    return [model.model_json_schema() for model in models] + strict
+
+
+NAMES = ["a", "name", "é", "two words", 'q"', "type", "not", "$x"]
+
+
+def draw(rng):
+    definitions = {"leaf": _draw(rng, 0, False)}
+    return _object(rng, 2, True) | {"$defs": definitions} if rng.random() < 0.6 else _draw(rng, 2, False)
+
+
+def _object(rng, depth, refer):
+    names = rng.sample(NAMES, rng.randint(1, 3))
+    properties = {name: _draw(rng, depth - 1, refer) for name in names}
+    extra = rng.choice([{}, {"additionalProperties": False}, {"additionalProperties": {"type": "boolean"}}])
+    return {"type": "object", "properties": properties, "required": names[: rng.randint(0, 3)]} | extra
+
+
+def _draw(rng, depth, refer):
+    low = rng.randint(-50, 50)
+    leaves = [
+        {"type": rng.choice(["string", "integer", "number", "boolean", "null", ["integer", "null"]])},
+        {"type": "integer", rng.choice(["minimum", "exclusiveMinimum"]): low, "maximum": low + rng.randint(1, 300)},
+        {
+            "type": "number",
+            "minimum": low / 4,
+            rng.choice(["maximum", "exclusiveMaximum"]): low / 4 + rng.randint(1, 9),
+        },
+        {"type": "integer", "multipleOf": rng.randint(2, 9)},
+        {"type": "string", "minLength": rng.randint(0, 3), "maxLength": rng.randint(3, 9)},
+        {"type": "string", "pattern": rng.choice(["^[a-f]{2,4}$", "^x[0-9]?(y|z)$", "^[^a]b$"])},
+        {"type": "string", "format": rng.choice(["date", "uuid", "ipv4"])},
+        {"enum": rng.sample(["a", "é\n", 1, 2.5, None, True, [1], {"k": 0}], 3)},
+        {"const": rng.choice(["\\", low, None])},
+        *[{"$ref": "#/$defs/leaf"}] * refer,
+    ]
+    kind = rng.choice(["leaf", "object", "array", "tuple", "map", "anyOf"]) if depth > 0 else "leaf"
+    inner = [_draw(rng, depth - 1, refer) for _ in range(2)] if kind not in ("leaf", "object") else []
+    match kind:
+        case "object":
+            return _object(rng, depth, refer)
+        case "array":
+            return {"type": "array", "items": inner[0], "minItems": rng.randint(0, 2), "maxItems": rng.randint(2, 4)}
+        case "tuple":
+            return {"type": "array", "prefixItems": inner, "items": False}
+        case "map":
+            return {"type": "object", "additionalProperties": inner[0], "maxProperties": 2}
+        case "anyOf":
+            return {"anyOf": inner}
+    return rng.choice(leaves)
