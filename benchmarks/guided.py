@@ -1,14 +1,19 @@
 """What guided decoding costs: 16 streams under a JSON schema beside 16 free ones, in turns."""
 
 import statistics
+import sys
 import time
 
 from actors_engine import LLM, GuidedDecodingParams, SamplingParams
 
-STREAMS, TOKENS, ROUNDS = 16, 128, 5
+STREAMS, TOKENS, ROUNDS = 16, 128, 9
 PERSON = {
     "type": "object",
-    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "hobby": {"type": "string"}},
+    "properties": {
+        "name": {"type": "string", "maxLength": 60},
+        "age": {"type": "integer"},
+        "hobby": {"type": "string"},
+    },
     "required": ["name", "age", "hobby"],
     "additionalProperties": False,
 }
@@ -23,7 +28,7 @@ def tokens_per_second(llm: LLM, guided: GuidedDecodingParams | None) -> float:
     return STREAMS * TOKENS / (time.perf_counter() - began)
 
 
-for backend in ("llguidance", "xgrammar"):
+for backend in sys.argv[1:] or ("llguidance", "xgrammar"):
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", guided_decoding_backend=backend) as llm:
         contestants = None, GuidedDecodingParams(json=PEOPLE)
         rounds = [[tokens_per_second(llm, guided) for guided in contestants] for _ in range(1 + ROUNDS)]

@@ -18,8 +18,8 @@ from ...protocol.messages import Grammar
 from ..spelling import Spelling
 from .backend import MOST_WHITESPACE, GrammarError
 from .ebnf import check_ebnf
+from .guards import Guard, clean_json_strings, valid_utf8
 from .schema import Schema, read_schema, walk
-from .utf8 import Utf8Masks
 
 OF_A_TYPE = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -43,25 +43,27 @@ LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Warning: )?")
 
 
 class XGrammarMatcher:
-    def __init__(self, inner: xgrammar.GrammarMatcher, utf8: Utf8Masks, begun: bytes = b"") -> None:
-        self._inner, self._utf8, self._begun = inner, utf8, begun
+    def __init__(self, inner: xgrammar.GrammarMatcher, guards: dict[Guard, bytes]) -> None:
+        self._inner, self._guards = inner, guards  # each with its state
 
     def copy(self) -> "XGrammarMatcher":
-        return XGrammarMatcher(self._inner.fork(), self._utf8, self._begun)
+        return XGrammarMatcher(self._inner.fork(), self._guards)
 
     def consume(self, token: int) -> None:
         if not self._inner.accept_token(token):
             raise GrammarError(f"token {token} does not fit")
-        self._begun = self._utf8.after(self._begun, token)
+        self._guards = {guard: guard.after(state, token) for guard, state in self._guards.items()}
 
     def allowed(self) -> NDArray[np.uint8]:
-        valid = self._utf8.allowed(self._begun)
-        bits = np.empty_like(valid)
+        limits = [guard.allowed(state) for guard, state in self._guards.items()]
+        bits = np.empty_like(limits[0])
         self._inner.fill_next_token_bitmask(bits.view(np.int32)[None])
-        return bits & valid
+        for limit in limits:
+            bits &= limit
+        return bits
 
     def is_complete(self) -> bool:
-        return bool(self._inner.is_completed()) and not self._begun
+        return bool(self._inner.is_completed()) and not any(self._guards.values())
 
 
 class XGrammar:
@@ -69,7 +71,8 @@ class XGrammar:
         spelling = Spelling(Tokenizer.from_str(vocabulary.tokenizer))
         tokens = [spelling.token_bytes(token, True) for token in range(vocabulary.size)]
         self._info = xgrammar.TokenizerInfo(tokens, stop_token_ids=list(vocabulary.end_tokens))
-        self._utf8 = Utf8Masks(tokens)
+        self._utf8 = Guard(tokens, valid_utf8, b"")
+        self._strings = Guard(tokens, clean_json_strings, b"", b'"')
 
     def compile(self, grammar: Grammar) -> str:
         compiler = xgrammar.GrammarCompiler(self._info, max_threads=1, cache_enabled=False)
@@ -91,11 +94,12 @@ class XGrammar:
                 case "structural_tag":
                     tag = {"type": "structural_tag", "format": _tag(json.loads(grammar.text))}
                     compiled = compiler.compile_structural_tag(json.dumps(tag))
-        return str(compiled.serialize_json())
+        return f"{grammar.kind} {compiled.serialize_json()}"
 
     def load(self, compiled: str) -> XGrammarMatcher:
-        grammar = xgrammar.CompiledGrammar.deserialize_json(compiled, self._info)
-        return XGrammarMatcher(xgrammar.GrammarMatcher(grammar), self._utf8)
+        kind, _, serialised = compiled.partition(" ")
+        inner = xgrammar.GrammarMatcher(xgrammar.CompiledGrammar.deserialize_json(serialised, self._info))
+        return XGrammarMatcher(inner, {self._utf8: b""} | ({self._strings: b""} if kind == "json" else {}))
 
 
 @contextlib.contextmanager
@@ -123,7 +127,11 @@ def _tag(part: Any) -> Any:
     if not isinstance(part, dict):
         return part
     if part.get("type") == "json_schema":
-        return part | {"json_schema": _schema(part["json_schema"]), "max_whitespace_cnt": MOST_WHITESPACE}
+        schema = _schema(part["json_schema"])
+        # Amid free text no guard can tell where a string is. A pattern is slower, but keeps control characters out.
+        for bounded in [each for each in walk(schema) if each.keys() & {"minLength", "maxLength"}]:
+            bounded["pattern"] = f"^.{{{int(bounded.pop('minLength', 0))},{bounded.pop('maxLength', '')}}}$"
+        return part | {"json_schema": schema, "max_whitespace_cnt": MOST_WHITESPACE}
     if part.get("type") == "grammar":
         check_ebnf(part["grammar"])
     return {name: _tag(inner) for name, inner in part.items()}
@@ -134,10 +142,8 @@ def _schema(given: Any) -> Schema:
     for part in list(walk(schema)):
         if problem := _unenforced(part):
             raise GrammarError(f"xgrammar would not enforce {problem}; simplify the schema, or use llguidance")
-        # Two places where it would let through too much. Narrower ones are still valid.
-        if part.keys() & {"minLength", "maxLength"}:  # raw control characters
-            part["pattern"] = f"^.{{{int(part.pop('minLength', 0))},{part.pop('maxLength', '')}}}$"
-        if part.get("properties") and not part.get("patternProperties"):  # a listed name, spelled with an escape
+        # Else a listed name, spelled with an escape, could stand again with any value. A narrower output is valid.
+        if part.get("properties") and not part.get("patternProperties"):
             part["additionalProperties"] = False
     return schema
 

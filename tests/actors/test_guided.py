@@ -139,6 +139,19 @@ def test_the_output_is_valid_utf_8(llm, bytes_):
     assert not any("\ufffd" in output.text for output in choices(llm, pushed, regex=".{6}"))
 
 
+def test_a_bounded_string_holds_no_control_character(llm):
+    bounded, pushed = {"type": "string", "minLength": 3, "maxLength": 3}, {IDS("ĉ"): 20, IDS("ā"): 20}
+    assert {len(json.loads(output.text)) for output in choices(llm, {"logit_bias": pushed}, json=bounded)} == {3}
+    tag = {"structures": [{"begin": "@", "schema": bounded, "end": ";"}], "triggers": ["@"]}
+    (tagged,) = choices(
+        llm,
+        {"logit_bias": {IDS("ā"): 60, IDS("@"): 40}, "max_tokens": 60, "frequency_penalty": 2},
+        1,
+        structural_tag=tag,
+    )
+    assert len(json.loads(tagged.text.partition("@")[2].split(";")[0])) == 3
+
+
 def test_a_dead_end_is_an_error_for_that_request_alone(llm):
     neighbour = llm.generate_async("Hi", guided(regex="ab!c"))
     with pytest.raises(GenerationError, match="the grammar cannot go on"):

@@ -25,7 +25,7 @@ def dot_pairs(b, left, right, addend):
     return addend
 
 tile.dot_pairs = dot_pairs
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
+sys.exit(pytest.main(["-v", "-p", "no:cacheprovider", *sys.argv[1:]]))
 """
 
 ASSEMBLY = """

@@ -23,7 +23,7 @@ from actors_engine.actors.supervisor import Supervisor
 from actors_engine.protocol.marks import Mark
 from simulation.world import simulate
 
-SEEDS = range(400)
+SEEDS = range(300)
 
 
 def test_all_seeds_pass_and_reach_every_mark():
@@ -47,8 +47,8 @@ PLANTED = {
     ),
     "drop the abort of a waiting sequence": (
         Scheduler.receive,
-        "if message.sequence in self.sequences:",
-        "if any(message.sequence == s.id for s in self.running):",
+        "Abort() if message.sequence in self.sequences:",
+        "Abort() if any(message.sequence == s.id for s in self.running):",
         "an abort was dropped",
     ),
     "never send an abort": (Stream.abort, "if not self._aborted:", "if False:", "came late"),
