@@ -19,6 +19,8 @@ from .wire import Unframer, frame
 
 OUTBOX_SIZE = 64  # above all that an owner has in flight
 EXIT_GRACE = 2.0
+# No worker multiplies with numpy, and the compiler must have no threads when it forks.
+WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class Worker(NamedTuple):
@@ -41,7 +43,7 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the parent to act on
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+                env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
             )
         self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
         self._outbox, self._unsent = trio.open_memory_channel[m.Message](OUTBOX_SIZE)

@@ -95,7 +95,14 @@ class LLM:
             for result in results:
                 result.abort()
             raise
-        return copy.copy(results[0].result()) if _is_one_prompt(inputs) else list(map(copy.copy, results))
+        if _is_one_prompt(inputs):
+            return copy.copy(results[0].result())
+        for index, result in enumerate(results):
+            try:
+                result.result()
+            except EngineError as error:
+                log.warning("prompt %d failed: %s", index, error)
+        return list(map(copy.copy, results))
 
     def generate_async(
         self,
@@ -146,8 +153,3 @@ def _wait_for_all(results: list[GenerationResult], show: bool) -> None:
             tokens = sum(output.length for result in results for output in result.outputs)
             bar.update(len(results) - len(pending) - bar.n)
             bar.set_postfix_str(f"{tokens / (time.monotonic() - began):.0f} tokens/s")
-    for index, result in enumerate(results if len(results) > 1 else ()):
-        try:
-            result.result()
-        except EngineError as error:
-            log.warning("prompt %d failed: %s", index, error)
