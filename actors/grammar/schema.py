@@ -30,7 +30,24 @@ def read_schema(given: Any) -> Schema:
             if keyword in part:
                 raise GrammarError(f"the schema keyword {keyword} cannot be enforced; remove it")
     _refuse_endless(schema, parts)
+    if not any(map(_combines, parts)):
+        # Whoever lists properties wants those, and a model that may add others often never stops.
+        for part in filter(_lists_its_properties, parts):
+            part.setdefault("additionalProperties", False)
     return schema
+
+
+def _combines(part: Schema) -> bool:
+    """Whether a value must answer to several schemas at once. Narrowing one of them would change the others."""
+    refers = part.keys() & {"$ref", "anyOf"}
+    beside = part.keys() & {"properties", "required", "minProperties", "enum", "const"}
+    return "oneOf" in part or "allOf" in part or len(refers) > 1 or bool(refers and beside)
+
+
+def _lists_its_properties(part: Schema) -> bool:
+    listed = part.get("properties")
+    needs_others = part.keys() & {"minProperties", "enum", "const"}
+    return bool(listed) and not needs_others and all(name in part["properties"] for name in part.get("required", ()))
 
 
 def walk(root: Schema) -> Iterator[Schema]:

@@ -139,7 +139,10 @@ def _tag(part: Any) -> Any:
 
 def _schema(given: Any) -> Schema:
     schema = read_schema(given)
-    for part in list(walk(schema)):
+    parts = list(walk(schema))
+    if any("oneOf" in part for part in parts):  # have its branches shown to be apart before they are narrowed
+        xgrammar.Grammar.from_json_schema(json.dumps(schema), strict_mode=False)
+    for part in parts:
         if problem := _unenforced(part):
             raise GrammarError(f"xgrammar would not enforce {problem}; simplify the schema, or use llguidance")
         # Else a listed name, spelled with an escape, could stand again with any value. A narrower output is valid.

@@ -152,6 +152,11 @@ def test_a_bounded_string_holds_no_control_character(llm):
     assert len(json.loads(tagged.text.partition("@")[2].split(";")[0])) == 3
 
 
+def test_an_object_gets_only_the_properties_that_it_lists(llm):
+    chatty = {"logit_bias": CLOSING | {IDS(","): 30}}
+    assert {tuple(json.loads(output.text)) for output in choices(llm, chatty, json=schemas.Cat)} == {("kind", "lives")}
+
+
 def test_a_dead_end_is_an_error_for_that_request_alone(llm):
     neighbour = llm.generate_async("Hi", guided(regex="ab!c"))
     with pytest.raises(GenerationError, match="the grammar cannot go on"):
@@ -226,6 +231,7 @@ def nested(depth):
         ({"json": {"x-guidance": {"lenient": True}}}, "keyword x-guidance"),
         ({"json": {"type": "string", "format": "path"}}, "format.*path"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+        ({"json": {"oneOf": [{"type": "object", "properties": {n: {}}, "required": [n]} for n in "ab"]}}, "oneOf"),
         ({"json": {"$ref": "other.json"}}, "nothing is ever fetched"),
         ({"json": {"$ref": "#/$defs/a"}}, "points to nothing"),
         ({"json": {"$ref": "#"}}, "recurses without end"),
