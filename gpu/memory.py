@@ -10,13 +10,21 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..protocol.errors import ConfigError
+
 SLACK = 4096  # after every tensor, because vector loads may run a little past the last element
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, *, huge_pages: bool = False) -> Tensor:
     count = math.prod(shape)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0)
-    memory = mmap.mmap(-1, count * dtype.itemsize + SLACK, flags=flags)
+    try:
+        memory = mmap.mmap(-1, count * dtype.itemsize + SLACK, flags=flags)
+    except OSError:
+        raise ConfigError(
+            f"cannot set aside {count * dtype.itemsize / 2**30:.1f} GiB of memory; "
+            "lower max_batch_size, max_num_tokens, max_seq_len or the size of the KV cache"
+        ) from None
     if huge_pages:
         with contextlib.suppress(AttributeError, OSError):  # not every system has them
             memory.madvise(mmap.MADV_HUGEPAGE)

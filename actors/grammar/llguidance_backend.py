@@ -8,6 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, StructTag
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from ...protocol.grammar import Vocabulary
 from ...protocol.messages import Grammar
@@ -38,7 +39,7 @@ class LlGuidanceMatcher:
     def allowed(self) -> NDArray[np.uint8]:
         bits = self._inner.compute_bitmask()
         self._check()
-        return np.frombuffer(bits, np.uint8).copy()
+        return np.frombuffer(bits, np.uint8)
 
     def is_complete(self) -> bool:
         return self._inner.is_accepting()
@@ -50,7 +51,9 @@ class LlGuidanceMatcher:
 
 class LlGuidance:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = llguidance.LLTokenizer(vocabulary.tokenizer, vocabulary.size, list(vocabulary.end_tokens))
+        # Gemma 3's tokenizer has a token that its text models lack.
+        size = max(vocabulary.size, Tokenizer.from_str(vocabulary.tokenizer).get_vocab_size())
+        self._tokenizer = llguidance.LLTokenizer(vocabulary.tokenizer, size, list(vocabulary.end_tokens))
 
     def compile(self, grammar: Grammar) -> str:
         match grammar.kind:

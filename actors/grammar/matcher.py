@@ -4,6 +4,8 @@ import contextlib
 import threading
 from typing import NamedTuple
 
+import numpy as np
+
 from ...protocol import grammar as g
 from ...protocol.errors import first_line
 from ...protocol.messages import Ending
@@ -21,7 +23,10 @@ class Followed(NamedTuple):
 
 class Matchers:
     def __init__(self, backend: Backend, vocabulary: g.Vocabulary) -> None:
-        self._backend, self._end_tokens = backend, vocabulary.end_tokens
+        self._backend = backend
+        real = np.arange(-(-vocabulary.size // 32) * 32) < vocabulary.size
+        real[list(vocabulary.end_tokens)] = False
+        self._text_tokens = np.packbits(real, bitorder="little")
         self._fresh: dict[int, Matcher] = {}  # by grammar
         self._followed: dict[int, Followed] = {}  # by sequence
 
@@ -47,10 +52,10 @@ class Matchers:
         except GrammarError as error:
             return g.Mask(feed.sequence, ending=Ending("error", f"the grammar cannot go on: {first_line(error)}"))
         # The grammar governs every stop token: they are allowed exactly where the output may end.
-        for token in (*self._end_tokens, *stop_tokens):
-            bits[token // 8] &= 0xFF ^ 1 << token % 8
-        for token in stop_tokens if complete else ():
-            bits[token // 8] |= 1 << token % 8
+        bits = bits[: len(self._text_tokens)] & self._text_tokens
+        for token in stop_tokens:
+            bit = 1 << token % 8
+            bits[token // 8] = bits[token // 8] | bit if complete else bits[token // 8] & (0xFF ^ bit)
         if bits.any():
             return g.Mask(feed.sequence, bits.tobytes())
         dead_end = Ending("error", "the grammar cannot go on: it allows no token here")

@@ -2,6 +2,7 @@ import psutil
 import pytest
 import torch
 
+from actors_engine import ConfigError
 from actors_engine.gpu.memory import free_memory, lazy_zeros
 
 MIB = 2**20
@@ -44,3 +45,8 @@ def test_memory_is_taken_only_as_it_is_written():
     pool = lazy_zeros([1024, MIB], torch.uint8, huge_pages=True)
     pool[:32] = 1
     assert 30 * MIB < psutil.Process().memory_info().rss - before < 100 * MIB
+
+
+def test_what_cannot_be_had_names_the_options_to_lower():
+    with pytest.raises(ConfigError, match=r"cannot set aside 1073741824\.0 GiB of memory; lower max_batch_size"):
+        lazy_zeros([2**60], torch.uint8)

@@ -1,13 +1,11 @@
 import pytest
-import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import decoders, models, normalizers
 
 from actors_engine import ConfigError, RequestError
 from actors_engine.server.tokenizer import load_tokenizer
-from support import SMOLLM
+from support import SMOLLM, tiny
 
 CHAT = [{"role": "user", "content": "Is 17 prime? ¿Sí? 😀"}, {"role": "assistant", "content": "Yes."}] * 2
 
@@ -19,15 +17,7 @@ def smollm():
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    """As Llama 2's and Mistral's are built."""
-    vocabulary = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = tokenizers.Tokenizer(
-        models.BPE({t: i for i, t in enumerate(vocabulary)}, [("▁", "a")], byte_fallback=True)
-    )
-    tokenizer.normalizer = normalizers.Replace(" ", "▁")
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
-    tokenizer.decoder = decoders.Sequence(list(steps))
-    return load_tokenizer(tokenizer, None)
+    return load_tokenizer(tiny.sentencepiece_tokenizer(), None)
 
 
 @given(text=st.text("a é€😀\n\t<>Ġ"))

@@ -5,7 +5,7 @@ Their sizes are awkward on purpose, and their weights large enough that a wrong 
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 VOCAB = 331
 END, OTHER_END = 256, 257
@@ -79,6 +79,16 @@ def byte_tokenizer():
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>", "<|stop|>"])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's and Mistral's are built."""
+    vocabulary = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({t: i for i, t in enumerate(vocabulary)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    tokenizer.decoder = decoders.Sequence(list(steps))
+    return tokenizer
 
 
 def save(name, folder):
