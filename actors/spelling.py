@@ -19,6 +19,10 @@ class Spelling:
         decoder = repr(self._backend.decoder)
         self._byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
 
+    @property
+    def special_texts(self) -> list[str]:
+        return [token.content for token in self._added.values() if token.special]
+
     def token_bytes(self, token: int, skip_special: bool) -> bytes:
         """What the token adds to a text. That may be part of a character."""
         if token in self._added:

@@ -4,9 +4,11 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
 from ...protocol.grammar import StartWorker
 from ...protocol.messages import Grammar
+from ..spelling import Spelling
 
 MOST_WHITESPACE = 20  # characters between two tokens of JSON; without a limit, small models write nothing else
 
@@ -21,7 +23,7 @@ class Matcher(Protocol):
     def consume(self, token: int) -> None: ...
 
     def allowed(self) -> NDArray[np.uint8]:
-        """A bit for each token, least significant first, in whole 32-bit words."""
+        """A bit for each token, least significant first, in at least as many 32-bit words as that takes."""
 
     def is_complete(self) -> bool:
         """Whether the output may end here."""
@@ -35,10 +37,16 @@ class Backend(Protocol):
 
 
 def load_backend(start: StartWorker) -> Backend:
+    from .checked import Checked
+
+    tokenizer = Tokenizer.from_str(start.vocabulary.tokenizer)
+    spelling = Spelling(tokenizer)
+    # Special tokens stand for no text, and are never allowed. Other added tokens are text like any.
+    tokens = [spelling.token_bytes(token, True) for token in range(start.vocabulary.size)]
     if start.backend == "xgrammar":
         from .xgrammar_backend import XGrammar
 
-        return XGrammar(start.vocabulary)
+        return Checked(XGrammar(tokens, start.vocabulary.end_tokens), spelling)
     from .llguidance_backend import LlGuidance
 
-    return LlGuidance(start.vocabulary)
+    return Checked(LlGuidance(tokens, start.vocabulary.end_tokens, tokenizer), spelling)

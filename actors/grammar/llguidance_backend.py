@@ -6,14 +6,12 @@ from typing import Any
 import llguidance
 import numpy as np
 from llguidance import LLMatcher, StructTag
-from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ...protocol.grammar import Vocabulary
 from ...protocol.messages import Grammar
 from .backend import MOST_WHITESPACE, GrammarError
-from .ebnf import check_ebnf
+from .ebnf import Rules, character_class, is_regular, read_ebnf, write_rule
 from .schema import Schema, read_schema
 
 JSON_OPTIONS = {
@@ -21,7 +19,7 @@ JSON_OPTIONS = {
     # Else "\u0061" could stand as an additional property, and override the property "a".
     "json_allow_general_unicode_escapes": False,
 }
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=20_000_000)  # a character at a time
 
 
 class LlGuidanceMatcher:
@@ -46,14 +44,36 @@ class LlGuidanceMatcher:
 
     def _check(self) -> None:
         if self._inner.is_error():
-            raise GrammarError(self._inner.get_error())
+            raise GrammarError(self._inner.get_error().partition(" Enable '")[0])  # options that users do not have
+
+
+class Tokens:
+    """The vocabulary in the shape that llguidance asks for. Its own reader takes all added tokens for special."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes], end_token: int, tokenizer: Tokenizer) -> None:
+        self.eos_token_id = end_token
+        self.special_token_ids = [token for token, data in enumerate(tokens) if not data]
+        self.tokens = [data or b"<%d>" % token for token, data in enumerate(tokens)]
+        self._single_bytes = {data[0]: token for token, data in enumerate(tokens) if len(data) == 1}
+        # It tokenises forced text, from the middle of an output: no special tokens, and no space in front.
+        self._tokenizer, self._lead = tokenizer, tokenizer.encode("\x02", add_special_tokens=False).ids
+        tokenizer.encode_special_tokens = True
+
+    def __call__(self, data: bytes) -> list[int]:
+        ids = self._tokenizer.encode("\x02" + data.decode(errors="ignore"), add_special_tokens=False).ids[
+            len(self._lead) :
+        ]
+        if max(ids, default=0) < len(self.tokens) and b"".join(self.tokens[token] for token in ids) == data:
+            return list(ids)
+        return [self._single_bytes[byte] for byte in data]
 
 
 class LlGuidance:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        # Gemma 3's tokenizer has a token that its text models lack.
-        size = max(vocabulary.size, Tokenizer.from_str(vocabulary.tokenizer).get_vocab_size())
-        self._tokenizer = llguidance.LLTokenizer(vocabulary.tokenizer, size, list(vocabulary.end_tokens))
+    def __init__(self, tokens: list[bytes], end_tokens: tuple[int, ...], tokenizer: Tokenizer) -> None:
+        wrapper = llguidance.TokenizerWrapper(Tokens(tokens, end_tokens[0], tokenizer))
+        self._tokenizer = llguidance.LLTokenizer(wrapper, len(tokens), list(end_tokens))
 
     def compile(self, grammar: Grammar) -> str:
         match grammar.kind:
@@ -64,8 +84,7 @@ class LlGuidance:
             case "choice":
                 source = llguidance.grammar_from("choice", grammar.text)
             case "ebnf":
-                check_ebnf(grammar.text)
-                source = gbnf_to_lark(grammar.text)
+                source = _lark(read_ebnf(grammar.text))
             case "structural_tag":
                 source = self._tags(json.loads(grammar.text))
         # It has no compiled form to hand over, so this is a trial: what passes is safe for the matcher to repeat.
@@ -89,11 +108,15 @@ class LlGuidance:
                 raise GrammarError(f"the tag {tag['begin']!r} begins with none of the triggers")
             schema = _schema(tag["content"]["json_schema"])
             tags.append(StructTag(trigger=trigger, begin=tag["begin"], grammar=schema, end=tag["end"]))
-        return StructTag.to_grammar(tags, assume_special=all(self._is_special(tag.trigger) for tag in tags))
+        return StructTag.to_grammar(tags, assume_special=False)
 
-    def _is_special(self, text: str) -> bool:
-        tokens = self._tokenizer.tokenize_str(text, parse_special=True)
-        return len(tokens) == 1 and self._tokenizer.is_special_token(tokens[0])
+
+def _lark(rules: Rules) -> str:
+    """Its lexer is greedy, and never backs up. So a lexeme is either the whole output, or one character."""
+    prefix = "RULE" if is_regular(rules) else "rule"
+    names = {name: f"{prefix}_{number}" for number, name in enumerate(rules)}
+    bodies = (write_rule(rule, lambda node: f"/{character_class(node)}/", names.__getitem__) for rule in rules.values())
+    return "\n".join([f"start: {names['root']}", *map("{}: {}".format, names.values(), bodies)])
 
 
 def _schema(given: Any) -> Schema:

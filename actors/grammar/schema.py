@@ -16,6 +16,9 @@ NEVER_ENFORCED = (
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     *("not", "if", "$dynamicRef", "$recursiveRef", "x-guidance"),
 )
+# Pydantic's names for strings that may hold anything.
+FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
+UUID4 = "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 
 
 def read_schema(given: Any) -> Schema:
@@ -26,6 +29,16 @@ def read_schema(given: Any) -> Schema:
     for part in parts:
         if part.get("uniqueItems") is False:
             del part["uniqueItems"]
+        if part.get("format") in FREE_FORMATS:
+            del part["format"]
+        if part.get("format") == "uuid4" and "pattern" not in part:
+            part["pattern"] = UUID4
+            del part["format"]
+        if "discriminator" in part and "oneOf" in part and "anyOf" not in part:
+            _tell_apart(schema, part)
+        for keyword in ("type", "anyOf", "oneOf", "enum"):
+            if part.get(keyword) == []:
+                raise GrammarError(f"an empty {keyword} allows no value")
         for keyword in NEVER_ENFORCED:
             if keyword in part:
                 raise GrammarError(f"the schema keyword {keyword} cannot be enforced; remove it")
@@ -35,6 +48,18 @@ def read_schema(given: Any) -> Schema:
         for part in filter(_lists_its_properties, parts):
             part.setdefault("additionalProperties", False)
     return schema
+
+
+def _tell_apart(root: Schema, union: Schema) -> None:
+    """If every branch writes a tag of its own, any of them is exactly one of them."""
+    name = union["discriminator"]["propertyName"]
+    branches = [_resolve(root, branch["$ref"]) if "$ref" in branch else branch for branch in union["oneOf"]]
+    tags = [branch.get("properties", {}).get(name, {}) for branch in branches]
+    values = [[tag["const"]] if "const" in tag else tag.get("enum", []) for tag in tags]
+    if all(values) and len({repr(value) for own in values for value in own}) == sum(map(len, values)):
+        union["anyOf"] = union.pop("oneOf")
+        for branch in branches:
+            branch["required"] = list(dict.fromkeys([*branch.get("required", ()), name]))
 
 
 def _combines(part: Schema) -> bool:

@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 import xgrammar
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
-from ...protocol.grammar import Vocabulary
 from ...protocol.messages import Grammar
-from ..spelling import Spelling
 from .backend import MOST_WHITESPACE, GrammarError
-from .ebnf import check_ebnf
+from .ebnf import character_class, read_ebnf, write_rule
 from .guards import Guard, clean_json_strings, valid_utf8
 from .schema import Schema, read_schema, walk
 
@@ -39,6 +36,7 @@ KINDS = {
     list: "array",
     dict: "object",
 }
+DOT = re.compile(r"(\\.|\[(?:\\.|[^]\\])*])|\.")  # outside escapes and classes; xgrammar's would match a line break
 LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Warning: )?")
 
 
@@ -67,10 +65,8 @@ class XGrammarMatcher:
 
 
 class XGrammar:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        spelling = Spelling(Tokenizer.from_str(vocabulary.tokenizer))
-        tokens = [spelling.token_bytes(token, True) for token in range(vocabulary.size)]
-        self._info = xgrammar.TokenizerInfo(tokens, stop_token_ids=list(vocabulary.end_tokens))
+    def __init__(self, tokens: list[bytes], end_tokens: tuple[int, ...]) -> None:
+        self._info = xgrammar.TokenizerInfo(tokens, stop_token_ids=list(end_tokens))
         self._utf8 = Guard(tokens, valid_utf8, b"")
         self._strings = Guard(tokens, clean_json_strings, b"", b'"')
 
@@ -84,13 +80,12 @@ class XGrammar:
                         schema, strict_mode=False, max_whitespace_cnt=MOST_WHITESPACE
                     )
                 case "regex":
-                    compiled = compiler.compile_regex(grammar.text)
+                    compiled = compiler.compile_regex(DOT.sub(lambda match: match[1] or r"[^\n]", grammar.text))
                 case "choice":
                     choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(grammar.text))
                     compiled = compiler.compile_grammar("root ::= " + " | ".join(choices))
                 case "ebnf":
-                    check_ebnf(grammar.text)
-                    compiled = compiler.compile_grammar(grammar.text)
+                    compiled = compiler.compile_grammar(_ebnf(grammar.text))
                 case "structural_tag":
                     tag = {"type": "structural_tag", "format": _tag(json.loads(grammar.text))}
                     compiled = compiler.compile_structural_tag(json.dumps(tag))
@@ -120,6 +115,13 @@ def _warnings_as_errors() -> Iterator[None]:
             raise GrammarError(f"xgrammar would not enforce it ({LOG_PREFIX.sub('', warning).strip()})")
 
 
+def _ebnf(text: str) -> str:
+    rules = read_ebnf(text)
+    names = {name: "root" if name == "root" else f"rule_{number}" for number, name in enumerate(rules)}
+    bodies = (write_rule(rule, character_class, names.__getitem__) for rule in rules.values())
+    return "\n".join(map("{} ::= {}".format, names.values(), bodies))
+
+
 def _tag(part: Any) -> Any:
     """A structural tag, with its schemas and grammars checked like any other."""
     if isinstance(part, list):
@@ -133,7 +135,7 @@ def _tag(part: Any) -> Any:
             bounded["pattern"] = f"^.{{{int(bounded.pop('minLength', 0))},{bounded.pop('maxLength', '')}}}$"
         return part | {"json_schema": schema, "max_whitespace_cnt": MOST_WHITESPACE}
     if part.get("type") == "grammar":
-        check_ebnf(part["grammar"])
+        return part | {"grammar": _ebnf(part["grammar"])}
     return {name: _tag(inner) for name, inner in part.items()}
 
 

@@ -41,7 +41,12 @@ class JsonSchema(Format, tag="json_schema"):
 
     def constraint(self) -> dict[str, Any]:
         given = self.json_schema
-        if "schema" in given or (given.keys() <= WRAPPER_FIELDS and "name" in given):  # OpenAI's wrapper
+        wrapped = "schema" in given or (given.keys() & {"name", "strict"} and not given.keys() & {"type", "properties"})
+        if wrapped:  # as OpenAI has it
+            if stray := sorted(given.keys() - WRAPPER_FIELDS):
+                raise RequestError(
+                    f"json_schema has the unknown field {stray[0]}; the schema goes in `schema`", "response_format"
+                )
             return {"json_object": True} if given.get("schema") is None else {"json": given["schema"]}
         return {"json": given}
 

@@ -67,6 +67,9 @@ def test_outputs_that_stop_are_valid_for_many_schemas(llm):
             outputs = result.result().outputs
         except RequestError:
             continue
+        except GenerationError as error:  # the 31st of February, or an address with leading zeros
+            assert "breaks the schema's format" in str(error)
+            outputs = result.outputs
         for output in outputs:
             if output.finish_reason == "stop":
                 jsonschema.validate(json.loads(output.text), schema)
@@ -229,7 +232,7 @@ def nested(depth):
         ({"json": {"type": "array", "uniqueItems": True}}, "keyword uniqueItems"),
         ({"json": {"properties": {"a": {"not": {}}}}}, "keyword not"),
         ({"json": {"x-guidance": {"lenient": True}}}, "keyword x-guidance"),
-        ({"json": {"type": "string", "format": "path"}}, "format.*path"),
+        ({"json": {"type": "string", "format": "colour"}}, "format.*colour"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json": {"oneOf": [{"type": "object", "properties": {n: {}}, "required": [n]} for n in "ab"]}}, "oneOf"),
         ({"json": {"$ref": "other.json"}}, "nothing is ever fetched"),

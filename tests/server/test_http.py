@@ -148,6 +148,11 @@ def test_logit_bias_and_stop_tokens(server):
         ("completions", {"prompt": "a", "stop": ["x"] * 65}, "stop"),
         ("completions", {"prompt": "a", "priority": 7}, "priority"),
         ("completions", {"prompt": "a", "guided_regex": "(", "stream": True}, "guided_regex"),
+        (
+            "completions",
+            {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema_": {}}}},
+            "response_format",
+        ),
         ("completions", {"prompt": "a", "guided_json": "{"}, "guided_json"),
         ("completions", {"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
         ("completions", {"prompt": "a", "response_format": {"type": "yaml"}}, "response_format"),

@@ -2,11 +2,12 @@
 
 import datetime
 import enum
+import pathlib
 import uuid
 from typing import Annotated, Literal
 
 from openai.lib._parsing import type_to_response_format_param
-from pydantic import BaseModel, Field
+from pydantic import UUID4, BaseModel, Field
 
 
 class Person(BaseModel):
@@ -50,8 +51,18 @@ class Event(BaseModel):
     level: Literal[1, 2, "top"] = 1
 
 
+class Fish(BaseModel):
+    kind: Literal["fish"] = "fish"
+
+
+class Licence(BaseModel):
+    pet: Cat | Dog | Fish = Field(discriminator="kind")
+    id: UUID4
+    photo: pathlib.Path
+
+
 def as_libraries_write_them():
-    models = [Person, Tree, Cat, Dog, Home, Event]
+    models = [Person, Tree, Cat, Dog, Home, Event, Licence]
     strict = [type_to_response_format_param(model)["json_schema"]["schema"] for model in models]
     return [model.model_json_schema() for model in models] + strict
 
