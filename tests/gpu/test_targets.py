@@ -51,7 +51,11 @@ def python(source, *arguments, **environment):
     [
         (16, 12, True, ["test_kernels.py", "-k", "bf16"]),
         *(
-            pytest.param(*shape, ["test_kernels.py", "test_sampler.py", "test_same_bits.py"], marks=pytest.mark.soak)
+            pytest.param(
+                *shape,
+                ["test_kernels.py", "test_sampler.py", "test_same_bits.py", "test_models.py"],
+                marks=pytest.mark.soak,
+            )
             for shape in [(16, 12, True), (16, 12, False), (8, 6, False)]
         ),
     ],

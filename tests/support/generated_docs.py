@@ -13,6 +13,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def lifecycle():
     lines = ["```mermaid", "stateDiagram-v2", f"    [*] --> {State.WAITING}: submit"]
+    lines.append(f"    [*] --> {State.PREPARING}: submit with a grammar")
     for state, moves in NEXT.items():
         for after in dict.fromkeys(moves.values()):
             lines.append(f"    {state} --> {after}: {', '.join(event for event in moves if moves[event] is after)}")
