@@ -172,8 +172,8 @@ class Guide(Core):
             self._tell(self.compiler, g.Compile(entry.id, entry.grammar))
 
     def _advance(self) -> None:
-        """One batch at a time. After a batch has cost a matcher, its sequences go alone."""
-        if self._batch is not None:
+        """One batch at a time. After a batch has cost a matcher, its sequences go alone, and so does a load."""
+        if self._batch is not None or any(entry.strikes for entry in self._in_hand(self.matcher)):
             return
         ready = [guided for guided in self._stale.values() if guided.entry.stage is Stage.LOADED]
         batch = [guided for guided in ready if guided.strikes][:1] or ready
@@ -227,7 +227,7 @@ class Guide(Core):
         """All that it held is made again. What keeps being in the hands of a dying worker ends with an error."""
         ending = Ending("error", f"the grammar workers failed {MOST_STRIKES} times on this request: {cause}")
         worker.epoch = None
-        in_hand = self._in_hand(worker)
+        in_hand, beside_a_batch = self._in_hand(worker), worker is self.matcher and bool(self._batch)
         if worker is self.matcher:
             batch, self._batch, self._closed, self._forgotten = self._batch or [], None, [], []
             for sequence, guided in self.sequences.items():
@@ -242,7 +242,8 @@ class Guide(Core):
                     self.mark(Mark.GRAMMAR_STRUCK_OUT)
                     self._end(guided, ending)
         for entry in in_hand:
-            entry.strikes += 1
+            # Beside a batch it is only a suspect: the batch may have done it.
+            entry.strikes = max(entry.strikes, 1) if beside_a_batch else entry.strikes + 1
             if entry.strikes == MOST_STRIKES:
                 self._give_up(entry, ending)
             else:

@@ -23,7 +23,10 @@ from actors_engine.actors.supervisor import Supervisor
 from actors_engine.protocol.marks import Mark
 from simulation.world import simulate
 
-SEEDS = range(300)
+SEEDS = [
+    *range(300),
+    2321,  # a grammar is loading each time that another request kills the matcher
+]
 
 
 def test_all_seeds_pass_and_reach_every_mark():
