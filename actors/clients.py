@@ -84,6 +84,9 @@ def merge(deltas: list[m.Delta]) -> m.Delta:
         "".join(delta.text for delta in deltas),
         deltas[-1].ending,
         deltas[0].cached_tokens,
+        deltas[0].queued,
+        sum(delta.drafted for delta in deltas),
+        sum(delta.accepted for delta in deltas),
     )
 
 

@@ -22,6 +22,7 @@ from ..protocol.marks import Mark
 from ..protocol.messages import Address, Ending
 from .core import Core
 from .sequence import Sequence
+from .statistics import Tally
 
 MOST_NEWCOMERS = 64  # offered to one step, so that its cost does not grow with the queue
 MOST_STRIKES = 3
@@ -44,6 +45,7 @@ class Scheduler(Core):
         self.deadlines = SortedKeyList(key=attrgetter("deadline", "id"))
         self.in_flight: deque[InFlight] = deque()
         self.steps = 0
+        self.tally = Tally()
 
         self._epoch: int | None = None  # of the runner, while there is one
         self._failure: Ending | None = None  # once there will never be one
@@ -136,7 +138,8 @@ class Scheduler(Core):
                 if self._move(sequence, Event.ADMIT) is State.DONE:
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
-                joins.append(sequence.join(step, grant.start))
+                joins.append(sequence.join(step, grant.start, self.now))
+                self.tally.admitted(len(sequence.tokens), grant.start)
             if sequence.plan(grant.end) and sequence.submit.grammar:
                 masked.append(sequence)
             grants.append(grant)
@@ -166,6 +169,9 @@ class Scheduler(Core):
     def _digest(self, done: m.StepDone) -> None:
         step, sequences, _ = self.in_flight.popleft()
         assert step == done.step
+        self.tally.stepped(done.seconds)
+        if self.config.enable_iter_perf_stats:
+            self.send(Address.CLIENTS, m.Stepped())
         for broken in done.broken:
             self.mark(Mark.BROKEN_LOGITS)
             self._end(sequences[broken], Ending("error", "the model's logits are NaN or infinite; try another dtype"))
@@ -183,8 +189,9 @@ class Scheduler(Core):
                 self._accept(sequence, delta)
 
     def _accept(self, sequence: Sequence, delta: m.Delta) -> None:
-        if sequence.cached and not sequence.generated:
-            delta = structs.replace(delta, cached_tokens=sequence.cached)
+        if not sequence.answered:
+            sequence.answered = True
+            delta = structs.replace(delta, cached_tokens=sequence.cached, queued=sequence.queued)
         sequence.score_from += len(delta.prompt_logprobs)
         for token in delta.tokens:
             self.suspects.discard(sequence)

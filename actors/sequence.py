@@ -22,6 +22,8 @@ class Sequence:
         # The first prompt position that still lacks its logprob.
         self.score_from = len(submit.prompt) if submit.sampling.prompt_logprobs is None else 1
         self.cached = 0  # prompt tokens that the cache had when it first ran
+        self.arrived, self.queued = now, 0.0
+        self.answered = False  # by any step
         self.strikes = 0  # runners lost to steps that held only this sequence, since its last token
 
         # While it runs, and counting the steps in flight: planned <= known <= max_length.
@@ -37,9 +39,9 @@ class Sequence:
     def reusable(self) -> int:
         return (self.score_from if self.score_from < len(self.submit.prompt) else len(self.tokens)) - 1
 
-    def join(self, step: int, cached: int) -> Join:
+    def join(self, step: int, cached: int, now: float) -> Join:
         if not self.joined_at:
-            self.cached = cached
+            self.cached, self.queued = cached, now - self.arrived
         self.known, self.joined_at = len(self.tokens), step
         return Join(
             self.id,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
 import trio
+from msgspec import structs
 
 from ..protocol.config import EngineConfig
 from ..protocol.grammar import Vocabulary
@@ -16,6 +17,7 @@ from .core import Core, Inbox, Post, serve
 from .grammar.guide import Guide
 from .output import Output, TokenBytes
 from .scheduler import Scheduler
+from .statistics import Statistics
 from .supervisor import Supervisor
 from .tracer import Tracer
 
@@ -76,6 +78,22 @@ class System:
     @property
     def marks(self) -> Counter[Mark]:
         return sum((core.marks for core in self.cores.values()), Counter())
+
+    def statistics(self) -> Statistics:
+        """Once a runner has been up."""
+        scheduler, pool = self.scheduler, self.cache.pool
+        return Statistics(
+            tally=structs.replace(scheduler.tally),
+            running=len(scheduler.running),
+            waiting=len(scheduler.sequences) - len(scheduler.running),
+            preemptions=scheduler.marks[Mark.PREEMPTED],
+            restarts=self.supervisor.epoch - 1,
+            tokens_per_block=pool.layout.tokens_per_block,
+            blocks=pool.size // pool.layout.pages_per_block,
+            used_blocks=sum(pool.held) // pool.layout.pages_per_block,
+            evictions=pool.evictions,
+            pool_bytes=pool.untouched * pool.layout.page_bytes,
+        )
 
     def _inbox(self, address: Address) -> Inbox:
         return self._channels[address][1]

@@ -1,23 +1,17 @@
 """The one configuration behind flags, YAML and Python. Names follow TensorRT-LLM's; defaults are ours."""
 
-import difflib
-import enum
-import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from .errors import ConfigError
+from .options import Options, check_options, doc, dotted
+from .speculation import CudaGraphConfig, SpeculativeConfig
+from .spellings import respell
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=10**6)]
-Options = TypeVar("Options", bound=Struct)
-
-
-def doc(text: str) -> Meta:
-    return Meta(description=text)
 
 
 class KvCacheConfig(Struct, kw_only=True):
@@ -36,7 +30,7 @@ class KvCacheConfig(Struct, kw_only=True):
     ] = None
     enable_block_reuse: Annotated[bool, doc("Keep what was computed, for prompts that begin the same way.")] = True
     enable_partial_reuse: Annotated[bool, doc("Reuse to the exact token, not only whole blocks.")] = True
-    copy_on_partial_reuse: Annotated[bool, doc("A hint that is ignored: a partial block is always copied.")] = True
+    copy_on_partial_reuse: Annotated[bool | None, doc("Ignored: a partial block is always copied.")] = None
     host_cache_size: Annotated[
         Annotated[int, Meta(ge=0)] | None, doc("Bytes of host memory for blocks that the cache evicts.")
     ] = None
@@ -49,6 +43,7 @@ class SchedulerConfig(Struct, kw_only=True):
         Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"],
         doc("Start a request once its prompt fits, and preempt if need be; or only once its `max_tokens` fit too."),
     ] = "MAX_UTILIZATION"
+    context_chunking_policy: Annotated[str | None, doc("Ignored: prompts are computed in the order of rank.")] = None
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -78,6 +73,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     disable_overlap_scheduler: Annotated[bool, doc("Plan a step only once the one before has reported.")] = False
     kv_cache_config: KvCacheConfig = msgspec.field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = msgspec.field(default_factory=SchedulerConfig)
+    speculative_config: SpeculativeConfig = msgspec.field(default_factory=SpeculativeConfig)
+    cuda_graph_config: CudaGraphConfig = msgspec.field(default_factory=CudaGraphConfig)
 
     guided_decoding_backend: Annotated[
         Literal["llguidance", "xgrammar"], doc("What enforces grammars. `xgrammar` needs the extra of that name.")
@@ -85,10 +82,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     stall_timeout: Annotated[Seconds, doc("Seconds without any progress after which the runner is replaced.")] = 30.0
     trace: Annotated[str | None, doc("A file to write every step and change of state to, for Perfetto.")] = None
-
-    backend: Annotated[Literal["pytorch"], doc("Accepted for TensorRT-LLM's sake; there is no other.")] = "pytorch"
-    batching_type: Annotated[Literal["INFLIGHT"], doc("Accepted likewise; batching is always in flight.")] = "INFLIGHT"
-    trust_remote_code: Annotated[bool, doc("A hint that is ignored: a checkpoint's own code never runs.")] = False
+    enable_iter_perf_stats: Annotated[bool, doc("Keep a record of each step, for `/metrics` and `get_stats`.")] = False
 
     @property
     def steps_in_flight(self) -> int:
@@ -99,83 +93,43 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.max_batch_size + self.max_queue_size
 
 
-class ServerConfig(Struct, frozen=True, kw_only=True):
+class ChatConfig(Struct, frozen=True, kw_only=True):
+    """How the APIs read requests and replies."""
+
+    served_model_name: Annotated[str | None, doc("The name in replies. Unset: the hub name, or the folder's.")] = None
+    tool_parser: Annotated[
+        Literal["auto", "hermes", "qwen3", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31"],
+        doc("How the model writes tool calls. `auto` goes by its chat template."),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "deepseek-r1", "qwen3"] | None, doc("Split what the model thinks from what it answers.")
+    ] = None
+    allow_request_chat_template: Annotated[bool, doc("Let a request bring its own `chat_template`.")] = False
+
+
+class ServerConfig(ChatConfig, frozen=True, kw_only=True):
     host: Annotated[str, doc("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), doc("The port to listen on; 0 takes any free one.")] = 8000
-    served_model_name: Annotated[str | None, doc("The name in replies. Unset: the hub name, or the folder's.")] = None
+    api_key: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        doc("What clients must send. Unset: `ACTORS_ENGINE_API_KEY`, or none."),
+    ] = None
+    ssl_certfile: Annotated[str | None, doc("A PEM certificate chain, to serve HTTPS.")] = None
+    ssl_keyfile: Annotated[str | None, doc("Its private key, unless that is in the same file.")] = None
+    allowed_origins: Annotated[list[str] | None, doc("Web origins whose pages may call the server, or `*`.")] = None
+    keep_alive_interval: Annotated[Seconds, doc("Seconds of silence after which a stream gets a keep-alive.")] = 10.0
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=10**6), doc("Seconds that running requests get to finish after SIGTERM.")
     ] = 25.0
+    log_level: Annotated[
+        Literal["trace", "debug", "verbose", "info", "warning", "error", "internal_error"],
+        doc("`info` has a line for each request, and `debug` for each probe too."),
+    ] = "info"
 
 
 def parse_options(kind: type[Options], *layers: Mapping[str, Any]) -> Options:
     """Check options from any source. Later layers win, field by field, within sections too."""
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        for dotted, value in layer.items():
-            name, _, inner = str(dotted).partition(".")
-            value = _plain({inner: value} if inner else value)
-            both_sections = isinstance(value, dict) and isinstance(merged.get(name), dict)
-            merged[name] = merged[name] | value if both_sections else value
-    sections = {field.name: field.type for field in msgspec.structs.fields(kind) if _is_section(field.type)}
-    _check_names(merged, kind)
-    for name, section in sections.items():
-        if merged.get(name) is None:
-            merged.pop(name, None)
-        elif isinstance(merged[name], dict):
-            _check_names(merged[name], section, f"{name}.")
-    try:
-        return msgspec.convert(merged, kind, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at `$.")
-        raise ConfigError(_explain(kind, path.rstrip("`"), problem)) from None
-
-
-def flatten(kind: type[Struct], prefix: str = "") -> dict[str, msgspec.structs.FieldInfo]:
-    """Every option by its dotted name."""
-    options: dict[str, msgspec.structs.FieldInfo] = {}
-    for field in msgspec.structs.fields(kind):
-        options |= flatten(field.type, f"{field.name}.") if _is_section(field.type) else {prefix + field.name: field}
-    return options
-
-
-def describe(field: msgspec.structs.FieldInfo) -> tuple[msgspec.inspect.Type, str]:
-    """An option's type, without its None, and what it is for."""
-    info = msgspec.inspect.type_info(field.type)
-    assert isinstance(info, msgspec.inspect.Metadata) and info.extra_json_schema
-    kind = info.type.types[0] if isinstance(info.type, msgspec.inspect.UnionType) else info.type
-    return kind, info.extra_json_schema["description"]
-
-
-def _explain(kind: type[Struct], name: str, problem: str) -> str:
-    field = flatten(kind).get(name)
-    if field and isinstance(expected := describe(field)[0], msgspec.inspect.LiteralType):
-        problem = "must be one of " + ", ".join(map(str, expected.values))
-    return f"option {name}: {problem}" if name else problem
-
-
-def _is_section(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Struct)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Struct):
-        value = msgspec.structs.asdict(value)
-    if isinstance(value, Mapping):
-        return {str(name): _plain_value(inner) for name, inner in value.items()}
-    return _plain_value(value)
-
-
-def _plain_value(value: Any) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.name
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _check_names(given: Mapping[str, Any], kind: type[Struct], prefix: str = "") -> None:
-    for name in given:
-        if name not in kind.__struct_fields__:
-            known = [*kind.__struct_fields__, *flatten(kind)]
-            near = [k for k in known if k.endswith(f".{name}")] or difflib.get_close_matches(name, known, n=1)
-            remedy = f"did you mean {prefix}{near[0]}?" if near else "docs/options.md lists them all"
-            raise ConfigError(f"unknown option {prefix + name!r}; {remedy}")
+    options = [option for layer in layers for option in dotted(layer)]
+    if kind is EngineConfig:
+        options = [ours for option in options for ours in respell(*option)]
+    return check_options(kind, dict(options))

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from .config import EngineConfig
+from .constraints import Grammar as Grammar
 from .layout import KvLayout
 from .lifecycle import Event, State
 from .model import ModelSpec
@@ -51,11 +52,6 @@ class Ending(Part, frozen=True):
     refused: bool = False  # the error lies in the request itself
 
 
-class Grammar(Part, frozen=True):
-    kind: Literal["json", "regex", "choice", "ebnf", "structural_tag"]
-    text: str  # JSON, except for a regex or EBNF
-
-
 class TextOptions(Part, frozen=True):
     stop: tuple[str, ...] = ()
     include_stop: bool = False
@@ -93,6 +89,9 @@ class Delta(Part, frozen=True):
     text: str = ""
     ending: Ending | None = None
     cached_tokens: int = 0  # of the prompt; only in the first delta
+    queued: float = 0.0  # seconds until it first ran; likewise
+    drafted: int = 0  # tokens that were checked
+    accepted: int = 0  # of `tokens`, those that took no step of their own
 
 
 class Deltas(Message, frozen=True):
@@ -104,6 +103,10 @@ class Moved(Message, frozen=True):
     event: Event | None  # None on arrival
     state: State
     time: float
+
+
+class Stepped(Message, frozen=True):
+    """For the statistics: a step has reported."""
 
 
 # Scheduler and guide. The guide also gets the Submit and the Deltas of guided sequences.

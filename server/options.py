@@ -1,5 +1,6 @@
 """Flags and YAML, generated from the configuration. Defaults < YAML < flags < `--set`."""
 
+import difflib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -8,20 +9,26 @@ import msgspec
 import yaml
 from msgspec import Struct, inspect
 
-from ..protocol.config import EngineConfig, ServerConfig, describe, flatten, parse_options
+from ..protocol.config import EngineConfig, ServerConfig, parse_options
 from ..protocol.errors import ConfigError
+from ..protocol.options import describe, flatten
+from ..protocol.spellings import LACKING, MEANINGLESS, RENAMED
 from .files import read_text
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TRUTHS = ("true", "false", "yes", "no", "on", "off", "1", "0")
-METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "N,N,...", inspect.BoolType: "[true|false]"}
+SWITCH = "[true|false]"
+METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B,...", inspect.BoolType: SWITCH}
+OPTIONS = flatten(EngineConfig) | flatten(ServerConfig)
+# TensorRT-LLM's other flags are read, to be translated, ignored or refused, but the help does not list them.
+FOREIGN_SWITCHES = ("trust_remote_code", "telemetry", "no_telemetry", "fail_fast_on_attention_window_too_large")
 
 
 class Command(click.Command):
     """A switch may stand alone, or be followed by `true` or `false`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        switches = {flag for param in self.params if param.metavar == "[true|false]" for flag in param.opts}
+        switches = {flag for param in self.params if param.metavar == SWITCH for flag in param.opts}
 
         def spelled_out() -> Iterator[str]:
             for index, (word, following) in enumerate(zip(args, [*args[1:], ""], strict=False)):
@@ -36,9 +43,15 @@ class Command(click.Command):
 
 def flag_names(option: str) -> list[str]:
     section, _, name = option.rpartition(".")
+    if section == "cuda_graph_config":
+        return [f"--cuda_graph_{name}"]
     if section != "kv_cache_config":
         return [f"--{name}"]
     return [f"--kv_cache_{name}"] + ([] if name in ("max_tokens", "dtype") else [f"--{name}"])
+
+
+_OWN_FLAGS = {flag.removeprefix("--") for option in OPTIONS for flag in flag_names(option)}
+FOREIGN = [name for name in (*RENAMED, *MEANINGLESS, *LACKING) if "." not in name and name not in _OWN_FLAGS]
 
 
 def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
@@ -61,12 +74,15 @@ def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
 def engine_flags(function: Function) -> Function:
     file = click.option("--config", "--extra_llm_api_options", "file", metavar="FILE", help="A YAML file of options.")
     sets = click.option("--set", "sets", multiple=True, metavar="NAME=VALUE", help="Any option, by its dotted name.")
+    for name in FOREIGN:
+        is_switch = name in FOREIGN_SWITCHES or LACKING.get(name) is False
+        function = click.option(f"--{name}", metavar=SWITCH if is_switch else None, hidden=True)(function)
     return file(sets(flags_of(EngineConfig)(function)))
 
 
 def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
-    layers = [{name: value} for name, value in _read_yaml(flags["file"]).items()] if flags["file"] else []
-    for option in flatten(EngineConfig) | flatten(ServerConfig):
+    layers = [{name: value} for name, value in read_yaml(flags["file"]).items()] if flags["file"] else []
+    for option in [*FOREIGN, *OPTIONS]:
         if (text := flags.get(option.replace(".", "__"))) is not None:
             layers.append({option: _read_value(option, text)})
     for assignment in flags["sets"]:
@@ -74,17 +90,26 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
         if not equals:
             raise ConfigError(f"--set {assignment} has no value; write --set NAME=VALUE")
         layers.append({name: None if text == "null" else _read_value(name, text)})
-    of_server = [layer for layer in layers if layer.keys() <= flatten(ServerConfig).keys()]
+    of_server = [layer for layer in layers if _is_for_the_server(*layer)]
     of_engine = [layer for layer in layers if layer not in of_server]
     return parse_options(EngineConfig, *of_engine, {"model": model}), parse_options(ServerConfig, *of_server)
 
 
+def _is_for_the_server(name: object) -> bool:
+    """A misspelt option goes where its nearest is, which can then be suggested."""
+    near = [name] if name in FOREIGN else difflib.get_close_matches(str(name), OPTIONS, 1, 0.7)
+    return bool(near) and near[0] in ServerConfig.__struct_fields__
+
+
 def _read_value(option: str, text: str) -> Any:
-    field = flatten(EngineConfig).get(option)
+    field = OPTIONS.get(RENAMED.get(option, option))
     kind = field and describe(field)[0]
-    if isinstance(kind, inspect.BoolType) and text.lower() in TRUTHS:
+    if (isinstance(kind, inspect.BoolType) or LACKING.get(option) is False) and text.lower() in TRUTHS:
         return TRUTHS.index(text.lower()) % 2 == 0
-    return text.strip("[]").replace(",", " ").split() if isinstance(kind, inspect.ListType) else text
+    if isinstance(kind, inspect.ListType):
+        items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        return [item.strip("\"'") for item in items.replace(",", " ").split()]
+    return text
 
 
 class _Loader(yaml.SafeLoader):
@@ -103,7 +128,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_yaml(path: str) -> dict[str, Any]:
+def read_yaml(path: str) -> dict[str, Any]:
     try:
         options = yaml.load(read_text(path), _Loader)
     except (yaml.YAMLError, RecursionError) as error:

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +13,7 @@ import trio
 
 from ..actors.clients import Stream
 from ..actors.process import HOSTS
+from ..actors.statistics import Statistics
 from ..actors.system import Hosts, System
 from ..actors.tracer import Tracer
 from ..protocol import messages as m
@@ -23,6 +25,8 @@ from .checkpoint import read_checkpoint
 from .progress import LoadingDisplay
 from .requests import Gate, Request
 from .tokenizer import Tokenizer, load_tokenizer
+
+MOST_RECORDS = 1000
 
 log = logging.getLogger("actors_engine")
 in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
@@ -42,6 +46,7 @@ class Runtime:
         self.failed = trio.Event()
         self._tokenizer_object = tokenizer
         self._hosts = hosts
+        self._records: deque[Statistics] = deque(maxlen=MOST_RECORDS)
         self._turn = trio.StrictFIFOLock()
         self._answered = trio.Event()  # by the first runner, one way or the other
 
@@ -113,6 +118,19 @@ class Runtime:
             await self.system.clients.wait_for_room(len(request.submits))
             return self.submit(request.submits)
 
+    @property
+    def healthy(self) -> bool:
+        return self.system.supervisor.healthy
+
+    def statistics(self) -> Statistics:
+        return self.system.statistics()
+
+    def take_records(self) -> list[Statistics]:
+        """One for each step since the last call if those are kept, and else one of the present."""
+        if not self.config.enable_iter_perf_stats:
+            return [self.statistics()]
+        return [self._records.popleft() for _ in range(len(self._records))]
+
     def _notice(self, message: m.Message) -> None:
         match message:
             case m.Loading() if not self._answered.is_set():
@@ -122,6 +140,8 @@ class Runtime:
                     log.warning("a new runner has taken over")
                 self.layout = layout
                 self._answered.set()
+            case m.Stepped():
+                self._records.append(self.system.statistics())
             case m.RunnerLost(cause):
                 log.warning("%s; starting another", cause)
             case m.Failed(cause):

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from actors_engine.protocol.config import EngineConfig, ServerConfig, describe, flatten
+from actors_engine.protocol.config import EngineConfig, ServerConfig
 from actors_engine.protocol.lifecycle import NEXT, State
+from actors_engine.protocol.options import describe, flatten
 
 DOCS = Path(__file__).parents[2] / "docs"
 
