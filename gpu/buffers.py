@@ -9,10 +9,11 @@ from .memory import lazy_zeros
 class Buffers:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
     def __call__(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        if name not in self._tensors:
-            self._tensors[name] = lazy_zeros([self._capacity, width], dtype)
+        key = name, width, dtype
+        if key not in self._tensors:
+            self._tensors[key] = lazy_zeros([self._capacity, width], dtype)
         assert rows <= self._capacity
-        return self._tensors[name][:rows]
+        return self._tensors[key][:rows]

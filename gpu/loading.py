@@ -22,7 +22,9 @@ from .weights import Weights
 def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
     spec, config = start.model, start.config
     kernels = load_kernels(config.kernels, getattr(torch, spec.dtype), config.num_threads or usable_cores())
-    weights = Weights(spec.weight_files, kernels, lambda done, total: report(Loading("Loading weights", done, total)))
+    weights = Weights(
+        spec.weight_files, spec.layers, kernels, lambda done, total: report(Loading("Loading weights", done, total))
+    )
     needed, free = weights.elements * DTYPE_BYTES[spec.dtype], free_memory()
     if needed > free:
         raise ConfigError(

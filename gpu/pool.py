@@ -19,8 +19,8 @@ class KvPool:
         dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, spec.dtype)
         seats = config.max_batch_size
         block, per_page = layout.tokens_per_block, layout.layers_per_page
-        shape = layout.pages, per_page, spec.kv_heads, 2, block * spec.head_dim
-        self.pages = lazy_zeros(shape, dtype, huge_pages=True)
+        layer_shape = (block, spec.kv_width) if spec.latent else (spec.kv_heads, 2, block * spec.head_dim)
+        self.pages = lazy_zeros([layout.pages, per_page, *layer_shape], dtype, huge_pages=True)
         self._bytes = self.pages.view(torch.uint8).flatten(1).numpy()
         self._host = lazy_zeros([max(layout.host_pages, 1), layout.page_bytes], torch.uint8, huge_pages=True).numpy()
         blocks = layout.blocks(layout.max_seq_len)

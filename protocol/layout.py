@@ -69,7 +69,7 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int) -> KvLa
     layers = {window: tuple(i for i, own in enumerate(windows) if own == window) for window in windows}
     per_page = math.gcd(*map(len, layers.values()))
     value_bytes = DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
-    page_bytes = per_page * 2 * model.kv_heads * model.head_dim * cache.tokens_per_block * value_bytes
+    page_bytes = per_page * model.kv_width * cache.tokens_per_block * value_bytes
     host_bytes = _host_bytes(cache, page_bytes * model.layers // per_page, free_bytes)
     fraction = cache.free_gpu_memory_fraction or DEFAULT_MEMORY_FRACTION
     layout = KvLayout(

@@ -2,10 +2,12 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 Positive = Annotated[float, Meta(gt=0)]
+
+FP8_BLOCK = 128  # in an fp8 checkpoint, each square of this many weights a side has a scale
 
 
 class Rope(Struct, frozen=True, tag_field="rope_type", tag="default", kw_only=True):
@@ -37,6 +39,29 @@ class YarnRope(Rope, frozen=True, tag="yarn", kw_only=True):
 AnyRope = Rope | LinearRope | Llama3Rope | YarnRope
 
 
+class Latent(Struct, frozen=True, kw_only=True):
+    """Attention whose keys and values all follow from one entry per position: `kv_rank` values, then a rotary key."""
+
+    query_rank: int  # 0 if the queries are not compressed
+    kv_rank: int
+    rope_dim: int  # the end of each head's query and key, which alone is rotated
+    value_dim: int
+    interleaved: bool  # whether RoPE pairs neighbours, not the two halves
+
+
+class Experts(Struct, frozen=True, kw_only=True):
+    count: int
+    chosen: int  # by each token
+    size: int  # an expert's intermediate size
+    shared: int = 0  # further experts, which take every token
+    dense_layers: tuple[int, ...] = ()  # these keep a plain MLP
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with a bias, which sways only the choice
+    groups: int = 1
+    kept_groups: int = 1  # a token chooses within so many groups: those whose two best experts add up to most
+    normalised: bool = True  # whether the chosen experts' scores are divided by their sum
+    scale: float = 1.0
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
     weight_files: tuple[str, ...] = ()
@@ -61,7 +86,23 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     qk_norm: bool
     tied_embeddings: bool
     end_tokens: tuple[int, ...]
+    latent: Latent | None = None
+    experts: Experts | None = None
+    mtp_layers: int = 0  # that config.json claims; they would follow the last layer, but a checkpoint may lack them
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def rope_dim(self) -> int:
+        return self.latent.rope_dim if self.latent else self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        """How many values the pool holds for one position of one layer."""
+        return self.latent.kv_rank + self.latent.rope_dim if self.latent else 2 * self.kv_heads * self.head_dim
+
+    def of_layer(self, index: int) -> "ModelSpec":
+        """Without the experts, if that layer has none."""
+        return structs.replace(self, experts=None) if self.experts and index in self.experts.dense_layers else self

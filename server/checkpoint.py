@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError, first_line
-from ..protocol.model import Dtype, ModelSpec
+from ..protocol.model import FP8_BLOCK, Dtype, ModelSpec
 from .hub import find_file, find_folder
 from .hub_config import HubConfig, model_spec, parse_hub_config
 
@@ -55,9 +55,18 @@ def _read_hub_config(folder: Path, name: str) -> HubConfig:
         raise ConfigError(f"{name} is a compiled TensorRT engine; name the Hugging Face checkpoint it was built from")
     if not path.exists():
         raise ConfigError(f"{name} has no config.json; name a checkpoint in Hugging Face's format")
-    if raw.get("quantization_config") or (folder / "hf_quant_config.json").exists():
-        raise ConfigError(f"{name} is quantised, which is not supported; use a 16- or 32-bit checkpoint")
+    quantisation = raw.get("quantization_config")
+    if (quantisation and not _is_block_fp8(quantisation)) or (folder / "hf_quant_config.json").exists():
+        raise ConfigError(
+            f"{name} is quantised in a way that is not supported; use a 16- or 32-bit checkpoint, "
+            f"or one in fp8 with blocks of {FP8_BLOCK} by {FP8_BLOCK}"
+        )
     return parse_hub_config(raw, name)
+
+
+def _is_block_fp8(quantisation: object) -> bool:
+    expected = {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
+    return isinstance(quantisation, dict) and expected.items() <= quantisation.items()
 
 
 def _end_tokens(folder: Path, hub: HubConfig) -> tuple[int, ...]:

@@ -1,22 +1,40 @@
 """What `config.json` means, in each family's spelling and in transformers' older and newer ones."""
 
+import math
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ..protocol.errors import ConfigError
-from ..protocol.model import AnyRope, Dtype, ModelSpec, YarnRope
+from ..protocol.model import AnyRope, Dtype, Experts, Latent, ModelSpec, Positive, YarnRope
 
 Size = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
 
 # What transformers assumes of each family where config.json is silent.
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "mixtral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4, "num_local_experts": 128, "moe_intermediate_size": 768},
+    "deepseek_v3": {
+        "max_position_embeddings": 4096,
+        "num_local_experts": 256,
+        "moe_intermediate_size": 2048,
+        "norm_topk_prob": True,
+        "num_nextn_predict_layers": 1,
+    },
     "gemma3_text": {
         "vocab_size": 262208,
         "hidden_size": 2304,
@@ -33,9 +51,15 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
+MISTRALS = ("mistral", "mixtral")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+SYNONYMS = {
+    "num_experts": "num_local_experts",
+    "n_routed_experts": "num_local_experts",
+    "num_mtp_layers": "num_nextn_predict_layers",
+}
 
 
 class HubConfig(Struct, kw_only=True):
@@ -71,6 +95,30 @@ class HubConfig(Struct, kw_only=True):
     torch_dtype: str | None = None
     eos_token_id: int | list[int] | None = None
 
+    num_local_experts: Count = 0
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 1
+    norm_topk_prob: bool | None = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+
+    # Read for DeepSeek only.
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool | None = True
+    first_k_dense_replace: Count = 3
+    moe_layer_freq: Size = 1
+    n_shared_experts: Count | None = 1
+    n_group: Size | None = 8
+    topk_group: Size | None = 4
+    routed_scaling_factor: Positive = 2.5
+    scoring_func: str = "sigmoid"
+    topk_method: str = "noaux_tc"
+    num_nextn_predict_layers: Count = 0
+
 
 def parse_hub_config(raw: dict[str, Any], name: str) -> HubConfig:
     architectures = raw.get("architectures")
@@ -86,6 +134,7 @@ def parse_hub_config(raw: dict[str, Any], name: str) -> HubConfig:
         )
     if feature := next(filter(raw.get, UNSUPPORTED), None):
         raise ConfigError(f"{name} uses {feature}, which is not supported; use a model without it")
+    raw = raw | {name: raw[synonym] for synonym, name in SYNONYMS.items() if synonym in raw}
     try:
         return msgspec.convert(FAMILY_DEFAULTS[family] | raw, HubConfig, strict=False)
     except msgspec.ValidationError as error:
@@ -95,7 +144,9 @@ def parse_hub_config(raw: dict[str, Any], name: str) -> HubConfig:
 def model_spec(hub: HubConfig, dtype: Dtype, end_tokens: tuple[int, ...]) -> ModelSpec:
     family, heads, gemma = hub.model_type, hub.num_attention_heads, hub.model_type == "gemma3_text"
     kv_heads, head_dim = hub.num_key_value_heads or heads, hub.head_dim or hub.hidden_size // heads
-    if heads % kv_heads or head_dim % 2 or not head_dim:
+    if latent := _latent(hub):
+        kv_heads, head_dim = 1, hub.qk_nope_head_dim + latent.rope_dim
+    elif heads % kv_heads or head_dim % 2 or not head_dim:
         raise ConfigError(f"config.json: {heads} heads of size {head_dim} cannot share {kv_heads} KV heads; correct it")
     activation = hub.hidden_activation if gemma else hub.hidden_act
     if activation not in ACTIVATIONS:
@@ -106,6 +157,7 @@ def model_spec(hub: HubConfig, dtype: Dtype, end_tokens: tuple[int, ...]) -> Mod
     stretched = [
         int(rope.factor * rope.original_max_position_embeddings) for rope in ropes if isinstance(rope, YarnRope)
     ]
+    sharpening = _yarn_sharpening(ropes[0]) if latent else 1.0
     return ModelSpec(
         family=family,
         dtype=dtype,
@@ -118,24 +170,94 @@ def model_spec(hub: HubConfig, dtype: Dtype, end_tokens: tuple[int, ...]) -> Mod
         windows=tuple(hub.sliding_window if local else None for local in local_layers),
         ropes=ropes,
         max_positions=max([hub.max_position_embeddings, *stretched]),
-        attention_scale=((gemma and hub.query_pre_attn_scalar) or head_dim) ** -0.5,
+        attention_scale=((gemma and hub.query_pre_attn_scalar) or head_dim) ** -0.5 * sharpening,
         embedding_scale=hub.hidden_size**0.5 if gemma else 1.0,
         activation=ACTIVATIONS[activation],
         norm_eps=hub.rms_norm_eps,
         norm_offset=float(gemma),
-        qkv_bias=family == "qwen2" or (family != "mistral" and hub.attention_bias),
-        output_bias=family not in ("mistral", "qwen2") and hub.attention_bias,
+        qkv_bias=family == "qwen2" or (family not in MISTRALS and hub.attention_bias),
+        output_bias=family not in (*MISTRALS, "qwen2") and hub.attention_bias,
         mlp_bias=family == "llama" and hub.mlp_bias,
-        qk_norm=family == "qwen3" or gemma,
+        qk_norm=family in ("qwen3", "qwen3_moe") or gemma,
         tied_embeddings=hub.tie_word_embeddings,
         end_tokens=end_tokens,
+        latent=latent,
+        experts=_experts(hub),
+        mtp_layers=hub.num_nextn_predict_layers if family == "deepseek_v3" else 0,
     )
+
+
+def _latent(hub: HubConfig) -> Latent | None:
+    if hub.model_type != "deepseek_v3":
+        return None
+    if hub.qk_rope_head_dim % 2:
+        raise ConfigError(f"config.json: qk_rope_head_dim is {hub.qk_rope_head_dim}, but RoPE turns pairs; correct it")
+    return Latent(
+        query_rank=hub.q_lora_rank or 0,
+        kv_rank=hub.kv_lora_rank,
+        rope_dim=hub.qk_rope_head_dim,
+        value_dim=hub.v_head_dim,
+        interleaved=bool(hub.rope_interleave),
+    )
+
+
+def _yarn_sharpening(rope: AnyRope) -> float:
+    """DeepSeek applies YaRN's temperature to the whole score, since RoPE reaches only a part of it."""
+    return (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2 if isinstance(rope, YarnRope) else 1.0
+
+
+def _experts(hub: HubConfig) -> Experts | None:
+    layers, count, chosen = range(hub.num_hidden_layers), hub.num_local_experts, hub.num_experts_per_tok
+    match hub.model_type:
+        case "mixtral":
+            experts = Experts(count=count, chosen=chosen, size=hub.intermediate_size)
+        case "qwen3_moe" if count:
+            dense = [i for i in layers if i in (hub.mlp_only_layers or ()) or (i + 1) % hub.decoder_sparse_step]
+            experts = Experts(
+                count=count,
+                chosen=chosen,
+                size=hub.moe_intermediate_size,
+                dense_layers=tuple(dense),
+                normalised=bool(hub.norm_topk_prob),
+            )
+        case "deepseek_v3":
+            if (hub.scoring_func, hub.topk_method) != ("sigmoid", "noaux_tc"):
+                raise ConfigError(
+                    f"routing by {hub.scoring_func!r} and {hub.topk_method!r} is not supported; "
+                    "use a model whose scoring_func is 'sigmoid' and whose topk_method is 'noaux_tc'"
+                )
+            experts = Experts(
+                count=count,
+                chosen=chosen,
+                size=hub.moe_intermediate_size,
+                shared=hub.n_shared_experts or 0,
+                dense_layers=tuple(i for i in layers if i < hub.first_k_dense_replace or i % hub.moe_layer_freq),
+                scoring="sigmoid",
+                groups=hub.n_group or 1,
+                kept_groups=hub.topk_group or hub.n_group or 1,
+                normalised=bool(hub.norm_topk_prob),
+                scale=hub.routed_scaling_factor,
+            )
+        case _:
+            return None
+    _check_routing(experts)
+    return experts
+
+
+def _check_routing(experts: Experts) -> None:
+    count, groups, kept = experts.count, experts.groups, experts.kept_groups
+    if count % groups or (kept < groups and count < 2 * groups):
+        raise ConfigError(f"config.json: {count} experts do not make {groups} equal groups of two or more; correct it")
+    if kept > groups:
+        raise ConfigError(f"config.json: topk_group is {kept}, but n_group is only {groups}; correct it")
+    if experts.chosen > (eligible := count // groups * kept):
+        raise ConfigError(f"config.json: a token cannot choose {experts.chosen} of {eligible} experts; correct it")
 
 
 def _local_layers(hub: HubConfig) -> list[bool]:
     layers, gemma = range(hub.num_hidden_layers), hub.model_type == "gemma3_text"
-    if hub.model_type in ("llama", "mistral") or not (gemma or hub.use_sliding_window):
-        return [hub.model_type == "mistral"] * len(layers)
+    if not (gemma or (hub.model_type in ("qwen2", "qwen3") and hub.use_sliding_window)):
+        return [hub.model_type in MISTRALS or (hub.model_type == "qwen3_moe" and hub.use_sliding_window)] * len(layers)
     if hub.layer_types is None:
         return [(i + 1) % hub.sliding_window_pattern > 0 if gemma else i >= hub.max_window_layers for i in layers]
     if len(hub.layer_types) != len(layers):

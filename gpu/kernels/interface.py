@@ -13,13 +13,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...protocol.model import Experts
+
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer, in the layout of the kernels that packed it."""
+    """A linear layer, or a stack of them of one shape, in the layout of the kernels that packed it."""
 
     weight: Tensor
     bias: Tensor | None
@@ -37,12 +39,27 @@ class Rows:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's part of the KV pool."""
+    """One layer's part of the KV pool.
 
-    pages: Tensor  # [pages, kv_heads, 2, block * head_dim]: keys as [head_dim, block], values as [block, head_dim]
+    A page is [kv_heads, 2, block * head_dim], with keys as [head_dim, block] and values as [block, head_dim].
+    For latent attention it is [block, kv_rank + rope_dim].
+    """
+
+    pages: Tensor
     tables: Tensor  # [seats, blocks] the page that holds each block of each sequence
     block: int
     window: int | None
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Each row's choices of expert, and all the step's choices sorted by expert."""
+
+    experts: Tensor  # [rows, chosen] best first; of equals, the lower
+    weights: Tensor  # [rows, chosen]
+    places: Tensor  # [rows, chosen] where each choice stands among the sorted ones
+    sources: Tensor  # [rows * chosen] the row that each sorted choice came from
+    batches: Tensor  # [experts, 3] expert, first place and length of each expert's run; then lines of length 0
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,10 @@ class Kernels(ABC):
         """Prepare a gate matrix, stacked on its up matrix, for `gated_linear`."""
 
     @abstractmethod
+    def pack_stack(self, count: int, weight: Callable[[int], Tensor], *, gated: bool = False) -> Matrix:
+        """Prepare a matrix for each expert or head. They are asked for one at a time, to spare memory."""
+
+    @abstractmethod
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         """Look up `tokens[seat, position]` for each row, and multiply it by `scale`."""
 
@@ -102,12 +123,31 @@ class Kernels(ABC):
         """Normalise each run of `len(weight)` columns by itself: a whole row, or each head. `out` may be `x`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        """out = x @ matrix.T + bias, or with `add`, out += the same."""
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
+    ) -> None:
+        """out = x @ matrix.T + bias, or with `add`, out += the same.
+
+        With the `batches` of `Routes`, the matrix is a stack, and each run of rows goes through its own expert's.
+        """
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
-        """out = activation(gate(x)) * up(x), where that is `silu` or `gelu_tanh`."""
+    def gated_linear(
+        self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
+    ) -> None:
+        """out = activation(gate(x)) * up(x), where that is `silu` or `gelu_tanh`. `batches` is as for `linear`."""
+
+    @abstractmethod
+    def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        """Each head's columns of `x` go through its own matrix, to its columns of `out`."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
+        """Choose each row's experts by score plus bias, and weigh them by score. Even NaN gets valid experts."""
+
+    @abstractmethod
+    def combine(self, results: Tensor, routes: Routes, out: Tensor) -> None:
+        """Add to each row the sorted `results` of its choices, weighted, in the order in which it chose them."""
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
@@ -119,6 +159,21 @@ class Kernels(ABC):
     @abstractmethod
     def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         """Causal attention over the pool. Slots that a row may not see can hold anything, NaN too."""
+
+    @abstractmethod
+    def rotate_and_store_latent(
+        self, rotary: Tensor, entries: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache
+    ) -> None:
+        """Apply RoPE in place to each head of `rotary` and to the end of each entry; write the entries to the pool."""
+
+    @abstractmethod
+    def latent_attention(
+        self, absorbed: Tensor, rotary: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
+    ) -> None:
+        """As `attention`, where all heads' key is the whole entry, and their value is its first `kv_rank` columns.
+
+        A head's query is its part of `absorbed`, [rows, heads * kv_rank], and then of `rotary`.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:

@@ -3,13 +3,14 @@
 torch chooses its order of summation by the shape of the batch, so these do not keep the same-bits promise.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .interface import BANNED, Kernels, LayerCache, Matrix, Rows, SamplerState, Scores
+from ...protocol.model import Experts
+from .interface import BANNED, Kernels, LayerCache, Matrix, Routes, Rows, SamplerState, Scores
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
 
 WORD = 0xFFFFFFFF
@@ -28,6 +29,10 @@ class ReferenceKernels(Kernels):
     def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return Matrix(weight.to(self.dtype, copy=True), bias, len(weight) // 2)
 
+    def pack_stack(self, count: int, weight: Callable[[int], Tensor], *, gated: bool = False) -> Matrix:
+        stack = torch.stack([weight(index).to(self.dtype) for index in range(count)])
+        return Matrix(stack, None, stack.shape[1] // 2 if gated else stack.shape[1])
+
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         out.copy_(table.weight[tokens[rows.seats, rows.positions]].float() * scale)
 
@@ -39,40 +44,84 @@ class ReferenceKernels(Kernels):
         normed = (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
         out.copy_(out + normed if add else normed)
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        product = self._multiply(x, matrix)
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
+    ) -> None:
+        product = self._multiply(x, matrix, batches)
         out.copy_(out + product if add else product)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
-        gate, up = self._multiply(x, matrix).chunk(2, dim=1)
+    def gated_linear(
+        self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
+    ) -> None:
+        gate, up = self._multiply(x, matrix, batches).chunk(2, dim=1)
         out.copy_((functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up)
 
-    def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _multiply(self, x: Tensor, matrix: Matrix, batches: Tensor | None) -> Tensor:
         self._products += 1
-        return functional.linear(x.float(), matrix.weight.float(), matrix.bias)
+        if batches is None:
+            return functional.linear(x.float(), matrix.weight.float(), matrix.bias)
+        runs = [(x[first : first + rows], matrix.weight[expert]) for expert, first, rows in batches.tolist() if rows]
+        return torch.cat([functional.linear(run.float(), weight.float()) for run, weight in runs])
+
+    def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        heads = x.float().unflatten(1, (len(stack.weight), -1))
+        out.copy_(torch.einsum("rhi,hoi->rho", heads, stack.weight.float()).flatten(1))
+
+    def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
+        scores = logits.sigmoid() if experts.scoring == "sigmoid" else logits.softmax(-1)
+        merits = (scores + bias).unflatten(1, (experts.groups, -1))
+        if experts.kept_groups < experts.groups:
+            dropped = _best_first(merits.topk(2).values.sum(-1))[:, experts.kept_groups :]
+            merits[torch.arange(len(logits))[:, None], dropped] = -torch.inf
+        out.experts.copy_(_best_first(merits.flatten(1))[:, : experts.chosen])
+        weights = scores.gather(1, out.experts.long())
+        if experts.normalised:
+            weights /= weights.sum(-1, keepdim=True) + 1e-20
+        out.weights.copy_(weights * experts.scale)
+
+        order = out.experts.flatten().argsort(stable=True)
+        out.places.copy_(order.argsort().view_as(out.places))
+        out.sources.copy_(order // experts.chosen)
+        used, lengths = out.experts.unique(return_counts=True)
+        out.batches.zero_()[: len(used)] = torch.stack([used, lengths.cumsum(0) - lengths, lengths], dim=1)
+
+    def combine(self, results: Tensor, routes: Routes, out: Tensor) -> None:
+        out += (results[routes.places] * routes.weights[..., None]).sum(1)
 
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
         keys, values = _keys_and_values(cache)
         kv_heads, head_dim = keys.shape[2:]
         heads = qkv.unflatten(1, (-1, head_dim))
-        cos, sin = rotations[rows.positions, None].chunk(2, dim=-1)
-        low, high = heads[:, :-kv_heads].chunk(2, dim=-1)
-        heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-        slots = cache.tables[rows.seats, rows.positions // cache.block], rows.positions % cache.block
-        if keys.dtype == torch.float8_e4m3fn:
-            heads = heads.clamp(torch.finfo(keys.dtype).min, torch.finfo(keys.dtype).max)
-        keys[slots] = heads[:, -2 * kv_heads : -kv_heads].to(keys.dtype)
-        values[slots] = heads[:, -kv_heads:].to(values.dtype)
+        _rotate(heads[:, :-kv_heads], rotations[rows.positions])
+        _store(keys, heads[:, -2 * kv_heads : -kv_heads], rows, cache)
+        _store(values, heads[:, -kv_heads:], rows, cache)
 
     def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         keys, values = _keys_and_values(cache)
         kv_heads, head_dim = keys.shape[2:]
-        for row, (seat, position) in enumerate(zip(rows.seats.tolist(), rows.positions.tolist(), strict=True)):
-            seen = torch.arange(max(0, position + 1 - cache.window) if cache.window else 0, position + 1)
-            slots = cache.tables[seat, seen // cache.block], seen % cache.block
+        for row, slots in enumerate(_seen_slots(rows, cache)):
             query = queries[row].view(kv_heads, -1, head_dim)
             weights = (torch.einsum("hgd,thd->hgt", query, keys[slots].float()) * scale).softmax(-1)
             out[row] = torch.einsum("hgt,thd->hgd", weights, values[slots].float()).flatten()
+            self._products += 1
+
+    def rotate_and_store_latent(
+        self, rotary: Tensor, entries: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache
+    ) -> None:
+        rope_dim = rotations.shape[1]
+        _rotate(rotary.unflatten(1, (-1, rope_dim)), rotations[rows.positions])
+        _rotate(entries[:, None, -rope_dim:], rotations[rows.positions])
+        _store(cache.pages, entries, rows, cache)
+
+    def latent_attention(
+        self, absorbed: Tensor, rotary: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
+    ) -> None:
+        heads = (absorbed.shape[1] + rotary.shape[1]) // cache.pages.shape[2]
+        queries = torch.cat([part.unflatten(1, (heads, -1)) for part in (absorbed, rotary)], dim=-1)
+        for row, slots in enumerate(_seen_slots(rows, cache)):
+            entries = cache.pages[slots].float()
+            weights = (queries[row] @ entries.T * scale).softmax(-1)
+            out[row] = (weights @ entries[:, : absorbed.shape[1] // heads]).flatten()
             self._products += 1
 
     def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
@@ -90,7 +139,7 @@ class ReferenceKernels(Kernels):
             if token < 0 or count < 0:
                 continue
             logprobs = logits[row].log_softmax(-1)
-            best = logits[row].argsort(descending=True, stable=True)[:count]
+            best = _best_first(logits[row])[:count]
             out.logprob[row] = logprobs[token] if logits[row].isfinite().all() else torch.nan
             out.rank[row] = 1 + (logits[row] > logits[row, token]).sum()
             out.top_tokens[row, :count] = best
@@ -101,6 +150,29 @@ class ReferenceKernels(Kernels):
 
     def progress(self) -> int:
         return self._products
+
+
+def _best_first(values: Tensor) -> Tensor:
+    return values.argsort(dim=-1, descending=True, stable=True)
+
+
+def _rotate(heads: Tensor, rotations: Tensor) -> None:
+    cos, sin = rotations[:, None].chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+
+
+def _store(pool: Tensor, values: Tensor, rows: Rows, cache: LayerCache) -> None:
+    if pool.dtype == torch.float8_e4m3fn:
+        values = values.clamp(torch.finfo(pool.dtype).min, torch.finfo(pool.dtype).max)
+    pool[cache.tables[rows.seats, rows.positions // cache.block], rows.positions % cache.block] = values.to(pool.dtype)
+
+
+def _seen_slots(rows: Rows, cache: LayerCache) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each row, the page and the slot of every position that it sees."""
+    for seat, position in zip(rows.seats.tolist(), rows.positions.tolist(), strict=True):
+        seen = torch.arange(max(0, position + 1 - cache.window) if cache.window else 0, position + 1)
+        yield cache.tables[seat, seen // cache.block], seen % cache.block
 
 
 def _keys_and_values(cache: LayerCache) -> tuple[Tensor, Tensor]:

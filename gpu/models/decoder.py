@@ -18,8 +18,11 @@ from .rope import rotation_table
 LAYERS: dict[str, type[LlamaLayer | Gemma3Layer]] = {
     "llama": LlamaLayer,
     "mistral": LlamaLayer,
+    "mixtral": LlamaLayer,
     "qwen2": LlamaLayer,
     "qwen3": LlamaLayer,
+    "qwen3_moe": LlamaLayer,
+    "deepseek_v3": LlamaLayer,
     "gemma3_text": Gemma3Layer,
 }
 
@@ -27,11 +30,12 @@ LAYERS: dict[str, type[LlamaLayer | Gemma3Layer]] = {
 class Decoder:
     def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int) -> None:
         self.ops, self.spec = ops, spec
-        if f"model.layers.{spec.layers}.input_layernorm.weight" in weights:
+        beyond = f"model.layers.{spec.layers}"
+        if f"{beyond}.input_layernorm.weight" in weights and f"{beyond}.enorm.weight" not in weights:  # not MTP's
             raise ConfigError(f"the weights have more than the {spec.layers} layers of config.json; correct it")
-        rotations = {rope: rotation_table(rope, spec.head_dim, positions) for rope in set(spec.ropes)}
+        rotations = {rope: rotation_table(rope, spec.rope_dim, positions) for rope in set(spec.ropes)}
         self.layers = [
-            LAYERS[spec.family](ops, weights, f"model.layers.{index}", spec, rotations[rope])
+            LAYERS[spec.family](ops, weights, f"model.layers.{index}", spec.of_layer(index), rotations[rope])
             for index, rope in enumerate(spec.ropes)
         ]
         self.norm = Norm(ops, weights, "model.norm", spec.hidden_size, spec)

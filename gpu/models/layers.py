@@ -52,3 +52,6 @@ class GatedMlp:
         gated = buffers("gated", len(x), self.gate_up.outputs, self.ops.operand_dtype)
         self.ops.gated_linear(x, self.gate_up, self.activation, gated)
         return gated
+
+    def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
+        self.ops.linear(self(x, buffers), self.down, hidden, add=True)

@@ -1,4 +1,4 @@
-"""The layer of Llama, and of the families that differ from it only in their `ModelSpec`: Mistral, Qwen2 and Qwen3."""
+"""The layer of Llama, and of the families that differ from it only in their `ModelSpec`: Mistral, Qwen, DeepSeek."""
 
 from torch import Tensor
 
@@ -6,6 +6,8 @@ from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
 from ..weights import Weights
+from .experts import ExpertMlp
+from .latent import LatentAttention
 from .layers import Attention, GatedMlp, Norm
 
 
@@ -13,13 +15,14 @@ class LlamaLayer:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
         self.ops = ops
         self.attention_norm = Norm(ops, weights, f"{name}.input_layernorm", spec.hidden_size, spec)
-        self.attention = Attention(ops, weights, f"{name}.self_attn", spec, rotations)
+        self.attention = (LatentAttention if spec.latent else Attention)(
+            ops, weights, f"{name}.self_attn", spec, rotations
+        )
         self.mlp_norm = Norm(ops, weights, f"{name}.post_attention_layernorm", spec.hidden_size, spec)
-        self.mlp = GatedMlp(ops, weights, f"{name}.mlp", spec)
+        self.mlp = ExpertMlp(ops, weights, name, spec) if spec.experts else GatedMlp(ops, weights, f"{name}.mlp", spec)
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         attended = self.attention(self.attention_norm(hidden, normed), rows, cache, buffers)
         self.ops.linear(attended, self.attention.output, hidden, add=True)
-        gated = self.mlp(self.mlp_norm(hidden, normed), buffers)
-        self.ops.linear(gated, self.mlp.down, hidden, add=True)
+        self.mlp.add_to(hidden, self.mlp_norm(hidden, normed), buffers)

@@ -27,8 +27,9 @@ def compare(model, prompt, **options):
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_float32_agrees_with_transformers(checkpoint, name, kernels):
+    threads = 1 if kernels == "reference" else 2  # torch's threads spin, which on a busy machine costs a minute
     _, reported, expected = compare(
-        checkpoint(name), random_prompt(290), dtype="float32", kernels=kernels, max_num_tokens=100
+        checkpoint(name), random_prompt(290), dtype="float32", kernels=kernels, max_num_tokens=100, num_threads=threads
     )
     assert oracle.errors(reported, expected).max() < 1e-3
 

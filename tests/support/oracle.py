@@ -6,7 +6,8 @@ import transformers
 
 def logprobs(model, tokens, dtype=torch.float32):
     """[positions, vocabulary]: row i predicts token i + 1."""
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    # torch's grouped matmul refuses the tiny models' awkward sizes.
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, experts_implementation="eager")
     with torch.no_grad():
         return reference(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 

@@ -39,6 +39,23 @@ GEMMA = {
         "full_attention": {"rope_type": "linear", "rope_theta": 40000.0, "factor": 8.0},
     },
 }
+DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 38,
+    "kv_lora_rank": 42,
+    "qk_nope_head_dim": 18,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 22,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 26,
+    "n_routed_experts": 20,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+}
+QWEN3_MOE = {"head_dim": 16, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 26}
 MODELS = {
     "llama": ("llama", {}),
     "llama-biased-linear": ("llama", rope("linear", factor=4.0) | {"attention_bias": True, "mlp_bias": True}),
@@ -58,12 +75,26 @@ MODELS = {
         rope("yarn", mscale=1.0, mscale_all_dim=0.5, beta_fast=16, truncate=False, **STRETCH) | {"head_dim": 16},
     ),
     "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 7, "sliding_window": 20}),
+    "deepseek": ("deepseek_v3", DEEPSEEK | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **STRETCH)),
+    "deepseek-plain-queries": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {"q_lora_rank": None, "attention_bias": True, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+        | {"num_hidden_layers": 2, "rms_norm_eps": 0.01},
+    ),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+    "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 40}),
 }
 # The layers and windows of Gemma 3 1B.
 GEMMA_26 = GEMMA | {"num_hidden_layers": 26, "sliding_window": 512, "max_position_embeddings": 8192}
 GEMMA_26 |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 OTHERS = {
+    "deepseek-halves": ("deepseek_v3", SHAPE | DEEPSEEK | {"rope_interleave": False, "attention_bias": True}),
+    "qwen3-moe-window": (
+        "qwen3_moe",
+        SHAPE | QWEN3_MOE | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 24},
+    ),
     "gemma3-26": ("gemma3_text", SHAPE | GEMMA_26),
     "gemma3-multimodal": (
         "gemma3",
@@ -97,10 +128,13 @@ def save(name, folder):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
     with torch.no_grad():
         for key, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+            if parameter.ndim >= 2:
+                parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
             else:
                 parameter.normal_(float("norm" in key and "gemma" not in family), 0.2)
+        for key, buffer in model.named_buffers():
+            if key.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.2)
     model.generation_config.eos_token_id = [END, OTHER_END]
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB")
     byte_tokenizer().save_pretrained(folder)

@@ -89,6 +89,54 @@ def _add_values(
         begin += count
 
 
+@inline
+def start_softmax(sums: Ptr, width: int, running: Ptr, queries: int) -> None:
+    """For each query, `sums` is its weighted values, and `running` its highest score and the sum of its weights."""
+    for query in range(queries):
+        running[2 * query], running[2 * query + 1] = -math.inf, 0.0
+    for at in range(0, queries * width, LANES):
+        store(sums + at, splat(0.0))
+
+
+@inline
+def absorb_span(
+    sums: Ptr, width: int, running: Ptr, scores: Ptr, tile: tuple[int, int, int, int], positions: tuple[int, int, int],
+    paged: tuple[Ptr, int, Ptr, int, int],
+) -> None:  # fmt: skip
+    """Take one span's scores into the running softmax of a tile's queries, `group` to a token."""
+    first, tokens, group, window = tile
+    span, begin, end = positions
+    # Each token's values are added in the order of their positions: first those that only it and earlier
+    # tokens still see, then those that the whole tile sees, then those that earlier tokens do not see yet.
+    common_begin = min(max(begin, first + tokens - window), end)
+    common_end = max(min(end, first + 1), common_begin)
+    weights = scores + -span
+    for token in range(tokens):
+        own, own_begin, own_end = token * group, max(begin, first + token + 1 - window), min(end, first + token + 1)
+        if own_begin < own_end:
+            for query in range(own, own + group):
+                _update_softmax(
+                    scores + query * SCORES_STRIDE, own_begin - span, own_end - span,
+                    running + 2 * query, sums + query * width, width,
+                )  # fmt: skip
+        early = own_begin, min(own_end, common_begin)
+        _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, early, paged)
+    _add_values(sums, width, weights, tokens * group, (common_begin, common_end), paged)
+    for token in range(tokens):
+        own, late = token * group, (common_end, min(end, first + token + 1))
+        _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, late, paged)
+
+
+@inline
+def finish_softmax(
+    sums: Ptr, width: int, running: Ptr, tokens: int, group: int, dim: int, out: Ptr, out_stride: int
+) -> None:
+    for query in range(tokens * group):
+        target = out + (query // group * out_stride + query % group * dim)
+        for at in range(0, dim, LANES):
+            store(target + at, load(sums + (query * width + at)) / running[2 * query + 1], dim - at)
+
+
 @Kernel
 def attend(
     task: int, scratch: Ptr, x: Ptr, x_stride: int, seats: Ptr, positions: Ptr, tiles: Ptr, tile_count: int,
@@ -104,14 +152,12 @@ def attend(
 
     count, width = tokens * group, (dim + PANEL - 1) // PANEL * PANEL
     queries, sums, scores = scratch, scratch + count * width, scratch + 2 * count * width
-    running = scores + count * SCORES_STRIDE  # each query's highest score so far, and the sum of its weights
+    running = scores + count * SCORES_STRIDE
     for query in range(count):
         source = x + ((row + query // group) * x_stride + (head * group + query % group) * dim)
         for at in range(0, dim, LANES):
             store(queries + (query * width + at), load(source + at, dim - at) * scale)
-        running[2 * query], running[2 * query + 1] = -math.inf, 0.0
-    for at in range(0, count * width, LANES):
-        store(sums + at, splat(0.0))
+    start_softmax(sums, width, running, count)
 
     oldest = max(first + 1 - window, 0)
     for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
@@ -123,28 +169,5 @@ def attend(
                 scores + (index * block - span), SCORES_STRIDE, queries, width, keys + table[index] * page_stride,
                 block, PANEL, count, (block + PANEL - 1) // PANEL, dim, False, upcoming,
             )  # fmt: skip
-
-        # Each token's values are added in the order of their positions: first those that only it and earlier
-        # tokens still see, then those that the whole tile sees, then those that earlier tokens do not see yet.
-        common_begin = min(max(begin, first + tokens - window), end)
-        common_end = max(min(end, first + 1), common_begin)
-        weights = scores + -span
-        for token in range(tokens):
-            own, own_begin, own_end = token * group, max(begin, first + token + 1 - window), min(end, first + token + 1)
-            if own_begin < own_end:
-                for query in range(own, own + group):
-                    _update_softmax(
-                        scores + query * SCORES_STRIDE, own_begin - span, own_end - span,
-                        running + 2 * query, sums + query * width, width,
-                    )  # fmt: skip
-            early = own_begin, min(own_end, common_begin)
-            _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, early, paged_values)
-        _add_values(sums, width, weights, count, (common_begin, common_end), paged_values)
-        for token in range(tokens):
-            own, late = token * group, (common_end, min(end, first + token + 1))
-            _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, late, paged_values)
-
-    for query in range(count):
-        target = out + ((row + query // group) * out_stride + (head * group + query % group) * dim)
-        for at in range(0, dim, LANES):
-            store(target + at, load(sums + (query * width + at)) / running[2 * query + 1], dim - at)
+        absorb_span(sums, width, running, scores, (first, tokens, group, window), (span, begin, end), paged_values)
+    finish_softmax(sums, width, running, tokens, group, dim, out + (row * out_stride + head * group * dim), out_stride)

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ....protocol.model import Experts
 from ...memory import Arena
-from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Rows, SamplerState, Scores
-from . import attention, matmul, rowwise, sampling
+from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Routes, Rows, SamplerState, Scores
+from . import attention, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, Kernel, Launch
 from .target import BF16_DOT
 from .team import Program, Team
@@ -34,14 +35,21 @@ class CpuKernels(Kernels):
         return self._pack(weight, bias, gated=True)
 
     def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Matrix:
-        weight = weight.to(self.dtype)
-        if self._paired and weight.shape[1] % 2 == 0:
-            weight = matmul.pair_up(weight)
-        strips = matmul.as_strips(weight, gated).transpose(2, 3)
-        packed = self._arena.empty(strips.shape, strips.dtype).copy_(strips)
+        stack = self.pack_stack(1, lambda _: weight, gated=gated)
         if bias is not None:
             bias = matmul.as_strips(bias, gated).contiguous()
-        return Matrix(packed, bias, len(weight) // 2 if gated else len(weight))
+        return Matrix(stack.weight[0], bias, stack.outputs)
+
+    def pack_stack(self, count: int, weight: Callable[[int], Tensor], *, gated: bool = False) -> Matrix:
+        for index in range(count):
+            matrix = weight(index).to(self.dtype)
+            if self._paired and matrix.shape[1] % 2 == 0:
+                matrix = matmul.pair_up(matrix)
+            strips = matmul.as_strips(matrix, gated).transpose(2, 3)
+            if index == 0:
+                packed = self._arena.empty([count, *strips.shape], strips.dtype)
+            packed[index] = strips
+        return Matrix(packed, None, len(matrix) // 2 if gated else len(matrix))
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         packing = table.weight.element_size() // self.dtype.itemsize
@@ -59,22 +67,52 @@ class CpuKernels(Kernels):
             rowwise.rms_norm(x, x.stride(0), width, weight, len(weight), out, out.stride(0), add, eps, tasks=rows)
         )
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        self._multiply(matmul.linear, x, matrix, out, add)
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
+    ) -> None:
+        self._multiply(matmul.linear if batches is None else matmul.expert_linear, x, matrix, batches, out, add)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix, activation: str, out: Tensor) -> None:
-        self._multiply(matmul.gated_linear, x, matrix, out, *matmul.ACTIVATIONS[activation])
+    def gated_linear(
+        self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
+    ) -> None:
+        kernel = matmul.gated_linear if batches is None else matmul.expert_gated_linear
+        self._multiply(kernel, x, matrix, batches, out, *matmul.ACTIVATIONS[activation])
 
-    def _multiply(self, kernel: Kernel, x: Tensor, matrix: Matrix, out: Tensor, *options: Argument) -> None:
+    def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        heads = len(stack.weight)
+        inputs = x.shape[1] // heads
+        self._multiply(matmul.linear_per_head, x[:, :inputs], stack, None, out, inputs, heads=heads)
+
+    def _multiply(
+        self, kernel: Kernel, x: Tensor, matrix: Matrix, batches: Tensor | None, out: Tensor, *options: Argument,
+        heads: int = 1,
+    ) -> None:  # fmt: skip
         assert x.dtype == self.operand_dtype
         rows, band = x.shape[0], matmul.band_height(x)
-        strips, _, depth, _ = matrix.weight.shape
+        strips, _, depth, _ = matrix.weight.shape[-4:]
         bias = (self._no_bias, False) if matrix.bias is None else (matrix.bias, True)
+        runs = heads * -(-rows // band) if batches is None else min(rows, len(batches))
         launch = kernel(
-            x, x.stride(0), rows, band, matrix.weight, strips, depth, *bias, out, out.stride(0), matrix.outputs,
-            *options, tasks=-(-rows // band) * strips, scratch=band * matmul.STRIP,
+            x, x.stride(0), rows if batches is None else batches, band, matrix.weight, strips, depth, *bias,
+            out, out.stride(0), matrix.outputs, *options, tasks=runs * strips, scratch=band * matmul.STRIP,
         )  # fmt: skip
         self._launch(launch)
+
+    def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
+        choose = routing.choose(
+            logits, bias, experts.count, experts.scoring == "sigmoid", experts.groups, experts.kept_groups,
+            experts.chosen, experts.normalised, out.experts, out.weights, experts.scale,
+            tasks=len(logits), scratch=routing.scratch_floats(experts.count),
+        )  # fmt: skip
+        sort = routing.sort_by_expert(
+            out.experts, len(out.sources), experts.chosen, out.places, out.sources, out.batches, experts.count, tasks=1
+        )
+        self._launch(choose)
+        self._launch(sort)
+
+    def combine(self, results: Tensor, routes: Routes, out: Tensor) -> None:
+        rows, chosen = routes.places.shape
+        self._launch(routing.combine(results, routes.places, routes.weights, chosen, out, out.shape[1], tasks=rows))
 
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
         kv_heads, dim = cache.pages.shape[1], rotations.shape[1]
@@ -92,6 +130,29 @@ class CpuKernels(Kernels):
             queries, queries.stride(0), rows.seats, rows.positions, rows.tiles, tiles, *_paged(cache), group, dim,
             cache.window or NO_WINDOW, out, out.stride(0), scale,
             tasks=tiles * kv_heads, scratch=attention.scratch_floats(QUERY_TILE * group, dim),
+        )  # fmt: skip
+        self._launch(launch)
+
+    def rotate_and_store_latent(
+        self, rotary: Tensor, entries: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache
+    ) -> None:
+        rope = rotations.shape[1]
+        launch = latent.rotate_and_store(
+            rotary, rotary.stride(0), entries, entries.stride(0), rotations, rows.seats, rows.positions, *_paged(cache),
+            rotary.shape[1] // rope, entries.shape[1] - rope, rope, tasks=len(entries),
+        )  # fmt: skip
+        self._launch(launch)
+
+    def latent_attention(
+        self, absorbed: Tensor, rotary: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
+    ) -> None:
+        dim = cache.pages.shape[2]
+        heads = (absorbed.shape[1] + rotary.shape[1]) // dim
+        launch = latent.attend(
+            absorbed, absorbed.stride(0), rotary, rotary.stride(0), rows.seats, rows.positions, rows.tiles,
+            *_paged(cache), heads, absorbed.shape[1] // heads, rotary.shape[1] // heads, cache.window or NO_WINDOW,
+            out, out.stride(0), scale,
+            tasks=len(rows.tiles) * -(-heads // latent.FEWEST_HEADS), scratch=latent.scratch_floats(QUERY_TILE, dim),
         )  # fmt: skip
         self._launch(launch)
 

@@ -85,6 +85,53 @@ def gated_linear(
             store(target + at, z * sigmoid(z * fma(z * b, z, a)) * load(gate + (PANEL + at)), width - at)
 
 
+_linear, _gated_linear = inline(linear.function), inline(gated_linear.function)
+
+
+@Kernel
+def expert_linear(
+    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, band: int, weight: Ptr, strips: int, depth: int,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, add: int,
+) -> None:  # fmt: skip
+    """A task takes all of an expert's rows through one strip, which therefore comes from memory once."""
+    batch = batches + task // strips * 3
+    expert, first, rows = batch[0], batch[1], batch[2]
+    for step in range((rows + band - 1) // band):
+        _linear(
+            step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, band,
+            weight + expert * strips * STRIP * depth, strips, depth, bias, biased,
+            out + first * out_stride, out_stride, outputs, add,
+        )  # fmt: skip
+
+
+@Kernel
+def expert_gated_linear(
+    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, band: int, weight: Ptr, strips: int, depth: int,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
+) -> None:  # fmt: skip
+    batch = batches + task // strips * 3
+    expert, first, rows = batch[0], batch[1], batch[2]
+    for step in range((rows + band - 1) // band):
+        _gated_linear(
+            step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, band,
+            weight + expert * strips * STRIP * depth, strips, depth, bias, biased,
+            out + first * out_stride, out_stride, outputs, a, b,
+        )  # fmt: skip
+
+
+@Kernel
+def linear_per_head(
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, inputs: int,
+) -> None:  # fmt: skip
+    per_head = (rows + band - 1) // band * strips
+    head = task // per_head
+    _linear(
+        task % per_head, sums, x + head * inputs, x_stride, rows, band, weight + head * strips * STRIP * depth,
+        strips, depth, bias, biased, out + head * outputs, out_stride, outputs, 0,
+    )  # fmt: skip
+
+
 @Kernel
 def embed(
     row: int, _: Ptr, tokens: Ptr, tokens_stride: int, seats: Ptr, positions: Ptr, table: Ptr, packing: int,

@@ -1,0 +1,98 @@
+"""Latent attention: one entry per position serves every head, as its key and as its value.
+
+The pool holds the entries as values are held, one after another. To score them as they lie, the product is turned
+round: entries are its rows and queries its lanes, and only the scores are transposed. The rest is `attention`'s.
+"""
+
+from .attention import SCORES_STRIDE, SPAN, absorb_span, finish_softmax, start_softmax
+from .jit import Kernel, inline
+from .simd import Ptr, load, splat, store
+from .target import LANES, TILE_ROWS
+from .tile import PANEL, multiply
+
+FEWEST_HEADS = 4  # that a task takes. A short tile's tasks take more, to fill a panel with queries.
+RUN = 2 * TILE_ROWS  # entries that are widened and scored at a time
+
+
+def scratch_floats(tokens: int, dim: int) -> int:
+    queries, width = (-(-size // PANEL) * PANEL for size in (tokens * FEWEST_HEADS, dim))
+    return queries * (2 * width + RUN + SCORES_STRIDE + 2) + RUN * width
+
+
+@inline
+def _rotate(x: Ptr, rotation: Ptr, half: int) -> None:
+    for at in range(0, half, LANES):
+        left = half - at
+        cos, sin = load(rotation + at, left), load(rotation + (half + at), left)
+        low, high = load(x + at, left), load(x + (half + at), left)
+        store(x + at, low * cos - high * sin, left)
+        store(x + (half + at), high * cos + low * sin, left)
+
+
+@Kernel
+def rotate_and_store(
+    row: int, _: Ptr, rotary: Ptr, rotary_stride: int, entries: Ptr, entries_stride: int, rotations: Ptr, seats: Ptr,
+    positions: Ptr, pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int,
+    heads: int, rank: int, rope: int,
+) -> None:  # fmt: skip
+    position, entry, dim = positions[row], entries + row * entries_stride, rank + rope
+    for head in range(heads + 1):
+        rotated = rotary + (row * rotary_stride + head * rope) if head < heads else entry + rank
+        _rotate(rotated, rotations + position * rope, rope // 2)
+    slot = pages + (tables[seats[row] * table_stride + position // block] * page_stride + position % block * dim)
+    for at in range(0, dim, LANES):
+        store(slot + at, load(entry + at, dim - at), dim - at)
+
+
+@Kernel
+def attend(
+    task: int, scratch: Ptr, absorbed: Ptr, absorbed_stride: int, rotary: Ptr, rotary_stride: int, seats: Ptr,
+    positions: Ptr, tiles: Ptr, pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int,
+    heads: int, rank: int, rope: int, window: int, out: Ptr, out_stride: int, scale: float,
+) -> None:  # fmt: skip
+    parts = (heads + FEWEST_HEADS - 1) // FEWEST_HEADS
+    tile, part = task // parts, task % parts
+    row, tokens = tiles[2 * tile], tiles[2 * tile + 1]
+    share = max(PANEL // tokens, FEWEST_HEADS)
+    head, group = part * share, min(share, heads - part * share)
+    if group <= 0:
+        return
+    first, table, dim = positions[row], tables + seats[row] * table_stride, rank + rope
+
+    count, width = tokens * group, (rank + PANEL - 1) // PANEL * PANEL
+    panels, padded = (count + PANEL - 1) // PANEL, (dim + PANEL - 1) // PANEL * PANEL
+    queries = scratch  # [panels, dim, PANEL]
+    widened = queries + panels * dim * PANEL  # [RUN, padded]
+    turned = widened + RUN * padded  # [RUN, panels * PANEL]
+    sums = turned + RUN * panels * PANEL
+    scores = sums + count * width
+    running = scores + count * SCORES_STRIDE
+    for at in range((panels - 1) * dim * PANEL, panels * dim * PANEL, LANES):
+        store(queries + at, splat(0.0))  # leftovers in the spare lanes could be subnormal, and slow
+    for query in range(count):
+        own_row, own_head = row + query // group, head + query % group
+        column = queries + (query // PANEL * dim * PANEL + query % PANEL)
+        for at in range(rank):
+            column[at * PANEL] = absorbed[own_row * absorbed_stride + own_head * rank + at] * scale
+        for at in range(rope):
+            column[(rank + at) * PANEL] = rotary[own_row * rotary_stride + own_head * rope + at] * scale
+    start_softmax(sums, width, running, count)
+
+    oldest = max(first + 1 - window, 0)
+    for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
+        begin, end = max(span, oldest), min(span + SPAN, first + tokens)
+        for start in range(begin, end, RUN):
+            run = min(RUN, end - start)
+            for index in range(run):
+                entry = pages + (table[(start + index) // block] * page_stride + (start + index) % block * dim)
+                for at in range(0, dim, LANES):
+                    store(widened + (index * padded + at), load(entry + at))
+            multiply(
+                turned, panels * PANEL, widened, padded, queries, PANEL, dim * PANEL, run, panels, dim, False, queries
+            )
+            for query in range(count):
+                for index in range(run):
+                    scores[query * SCORES_STRIDE + start - span + index] = turned[index * panels * PANEL + query]
+        paged = pages, page_stride, table, block, dim
+        absorb_span(sums, width, running, scores, (first, tokens, group, window), (span, begin, end), paged)
+    finish_softmax(sums, width, running, tokens, group, rank, out + (row * out_stride + head * rank), out_stride)

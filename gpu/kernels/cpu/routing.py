@@ -1,0 +1,113 @@
+"""Sending rows to their experts, and adding up what comes back."""
+
+import math
+
+from .functions import exp, sigmoid
+from .jit import Kernel, inline
+from .simd import Ptr, fma, lane_max, lane_sum, load, maximum, splat, store
+from .target import LANES
+
+WORST = -1e30  # takes the place of NaN, so that any row gets valid experts. What is out of the running is -inf.
+
+
+def scratch_floats(experts: int) -> int:
+    return 3 * (experts + LANES)
+
+
+@inline
+def _softmax(logits: Ptr, count: int, out: Ptr) -> None:
+    for at in range(0, count, LANES):
+        store(out + at, load(logits + at, count - at))
+    store(out + count, splat(-math.inf))
+    peaks, total = splat(-math.inf), splat(0.0)
+    for at in range(0, count, LANES):
+        peaks = maximum(load(out + at), peaks)
+    for at in range(0, count, LANES):
+        store(out + at, exp(load(out + at) - lane_max(peaks)))
+        total = total + load(out + at)
+    for at in range(0, count, LANES):
+        store(out + at, load(out + at) / lane_sum(total))
+
+
+@inline
+def _take_best(merits: Ptr, count: int) -> int:
+    best = 0
+    for index in range(1, count):
+        if merits[index] > merits[best]:
+            best = index
+    merits[best] = -math.inf
+    return best
+
+
+@inline
+def _keep_best_groups(merits: Ptr, groups: int, size: int, kept: int, group_merits: Ptr) -> None:
+    for group in range(groups):
+        best = second = -math.inf
+        for expert in range(group * size, (group + 1) * size):
+            best, second = max(best, merits[expert]), max(second, min(best, merits[expert]))
+        group_merits[group] = best + second
+    for _ in range(kept):
+        _take_best(group_merits, groups)
+    for expert in range(groups * size):
+        if group_merits[expert // size] > -math.inf:
+            merits[expert] = -math.inf
+
+
+@Kernel
+def choose(
+    row: int, scratch: Ptr, logits: Ptr, bias: Ptr, count: int, squashed: int, groups: int, kept_groups: int,
+    chosen: int, normalised: int, experts: Ptr, weights: Ptr, scale: float,
+) -> None:  # fmt: skip
+    scores, merits, group_merits = scratch, scratch + (count + LANES), scratch + 2 * (count + LANES)
+    if squashed:
+        for at in range(0, count, LANES):
+            store(scores + at, sigmoid(load(logits + (row * count + at), count - at)))
+    else:
+        _softmax(logits + row * count, count, scores)
+    for at in range(0, count, LANES):
+        store(merits + at, maximum(load(scores + at) + load(bias + at, count - at), WORST))
+    if kept_groups < groups:
+        _keep_best_groups(merits, groups, count // groups, kept_groups, group_merits)
+    total = 1e-20  # every sigmoid may be zero
+    for choice in range(row * chosen, (row + 1) * chosen):
+        experts[choice] = _take_best(merits, count)
+        total += scores[experts[choice]]
+    for choice in range(row * chosen, (row + 1) * chosen):
+        weights[choice] = scores[experts[choice]] * (scale / total if normalised else scale)
+
+
+@Kernel
+def sort_by_expert(
+    _task: int, _: Ptr, experts: Ptr, choices: int, chosen: int, places: Ptr, sources: Ptr, batches: Ptr, count: int
+) -> None:
+    """A counting sort, in one task. Until the end, `batches` has a line for each expert, used or not."""
+    for expert in range(count):
+        batches[3 * expert + 2] = 0
+    for choice in range(choices):
+        batches[3 * experts[choice] + 2] += 1
+    first = 0
+    for expert in range(count):
+        batches[3 * expert + 1] = first
+        first += batches[3 * expert + 2]
+        batches[3 * expert + 2] = 0
+    for choice in range(choices):
+        batch = batches + 3 * experts[choice]
+        places[choice] = batch[1] + batch[2]
+        sources[places[choice]] = choice // chosen
+        batch[2] += 1
+    line = batches
+    for expert in range(count):
+        first, rows = batches[3 * expert + 1], batches[3 * expert + 2]
+        batches[3 * expert + 2] = 0
+        if rows:
+            line[0], line[1], line[2] = expert, first, rows
+            line = line + 3
+
+
+@Kernel
+def combine(row: int, _: Ptr, results: Ptr, places: Ptr, weights: Ptr, chosen: int, out: Ptr, width: int) -> None:
+    for at in range(0, width, LANES):
+        total = load(out + (row * width + at), width - at)
+        for choice in range(row * chosen, (row + 1) * chosen):
+            total = fma(load(results + (places[choice] * width + at), width - at), weights[choice], total)
+        store(out + (row * width + at), total, width - at)

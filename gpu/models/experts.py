@@ -1,0 +1,73 @@
+"""A mixture of experts in place of the MLP: DeepSeek's, Qwen3-MoE's and Mixtral's."""
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from ...protocol.model import ModelSpec
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, Matrix, Routes
+from ..weights import Weights
+from .layers import GatedMlp
+
+
+class ExpertMlp:
+    def __init__(self, ops: Kernels, weights: Weights, layer: str, spec: ModelSpec) -> None:
+        assert spec.experts
+        self.ops, self.activation = ops, spec.activation
+        self.experts = experts = spec.experts
+        name, projections = f"{layer}.mlp", ("gate_proj", "up_proj", "down_proj")
+        if f"{layer}.block_sparse_moe.gate.weight" in weights:  # as Mistral names them
+            name, projections = f"{layer}.block_sparse_moe", ("w1", "w3", "w2")
+        self.router = weights.linear({f"{name}.gate": experts.count}, spec.hidden_size)
+        self.bias = torch.zeros(experts.count)
+        if experts.scoring == "sigmoid":
+            self.bias = weights.vector(f"{name}.gate.e_score_correction_bias", experts.count)
+        self.gate_up, self.down = self._load(weights, f"{name}.experts", projections, spec.hidden_size)
+        self.shared = None
+        if experts.shared:
+            wide = structs.replace(spec, intermediate_size=experts.shared * experts.size)
+            self.shared = GatedMlp(ops, weights, f"{name}.shared_experts", wide)
+
+    def _load(self, weights: Weights, name: str, projections: tuple[str, ...], width: int) -> tuple[Matrix, Matrix]:
+        count, size = self.experts.count, self.experts.size
+        fused = f"{name}.gate_up_proj" in weights  # as transformers holds them; it saves them so on request
+
+        def gate_up(expert: int) -> Tensor:
+            if fused:
+                return weights.tensor(f"{name}.gate_up_proj", count, 2 * size, width)[expert]
+            return weights.joined({f"{name}.{expert}.{part}": size for part in projections[:2]}, width)[0]
+
+        def down(expert: int) -> Tensor:
+            if fused:
+                return weights.tensor(f"{name}.down_proj", count, width, size)[expert]
+            return weights.tensor(f"{name}.{expert}.{projections[2]}.weight", width, size)
+
+        return self.ops.pack_stack(count, gate_up, gated=True), self.ops.pack_stack(count, down)
+
+    def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
+        ops, (rows, width), chosen = self.ops, x.shape, self.experts.chosen
+
+        def per_choice(name: str, size: int, dtype: torch.dtype) -> Tensor:
+            return buffers(name, rows, chosen * size, dtype).view(-1, size)
+
+        logits = buffers("router logits", rows, self.experts.count)
+        routes = Routes(
+            experts=buffers("chosen experts", rows, chosen, torch.int32),
+            weights=buffers("expert weights", rows, chosen),
+            places=buffers("sorted places", rows, chosen, torch.int32),
+            sources=buffers("sorted sources", rows, chosen, torch.int32).view(-1),
+            batches=buffers("expert batches", 1, 3 * self.experts.count, torch.int32).view(-1, 3),
+        )
+        inputs = per_choice("expert inputs", width, ops.operand_dtype)
+        gated = per_choice("expert gated", self.experts.size, ops.operand_dtype)
+        results = per_choice("expert results", width, torch.float32)
+
+        ops.linear(x, self.router, logits)
+        ops.route(logits, self.bias, self.experts, routes)
+        ops.gather(x, routes.sources, inputs)
+        ops.gated_linear(inputs, self.gate_up, self.activation, gated, batches=routes.batches)
+        ops.linear(gated, self.down, results, batches=routes.batches)
+        ops.combine(results, routes, hidden)
+        if self.shared:
+            self.shared.add_to(hidden, x, buffers)
