@@ -1,32 +1,15 @@
 """Each CPU kernel against the reference, at awkward shapes, and each row against itself alone."""
 
-from functools import cache
-
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from actors_engine.gpu.kernels import load_kernels
-from actors_engine.gpu.kernels.interface import QUERY_TILE, LayerCache, Rows
+from actors_engine.gpu.kernels.interface import LayerCache, Rows
 from actors_engine.gpu.memory import lazy_zeros
+from support.kernels import FP8, assert_close, both, in_chunks, integers, scattered_tables
 
-FP8 = torch.float8_e4m3fn
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "f16", "f32"])
-
-
-@cache
-def both(dtype):
-    return load_kernels("cpu", dtype, 3), load_kernels("reference", dtype, 1)
-
-
-def integers(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def assert_close(ours, expected, tolerance=2e-5):
-    rounding = 2**-8 if ours.dtype == torch.bfloat16 else 0
-    torch.testing.assert_close(ours.float(), expected, atol=tolerance, rtol=tolerance + rounding)
 
 
 @DTYPES
@@ -94,15 +77,12 @@ def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window):
     """One sequence, in chunks, over scattered pages that start out as NaN."""
     dim, blocks = rotations.shape[1], -(-len(qkv) // block)
     pages = lazy_zeros([blocks + 2, 2, kv_heads, 2, block * dim], dtype).fill_(torch.nan)[:, 1]
-    table = torch.randperm(blocks + 2, generator=torch.Generator().manual_seed(0))[:blocks].int()
-    cache = LayerCache(pages, torch.stack([table * 0, table]), block, window)
+    cache = LayerCache(pages, scattered_tables(blocks), block, window)
     qkv, width = qkv.clone(), qkv.shape[1] - 2 * kv_heads * dim
     out = torch.empty(len(qkv), width, dtype=ops.operand_dtype)
-    for start, end in zip([0, *chunks], [*chunks, len(qkv)], strict=True):
-        tiles = [(at, min(QUERY_TILE, end - start - at)) for at in range(0, end - start, QUERY_TILE)]
-        rows = Rows(integers([1] * (end - start)), integers(range(start, end)), integers(tiles))
-        ops.rotate_and_store(qkv[start:end], rotations, rows, cache)
-        ops.attention(qkv[start:end, :width], 0.3, rows, cache, out[start:end])
+    for step, rows in in_chunks(len(qkv), chunks):
+        ops.rotate_and_store(qkv[step], rotations, rows, cache)
+        ops.attention(qkv[step, :width], 0.3, rows, cache, out[step])
     return out, pages
 
 

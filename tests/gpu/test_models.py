@@ -53,8 +53,9 @@ def test_16_bits_are_no_further_off_than_transformers_own(checkpoint, name, dtyp
     assert ours.max() <= theirs.max()
 
 
-def test_the_text_part_of_a_multimodal_checkpoint(checkpoint):
-    _, reported, expected = compare(checkpoint("gemma3-multimodal"), random_prompt(90), dtype="float32")
+@pytest.mark.parametrize("name", ["gemma3-multimodal", "deepseek-halves", "qwen3-moe-window"])
+def test_rarer_configurations(checkpoint, name):
+    _, reported, expected = compare(checkpoint(name), random_prompt(90), dtype="float32")
     assert oracle.errors(reported, expected).max() < 1e-3
 
 

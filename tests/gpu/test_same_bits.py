@@ -30,7 +30,10 @@ def plainest(model, dtype):
     return generate(model, JOBS, dtype=dtype, **PLAINEST).outputs
 
 
-@pytest.fixture(params=[("llama", "bfloat16"), ("qwen2-mixed-windows", "float32"), ("qwen3", "float16")], ids="-".join)
+MODELS = [("llama", "bfloat16"), ("qwen2-mixed-windows", "float32"), ("qwen3", "float16"), ("deepseek", "bfloat16")]
+
+
+@pytest.fixture(params=MODELS, ids="-".join)
 def same(request, checkpoint):
     model, dtype = checkpoint(request.param[0]), request.param[1]
 
@@ -57,7 +60,7 @@ def test_at_any_block_size(same, block):
     assert same(kv_cache_config={"tokens_per_block": block}).runtime.layout.tokens_per_block == block
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2-mixed-windows"])
+@pytest.mark.parametrize("name", ["llama", "qwen2-mixed-windows", "deepseek", "qwen3-moe", "mixtral"])
 def test_under_preemption(checkpoint, name):
     growing = jobs([3, 20, 9, 14], 90)
     run = generate(
@@ -65,6 +68,20 @@ def test_under_preemption(checkpoint, name):
     )
     assert run.outputs == generate(checkpoint(name), growing, **PLAINEST).outputs
     assert run.marks[Mark.PREEMPTED]
+
+
+@pytest.mark.parametrize("stored", ["auto", "fp8"])
+def test_a_latent_cache_is_reused_to_the_token(checkpoint, stored):
+    model, stem = checkpoint("deepseek"), random_prompt(275)
+    params = SamplingParams(max_tokens=12, ignore_eos=True, temperature=0.8, seed=4, logprobs=3)
+    branches = [(stem[:length] + [300] * 9, params) for length in (275, 261, 37)]
+    run = generate(model, branches, in_turn=True, max_num_tokens=50, kv_cache_config={"dtype": stored})
+    unshared = {"kv_cache_config": {"enable_block_reuse": False, "dtype": stored}}
+    assert run.outputs == generate(model, branches, **PLAINEST | unshared).outputs
+    assert run.outputs == generate(model, branches, max_num_tokens=7, **unshared).outputs
+    assert [result.cached_tokens for result in run.results] == [0, 261, 37]
+    layout = run.runtime.layout  # 3 layers, each with 42 compressed values and 12 rotary ones
+    assert layout.page_bytes / layout.tokens_per_block == 3 * (42 + 12) * (1 if stored == "fp8" else 2)
 
 
 def test_without_chunking(same):

@@ -53,7 +53,7 @@ def python(source, *arguments, **environment):
         *(
             pytest.param(
                 *shape,
-                ["test_kernels.py", "test_sampler.py", "test_same_bits.py", "test_models.py"],
+                ["test_kernels.py", "test_sparse_kernels.py", "test_sampler.py", "test_same_bits.py", "test_models.py"],
                 marks=pytest.mark.soak,
             )
             for shape in [(16, 12, True), (16, 12, False), (8, 6, False)]

@@ -58,6 +58,32 @@ def test_refusals(checkpoint, tmp_path, damage, message):
 
 
 @pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("deepseek", {"n_group": 3}, "20 experts do not make 3 equal groups"),
+        ("deepseek", {"n_group": 20}, "20 experts do not make 20 equal groups of two or more"),
+        ("deepseek", {"topk_group": 5}, "topk_group is 5, but n_group is only 4"),
+        ("deepseek", {"num_experts_per_tok": 11}, "cannot choose 11 of 10 experts"),
+        ("deepseek", {"scoring_func": "softmax"}, "routing by 'softmax' and 'noaux_tc' is not supported"),
+        ("deepseek", {"qk_rope_head_dim": 11}, "qk_rope_head_dim is 11"),
+        ("deepseek", {"kv_lora_rank": 0}, "kv_lora_rank"),
+        ("deepseek", {"q_lora_rank": None}, "self_attn.q_proj.weight is missing"),
+        ("deepseek", {"num_hidden_layers": 2}, "more than the 2 layers of config.json"),
+        ("deepseek", {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "is quantised"),
+        ("qwen3-moe", {"mlp_only_layers": []}, "layers.3.mlp.gate.weight is missing"),
+        ("mixtral", {"num_local_experts": 0}, "cannot choose 2 of 0 experts"),
+        ("mixtral", {"num_local_experts": 4}, r"has shape \[5, 84\], but config.json implies \[4, 84\]"),
+    ],
+)
+def test_refusals_of_experts_and_latent_attention(checkpoint, tmp_path, name, changes, message):
+    folder = shutil.copytree(checkpoint(name), tmp_path / "model")
+    edit(**changes)(folder)
+    with pytest.raises(ConfigError, match=message) as refusal:
+        generate(folder, [])
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({}, "the model's context is 1024 tokens"),
