@@ -134,7 +134,7 @@ def parse_hub_config(raw: dict[str, Any], name: str) -> HubConfig:
         )
     if feature := next(filter(raw.get, UNSUPPORTED), None):
         raise ConfigError(f"{name} uses {feature}, which is not supported; use a model without it")
-    raw = raw | {name: raw[synonym] for synonym, name in SYNONYMS.items() if synonym in raw}
+    raw = raw | {name: raw[synonym] for synonym, name in SYNONYMS.items() if raw.get(synonym) is not None}
     try:
         return msgspec.convert(FAMILY_DEFAULTS[family] | raw, HubConfig, strict=False)
     except msgspec.ValidationError as error:

@@ -30,20 +30,20 @@ class ExpertMlp:
             self.shared = GatedMlp(ops, weights, f"{name}.shared_experts", wide)
 
     def _load(self, weights: Weights, name: str, projections: tuple[str, ...], width: int) -> tuple[Matrix, Matrix]:
-        count, size = self.experts.count, self.experts.size
-        fused = f"{name}.gate_up_proj" in weights  # as transformers holds them; it saves them so on request
+        count, size, pack = self.experts.count, self.experts.size, self.ops.pack_stack
+        if f"{name}.gate_up_proj" in weights:  # as transformers holds them, and saves them on request
+            gate_ups = weights.tensor(f"{name}.gate_up_proj", count, 2 * size, width)
+            downs = weights.tensor(f"{name}.down_proj", count, width, size)
+            return pack(count, gate_ups.__getitem__, gated=True), pack(count, downs.__getitem__)
+        gate, up, down = projections
 
-        def gate_up(expert: int) -> Tensor:
-            if fused:
-                return weights.tensor(f"{name}.gate_up_proj", count, 2 * size, width)[expert]
-            return weights.joined({f"{name}.{expert}.{part}": size for part in projections[:2]}, width)[0]
+        def read(expert: int, *parts: str, outputs: int, inputs: int) -> Tensor:
+            return weights.joined({f"{name}.{expert}.{part}": outputs for part in parts}, inputs)[0]
 
-        def down(expert: int) -> Tensor:
-            if fused:
-                return weights.tensor(f"{name}.down_proj", count, width, size)[expert]
-            return weights.tensor(f"{name}.{expert}.{projections[2]}.weight", width, size)
-
-        return self.ops.pack_stack(count, gate_up, gated=True), self.ops.pack_stack(count, down)
+        return (
+            pack(count, lambda expert: read(expert, gate, up, outputs=size, inputs=width), gated=True),
+            pack(count, lambda expert: read(expert, down, outputs=width, inputs=size)),
+        )
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
         ops, (rows, width), chosen = self.ops, x.shape, self.experts.chosen

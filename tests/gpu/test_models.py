@@ -40,16 +40,38 @@ def test_smollm_in_float32_agrees_with_transformers():
     assert tokens[-24:] == expected[-25:-1].argmax(-1).tolist()
 
 
+def errors_in_16_bits(model, prompt, dtype="auto"):
+    """Ours and transformers', against transformers in float32."""
+    tokens, reported, expected = compare(model, prompt, dtype=dtype, kv_cache_config={"max_tokens": 256})
+    rounded = oracle.logprobs(model, tokens, torch.bfloat16 if dtype == "auto" else torch.float16)
+    theirs = [(at, token, rounded[at, token].item()) for at, token, _ in reported]
+    return oracle.errors(reported, expected), oracle.errors(theirs, expected)
+
+
+EXPERTS = {"deepseek": 20, "deepseek-plain-queries": 20, "qwen3-moe": 7, "mixtral": 5}
+
+
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(SMOLLM, "auto"), ("llama", "float16"), *((name, "auto") for name in tiny.MODELS)]
+    ("name", "dtype"),
+    [(SMOLLM, "auto"), ("llama", "float16"), *((name, "auto") for name in tiny.MODELS if name not in EXPERTS)],
 )
 def test_16_bits_are_no_further_off_than_transformers_own(checkpoint, name, dtype):
     model, prompt = (SMOLLM, STORY) if name == SMOLLM else (checkpoint(name), random_prompt(120))
-    tokens, reported, expected = compare(model, prompt, dtype=dtype, kv_cache_config={"max_tokens": 256})
-    rounded = oracle.logprobs(model, tokens, torch.bfloat16 if dtype == "auto" else torch.float16)
-    ours = oracle.errors(reported, expected)
-    theirs = oracle.errors([(at, token, rounded[at, token].item()) for at, token, _ in reported], expected)
+    ours, theirs = errors_in_16_bits(model, prompt, dtype)
     assert 0 < ours.mean() <= theirs.mean()
+    assert ours.max() <= theirs.max()
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_16_bit_experts_are_no_further_off_than_transformers_own(checkpoint, tmp_path, name):
+    ours, theirs = errors_in_16_bits(checkpoint(name), random_prompt(120))
+    assert 0 < ours.mean() <= theirs.mean()
+    # The worst error comes where rounding tips a choice of expert, which is luck on both sides. So choose them all.
+    model = shutil.copytree(checkpoint(name), tmp_path / "all")
+    config = json.loads((model / "config.json").read_text())
+    config |= {"num_experts_per_tok": EXPERTS[name], "n_group": 1, "topk_group": 1}
+    (model / "config.json").write_text(json.dumps(config))
+    ours, theirs = errors_in_16_bits(model, random_prompt(120))
     assert ours.max() <= theirs.max()
 
 

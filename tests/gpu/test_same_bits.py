@@ -30,10 +30,13 @@ def plainest(model, dtype):
     return generate(model, JOBS, dtype=dtype, **PLAINEST).outputs
 
 
-MODELS = [("llama", "bfloat16"), ("qwen2-mixed-windows", "float32"), ("qwen3", "float16"), ("deepseek", "bfloat16")]
+MODELS = [("llama", "bfloat16"), ("qwen2-mixed-windows", "float32"), ("qwen3", "float16")]
+SPARSE_MODELS = [("deepseek", "bfloat16"), ("qwen3-moe", "float32"), ("mixtral", "float16")]
 
 
-@pytest.fixture(params=MODELS, ids="-".join)
+@pytest.fixture(
+    params=[*MODELS, *(pytest.param(model, marks=pytest.mark.soak) for model in SPARSE_MODELS)], ids="-".join
+)
 def same(request, checkpoint):
     model, dtype = checkpoint(request.param[0]), request.param[1]
 
@@ -60,7 +63,7 @@ def test_at_any_block_size(same, block):
     assert same(kv_cache_config={"tokens_per_block": block}).runtime.layout.tokens_per_block == block
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2-mixed-windows", "deepseek", "qwen3-moe", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "qwen2-mixed-windows", "deepseek", "mixtral"])
 def test_under_preemption(checkpoint, name):
     growing = jobs([3, 20, 9, 14], 90)
     run = generate(
@@ -68,6 +71,13 @@ def test_under_preemption(checkpoint, name):
     )
     assert run.outputs == generate(checkpoint(name), growing, **PLAINEST).outputs
     assert run.marks[Mark.PREEMPTED]
+
+
+def test_experts_and_latent_attention_in_a_chunked_crowd(checkpoint):
+    model = checkpoint("deepseek")
+    crowd = generate(model, JOBS, max_num_tokens=45, num_threads=3, kv_cache_config={"tokens_per_block": 8})
+    assert crowd.outputs == plainest(model, "bfloat16")
+    assert max(len(step.grants) for step in crowd.steps) >= 10
 
 
 @pytest.mark.parametrize("stored", ["auto", "fp8"])

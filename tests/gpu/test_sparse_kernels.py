@@ -12,7 +12,7 @@ from support.kernels import FP8, assert_close, both, in_chunks, scattered_tables
 
 DTYPES = [
     pytest.param(torch.bfloat16, id="bf16"),
-    pytest.param(torch.float32, id="f32"),
+    pytest.param(torch.float32, id="f32", marks=pytest.mark.soak),
     pytest.param(torch.float16, id="f16", marks=pytest.mark.soak),
 ]
 ROUTERS = {
