@@ -55,9 +55,19 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         Literal["auto", "bfloat16", "float16", "float32"],
         doc("Of the weights and the KV cache. `auto` is the checkpoint's."),
     ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], doc("`dummy` makes up random weights from `config.json`, for benchmarks.")
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], doc("`auto` is the first visible NVIDIA GPU if it can be used, else the CPU.")
+    ] = "auto"
     kernels: Annotated[
-        Literal["cpu", "reference"], doc("`reference` is plain torch: slow, and outside the same-bits promise.")
-    ] = "cpu"
+        Literal["auto", "cpu", "cuda", "reference"],
+        doc("`auto` is the device's own. `reference` is plain torch: slow, and outside the same-bits promise."),
+    ] = "auto"
+    deterministic: Annotated[
+        bool, doc("If off, a GPU uses cuBLAS where that is faster, which waives the same-bits promise.")
+    ] = True
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, doc("Threads for the kernels. Unset: one for each usable core.")
     ] = None

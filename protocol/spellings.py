@@ -27,6 +27,7 @@ RENAMED = {
 RESPELLED_VALUES = {
     "speculative_config.decoding_type": {"Eagle": "Eagle3", "Draft_Target": "DraftTarget"},
     "dtype": {"half": "float16", "float": "float32"},
+    "load_format": {"AUTO": "auto", "DUMMY": "dummy"},
 }
 
 # They tune what we do not have, and change no result. A section's name stands for all its options.
@@ -52,7 +53,6 @@ LACKING: dict[str, Any] = {
     "backend": "pytorch",
     "batching_type": "INFLIGHT",
     "checkpoint_format": "HF",
-    "load_format": "auto",
     **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "max_beam_width"], 1),
     **dict.fromkeys(["moe_expert_parallel_size", "moe_tensor_parallel_size", "moe_cluster_parallel_size"], 1),
     **dict.fromkeys(["enable_attention_dp", "enable_lora", "gather_generation_logits", "mm_encoder_only"], False),
