@@ -58,12 +58,7 @@ class Output(Core):
                 text += reply.cutter.push(data, may_stop=reply.length >= sampling.min_tokens)
             if reply.cutter.stopped_by is not None:
                 self.mark(Mark.STOP_STRING)
-                tokens, logprobs, ending = (
-                    delta.tokens[:count],
-                    delta.logprobs[:count],
-                    Ending("stop", reply.cutter.stopped_by),
-                )
-                return structs.replace(delta, tokens=tokens, logprobs=logprobs, text=text, ending=ending)
+                return structs.replace(delta.cut(count), text=text, ending=Ending("stop", reply.cutter.stopped_by))
         if delta.ending:
             text += reply.cutter.push(b"", may_stop=False, final=True)
         return structs.replace(delta, text=text)

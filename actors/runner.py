@@ -61,7 +61,7 @@ class Orders:
     def __init__(self, line: Line, copy: Callable[[m.Swap], Iterator[None]]) -> None:
         self._line, self._copy = line, copy
         self._steps: deque[m.Step] = deque()
-        self._masks: dict[int, dict[int, bytes]] = {}
+        self._masks: dict[int, dict[int, tuple[bytes, ...]]] = {}
         self._copier = ThreadPoolExecutor(1, "swaps")
 
     def next_step(self) -> m.Step:
@@ -69,7 +69,7 @@ class Orders:
             self._read()
         return self._steps.popleft()
 
-    def masks(self, step: int) -> dict[int, bytes]:
+    def masks(self, step: int) -> dict[int, tuple[bytes, ...]]:
         while step not in self._masks:
             self._read()
         return self._masks.pop(step)

@@ -1,7 +1,7 @@
 """The scheduler: who runs in each step, and when a sequence ends.
 
 It counts tokens. A sequence has known tokens and planned ones, and a step gives each some of the difference, so
-prefill, a chunk and decode are one case. One step's life:
+prefill, a chunk, decode and the check of drafts are one case. One step's life:
 
     Reserve ─▶ cache ─▶ Reserved;  Step ─▶ runner ─▶ StepDone;  Settle ─▶ cache,  Deltas ─▶ output
 """
@@ -21,6 +21,7 @@ from ..protocol.lifecycle import NEXT, Event, State
 from ..protocol.marks import Mark
 from ..protocol.messages import Address, Ending
 from .core import Core
+from .drafting import Drafting
 from .sequence import Sequence
 from .statistics import Tally
 
@@ -47,6 +48,7 @@ class Scheduler(Core):
         self.steps = 0
         self.tally = Tally()
 
+        self._drafting = Drafting(config, self.mark) if config.speculative_config.decoding_type else None
         self._epoch: int | None = None  # of the runner, while there is one
         self._failure: Ending | None = None  # once there will never be one
         self._offer: InFlight | None = None  # the step that the cache is finding blocks for
@@ -116,7 +118,8 @@ class Scheduler(Core):
         if wants or newcomers:
             self.steps += 1
             self._offer = InFlight(self.steps, {s.id: s for s in candidates}, [])
-            self.send(Address.CACHE, m.Reserve(self.steps, self.config.max_num_tokens, wants, newcomers))
+            wishes = self._drafting.wishes(candidates) if self._drafting else None
+            self.send(Address.CACHE, m.Reserve(self.steps, self.config.max_num_tokens, wants, newcomers, wishes))
 
     def _newcomer(self, sequence: Sequence) -> m.Newcomer:
         cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
@@ -140,7 +143,7 @@ class Scheduler(Core):
                     continue
                 joins.append(sequence.join(step, grant.start, self.now))
                 self.tally.admitted(len(sequence.tokens), grant.start)
-            if sequence.plan(grant.end) and sequence.submit.grammar:
+            if sequence.plan(grant) and sequence.submit.grammar:
                 masked.append(sequence)
             grants.append(grant)
         if grants:
@@ -193,10 +196,14 @@ class Scheduler(Core):
             sequence.answered = True
             delta = structs.replace(delta, cached_tokens=sequence.cached, queued=sequence.queued)
         sequence.score_from += len(delta.prompt_logprobs)
-        for token in delta.tokens:
+        if delta.tokens:
             self.suspects.discard(sequence)
+            sequence.correct(delta)
+        for count, token in enumerate(delta.tokens, 1):
             if ending := sequence.accept(token):
-                self._end(sequence, ending, delta)
+                if count < len(delta.tokens):
+                    self.mark(Mark.ENDED_AMONG_DRAFTS)
+                self._end(sequence, ending, delta.cut(count))
                 return
         self._emit(sequence, delta)
 

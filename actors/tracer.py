@@ -37,12 +37,13 @@ class Tracer(Core):
                     self._event(ph="B", name=state, **where)
             case m.Step():
                 self._steps.append((message, self.now))
-            case m.StepDone(seconds=seconds):
+            case m.StepDone(deltas=deltas, bucket=bucket, seconds=seconds):
                 step, sent = self._steps.popleft()
                 began = max(self.now - seconds, sent, self._free_since)
                 rows = {str(grant.sequence): [grant.start, grant.end] for grant in step.grants}
                 tokens = sum(grant.end - grant.start for grant in step.grants)
-                details = {"step": step.step, "tokens": tokens, "positions": rows}
+                details = {"step": step.step, "tokens": tokens, "positions": rows, "bucket": bucket}
+                details |= {"drafted": sum(d.drafted for d in deltas), "accepted": sum(d.accepted for d in deltas)}
                 self._event(
                     ph="X", name="step", pid=RUNNER, tid=0, ts=began * 1e6, dur=(self.now - began) * 1e6, args=details
                 )

@@ -17,21 +17,22 @@ from .memory import lazy_zeros
 class KvPool:
     def __init__(self, spec: ModelSpec, layout: KvLayout, config: EngineConfig) -> None:
         dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, spec.dtype)
-        seats = config.max_batch_size
-        block, per_page = layout.tokens_per_block, layout.layers_per_page
-        layer_shape = (block, spec.kv_width) if spec.latent else (spec.kv_heads, 2, block * spec.head_dim)
-        self.pages = lazy_zeros([layout.pages, per_page, *layer_shape], dtype, huge_pages=True)
-        self._bytes = self.pages.view(torch.uint8).flatten(1).numpy()
+        seats, block = config.max_batch_size + 1, layout.tokens_per_block  # the last seat and page are for padding
+        self.pages = lazy_zeros([layout.pages + 1, layout.page_bytes // dtype.itemsize], dtype, huge_pages=True)
+        self._bytes = self.pages.view(torch.uint8).numpy()
         self._host = lazy_zeros([max(layout.host_pages, 1), layout.page_bytes], torch.uint8, huge_pages=True).numpy()
-        blocks = layout.blocks(layout.max_seq_len)
-        tables = [lazy_zeros([seats, group.pages_per_block, blocks], torch.int32) for group in layout.groups]
-        self._tables = [table.numpy() for table in tables]
-        caches = {
-            layer: LayerCache(self.pages[:, index % per_page], table[:, index // per_page], block, group.window)
-            for group, table in zip(layout.groups, tables, strict=True)
-            for index, layer in enumerate(group.layers)
-        }
+        self._tables, caches, owners = [], {}, [owner for owner, _ in spec.cached_layers]
+        for group in layout.groups:
+            table = lazy_zeros([seats, group.pages_per_block, layout.blocks(layout.max_seq_len)], torch.int32)
+            table[-1] = layout.pages
+            self._tables.append(table.numpy())
+            for layer, (page, byte) in zip(group.layers, group.places, strict=True):
+                own = owners[layer]
+                shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)
+                pages = self.pages.narrow(1, byte // dtype.itemsize, block * own.kv_width).unflatten(1, shape)
+                caches[layer] = LayerCache(pages, table[:, page], block, group.window, first=int(own.reads_states))
         self.layers = [caches[layer] for layer in range(spec.layers)]
+        self.draft_layers = [caches[layer] for layer in range(spec.layers, len(caches))]
 
     def edit(self, seat: int, edit: TableEdit) -> None:
         table = self._tables[edit.group][seat]

@@ -1,9 +1,8 @@
-"""Each seat's tokens and sampling parameters, and the two things that are made from logits: tokens and scores."""
+"""Each seat's tokens and sampling parameters, and the log-probabilities that are reported."""
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +22,7 @@ def _floats(*shape: int) -> Tensor:
 
 
 class Sampler:
-    def __init__(self, ops: Kernels, seats: int, max_seq_len: int, vocab_size: int) -> None:
+    def __init__(self, ops: Kernels, seats: int, max_seq_len: int) -> None:
         self._ops = ops
         self.state = SamplerState(
             tokens=_integers(seats, max_seq_len),
@@ -40,8 +39,6 @@ class Sampler:
             ban_count=_integers(seats),
             ban_tokens=_integers(seats, MAX_STOP_TOKENS),
             ban_until=_integers(seats),
-            guided=_integers(seats),
-            masks=_integers(seats, -(-vocab_size // 32)),
         )
 
     def seat(self, seat: int, join: Join) -> None:
@@ -61,34 +58,28 @@ class Sampler:
             "ban_count": len(sampling.stop_tokens),
             "ban_tokens": sampling.stop_tokens,
             "ban_until": join.prompt_length + sampling.min_tokens,
-            "guided": join.guided,
         }
         for name, value in settings.items():
             place = (seat, slice(len(value))) if isinstance(value, Sequence) else seat
             getattr(self.state, name).numpy()[place] = value
 
-    def mask(self, seat: int, bits: bytes | None) -> None:
-        """Without one, all is allowed, and the token must be thrown away."""
-        words = self.state.masks.numpy()[seat]
-        words[:] = -1 if bits is None else np.frombuffer(bits, np.int32, len(words))
+    def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> tuple[Scored, ...] | None:
+        scores, tops = ScoreBuffer(len(tokens)), torch.full([len(tokens)], top, dtype=torch.int32)
+        self._ops.logprobs(logits, torch.tensor(tokens, dtype=torch.int32), tops, scores.tensors)
+        return scores.read(0, tokens, top)
 
-    def score(self, logits: Tensor, tokens: Sequence[int], top: Sequence[int | None]) -> list[Scored | None]:
-        """None for a row that wants no score, or whose logits are not finite."""
-        rows = len(tokens)
-        if all(count is None for count in top):
-            return [None] * rows
-        out = Scores(
-            logprob=torch.full([rows], math.nan),
-            rank=torch.zeros(rows, dtype=torch.int32),
-            top_tokens=torch.zeros(rows, MAX_TOP_LOGPROBS, dtype=torch.int32),
-            top_logprobs=torch.zeros(rows, MAX_TOP_LOGPROBS),
+
+class ScoreBuffer:
+    def __init__(self, rows: int) -> None:
+        columns = _floats(rows), _integers(rows), _integers(rows, MAX_TOP_LOGPROBS), _floats(rows, MAX_TOP_LOGPROBS)
+        self.tensors = Scores(*columns)
+        self._columns = [column.numpy() for column in columns]
+
+    def read(self, first: int, tokens: Sequence[int], top: int) -> tuple[Scored, ...] | None:
+        """A row for each token. None if any logits were not finite."""
+        columns = (column[first : first + len(tokens)].tolist() for column in self._columns)
+        scores = tuple(
+            Scored(token, logprob, rank, tuple(zip(best[:top], values[:top], strict=True)))
+            for token, logprob, rank, best, values in zip(tokens, *columns, strict=True)
         )
-        counts = [-1 if count is None else count for count in top]
-        self._ops.logprobs(
-            logits, torch.tensor(tokens, dtype=torch.int32), torch.tensor(counts, dtype=torch.int32), out
-        )
-        columns = out.logprob.tolist(), out.rank.tolist(), out.top_tokens.tolist(), out.top_logprobs.tolist()
-        return [
-            None if math.isnan(logprob) else Scored(token, logprob, rank, tuple(zip(best, values, strict=True))[:count])
-            for token, count, logprob, rank, best, values in zip(tokens, counts, *columns, strict=True)
-        ]
+        return None if any(math.isnan(score.logprob) for score in scores) else scores

@@ -45,26 +45,34 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """As it is in the file."""
         if name not in self._files:
             raise ConfigError(f"tensor {name} is missing: {REMEDY}")
         # Opened anew each time, so that no more of the file stays mapped than is being read.
         file, stored = self._files[name]
         with safe_open(file, "pt") as shard:
             tensor: Tensor = shard.get_tensor(stored)
-        where = f"tensor {stored} in {Path(file).name}"
         if tensor.shape != shape:
             raise ConfigError(
-                f"{where} has shape {list(tensor.shape)}, but config.json implies {list(shape)}; "
+                f"{self._where(name)} has shape {list(tensor.shape)}, but config.json implies {list(shape)}; "
                 "use the config.json that belongs to these weights"
             )
+        self._read.add(name)
+        self._report(len(self._read), self._wanted)
+        return tensor
+
+    def _where(self, name: str) -> str:
+        file, stored = self._files[name]
+        return f"tensor {stored} in {Path(file).name}"
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        tensor = self.stored(name, *shape)
         if tensor.dtype == torch.float8_e4m3fn and name + SCALES in self:
             scales = self.tensor(name + SCALES, *shape[:-2], *(-(-size // FP8_BLOCK) for size in shape[-2:]))
             tensor = _dequantise(tensor, scales, self._kernels.dtype)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise ConfigError(f"{where} is quantised ({tensor.dtype}); use a 16- or 32-bit checkpoint")
-        self._read.add(name)
-        self._report(len(self._read), self._wanted)
+            raise ConfigError(f"{self._where(name)} is quantised ({tensor.dtype}); use a 16- or 32-bit checkpoint")
         return tensor
 
     def vector(self, name: str, size: int) -> Tensor:

@@ -52,6 +52,7 @@ class Feed(Part, frozen=True):
     sequence: int
     tokens: tuple[int, ...]
     opening: Opening | None  # if the sequence is new to this worker
+    drafts: tuple[int, ...] = ()  # they get masks, but do not move the matcher
 
 
 class Advance(Message, frozen=True):
@@ -64,7 +65,7 @@ class Mask(Part, frozen=True):
     """The tokens that may come next, or if there are none, how the sequence ends."""
 
     sequence: int
-    bits: bytes = b""
+    bits: tuple[bytes, ...] = ()  # then those that may follow each draft, for as long as the grammar allows the drafts
     ending: Ending | None = None
 
 

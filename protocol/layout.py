@@ -1,11 +1,13 @@
 """The arithmetic of the KV pool, shared by the runner that holds it and the cache manager that hands it out.
 
 Layers with the same attention window form a group. A block is `tokens_per_block` positions of one group's layers,
-and is made of pages. All pages have one size, so that memory moves freely between the groups.
+and is made of pages. All pages have one size, so that memory moves freely between the groups. A drafter's layers
+are among them, so whatever shares, saves or moves a block does so for the drafter too.
 """
 
 import math
 from bisect import bisect_right
+from collections import defaultdict
 
 from msgspec import Struct, structs
 
@@ -20,6 +22,7 @@ DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 class Group(Struct, frozen=True):
     window: int | None
     layers: tuple[int, ...]
+    places: tuple[tuple[int, int], ...]  # of each layer: which of a block's pages, and at which byte
     pages_per_block: int
 
 
@@ -30,10 +33,7 @@ class KvLayout(Struct, frozen=True, kw_only=True):
     pages: int
     host_pages: int
     max_seq_len: int
-
-    @property
-    def layers_per_page(self) -> int:
-        return len(self.groups[0].layers) // self.groups[0].pages_per_block
+    lookahead: int  # 1 if a model drafts: with each row, it fills its own slot at the position after
 
     @property
     def pages_per_block(self) -> int:
@@ -53,8 +53,10 @@ class KvLayout(Struct, frozen=True, kw_only=True):
         return max(position + 1 - group.window, 0) // self.tokens_per_block if group.window else 0
 
     def group_need(self, group: Group, length: int) -> int:
-        """The most pages that a sequence holds on its way to this length, if it goes one token at a time."""
-        blocks = min(self.blocks(length), self.blocks(group.window - 1) + 1) if group.window else self.blocks(length)
+        """The most pages that a sequence holds while so many positions are computed, one at a time."""
+        blocks = self.blocks(length + self.lookahead)
+        if group.window:
+            blocks = min(blocks, self.blocks(group.window - 1 + self.lookahead) + 1)
         return blocks * group.pages_per_block
 
     def need(self, length: int) -> int:
@@ -65,26 +67,32 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int) -> KvLa
     """Size the pool. Whatever is no longer than the resulting `max_seq_len` can finish in it."""
     cache = config.kv_cache_config
     longest = config.max_seq_len or model.max_positions
-    windows = [window if window and window < longest else None for window in model.windows]
-    layers = {window: tuple(i for i, own in enumerate(windows) if own == window) for window in windows}
-    per_page = math.gcd(*map(len, layers.values()))
     value_bytes = DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
-    page_bytes = per_page * model.kv_width * cache.tokens_per_block * value_bytes
-    host_bytes = _host_bytes(cache, page_bytes * model.layers // per_page, free_bytes)
+    sizes: defaultdict[int | None, dict[int, int]] = defaultdict(dict)  # by window and layer, in bytes for a block
+    for layer, (owner, window) in enumerate(model.cached_layers):
+        size = owner.kv_width * cache.tokens_per_block * value_bytes
+        sizes[window if window and window < longest else None][layer] = size
+    common = math.gcd(*(sum(layers.values()) for layers in sizes.values()))
+    page_bytes = max(common, *(size for layers in sizes.values() for size in layers.values()))
+    groups = tuple(_pack(window, layers, page_bytes) for window, layers in sizes.items())
+    pages_per_block = sum(group.pages_per_block for group in groups)
+    host_bytes = _host_bytes(cache, page_bytes * pages_per_block, free_bytes)
     fraction = cache.free_gpu_memory_fraction or DEFAULT_MEMORY_FRACTION
     layout = KvLayout(
         tokens_per_block=cache.tokens_per_block,
-        groups=tuple(Group(window, members, len(members) // per_page) for window, members in layers.items()),
+        groups=groups,
         page_bytes=page_bytes,
         pages=int((free_bytes - host_bytes) * fraction) // page_bytes,
         host_pages=host_bytes // page_bytes,
         max_seq_len=longest,
+        lookahead=int(bool(model.drafter)),
     )
     limit = "free_gpu_memory_fraction"
-    if cache.max_tokens and (pages := layout.blocks(cache.max_tokens) * model.layers // per_page) <= layout.pages:
+    if cache.max_tokens and (pages := layout.blocks(cache.max_tokens) * pages_per_block) <= layout.pages:
         layout, limit = structs.replace(layout, pages=pages), "max_tokens"
 
-    fits = bisect_right(range(1, longest + 1), layout.pages, key=layout.need)
+    # A sequence's last token is never computed, which leaves its slot to the drafter.
+    fits = bisect_right(range(1, longest + 1), layout.pages, key=lambda length: layout.need(length - layout.lookahead))
     if fits < (config.max_seq_len or 2):
         wanted = config.max_seq_len or 2
         raise ConfigError(
@@ -93,6 +101,17 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int) -> KvLa
             + (" or lower max_seq_len" if fits >= 2 else "")
         )
     return structs.replace(layout, max_seq_len=fits)
+
+
+def _pack(window: int | None, sizes: dict[int, int], page_bytes: int) -> Group:
+    """Layers of one size fill their pages exactly. A drafter's may differ, and leave a rest."""
+    places, page, used = [], 0, 0
+    for size in sizes.values():
+        if used + size > page_bytes:
+            page, used = page + 1, 0
+        places.append((page, used))
+        used += size
+    return Group(window, tuple(sizes), tuple(places), page + 1)
 
 
 def _host_bytes(cache: KvCacheConfig, block_bytes: int, free_bytes: int) -> int:

@@ -30,6 +30,14 @@ class Mark(StrEnum):
     HOST_HIT = auto()
     RELEASED_UNDER_A_FETCH = auto()
 
+    # Speculation.
+    DRAFTS_SHRUNK = auto()
+    DRAFT_ROWS_RETURNED = auto()
+    DRAFTING_PAUSED = auto()
+    BATCH_TOO_LARGE_TO_DRAFT = auto()
+    DRAFT_FORBIDDEN = auto()
+    ENDED_AMONG_DRAFTS = auto()
+
     # The supervisor.
     RUNNER_DIED = auto()
     RUNNER_STALLED = auto()

@@ -6,7 +6,7 @@ A sequence is one choice of one request. Its id is made by the engine and never 
 from enum import StrEnum, auto
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .config import EngineConfig
 from .constraints import Grammar as Grammar
@@ -92,6 +92,14 @@ class Delta(Part, frozen=True):
     queued: float = 0.0  # seconds until it first ran; likewise
     drafted: int = 0  # tokens that were checked
     accepted: int = 0  # of `tokens`, those that took no step of their own
+    proposed: tuple[int, ...] = ()  # for the guide: the drafts that the next step may check
+
+    def cut(self, count: int) -> "Delta":
+        """One step's delta, up to a token that ends the sequence. Drafts beyond the end count neither way."""
+        if count == len(self.tokens):
+            return self
+        tokens, logprobs = self.tokens[:count], self.logprobs[:count]
+        return structs.replace(self, tokens=tokens, logprobs=logprobs, drafted=count - 1, accepted=count - 1)
 
 
 class Deltas(Message, frozen=True):
@@ -149,6 +157,15 @@ class Newcomer(Part, frozen=True):
     whole: bool = False  # its tokens may not be cut into chunks
 
 
+class Wish(Part, frozen=True):
+    """What a sequence would like for speculation, if its rows get as far as `after`."""
+
+    after: int
+    drafts: int  # to check in this step, a row each
+    proposals: int  # drafts to make for the next
+    limit: int  # no row lies at this position or beyond
+
+
 class Reserve(Message, frozen=True):
     """Share out a step's budget of tokens, in this order, and find blocks for them."""
 
@@ -156,6 +173,7 @@ class Reserve(Message, frozen=True):
     budget: int
     wants: tuple[Want, ...]
     newcomers: tuple[Newcomer, ...]
+    wishes: dict[int, Wish] | None = None  # by sequence
 
 
 class TableEdit(Part, frozen=True):
@@ -170,13 +188,22 @@ class PageCopy(Part, frozen=True):
 
 
 class Grant(Part, frozen=True):
-    """A sequence's rows in a step, and the blocks that are new in its table. A newcomer's may have no rows."""
+    """A sequence's rows in a step, and the blocks that are new in its table. A newcomer's may have no rows.
+
+    Its positions are the latest possible: they hold if all drafts in the steps before it are accepted.
+    """
 
     sequence: int
     start: int
     end: int
     edits: tuple[TableEdit, ...] = ()
     copies: tuple[PageCopy, ...] = ()  # to be made before the rows are computed
+    drafts: int = 0  # so many of the rows, at their end, are there to check drafts
+    proposals: int = 0  # the most drafts to make for the next step; the blocks reach that far beyond `end`
+
+    def known_rows(self, length: int) -> tuple[int, int]:
+        """Where the rows that hold no drafts really start and end, for a sequence that has this many tokens."""
+        return min(self.start, length - 1), min(self.end - self.drafts, length)
 
 
 class Reserved(Message, frozen=True):
@@ -224,7 +251,7 @@ class Step(Message, frozen=True):
 class Sample(Message, frozen=True):
     epoch: int
     step: int
-    masks: dict[int, bytes]  # by sequence: a bit for each token, least significant first
+    masks: dict[int, tuple[bytes, ...]]  # by sequence and row: a bit for each token, least significant first
 
 
 class StepDone(Message, frozen=True):
@@ -232,6 +259,7 @@ class StepDone(Message, frozen=True):
     deltas: tuple[Delta, ...]
     broken: tuple[int, ...] = ()  # sequences whose logits were not finite
     unmasked: tuple[int, ...] = ()  # guided sequences that got no mask, and so no token
+    bucket: int = 0  # the size of batch that it ran as, if it had a bucket's shape
     seconds: float = 0.0
 
 

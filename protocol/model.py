@@ -89,6 +89,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     latent: Latent | None = None
     experts: Experts | None = None
     mtp_layers: int = 0  # that config.json claims; they would follow the last layer, but a checkpoint may lack them
+    drafter: "ModelSpec | None" = None  # if a model drafts for this one; its layers follow these in the KV pool
+    reads_states: bool = False  # it is a drafter that goes on from its target's states, so it has no position 0
+    captured_layers: tuple[int, ...] = ()  # those of the target whose outputs it reads, if not the last one's
 
     @property
     def layers(self) -> int:
@@ -102,6 +105,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def kv_width(self) -> int:
         """How many values the pool holds for one position of one layer."""
         return self.latent.kv_rank + self.latent.rope_dim if self.latent else 2 * self.kv_heads * self.head_dim
+
+    @property
+    def cached_layers(self) -> list[tuple["ModelSpec", int | None]]:
+        """The model and the window of each layer that the KV pool holds."""
+        return [(model, window) for model in filter(None, (self, self.drafter)) for window in model.windows]
 
     def of_layer(self, index: int) -> "ModelSpec":
         """Without the experts, if that layer has none."""

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError, first_line
 from ..protocol.model import FP8_BLOCK, Dtype, ModelSpec
+from .drafter_config import check_vocabulary, eagle3_spec, mtp_spec, within_windows
 from .hub import find_file, find_folder
 from .hub_config import HubConfig, model_spec, parse_hub_config
 
@@ -19,13 +20,18 @@ class GenerationConfig(Struct):
     eos_token_id: int | list[int] | None = None
 
 
+class TokenizerFile(Struct):
+    model: dict[str, Any]
+
+
 class ShardIndex(Struct):
     weight_map: dict[str, str]
 
 
 def read_checkpoint(config: EngineConfig) -> tuple[ModelSpec, Path]:
+    config.speculative_config.check()
     folder = find_folder(config.model, config.revision)
-    hub = _read_hub_config(folder, config.model)
+    hub = parse_hub_config(_read_config(folder, config.model), config.model)
     stored = hub.dtype or hub.torch_dtype
     dtype = cast(Dtype, stored if stored in get_args(Dtype) else "float32") if config.dtype == "auto" else config.dtype
     spec = model_spec(hub, dtype, _end_tokens(folder, hub))
@@ -37,7 +43,30 @@ def read_checkpoint(config: EngineConfig) -> tuple[ModelSpec, Path]:
         if len(windows) > spec.layers:
             raise ConfigError(f"max_attention_window has {len(windows)} entries for {spec.layers} layers; shorten it")
         spec = structs.replace(spec, windows=tuple(islice(cycle(windows), spec.layers)))
-    return structs.replace(spec, weight_files=_weight_files(folder, config)), folder
+    drafter = _read_drafter(config, spec, folder)
+    return structs.replace(spec, weight_files=_weight_files(folder, config.model), drafter=drafter), folder
+
+
+def _read_drafter(config: EngineConfig, target: ModelSpec, target_folder: Path) -> ModelSpec | None:
+    options = config.speculative_config
+    if options.decoding_type == "MTP":
+        drafter = mtp_spec(target, config.model)
+    elif name := options.speculative_model:
+        folder = find_folder(name, None)
+        if options.decoding_type == "Eagle3":
+            drafter = eagle3_spec(_read_config(folder, name), name, target, options.eagle3_layers_to_capture)
+        else:
+            drafter = model_spec(parse_hub_config(_read_config(folder, name), name), target.dtype, ())
+            check_vocabulary(name, drafter.vocab_size, target, _tokens(folder), _tokens(target_folder))
+        drafter = structs.replace(drafter, weight_files=_weight_files(folder, name))
+    else:
+        return None
+    return within_windows(drafter, target)
+
+
+def _tokens(folder: Path) -> object:
+    path = folder / "tokenizer.json"
+    return _read_json(path, TokenizerFile).model.get("vocab") if path.exists() else None
 
 
 def _read_json(path: Path, kind: Any) -> Any:
@@ -48,9 +77,9 @@ def _read_json(path: Path, kind: Any) -> Any:
         raise ConfigError(f"cannot read {path} ({first_line(error)}); repair it or download it again") from None
 
 
-def _read_hub_config(folder: Path, name: str) -> HubConfig:
+def _read_config(folder: Path, name: str) -> dict[str, Any]:
     path = folder / "config.json"
-    raw = _read_json(path, dict[str, Any]) if path.exists() else {}
+    raw: dict[str, Any] = _read_json(path, dict[str, Any]) if path.exists() else {}
     if any(folder.glob("*.engine")) or raw.keys() & {"build_config", "builder_config", "pretrained_config"}:
         raise ConfigError(f"{name} is a compiled TensorRT engine; name the Hugging Face checkpoint it was built from")
     if not path.exists():
@@ -61,7 +90,7 @@ def _read_hub_config(folder: Path, name: str) -> HubConfig:
             f"{name} is quantised in a way that is not supported; use a 16- or 32-bit checkpoint, "
             f"or one in fp8 with blocks of {FP8_BLOCK} by {FP8_BLOCK}"
         )
-    return parse_hub_config(raw, name)
+    return raw
 
 
 def _is_block_fp8(quantisation: object) -> bool:
@@ -77,11 +106,11 @@ def _end_tokens(folder: Path, hub: HubConfig) -> tuple[int, ...]:
     return tuple(token for token in ([ends] if isinstance(ends, int) else ends or []) if 0 <= token < hub.vocab_size)
 
 
-def _weight_files(folder: Path, config: EngineConfig) -> tuple[str, ...]:
+def _weight_files(folder: Path, model: str) -> tuple[str, ...]:
     index = folder / "model.safetensors.index.json"
     names = sorted(set(_read_json(index, ShardIndex).weight_map.values())) if index.exists() else ["model.safetensors"]
     for name in names:
-        if not find_file(config.model, folder, name):
+        if not find_file(model, folder, name):
             remedy = "download it again" if index.exists() else "only safetensors weights are read, so convert it"
-            raise ConfigError(f"{config.model} lacks {name}; {remedy}")
+            raise ConfigError(f"{model} lacks {name}; {remedy}")
     return tuple(str(folder / name) for name in names)

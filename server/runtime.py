@@ -22,6 +22,7 @@ from ..protocol.errors import ConfigError, UnavailableError
 from ..protocol.grammar import Vocabulary
 from ..protocol.layout import KvLayout
 from .checkpoint import read_checkpoint
+from .drafter_config import with_thinking_markers
 from .progress import LoadingDisplay
 from .requests import Gate, Request
 from .tokenizer import Tokenizer, load_tokenizer
@@ -73,6 +74,12 @@ class Runtime:
         if self.config.guided_decoding_backend == "xgrammar" and not importlib.util.find_spec("xgrammar"):
             raise ConfigError("guided_decoding_backend is xgrammar, which is not installed; pip install xgrammar")
         model, folder = await in_thread(read_checkpoint, self.config)
+        source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
+        load = partial(in_thread, load_tokenizer, source, self.config.chat_template)
+        # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
+        if relaxed := self.config.speculative_config.use_relaxed_acceptance_for_thinking:
+            self.tokenizer = await load()
+            self.config = with_thinking_markers(self.config, self.tokenizer, model.vocab_size)
         with LoadingDisplay() as self._display:
             self.system = System(
                 model,
@@ -83,8 +90,8 @@ class Runtime:
                 tracer,
             )
             nursery.start_soon(self.system.run, self._hosts)
-            source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
-            self.tokenizer = await in_thread(load_tokenizer, source, self.config.chat_template)
+            if not relaxed:
+                self.tokenizer = await load()
             await self._answered.wait()
         if self.failure:
             raise ConfigError(self.failure)

@@ -79,8 +79,8 @@ def _shared(left: tuple[int, ...], right: tuple[int, ...]) -> int:
 
 
 class Hit(NamedTuple):
-    length: int
-    nodes: list[Node]  # one for each block; the last may match only in part
+    length: int  # the position at which computing goes on
+    nodes: list[Node]  # one for each block; the last may match only in part, or hold the drafter's slot at `length`
 
     def blocks(self, layout: KvLayout) -> Iterator[tuple[int, Block]]:
         """Those that the next token will see, each with its index, in order within a group."""
@@ -100,30 +100,37 @@ class PrefixIndex:
         return self.top.grow((salt,))
 
     def find(self, salt: str, tokens: tuple[int, ...], limit: int) -> Hit:
-        """The longest prefix, of at most `limit` tokens, whose blocks are there for every group."""
-        layout, size = self.layout, self.layout.tokens_per_block
+        """The longest prefix, of at most `limit` tokens, whose blocks are there for every group.
+
+        A drafter's slots run one ahead of the model's, so with one, a hit ends a token before its match does.
+        """
+        layout, size, ahead = self.layout, self.layout.tokens_per_block, self.layout.lookahead
         unwindowed = [number for number, group in enumerate(layout.groups) if not group.window]
         nodes: list[Node] = []
         length, node = 0, self.top.child((salt,))
         while node:
-            run = tokens[length : min(length + size, limit)]
+            run = tokens[length : min(length + size, limit + ahead)]
             child = node.child(run) if len(run) == size else None
-            if child and all(map(child.block, unwindowed)):
+            if child and all(map(child.block, unwindowed)) and (not ahead or self._can_copy(length)):
                 nodes.append(child)
                 length, node = length + size, child
                 continue
-            # A partial block is copied, and the original and the copy must fit into the pool together.
-            if self.partial and layout.need(length + size) + layout.pages_per_block <= layout.pages:
+            if self.partial and self._can_copy(length):
                 child, shared = node.closest(run)
                 if child:
                     nodes.append(child)
                     length += shared
             break
         # From the longest down: a gap in a window rules out every length that would see it.
-        while (gap := self._first_gap(nodes, length)) is not None:
+        while (gap := self._first_gap(nodes, length - ahead)) is not None:
             del nodes[gap:]
             length = gap * size
-        return Hit(length, nodes)
+        return Hit(length - ahead, nodes) if length > ahead else Hit(0, [])
+
+    def _can_copy(self, start: int) -> bool:
+        """The block in which computing goes on is copied, and the original and the copy must fit into the pool."""
+        layout = self.layout
+        return layout.need(start + layout.tokens_per_block) + layout.pages_per_block <= layout.pages
 
     def _first_gap(self, nodes: list[Node], length: int) -> int | None:
         for number, group in enumerate(self.layout.groups):

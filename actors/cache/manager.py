@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec import structs
+
 from ...protocol import messages as m
 from ...protocol.config import EngineConfig
 from ...protocol.marks import Mark
@@ -75,13 +77,16 @@ class CacheManager(Core):
                 self._grant(step, table, want.end)
             elif starved is None:
                 starved = want.sequence
-        for newcomer in reserve.newcomers if starved is None else ():
+        pressed = starved is not None
+        for newcomer in () if pressed else reserve.newcomers:
             verdict = self._admit(step, newcomer) if step.budget else Verdict.NO_BUDGET
             if verdict is Verdict.NO_ROOM:
                 self.mark(Mark.ADMISSION_REFUSED)
                 starved = newcomer.sequence
             if verdict in (Verdict.NO_ROOM, Verdict.NO_BUDGET):
                 break
+        if reserve.wishes and not pressed:
+            self._grant_drafts(step, reserve.wishes)
         if step.grants:
             self.steps[reserve.step] = step
         if starved is not None and self._blocks_are_returning():
@@ -98,23 +103,41 @@ class CacheManager(Core):
         step.budget -= end - start
         step.grants.append((table, m.Grant(table.newcomer.sequence, start, end, table.extend(end), copies)))
 
+    def _grant_drafts(self, step: Reservation, wishes: dict[int, m.Wish]) -> None:
+        """Drafts get the rows and the pages that are left over, so they never hold up a token."""
+        for at, (table, grant) in enumerate(step.grants):
+            if (wish := wishes.get(grant.sequence)) and grant.end == wish.after:
+                room = min(table.reach, wish.limit) - grant.end
+                drafts = min(wish.drafts, step.budget, room)
+                proposals = min(wish.proposals, room - drafts, max(wish.limit - grant.end - drafts - 1, 0))
+                if drafts < wish.drafts and grant.end + drafts < wish.limit:
+                    self.mark(Mark.DRAFTS_SHRUNK)
+                step.budget -= drafts
+                end = grant.end + drafts
+                edits = grant.edits + table.extend(end, proposals)
+                step.grants[at] = (
+                    table,
+                    structs.replace(grant, end=end, edits=edits, drafts=drafts, proposals=proposals),
+                )
+
     def _blocks_are_returning(self) -> bool:
         steps = self.steps.values()
-        tables = (table for step in steps for table, _ in step.grants)
+        grants = [grant for step in steps for grant in step.grants]
         return (
             self.host.will_free_pages
             or any(step.originals for step in steps)
-            or any(table.released or any(table.behind_window(table.reserved)) for table in tables)
+            or any(table.released or any(table.behind_window(table.reserved)) for table, _ in grants)
+            or any(grant.drafts or table.horizon > table.reserved + table.layout.lookahead for table, grant in grants)
         )
 
     def _settle(self, settle: m.Settle) -> None:
         step, sampled = self.steps.pop(settle.step), {delta.sequence: delta.tokens for delta in settle.deltas}
         for table, grant in step.grants:
             if not table.released:  # else its rows may have been left out of the step
-                table.committed = grant.end
+                if table.commit(grant, sampled.get(grant.sequence, ())):
+                    self.mark(Mark.DRAFT_ROWS_RETURNED)
                 # While decoding, a partial block would move in the index with every token, and nobody waits for it.
-                table.publish(self.index.partial and grant.end <= len(table.newcomer.tokens))
-                table.tokens += sampled.get(grant.sequence, ())
+                table.publish(self.index.partial and table.committed <= len(table.newcomer.tokens))
                 if table.slide():
                     self.mark(Mark.WINDOW_SLID)
             table.let_go()
@@ -160,7 +183,9 @@ class CacheManager(Core):
         pools = self.pool, self.host.pool
         for _, block in found:
             pools[block.tier].hold(block)
-        needed = layout.pages_per_block + sum(len(b.pages) for index, b in found if index < whole and b.tier == HOST)
+        first_row = layout.blocks(hit.length + 1 + layout.lookahead) - whole  # in blocks of its own
+        fetched = sum(len(block.pages) for index, block in found if index < whole and block.tier == HOST)
+        needed = first_row * layout.pages_per_block + fetched
         self.host.save_until(needed)
         if fits := needed <= self.pool.available:
             self._seat(step, newcomer, hit, found)

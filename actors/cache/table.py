@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import chain
 
-from ...protocol.messages import Newcomer, TableEdit
+from ...protocol.messages import Grant, Newcomer, TableEdit
 from .index import Node
 from .pool import DEVICE, Block, Pool
 
@@ -18,10 +18,12 @@ class Table:
         self.released = False  # by its sequence
         self.start = start  # the positions that came from the cache
         self.committed = start  # and those written by steps that have reported
-        self.reserved = start  # and by steps in flight
+        self.reserved = start  # and by steps in flight, if all their drafts are accepted
+        self.horizon = start  # and those beyond, to which a drafter writes
         self.awaited = 0  # blocks that are still on their way from the host tier
-        # For each group, the blocks from the oldest that is still seen to the one that `reserved` ends in.
+        # For each group, the blocks from the oldest that is still seen to the one before `end_block`.
         self.blocks: list[deque[Block]] = [deque() for _ in self.layout.groups]
+        self.end_block = self.layout.blocks(start + self.layout.lookahead) if start else 0
         self._edited = 0  # the runner has been told of the blocks before this index
         # The index's root, then the node of each whole block that is committed. Empty if reuse is off.
         self.path = path
@@ -30,13 +32,14 @@ class Table:
 
     @property
     def reach(self) -> int:
-        """How far it could be extended with the pages that are available."""
+        """How far its rows could go with the pages that are available."""
         affordable = self.pool.available // self.layout.pages_per_block
-        return (self.layout.blocks(self.reserved) + affordable) * self.layout.tokens_per_block
+        return (self.end_block + affordable) * self.layout.tokens_per_block - self.layout.lookahead
 
-    def extend(self, end: int) -> tuple[TableEdit, ...]:
-        first, last = self.layout.blocks(self.reserved), self.layout.blocks(end)
-        self.reserved = end
+    def extend(self, end: int, proposals: int = 0) -> tuple[TableEdit, ...]:
+        self.reserved, self.horizon = end, max(self.horizon, end + max(proposals, self.layout.lookahead))
+        first, last = self.end_block, self.layout.blocks(self.horizon)
+        self.end_block = last
         if self._edited == last:
             return ()
         edits = []
@@ -46,6 +49,21 @@ class Table:
             edits.append(TableEdit(group, last - len(new), tuple(chain.from_iterable(block.pages for block in new))))
         self._edited = last
         return tuple(edits)
+
+    def commit(self, grant: Grant, tokens: tuple[int, ...]) -> int:
+        """A step has reported. Returns how many of its draft rows were in vain; later steps start that much sooner."""
+        unused = grant.drafts - max(len(tokens) - 1, 0)
+        self.tokens += tokens
+        self.committed += grant.end - grant.start - unused
+        self.reserved -= unused
+        self.horizon = (
+            self.horizon - unused if self.committed < self.reserved else self.reserved + self.layout.lookahead
+        )
+        while self.end_block > self.layout.blocks(self.horizon):
+            self._edited = self.end_block = self.end_block - 1
+            for blocks in self.blocks:
+                self.pool.drop(blocks.pop())
+        return unused
 
     def publish(self, partial: bool) -> None:
         """Offer the committed blocks for reuse; with `partial`, the unfinished last one too."""
@@ -63,13 +81,12 @@ class Table:
 
     def _place(self, node: Node, index: int) -> None:
         for blocks in self.blocks:
-            node.place(blocks[index - self.layout.blocks(self.reserved)])
+            node.place(blocks[index - self.end_block])
 
     def behind_window(self, position: int) -> list[int]:
         """How many of each group's blocks no token from this position on will see."""
-        end = self.layout.blocks(self.reserved)
         return [
-            self.layout.first_block(group, position) - (end - len(blocks))
+            self.layout.first_block(group, position) - (self.end_block - len(blocks))
             for group, blocks in zip(self.layout.groups, self.blocks, strict=True)
         ]
 
@@ -78,14 +95,14 @@ class Table:
         behind = self.behind_window(self.committed)
         for blocks, count in zip(self.blocks, behind, strict=True):
             for _ in range(count):
-                self._give_back(self.layout.blocks(self.reserved) - len(blocks), blocks.popleft())
+                self._give_back(self.end_block - len(blocks), blocks.popleft())
         return any(behind)
 
     def let_go(self) -> None:
         self.holders -= 1
         if self.holders:
             return
-        index = self.layout.blocks(self.reserved)
+        index = self.end_block
         while any(self.blocks):  # from the end, so that the end is evicted first: it is of no use without the start
             index -= 1
             for blocks in filter(None, self.blocks):

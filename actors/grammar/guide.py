@@ -48,7 +48,8 @@ class Guided:
     entry: Entry
     tokens: list[int] = field(default_factory=list)
     fed: int | None = None  # how many of them the matcher has; None if there is no matcher
-    mask: bytes | None = None  # for the token after all of them
+    drafts: tuple[int, ...] = ()  # that the runner has for the tokens after them
+    mask: tuple[bytes, ...] | None = None  # for the token after all of them, then for the one after each allowed draft
     awaited: bool = True  # the scheduler holds the sequence back until there is a mask
     strikes: int = 0  # matchers lost to batches that it was in, since its last mask
 
@@ -130,6 +131,7 @@ class Guide(Core):
             self._close(guided)
         elif guided and delta.tokens:
             guided.tokens += delta.tokens
+            guided.drafts = delta.proposed
             guided.mask = None
             self._stale[delta.sequence] = guided
 
@@ -183,7 +185,7 @@ class Guide(Core):
         for guided in batch:
             submit = guided.submit
             opening = g.Opening(guided.entry.id, submit.sampling.stop_tokens) if guided.fed is None else None
-            feeds.append(g.Feed(submit.sequence, tuple(guided.tokens[guided.fed or 0 :]), opening))
+            feeds.append(g.Feed(submit.sequence, tuple(guided.tokens[guided.fed or 0 :]), opening, guided.drafts))
             guided.fed = len(guided.tokens)
             del self._stale[submit.sequence]
         self._batch, self._batch_due = [feed.sequence for feed in feeds], self.now + MASK_TIMEOUT
@@ -220,6 +222,8 @@ class Guide(Core):
             self.mark(Mark.GRAMMAR_RAN_OUT)
             self._end(guided, mask.ending)
         else:
+            if len(mask.bits) <= len(guided.drafts):
+                self.mark(Mark.DRAFT_FORBIDDEN)
             guided.mask, guided.strikes = mask.bits, 0
             self._release(guided)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -48,18 +49,34 @@ class Matchers:
         try:
             for token in feed.tokens:
                 matcher.consume(token)
-            bits, complete = matcher.allowed(), matcher.is_complete()
+            if not (bits := self._allowed(matcher, stop_tokens)):
+                dead_end = Ending("error", "the grammar cannot go on: it allows no token here")
+                return g.Mask(feed.sequence, ending=Ending("stop") if matcher.is_complete() else dead_end)
         except GrammarError as error:
             return g.Mask(feed.sequence, ending=Ending("error", f"the grammar cannot go on: {first_line(error)}"))
+        return g.Mask(feed.sequence, (bits, *self._after_drafts(feed, bits)))
+
+    def _after_drafts(self, feed: g.Feed, bits: bytes) -> Iterator[bytes]:
+        """Where the sequence would end, the masks just stop: if it does get there, the next feed will say so."""
+        matcher, stop_tokens = self._followed[feed.sequence]
+        with contextlib.suppress(GrammarError):
+            for at, draft in enumerate(feed.drafts):
+                if draft in stop_tokens or not bits[draft // 8] >> draft % 8 & 1:
+                    return
+                matcher = matcher if at else matcher.copy()
+                matcher.consume(draft)
+                if not (bits := self._allowed(matcher, stop_tokens)):
+                    return
+                yield bits
+
+    def _allowed(self, matcher: Matcher, stop_tokens: tuple[int, ...]) -> bytes:
+        """Empty if nothing is."""
+        bits, complete = matcher.allowed()[: len(self._text_tokens)] & self._text_tokens, matcher.is_complete()
         # The grammar governs every stop token: they are allowed exactly where the output may end.
-        bits = bits[: len(self._text_tokens)] & self._text_tokens
         for token in stop_tokens:
             bit = 1 << token % 8
             bits[token // 8] = bits[token // 8] | bit if complete else bits[token // 8] & (0xFF ^ bit)
-        if bits.any():
-            return g.Mask(feed.sequence, bits.tobytes())
-        dead_end = Ending("error", "the grammar cannot go on: it allows no token here")
-        return g.Mask(feed.sequence, ending=Ending("stop") if complete else dead_end)
+        return bits.tobytes() if bits.any() else b""
 
 
 def run(line: Line) -> None:

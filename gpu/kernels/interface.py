@@ -17,6 +17,7 @@ from ...protocol.model import Experts
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
+BANNING_BIAS = -100.0  # the lowest that OpenAI's API takes, and its way to rule a token out
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Rows:
     seats: Tensor  # [rows] the sequence that a row belongs to, as an index into the per-sequence tensors
     positions: Tensor  # [rows]
     tiles: Tensor  # [tiles, 2] first row and length of each run of at most QUERY_TILE rows of one sequence
+    # Padding rows come last, and may lie in no tile. Their results may be anything, NaN too.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class LayerCache:
     tables: Tensor  # [seats, blocks] the page that holds each block of each sequence
     block: int
     window: int | None
+    first: int = 0  # no row sees a position before this one
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,27 @@ class SamplerState:
     ban_count: Tensor
     ban_tokens: Tensor  # [seats, MAX_STOP_TOKENS]
     ban_until: Tensor  # the first position at which the banned tokens may stand
+
+
+@dataclass(frozen=True)
+class Picks:
+    """The rows that are sampled. A sequence has one, and one more after each of its drafts."""
+
+    seats: Tensor
+    positions: Tensor  # at which the token is to stand; a draft for it stands there now
     guided: Tensor  # whether the mask applies
-    masks: Tensor  # [seats, words] a bit for each token that may come next, least significant first
+    masks: Tensor  # [rows, words] a bit for each token that is allowed, least significant first
+    relaxed: Tensor  # the draft is taken if it is among so many of the best tokens,
+    relaxed_delta: float = 0.0  # and its probability is within this of the best one's
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Each sequence's picks."""
+
+    firsts: Tensor
+    drafts: Tensor  # how many picks follow the first
+    accepted: Tensor  # where `accept` puts its result
 
 
 @dataclass(frozen=True)
@@ -117,6 +139,18 @@ class Kernels(ABC):
     @abstractmethod
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         """out = x[indices]"""
+
+    @abstractmethod
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        """out = x, where `out` may have another dtype, and be some of the columns of a buffer."""
+
+    @abstractmethod
+    def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
+        """out = logits[:, columns], with BANNED for a column of -1."""
+
+    @abstractmethod
+    def advance(self, cursors: Tensor, by: Tensor) -> None:
+        """cursors += by, for integers: [any, n] and [n]."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
@@ -176,11 +210,20 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
-        """Choose the token for each seat and position; write it to `out` and to `state.tokens`.
+    def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
+        """Choose each row's token, given the tokens before its position.
 
         The order is: penalties, bias, bans, mask, temperature, top_k, top_p, min_p, the argmax with Gumbel noise.
-        Tokens that tie at a cut-off are all kept. A row with a logit that is not finite gets -1 in `out`.
+        Tokens that tie at a cut-off are all kept. A row with a logit that is not finite gets -1.
+
+        Relaxed acceptance is decided before the temperature, and never takes a token that is masked or banned.
+        """
+
+    @abstractmethod
+    def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
+        """Count each run's leading drafts that equal what was sampled, and put the next sampled token after them.
+
+        A run stops short of a row that got -1. If that is its first, token 0 is put in its place.
         """
 
     @abstractmethod

@@ -10,7 +10,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...protocol.model import Experts
-from .interface import BANNED, Kernels, LayerCache, Matrix, Routes, Rows, SamplerState, Scores
+from .interface import (
+    BANNED,
+    BANNING_BIAS,
+    Kernels,
+    LayerCache,
+    Matrix,
+    Picks,
+    Routes,
+    Rows,
+    Runs,
+    SamplerState,
+    Scores,
+)
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
 
 WORD = 0xFFFFFFFF
@@ -38,6 +50,15 @@ class ReferenceKernels(Kernels):
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(x[indices])
+
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
+    def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
+        out.copy_(logits[:, columns].masked_fill(columns < 0, BANNED))
+
+    def advance(self, cursors: Tensor, by: Tensor) -> None:
+        cursors += by
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         runs = x.unflatten(1, (-1, len(weight)))
@@ -124,15 +145,27 @@ class ReferenceKernels(Kernels):
             out[row] = (weights @ entries[:, : absorbed.shape[1] // heads]).flatten()
             self._products += 1
 
-    def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
-        for row, (seat, position) in enumerate(zip(seats.tolist(), positions.tolist(), strict=True)):
-            scores = _adjust(logits[row], state, seat, position)
-            if state.temperature[seat] > 0:
+    def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
+        for row, (seat, position) in enumerate(zip(picks.seats.tolist(), picks.positions.tolist(), strict=True)):
+            scores, draft = _adjust(logits[row], state, seat, position), int(state.tokens[seat, position])
+            if picks.guided[row]:
+                tokens = torch.arange(len(scores))
+                scores[picks.masks[row, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
+            if not logits[row].isfinite().all():
+                out[row] = -1
+            elif _is_close(scores, draft, int(picks.relaxed[row]), picks.relaxed_delta, state, seat):
+                out[row] = draft
+            elif state.temperature[seat] > 0:
                 scores = _truncate((scores - scores.max()) / state.temperature[seat], state, seat)
-                scores += gumbel_noise(int(state.noise_key[seat]), position, len(scores))
-            token = int(scores.argmax()) if logits[row].isfinite().all() else -1
-            out[row] = token
-            state.tokens[seat, position] = max(token, 0)
+                out[row] = (scores + gumbel_noise(int(state.noise_key[seat]), position, len(scores))).argmax()
+            else:
+                out[row] = scores.argmax()
+
+    def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
+        for run, (first, drafts) in enumerate(zip(runs.firsts.tolist(), runs.drafts.tolist(), strict=True)):
+            own, places = sampled[first : first + drafts + 1], tokens[picks.seats[first], picks.positions[first] :]
+            count = int(((own[:-1] == places[:drafts]) & (own[1:] >= 0)).cumprod(0).sum())
+            runs.accepted[run], places[count] = count, own[count].clamp(min=0)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
         for row, (token, count) in enumerate(zip(tokens.tolist(), top.tolist(), strict=True)):
@@ -171,7 +204,7 @@ def _store(pool: Tensor, values: Tensor, rows: Rows, cache: LayerCache) -> None:
 def _seen_slots(rows: Rows, cache: LayerCache) -> Iterator[tuple[Tensor, Tensor]]:
     """For each row, the page and the slot of every position that it sees."""
     for seat, position in zip(rows.seats.tolist(), rows.positions.tolist(), strict=True):
-        seen = torch.arange(max(0, position + 1 - cache.window) if cache.window else 0, position + 1)
+        seen = torch.arange(max(cache.first, position + 1 - cache.window if cache.window else 0), position + 1)
         yield cache.tables[seat, seen // cache.block], seen % cache.block
 
 
@@ -193,10 +226,15 @@ def _adjust(logits: Tensor, state: SamplerState, seat: int, position: int) -> Te
     scores[state.bias_tokens[seat, :biases]] += state.bias_values[seat, :biases]
     if position < state.ban_until[seat]:
         scores[state.ban_tokens[seat, : state.ban_count[seat]]] = BANNED
-    if state.guided[seat]:
-        tokens = torch.arange(len(logits))
-        scores[state.masks[seat, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
     return scores
+
+
+def _is_close(scores: Tensor, draft: int, top_k: int, delta: float, state: SamplerState, seat: int) -> bool:
+    biases, probabilities = state.bias_count[seat], scores.softmax(-1)
+    ruled_out = state.bias_tokens[seat, :biases][state.bias_values[seat, :biases] <= BANNING_BIAS]
+    if scores[draft] <= BANNED or draft in ruled_out:
+        return False
+    return bool((scores > scores[draft]).sum() < top_k and probabilities.max() - probabilities[draft] <= delta)
 
 
 def _truncate(scores: Tensor, state: SamplerState, seat: int) -> Tensor:

@@ -1,6 +1,6 @@
 """What lies around the layers of every family: the embeddings before them, and the logits after."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -42,12 +42,15 @@ class Decoder:
         self.embedding, self.head = _load_embeddings(weights, spec)
 
     def forward(
-        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers
-    ) -> None:
-        """Fill `hidden` with each row's state after the last layer."""
+        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers,
+        taps: Mapping[int, Tensor] | None = None,
+    ) -> None:  # fmt: skip
+        """Fill `hidden` with each row's state after the last layer, and each tap with that after its own."""
         self.ops.embed(tokens, rows, self.embedding, self.spec.embedding_scale, hidden)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             layer(hidden, rows, cache, buffers)
+            if taps and index in taps:
+                self.ops.copy(hidden, taps[index])
 
     def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)

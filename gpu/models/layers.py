@@ -19,11 +19,13 @@ class Norm:
 
 
 class Attention:
-    def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
+    def __init__(
+        self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor, inputs: int = 0
+    ) -> None:
         self.ops, self.rotations, self.scale = ops, rotations, spec.attention_scale
         self.widths = queries, keys, values = [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": values}
-        self.qkv = weights.linear(parts, spec.hidden_size, bias=spec.qkv_bias)
+        self.qkv = weights.linear(parts, inputs or spec.hidden_size, bias=spec.qkv_bias)
         self.output = weights.linear({f"{name}.o_proj": spec.hidden_size}, queries, bias=spec.output_bias)
         self.qk_norms = [Norm(ops, weights, f"{name}.{p}_norm", spec.head_dim, spec) for p in "qk" if spec.qk_norm]
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from actors_engine.gpu.kernels import load_kernels
+from actors_engine.gpu.kernels.interface import Picks, Runs
 from actors_engine.gpu.sampler import Sampler
 from actors_engine.protocol.messages import Join
 from actors_engine.protocol.sampling import Sampling
@@ -18,16 +19,20 @@ BOTH = pytest.mark.parametrize("kernels", ["cpu", "reference"])
 ops = cache(lambda name: load_kernels(name, torch.float32, 2))
 
 
-def sample(kernels, logits, samplings, history=HISTORY, positions=None, allowed=None):
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def sample(kernels, logits, samplings, history=HISTORY, positions=None, allowed=None, relaxed=0, delta=0.0):
     rows = len(samplings)
-    sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1, logits.shape[-1])
+    sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1)
     for seat, sampling in enumerate(samplings):
-        sampler.seat(seat, Join(seat, history, PROMPT_LENGTH, sampling, 0, guided=allowed is not None))
-        if allowed is not None:
-            sampler.mask(seat, sum(1 << token for token in allowed).to_bytes(128, "little"))
-    out, positions = torch.empty(rows, dtype=torch.int32), torch.tensor(positions or [len(history)] * rows).int()
-    ops(kernels).sample(logits.expand(rows, -1).contiguous(), torch.arange(rows).int(), positions, sampler.state, out)
-    assert torch.equal(sampler.state.tokens[torch.arange(rows), positions], out.clamp(min=0))
+        sampler.seat(seat, Join(seat, history, PROMPT_LENGTH, sampling, 0))
+    mask = bytearray(sum(1 << token for token in allowed or ()).to_bytes(128, "little"))
+    columns = range(rows), positions or [len(history)] * rows, [allowed is not None] * rows
+    masks, out = torch.frombuffer(mask, dtype=torch.int32).repeat(rows, 1), integers([0] * rows)
+    picks = Picks(*map(integers, columns), masks, integers([relaxed] * rows), delta)
+    ops(kernels).sample(logits.expand(rows, -1).contiguous(), picks, sampler.state, out)
     return out.tolist()
 
 
@@ -107,18 +112,56 @@ def test_a_row_that_is_not_finite_is_reported_alone(kernels, poison):
     logits = torch.zeros(2, VOCAB)
     logits[0, -1], logits[1, 5] = poison, 1
     assert sample(kernels, logits, [Sampling()] * 2) == [-1, 5]
-    scores = Sampler(ops(kernels), 1, 1, VOCAB).score(logits, [5, 5], [1, 1])
-    assert scores[0] is None
-    assert scores[1].rank == 1
+    assert Sampler(ops(kernels), 1, 1).score(logits, [5, 5], 1) is None
+    assert Sampler(ops(kernels), 1, 1).score(logits[1:], [5], 1)[0].rank == 1
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("options", "allowed", "top_k", "delta", "taken"),
+    [
+        ({}, None, 3, 0.31, True),
+        ({}, None, 2, 0.31, False),
+        ({}, None, 3, 0.29, False),
+        ({"temperature": 0.01}, None, 3, 0.31, True),
+        ({}, [3, 9], VOCAB, 1.0, False),
+        ({"stop_tokens": (77,), "min_tokens": 9}, None, VOCAB, 1.0, False),
+        ({"logit_bias": ((77, -100.0),)}, None, VOCAB, 1.0, False),
+    ],
+)
+def test_a_relaxed_draft_is_taken_if_it_is_close_and_allowed(kernels, options, allowed, top_k, delta, taken):
+    logits = torch.full([VOCAB], -50.0)
+    logits[[3, 9, 77]] = torch.tensor([0.5, 0.3, 0.2]).log() + 7
+    tokens = sample(kernels, logits, [Sampling(**options)], (1, 1, 1, 1, 77), [4], allowed, top_k, delta)
+    assert tokens == [77 if taken else 3]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("sampled", "accepted", "after"),
+    [
+        ([5, 6, 7, 8], 3, [5, 6, 7, 8]),
+        ([5, 9, 7, 8], 1, [5, 9, 7, 0]),
+        ([9, 6, 7, 8], 0, [9, 6, 7, 0]),
+        ([5, 6, -1, 8], 1, [5, 6, 7, 0]),  # the next step will come upon that row again
+        ([-1, 6, 7, 8], 0, [0, 6, 7, 0]),
+    ],
+)
+def test_drafts_are_accepted_up_to_the_first_that_was_not_sampled(kernels, sampled, accepted, after):
+    tokens, none = integers([[0] * 5, [1, 5, 6, 7, 0]]), integers([0] * 5)
+    picks = Picks(integers([0, 1, 1, 1, 1]), integers([2, 1, 2, 3, 4]), none, none, none)
+    runs = Runs(integers([0, 1]), integers([0, 3]), integers([9, 9]))
+    ops(kernels).accept(integers([4, *sampled]), picks, runs, tokens)
+    assert (runs.accepted.tolist(), tokens.tolist()) == ([0, accepted], [[0, 0, 4, 0, 0], [1, *after]])
 
 
 @BOTH
 def test_logprobs(kernels):
     logits = torch.randn(3, VOCAB, generator=torch.Generator().manual_seed(1)) * 8
     logits[0, [900, 20]] = 50
-    first, skipped, last = Sampler(ops(kernels), 1, 1, VOCAB).score(logits, [900, 1, 1002], [20, None, 0])
+    first, _ = Sampler(ops(kernels), 1, 1).score(logits[:2], [900, 1], 20)
+    (last,) = Sampler(ops(kernels), 1, 1).score(logits[2:], [1002], 0)
     expected = logits.double().log_softmax(-1)
-    assert skipped is None
     assert [token for token, _ in first.top] == [20, 900, *logits[0].topk(20).indices[2:].tolist()]
     assert [value for _, value in first.top] == pytest.approx(expected[0].topk(20).values.tolist(), abs=1e-5)
     assert (first.rank, first.logprob) == (1, first.top[1][1])

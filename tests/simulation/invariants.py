@@ -14,6 +14,7 @@ def audit(cache):
     steps, passages = cache.steps.values(), [passage for swap in cache.host.swaps.values() for passage in swap]
     tables = Counter([*cache.tables.values(), *(table for step in steps for table, _ in step.grants)])
     assert all(table.holders == count for table, count in tables.items()), "a table's references are not its holders"
+    assert all(t.committed <= t.reserved <= t.horizon <= t.end_block * t.layout.tokens_per_block for t in tables)
     blocks = Counter(block for table in tables for group in table.blocks for block in group)
     blocks.update(block for step in steps for block in step.originals)
     blocks.update(block for passage in passages for block in (passage.source, passage.target))
@@ -46,7 +47,7 @@ def _audit_index(index, published, pins):
 class Checker:
     def __init__(self, system, config):
         self.system, self.config = system, config
-        self.submitted, self.aborted, self.stopping = set(), set(), set()
+        self.submitted, self.aborted, self.stopping = {}, set(), set()
         self.endings = {Address.SCHEDULER: set(), Address.OUTPUT: set()}
         self.cache_epoch = None
         self.held = {}  # the block of each device page that somebody holds
@@ -77,7 +78,7 @@ class Checker:
         scheduler = self.system.scheduler
         match message:
             case m.Submit():
-                self.submitted.add(message.sequence)
+                self.submitted[message.sequence] = message
             case m.Abort():
                 self.aborted.add(message.sequence)
             case m.StepDone():
@@ -89,7 +90,7 @@ class Checker:
             assert not self.endings[Address.SCHEDULER] & {grant.sequence for grant in step.grants}, "ran after its end"
         assert len(self.steps_out) <= self.config.steps_in_flight
 
-        alive = self.submitted - self.endings[Address.SCHEDULER]
+        alive = self.submitted.keys() - self.endings[Address.SCHEDULER]
         assert scheduler.sequences.keys() == alive, "a sequence vanished without an ending"
         assert not alive & self.aborted, "an abort was dropped"
         for state, queue in ((State.WAITING, scheduler.waiting), (State.RUNNING, scheduler.running)):
@@ -112,7 +113,7 @@ class Checker:
 
     def drained(self, runner_is_back):
         system = self.system
-        assert self.submitted == self.endings[Address.SCHEDULER] == self.endings[Address.OUTPUT]
+        assert self.submitted.keys() == self.endings[Address.SCHEDULER] == self.endings[Address.OUTPUT]
         assert not (system.clients.streams or system.output.replies or system.scheduler.suspects)
         assert not (system.scheduler.deadlines or system.scheduler.in_flight or system.guide.sequences)
         assert not any(entry.users for entry in system.guide.entries.values())

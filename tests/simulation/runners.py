@@ -21,8 +21,8 @@ class Life:
 
 
 class Runners:
-    def __init__(self, scenario, rng, on_access):
-        self.scenario, self.rng, self.on_access = scenario, rng, on_access
+    def __init__(self, scenario, rng, on_access, guess):
+        self.scenario, self.rng, self.on_access, self.guess = scenario, rng, on_access, guess
         self.life = None
         self.starts_to_fail = 0
         self.history = Counter()  # of faults that took effect
@@ -100,7 +100,7 @@ class Runners:
                 with trio.CancelScope(shield=True):
                     await say(m.Failed("no device"))
             else:
-                model = StandIn(start.layout or self.scenario.layout, start.config, self.on_access)
+                model = StandIn(start.layout or self.scenario.layout, start.config, self.on_access, self.guess)
                 await say(m.Ready(model.layout))
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(swap, model)

@@ -43,6 +43,7 @@ class Scenario:
     clients: list[Client] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     longest_delay: float = 0.0  # of a message
+    temper: str = "right"  # of the drafter: right, wrong or random
 
 
 def plain_scenario(seed=0, windows=(None,), positions=96, **options):
@@ -61,6 +62,9 @@ def plain_scenario(seed=0, windows=(None,), positions=96, **options):
         **sizes | switches,
     )
     config = parse_options(EngineConfig, {"model": "stand-in", "kv_cache_config": {"max_tokens": 256}}, options)
+    if config.speculative_config.decoding_type == "MTP":
+        widest = None if None in windows else max(windows)
+        model = structs.replace(model, drafter=structs.replace(model, windows=(widest,)))
     return Scenario(seed, model, config, plan_layout(model, config, 2**40))
 
 
@@ -68,6 +72,8 @@ def draw_scenario(seed):
     rng = random.Random(seed)
     block, reuse = rng.choice([1, 2, 4, 4, 8]), rng.random() < 0.85
     windows = rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]])
+    speculation, temper = _draw_speculation(seed)
+    layers = len(windows) + (speculation.get("decoding_type") == "MTP")
     scenario = plain_scenario(
         seed,
         windows=windows,
@@ -82,10 +88,12 @@ def draw_scenario(seed):
             "max_tokens": block * rng.choice([4, 6, 10, 16, 32, 64]),
             "enable_block_reuse": reuse,
             "enable_partial_reuse": rng.random() < 0.8,
-            "host_cache_size": reuse * rng.choice([0, 0, 0, 1, 8, 64, 64]) * block * len(windows) * BYTES_PER_SLOT,
+            "host_cache_size": reuse * rng.choice([0, 0, 0, 1, 8, 64, 64]) * block * layers * BYTES_PER_SLOT,
         },
         scheduler_config={"capacity_scheduler_policy": rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT"])},
+        speculative_config=speculation,
     )
+    scenario.temper = temper
     scenario.longest_delay = rng.choice([0, 0.002, 0.03])
     span, hostile = rng.choice([0.01, 1, 5]), rng.random() < 0.25
     themes = [rng.choices(range(VOCAB), k=scenario.layout.max_seq_len) for _ in range(2)]
@@ -102,6 +110,17 @@ def draw_scenario(seed):
     if rng.random() < 0.03:
         scenario.faults += [Fault(0, "fail to start")] * 3 + [Fault(rng.uniform(0, span), "die")]
     return scenario
+
+
+def _draw_speculation(seed):
+    """For even seeds. From a generator of its own, so that a seed's other draws do not depend on it."""
+    rng = random.Random(f"speculation {seed}")
+    options = {
+        "decoding_type": rng.choice(["NGram", "MTP", "MTP"]),
+        "max_draft_len": rng.choice([1, 3, 8]),
+        "max_concurrency": rng.choice([None, None, 2]),
+    }
+    return {} if seed % 2 else options, rng.choice(["right", "wrong", "random", "random"])
 
 
 def _draw_client(rng, scenario, themes, span, hostile):

@@ -1,11 +1,14 @@
 """A stand-in for the model. Its "KV" is a hash of all that a position sees, written to and read from the pool
 through the real block tables, so one stale, shared or missing block changes its output."""
 
+import math
 from dataclasses import dataclass, field
+from itertools import chain, repeat
 
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.sampling import Scored
 
+from .drafters import entry
 from .grammars import Crash, plain_masks
 from .scenario import BROKEN, VOCAB
 
@@ -50,6 +53,8 @@ class Outcome:
     text: str = ""
     ending: m.Ending | None = None
     cached_tokens: int = field(default=0, compare=False)
+    drafted: int = field(default=0, compare=False)
+    accepted: int = field(default=0, compare=False)
 
 
 def plain_run(submit, layout):
@@ -68,7 +73,7 @@ def plain_run(submit, layout):
         if mask and mask.ending:
             outcome.ending, outcome.prompt_logprobs = mask.ending, outcome.prompt_logprobs * bool(outcome.tokens)
             break
-        token = choose(state, sampling, mask and mask.bits)
+        token = choose(state, sampling, mask and mask.bits[0])
         outcome.tokens.append(token)
         outcome.logprobs.append(score(state, token))
         if token in sampling.stop_tokens:
@@ -88,13 +93,17 @@ class Seated:
     join: m.Join
     tokens: list
     tables: list  # for each group, a dict from a block's index to its pages
+    histories: list  # of a private run over the same tokens, which says what the drafter's slots should hold
+    states: list = field(default_factory=list)
+    drafts: list = field(default_factory=list)
 
 
 class StandIn:
-    def __init__(self, layout, config, on_access):
+    def __init__(self, layout, config, on_access, guess):
         self.layout, self.config, self.columns = layout, config, columns_of(layout)
         self.on_access = on_access  # called with the slots that a grant reads, and those that it writes
-        self.memory, self.host = {}, {}
+        self.guess = guess  # called with a sequence, how many tokens it has generated, and how many drafts it may have
+        self.memory, self.draft_memory, self.host, self.draft_host = {}, {}, {}, {}
         self.seated = {}
 
     def run(self, step, masks):
@@ -102,7 +111,8 @@ class StandIn:
             del self.seated[sequence]
         for join in step.joins:
             assert join.sequence not in self.seated
-            self.seated[join.sequence] = Seated(join, list(join.tokens), [{} for _ in self.layout.groups])
+            tables, histories = [{} for _ in self.layout.groups], [[] for _ in self.columns]
+            self.seated[join.sequence] = Seated(join, list(join.tokens), tables, histories)
         assert len(self.seated) <= self.config.max_batch_size
         assert sum(grant.end - grant.start for grant in step.grants) <= self.config.max_num_tokens
         deltas = [self._compute(step, grant, masks.get(grant.sequence)) for grant in step.grants]
@@ -120,44 +130,80 @@ class StandIn:
         return m.StepDone(step.step, tuple(reported), tuple(broken), unmasked)
 
     def swap(self, swap):
+        device, host = (self.memory, self.draft_memory), (self.host, self.draft_host)
         for copy in swap.saves:
-            self._copy(self.memory, self.host, copy)
+            self._copy(device, host, copy)
         for copy in swap.fetches:
-            self._copy(self.host, self.memory, copy)
+            self._copy(host, device, copy)
 
-    def _copy(self, source, target, copy):
-        for original, page in zip(copy.source, copy.target, strict=True):
-            for slot in range(self.layout.tokens_per_block):
-                target[page, slot] = source.get((original, slot), UNWRITTEN)
+    def _copy(self, sources, targets, copy):
+        for source, target in zip(sources, targets, strict=True):
+            for original, page in zip(copy.source, copy.target, strict=True):
+                for slot in range(self.layout.tokens_per_block):
+                    target[page, slot] = source.get((original, slot), UNWRITTEN)
 
-    def _compute(self, step, grant, mask):
-        seated, size = self.seated[grant.sequence], self.layout.tokens_per_block
+    def _compute(self, step, grant, masks):
+        seated, device = self.seated[grant.sequence], (self.memory, self.draft_memory)
         for edit in grant.edits:
             count = self.layout.groups[edit.group].pages_per_block
             for at in range(0, len(edit.pages), count):
                 seated.tables[edit.group][edit.first_block + at // count] = edit.pages[at : at + count]
         for copy in grant.copies:
             self.on_access(step, [(page, 0) for page in copy.source], [(page, 0) for page in copy.target])
-            self._copy(self.memory, self.memory, copy)
-        if grant.start == grant.end:
+            self._copy(device, device, copy)
+        join, (start, known) = seated.join, grant.known_rows(len(seated.tokens))
+        if start == known:
             return m.Delta(grant.sequence)
+        drafts = seated.drafts[: grant.drafts]
+        states = self._forward(step, seated, start, seated.tokens[start:known] + drafts)
 
-        def slots(column, positions):
-            return [(seated.tables[column[0]][at // size][column[1]], at % size) for at in positions]
+        wanted = range(max(start + 1, join.score_from), min(known + 1, join.prompt_length))
+        prompt_scores = tuple(score(states[at - 1 - start], seated.tokens[at]) for at in wanted)
+        tokens, scores = [], []
+        if known == len(seated.tokens):
+            rows = zip(states[known - 1 - start :], masks if masks and join.guided else repeat(None), strict=False)
+            for state, mask in rows:
+                if tokens == drafts[: len(tokens)]:
+                    tokens.append(choose(state, join.sampling, mask))
+                    scores.append(score(state, tokens[-1]))
+            seated.tokens += tokens
+            assert len(seated.tokens) <= self.layout.max_seq_len
+            generated = len(seated.tokens) - join.prompt_length
+            seated.drafts = self.guess(join.sequence, generated, grant.proposals) if grant.proposals else []
+        if self.layout.lookahead:
+            self._run_drafter(step, seated, start, states, start + len(states) + grant.proposals)
+        counts = {"drafted": len(drafts), "accepted": max(len(tokens) - 1, 0), "proposed": tuple(seated.drafts)}
+        return m.Delta(grant.sequence, tuple(tokens), tuple(scores), prompt_scores, **counts)
 
-        reads = [slots(c, range(max(grant.start + 1 - c[2], 0) if c[2] else 0, grant.start)) for c in self.columns]
-        writes = [slots(column, range(grant.start, grant.end)) for column in self.columns]
+    def _forward(self, step, seated, start, tokens):
+        reads = [self._slots(seated, column, _seen(column, start)) for column in self.columns]
+        writes = [self._slots(seated, column, range(start, start + len(tokens))) for column in self.columns]
         self.on_access(step, [slot for own in reads for slot in own], [slot for own in writes for slot in own])
         histories = [[self.memory.get(slot, UNWRITTEN) for slot in own] for own in reads]
-        states = [advance(seated.tokens[at], histories, self.columns) for at in range(grant.start, grant.end)]
+        states = [advance(token, histories, self.columns) for token in tokens]
         for own, past in zip(writes, histories, strict=True):
             self.memory.update(zip(own, past[-len(own) :], strict=True))
+        return states
 
-        join = seated.join
-        wanted = range(max(grant.start + 1, join.score_from), min(grant.end + 1, join.prompt_length))
-        prompt_scores = tuple(score(states[at - 1 - grant.start], seated.tokens[at]) for at in wanted)
-        if grant.end < len(seated.tokens):
-            return m.Delta(grant.sequence, prompt_logprobs=prompt_scores)
-        seated.tokens.append(token := choose(states[-1], join.sampling, mask if join.guided else None))
-        assert len(seated.tokens) <= self.layout.max_seq_len
-        return m.Delta(grant.sequence, (token,), (score(states[-1], token),), prompt_scores)
+    def _run_drafter(self, step, seated, start, states, horizon):
+        """As MTP does: it writes one slot ahead of each row, and further on for its drafts."""
+        column, tokens = max(self.columns, key=lambda column: column[2] or math.inf), seated.tokens
+        seated.states += [
+            advance(token, seated.histories, self.columns) for token in tokens[len(seated.states) : start]
+        ]
+        seen = [position for position in _seen(column, start + 1) if position]
+        written = range(start + 1, max(horizon, start + len(states) + 1))
+        reads, writes = self._slots(seated, column, seen), self._slots(seated, column, written)
+        self.on_access(step, reads, writes)
+        expected = [entry(seated.states[position - 1], tokens[position]) for position in seen]
+        assert [self.draft_memory.get(slot) for slot in reads] == expected, "the drafter read a wrong slot"
+        entries = chain(map(entry, states, tokens[start + 1 :]), repeat(UNWRITTEN))
+        self.draft_memory.update(zip(writes, entries, strict=False))
+
+    def _slots(self, seated, column, positions):
+        size = self.layout.tokens_per_block
+        return [(seated.tables[column[0]][at // size][column[1]], at % size) for at in positions]
+
+
+def _seen(column, position):
+    return range(max(position + 1 - column[2], 0) if column[2] else 0, position)

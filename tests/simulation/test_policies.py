@@ -196,3 +196,45 @@ async def test_only_so_many_unused_grammars_are_kept(autojump_clock):
         for text in [*range(100), 99, 0]:
             await world.visit(client(max_tokens=1, grammar=Grammar("regex", str(text))))
         assert (len(world.guide.entries), world.marks[Mark.GRAMMAR_REUSED]) == (65, 1)
+
+
+def drafting(temper, **options):
+    scenario = plain_scenario(
+        positions=400,
+        kv_cache_config={"max_tokens": 2**15},
+        speculative_config={"decoding_type": "MTP", "max_draft_len": 4} | options,
+    )
+    scenario.temper = temper
+    return World(scenario).started()
+
+
+async def test_right_drafts_save_steps_and_the_next_step_is_still_planned_ahead(autojump_clock):
+    async with drafting("right") as world:
+        stream = world.clients.open(client(max_tokens=101).submits)
+        await trio.sleep(0.05)
+        assert len(world.scheduler.in_flight) == 2
+        await trio.sleep(5)
+        ((_, reply),) = await anext(stream)
+        assert (len(world.runners.steps), len(reply.tokens), reply.drafted, reply.accepted) == (21, 101, 80, 80)
+
+
+async def test_drafting_pauses_while_it_does_not_pay_and_comes_back_when_it_does(autojump_clock):
+    async with drafting("wrong", decoding_type="DraftTarget") as world:
+        stream = world.clients.open(client(max_tokens=390).submits)
+        await trio.sleep(2)
+        ((_, wrong),) = await anext(stream)
+        world.scenario.temper = "right"
+        await trio.sleep(5)
+        ((_, right),) = await anext(stream)
+        assert 0 == wrong.accepted < wrong.drafted < len(wrong.tokens) / 4
+        assert right.accepted > len(right.tokens) / 2
+
+
+async def test_a_larger_batch_drafts_less_and_beyond_max_concurrency_not_at_all(autojump_clock):
+    async def drafts_per_token(batch, **options):
+        async with drafting("random", **options) as world:
+            results = await visit_all(world, [client(max_tokens=50, seed=seed) for seed in range(batch)])
+            return sum(outcome.drafted for outcome, _ in results) / (50 * batch)
+
+    alone, crowded = await drafts_per_token(1), await drafts_per_token(32)
+    assert await drafts_per_token(32, max_concurrency=2) < 0.01 < crowded < alone / 2

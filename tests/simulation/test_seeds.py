@@ -16,6 +16,7 @@ from actors_engine.actors.cache.manager import CacheManager
 from actors_engine.actors.cache.table import Table
 from actors_engine.actors.clients import Stream
 from actors_engine.actors.grammar.guide import Guide
+from actors_engine.actors.grammar.matcher import Matchers
 from actors_engine.actors.output import Output
 from actors_engine.actors.scheduler import Scheduler
 from actors_engine.actors.sequence import Sequence
@@ -44,8 +45,8 @@ PLANTED = {
     ),
     "end twice": (
         Scheduler._accept,
-        "self._end(sequence, ending, delta)",
-        "self._end(sequence, ending, delta); self._emit(sequence, m.Delta(sequence.id, ending=ending))",
+        "self._end(sequence, ending, delta.cut(count))",
+        "self._end(sequence, ending, delta.cut(count)); self._emit(sequence, m.Delta(sequence.id, ending=ending))",
         "went on after its ending",
     ),
     "drop the abort of a waiting sequence": (
@@ -65,7 +66,7 @@ PLANTED = {
         Scheduler._digest,
         "not sequence.is_in(step)",
         "False",
-        "differs from the plain run|did not drain",
+        "differs from the plain run|did not drain|pop from empty list",
     ),
     "forget generated tokens on a restart": (
         Sequence.rewind,
@@ -116,7 +117,7 @@ PLANTED = {
         CacheManager._reserve,
         "table.awaited or ",
         "",
-        "differs from the plain run|a write to a published slot",
+        "differs from the plain run|a write to a published slot|the drafter read a wrong slot",
     ),
     "ignore the salt": (Scheduler._newcomer, "sequence.submit.cache_salt", "''", "nobody with this salt"),
     "make the matcher at prefill position 0": (
@@ -137,6 +138,32 @@ PLANTED = {
         "-1:",
         "differs from the plain run|an innocent request",
     ),
+    "publish a rejected draft for reuse": (
+        CacheManager._settle,
+        "table.publish(self.index.partial and table.committed <= len(table.newcomer.tokens))",
+        "rejected = grant.drafts >= len(sampled.get(grant.sequence, ())) > 0; "
+        "table.committed += rejected; table.publish(False); table.committed -= rejected",
+        "a write to a published slot|differs from the plain run",
+    ),
+    "go on after a hit without the drafter's last slot": (
+        PrefixIndex.find,
+        "self.layout.tokens_per_block, self.layout.lookahead",
+        "self.layout.tokens_per_block, 0",
+        "the drafter read a wrong slot|KeyError|IndexError|AssertionError\\(\\)",
+    ),
+    "give back the blocks of drafts in flight": (
+        Table.commit,
+        "self.horizon - unused if",
+        "self.reserved + self.layout.lookahead if",
+        "a write to a free block|a write to a published slot|differs from the plain run|the drafter read a wrong slot",
+    ),
+    "let drafts move the matcher": (
+        Matchers._after_drafts,
+        "matcher if at else matcher.copy()",
+        "matcher",
+        "differs from the plain run|an innocent request",
+    ),
+    "report drafts beyond a stop": (Scheduler._accept, "delta.cut(count)", "delta", "differs from the plain run"),
     "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
     "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
 }

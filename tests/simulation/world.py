@@ -11,6 +11,7 @@ from actors_engine.actors.system import System
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.errors import OverloadedError
 
+from .drafters import guess
 from .grammars import VOCABULARY, GrammarWorker
 from .invariants import Checker
 from .runners import Runners
@@ -28,14 +29,14 @@ class World(System):
         self.scenario, self.log = scenario, log
         self.rng = random.Random(scenario.seed)
         self.checker = Checker(self, scenario.config)
-        self.runners = Runners(scenario, self.rng, self.checker.on_access)
+        self.runners = Runners(scenario, self.rng, self.checker.on_access, self._guess)
         self.workers = {name: GrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")}
         self.workers["runner"] = self.runners
         self.messages = 0
         self.submits = []
         self.failure = None
         self.up = trio.Event()
-        self._links = {}
+        self._links, self._truths = {}, {}
         for address, core in self.cores.items():
             core.handle = self._watched(address, core.handle)
 
@@ -50,6 +51,11 @@ class World(System):
             return sent
 
         return watched
+
+    def _guess(self, sequence, generated, count):
+        if sequence not in self._truths:
+            self._truths[sequence] = plain_run(self.checker.submitted[sequence], self.scenario.layout).tokens
+        return guess(self.scenario.temper, self._truths[sequence][generated:], count, self.rng)
 
     def _notice(self, message):
         if isinstance(message, m.RunnerUp):
@@ -127,6 +133,8 @@ class World(System):
                     outcome.logprobs += delta.logprobs
                     outcome.prompt_logprobs += delta.prompt_logprobs
                     outcome.cached_tokens += delta.cached_tokens
+                    outcome.drafted += delta.drafted
+                    outcome.accepted += delta.accepted
                     outcome.text += delta.text
                     outcome.ending = delta.ending
                     if delta.ending:
@@ -141,6 +149,7 @@ class World(System):
             sources = [other for other in self.submits if other is not submit and other.cache_salt == salt]
             texts = ((*other.prompt, *plain_run(other, self.scenario.layout).tokens) for other in sources)
             assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
+        assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"
         cursed = submit.sampling.seed in (POISONOUS, BROKEN)
         limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
         slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6

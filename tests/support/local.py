@@ -26,6 +26,7 @@ PLAINEST = {
 @dataclass
 class LocalRunner:
     steps: list = field(default_factory=list)
+    reports: list = field(default_factory=list)
     executor: object = None
     _waiting: list = field(default_factory=list)
     _masks: dict = field(default_factory=dict)
@@ -56,6 +57,7 @@ class LocalRunner:
             while self._waiting and (not self._waiting[0].masked or self._waiting[0].step in self._masks):
                 step = self._waiting.pop(0)
                 done = self.executor.sample(self.executor.forward(step), self._masks.pop(step.step, {}))
+                self.reports.append(done)
                 await post(m.Address.SUPERVISOR, m.Heard(step.epoch, done))
 
     @property
@@ -99,6 +101,14 @@ class Run:
     @property
     def steps(self):
         return self.runtime.runner.steps
+
+    @property
+    def reports(self):
+        return self.runtime.runner.reports
+
+    @property
+    def deltas(self):
+        return [delta for done in self.reports for delta in done.deltas]
 
 
 def generate(model, jobs, *, in_turn=False, **options):

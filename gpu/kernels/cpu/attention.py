@@ -141,7 +141,7 @@ def finish_softmax(
 def attend(
     task: int, scratch: Ptr, x: Ptr, x_stride: int, seats: Ptr, positions: Ptr, tiles: Ptr, tile_count: int,
     pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, group: int, dim: int, window: int,
-    out: Ptr, out_stride: int, scale: float,
+    earliest: int, out: Ptr, out_stride: int, scale: float,
 ) -> None:  # fmt: skip
     head, tile = task // tile_count, task % tile_count
     row, tokens = tiles[2 * tile], tiles[2 * tile + 1]
@@ -159,7 +159,7 @@ def attend(
             store(queries + (query * width + at), load(source + at, dim - at) * scale)
     start_softmax(sums, width, running, count)
 
-    oldest = max(first + 1 - window, 0)
+    oldest = max(first + 1 - window, earliest)
     for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
         begin, end = max(span, oldest), min(span + SPAN, first + tokens)
         for index in range(begin // block, (end - 1) // block + 1):

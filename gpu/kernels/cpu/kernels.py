@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ....protocol.model import Experts
 from ...memory import Arena
-from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Routes, Rows, SamplerState, Scores
-from . import attention, latent, matmul, routing, rowwise, sampling
+from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
+from . import attention, drafts, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, Kernel, Launch
 from .target import BF16_DOT
 from .team import Program, Team
@@ -60,6 +60,15 @@ class CpuKernels(Kernels):
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         self._launch(rowwise.gather(x, indices, out, x.shape[1], tasks=len(out)))
+
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        self._launch(rowwise.copy(x, x.stride(0), out, out.stride(0), x.shape[1], tasks=len(out)))
+
+    def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
+        self._launch(drafts.spread(logits, logits.shape[1], columns, out, len(columns), tasks=len(out)))
+
+    def advance(self, cursors: Tensor, by: Tensor) -> None:
+        self._launch(drafts.advance(cursors, cursors.stride(0), by, len(by), tasks=len(cursors)))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         rows, width = x.shape
@@ -128,7 +137,7 @@ class CpuKernels(Kernels):
         group = queries.shape[1] // (kv_heads * dim)
         launch = attention.attend(
             queries, queries.stride(0), rows.seats, rows.positions, rows.tiles, tiles, *_paged(cache), group, dim,
-            cache.window or NO_WINDOW, out, out.stride(0), scale,
+            cache.window or NO_WINDOW, cache.first, out, out.stride(0), scale,
             tasks=tiles * kv_heads, scratch=attention.scratch_floats(QUERY_TILE * group, dim),
         )  # fmt: skip
         self._launch(launch)
@@ -151,19 +160,27 @@ class CpuKernels(Kernels):
         launch = latent.attend(
             absorbed, absorbed.stride(0), rotary, rotary.stride(0), rows.seats, rows.positions, rows.tiles,
             *_paged(cache), heads, absorbed.shape[1] // heads, rotary.shape[1] // heads, cache.window or NO_WINDOW,
-            out, out.stride(0), scale,
+            cache.first, out, out.stride(0), scale,
             tasks=len(rows.tiles) * -(-heads // latent.FEWEST_HEADS), scratch=latent.scratch_floats(QUERY_TILE, dim),
         )  # fmt: skip
         self._launch(launch)
 
-    def sample(self, logits: Tensor, seats: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
         launch = sampling.sample(
-            logits, vocab, seats, positions, state.tokens, state.tokens.stride(0), state.prompt_length,
+            logits, vocab, picks.seats, picks.positions, state.tokens, state.tokens.stride(0), state.prompt_length,
             state.noise_key, state.temperature, state.top_k, state.top_p, state.min_p, state.penalties,
             state.bias_count, state.bias_tokens, state.bias_values, state.bias_tokens.stride(0),
             state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until,
-            state.guided, state.masks, out, tasks=rows, scratch=sampling.scratch_floats(vocab),
+            picks.guided, picks.masks, picks.relaxed, out, picks.relaxed_delta,
+            tasks=rows, scratch=sampling.scratch_floats(vocab),
+        )  # fmt: skip
+        self._launch(launch)
+
+    def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
+        launch = drafts.accept(
+            sampled, picks.seats, picks.positions, runs.firsts, runs.drafts, runs.accepted, tokens, tokens.stride(0),
+            tasks=len(runs.firsts),
         )  # fmt: skip
         self._launch(launch)
 

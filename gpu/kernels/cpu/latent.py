@@ -48,7 +48,7 @@ def rotate_and_store(
 def attend(
     task: int, scratch: Ptr, absorbed: Ptr, absorbed_stride: int, rotary: Ptr, rotary_stride: int, seats: Ptr,
     positions: Ptr, tiles: Ptr, pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int,
-    heads: int, rank: int, rope: int, window: int, out: Ptr, out_stride: int, scale: float,
+    heads: int, rank: int, rope: int, window: int, earliest: int, out: Ptr, out_stride: int, scale: float,
 ) -> None:  # fmt: skip
     parts = (heads + FEWEST_HEADS - 1) // FEWEST_HEADS
     tile, part = task // parts, task % parts
@@ -78,7 +78,7 @@ def attend(
             column[(rank + at) * PANEL] = rotary[own_row * rotary_stride + own_head * rope + at] * scale
     start_softmax(sums, width, running, count)
 
-    oldest = max(first + 1 - window, 0)
+    oldest = max(first + 1 - window, earliest)
     for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
         begin, end = max(span, oldest), min(span + SPAN, first + tokens)
         for start in range(begin, end, RUN):

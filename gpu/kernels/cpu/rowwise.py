@@ -14,6 +14,12 @@ def gather(row: int, _: Ptr, x: Ptr, indices: Ptr, out: Ptr, width: int) -> None
 
 
 @Kernel
+def copy(row: int, _: Ptr, x: Ptr, x_stride: int, out: Ptr, out_stride: int, width: int) -> None:
+    for at in range(0, width, LANES):
+        store(out + (row * out_stride + at), load(x + (row * x_stride + at), width - at), width - at)
+
+
+@Kernel
 def rms_norm(
     row: int, _: Ptr, x: Ptr, x_stride: int, width: int, weight: Ptr, run: int, out: Ptr, out_stride: int,
     add: int, eps: float,

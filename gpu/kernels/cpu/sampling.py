@@ -2,12 +2,14 @@
 
 import math
 
-from ..interface import BANNED
+from ..interface import BANNED, BANNING_BIAS
 from ..noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
 from .functions import exp, log
 from .jit import Kernel, helper, inline
 from .simd import Ptr, Vec, any_lane, count_from, lane_sum, load, splat, splat_word, store, to_floats, where
 from .target import LANES
+
+FORBIDDEN = BANNED / 2  # however that was rounded
 
 
 def scratch_floats(vocab: int) -> int:
@@ -118,37 +120,60 @@ def _penalise(
         scores[token] = logit - (frequency * counts[token] + presence) if counts[token] else logit
 
 
+@helper
+def _count_above(scores: Ptr, vocab: int, level: float) -> int:
+    count = splat(0.0)
+    for at in range(0, vocab, LANES):
+        count = count + where(load(scores + at) > level, 1.0, 0.0)
+    return int(lane_sum(count))
+
+
+@helper
+def _is_close(scores: Ptr, vocab: int, draft: int, peak: float, top_k: int, delta: float, shifted: Ptr) -> bool:
+    if scores[draft] <= FORBIDDEN or _count_above(scores, vocab, scores[draft]) >= top_k:
+        return False
+    for at in range(0, vocab, LANES):
+        store(shifted + at, load(scores + at) - peak)
+    return bool(1 - math.exp(shifted[draft]) <= delta * _mass_above(shifted, vocab, -math.inf, False))
+
+
 @Kernel
 def sample(
     row: int, scores: Ptr, logits: Ptr, vocab: int, seats: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
     prompt_length: Ptr, noise_key: Ptr, temperature: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, penalties: Ptr,
     bias_count: Ptr, bias_tokens: Ptr, bias_values: Ptr, bias_stride: int,
-    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, out: Ptr,
+    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, relaxed: Ptr,
+    out: Ptr, relaxed_delta: float,
 ) -> None:  # fmt: skip
     seat, position = seats[row], positions[row]
     raw, history, spare = logits + row * vocab, tokens + seat * tokens_stride, scores + (vocab // LANES + 2) * LANES
     if not _copy_finite(raw, vocab, scores):
-        out[row], history[position] = -1, 0
+        out[row] = -1
         return
     _penalise(raw, history, prompt_length[seat], position, penalties + 3 * seat, scores, spare)
+    draft, tolerance = history[position], relaxed[row]
     for at in range(seat * bias_stride, seat * bias_stride + bias_count[seat]):
         scores[bias_tokens[at]] += bias_values[at]
+        if bias_tokens[at] == draft and bias_values[at] <= BANNING_BIAS:
+            tolerance = 0
     if position < ban_until[seat]:
         for at in range(seat * ban_stride, seat * ban_stride + ban_count[seat]):
             scores[ban_tokens[at]] = BANNED
-    if guided[seat]:
-        mask = masks + seat * ((vocab + 31) // 32)
+    if guided[row]:
+        mask = masks + row * ((vocab + 31) // 32)
         for at in range(0, vocab, LANES):
             allowed = splat_word(mask[at // 32]) >> count_from(at % 32) & 1
             store(scores + at, where(allowed == 1, load(scores + at), -math.inf))
     token = _argmax(scores, vocab)
-    if temperature[seat] > 0:
-        peak = scores[token]
+    peak = scores[token]
+    if tolerance and _is_close(scores, vocab, draft, peak, tolerance, relaxed_delta, spare):
+        token = draft
+    elif temperature[seat] > 0:
         for at in range(0, vocab, LANES):
             store(scores + at, (load(scores + at) - peak) / temperature[seat])
         key = noise_key[seat] + position * POSITION_STRIDE
         token = _draw(scores, vocab, key, top_k[seat], top_p[seat], min_p[seat], spare)
-    out[row] = history[position] = token
+    out[row] = token
 
 
 @Kernel
@@ -162,12 +187,11 @@ def logprobs(
     if not _copy_finite(raw, vocab, scores):
         logprob[row] = math.nan
         return
-    peak, better = scores[_argmax(scores, vocab)], splat(0.0)
+    peak = scores[_argmax(scores, vocab)]
     for at in range(0, vocab, LANES):
         store(shifted + at, load(scores + at) - peak)
-        better = better + where(load(scores + at) > raw[tokens[row]], 1.0, 0.0)
     normaliser = math.log(_mass_above(shifted, vocab, -math.inf, False))
-    logprob[row], rank[row] = shifted[tokens[row]] - normaliser, 1 + int(lane_sum(better))
+    logprob[row], rank[row] = shifted[tokens[row]] - normaliser, 1 + _count_above(scores, vocab, raw[tokens[row]])
     for at in range(row * top_stride, row * top_stride + top[row]):
         best = _argmax(scores, vocab)
         top_tokens[at], top_logprobs[at] = best, shifted[best] - normaliser

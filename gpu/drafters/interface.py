@@ -1,0 +1,62 @@
+"""What the executor asks of a drafter, and what the drafters' loop asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...protocol.model import ModelSpec
+from ..batch import Buckets, Seated, Shape, Share
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, LayerCache, Rows, SamplerState
+
+
+class Bench(NamedTuple):
+    """What the executor shares with its drafter."""
+
+    ops: Kernels
+    buckets: Buckets
+    state: SamplerState  # drafts go into its `tokens`, after those that are known
+    vocab_size: int
+    hidden: Tensor  # [rows] the target's states after its last layer
+    accepted: Tensor  # [runs] how many of its drafts each sampled sequence has kept
+    caches: Sequence[LayerCache]  # of the drafter's own layers
+
+
+class Drafter(ABC):
+    def seat(self, seated: Seated) -> None:  # noqa: B027
+        """A sequence has joined."""
+
+    def taps(self, rows: int) -> Mapping[int, Tensor]:
+        """Where the target is to leave the output of some of its layers."""
+        return {}
+
+    def launch(self, shares: Sequence[Share], shape: Shape) -> None:  # noqa: B027
+        """Start the kernels that follow a step's verification, without waiting for its results."""
+
+    @abstractmethod
+    def collect(self, run: int, share: Share, tokens: Sequence[int]) -> tuple[int, ...]:
+        """Up to `share.proposals` drafts, to follow the tokens that the step has given its `run`th sampled sequence."""
+
+
+class DraftModel(ABC):
+    """Its slot i is made from token i and, if it reads states, from state i - 1: the target's, or else its own."""
+
+    spec: ModelSpec
+
+    def taps(self, rows: int, buffers: Buffers) -> Mapping[int, Tensor]:
+        return {}
+
+    def inherit(self, target: Tensor, hidden: Tensor, buffers: Buffers) -> None:  # noqa: B027
+        """Fill `hidden` from the target's states and taps."""
+
+    @abstractmethod
+    def forward(
+        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers
+    ) -> None:
+        """Turn each row's state before its token into the state after it."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
+        """Over the target's vocabulary, so that each token meets the noise that it will meet there."""

@@ -1,0 +1,90 @@
+"""Drafts from a model, by recordings that follow the verification without the host knowing its outcome.
+
+First the model goes over the step's rows again, one position further on, so that its slots hold what the target's
+tokens and states make of them. That happens in every step, also while nobody drafts: others will reuse these slots.
+Then it goes on from each sequence's last accepted row, a draft at a time.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..batch import PADDING_POSITION, Recordings, RowBuffer, Shape, Share
+from ..buffers import Buffers
+from ..kernels.interface import Picks, Rows, Runs
+from ..memory import lazy_zeros
+from .interface import Bench, Drafter, DraftModel
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, model: DraftModel, most_drafts: int, bench: Bench) -> None:
+        self._model, self._bench, self._ops = model, bench, bench.ops
+        seats = self._padding_seat = bench.buckets.padding_seat
+        self._rows = RowBuffer(bench.buckets.most_rows + seats, self._padding_seat)
+        self._row_buffers, self._draft_buffers = Buffers(bench.buckets.most_rows + seats), Buffers(seats)
+        self._catch_ups, self._draftings = Recordings(self._ops, self._catch_up), Recordings(self._ops, self._draft)
+
+        # A column for each sampled sequence. The host writes the cursors as if no draft were accepted: the row to go
+        # on from, then for each new draft the position that it is made from and the one that it stands at.
+        self._cursors = lazy_zeros([1 + 2 * most_drafts, seats], torch.int32)
+        self._seats = lazy_zeros([most_drafts, seats], torch.int32)
+        self._drafts = lazy_zeros([most_drafts, seats], torch.int32)
+        self._each, self._zeros = torch.arange(seats, dtype=torch.int32), lazy_zeros([seats], torch.int32)
+        self._tiles = torch.stack([self._each, torch.ones_like(self._each)], dim=1)
+
+    def taps(self, rows: int) -> Mapping[int, Tensor]:
+        return self._model.taps(rows, self._row_buffers)
+
+    def launch(self, shares: Sequence[Share], shape: Shape) -> None:
+        # Only a model that needs no state has a slot 0. Every other slot at `start` is there from an earlier step.
+        has_first = not self._model.spec.reads_states
+        spans = [(s.seated.seat, 0 if has_first and not s.start else s.start + 1, s.end + 1) for s in shares]
+        self._catch_ups.replay(shape, *self._rows.fill(spans, shape))
+        depth = max(share.proposals for share in shares)
+        if not depth:
+            return
+        row, cursors, seats = 0, [], []
+        idle = [PADDING_POSITION] * 2 * depth, [self._padding_seat] * depth
+        for share, (seat, start, end) in zip(shares, spans, strict=True):
+            if share.sampled:
+                known, count = share.seated.length, share.proposals
+                positions = [known + at + step for at in range(count) for step in (0, 1)]
+                cursors.append([row + known - start, *positions, *idle[0][2 * count :]])
+                seats.append([seat] * count + idle[1][count:])
+            row += end - start
+        padding = shape.runs - len(seats)
+        self._cursors.numpy().T[: shape.runs, : 1 + 2 * depth] = cursors + [[0, *idle[0]]] * padding
+        self._seats.numpy().T[: shape.runs, :depth] = seats + [idle[1]] * padding
+        for number in range(depth):
+            self._draftings.replay(shape, number, shape.runs)
+
+    def collect(self, run: int, share: Share, tokens: Sequence[int]) -> tuple[int, ...]:
+        return tuple(max(draft, 0) for draft in self._drafts.numpy()[: share.proposals, run].tolist())
+
+    def _catch_up(self, rows: int, tiles: int) -> None:
+        bench, hidden = self._bench, self._hidden(self._row_buffers, rows)
+        self._model.inherit(bench.hidden[:rows], hidden, self._row_buffers)
+        self._model.forward(bench.state.tokens, self._rows.view(rows, tiles), bench.caches, hidden, self._row_buffers)
+
+    def _draft(self, number: int, runs: int) -> None:
+        ops, bench, buffers = self._ops, self._bench, self._draft_buffers
+        seats, cursors, drafts = self._seats[number, :runs], self._cursors[:, :runs], self._drafts[number, :runs]
+        hidden, logits = self._hidden(buffers, runs), buffers("logits", runs, bench.vocab_size)
+        if number:
+            rows = Rows(seats, cursors[1 + 2 * number], self._tiles[:runs])
+            self._model.forward(bench.state.tokens, rows, bench.caches, hidden, buffers)
+        else:
+            ops.advance(cursors, bench.accepted[:runs])
+            ops.gather(
+                self._hidden(self._row_buffers, bench.buckets.most_rows + self._padding_seat), cursors[0], hidden
+            )
+        self._model.logits(hidden, logits, buffers)
+        # With the target's own noise, penalties and bans, which makes the two agree far more often.
+        none = self._zeros[:runs]
+        picks = Picks(seats, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
+        ops.sample(logits, picks, bench.state, drafts)
+        ops.accept(drafts, picks, Runs(self._each[:runs], drafts=none, accepted=none), bench.state.tokens)
+
+    def _hidden(self, buffers: Buffers, rows: int) -> Tensor:
+        return buffers("hidden", rows, self._model.spec.hidden_size)

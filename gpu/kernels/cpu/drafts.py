@@ -1,0 +1,29 @@
+"""The bookkeeping of speculation, which lets a step go on without the host knowing how many drafts were accepted."""
+
+from ..interface import BANNED
+from .jit import Kernel
+from .simd import Ptr
+
+
+@Kernel
+def accept(
+    run: int, _: Ptr, sampled: Ptr, seats: Ptr, positions: Ptr, firsts: Ptr, drafts: Ptr, accepted: Ptr,
+    tokens: Ptr, tokens_stride: int,
+) -> None:  # fmt: skip
+    first, count = firsts[run], 0
+    own, places = sampled + first, tokens + (seats[first] * tokens_stride + positions[first])
+    while count < drafts[run] and own[count] == places[count] and own[count + 1] >= 0:
+        count += 1
+    accepted[run], places[count] = count, max(own[count], 0)
+
+
+@Kernel
+def advance(row: int, _: Ptr, cursors: Ptr, stride: int, by: Ptr, width: int) -> None:
+    for at in range(width):
+        cursors[row * stride + at] += by[at]
+
+
+@Kernel
+def spread(row: int, _: Ptr, logits: Ptr, known: int, columns: Ptr, out: Ptr, vocab: int) -> None:
+    for token in range(vocab):
+        out[row * vocab + token] = logits[row * known + columns[token]] if columns[token] >= 0 else BANNED

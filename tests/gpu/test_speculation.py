@@ -1,0 +1,304 @@
+"""Speculation changes no token, drafters compute what they should, and relaxed acceptance keeps to its rule."""
+
+import json
+import math
+import re
+import shutil
+from functools import cache
+
+import pytest
+import torch
+
+from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
+from actors_engine.gpu.drafters.loop import ModelDrafter
+from actors_engine.gpu.drafters.ngram import continuation
+from actors_engine.gpu.executor import Executor
+from actors_engine.protocol.marks import Mark
+from support import tiny
+from support.local import PLAINEST, generate, random_prompt
+from support.trained import END_THINK, THINK, TOKENIZER, WORDS, Family, words
+
+KINDS = ["MTP", "Eagle3", "NGram", "DraftTarget"]
+RELAXED = {"use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 10, "relaxed_delta": 0.6}
+SAMPLES = ["mtp-0.20.yaml", "mtp-1.0.yaml"]
+QUEUES = "numActiveRequests", "numQueuedRequests"
+STYLES = [
+    {},
+    {"temperature": 0.9, "seed": 1, "n": 2},
+    {
+        "temperature": 1.3,
+        "top_k": 6,
+        "top_p": 0.9,
+        "seed": 2,
+        "stop": [word[2:5] for word in WORDS[::2]],
+        "min_tokens": 15,
+    },
+    {"min_p": 0.05, "seed": 3, "repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.3},
+    {"temperature": 1.0, "seed": 4, "stop_token_ids": TOKENIZER.encode("u"), "min_tokens": 20},
+]
+JOBS = [
+    (words(length), SamplingParams(max_tokens=48, logprobs=2, prompt_logprobs=None if at else 1, **style))
+    for at, (length, style) in enumerate(zip([3, 12, 1, 9, 12], STYLES, strict=True))
+]
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    return Family(tmp_path_factory.mktemp("family"))
+
+
+@cache
+def plainest(model, windows=None, dtype="auto"):
+    cache = PLAINEST["kv_cache_config"] | {"max_attention_window": windows and list(windows), "dtype": dtype}
+    return generate(model, JOBS, **PLAINEST | {"kv_cache_config": cache}).outputs
+
+
+def tokens_per_step(run):
+    sampled = [delta for delta in run.deltas if delta.tokens]
+    return sum(len(delta.tokens) for delta in sampled) / len(sampled)
+
+
+@pytest.mark.parametrize("drafts", range(1, 9))
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_drafter_changes_a_token(family, kind, drafts):
+    run = generate(family.folder, JOBS, speculative_config=family.options(kind, drafts), num_threads=1 + drafts % 2)
+    assert run.outputs == plainest(family.folder)
+    assert max(delta.drafted for delta in run.deltas) == drafts or (kind == "NGram" and drafts > 4)
+    assert 0 < sum(delta.accepted for delta in run.deltas) < sum(delta.drafted for delta in run.deltas)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_windows_chunks_reuse_and_preemption_in_an_fp8_pool(family, kind):
+    cache = {"max_tokens": 92, "tokens_per_block": 4, "max_attention_window": [9, 500], "dtype": "fp8"}
+    options = {"kv_cache_config": cache | {"host_cache_size": 2**18}, "max_num_tokens": 20}
+    run = generate(family.folder, JOBS * 2, speculative_config=family.options(kind), **options)
+    assert run.outputs == plainest(family.folder, (9, 500), "fp8") * 2
+    wanted = {Mark.PREEMPTED, Mark.HIT, Mark.HOST_HIT, Mark.WINDOW_SLID, Mark.STOP_STRING, Mark.DRAFT_ROWS_RETURNED}
+    assert wanted <= set(run.marks)
+    assert any(delta.accepted for delta in run.deltas)
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(checkpoint):
+    """So a drafter meets the target's noise and penalties, and finds its own slots after a hit."""
+    model, sampled = checkpoint("gemma3"), {"temperature": 1.0, "seed": 1, "frequency_penalty": 1.0, "ignore_eos": True}
+    jobs = [(random_prompt(70)[:length], SamplingParams(**sampled)) for length in (1, 70, 50, 70)]
+    options = {"decoding_type": "DraftTarget", "speculative_model": str(model), "max_draft_len": 5}
+    run = generate(model, jobs, in_turn=True, speculative_config=options, max_num_tokens=16)
+    assert run.outputs == generate(model, jobs, **PLAINEST).outputs
+    assert [result.cached_tokens for result in run.results] == [0, 0, 49, 69]
+    assert all(delta.accepted == delta.drafted for delta in run.deltas)
+    assert tokens_per_step(run) > 4
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("kind", ["MTP", "Eagle3"])
+def test_draft_logits_agree_with_a_plain_implementation_also_after_a_hit(family, monkeypatch, kind, kernels):
+    made, seen, launch, collect = [], [], ModelDrafter.launch, ModelDrafter.collect
+
+    def watched_launch(self, *arguments):
+        def replay(*sizes):
+            type(self._draftings).replay(self._draftings, *sizes)
+            made.append(self._draft_buffers("logits", 1, tiny.VOCAB)[0].clone())
+
+        made.clear()
+        self._draftings.replay = replay
+        launch(self, *arguments)
+
+    def watched_collect(self, run, share, tokens):
+        if (drafts := collect(self, run, share, tokens)) and share.seated.join.sequence >= 0:
+            known = self._bench.state.tokens[share.seated.seat, : share.seated.length].tolist()
+            seen.append((share.seated.join.sequence, known, drafts, torch.stack(made)))
+        return drafts
+
+    monkeypatch.setattr(ModelDrafter, "launch", watched_launch)
+    monkeypatch.setattr(ModelDrafter, "collect", watched_collect)
+    prompts = [words(6), words(6)[:24] + "zq" + words(1, 1), words(6)[:21] + "x", words(6)]
+    options = {"kernels": kernels, "num_threads": 1, "max_num_tokens": 7, "kv_cache_config": {"tokens_per_block": 8}}
+    jobs = [(prompt, SamplingParams(max_tokens=11)) for prompt in prompts]
+    run = generate(family.folder, jobs, in_turn=True, speculative_config=family.options(kind), **options)
+    assert [result.cached_tokens for result in run.results] == [0, 23, 20, 35]
+    assert {sequence for sequence, *_ in seen} == {0, 1, 2, 3}
+    assert any(delta.accepted for delta in run.deltas)
+    for _, known, drafts, logits in seen:
+        torch.testing.assert_close(logits, family.draft_logits(kind, known, drafts), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["llguidance", pytest.param("xgrammar", marks=pytest.mark.soak)])
+def test_a_grammar_masks_every_draft_relaxed_or_not(family, backend):
+    pattern = "((apple|bricks|cloud|dingy) ){6}"
+    guided = {"max_tokens": 60, "logprobs": 1, "guided_decoding": GuidedDecodingParams(regex=pattern)}
+    params = [SamplingParams(**guided), SamplingParams(**guided, temperature=1.0, seed=1, n=3)]
+    jobs = [(opening + words(2), own) for opening in ("", "<think>") for own in params]
+    loose = family.options("MTP", 4, **RELAXED | {"relaxed_topk": tiny.VOCAB, "relaxed_delta": 1.0})
+    run = generate(family.folder, jobs, speculative_config=loose, guided_decoding_backend=backend)
+    assert run.outputs[:2] == generate(family.folder, jobs[:2], guided_decoding_backend=backend, **PLAINEST).outputs
+    assert all(re.fullmatch(pattern, choice.text) for choices in run.outputs for choice in choices)
+    assert run.marks[Mark.DRAFT_FORBIDDEN]
+    assert tokens_per_step(run) > 1.5
+
+
+# Relaxed acceptance.
+
+
+def thoughts(opening, **sampling):
+    params = SamplingParams(max_tokens=90, logprobs=1, **sampling)
+    return [(opening + words(1 + seed, seed), params) for seed in range(4)]
+
+
+def test_mtp_gives_over_two_tokens_a_step_and_more_while_thinking(family):
+    def run(opening, **options):
+        jobs = thoughts(opening, logit_bias={THINK: -100, END_THINK: -100})
+        return generate(family.folder, jobs, in_turn=True, speculative_config=family.options("MTP", **options))
+
+    strict, relaxed = run("<think>"), run("<think>", **RELAXED)
+    assert 2 < tokens_per_step(strict) < tokens_per_step(relaxed) - 0.2
+    for opening in ("", "<think>apple </think>"):
+        strict, relaxed = run(opening), run(opening, **RELAXED)
+        assert (relaxed.outputs, tokens_per_step(relaxed)) == (strict.outputs, tokens_per_step(strict))
+
+
+@pytest.mark.parametrize(("top_k", "delta"), [(10, 0.6), (3, 1.0), (10, 0.03)])
+def test_relaxed_output_keeps_to_its_rule_through_markers_reuse_and_preemption(family, top_k, delta):
+    (begin,), (end,) = TOKENIZER.encode("l"), TOKENIZER.encode("r")  # so that thinking comes and goes
+    rule = {"relaxed_topk": top_k, "relaxed_delta": delta}
+    options = family.options("MTP", begin_thinking_phase_token=begin, end_thinking_phase_token=end, **RELAXED | rule)
+    cache = {"max_tokens": 200, "tokens_per_block": 4}
+    run = generate(family.folder, thoughts("") * 2, speculative_config=options, kv_cache_config=cache)
+    assert {Mark.PREEMPTED, Mark.HIT} <= set(run.marks)
+    texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in run.results]
+    again = generate(family.folder, [(text, SamplingParams(max_tokens=1, prompt_logprobs=1)) for text in texts])
+    lenient = strict = 0
+    for result, text, (scored,) in zip(run.results, texts, again.outputs, strict=True):
+        first = len(result.prompt_token_ids)
+        assert result.outputs[0].logprobs == scored.prompt_logprobs[first - 1 :]
+        for at, scores in enumerate(result.outputs[0].logprobs, first):
+            own, best = scores[text[at]], max(score.logprob for score in scores.values())
+            thinking = [token for token in (end, *text[:at]) if token in (begin, end)][-1] == begin
+            assert own.rank <= (top_k if thinking else 1)
+            assert math.exp(best) - math.exp(own.logprob) <= delta + 1e-6
+            lenient, strict = lenient + (own.rank > 1), strict + (not thinking)
+    assert lenient and strict
+
+
+def test_relaxed_acceptance_takes_nothing_that_is_banned(family):
+    """N-grams propose what the prompt holds, banned or not."""
+    (biased,), (stop,) = TOKENIZER.encode("c"), TOKENIZER.encode("k")
+    bans = {"logit_bias": {biased: -100}, "stop_token_ids": [stop], "min_tokens": 40}
+    options = family.options("NGram", **RELAXED | {"relaxed_topk": tiny.VOCAB, "relaxed_delta": 1.0})
+    jobs = [("<think>" + "apple brick " * 3, SamplingParams(max_tokens=40, **own)) for own in ({}, bans)]
+    (free,), (banned,) = generate(family.folder, jobs, speculative_config=options).outputs
+    assert {biased, stop} <= set(free.token_ids)
+    assert not {biased, stop} & set(banned.token_ids)
+
+
+# Padding.
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+def test_padding_rows_full_of_garbage_change_nothing(family, monkeypatch, kind):
+    forward, drafts = Executor.forward, {False: {}, True: {}}
+
+    def watched(self, step):
+        for sequence, seated in self._seated.items():
+            drafts[soiling] |= {(sequence, seated.length, at): draft for at, draft in enumerate(seated.drafts)}
+        if soiling:
+            soil(self, step)
+        return forward(self, step)
+
+    def soil(self, step):
+        buffers = [self._row_buffers, self._logit_buffers]
+        if isinstance(self.drafter, ModelDrafter):
+            buffers += [self.drafter._row_buffers, self.drafter._draft_buffers]
+        for tensor in (self.pool.pages[-1], self._verifier.logits, *(t for b in buffers for t in b._tensors.values())):
+            if tensor.is_floating_point():
+                tensor.fill_(math.nan if step.step % 2 else 1e30)
+        self._sampler.state.tokens[-1].random_(tiny.VOCAB)
+
+    expected = plainest(family.folder)
+    options = {"max_batch_size": 16, "max_num_tokens": 40, "max_seq_len": 256}
+    options |= {"cuda_graph_config": {"batch_sizes": [3, 16], "enable_padding": True}}
+    options |= {"speculative_config": family.options(kind) if kind else None}
+    jobs = [*JOBS, ("a", SamplingParams(max_tokens=9))]
+    monkeypatch.setattr(Executor, "forward", watched)
+    soiling = False
+    clean = generate(family.folder, jobs, **options)
+    soiling = True
+    run = generate(family.folder, jobs, **options)
+    assert run.outputs[:-1] == expected
+    assert run.outputs == clean.outputs
+    assert any(len(step.grants) < done.bucket == 16 for step, done in zip(run.steps, run.reports, strict=False))
+    common = drafts[False].keys() & drafts[True].keys()
+    assert all(drafts[False][place] == drafts[True][place] for place in common)
+    assert len(common) > 20 or not kind
+
+
+@pytest.mark.parametrize(
+    ("graphs", "buckets"),
+    [({"batch_sizes": [2, 4]}, {0, 2}), ({"batch_sizes": [4], "enable_padding": True}, {0, 4}), (None, {0})],
+)
+def test_a_step_runs_as_a_bucket_only_as_configured(checkpoint, graphs, buckets):
+    jobs = [("Hi" * count, SamplingParams(max_tokens=4 * count, ignore_eos=True)) for count in (1, 2, 3)]
+    assert {done.bucket for done in generate(checkpoint(), jobs, cuda_graph_config=graphs).reports} == buckets
+
+
+# What is refused, and the n-grams.
+
+
+def test_drafters_that_do_not_fit_are_refused_at_start_up(family, checkpoint, tmp_path):
+    def altered(source, name, **fields):
+        shutil.copytree(source, tmp_path / name)
+        config = tmp_path / name / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+        return str(tmp_path / name)
+
+    eagle = family.options("Eagle3")
+    for model, options, complaint in [
+        (checkpoint(), {"decoding_type": "MTP"}, "has no MTP layer"),
+        (checkpoint("deepseek"), {"decoding_type": "MTP"}, "has no MTP layer in its weights"),
+        (
+            checkpoint(),
+            {"decoding_type": "DraftTarget", "speculative_model": altered(checkpoint(), "wide", vocab_size=400)},
+            "another vocabulary, of 400 tokens, not 331",
+        ),
+        (
+            checkpoint(),
+            family.options("DraftTarget", speculative_model=other_tokens(checkpoint(), tmp_path)),
+            "other t",
+        ),
+        (checkpoint(), eagle, "hidden size of 44"),
+        (family.folder, eagle | {"speculative_model": str(checkpoint())}, "is not an Eagle3 model"),
+        (family.folder, eagle | {"eagle3_layers_to_capture": None}, r"cannot read the layers \[-2, 0, 1\]"),
+        (family.folder, eagle | {"eagle3_layers_to_capture": [1]}, "tensor fc.weight .* has shape"),
+        (checkpoint(), {"decoding_type": "Eagle3"}, "needs speculative_config.speculative_model"),
+        (checkpoint(), {"decoding_type": "NGram", "speculative_model": "x"}, "has no use with NGram"),
+        (checkpoint(), {"decoding_type": "NGram", "max_draft_len": 16}, "max_draft_len"),
+        (checkpoint(), {"max_draft_len": 2}, "needs a decoding_type"),
+        (checkpoint(), {"decoding_type": "NGram", "relaxed_topk": 5}, "needs use_relaxed_acceptance"),
+        (checkpoint(), {"decoding_type": "NGram", **RELAXED}, "the tokenizer has no token <think>"),
+        (family.folder, {"decoding_type": "MTP", **RELAXED, "end_thinking_phase_token": 999}, "no token 999"),
+        (family.folder, {"decoding_type": "MTP", **RELAXED, "end_thinking_phase_token": THINK}, "the same token"),
+    ]:
+        with pytest.raises(ConfigError, match=complaint):
+            generate(model, [], speculative_config=options)
+
+
+def other_tokens(model, root):
+    folder = shutil.copytree(model, root / "other")
+    tiny.sentencepiece_tokenizer().save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("text", "longest", "drafts"),
+    [
+        ("a", 4, ""),
+        ("abc", 4, ""),
+        ("abcd-a", 4, "b"),  # as far ahead as the match reaches back
+        ("abcdefghij-abcde", 2, "fghi"),
+        ("ab1-cb2-ab", 4, "1-"),  # the longest match
+        ("ab1-cb2-ab", 1, "2"),  # and of those the latest
+        ("ababab", 4, "abab"),
+    ],
+)
+def test_an_ngram_drafts_what_followed_before(text, longest, drafts):
+    assert continuation(text, 4, longest) == drafts
