@@ -5,7 +5,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from actors_engine.gpu.kernels.interface import LayerCache, Rows
+from actors_engine.gpu.kernels.interface import BANNED, LayerCache, Rows
 from actors_engine.gpu.memory import lazy_zeros
 from support.kernels import FP8, assert_close, both, in_chunks, integers, scattered_tables
 
@@ -65,6 +65,20 @@ def test_norm(size, heads, add):
     assert_close(ours, expected)
 
 
+@DTYPES
+def test_what_the_drafters_move_about(dtype):
+    x = torch.randn(3, 21)
+    for ops in both(dtype):
+        wide, spread = torch.zeros(3, 50, dtype=ops.operand_dtype), torch.zeros(3, 4)
+        cursors = integers([[1, 2, 3], [10, 20, 30]])
+        ops.copy(x, wide[:, 21:42])
+        ops.spread(x, integers([20, -1, 0, 7]), spread)
+        ops.advance(cursors[:, :2], integers([5, 0]))
+        assert torch.equal(wide, torch.nn.functional.pad(x, (21, 8)).to(wide.dtype))
+        assert torch.equal(spread, torch.stack([x[:, 20], torch.full([3], BANNED), x[:, 0], x[:, 7]], dim=1))
+        assert cursors.tolist() == [[6, 2, 3], [15, 20, 30]]
+
+
 def test_silu_at_its_extremes():
     cpu, _ = both(torch.float32)
     x = torch.tensor([[-1e30], [-100.0], [-87.0], [-20.0], [0.0], [1e-9], [20.0], [100.0], [1e18]])
@@ -73,11 +87,11 @@ def test_silu_at_its_extremes():
     torch.testing.assert_close(out, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-30)
 
 
-def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window):
+def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0):
     """One sequence, in chunks, over scattered pages that start out as NaN."""
     dim, blocks = rotations.shape[1], -(-len(qkv) // block)
     pages = lazy_zeros([blocks + 2, 2, kv_heads, 2, block * dim], dtype).fill_(torch.nan)[:, 1]
-    cache = LayerCache(pages, scattered_tables(blocks), block, window)
+    cache = LayerCache(pages, scattered_tables(blocks), block, window, first)
     qkv, width = qkv.clone(), qkv.shape[1] - 2 * kv_heads * dim
     out = torch.empty(len(qkv), width, dtype=ops.operand_dtype)
     for step, rows in in_chunks(len(qkv), chunks):
@@ -114,6 +128,15 @@ def test_attention(dtype, length, kv_heads, group, dim, block, window):
         assert torch.equal(
             attend(cpu, dtype, qkv, rotations, range(size, length, size), kv_heads, block, window)[0], whole
         )
+
+
+@pytest.mark.parametrize(("block", "window"), [(1, None), (16, None), (4, 5)])
+def test_attention_can_leave_out_position_0(block, window):
+    qkv, rotations = torch.randn(40, 32), torch.cat([torch.ones(40, 4), torch.zeros(40, 4)], 1)
+    qkv[0] = torch.nan
+    for ops in both(torch.float32):
+        out, _ = attend(ops, torch.float32, qkv, rotations, [1, 9], 1, block, window, first=1)
+        assert_close(out[1:], attend(ops, torch.float32, qkv[1:], rotations, [], 1, block, window)[0])
 
 
 def test_fp8_rounds_as_torch_does_and_saturates():

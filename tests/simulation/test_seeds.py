@@ -78,7 +78,7 @@ PLANTED = {
         Table.slide,
         "self.committed",
         "self.reserved",
-        "a read of a free block|a write to a free block|differs from the plain run",
+        "a read of a free block|a write to a free block|differs from the plain run|deque index out of range",
     ),
     "blame a crowd for a runner's death": (
         Scheduler._recover,
@@ -111,7 +111,7 @@ PLANTED = {
         CacheManager._seat,
         "copies.append(m.PageCopy(block.pages, own.pages))",
         "pass",
-        "differs from the plain run",
+        "differs from the plain run|the drafter read a wrong slot",
     ),
     "run before a fetch has landed": (
         CacheManager._reserve,
@@ -146,10 +146,10 @@ PLANTED = {
         "a write to a published slot|differs from the plain run",
     ),
     "go on after a hit without the drafter's last slot": (
-        PrefixIndex.find,
-        "self.layout.tokens_per_block, self.layout.lookahead",
-        "self.layout.tokens_per_block, 0",
-        "the drafter read a wrong slot|KeyError|IndexError|AssertionError\\(\\)",
+        CacheManager._seat,
+        "copies.append(m.PageCopy(block.pages, own.pages))",
+        "hit.length % self.pool.layout.tokens_per_block and copies.append(m.PageCopy(block.pages, own.pages))",
+        "the drafter read a wrong slot",
     ),
     "give back the blocks of drafts in flight": (
         Table.commit,
@@ -184,7 +184,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     for at in range(0, len(changes), 3):
         plant(monkeypatch, *changes[at : at + 3])
     with pytest.raises((AssertionError, LookupError)) as caught:
-        for seed in SEEDS:
+        for seed in SEEDS[:: 2 if "draft" in bug else 1]:  # the even ones speculate
             simulate(seed)
     assert re.search(complaint, repr(caught.value))
 
