@@ -2,15 +2,51 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ..protocol.config import EngineConfig
 from ..protocol.lifecycle import State
 from ..protocol.marks import Mark
-from ..protocol.messages import Wish
-from .sequence import Sequence
+from ..protocol.messages import Delta, Grant, Wish
+
+if TYPE_CHECKING:
+    from .sequence import Sequence
 
 ROWS_PER_STEP = 12  # a step takes as long to read the weights as to compute this many rows
 DRAFT_COST = {"NGram": 0.0, "MTP": 0.1, "Eagle3": 0.1, "DraftTarget": 0.35}  # of making one, in steps
+FORGETTING = 0.9  # what is left of a sequence's record after a step that checks drafts
+FORGIVING = 0.98  # and of its misses after one that checks none
+
+
+class Drafts:
+    """One sequence's drafts in flight, and how they have fared. It starts out hopeful, and gets so again in a pause."""
+
+    def __init__(self) -> None:
+        self.proposals = 0  # the most that the runner will have for the next step
+        self._rows: list[int] = []  # granted to drafts, in each step in flight that samples the sequence
+        self._hits = self._misses = 0.0
+
+    @property
+    def chance(self) -> float:
+        """That a draft is accepted, if the one before it is."""
+        return (self._hits + 2) / (self._hits + 2 + self._misses)
+
+    def plan(self, grant: Grant) -> None:
+        self.proposals = grant.proposals
+        self._rows.append(grant.drafts)
+
+    def report(self, delta: Delta) -> int:
+        """Returns how many of the step's rows were granted in vain."""
+        if delta.drafted:
+            self._hits = self._hits * FORGETTING + delta.accepted
+            self._misses = self._misses * FORGETTING + (delta.accepted < delta.drafted)
+        else:
+            self._misses *= FORGIVING
+        return self._rows.pop(0) - delta.accepted
+
+    def drop(self) -> None:
+        """The sequence starts over."""
+        self.proposals, self._rows = 0, []
 
 
 class Drafting:
@@ -18,7 +54,7 @@ class Drafting:
         self._config, self._budget, self._mark = config.speculative_config, config.max_num_tokens, mark
         self._cost = DRAFT_COST[str(self._config.decoding_type)]
 
-    def wishes(self, candidates: list[Sequence]) -> dict[int, Wish]:
+    def wishes(self, candidates: "list[Sequence]") -> dict[int, Wish]:
         batch = sum(sequence.state is State.RUNNING for sequence in candidates) or len(candidates)
         if batch > (self._config.max_concurrency or batch):
             self._mark(Mark.BATCH_TOO_LARGE_TO_DRAFT)
@@ -28,11 +64,12 @@ class Drafting:
         least_chance = self._cost + (1 - self._cost) * batch / (ROWS_PER_STEP + batch)
         wishes = {}
         for sequence in candidates:
-            chance = sequence.odds.chance  # that of the nth draft is its nth power
+            assert sequence.drafts
+            ready, chance = sequence.drafts.proposals, sequence.drafts.chance  # the nth draft's is its nth power
             count = most if chance**most >= least_chance else int(math.log(least_chance, chance))
-            if count or sequence.proposals:
+            if count or ready:
                 end = sequence.known if sequence.state is State.RUNNING else len(sequence.tokens)
-                wishes[sequence.id] = Wish(end, min(sequence.proposals, most), count, sequence.max_length - 1)
+                wishes[sequence.id] = Wish(end, min(ready, most), count, sequence.max_length - 1)
             else:
                 self._mark(Mark.DRAFTING_PAUSED)
         return wishes

@@ -21,7 +21,7 @@ from ..protocol.lifecycle import NEXT, Event, State
 from ..protocol.marks import Mark
 from ..protocol.messages import Address, Ending
 from .core import Core
-from .drafting import Drafting
+from .drafting import Drafting, Drafts
 from .sequence import Sequence
 from .statistics import Tally
 
@@ -196,9 +196,10 @@ class Scheduler(Core):
             sequence.answered = True
             delta = structs.replace(delta, cached_tokens=sequence.cached, queued=sequence.queued)
         sequence.score_from += len(delta.prompt_logprobs)
-        if delta.tokens:
+        if delta.tokens and self.suspects:
             self.suspects.discard(sequence)
-            sequence.correct(delta)
+        if delta.tokens and sequence.drafts:
+            sequence.take_back(sequence.drafts.report(delta))
         for count, token in enumerate(delta.tokens, 1):
             if ending := sequence.accept(token):
                 if count < len(delta.tokens):
@@ -237,7 +238,7 @@ class Scheduler(Core):
     # Arriving, ending, and starting over.
 
     def _submit(self, submit: m.Submit) -> None:
-        sequence = self.sequences[submit.sequence] = Sequence(submit, self.now)
+        sequence = self.sequences[submit.sequence] = Sequence(submit, self.now, Drafts() if self._drafting else None)
         if sequence.state is State.WAITING:
             self.waiting.add(sequence)
         self.deadlines.add(sequence)

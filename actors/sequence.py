@@ -3,37 +3,15 @@
 import math
 
 from ..protocol.lifecycle import State
-from ..protocol.messages import Delta, Ending, Grant, Join, Submit
+from ..protocol.messages import Ending, Grant, Join, Submit
+from .drafting import Drafts
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
 HEAD_START = 60.0
-FORGETTING, FORGIVING = (
-    0.9,
-    0.98,
-)  # what is left of a record after a step with drafts, and of its misses after one without
-
-
-class Odds:
-    """How a sequence's drafts have fared of late. It starts out hopeful, and gets so again while none are checked."""
-
-    def __init__(self) -> None:
-        self._hits = self._misses = 0.0
-
-    @property
-    def chance(self) -> float:
-        """That a draft is accepted, if the one before it is."""
-        return (self._hits + 2) / (self._hits + 2 + self._misses)
-
-    def note(self, drafted: int, accepted: int) -> None:
-        if drafted:
-            self._hits = self._hits * FORGETTING + accepted
-            self._misses = self._misses * FORGETTING + (accepted < drafted)
-        else:
-            self._misses *= FORGIVING
 
 
 class Sequence:
-    def __init__(self, submit: Submit, now: float) -> None:
+    def __init__(self, submit: Submit, now: float, drafts: Drafts | None) -> None:
         self.id = submit.sequence
         self.submit = submit
         self.state = State.PREPARING if submit.grammar else State.WAITING
@@ -48,14 +26,12 @@ class Sequence:
         self.arrived, self.queued = now, 0.0
         self.answered = False  # by any step
         self.strikes = 0  # runners lost to steps that held only this sequence, since its last token
-        self.odds = Odds()
+        self.drafts = drafts
 
         # While it runs, and counting the steps in flight with all their drafts: planned <= known <= max_length.
         self.planned = 0
         self.known = 0
         self.joined_at = 0  # the step
-        self.proposals = 0  # the most drafts that the runner will have for the next step
-        self._draft_rows: list[int] = []  # of each step in flight that samples it
 
     @property
     def wants_rows(self) -> bool:
@@ -81,17 +57,15 @@ class Sequence:
     def plan(self, grant: Grant) -> bool:
         """Returns whether the runner will sample a token. It goes on from that before we learn which."""
         self.planned += grant.end - grant.start  # not `grant.end`: a step may have reported since it was asked for
-        self.proposals = grant.proposals
         if samples := self.planned >= self.known:
             self.known = self.planned + 1
-            self._draft_rows.append(grant.drafts)
+            if self.drafts:
+                self.drafts.plan(grant)
         return samples
 
-    def correct(self, delta: Delta) -> None:
-        """A step has sampled it. Take back the positions that were planned for drafts in vain."""
-        unused = self._draft_rows.pop(0) - delta.accepted
-        self.planned, self.known = self.planned - unused, self.known - unused
-        self.odds.note(delta.drafted, delta.accepted)
+    def take_back(self, rows: int) -> None:
+        """They were planned for drafts that did not come true."""
+        self.planned, self.known = self.planned - rows, self.known - rows
 
     def is_in(self, step: int) -> bool:
         """Whether a step that it was given still counts: it has not ended or had to start over since."""
@@ -99,7 +73,8 @@ class Sequence:
 
     def rewind(self) -> None:
         self.tokens = (*self.submit.prompt, *self.generated)
-        self.proposals, self._draft_rows = 0, []
+        if self.drafts:
+            self.drafts.drop()
 
     def accept(self, token: int) -> Ending | None:
         self.generated.append(token)

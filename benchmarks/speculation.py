@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=128)
     arguments = parser.parse_args()
     drafters = {
@@ -51,10 +51,10 @@ def main() -> None:
     tokenizer = PreTrainedTokenizerFast.from_pretrained(arguments.model)
     params = SamplingParams(max_tokens=arguments.tokens)
 
-    print(f"{arguments.model}, greedy; median of {arguments.rounds} rounds, with the ratios' range\n")
-    print("| Prompt | Drafter | Tokens | Tokens/s | Ratio |\n| --- | --- | --- | --- | --- |")
     with contextlib.ExitStack() as stack:
         engines = [stack.enter_context(LLM(arguments.model, speculative_config=own)) for own in drafters.values()]
+        print(f"{arguments.model}, greedy; median of {arguments.rounds} rounds, with the ratios' range\n")
+        print("| Prompt | Drafter | Tokens | Tokens/s | Ratio |\n| --- | --- | --- | --- | --- |")
         for name, text in PROMPTS.items():
             chat = [{"role": "user", "content": text}]
             prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)

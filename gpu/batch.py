@@ -65,7 +65,8 @@ class Buckets:
     def shape(self, shares: Sequence[Share]) -> Shape:
         counts = [share.end - share.start for share in shares]
         widths = [1 + len(share.drafts) for share in shares if share.sampled]
-        shape = Shape(sum(counts), sum(-(-count // QUERY_TILE) for count in counts), sum(widths), len(widths))
+        tiles = len(counts) if counts == widths else sum(-(-count // QUERY_TILE) for count in counts)
+        shape = Shape(sum(counts), tiles, sum(widths), len(widths))
         if not shares or counts != widths or (at := bisect_left(self.sizes, len(shares))) == len(self.sizes):
             return shape
         size, rows = self.sizes[at], self.sizes[at] * max(widths)
@@ -100,7 +101,8 @@ class RowBuffer:
             first, count = len(seats), end - start
             seats += [seat] * count
             positions += range(start, end)
-            tiles += [(first + at, min(QUERY_TILE, count - at)) for at in range(0, count, QUERY_TILE)]
+            for at in range(0, count, QUERY_TILE):
+                tiles.append((first + at, min(QUERY_TILE, count - at)))
         padding = max(shape.rows - len(seats), shape.tiles - len(tiles))
         tiles += [(len(seats) + at, 1) for at in range(shape.tiles - len(tiles))]
         positions += [PADDING_POSITION] * padding

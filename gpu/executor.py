@@ -72,7 +72,7 @@ class Executor:
         deltas, broken, unmasked, upcoming = [], [], [], iter(verdicts)
         for share in shares:
             join, (tokens, scores) = share.seated.join, next(upcoming) if share.sampled else ((), ())
-            prompt_scores = self._score_prompt(share)
+            prompt_scores = self._score_prompt(share) if share.start < join.prompt_length else ()
             if tokens and join.guided and join.sequence not in masks:
                 unmasked.append(join.sequence)
             elif prompt_scores is None or -1 in tokens:
@@ -127,11 +127,11 @@ class Executor:
             self.model.logits(picked, self._verifier.logits[:picks], self._logit_buffers)
 
     def _move_on(self, sampled: list[Share], verdicts: list[Verdict]) -> None:
-        for run, (share, verdict) in enumerate(zip(sampled, verdicts, strict=True)):
-            share.seated.length += len(verdict.tokens)
+        for run, (share, (tokens, _)) in enumerate(zip(sampled, verdicts, strict=True)):
+            share.seated.length += len(tokens)
             if self.drafter:
-                self._verifier.follow(share.seated, verdict.tokens)
-                share.seated.drafts = self.drafter.collect(run, share, verdict.tokens)
+                self._verifier.follow(share.seated, tokens)
+                share.seated.drafts = self.drafter.collect(run, share, tokens)
 
     def _score_prompt(self, share: Share) -> tuple[Scored, ...] | None:
         """The logprobs of the prompt tokens that these rows predict. None if any logits were not finite."""

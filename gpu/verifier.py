@@ -5,7 +5,6 @@ place. So speculation changes no token, at any temperature.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +20,8 @@ ROW, SEAT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(7)  # of each pick
 FIRST, DRAFTS, ACCEPTED = range(3)  # of each run
 
 
-class Verdict(NamedTuple):
-    tokens: tuple[int, ...]  # the accepted drafts, then one more: -1 if its logits were not finite
-    logprobs: tuple[Scored, ...]
+# The accepted drafts and then one more token, which is -1 if its logits were not finite; and their logprobs.
+Verdict = tuple[tuple[int, ...], tuple[Scored, ...]]
 
 
 class Verifier:
@@ -45,16 +43,17 @@ class Verifier:
         picks: list[tuple[int, ...]] = []
         runs = []
         for share in sampled:
-            seated, drafts, top = share.seated, len(share.drafts), share.seated.join.sampling.logprobs
-            row, top = share.first_row + seated.length - 1 - share.start, -1 if top is None else top
-            runs.append((len(picks), drafts))
-            for at, relaxed in enumerate([*self._tolerances(share), 0]):
-                picks.append((row + at, seated.seat, seated.length + at, False, relaxed, top))
+            seated, wanted = share.seated, share.seated.join.sampling.logprobs
+            runs.append((len(picks), len(share.drafts)))
+            before, top = share.first_row - share.start - 1, -1 if wanted is None else wanted
+            for position in range(seated.length, share.end + 1):
+                relaxed = self._tolerance(share, position - seated.length) if self._relaxed else 0
+                picks.append((before + position, seated.seat, position, 0, relaxed, top))
         runs += [(len(picks) + at, 0) for at in range(shape.runs - len(runs))]
-        picks += [(row, self._padding_seat, PADDING_POSITION, False, 0, -1) for row in range(len(picks), shape.picks)]
+        picks += [(row, self._padding_seat, PADDING_POSITION, 0, 0, -1) for row in range(len(picks), shape.picks)]
         if picks:
-            self._picks.numpy().T[: len(picks), :TOKEN] = picks
-            self._runs.numpy().T[: len(runs), :ACCEPTED] = runs
+            self._picks.numpy()[:TOKEN, : len(picks)] = list(zip(*picks, strict=True))
+            self._runs.numpy()[:ACCEPTED, : len(runs)] = list(zip(*runs, strict=True))
 
     def launch(self, sampled: Sequence[Share], shape: Shape, masks: Mapping[int, Sequence[bytes]]) -> None:
         """A guided sequence without masks is sampled freely, and its tokens must be thrown away."""
@@ -78,10 +77,10 @@ class Verifier:
     def collect(self, sampled: Sequence[Share], shape: Shape) -> list[Verdict]:
         tops, tokens = self._picks.numpy()[TOP:, : shape.picks].tolist()
         verdicts = []
-        for first, _, accepted in self._runs.numpy().T[: len(sampled)].tolist():
+        for first, _, accepted in zip(*self._runs.numpy()[:, : len(sampled)].tolist(), strict=True):
             own = tuple(tokens[first : first + accepted + 1])
             scores = self._scores.read(first, own, tops[first]) if tops[first] >= 0 and own[0] >= 0 else None
-            verdicts.append(Verdict(own, scores or ()))
+            verdicts.append((own, scores or ()))
         return verdicts
 
     # Relaxed acceptance. Whether a sequence is thinking follows from its tokens alone.
@@ -90,12 +89,11 @@ class Verifier:
         if self._relaxed:
             seated.thinking = is_thinking(self._relaxed, tokens, seated.thinking)
 
-    def _tolerances(self, share: Share) -> list[int]:
-        """For each draft, among how many of the best tokens it must be to pass without having been sampled."""
-        if not (config := self._relaxed):
-            return [0] * len(share.drafts)
-        before = (share.drafts[:at] for at in range(len(share.drafts)))
-        return [config.relaxed_topk * is_thinking(config, drafts, share.seated.thinking) for drafts in before]
+    def _tolerance(self, share: Share, draft: int) -> int:
+        """Among how many of the best tokens this draft must be, to pass without having been sampled."""
+        assert self._relaxed
+        thinking = is_thinking(self._relaxed, share.drafts[:draft], share.seated.thinking)
+        return self._relaxed.relaxed_topk if thinking and draft < len(share.drafts) else 0
 
 
 def is_thinking(config: SpeculativeConfig, tokens: Sequence[int], before: bool) -> bool:

@@ -52,9 +52,11 @@ class Table:
 
     def commit(self, grant: Grant, tokens: tuple[int, ...]) -> int:
         """A step has reported. Returns how many of its draft rows were in vain; later steps start that much sooner."""
-        unused = grant.drafts - max(len(tokens) - 1, 0)
+        unused = grant.drafts and grant.drafts - len(tokens[1:])
         self.tokens += tokens
         self.committed += grant.end - grant.start - unused
+        if not unused and self.horizon == self.reserved:
+            return 0
         self.reserved -= unused
         self.horizon = (
             self.horizon - unused if self.committed < self.reserved else self.reserved + self.layout.lookahead
