@@ -6,8 +6,19 @@ The names below are the public API. Everything in the subpackages may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .protocol.config import KvCacheConfig, SchedulerConfig
 from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
+from .protocol.sections import (
+    CapacitySchedulerPolicy,
+    ContextChunkingPolicy,
+    CudaGraphConfig,
+    DraftTargetDecodingConfig,
+    Eagle3DecodingConfig,
+    EagleDecodingConfig,
+    KvCacheConfig,
+    MTPDecodingConfig,
+    NGramDecodingConfig,
+    SchedulerConfig,
+)
 
 if TYPE_CHECKING:
     from .server.engine import Engine
@@ -18,14 +29,22 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "CapacitySchedulerPolicy",
     "CompletionOutput",
     "ConfigError",
+    "ContextChunkingPolicy",
+    "CudaGraphConfig",
+    "DraftTargetDecodingConfig",
+    "Eagle3DecodingConfig",
+    "EagleDecodingConfig",
     "Engine",
     "EngineError",
     "GenerationError",
     "GuidedDecodingParams",
     "KvCacheConfig",
     "Logprob",
+    "MTPDecodingConfig",
+    "NGramDecodingConfig",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

@@ -174,7 +174,7 @@ class Scheduler(Core):
         assert step == done.step
         self.tally.stepped(done.seconds)
         if self.config.enable_iter_perf_stats:
-            self.send(Address.CLIENTS, m.Stepped())
+            self.send(Address.CLIENTS, m.Stepped(self.tally.steps, done.seconds))
         for broken in done.broken:
             self.mark(Mark.BROKEN_LOGITS)
             self._end(sequences[broken], Ending("error", "the model's logits are NaN or infinite; try another dtype"))

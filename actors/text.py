@@ -25,13 +25,13 @@ class TextCutter:
             end, start, self.stopped_by = min(matches)
             return text[: end if self._options.include_stop else start]
         certain = (
-            len(text) if final else min((_first_doubt(text, stop) for stop in self._options.stop), default=len(text))
+            len(text) if final else min((first_doubt(text, stop) for stop in self._options.stop), default=len(text))
         )
         self._held = text[certain:]
         return text[:certain]
 
 
-def _first_doubt(text: str, stop: str) -> int:
+def first_doubt(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     at = max(len(text) - len(stop) + 1, 0)
     while (at := text.find(stop[0], at)) >= 0:

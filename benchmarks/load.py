@@ -1,14 +1,15 @@
-"""Fixed work for any OpenAI-compatible server on this machine.
+"""Fixed work for any OpenAI-compatible server on this machine, sent as `actors-engine bench` sends it.
 
 Prompts are random token ids, fresh on every run so that no earlier run's cache helps. Outputs have a fixed length.
 """
 
-import http.client
-import json
+import math
 import random
-import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+from actors_engine.server.bench.client import Client
+from actors_engine.server.bench.report import summarise
+from actors_engine.server.bench.workloads import synthetic
 
 
 class Workload(NamedTuple):
@@ -19,6 +20,7 @@ class Workload(NamedTuple):
     output: int
 
 
+WARM_UP = Workload(requests=1, streams=1, shared=0, own=16, output=8)
 WORKLOADS = {
     "single": Workload(requests=3, streams=1, shared=0, own=32, output=128),
     "batch": Workload(requests=32, streams=16, shared=0, own=128, output=128),
@@ -27,32 +29,16 @@ WORKLOADS = {
 }
 
 
-def random_tokens(count: int) -> list[int]:
-    return random.choices(range(1000, 30000), k=count)
-
-
-def complete(port: int, prompt: list[int], output: int) -> None:
-    """Stream one completion to its end, and check that the server did the work that was asked of it."""
-    body = {"prompt": prompt, "max_tokens": output, "temperature": 0, "ignore_eos": True}
-    streamed = {"stream": True, "stream_options": {"include_usage": True}}
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
-    connection.request("POST", "/v1/completions", json.dumps(body | streamed), {"Content-Type": "application/json"})
-    response, usage = connection.getresponse(), None
-    if response.status != 200:
-        raise SystemExit(f"HTTP {response.status}: {response.read()[:300]!r}")
-    for line in response:
-        if line.startswith(b"data: {"):
-            usage = json.loads(line[6:]).get("usage") or usage
-    connection.close()
-    if not usage or (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), output):
-        raise SystemExit(f"asked for {len(prompt)} in and {output} out, but the server did other work: {usage}")
-
-
 def seconds_for(work: Workload, port: int) -> float:
-    complete(port, random_tokens(16), 8)
-    shared = random_tokens(work.shared)
-    prompts = [shared + random_tokens(work.own) for _ in range(work.requests)]
-    start = time.perf_counter()
-    with ThreadPoolExecutor(work.streams) as pool:
-        list(pool.map(lambda prompt: complete(port, prompt, work.output), prompts))
-    return time.perf_counter() - start
+    _run(WARM_UP, port)
+    return _run(work, port)
+
+
+def _run(work: Workload, port: int) -> float:
+    client, rng = Client(f"127.0.0.1:{port}"), random.Random()
+    orders = synthetic(work.requests, work.shared, work.own, work.output, True, rng)
+    summary = summarise(client.run("any", orders, math.inf, work.streams, rng))
+    asked = work.requests * (work.shared + work.own), work.requests * work.output
+    if (summary["prompt_tokens"], summary["output_tokens"]) != asked:
+        raise SystemExit(f"asked for {asked} tokens in and out, but the server did other work: {summary}")
+    return float(summary["seconds"])

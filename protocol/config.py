@@ -30,7 +30,6 @@ class KvCacheConfig(Struct, kw_only=True):
     ] = None
     enable_block_reuse: Annotated[bool, doc("Keep what was computed, for prompts that begin the same way.")] = True
     enable_partial_reuse: Annotated[bool, doc("Reuse to the exact token, not only whole blocks.")] = True
-    copy_on_partial_reuse: Annotated[bool | None, doc("Ignored: a partial block is always copied.")] = None
     host_cache_size: Annotated[
         Annotated[int, Meta(ge=0)] | None, doc("Bytes of host memory for blocks that the cache evicts.")
     ] = None
@@ -43,7 +42,6 @@ class SchedulerConfig(Struct, kw_only=True):
         Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"],
         doc("Start a request once its prompt fits, and preempt if need be; or only once its `max_tokens` fit too."),
     ] = "MAX_UTILIZATION"
-    context_chunking_policy: Annotated[str | None, doc("Ignored: prompts are computed in the order of rank.")] = None
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):

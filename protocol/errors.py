@@ -18,6 +18,15 @@ class RequestError(EngineError, ValueError):
         self.code = code
 
 
+class PromptTooLongError(RequestError):
+    def __init__(self, message: str, tokens: int, limit: int) -> None:
+        super().__init__(message, "prompt", "context_length_exceeded")
+        self.tokens, self.limit = tokens, limit
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
+        return type(self), (str(self), self.tokens, self.limit)
+
+
 class OverloadedError(EngineError):
     """The queue is full. The same request may be sent again later."""
 

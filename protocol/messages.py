@@ -116,6 +116,9 @@ class Moved(Message, frozen=True):
 class Stepped(Message, frozen=True):
     """For the statistics: a step has reported."""
 
+    steps: int  # so far
+    seconds: float
+
 
 # Scheduler and guide. The guide also gets the Submit and the Deltas of guided sequences.
 

@@ -10,11 +10,15 @@ from typing import Any
 import click
 from msgspec import structs
 
-from ..protocol.config import ServerConfig
+from ..protocol.config import ChatConfig, EngineConfig, ServerConfig
 from ..protocol.errors import EngineError
+from .bench.command import bench
 from .files import decode_text
 from .options import Command, engine_flags, flags_of, read_options
 
+log = logging.getLogger("actors_engine")
+LOG_LEVELS = {"trace": "DEBUG", "verbose": "DEBUG", "internal_error": "ERROR"}
+SOME_FAILED = 3
 SETTINGS = {"token_normalize_func": lambda name: name.replace("-", "_"), "help_option_names": ["-h", "--help"]}
 
 
@@ -28,18 +32,39 @@ def commands() -> None:
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
-@click.option("--temperature", type=float, default=0.0, metavar="X", help="0, the default, is greedy.")
-@click.option("--max_tokens", type=int, default=1024, metavar="N", help="The longest answer. Default: 1024.")
+@click.option("--temperature", type=float, metavar="X", help="0, the default, is greedy.")
+@click.option("--max_tokens", type=int, metavar="N", help="The longest answer. Default: 1024.")
 @click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable.")
+@click.option("--input", "source", metavar="FILE", help="Requests in OpenAI's batch format, one to a line.")
+@click.option("--output", "target", metavar="FILE", help="For their results. A run goes on from what is there.")
+@flags_of(ChatConfig)
 @engine_flags
-def run(
-    model: str, prompt: str | None, raw: bool, temperature: float, max_tokens: int, seed: int | None, **flags: Any
-) -> None:
-    """Answer PROMPT, or what is piped in. On a terminal without either, hold a chat.
+def run(model: str, prompt: str | None, raw: bool, source: str | None, target: str | None, **flags: Any) -> int:
+    """Answer PROMPT, what is piped in, or a file of requests. On a terminal without any, hold a chat.
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """
-    config, _ = read_options(model, flags)
+    sampling = {name: flags[name] for name in ("temperature", "max_tokens", "seed") if flags[name] is not None}
+    config, options = read_options(model, flags)
+    if source is None and target is None:
+        if for_files := [name for name in ChatConfig.__struct_fields__ if flags[name] is not None]:
+            raise click.UsageError(f"--{for_files[0]} applies only with --input")
+        _converse(config, prompt, raw, {"temperature": 0.0, "max_tokens": 1024} | sampling)
+        return 0
+    if source is None or target is None:
+        raise click.UsageError("--input and --output go together")
+    if prompt is not None or raw or sampling:
+        raise click.UsageError("with --input, each line has its own prompt and sampling parameters")
+
+    import trio
+
+    from .batch import run_batch
+    from .runtime import Runtime
+
+    return SOME_FAILED if trio.run(run_batch, Runtime(config), options, source, target) else 0
+
+
+def _converse(config: EngineConfig, prompt: str | None, raw: bool, sampling: dict[str, Any]) -> None:
     if prompt == "-" or (prompt is None and not os.isatty(0)):
         prompt = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "the piped prompt")
         prompt = prompt if raw else prompt.strip()
@@ -51,7 +76,7 @@ def run(
     from .requests import convert
     from .terminal import Conversation
 
-    params = convert({"temperature": temperature, "max_tokens": max_tokens, "seed": seed}, SamplingParams)
+    params = convert(sampling, SamplingParams)
     with LLM(**structs.asdict(config)) as llm:
         conversation = Conversation(llm, params, raw)
         if prompt is None:
@@ -65,7 +90,7 @@ def run(
 @flags_of(ServerConfig)
 @engine_flags
 def serve(model: str, **flags: Any) -> None:
-    """Serve OpenAI's completions and chat APIs.
+    """Serve OpenAI's and Anthropic's APIs.
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """
@@ -74,12 +99,16 @@ def serve(model: str, **flags: Any) -> None:
     import trio
 
     from .http import serving
+    from .runtime import Runtime
 
-    trio.run(serving.serve, config, options)
+    log.setLevel(LOG_LEVELS.get(options.log_level, options.log_level.upper()))
+    trio.run(serving.serve, Runtime(config), options)
+
+
+commands.add_command(bench)
 
 
 def main() -> None:
-    log = logging.getLogger("actors_engine")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     with contextlib.suppress(AttributeError):  # a terminal that cannot show a character gets a question mark

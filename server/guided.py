@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
+from ..protocol.constraints import Grammar
 from ..protocol.errors import RequestError
-from ..protocol.messages import Grammar
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_NESTING = 100
@@ -33,17 +33,17 @@ def read_grammar(params: GuidedDecodingParams) -> Grammar | None:
     try:
         match given:
             case {"json": schema}:
-                grammar = Grammar("json", _dump(_load(schema)))
+                grammar = Grammar("json", dump_schema(_load(schema)))
             case {"json_object": _}:
                 grammar = Grammar("json", '{"type":"object"}')
             case {"regex": regex}:
                 grammar = Grammar("regex", regex)
             case {"choice": choices}:
-                grammar = Grammar("choice", _dump(choices))
+                grammar = Grammar("choice", dump_schema(choices))
             case {"grammar": ebnf}:
                 grammar = Grammar("ebnf", ebnf.removeprefix("\ufeff").replace("\r\n", "\n"))
             case {"structural_tag": tag}:
-                grammar = Grammar("structural_tag", _dump(_tag_format(_load(tag))))
+                grammar = Grammar("structural_tag", dump_schema(_tag_format(_load(tag))))
             case _:
                 return None
         size = len(grammar.text.encode())
@@ -63,16 +63,21 @@ def _load(given: Any) -> Any:
     return json.loads(given.removeprefix("\ufeff")) if isinstance(given, str) else given
 
 
-def _dump(value: Any) -> str:
+def dump_schema(value: Any) -> str:
     """The order of keys stays: it is the order in which properties are written."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    level = [value] if len(text) <= MAX_GRAMMAR_BYTES else []
-    for _ in range(MAX_NESTING):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        level = [inner for items in nested for inner in items]
-    if level:
+    if len(text) <= MAX_GRAMMAR_BYTES and is_deeper_than(MAX_NESTING, value):
         raise RecursionError
     return text
+
+
+def is_deeper_than(limit: int, value: Any) -> bool:
+    level = [value]
+    for _ in range(limit):
+        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [inner for items in nested for inner in items]):
+            return False
+    return True
 
 
 def _tag_format(tag: Any) -> Any:

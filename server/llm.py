@@ -10,6 +10,7 @@ from typing import Any, Self, overload
 
 from ..protocol.errors import EngineError, RequestError
 from .background import EngineThread, GenerationResult
+from .metrics import iteration_record
 from .outputs import RequestOutput
 from .params import Handling, SamplingParams
 from .progress import request_bar
@@ -39,6 +40,15 @@ class LLM:
 
     def shutdown(self) -> None:
         self._stop()
+
+    @property
+    def tokenizer(self) -> Any:
+        """A fast tokenizer of transformers."""
+        return self._runtime.tokenizer.wrapped
+
+    def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
+        """The records that `/metrics` gives. They are at hand, so `timeout` is ignored."""
+        return list(map(iteration_record, self._runtime.take_records()))
 
     @overload
     def generate(  # type: ignore[overload-overlap]

@@ -1,6 +1,6 @@
 """What a caller may ask of one request. The limits here hold for every way in."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -41,6 +41,9 @@ class SamplingParams(Struct, kw_only=True):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
 
+    bad: Stop | Annotated[list[Stop], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    bad_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+
     guided_decoding: GuidedDecodingParams | None = None
 
     logprobs: TopCount | None = None
@@ -49,6 +52,30 @@ class SamplingParams(Struct, kw_only=True):
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
     detokenize: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=1)] | None = None
+
+    # TensorRT-LLM's. These only matter to features that are refused:
+    pad_id: int | None = None
+    length_penalty: float | None = None
+    early_stopping: int | bool | None = None
+    spaces_between_special_tokens: bool = True
+    return_perf_metrics: bool = False
+    # And these are refused if they ask for anything:
+    best_of: int | None = None
+    use_beam_search: bool = False
+    logits_processor: Any = None
+    embedding_bias: Any = None
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+
+
+UNSUPPORTED = {
+    "use_beam_search": "sample with n instead",
+    "logits_processor": "use logit_bias or guided decoding",
+    "embedding_bias": "use logit_bias",
+    "return_context_logits": "ask for the prompt's logprobs",
+    "return_generation_logits": "ask for logprobs",
+}
 
 
 class Handling(Struct):

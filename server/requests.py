@@ -11,14 +11,16 @@ import msgspec
 from msgspec import Struct, structs
 
 from ..protocol.config import EngineConfig
-from ..protocol.errors import RequestError
+from ..protocol.constraints import Calls, Grammar, Thought
+from ..protocol.errors import PromptTooLongError, RequestError
 from ..protocol.messages import Submit, TextOptions
 from ..protocol.model import ModelSpec
-from ..protocol.sampling import MAX_STOP_TOKENS, Sampling
+from ..protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
 from .guided import GuidedDecodingParams, read_grammar
-from .params import Handling, SamplingParams
+from .params import UNSUPPORTED, Handling, SamplingParams
 from .tokenizer import Tokenizer
 
+BANNING_BIAS = -1e30
 GREEDY_BELOW = 1e-5  # a temperature
 MOST_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
 
@@ -62,6 +64,12 @@ def _check(given: Checked) -> Checked:
     return convert(plain(structs.asdict(given)), type(given))
 
 
+def _refuse_unsupported(params: SamplingParams) -> None:
+    for name, remedy in UNSUPPORTED.items():
+        if (value := getattr(params, name)) is not None and value is not False:
+            raise RequestError(f"{name} is not supported; {remedy}", name)
+
+
 @dataclass(frozen=True)
 class Gate:
     model: ModelSpec
@@ -69,22 +77,32 @@ class Gate:
     tokenizer: Tokenizer
     max_seq_len: int
 
-    def admit(self, prompt: Prompt, params: SamplingParams | None, handling: Handling) -> Request:
+    def admit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        handling: Handling,
+        calls: Calls | None = None,
+        thought: Thought | None = None,
+    ) -> Request:
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
+        _refuse_unsupported(params)
         params, handling = _check(params), _check(handling)
+        if params.best_of not in (None, params.n):
+            raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
         if params.n > self.config.max_open_sequences:
             raise RequestError(f"n is {params.n}, but the queue holds {self.config.max_open_sequences} sequences", "n")
         if isinstance(prompt, Mapping):
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-        tokens = self._tokenize(prompt, params.add_special_tokens)
+        tokens, is_whole = self._tokenize(prompt, params)
         max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
         if params.max_tokens and (params.min_tokens or 0) > params.max_tokens:
             raise RequestError(
                 f"min_tokens ({params.min_tokens}) exceeds max_tokens ({params.max_tokens})", "min_tokens"
             )
 
-        named = set(self._token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        named = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
         ends = self._end_tokens(params) - named
         sampling = self._sampling(params, sorted(named | ends), max_tokens)
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
@@ -94,50 +112,40 @@ class Gate:
             tuple(filter(None, stops)), params.include_stop_str_in_output, params.skip_special_tokens, params.detokenize
         )
         grammar = read_grammar(params.guided_decoding) if params.guided_decoding else None
+        if grammar or calls or (thought and thought.budget is not None):
+            grammar = structs.replace(grammar or Grammar("text", ""), calls=calls, thought=thought)
         if grammar and not self.end_tokens:
             raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
         # The choices share a prompt, so only the first scores it.
         others = (structs.replace(sampling, choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
-        submits = (
-            Submit(
-                0,
-                tokens,
-                max_tokens,
-                own,
-                text,
-                handling.priority,
-                handling.timeout,
-                handling.cache_salt or "",
-                grammar,
-            )
-            for own in (sampling, *others)
-        )
-        return Request(prompt if isinstance(prompt, str) else None, tuple(submits), frozenset(ends))
+        salt = handling.cache_salt or ""
+        first = Submit(0, tokens, max_tokens, sampling, text, handling.priority, handling.timeout, salt, grammar)
+        submits = first, *(structs.replace(first, sampling=own) for own in others)
+        return Request(prompt if isinstance(prompt, str) and is_whole else None, submits, frozenset(ends))
 
-    def _tokenize(self, prompt: Any, add_special_tokens: bool) -> tuple[int, ...]:
+    def _tokenize(self, prompt: Any, params: SamplingParams) -> tuple[tuple[int, ...], bool]:
+        """The tokens, and whether none were cut off."""
+        kept = params.truncate_prompt_tokens
         if isinstance(prompt, str):
-            if len(prompt) > MOST_CHARACTERS_PER_TOKEN * self.max_seq_len:
-                raise self._too_long(f"{len(prompt)} characters")
-            try:
-                prompt.encode()
-            except UnicodeEncodeError as error:
-                raise RequestError(f"the prompt is not valid Unicode at character {error.start}", "prompt") from None
-            prompt = self.tokenizer.encode(prompt, add_special_tokens)
-        tokens = self._token_ids(prompt, "prompt")
+            if not kept and len(prompt) > MOST_CHARACTERS_PER_TOKEN * self.max_seq_len:
+                raise self._too_long(f"{len(prompt)} characters", len(prompt) // MOST_CHARACTERS_PER_TOKEN)
+            prompt = self.tokenizer.encode(prompt, params.add_special_tokens)
+        given = self.token_ids(prompt, "prompt")
+        tokens = given[-kept:] if kept else given
         if not tokens:
             raise RequestError("the prompt is empty; give at least one token", "prompt")
         if len(tokens) >= self.max_seq_len:
-            raise self._too_long(f"{len(tokens)} tokens")
+            raise self._too_long(f"{len(tokens)} tokens", len(tokens))
         if not self.config.enable_chunked_prefill and len(tokens) > self.config.max_num_tokens:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.config.max_num_tokens}; "
                 "raise that, or turn enable_chunked_prefill on",
-                "prompt",
-                "context_length_exceeded",
+                len(tokens),
+                self.config.max_num_tokens,
             )
-        return tokens
+        return tokens, len(tokens) == len(given)
 
-    def _too_long(self, size: str) -> RequestError:
+    def _too_long(self, size: str, tokens: int) -> RequestError:
         if self.max_seq_len == self.model.max_positions:
             limit, remedy = "the model's context", ""
         elif self.config.max_seq_len:
@@ -145,9 +153,9 @@ class Gate:
         else:
             limit, remedy = "the KV cache's capacity", " or enlarge the cache in kv_cache_config"
         message = f"the prompt has {size}, but {limit} is {self.max_seq_len} tokens, the answer included; shorten it"
-        return RequestError(message + remedy, "prompt", "context_length_exceeded")
+        return PromptTooLongError(message + remedy, tokens, self.max_seq_len - 1)
 
-    def _token_ids(self, given: Any, name: str) -> tuple[int, ...]:
+    def token_ids(self, given: Any, name: str) -> tuple[int, ...]:
         try:
             if isinstance(given, bytes):
                 raise TypeError
@@ -163,7 +171,7 @@ class Gate:
         if params.ignore_eos:
             return set()
         if params.end_id is not None:
-            return set(self._token_ids([params.end_id], "end_id"))
+            return set(self.token_ids([params.end_id], "end_id"))
         return set(self.end_tokens)
 
     @property
@@ -176,7 +184,6 @@ class Gate:
     def _sampling(self, params: SamplingParams, stop_tokens: list[int], max_tokens: int) -> Sampling:
         if len(stop_tokens) > (most := min(MAX_STOP_TOKENS, self.model.vocab_size - 1)):
             raise RequestError(f"there are {len(stop_tokens)} stop tokens; the limit is {most}", "stop_token_ids")
-        self._token_ids(params.logit_bias or (), "logit_bias")
         unset = params.top_k is None and params.top_p is None and params.min_p is None
         temperature = (0.0 if unset else 1.0) if params.temperature is None else params.temperature
         greedy = temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
@@ -190,9 +197,23 @@ class Gate:
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty or 0.0,
             frequency_penalty=params.frequency_penalty or 0.0,
-            logit_bias=tuple((params.logit_bias or {}).items()),
+            logit_bias=self._biases(params),
             stop_tokens=tuple(stop_tokens),
             min_tokens=min(params.min_tokens or 0, max_tokens),
             logprobs=params.logprobs and min(params.logprobs, vocab),
             prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab),
         )
+
+    def _biases(self, params: SamplingParams) -> tuple[tuple[int, float], ...]:
+        self.token_ids(params.logit_bias or (), "logit_bias")
+        banned = list(self.token_ids(params.bad_token_ids or (), "bad_token_ids"))
+        for word in [params.bad] if isinstance(params.bad, str) else params.bad or ():
+            if len(tokens := self.token_ids(self.tokenizer.encode(word, False), "bad")) != 1:
+                raise RequestError(f"bad holds {word!r}, which is {len(tokens)} tokens; only single ones work", "bad")
+            banned += tokens
+        biases = (params.logit_bias or {}) | dict.fromkeys(banned, BANNING_BIAS)
+        if len(biases) > MAX_LOGIT_BIASES or len(set(banned)) == self.model.vocab_size:
+            raise RequestError(
+                f"too many tokens are banned or biased; the limit is {MAX_LOGIT_BIASES}", "bad_token_ids"
+            )
+        return tuple(biases.items())

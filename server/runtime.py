@@ -147,8 +147,9 @@ class Runtime:
                     log.warning("a new runner has taken over")
                 self.layout = layout
                 self._answered.set()
-            case m.Stepped():
-                self._records.append(self.system.statistics())
+            case m.Stepped(steps, seconds):
+                self._records.append(self.statistics())
+                self._records[-1].tally.steps, self._records[-1].tally.last_step_seconds = steps, seconds
             case m.RunnerLost(cause):
                 log.warning("%s; starting another", cause)
             case m.Failed(cause):

@@ -1,6 +1,7 @@
 """Text to tokens, chats to text, and each token's bytes. None of it imports torch."""
 
 import contextlib
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,15 +11,18 @@ from typing import Any
 import jinja2
 
 from ..actors.spelling import Spelling
-from ..protocol.errors import ConfigError, RequestError, first_line
+from ..protocol.errors import ConfigError, PromptTooLongError, RequestError, first_line
 from .files import read_text
 from .hub import find_folder
+
+MOST_CHARACTERS = 2**23  # tokenising takes a hundred times the memory of the text
 
 
 class Tokenizer:
     def __init__(self, wrapped: Any, chat_template: str | None = None) -> None:
         """`wrapped` is one of transformers' fast tokenizers."""
-        self._wrapped = wrapped
+        self.wrapped = wrapped
+        self._reserved = {"self", "messages", *inspect.signature(wrapped.apply_chat_template).parameters}
         self._chat_template = chat_template
         # Our own copy, which nobody else truncates, pads or changes while other threads read it.
         self._backend = type(wrapped.backend_tokenizer).from_str(wrapped.backend_tokenizer.to_str())
@@ -28,26 +32,49 @@ class Tokenizer:
         self.token_bytes = cache(Spelling(self._backend).token_bytes)
 
     @property
+    def chat_template(self) -> str | None:
+        """Of a checkpoint that has several, the one for tools."""
+        own = self._chat_template or self.wrapped.chat_template
+        return (own.get("tool_use") or own.get("default")) if isinstance(own, dict) else own
+
+    @property
     def has_chat_template(self) -> bool:
-        return bool(self._chat_template or self._wrapped.chat_template)
+        return bool(self.chat_template)
 
     def as_json(self) -> str:
         return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > MOST_CHARACTERS:
+            message = f"the prompt has {len(text)} characters; the limit is {MOST_CHARACTERS}"
+            raise PromptTooLongError(message, len(text), MOST_CHARACTERS)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the prompt is not valid Unicode at character {error.start}", "prompt") from None
         # The batch form lets go of the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not self.has_chat_template:
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode_batch([list(tokens)], skip_special_tokens=skip_special_tokens)[0])
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] = {}, **options: Any
+    ) -> str:
+        """In Jinja's sandbox. The options are those of transformers' `apply_chat_template`."""
+        own = options.get("chat_template")
+        if not (own or self.has_chat_template):
             raise RequestError(
                 "this model has no chat template; give --chat_template, or use plain completion", "messages"
             )
+        if taken := sorted(variables.keys() & self._reserved):
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
+        options = {"add_generation_prompt": True, **options, "chat_template": own or self._chat_template}
         try:
-            options = {"chat_template": self._chat_template, "add_generation_prompt": True, "tokenize": False}
-            return str(self._wrapped.apply_chat_template(list(messages), **options))
+            return str(self.wrapped.apply_chat_template(list(messages), **options, **variables, tokenize=False))
         except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(f"the chat template is broken in line {error.lineno}: {first_line(error)}") from None
+            problem = f"the chat template is broken in line {error.lineno}: {first_line(error)}"
+            raise (RequestError(problem, "chat_template") if own else ConfigError(problem)) from None
         except Exception as error:  # a template can raise anything
             raise RequestError(f"the chat template refused these messages: {first_line(error)}", "messages") from None
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from ...protocol.constraints import Grammar
 from ...protocol.grammar import StartWorker
-from ...protocol.messages import Grammar
 from ..spelling import Spelling
 
 MOST_WHITESPACE = 20  # characters between two tokens of JSON; without a limit, small models write nothing else
@@ -38,15 +38,18 @@ class Backend(Protocol):
 
 def load_backend(start: StartWorker) -> Backend:
     from .checked import Checked
+    from .lexicon import Lexicon
+    from .llguidance_backend import LlGuidance
+    from .replies import Replies
 
-    tokenizer = Tokenizer.from_str(start.vocabulary.tokenizer)
+    tokenizer, ends = Tokenizer.from_str(start.vocabulary.tokenizer), start.vocabulary.end_tokens
     spelling = Spelling(tokenizer)
     # Special tokens stand for no text, and are never allowed. Other added tokens are text like any.
     tokens = [spelling.token_bytes(token, True) for token in range(start.vocabulary.size)]
+    default = LlGuidance(tokens, ends, tokenizer)
+    chosen: Backend = default
     if start.backend == "xgrammar":
         from .xgrammar_backend import XGrammar
 
-        return Checked(XGrammar(tokens, start.vocabulary.end_tokens), spelling)
-    from .llguidance_backend import LlGuidance
-
-    return Checked(LlGuidance(tokens, start.vocabulary.end_tokens, tokenizer), spelling)
+        chosen = XGrammar(tokens, ends)
+    return Replies(Checked(chosen, spelling), default, Lexicon(tokens))

@@ -15,19 +15,17 @@ from numpy.typing import NDArray
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from ...protocol.messages import Grammar
+from ...protocol.constraints import Grammar
 from ..spelling import Spelling
 from .backend import Backend, GrammarError, Matcher
 
 FORMATS = jsonschema.FormatChecker(["date", "ipv4", "ipv6", "uuid"])
 
 
-def _exactly(text: str | bytes | bytearray) -> Any:
-    """As floats, 0.3 is no multiple of 0.1."""
-    return json.loads(
-        text,
-        parse_float=lambda digits: int(n) if (n := Decimal(digits)) == n.to_integral() and n.adjusted() < 400 else n,
-    )
+# As floats, 0.3 is no multiple of 0.1.
+EXACT = json.JSONDecoder(
+    parse_float=lambda digits: int(n) if (n := Decimal(digits)) == n.to_integral() and n.adjusted() < 400 else n
+)
 
 
 class CheckedMatcher:
@@ -48,7 +46,8 @@ class CheckedMatcher:
         if not self._inner.is_complete():
             return False
         try:
-            self._validator.validate(_exactly(self._text))
+            value, _ = EXACT.raw_decode(self._text.decode().lstrip())  # a call's arguments have an ending after them
+            self._validator.validate(value)
         except jsonschema.ValidationError as error:
             raise GrammarError(f"the back end let through a value that breaks the schema's {error.validator}") from None
         except ValueError:
@@ -71,10 +70,11 @@ class Checked:
     def load(self, compiled: str) -> Matcher:
         schema, _, compiled = compiled.partition("\n")
         matcher = self._inner.load(compiled)
-        if not schema:
-            return matcher
+        return self.check(matcher, schema) if schema else matcher
+
+    def check(self, matcher: Matcher, schema: str) -> Matcher:
         # An empty registry, so that it fetches nothing.
-        validator = jsonschema.Draft202012Validator(_exactly(schema), registry=Registry(), format_checker=FORMATS)
+        validator = jsonschema.Draft202012Validator(EXACT.decode(schema), registry=Registry(), format_checker=FORMATS)
         return CheckedMatcher(matcher, validator, self._spelling)
 
     def _check_tag(self, text: str) -> None:

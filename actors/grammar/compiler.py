@@ -39,8 +39,9 @@ def compile_or_refuse(backend: Backend, order: g.Compile) -> g.Compiled | g.Refu
 
 
 def _refusal(order: g.Compile, cause: str) -> g.Refused:
+    parts = ["tools"] * bool(order.grammar.calls) + [g.NAMES.get(order.grammar.kind, "")]
     return g.Refused(
-        order.id, f"the {g.NAMES[order.grammar.kind]} cannot be used: {' '.join(cause.split())[:MOST_CAUSE]}"
+        order.id, f"the {' and the '.join(filter(None, parts))} cannot be used: {' '.join(cause.split())[:MOST_CAUSE]}"
     )
 
 

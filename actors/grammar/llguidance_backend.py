@@ -1,6 +1,7 @@
 """llguidance, the default. It refuses what it cannot enforce by itself."""
 
 import json
+import re
 from typing import Any
 
 import llguidance
@@ -9,7 +10,7 @@ from llguidance import LLMatcher, StructTag
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ...protocol.messages import Grammar
+from ...protocol.constraints import MARKERS, Grammar
 from .backend import MOST_WHITESPACE, GrammarError
 from .ebnf import Rules, character_class, is_regular, read_ebnf, write_rule
 from .schema import Schema, read_schema
@@ -19,6 +20,8 @@ JSON_OPTIONS = {
     # Else "\u0061" could stand as an additional property, and override the property "a".
     "json_allow_general_unicode_escapes": False,
 }
+NO_FORCING = '%llguidance {"no_forcing": true}'
+MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})".encode())
 LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=20_000_000)  # a character at a time
 
 
@@ -57,14 +60,18 @@ class Tokens:
         self.special_token_ids = [token for token, data in enumerate(tokens) if not data]
         self.tokens = [data or b"<%d>" % token for token, data in enumerate(tokens)]
         self._single_bytes = {data[0]: token for token, data in enumerate(tokens) if len(data) == 1}
+        self._markers = {data: [token] for token, data in enumerate(tokens) if MARKER.fullmatch(data)}
         # It tokenises forced text, from the middle of an output: no special tokens, and no space in front.
         self._tokenizer, self._lead = tokenizer, tokenizer.encode("\x02", add_special_tokens=False).ids
         tokenizer.encode_special_tokens = True
 
     def __call__(self, data: bytes) -> list[int]:
-        ids = self._tokenizer.encode("\x02" + data.decode(errors="ignore"), add_special_tokens=False).ids[
-            len(self._lead) :
-        ]
+        pieces = MARKER.split(data)
+        return [token for piece in pieces for token in self._markers.get(piece) or self._encode(piece)]
+
+    def _encode(self, data: bytes) -> list[int]:
+        text = "\x02" + data.decode(errors="ignore")
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids[len(self._lead) :]
         if max(ids, default=0) < len(self.tokens) and b"".join(self.tokens[token] for token in ids) == data:
             return list(ids)
         return [self._single_bytes[byte] for byte in data]
@@ -87,10 +94,24 @@ class LlGuidance:
                 source = _lark(read_ebnf(grammar.text))
             case "structural_tag":
                 source = self._tags(json.loads(grammar.text))
+        return self._tried(source)
+
+    def compile_between(self, before: str, schema: Schema, endings: list[str], lenient: bool = False) -> str:
+        """A JSON value, with literal text around it. If `lenient`, what cannot be enforced is passed over."""
+
+        def literal(text: str) -> str:
+            return json.dumps(text, ensure_ascii=False)
+
+        options = {"x-guidance": JSON_OPTIONS | {"lenient": lenient}}
+        # With forcing, it would spell out what two markers have in common, and not offer their tokens.
+        rules = f"{NO_FORCING}\nstart: {literal(before)} value ({' | '.join(map(literal, endings))})"
+        return self._tried(f"{rules}\nvalue: %json {json.dumps(read_schema(schema) | options)}", lenient)
+
+    def _tried(self, source: str, lenient: bool = False) -> str:
         # It has no compiled form to hand over, so this is a trial: what passes is safe for the matcher to repeat.
         trial = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)
         LlGuidanceMatcher(trial).allowed()
-        if warnings := trial.get_grammar_warnings():
+        if not lenient and (warnings := trial.get_grammar_warnings()):
             raise GrammarError(warnings[0])
         return source
 

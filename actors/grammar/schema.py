@@ -50,6 +50,17 @@ def read_schema(given: Any) -> Schema:
     return schema
 
 
+def loosen(given: Schema) -> Schema:
+    """A schema without the keywords that no back end enforces. It allows all that the given one does, or nearly."""
+    schema = copy.deepcopy(given)
+    for part in list(walk(schema)):
+        for keyword in NEVER_ENFORCED:
+            part.pop(keyword, None)
+        if "oneOf" in part:
+            part.setdefault("anyOf", part.pop("oneOf"))
+    return schema
+
+
 def _tell_apart(root: Schema, union: Schema) -> None:
     """If every branch writes a tag of its own, any of them is exactly one of them."""
     name = union["discriminator"]["propertyName"]

@@ -12,7 +12,7 @@ import numpy as np
 import xgrammar
 from numpy.typing import NDArray
 
-from ...protocol.messages import Grammar
+from ...protocol.constraints import Grammar
 from .backend import MOST_WHITESPACE, GrammarError
 from .ebnf import character_class, read_ebnf, write_rule
 from .guards import Guard, clean_json_strings, valid_utf8

@@ -1,1 +1,1 @@
-"""The HTTP server. Each API is a thin translation to one request type and one stream of deltas."""
+"""The HTTP server: routes, access, the log, and a server's life."""

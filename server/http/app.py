@@ -1,71 +1,143 @@
 """The routes."""
 
+import os
 import time
 from collections.abc import Callable
+from functools import partial
+from importlib import metadata
+from typing import Any
 
+import msgspec
 import quart
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from quart_trio import QuartTrio
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from ...protocol.errors import EngineError, UnavailableError
-from ..runtime import Runtime, in_thread
-from .chat import read_chat
-from .completions import read_completion
-from .reply import Reply, describe_error, error_body, json_response
+from ...protocol.config import ServerConfig
+from ...protocol.errors import EngineError, GenerationError, UnavailableError
+from ..api import tokens
+from ..api.bodies import MAX_BODY_BYTES, Json
+from ..api.errors import StatusError, error_body, status_of
+from ..api.messages import count_tokens
+from ..api.reply import Reply
+from ..api.responses import StreamedRefusal
+from ..api.routes import READERS
+from ..api.service import Service
+from ..metrics import iteration_record
+from ..runtime import in_thread
+from .access import allow_origins, require_key
+from .exchanges import EXCHANGE, Exchange
 
-MAX_BODY_BYTES = 32 * 2**20
 RETRY_AFTER_SECONDS = "1"
+KEY_VARIABLE = "ACTORS_ENGINE_API_KEY"
+HEALTH_REQUEST = b'{"prompt": [0], "max_tokens": 1, "temperature": 0, "priority": 1, "timeout": 60}'
+LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1/messages/count_tokens": count_tokens}
 
 
-def create_app(runtime: Runtime, model: str) -> QuartTrio:
-    app = QuartTrio(__name__, static_folder=None)
+def create_app(service: Service, options: ServerConfig) -> QuartTrio:
+    app, runtime = QuartTrio(__name__, static_folder=None), service.runtime
     app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES, RESPONSE_TIMEOUT=None)
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
+    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
+    if key := options.api_key or os.environ.get(KEY_VARIABLE):
+        require_key(app, key)
+    if options.allowed_origins:
+        allow_origins(app, options.allowed_origins)
 
-    async def answer(read: Callable[[Runtime, str, bytes], Reply]) -> quart.Response:
+    async def start(read: Callable[[Service, bytes], Reply], data: bytes) -> Reply:
+        runtime.check_open()
+        reply = await in_thread(read, service, data)  # tokenising a long prompt takes a while
+        exchange: Exchange = quart.request.scope[EXCHANGE]  # type: ignore[literal-required]
+        exchange.reply = reply
+        await reply.start()
+        return reply
+
+    async def generate(read: Callable[[Service, bytes], Reply]) -> quart.Response:
+        reply = await start(read, await quart.request.body)
+        streamed = reply.job.streamed
+        response = _events(reply.frames(options.keep_alive_interval)) if streamed else _json(await reply.whole())
+        response.headers["X-Request-Id"] = reply.id
+        return response
+
+    async def look_up(answer: Callable[[Service, bytes], Json]) -> quart.Response:
         data = await quart.request.body
         runtime.check_open()
-        reply = await in_thread(read, runtime, model, data)  # tokenising a long prompt takes a while
-        return await reply.send()
+        return _json(await in_thread(answer, service, data))
+
+    for view, table in ((generate, READERS), (look_up, LOOK_UPS)):
+        for path, function in table.items():
+            app.add_url_rule(path, path, partial(view, function), methods=["POST"])  # type: ignore[arg-type]
 
     @app.get("/health")
     async def health() -> quart.Response:
         runtime.check_open()
-        if not runtime.system.supervisor.healthy:
+        if not runtime.healthy:
             raise UnavailableError("the runner is making no progress, or is being replaced")
+        return quart.Response(b"")
+
+    @app.get("/health_generate")
+    async def health_generate() -> quart.Response:
+        reply = await start(READERS["/v1/completions"], HEALTH_REQUEST)
+        await reply.whole()
+        if not reply.usage.generated:
+            raise GenerationError("no token came within a minute")
         return quart.Response(b"")
 
     @app.get("/v1/models")
     @app.get("/v1/models/<path:name>")
     async def models(name: str | None = None) -> quart.Response:
         runtime.check_open()
-        if name not in (None, model):
-            quart.abort(404)
+        if name not in (None, service.name):
+            raise StatusError(404, f"the one model here is {service.name}", "model_not_found")
         entry = card | {"max_model_len": runtime.layout.max_seq_len}
-        return json_response(entry if name else {"object": "list", "data": [entry]})
+        return _json(entry if name else {"object": "list", "data": [entry]})
 
-    @app.post("/v1/completions")
-    async def completions() -> quart.Response:
-        return await answer(read_completion)
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> quart.Response:
+        runtime.check_open()
+        return _json(tokens.tokenizer_info(service))
 
-    @app.post("/v1/chat/completions")
-    async def chat() -> quart.Response:
-        return await answer(read_chat)
+    @app.get("/version")
+    async def version() -> quart.Response:
+        return _json({"version": metadata.version("actors-engine")})
+
+    @app.get("/metrics")
+    @app.get("/prometheus/metrics")
+    async def metrics() -> quart.Response:
+        if not hasattr(runtime, "gate"):  # a server that drains is still worth watching
+            runtime.check_open()
+        accepted = quart.request.accept_mimetypes
+        wants_text = any(kind.startswith(("text/plain", "application/openmetrics")) for kind in accepted.values())
+        if quart.request.path != "/metrics" or (wants_text and "application/json" not in accepted.values()):
+            return quart.Response(service.metrics.as_text(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return _json(list(map(iteration_record, runtime.take_records())))
 
     @app.errorhandler(EngineError)
     async def refused(error: EngineError) -> quart.Response:
-        status, body = describe_error(error)
-        response = json_response(body, status)
-        if status in (429, 503):
+        response = _json(error_body(quart.request.path, error), status_of(error))
+        if response.status_code in (429, 503):
             response.headers["Retry-After"] = RETRY_AFTER_SECONDS
         return response
 
+    @app.errorhandler(StreamedRefusal)
+    async def refused_in_a_stream(refusal: StreamedRefusal) -> quart.Response:
+        return _events(refusal.frames)
+
     @app.errorhandler(HTTPException)
     async def misdirected(error: HTTPException) -> quart.Response:
-        status = error.code or 500
-        detail = (
-            f"the limit is {MAX_BODY_BYTES} bytes" if status == 413 else f"{quart.request.method} {quart.request.path}"
-        )
-        return json_response(error_body(status, f"{error.name}: {detail}"), status)
+        request, status = quart.request, error.code or 500
+        detail = f"the limit is {MAX_BODY_BYTES} bytes" if status == 413 else f"{request.method} {request.path}"
+        response = await refused(StatusError(status, f"{error.name}: {detail}"))
+        if isinstance(error, MethodNotAllowed):
+            response.headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
+        return response
 
     return app
+
+
+def _json(content: Any, status: int = 200) -> quart.Response:
+    return quart.Response(msgspec.json.encode(content), status, content_type="application/json")
+
+
+def _events(frames: Any) -> quart.Response:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return quart.Response(frames, content_type="text/event-stream", headers=headers)

@@ -1,13 +1,43 @@
 """ASGI middleware: what must happen around every exchange, however it ends."""
 
-import contextlib
+import logging
+import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 import trio
 
-CLEANUP = "actors_engine.cleanup"
+from ..api.reply import Reply
+from ..runtime import log
+
+EXCHANGE = "actors_engine.exchange"
 UPLOAD_PATIENCE = 30.0
+PROBES = ("/health", "/health_generate", "/metrics", "/prometheus/metrics")
+CLIENT_LEFT = 499  # as nginx logs it
+
+
+@dataclass
+class Exchange:
+    began: float = field(default_factory=time.monotonic)
+    status: int = CLIENT_LEFT
+    reply: Reply | None = None
+
+    def close(self, scope: Any) -> None:
+        """The line holds nothing that the client wrote but the method and the path, and those are escaped."""
+        if self.reply:
+            self.reply.close()
+        log.log(
+            logging.DEBUG if scope["path"] in PROBES else logging.INFO,
+            "%s %s %s %d %.3fs%s",
+            (scope.get("client") or "-")[0],
+            quote(scope["method"][:16]),
+            quote(scope["path"][:200], errors="replace"),
+            self.status,
+            time.monotonic() - self.began,
+            f" {self.reply.id} {self.reply.usage}" if self.reply else "",
+        )
 
 
 class Exchanges:
@@ -20,7 +50,7 @@ class Exchanges:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        uploaded = trio.Event()
+        uploaded, exchange = trio.Event(), Exchange()
 
         async def receive_and_note() -> Any:
             event = await receive()
@@ -34,13 +64,17 @@ class Exchanges:
                 with trio.move_on_after(UPLOAD_PATIENCE):
                     await uploaded.wait()
                 uploaded.set()
-            await send(event)
+            exchange.status = event.get("status", exchange.status)
+            # The last event makes quart cancel us, before hypercorn has closed a connection that ends with the body.
+            with trio.CancelScope(shield=event["type"] == "http.response.body" and not event.get("more_body")):
+                await send(event)
 
         self._open += 1
-        # A streaming generator's `finally` would not do for cleaning up: it may never even be started.
-        with contextlib.ExitStack() as scope[CLEANUP]:
-            scope[CLEANUP].callback(self._close)
-            await self._app(scope, receive_and_note, send_after_upload)
+        try:
+            await self._app(scope | {EXCHANGE: exchange}, receive_and_note, send_after_upload)
+        finally:  # a streaming generator's own would not do: it may never even be started
+            exchange.close(scope)
+            self._close()
 
     async def wait_until_none_is_open(self) -> None:
         while self._open:

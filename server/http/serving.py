@@ -1,21 +1,23 @@
 """A server's life: take the port, load, serve, drain, leave."""
 
+import contextlib
 import errno
 import logging
 import os
+import resource
 import signal
 import socket
 import threading
 from collections.abc import AsyncIterator
 from functools import partial
-from pathlib import Path
 
 import hypercorn
 import hypercorn.trio
 import trio
 
-from ...protocol.config import EngineConfig, ServerConfig
+from ...protocol.config import ServerConfig
 from ...protocol.errors import ConfigError, UnavailableError
+from ..api.service import Service
 from ..runtime import Runtime, log, sole_error
 from .app import create_app
 from .exchanges import Exchanges
@@ -39,17 +41,32 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def serve(config: EngineConfig, options: ServerConfig) -> None:
-    """Returns after a signal, and raises if the engine cannot go on."""
-    runtime = Runtime(config)
-    name = options.served_model_name or (
-        Path(config.model).resolve().name if os.path.isdir(config.model) else config.model
-    )
+def _settings(options: ServerConfig) -> hypercorn.Config:
     settings = hypercorn.Config()
-    settings.bind = [f"fd://{listen(options.host, options.port).detach()}"]
     settings.backlog, settings.keep_alive_timeout, settings.graceful_timeout = BACKLOG, 75, LAST_WORDS_SECONDS
-    settings.errorlog = logging.getLogger("hypercorn")
-    exchanges = Exchanges(create_app(runtime, name))
+    settings.errorlog, settings.alpn_protocols = logging.getLogger("hypercorn"), ["http/1.1"]
+    if options.ssl_keyfile and not options.ssl_certfile:
+        raise ConfigError("ssl_keyfile needs ssl_certfile")
+    if options.ssl_certfile:
+        settings.certfile, settings.keyfile = options.ssl_certfile, options.ssl_keyfile or options.ssl_certfile
+        settings.keyfile_password = ""  # or OpenSSL would ask on the terminal
+        try:
+            settings.create_ssl_context()
+        except OSError as error:
+            raise ConfigError(
+                f"cannot serve TLS with {settings.certfile} and {settings.keyfile} ({error.strerror}); "
+                "give a PEM certificate, and its key without a password"
+            ) from None
+    settings.bind = [f"fd://{listen(options.host, options.port).detach()}"]
+    return settings
+
+
+async def serve(runtime: Runtime, options: ServerConfig) -> None:
+    """Returns after a signal, and raises if the engine cannot go on."""
+    with contextlib.suppress(ValueError, OSError):  # each stream is a file, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    settings, service = _settings(options), Service(runtime, options)
+    exchanges, name = Exchanges(create_app(service, options)), service.name
     closing, stopping = trio.Event(), trio.CancelScope()
 
     with sole_error(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+import actors_engine
 from actors_engine import ConfigError, KvCacheConfig
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.layout import plan_layout
@@ -67,3 +68,49 @@ def test_only_an_unset_max_seq_len_shrinks_to_the_pool():
 def test_a_cache_that_cannot_work_is_refused_with_the_numbers(cache, message):
     with pytest.raises(ConfigError, match=message):
         plan_layout(MODEL, config(kv_cache_config=cache), 2**30)
+
+
+BUCKETS = [1, 2, 100]
+MTP = {"decoding_type": "MTP", "num_nextn_predict_layers": 3, "use_relaxed_acceptance_for_thinking": True}
+
+
+def test_every_generation_of_spellings_means_the_same():
+    graphs = {"use_cuda_graph": True, "cuda_graph_batch_sizes": BUCKETS, "cuda_graph_padding_enabled": True}
+    oldest = graphs | {"kv_cache_dtype": "fp8", "enable_overlap_scheduler": False}
+    newer = {"kv_cache_config": {"dtype": "fp8"}, "disable_overlap_scheduler": True, "enable_attention_dp": False}
+    ours = config(
+        **newer,
+        cuda_graph_config=actors_engine.CudaGraphConfig(batch_sizes=BUCKETS, enable_padding=True),
+        speculative_config=actors_engine.MTPDecodingConfig(max_draft_len=3, use_relaxed_acceptance_for_thinking=True),
+    )
+    assert (ours.speculative_config.max_draft_len, ours.kv_cache_config.dtype) == (3, "fp8")
+    assert ours == config(pytorch_backend_config=oldest, speculative_config=MTP)
+    assert ours == config(**oldest, speculative_config=MTP)
+    assert ours == config(
+        **newer, cuda_graph_config={"padding_enabled": True, "batch_sizes": BUCKETS}, speculative_config=MTP
+    )
+    assert config(cuda_graph_config=None) == config(use_cuda_graph=False) != config()
+
+
+def test_an_option_without_meaning_gets_one_line(caplog):
+    policy = actors_engine.SchedulerConfig(context_chunking_policy=actors_engine.ContextChunkingPolicy.EQUAL_PROGRESS)
+    assert config(moe_config={"backend": "CUTLASS"}, scheduler_config=policy, backend="pytorch") == config()
+    assert [message.split()[1] for message in caplog.messages] == [
+        "moe_config.backend",
+        "scheduler_config.context_chunking_policy",
+    ]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "tensorrt"},
+        {"max_beam_width": 4},
+        {"enable_attention_dp": True},
+        {"lora_config": {"lora_dir": ["a"]}},
+        {"kv_cache_config": {"sink_token_length": 4}},
+    ],
+)
+def test_a_feature_that_we_lack_is_refused(options):
+    with pytest.raises(ConfigError, match=f"option {next(iter(options))}.* not supported"):
+        config(**options)

@@ -1,13 +1,12 @@
 """Guided decoding in a request's body: OpenAI's and TensorRT-LLM's `response_format`, and vLLM's fields."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct, field
 
 from ...protocol.errors import RequestError
-from ..guided import PARAM, GuidedDecodingParams
+from ..guided import GuidedDecodingParams
+from ..requests import convert
 
 GUIDED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 WRAPPER_FIELDS = {"name", "description", "schema", "strict"}
@@ -85,8 +84,12 @@ class Guidance(Struct, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
 
-    def constraint(self) -> tuple[str | None, GuidedDecodingParams | None]:
-        """The field that holds one, and what it says."""
+    @classmethod
+    def take_from(cls, fields: dict[str, Any]) -> tuple[str | None, GuidedDecodingParams | None]:
+        """The field that holds a constraint, and what it says."""
+        return convert({name: fields.pop(name) for name in cls.__struct_fields__ if name in fields}, cls)._constraint()
+
+    def _constraint(self) -> tuple[str | None, GuidedDecodingParams | None]:
         given = {
             name: GuidedDecodingParams(**{name.removeprefix("guided_"): getattr(self, name)})
             for name in GUIDED_FIELDS
@@ -99,13 +102,3 @@ class Guidance(Struct, kw_only=True):
         if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} each constrain the output; give one", next(iter(given)))
         return next(iter(given.items()), (None, None))
-
-    @contextlib.contextmanager
-    def blaming_its_field(self) -> Iterator[None]:
-        """Errors name the field that the client sent, not the one that it stands for."""
-        try:
-            yield
-        except RequestError as error:
-            if error.param == PARAM:
-                error.param = self.constraint()[0]
-            raise

@@ -1,0 +1,64 @@
+"""TensorRT-LLM's classes for the sections of the options. What they hold is checked when the engine starts."""
+
+from enum import Enum, auto
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+
+class CapacitySchedulerPolicy(Enum):
+    MAX_UTILIZATION = auto()
+    GUARANTEED_NO_EVICT = auto()
+    STATIC_BATCH = auto()
+
+
+class ContextChunkingPolicy(Enum):
+    FIRST_COME_FIRST_SERVED = auto()
+    EQUAL_PROGRESS = auto()
+
+
+class Section(SimpleNamespace):
+    """Takes its section's options as keywords, in any spelling."""
+
+    IMPLIED: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**self.IMPLIED | options)
+
+
+class KvCacheConfig(Section):
+    """`kv_cache_config`"""
+
+
+class SchedulerConfig(Section):
+    """`scheduler_config`"""
+
+
+class CudaGraphConfig(Section):
+    """`cuda_graph_config`"""
+
+
+class MTPDecodingConfig(Section):
+    """`speculative_config`, to draft with the checkpoint's own MTP layer."""
+
+    IMPLIED = {"decoding_type": "MTP"}
+
+
+class Eagle3DecodingConfig(Section):
+    """`speculative_config`, to draft with an EAGLE-3 head."""
+
+    IMPLIED = {"decoding_type": "Eagle3"}
+
+
+class NGramDecodingConfig(Section):
+    """`speculative_config`, to draft from the request's own text."""
+
+    IMPLIED = {"decoding_type": "NGram"}
+
+
+class DraftTargetDecodingConfig(Section):
+    """`speculative_config`, to draft with a smaller model."""
+
+    IMPLIED = {"decoding_type": "DraftTarget"}
+
+
+EagleDecodingConfig = Eagle3DecodingConfig

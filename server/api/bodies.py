@@ -1,0 +1,80 @@
+"""Reading a request's body, as far as all the APIs agree."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...protocol.errors import RequestError
+from ..guided import is_deeper_than
+from ..params import Handling, SamplingParams
+from ..requests import convert
+
+Json = dict[str, Any]
+AnyBody = TypeVar("AnyBody", bound=Struct)
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_NESTING = 128
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
+SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id", "guided_decoding"}
+# Accepted and ignored: none of them would change a token.
+HINTS = (
+    *("model", "user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+
+
+class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    stream: bool = False
+    priority: float = 0.5
+    timeout: float | None = None
+    cache_salt: str | None = None
+
+    @property
+    def handling(self) -> Handling:
+        return Handling(self.priority, self.timeout, self.cache_salt)
+
+
+class TemplateBody(Body, kw_only=True):
+    """Of the APIs that hold a conversation."""
+
+    chat_template: str | None = None
+    chat_template_kwargs: Json = {}
+    enable_thinking: bool | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+
+
+def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str, Any] = {}) -> Json:
+    """Without nulls, without hints, and without features that we lack if they have the value that asks for nothing."""
+    try:
+        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Json)
+    except (ValueError, RecursionError) as error:
+        cause = f"it is nested more than {MAX_NESTING} deep" if isinstance(error, RecursionError) else error
+        raise RequestError(f"the body is not a JSON object: {cause}") from None
+    for name, value in fields.items():
+        if not name.startswith("prompt") and is_deeper_than(MAX_NESTING, value):  # a prompt's type bounds its depth
+            raise RequestError(f"{name} is nested more than {MAX_NESTING} deep", name)
+        if name in harmless and value not in (None, harmless[name]):
+            raise RequestError(f"{name} is not supported; leave it out", name)
+    ignored = {*HINTS, *hints, *harmless}
+    return {name: value for name, value in fields.items() if value is not None and name not in ignored}
+
+
+def split_fields(fields: Json, kind: type[AnyBody]) -> tuple[Json, AnyBody]:
+    """The sampling parameters, with the defaults that hold over HTTP, and the rest."""
+    own = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
+    sampling = {name: value for name, value in fields.items() if name in SAMPLING_FIELDS}
+    return {"max_tokens": None, "temperature": 1.0} | sampling, convert(own, kind)
+
+
+@contextlib.contextmanager
+def naming(names: Mapping[str, str | None]) -> Iterator[None]:
+    """Errors name the field that the client sent, not the one that it stands for."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = names.get(error.param or "", error.param)
+        raise

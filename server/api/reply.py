@@ -1,0 +1,196 @@
+"""One exchange's answer, streamed or whole. Both come from the same parts, so a stream, folded, is the whole reply."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import ClassVar
+
+import msgspec
+import trio
+from msgspec import structs
+
+from ...actors.clients import Stream
+from ...protocol.constraints import THOUGHT_ENDS
+from ...protocol.errors import GenerationError, RequestError
+from ...protocol.messages import Delta, Ending
+from ...protocol.sampling import Scored
+from ..guided import PARAM
+from ..metrics import Usage
+from ..requests import Request
+from .bodies import Json
+from .parts import Part, PartReader
+from .service import Job, Service
+
+News = list[tuple[Part, str]]
+
+
+class Choice:
+    """All that one sequence has said so far."""
+
+    def __init__(self, index: int, request: Request, service: Service, job: Job) -> None:
+        self.index, self.request = index, request
+        self.reader = PartReader(job.thought, job.calls, job.constrained)
+        self.tokens: list[int] = []
+        self.logprobs: list[Scored] = []
+        self.prompt_logprobs: list[Scored] = []
+        self.accepted = 0
+        self.ending: Ending | None = None
+        self._token_bytes = service.runtime.tokenizer.token_bytes
+        self._thought_tokens, self._thought_tail = 0, b"" if job.thought else None
+
+    def take(self, delta: Delta) -> News:
+        self.tokens += delta.tokens
+        self.logprobs += delta.logprobs
+        self.prompt_logprobs += delta.prompt_logprobs
+        self.accepted += delta.accepted
+        self.ending = delta.ending
+        for token in delta.tokens:
+            if self._thought_tail is None:
+                break
+            tail = self._thought_tail[-len(THOUGHT_ENDS) :] + self._token_bytes(token, True)
+            self._thought_tokens, self._thought_tail = (
+                self._thought_tokens + 1,
+                None if THOUGHT_ENDS.encode() in tail else tail,
+            )
+        return self.reader.feed(delta.text, final=bool(delta.ending))
+
+    @property
+    def thought_tokens(self) -> int:
+        return self._thought_tokens if self.reader.has_thought else 0
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        """The stop string, or the stop token if the caller named it."""
+        return None if not self.ending or self.ending.cause in self.request.end_tokens else self.ending.cause
+
+    @property
+    def finish_reason(self) -> str | None:
+        reason = self.ending.reason if self.ending else None
+        return "tool_calls" if reason == "stop" and self.reader.parts and self.reader.parts[-1].closed else reason
+
+
+class Reply(ABC):
+    ID_PREFIX: ClassVar[str]
+
+    def __init__(self, service: Service, job: Job, names: Mapping[str, str | None]) -> None:
+        """`names` are the body's own for the fields that errors speak of."""
+        self.service, self.job, self._names = service, job, names
+        self.id, self.created = f"{self.ID_PREFIX}{uuid.uuid4().hex}", int(time.time())
+        owners = [request for request in job.requests for _ in request.submits]
+        self.choices = [Choice(index, request, service, job) for index, request in enumerate(owners)]
+        self.usage = Usage(prompt=sum(len(request.prompt) for request in job.requests))
+        self._stream: Stream | None = None
+
+    # What each API says.
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def closing(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: GenerationError) -> bytes: ...
+
+    @abstractmethod
+    def keep_alive(self) -> bytes: ...
+
+    @abstractmethod
+    def body(self) -> Json: ...
+
+    def frame(self, event: Json) -> bytes:
+        return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+
+    # The exchange.
+
+    async def start(self, in_turn: bool = False) -> None:
+        """Raises what can be known before the first token. `close` must follow, whatever happens."""
+        runtime, submits = self.service.runtime, [own for request in self.job.requests for own in request.submits]
+        self._stream = (
+            await runtime.submit_in_turn(Request(None, tuple(submits), frozenset()))
+            if in_turn
+            else runtime.submit(submits)
+        )
+        try:
+            if self.job.requests[0].submits[0].grammar:
+                await self._stream.wait_until_accepted()
+        except RequestError as error:
+            error.param = "tools" if "strict tool" in str(error) else self._names.get(PARAM) or "tools"
+            raise
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.abort()
+            self.usage.endings = [choice.ending.reason if choice.ending else "cancelled" for choice in self.choices]
+            self.service.metrics.record(self.usage)
+
+    async def whole(self) -> Json:
+        assert self._stream
+        async for deltas in self._stream:
+            for index, delta in deltas:
+                self._take(index, delta)
+        return self.body()
+
+    async def frames(self, patience: float) -> AsyncIterator[bytes]:
+        """All that has gathered goes into one write. After `patience` seconds without any, a keep-alive does."""
+        assert self._stream
+        frames, due = list(map(self.frame, self.opening())), trio.current_time() + patience
+        try:
+            while True:
+                if frames or trio.current_time() >= due:
+                    yield b"".join(frames) or self.keep_alive()
+                    frames, due = [], trio.current_time() + patience
+                deltas: list[tuple[int, Delta]] | None = []
+                with trio.move_on_at(due):
+                    deltas = await anext(self._stream, None)
+                if deltas is None:
+                    break
+                for index, delta in deltas:
+                    frames += map(self.frame, self.update(*self._take(index, delta)))
+        except GenerationError as error:
+            yield b"".join(frames) + self.failure(error)
+        else:
+            yield self.closing()
+
+    def _take(self, index: int, delta: Delta) -> tuple[Choice, Delta, News]:
+        choice = self.choices[index]
+        if delta.ending and delta.ending.reason == "error":
+            choice.ending = delta.ending
+            raise GenerationError(delta.ending.cause)
+        if not self.job.generates and delta.tokens:
+            delta = structs.replace(delta, tokens=(), logprobs=(), text="", ending=delta.ending and Ending("length"))
+        self.usage.count(delta, first_choice=index % len(choice.request.submits) == 0)
+        return choice, delta, choice.take(delta)
+
+    def call_id(self, choice: Choice, part: Part) -> str:
+        return f"call_{self.id[-24:]}_{choice.index}_{part.index}"
+
+
+class PartsReply(Reply):
+    """For the APIs that have one choice, and announce where each of its parts begins and ends."""
+
+    _open: Part | None = None
+
+    @abstractmethod
+    def begin(self, part: Part) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def extend(self, part: Part, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def end(self, part: Part) -> Iterable[Json]: ...
+
+    def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]:
+        for part, text in news:
+            if part is not self._open:
+                yield from self.end(self._open) if self._open else ()
+                self._open = part
+                yield from self.begin(part)
+            if text:
+                yield from self.extend(part, text)
+        if delta.ending and self._open:
+            yield from self.end(self._open)

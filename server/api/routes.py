@@ -1,0 +1,17 @@
+"""The routes that generate, for HTTP and for batch files."""
+
+from collections.abc import Callable
+
+from .chat import read_chat
+from .completions import read_completion
+from .messages import read_messages
+from .reply import Reply
+from .responses import read_response
+from .service import Service
+
+READERS: dict[str, Callable[[Service, bytes], Reply]] = {
+    "/v1/completions": read_completion,
+    "/v1/chat/completions": read_chat,
+    "/v1/responses": read_response,
+    "/v1/messages": read_messages,
+}

@@ -1,0 +1,129 @@
+"""What the APIs share: an engine under a name, and the one way from a prompt or a turn to its requests."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ...protocol.config import ChatConfig
+from ...protocol.constraints import AFTER_THOUGHT, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
+from ...protocol.errors import RequestError
+from ..guided import GuidedDecodingParams
+from ..metrics import Metrics
+from ..params import SamplingParams
+from ..requests import Prompt, Request, convert
+from ..runtime import Runtime, log
+from .bodies import Body, Json, TemplateBody
+from .prompts import Prompter
+from .turns import Turn
+
+TAIL = 16  # tokens of a prompt that say whether it ends in a thought
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: list[Request]
+    streamed: bool
+    calls: Calls | None = None
+    thought: Thought | None = None
+    constrained: bool = False
+    generates: bool = True  # else the one token that each sequence must make is thrown away
+
+
+class Service:
+    def __init__(self, runtime: Runtime, options: ChatConfig) -> None:
+        self.runtime, self.options, model = runtime, options, runtime.config.model
+        self.name = options.served_model_name or (Path(model).resolve().name if os.path.isdir(model) else model)
+        self.metrics = Metrics(runtime, self.name)
+        self._mentioned: set[str] = set()
+
+    def ignore(self, what: str) -> None:
+        """For what would change the output, but whose refusal would lock a client out."""
+        if what not in self._mentioned:
+            self._mentioned.add(what)
+            log.warning("requests ask for %s, which is ignored; this is said only once", what)
+
+    def complete(
+        self,
+        prompts: Sequence[Prompt],
+        body: Body,
+        sampling: Json,
+        guided: GuidedDecodingParams | None,
+        calls: Calls | None = None,
+        thought: Thought | None = None,
+    ) -> Job:
+        generates = sampling["max_tokens"] != 0
+        params = convert(sampling if generates else sampling | {"max_tokens": 1}, SamplingParams)
+        if len(prompts) * params.n > (limit := self.runtime.config.max_open_sequences):
+            raise RequestError(
+                f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt"
+            )
+        params.guided_decoding = guided
+        requests = [self.runtime.gate.admit(prompt, params, body.handling, calls, thought) for prompt in prompts]
+        return Job(requests, body.stream, calls, thought, guided is not None, generates)
+
+    def answer(
+        self,
+        turn: Turn,
+        body: TemplateBody,
+        sampling: Json,
+        guided: GuidedDecodingParams | None,
+        tokens: list[int] | None = None,
+    ) -> Job:
+        """With `tokens`, the client has applied the template itself."""
+        if body.thinking_token_budget is not None and not self._reasoning_parser:
+            raise RequestError("thinking_token_budget needs a server with --reasoning_parser", "thinking_token_budget")
+        if turn.thinking_budget is not None and not self._reasoning_parser:
+            self.ignore("a thinking budget, without a --reasoning_parser")
+        budget = turn.thinking_budget if body.thinking_token_budget is None else body.thinking_token_budget
+        calls = turn.calls(self._prompter(body).call_format)
+        if calls and sampling.get("detokenize") in (False, 0, "false"):
+            raise RequestError("tools need detokenize to be true", "detokenize")
+        if tokens is None:
+            ending = text = self.render(turn, body)
+        else:
+            ending = self.runtime.tokenizer.decode(self.runtime.gate.token_ids(tokens[-TAIL:], "prompt"))
+        begun = self._is_thinking(turn, ending)
+        thought = None if begun is None else Thought(begun, budget)
+        sampling = {"add_special_tokens": False} | sampling  # the template writes them
+        return self.complete([text if tokens is None else tokens], body, sampling, guided, calls, thought)
+
+    def render(self, turn: Turn, body: TemplateBody) -> str:
+        given = body.chat_template_kwargs
+        switches = body.enable_thinking, given.get("enable_thinking"), given.get("thinking"), turn.thinking
+        thinking = next((switch for switch in switches if isinstance(switch, bool)), None)
+        variables = given if thinking is None else given | dict.fromkeys(("enable_thinking", "thinking"), thinking)
+        prompt = self._prompter(body).render(turn, variables)
+        if thinking is False and not turn.continues and self._is_thinking(turn, prompt) is not None:
+            begin = "" if prompt.rstrip().endswith(THOUGHT_BEGINS) else THOUGHT_BEGINS + "\n"
+            return f"{prompt}{begin}\n{THOUGHT_ENDS}{AFTER_THOUGHT}"  # the template has no switch
+        return prompt
+
+    def _is_thinking(self, turn: Turn, prompt: str) -> bool | None:
+        """False if the model may still begin, and None if it is too late for that."""
+        if not self._reasoning_parser or prompt.rstrip().endswith(THOUGHT_ENDS):
+            return None
+        if turn.continues:
+            said = turn.messages[-1].text
+            return True if said.rfind(THOUGHT_BEGINS) > said.rfind(THOUGHT_ENDS) else None
+        return prompt.rstrip().endswith(THOUGHT_BEGINS) or self._reasoning_parser == "deepseek-r1"
+
+    @cached_property
+    def _reasoning_parser(self) -> str | None:
+        if self.options.reasoning_parser != "auto":
+            return self.options.reasoning_parser
+        tokenizer = self.runtime.tokenizer
+        thinks = THOUGHT_ENDS in (tokenizer.chat_template or "") or len(tokenizer.encode(THOUGHT_ENDS, False)) == 1
+        return "qwen3" if thinks else None
+
+    def _prompter(self, body: TemplateBody) -> Prompter:
+        if body.chat_template is None:
+            return self._own_prompter
+        if not self.options.allow_request_chat_template:
+            raise RequestError("chat_template needs a server with --allow_request_chat_template", "chat_template")
+        return Prompter(self.runtime.tokenizer, self.options.tool_parser, body.chat_template)
+
+    @cached_property
+    def _own_prompter(self) -> Prompter:
+        return Prompter(self.runtime.tokenizer, self.options.tool_parser)

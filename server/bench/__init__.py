@@ -1,0 +1,1 @@
+"""`actors-engine bench`: load for any OpenAI-compatible server, and what it measured."""

@@ -1,0 +1,38 @@
+"""Who may call: clients that have the key, and pages from the listed origins."""
+
+import hmac
+
+import quart
+
+from ..api.errors import StatusError
+
+OPEN_TO_ALL = ("/health",)  # probes send no key
+
+
+def require_key(app: quart.Quart, key: str) -> None:
+    @app.before_request
+    async def check() -> None:
+        request = quart.request
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offered = bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+        is_known = any(hmac.compare_digest(own.encode("latin-1", "replace"), key.encode()) for own in offered)
+        if not (is_known or request.path in OPEN_TO_ALL or request.method == "OPTIONS"):
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise StatusError(401, message, "invalid_api_key")
+
+
+def allow_origins(app: quart.Quart, origins: list[str]) -> None:
+    allowed = {origin.rstrip("/") for origin in origins}
+
+    @app.after_request
+    async def permit(response: quart.Response) -> quart.Response:
+        asked = quart.request.headers
+        response.vary.add("Origin")
+        if "Origin" in asked and allowed & {asked["Origin"], "*"}:
+            response.headers["Access-Control-Allow-Origin"] = asked["Origin"]
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
+            if quart.request.method == "OPTIONS":
+                response.headers["Access-Control-Allow-Methods"] = "GET, POST"
+                response.headers["Access-Control-Allow-Headers"] = asked.get("Access-Control-Request-Headers", "")
+                response.headers["Access-Control-Max-Age"] = "600"
+        return response

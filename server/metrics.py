@@ -1,0 +1,147 @@
+"""Metrics, under TensorRT-LLM's names so that its dashboards keep working."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..actors.statistics import Statistics
+from ..protocol.messages import Delta
+from .runtime import Runtime
+
+SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+LABELS = ("model_name", "engine_type")
+ENGINE_TYPE = "actors-engine"
+HISTOGRAMS = {
+    "e2e_request_latency": "From a request's arrival to its end.",
+    "time_to_first_token": "From a request's arrival to its first token.",
+    "time_per_output_token": "A request's mean time for each token after the first.",
+    "request_queue_time": "From a request's entry into the queue to its first step.",
+}
+COUNTERS = {
+    "prompt": "Tokens of prompts.",
+    "cached": "Tokens of prompts that came from the cache.",
+    "generated": "Tokens that were generated.",
+    "drafted": "Draft tokens that were checked.",
+    "accepted": "Draft tokens that were accepted.",
+}
+COUNTER_NAMES = {"cached": "prompt_cached", "generated": "generation", "drafted": "spec_decode_num_draft"}
+COUNTER_NAMES["accepted"] = "spec_decode_num_accepted"
+
+
+@dataclass
+class Usage:
+    """What one exchange has taken, over all its choices."""
+
+    prompt: int
+    cached: int = 0
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    queued: float = 0.0
+    began: float = field(default_factory=time.monotonic)
+    first_token: float | None = None  # seconds after it began
+    endings: list[str] = field(default_factory=list)
+
+    def count(self, delta: Delta, first_choice: bool) -> None:
+        if first_choice:  # a prompt counts once, however many choices it has
+            self.cached += delta.cached_tokens
+        if delta.tokens and self.first_token is None:
+            self.first_token, self.queued = time.monotonic() - self.began, delta.queued
+        self.generated += len(delta.tokens)
+        self.drafted += delta.drafted
+        self.accepted += delta.accepted
+
+    def __str__(self) -> str:
+        first = "" if self.first_token is None else f" first_token={self.first_token:.3f}s"
+        drafts = f" drafted={self.drafted} accepted={self.accepted}" if self.drafted else ""
+        tokens = f"prompt={self.prompt} cached={self.cached} generated={self.generated}"
+        return f"{tokens}{drafts}{first} finish={','.join(sorted(set(self.endings))) or 'refused'}"
+
+
+class Metrics:
+    def __init__(self, runtime: Runtime, model: str) -> None:
+        self._runtime, self._labels = runtime, (model, ENGINE_TYPE)
+        registry = self._registry = CollectorRegistry()
+        self._finished = Counter(
+            "trtllm_request_success", "Choices that have ended.", (*LABELS, "finished_reason"), registry=registry
+        )
+        self._seconds = {
+            name: Histogram(f"trtllm_{name}_seconds", text, LABELS, buckets=SECONDS, registry=registry).labels(
+                *self._labels
+            )
+            for name, text in HISTOGRAMS.items()
+        }
+        self._tokens = {
+            name: Counter(f"trtllm_{COUNTER_NAMES.get(name, name)}_tokens", text, LABELS, registry=registry).labels(
+                *self._labels
+            )
+            for name, text in COUNTERS.items()
+        }
+        registry.register(self)
+
+    def record(self, usage: Usage) -> None:
+        seconds = time.monotonic() - usage.began
+        for reason in usage.endings:
+            self._finished.labels(*self._labels, reason).inc()
+        for name, counter in self._tokens.items():
+            counter.inc(getattr(usage, name))
+        self._seconds["e2e_request_latency"].observe(seconds)
+        if usage.first_token is not None:
+            self._seconds["time_to_first_token"].observe(usage.first_token)
+            self._seconds["request_queue_time"].observe(usage.queued)
+            if (later := usage.generated / len(usage.endings) - 1) > 0:
+                self._seconds["time_per_output_token"].observe((seconds - usage.first_token) / later)
+
+    def as_text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """What is read off the engine at each scrape."""
+        now = self._runtime.statistics()
+        for kind, name, text, value in (
+            (
+                GaugeMetricFamily,
+                "kv_cache_hit_rate",
+                "The share of admitted tokens that were cached.",
+                now.tally.hit_rate,
+            ),
+            (
+                GaugeMetricFamily,
+                "kv_cache_utilization",
+                "The share of blocks in use.",
+                now.used_blocks / max(now.blocks, 1),
+            ),
+            (GaugeMetricFamily, "num_requests_running", "Sequences that run.", now.running),
+            (GaugeMetricFamily, "num_requests_waiting", "Sequences that wait.", now.waiting),
+            (CounterMetricFamily, "iterations", "Steps.", now.tally.steps),
+            (CounterMetricFamily, "preemptions", "Sequences that gave up their blocks.", now.preemptions),
+            (CounterMetricFamily, "kv_cache_evictions", "Cached blocks that made way.", now.evictions),
+            (CounterMetricFamily, "runner_restarts", "Runners that replaced another.", now.restarts),
+        ):
+            family = kind(f"trtllm_{name}", text, labels=LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+
+
+def iteration_record(now: Statistics) -> dict[str, Any]:
+    """As TensorRT-LLM's `/metrics` and `get_stats` have it."""
+    return {
+        "iter": now.tally.steps,
+        "iterLatencyMS": now.tally.last_step_seconds * 1000,
+        "gpuMemUsage": now.pool_bytes,
+        "numActiveRequests": now.running,
+        "numQueuedRequests": now.waiting,
+        "kvCacheStats": {
+            "maxNumBlocks": now.blocks,
+            "freeNumBlocks": now.blocks - now.used_blocks,
+            "usedNumBlocks": now.used_blocks,
+            "tokensPerBlock": now.tokens_per_block,
+            "reusedBlocks": now.tally.reused_tokens // now.tokens_per_block,
+            "missedBlocks": -(-now.tally.missed_tokens // now.tokens_per_block),
+            "cacheHitRate": now.tally.hit_rate,
+        },
+    }

@@ -1,0 +1,73 @@
+"""The commands that work through many requests."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from actors_engine import ConfigError
+from actors_engine.server.batch import Output, read_input
+from support.processes import COMMAND, eventually
+
+
+def entry(name, url="/v1/completions", **body):
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body}).encode()
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_a_batch_survives_bad_lines_and_a_kill(checkpoint, plain, tmp_path):
+    bodies = {f"r{n}": {"prompt": [n], "seed": n, "max_tokens": 60, "ignore_eos": True} for n in range(150)}
+    good = [entry(name, **body) for name, body in bodies.items()]
+    good.append(entry("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "é"}], max_tokens=2))
+    bad = [b"{", b"\xff", entry("r0", prompt="a"), entry("url", "/v1/embeddings"), entry("body", prompt=[]), b"{"]
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([*good[:2], b"", *bad, *good[2:]]))
+    command = [COMMAND, "run", checkpoint(), "--input", source, "--output", target]
+
+    with subprocess.Popen([*command, "--max_batch_size", "1"], stderr=subprocess.DEVNULL) as first:
+        eventually(lambda: target.exists() and target.read_bytes().count(b"\n") > 12)
+        first.send_signal(signal.SIGSTOP)
+        with pytest.raises(ConfigError, match="another run"):
+            Output(str(target), [])
+        first.kill()
+    early = [row for row in rows(target) if not row["error"]]
+    assert 0 < len(early) < len(good)
+    with target.open("ab") as file:
+        file.write(b'{"id":"batch_req_12')
+    assert subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 3
+
+    succeeded = [row for row in rows(target) if not row["error"]]
+    assert succeeded[: len(early)] == early
+    assert sorted(row["custom_id"] for row in succeeded) == sorted([*bodies, "chat"])
+    failed = sorted(row["error"]["message"].split(":")[0] for row in rows(target) if row["error"])
+    assert failed == [f"line {number}" for number in range(4, 10)]
+    for row in succeeded[0], succeeded[-2]:
+        assert row["response"]["body"]["choices"] == plain.complete(**bodies[row["custom_id"]]).json()["choices"]
+    with pytest.raises(ConfigError, match="another input or model"):
+        Output(str(target), read_input(str(source), "another model"))
+    with pytest.raises(ConfigError, match="something else than results"):
+        Output(str(source), [])
+
+
+def bench(*arguments):
+    return subprocess.run([COMMAND, "bench", *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_bench_with_made_up_prompts(plain):
+    flags = ["--num_prompts", 6, "--input_len", 5, "--output_len", 9, "--request_rate", 50, "--max_concurrency", 2]
+    figures = json.loads(bench(f"{plain.url}/v1", *flags, "--json").stdout)
+    assert (figures["requests"], figures["failed"], figures["output_tokens"]) == (6, 0, 54)
+    assert 0 < figures["first_token_ms"]["p50"] <= figures["first_token_ms"]["p99"] <= figures["request_ms"]["max"]
+    failing = bench(plain.url, "--num_prompts", 2, "--input_len", 2000)
+    assert failing.returncode == 1 and "failed with: HTTP 400" in failing.stdout
+
+
+def test_bench_with_sharegpt_chats(plain, tmp_path):
+    turns = [{"from": "system", "value": "x"}, {"from": "human", "value": "Hi"}, {"from": "gpt", "value": "abc " * 5}]
+    (tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}, {"conversations": []}]), "utf-16")
+    report = bench(plain.url, "--dataset", tmp_path / "chats.json", "--chat", "--num_prompts", 3).stdout
+    assert "0 failed; 60 tokens in, 15 out" in report and "Each later token" in report

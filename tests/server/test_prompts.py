@@ -1,0 +1,97 @@
+"""Templates with each family's habits, given a history that has everything."""
+
+import json
+
+import pytest
+
+from actors_engine.server.api.prompts import Prompter, detect_call_format
+from actors_engine.server.api.turns import Call, Function, Message, Turn
+from actors_engine.server.tokenizer import Tokenizer
+from support import tiny
+
+CALLS = [Call("call_1", "look", '{"at": "é"}'), Call("call_2", "wait", "{}")]
+HISTORY = [
+    Message("system", "first"),
+    Message("system", "second"),
+    Message("user", "question"),
+    Message("assistant", calls=CALLS),
+    Message("tool", "seen", call_id="call_1"),
+    Message("tool", "waited", call_id="call_2"),
+    Message("system", "late"),
+]
+TURN = Turn(HISTORY, [Function("look", "Looks."), Function("wait")])
+
+
+def template(call, before="", guard=""):
+    return (
+        before + "{% for m in messages %}" + guard + "<{{ m.role }}>{{ m.content or '' }}"
+        "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}{% endfor %}"
+    )
+
+
+def render(source, turn=TURN):
+    return Prompter(Tokenizer(tiny.byte_tokenizer(), source), "auto").render(turn, {})
+
+
+def test_a_template_that_can_say_everything_gets_the_chat_as_it_is():
+    source = template("({{ c.function.arguments | tojson }})", "{{ tools | map(attribute='function.name') | join }}")
+    assert render(source) == (
+        "lookwait<system>first<system>second<user>question"
+        '<assistant>({"at": "é"})({})<tool>seen<tool>waited<system>late'
+    )
+
+
+def test_a_template_that_joins_strings_gets_the_arguments_as_text():
+    assert '<assistant>({"at": "é"})({})<tool>seen' in render(template("{{ '(' + c.function.arguments + ')' }}"))
+
+
+def test_a_template_that_knows_no_tools_has_them_described_and_the_calls_written():
+    prompt = render(tiny.TEMPLATE)
+    assert json.dumps(TURN.tools[0].for_template()["function"]) in prompt.partition("<user>")[0]
+    assert '<assistant><tool_call>\n{"name": "look", "arguments": {"at": "é"}}\n</tool_call>\n<tool_call>' in prompt
+    assert "<user><tool_response>\nseen\n</tool_response>\n\n<tool_response>\nwaited" in prompt
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        template("", guard="{{ raise_exception('no') if m.role == 'system' and not loop.first }}"),
+        "{% for role in (true, false) %}{% for m in messages if (m.role == 'system') == role %}"
+        "<{{ m.role }}>{{ m.content }}{% endfor %}{% endfor %}",
+    ],
+)
+def test_a_late_system_message_stays_in_place(source):
+    earlier, later = (render(source, Turn(HISTORY[:end])) for end in (-1, None))
+    assert earlier.startswith("<system>first\n\nsecond<user>")
+    assert later.startswith(earlier[: earlier.index("<tool_response>")])
+    assert later.rindex("late") > later.index("question")
+
+
+def test_a_template_that_refuses_parallel_calls_still_gets_them():
+    source = template("{{ c.function.arguments | tojson }}{{ raise_exception('one') if loop.index > 1 }}")
+    assert '{"name": "wait", "arguments": {}}' in render(source)
+
+
+def test_mistrals_ids_have_nine_characters_and_still_pair_up():
+    check = (
+        "{{ raise_exception('id') if c.id | length != 9 }}[TOOL_CALLS]{{ c.function.arguments | tojson }}#{{ c.id }}"
+    )
+    prompt = render(template(check, guard="{{ '#' ~ m.tool_call_id if m.tool_call_id }}"))
+    ids = [piece[:9] for piece in prompt.split("#")[1:]]
+    assert ids[:2] == ids[2:] and len(set(ids)) == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "form"),
+    [
+        ("<|im_start|> <tool_call>", "hermes"),
+        ("", "hermes"),
+        ("<|start_header_id|>", "llama3"),
+        ("[TOOL_CALLS]", "mistral"),
+        ("[TOOL_CALLS] [ARGS]", "mistral_v11"),
+        ("<\uff5ctool\u2581calls\u2581begin\uff5c> ```json", "deepseek_v3"),
+        ("<\uff5ctool\u2581calls\u2581begin\uff5c>", "deepseek_v31"),
+    ],
+)
+def test_the_format_follows_from_the_template(source, form):
+    assert detect_call_format(source) == form
