@@ -1,6 +1,7 @@
 """`make docs`: the parts of the manual that are drawn from the code, each between its two marker comments."""
 
 import re
+import textwrap
 from pathlib import Path
 
 import msgspec
@@ -8,6 +9,7 @@ import msgspec
 from actors_engine.protocol.config import EngineConfig, ServerConfig
 from actors_engine.protocol.lifecycle import NEXT, State
 from actors_engine.protocol.options import describe, flatten
+from actors_engine.protocol.spellings import LACKING, MEANINGLESS
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -34,7 +36,22 @@ def options(kind):
     return lines
 
 
-PARTS = {"lifecycle": lifecycle(), "engine options": options(EngineConfig), "server options": options(ServerConfig)}
+def foreign_options():
+    def listed(title, names):
+        return textwrap.wrap(f"- {title}: {', '.join(names)}.", 120, subsequent_indent="  ")
+
+    lacking = (f"`{name}`" + ("" if value is None else f" (`{value}`)") for name, value in LACKING.items())
+    return listed(
+        "**Accepted with a line in the log**, as they mean nothing here", map("`{}`".format, MEANINGLESS)
+    ) + listed("**Refused**, unless they are null or have the value shown", lacking)
+
+
+PARTS = {
+    "foreign options": foreign_options(),
+    "lifecycle": lifecycle(),
+    "engine options": options(EngineConfig),
+    "server options": options(ServerConfig),
+}
 
 
 def pages():
