@@ -1,6 +1,6 @@
 """The KV pool's memory, the host tier's, and the runner's copy of the block tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -48,6 +48,14 @@ class KvPool:
             for copy in copies:
                 _copy_pages(source, target, copy)
                 yield
+
+    def read_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
+        """Each page's bytes, valid until the next is asked for. Any thread may call it, beside a step."""
+        return (self._bytes[page].data for page in pages)
+
+    def write_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
+        """Likewise, a buffer to fill for each page. They are all in the pool once the iterator is exhausted."""
+        return self.read_pages(pages)
 
 
 def _copy_pages(source: NDArray[np.uint8], target: NDArray[np.uint8], copy: PageCopy) -> None:

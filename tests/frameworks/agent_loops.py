@@ -27,7 +27,7 @@ def openai_agents():
     for kind in agents.OpenAIChatCompletionsModel, agents.OpenAIResponsesModel:
         model = kind("m", openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none"))
         settings = agents.ModelSettings(tool_choice="required", temperature=0, parallel_tool_calls=False)
-        tools = [agents.function_tool(weather)]
+        tools = [agents.function_tool(weather, is_enabled=lambda *_: not asked)]  # a small model would ask for ever
         agent = agents.Agent("a", model=model, tools=tools, output_type=Report, model_settings=settings)
         yield agents.Runner.run_sync(agent, QUESTION).final_output
 
