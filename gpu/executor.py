@@ -109,10 +109,8 @@ class Executor:
             seated = self._seated[grant.sequence]
             start, end = grant.known_rows(seated.length)
             if start < end:
-                drafts = seated.drafts[: grant.drafts]
-                shares.append(
-                    Share(seated, row, start, end + len(drafts), drafts, end == seated.length, grant.proposals)
-                )
+                drafts, sampled = seated.drafts[: grant.drafts], end == seated.length
+                shares.append(Share(seated, row, start, end + len(drafts), drafts, sampled, grant.proposals))
                 row += end + len(drafts) - start
         return shares
 

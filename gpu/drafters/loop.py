@@ -21,8 +21,9 @@ class ModelDrafter(Drafter):
     def __init__(self, model: DraftModel, most_drafts: int, bench: Bench) -> None:
         self._model, self._bench, self._ops = model, bench, bench.ops
         seats = self._padding_seat = bench.buckets.padding_seat
-        self._rows = RowBuffer(bench.buckets.most_rows + seats, self._padding_seat)
-        self._row_buffers, self._draft_buffers = Buffers(bench.buckets.most_rows + seats), Buffers(seats)
+        rows = bench.buckets.most_rows + seats  # a sequence's first span may be a row longer than the target's
+        self._rows, self._row_buffers = RowBuffer(rows, self._padding_seat), Buffers(rows)
+        self._caught_up, self._draft_buffers = self._hidden(self._row_buffers, rows), Buffers(seats)
         self._catch_ups, self._draftings = Recordings(self._ops, self._catch_up), Recordings(self._ops, self._draft)
 
         # A column for each sampled sequence. The host writes the cursors as if no draft were accepted: the row to go
@@ -37,33 +38,36 @@ class ModelDrafter(Drafter):
         return self._model.taps(rows, self._row_buffers)
 
     def launch(self, shares: Sequence[Share], shape: Shape) -> None:
-        # Only a model that needs no state has a slot 0. Every other slot at `start` is there from an earlier step.
-        has_first = not self._model.spec.reads_states
-        spans = [(s.seated.seat, 0 if has_first and not s.start else s.start + 1, s.end + 1) for s in shares]
+        spans = list(map(self._span, shares))
         self._catch_ups.replay(shape, *self._rows.fill(spans, shape))
-        depth = max(share.proposals for share in shares)
-        if not depth:
-            return
-        row, cursors, seats = 0, [], []
-        idle = [PADDING_POSITION] * 2 * depth, [self._padding_seat] * depth
+        if depth := max(share.proposals for share in shares):
+            self._lay_out(shares, spans, depth, shape.runs)
+            for number in range(depth):
+                self._draftings.replay(shape, number, shape.runs)
+
+    def _span(self, share: Share) -> tuple[int, int, int]:
+        """The slot at `start` is there from an earlier step or a hit. Slot 0 exists only if it takes no state."""
+        from_0 = not share.start and not self._model.spec.reads_states
+        return share.seated.seat, 0 if from_0 else share.start + 1, share.end + 1
+
+    def _lay_out(self, shares: Sequence[Share], spans: Sequence[tuple[int, int, int]], depth: int, runs: int) -> None:
+        """Once a sequence has all its drafts, its column goes on as padding."""
+        cursors, seats = self._cursors.numpy()[: 1 + 2 * depth, :runs], self._seats.numpy()[:depth, :runs]
+        cursors[0], cursors[1:], seats[:] = 0, PADDING_POSITION, self._padding_seat
+        row = run = 0
         for share, (seat, start, end) in zip(shares, spans, strict=True):
             if share.sampled:
-                known, count = share.seated.length, share.proposals
-                positions = [known + at + step for at in range(count) for step in (0, 1)]
-                cursors.append([row + known - start, *positions, *idle[0][2 * count :]])
-                seats.append([seat] * count + idle[1][count:])
+                length, count = share.seated.length, share.proposals
+                positions = (length + at + step for at in range(count) for step in (0, 1))
+                cursors[: 1 + 2 * count, run], seats[:count, run] = (row + length - start, *positions), seat
+                run += 1
             row += end - start
-        padding = shape.runs - len(seats)
-        self._cursors.numpy().T[: shape.runs, : 1 + 2 * depth] = cursors + [[0, *idle[0]]] * padding
-        self._seats.numpy().T[: shape.runs, :depth] = seats + [idle[1]] * padding
-        for number in range(depth):
-            self._draftings.replay(shape, number, shape.runs)
 
     def collect(self, run: int, share: Share, tokens: Sequence[int]) -> tuple[int, ...]:
         return tuple(max(draft, 0) for draft in self._drafts.numpy()[: share.proposals, run].tolist())
 
     def _catch_up(self, rows: int, tiles: int) -> None:
-        bench, hidden = self._bench, self._hidden(self._row_buffers, rows)
+        bench, hidden = self._bench, self._caught_up[:rows]
         self._model.inherit(bench.hidden[:rows], hidden, self._row_buffers)
         self._model.forward(bench.state.tokens, self._rows.view(rows, tiles), bench.caches, hidden, self._row_buffers)
 
@@ -76,14 +80,13 @@ class ModelDrafter(Drafter):
             self._model.forward(bench.state.tokens, rows, bench.caches, hidden, buffers)
         else:
             ops.advance(cursors, bench.accepted[:runs])
-            ops.gather(
-                self._hidden(self._row_buffers, bench.buckets.most_rows + self._padding_seat), cursors[0], hidden
-            )
+            ops.gather(self._caught_up, cursors[0], hidden)
         self._model.logits(hidden, logits, buffers)
         # With the target's own noise, penalties and bans, which makes the two agree far more often.
         none = self._zeros[:runs]
         picks = Picks(seats, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
         ops.sample(logits, picks, bench.state, drafts)
+        # A run of one pick accepts nothing, and just puts its token in place.
         ops.accept(drafts, picks, Runs(self._each[:runs], drafts=none, accepted=none), bench.state.tokens)
 
     def _hidden(self, buffers: Buffers, rows: int) -> Tensor:

@@ -4,7 +4,11 @@ import json
 import math
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import cache
+from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +20,7 @@ from actors_engine.gpu.executor import Executor
 from actors_engine.protocol.marks import Mark
 from support import tiny
 from support.local import PLAINEST, generate, random_prompt
+from support.processes import Server, eventually
 from support.trained import END_THINK, THINK, TOKENIZER, WORDS, Family, words
 
 KINDS = ["MTP", "Eagle3", "NGram", "DraftTarget"]
@@ -239,6 +244,45 @@ def test_padding_rows_full_of_garbage_change_nothing(family, monkeypatch, kind):
 def test_a_step_runs_as_a_bucket_only_as_configured(checkpoint, graphs, buckets):
     jobs = [("Hi" * count, SamplingParams(max_tokens=4 * count, ignore_eos=True)) for count in (1, 2, 3)]
     assert {done.bucket for done in generate(checkpoint(), jobs, cuda_graph_config=graphs).reports} == buckets
+
+
+@pytest.mark.parametrize(
+    ("sample", "drafts"),
+    [
+        *((sample, None) for sample in SAMPLES),
+        *(pytest.param(SAMPLES[drafts % 2], drafts, marks=pytest.mark.soak) for drafts in (1, 2, 4, 5, 6, 7, 8)),
+    ],
+)
+def test_a_thousand_chats_finish_with_relaxed_mtp_on_padded_batches(family, tmp_path, sample, drafts):
+    """A TensorRT-LLM user's own command line and options, which crashed there at the first padded batch."""
+
+    def chat(index):
+        messages = [{"role": "user", "content": "<think>" + words(1 + index % 5, index)}]
+        body = {"messages": messages, "max_tokens": 16 + index % 17, "ignore_eos": True, "seed": index}
+        with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:  # httpx's pool is slow
+            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+            reply = json.load(connection.getresponse())
+        return reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"] - body["max_tokens"]
+
+    flags = (
+        "--max_batch_size 128 --max_num_tokens 163840 --max_seq_len 163840 --kv_cache_free_gpu_memory_fraction 0.6 "
+        f"--trust_remote_code true --backend pytorch --pp_size 1 {f'--max_draft_len {drafts}' if drafts else ''}"
+    )
+    options, trace = Path(__file__).parents[1] / "samples" / sample, tmp_path / "trace.json"
+    with Server(family.folder, *flags.split(), "--extra_llm_api_options", options, "--trace", trace) as server:
+        runner = server.runner
+        # A tiny model is too quick for a queue to build, so it is held up until one has.
+        runner.suspend()
+        with ThreadPoolExecutor(95) as clients:
+            replies = clients.map(chat, range(1000))
+            eventually(lambda: sum(map(server.http.get("/metrics").json()[-1].get, QUEUES)) == 95)
+            runner.resume()
+            assert list(replies) == [("length", 0)] * 1000
+        assert server.runner == runner
+        server.process.terminate()
+        server.process.wait()
+    steps = [event["args"] for event in json.loads(trace.read_text()) if event.get("name") == "step"]
+    assert any(80 < len(step["positions"]) < 100 == step["bucket"] and step["accepted"] for step in steps)
 
 
 # What is refused, and the n-grams.
