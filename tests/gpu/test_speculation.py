@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
 from actors_engine.gpu.drafters.loop import ModelDrafter
 from actors_engine.gpu.drafters.ngram import continuation
 from actors_engine.gpu.executor import Executor
+from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from support import tiny
 from support.local import PLAINEST, generate, random_prompt
@@ -25,7 +27,7 @@ from support.trained import END_THINK, THINK, TOKENIZER, WORDS, Family, words
 
 KINDS = ["MTP", "Eagle3", "NGram", "DraftTarget"]
 RELAXED = {"use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 10, "relaxed_delta": 0.6}
-SAMPLES = ["mtp-0.20.yaml", "mtp-1.0.yaml"]
+SAMPLES = [Path(__file__).parents[1] / "samples" / name for name in ("mtp-0.20.yaml", "mtp-1.0.yaml")]
 QUEUES = "numActiveRequests", "numQueuedRequests"
 STYLES = [
     {},
@@ -81,6 +83,23 @@ def test_with_windows_chunks_reuse_and_preemption_in_an_fp8_pool(family, kind):
     wanted = {Mark.PREEMPTED, Mark.HIT, Mark.HOST_HIT, Mark.WINDOW_SLID, Mark.STOP_STRING, Mark.DRAFT_ROWS_RETURNED}
     assert wanted <= set(run.marks)
     assert any(delta.accepted for delta in run.deltas)
+
+
+@pytest.mark.parametrize("kind", ["MTP", "DraftTarget"])
+def test_a_drafter_adds_only_its_own_layers_to_a_block(family, kind):
+    layout = generate(family.folder, [], speculative_config=family.options(kind)).runtime.layout
+    latent, small = 42 + 12, 2 * 14  # values for a position of one layer
+    assert (layout.pages_per_block, layout.page_bytes) == (
+        1,
+        32 * 4 * (2 * latent + (latent if kind == "MTP" else small)),
+    )
+
+
+@pytest.mark.parametrize("kind", ["MTP", "Eagle3"])
+def test_in_bf16(family, kind):
+    run = generate(family.folder, JOBS, dtype="bfloat16", speculative_config=family.options(kind))
+    assert run.outputs == generate(family.folder, JOBS, dtype="bfloat16", **PLAINEST).outputs
+    assert tokens_per_step(run) > 2
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint):
@@ -249,7 +268,8 @@ def test_a_step_runs_as_a_bucket_only_as_configured(checkpoint, graphs, buckets)
 @pytest.mark.parametrize(
     ("sample", "drafts"),
     [
-        *((sample, None) for sample in SAMPLES),
+        (SAMPLES[0], None),
+        pytest.param(SAMPLES[1], None, marks=pytest.mark.soak),  # the same options, as the next test shows
         *(pytest.param(SAMPLES[drafts % 2], drafts, marks=pytest.mark.soak) for drafts in (1, 2, 4, 5, 6, 7, 8)),
     ],
 )
@@ -258,18 +278,19 @@ def test_a_thousand_chats_finish_with_relaxed_mtp_on_padded_batches(family, tmp_
 
     def chat(index):
         messages = [{"role": "user", "content": "<think>" + words(1 + index % 5, index)}]
-        body = {"messages": messages, "max_tokens": 16 + index % 17, "ignore_eos": True, "seed": index}
+        length = 64 if index < 95 else 12 + index % 13  # the first wave stays together for some steps
+        body = {"messages": messages, "max_tokens": length, "ignore_eos": True, "seed": index}
         with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:  # httpx's pool is slow
             connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
             reply = json.load(connection.getresponse())
-        return reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"] - body["max_tokens"]
+        return reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"] - length
 
     flags = (
         "--max_batch_size 128 --max_num_tokens 163840 --max_seq_len 163840 --kv_cache_free_gpu_memory_fraction 0.6 "
         f"--trust_remote_code true --backend pytorch --pp_size 1 {f'--max_draft_len {drafts}' if drafts else ''}"
     )
-    options, trace = Path(__file__).parents[1] / "samples" / sample, tmp_path / "trace.json"
-    with Server(family.folder, *flags.split(), "--extra_llm_api_options", options, "--trace", trace) as server:
+    trace = tmp_path / "trace.json"
+    with Server(family.folder, *flags.split(), "--extra_llm_api_options", sample, "--trace", trace) as server:
         runner = server.runner
         # A tiny model is too quick for a queue to build, so it is held up until one has.
         runner.suspend()
@@ -279,10 +300,20 @@ def test_a_thousand_chats_finish_with_relaxed_mtp_on_padded_batches(family, tmp_
             runner.resume()
             assert list(replies) == [("length", 0)] * 1000
         assert server.runner == runner
+        reply = server.complete(prompt="<think>apple ", max_tokens=40, ignore_eos=True).json()
+        assert reply["choices"][0]["avg_decoded_tokens_per_iter"] > 1.5
+        metrics = server.http.get("/prometheus/metrics").text
+        assert float(re.search(r"^\w*accepted\w*_total\S* (.*)", metrics, re.MULTILINE)[1]) > 5000
         server.process.terminate()
         server.process.wait()
     steps = [event["args"] for event in json.loads(trace.read_text()) if event.get("name") == "step"]
     assert any(80 < len(step["positions"]) < 100 == step["bucket"] and step["accepted"] for step in steps)
+
+
+def test_both_spellings_of_that_users_options_say_the_same():
+    old, new = (parse_options(EngineConfig, {"model": "m"}, yaml.safe_load(path.read_text())) for path in SAMPLES)
+    assert old == new
+    assert (new.speculative_config.most_drafts, new.cuda_graph_config.buckets(128)[-3:]) == (3, [80, 100, 128])
 
 
 # What is refused, and the n-grams.

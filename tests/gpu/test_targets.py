@@ -50,6 +50,7 @@ def python(source, *arguments, **environment):
     ("lanes", "rows", "dot", "tests"),
     [
         (16, 12, True, ["test_kernels.py", "-k", "bf16"]),
+        pytest.param(16, 12, True, ["test_speculation.py", "-k", "bf16"], marks=pytest.mark.soak),
         *(
             pytest.param(
                 *shape,
