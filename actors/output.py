@@ -9,6 +9,7 @@ from ..protocol import messages as m
 from ..protocol.marks import Mark
 from ..protocol.messages import Address, Ending
 from .core import Core
+from .parts import PartReader
 from .text import TextCutter
 
 TokenBytes = Callable[[int, bool], bytes]  # of a token, and whether a special one is skipped
@@ -21,6 +22,12 @@ class Reply:
     length: int = 0
 
 
+def _cutter(submit: m.Submit) -> TextCutter:
+    if not (grammar := submit.grammar) or not grammar.calls:
+        return TextCutter(submit.text)
+    return TextCutter(submit.text, PartReader(grammar.thought, grammar.calls, grammar.kind != "text").undecided)
+
+
 class Output(Core):
     def __init__(self, token_bytes: TokenBytes) -> None:
         super().__init__()
@@ -30,7 +37,7 @@ class Output(Core):
     def receive(self, message: m.Message) -> None:
         match message:
             case m.Submit():
-                self.replies[message.sequence] = Reply(message, TextCutter(message.text))
+                self.replies[message.sequence] = Reply(message, _cutter(message))
             case m.Deltas(deltas):
                 if written := tuple(filter(None, map(self._write, deltas))):
                     self.send(Address.CLIENTS, m.Deltas(written))

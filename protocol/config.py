@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from .options import Options, check_options, doc, dotted
 from .speculation import CudaGraphConfig, SpeculativeConfig
-from .spellings import respell
+from .spellings import FOREIGN_NAMES, respell
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(gt=0, le=10**6)]
@@ -138,6 +138,6 @@ class ServerConfig(ChatConfig, frozen=True, kw_only=True):
 def parse_options(kind: type[Options], *layers: Mapping[str, Any]) -> Options:
     """Check options from any source. Later layers win, field by field, within sections too."""
     options = [option for layer in layers for option in dotted(layer)]
-    if kind is EngineConfig:
-        options = [ours for option in options for ours in respell(*option)]
-    return check_options(kind, dict(options))
+    if kind is not EngineConfig:
+        return check_options(kind, dict(options))
+    return check_options(kind, dict(ours for option in options for ours in respell(*option)), FOREIGN_NAMES)

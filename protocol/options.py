@@ -3,7 +3,7 @@
 import difflib
 import enum
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -24,22 +24,24 @@ def dotted(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in layer.items():
         if isinstance(value, Struct | SimpleNamespace):
             value = msgspec.structs.asdict(value) if isinstance(value, Struct) else vars(value)
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and value:
             yield from ((f"{name}.{inner}", _plain(own)) for inner, own in value.items())
         else:
             yield str(name), _plain(value)
 
 
-def check_options(kind: type[Options], options: Mapping[str, Any]) -> Options:
-    """`options` go by their dotted names."""
+def check_options(kind: type[Options], options: Mapping[str, Any], also_read: Iterable[str] = ()) -> Options:
+    """`options` go by their dotted names. The names in `also_read` may be suggested too."""
     known, nested = flatten(kind), dict[str, Any]()
     for name, value in options.items():
         section, _, inner = name.rpartition(".")
         if name in known:
             (nested.setdefault(section, {}) if section else nested)[inner] = value
         elif name not in kind.__struct_fields__:
-            raise ConfigError(f"unknown option {name!r}; {_remedy(name, [*known, *kind.__struct_fields__])}")
-        elif value is not None:
+            raise ConfigError(
+                f"unknown option {name!r}; {_remedy(name, [*known, *kind.__struct_fields__, *also_read])}"
+            )
+        elif value not in (None, {}):
             raise ConfigError(f"option {name}: Expected `object`, got `{type(value).__name__}`")
     try:
         return msgspec.convert(nested, kind, strict=False)

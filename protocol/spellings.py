@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .errors import ConfigError
+from .options import dotted
 
 log = logging.getLogger("actors_engine")
 
@@ -59,17 +60,27 @@ LACKING: dict[str, Any] = {
     **dict.fromkeys(["force_dynamic_quantization", "grpc"], False),
     **dict.fromkeys(["lora_config", "peft_cache_config", "quant_config", "build_config", "decoding_config"]),
     **dict.fromkeys(["cp_config", "sparse_attention_config", "kv_connector_config", "orchestrator_type"]),
-    **dict.fromkeys(["custom_tokenizer", "custom_module_dirs", "middleware", "post_processor_hook"]),
+    **dict.fromkeys(
+        ["custom_tokenizer", "tokenizer_revision", "custom_module_dirs", "middleware", "post_processor_hook"]
+    ),
     **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri", "server_role", "cache_transceiver_config"]),
     "kv_cache_config.sink_token_length": 0,
 }
 
+OLD_SECTION = "pytorch_backend_config"
+FOREIGN_NAMES = (*RENAMED, *MEANINGLESS, *LACKING, OLD_SECTION, "enable_overlap_scheduler", "use_cuda_graph")
+
 
 def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """What one option, by its dotted name, says in our terms."""
-    if name == "pytorch_backend_config" and value is None:
-        return
-    given = name.removeprefix("pytorch_backend_config.")
+    if name.startswith(f"{OLD_SECTION}."):  # it holds options of the top level, sections too
+        for option in dotted({name.removeprefix(f"{OLD_SECTION}."): value}):
+            yield from _respell(*option)
+    elif name != OLD_SECTION or value not in (None, {}):
+        yield from _respell(name, value)
+
+
+def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
     name = RENAMED.get(given, given)
     names = name, name.partition(".")[0]
     if any(own in MEANINGLESS for own in names):
@@ -77,7 +88,7 @@ def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             log.warning("option %s has no meaning here, and is ignored", given)
     elif lacking := next((own for own in names if own in LACKING), None):
         harmless = LACKING[lacking]
-        if value is not None and str(value).lower() != str(harmless).lower():
+        if value not in (None, {}) and str(value).lower() != str(harmless).lower():
             remedy = "remove it" if harmless is None else f"remove it, or set it to {harmless}"
             raise ConfigError(f"option {given} is {value}, which is not supported; {remedy}")
     elif name == "enable_overlap_scheduler":

@@ -3,10 +3,13 @@
 A row's id is a hash of the model and of its line, so the output file alone says what is left to do.
 """
 
+import contextlib
 import fcntl
 import hashlib
 import os
+import signal
 from collections import Counter
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -43,7 +46,7 @@ class Entry(Struct, forbid_unknown_fields=True):
 class Row(Struct):
     id: str
     custom_id: Any
-    response: Json | None
+    response: Raw  # a model may write numbers that no float holds
     error: Json | None
 
     @property
@@ -156,11 +159,26 @@ async def _work_through(service: Service, lines: list[Line], output: Output) -> 
 
     remaining = iter(lines)
     with request_bar(len(lines), True) as bar:
-        async with trio.open_nursery() as nursery:
+        async with _interruptible(), trio.open_nursery() as nursery:
             for _ in range(2 * service.runtime.config.max_batch_size):  # so that one waits for each seat
                 nursery.start_soon(work)
     if service.runtime.failure:
         raise UnavailableError(service.runtime.failure)
+
+
+@contextlib.asynccontextmanager
+async def _interruptible() -> AsyncIterator[None]:
+    """Ctrl-C ends the block first. If it struck an actor instead, every open request would fail and leave a row."""
+
+    async def watch() -> None:
+        await anext(signals)
+        raise KeyboardInterrupt
+
+    with trio.open_signal_receiver(signal.SIGINT) as signals:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            yield
+            nursery.cancel_scope.cancel()
 
 
 async def _answer(service: Service, line: Line) -> Row:
@@ -170,12 +188,13 @@ async def _answer(service: Service, line: Line) -> Row:
         reply = await in_thread(READERS[entry.url], service, bytes(entry.body))
         await reply.start(in_turn=True)
         response = {"status_code": 200, "request_id": reply.id, "body": await reply.whole()}
-        return Row(line.id, line.custom_id, response, None)
+        return Row(line.id, line.custom_id, Raw(msgspec.json.encode(response)), None)
     except (EngineError, StreamedRefusal) as raised:
         error = raised.error if isinstance(raised, StreamedRefusal) else raised
         code = getattr(error, "code", None) or ("invalid_request" if status_of(error) == 400 else "server_error")
         refusal = {"status_code": status_of(error), "body": error_body(entry.url, error)} if entry else None
-        return Row(line.id, line.custom_id, refusal, {"code": code, "message": f"line {line.number}: {error}"})
+        failure = {"code": code, "message": f"line {line.number}: {error}"}
+        return Row(line.id, line.custom_id, Raw(msgspec.json.encode(refusal)), failure)
     finally:
         if reply:
             reply.close()

@@ -18,6 +18,9 @@ from .requests import Prompt, Request
 from .runtime import Runtime, log
 
 PerPrompt = SamplingParams | Sequence[SamplingParams] | None
+# TensorRT-LLM's: the arguments of `LLM` after the tokenizer, and those of a request that must be None here.
+POSITIONAL = "tokenizer_mode", "skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "dtype", "revision"
+LACKING = "lora_request", "prompt_adapter_request", "kv_cache_retention_config", "disaggregated_params"
 
 
 class LLM:
@@ -27,7 +30,10 @@ class LLM:
     `with` block, when this object is collected, or at exit.
     """
 
-    def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, *more: Any, **options: Any) -> None:
+        if len(more) > len(POSITIONAL):
+            raise TypeError(f"LLM takes at most {2 + len(POSITIONAL)} positional arguments")
+        options = dict(**dict(zip(POSITIONAL, more, strict=False)), **options)
         self._runtime = Runtime.from_arguments(model, tokenizer, options)
         self._engine = EngineThread(self._runtime)
         self._stop = weakref.finalize(self, self._engine.stop)
@@ -60,6 +66,7 @@ class LLM:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        **lacking: None,
     ) -> RequestOutput: ...
 
     @overload
@@ -72,6 +79,7 @@ class LLM:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        **lacking: None,
     ) -> list[RequestOutput]: ...
 
     def generate(
@@ -83,11 +91,13 @@ class LLM:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        **lacking: None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. Nothing starts unless all are valid.
 
         If one of a list fails, it has the finish reason `error`, and the others go on.
         """
+        _refuse(lacking)
         prompts = [inputs] if _is_one_prompt(inputs) else list(inputs)
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
         if len(params) != len(prompts):
@@ -123,12 +133,14 @@ class LLM:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        **lacking: None,
     ) -> GenerationResult:
         """Start one prompt, and return at once.
 
         `priority` is from 0 to 1, higher first. After `timeout` seconds the request ends with what it has.
         Only requests with the same `cache_salt` reuse each other's blocks.
         """
+        _refuse(lacking)
         self._runtime.check_open()
         return self._start(
             self._runtime.gate.admit(inputs, sampling_params, Handling(priority, timeout, cache_salt)), streaming
@@ -138,6 +150,14 @@ class LLM:
         result = GenerationResult(request, streaming, self._engine, self)
         self._engine.submit(request, result)
         return result
+
+
+def _refuse(arguments: Mapping[str, object]) -> None:
+    for name, value in arguments.items():
+        if name not in LACKING:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is not None:
+            raise RequestError(f"{name} is not supported; leave it out", name)
 
 
 def _is_one_prompt(inputs: Any) -> bool:

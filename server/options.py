@@ -12,7 +12,7 @@ from msgspec import Struct, inspect
 from ..protocol.config import EngineConfig, ServerConfig, parse_options
 from ..protocol.errors import ConfigError
 from ..protocol.options import describe, flatten
-from ..protocol.spellings import LACKING, MEANINGLESS, RENAMED
+from ..protocol.spellings import FOREIGN_NAMES, LACKING, MEANINGLESS, RENAMED
 from .files import read_text
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -90,6 +90,8 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
         if not equals:
             raise ConfigError(f"--set {assignment} has no value; write --set NAME=VALUE")
         layers.append({name: None if text == "null" else _read_value(name, text)})
+    if other := next((layer["model"] for layer in layers if layer.get("model") not in (None, model)), None):
+        raise ConfigError(f"option model is {other}, but the command names {model}; remove the option")
     of_server = [layer for layer in layers if _is_for_the_server(*layer)]
     of_engine = [layer for layer in layers if layer not in of_server]
     return parse_options(EngineConfig, *of_engine, {"model": model}), parse_options(ServerConfig, *of_server)
@@ -97,7 +99,7 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
 
 def _is_for_the_server(name: object) -> bool:
     """A misspelt option goes where its nearest is, which can then be suggested."""
-    near = [name] if name in FOREIGN else difflib.get_close_matches(str(name), OPTIONS, 1, 0.7)
+    near = difflib.get_close_matches(str(name), [*OPTIONS, *FOREIGN_NAMES], 1, 0.7)
     return bool(near) and near[0] in ServerConfig.__struct_fields__
 
 

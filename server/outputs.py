@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from ..protocol.errors import GenerationError, RequestError
 from ..protocol.messages import Delta, FinishReason
@@ -38,6 +39,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    generation_logits: ClassVar[None] = None  # asking for them is refused
     _seen_text: int = field(default=0, repr=False, compare=False)
     _seen_tokens: int = field(default=0, repr=False, compare=False)
 
@@ -60,6 +62,8 @@ class CompletionOutput:
 
 class RequestOutput:
     """A prompt and its choices."""
+
+    context_logits = None  # asking for them is refused
 
     def __init__(self, request: Request) -> None:
         self.request_id = next(_request_ids)

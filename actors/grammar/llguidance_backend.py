@@ -22,7 +22,11 @@ JSON_OPTIONS = {
 }
 NO_FORCING = '%llguidance {"no_forcing": true}'
 MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})".encode())
-LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=20_000_000)  # a character at a time
+LIMITS = llguidance.LLParserLimits(
+    verbose_errors=False,
+    step_max_items=20_000_000,  # EBNF goes a character at a time
+    max_items_in_row=50_000,  # each optional property takes four
+)
 
 
 class LlGuidanceMatcher:

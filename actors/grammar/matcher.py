@@ -49,12 +49,14 @@ class Matchers:
         try:
             for token in feed.tokens:
                 matcher.consume(token)
-            if not (bits := self._allowed(matcher, stop_tokens)):
-                dead_end = Ending("error", "the grammar cannot go on: it allows no token here")
-                return g.Mask(feed.sequence, ending=Ending("stop") if matcher.is_complete() else dead_end)
+            if bits := self._allowed(matcher, stop_tokens):
+                return g.Mask(feed.sequence, (bits, *self._after_drafts(feed, bits)))
+            if matcher.is_complete():
+                return g.Mask(feed.sequence, ending=Ending("stop"))
+            cause = "it needs one of stop_token_ids" if self._allowed(matcher, ()) else "it allows no token here"
         except GrammarError as error:
-            return g.Mask(feed.sequence, ending=Ending("error", f"the grammar cannot go on: {first_line(error)}"))
-        return g.Mask(feed.sequence, (bits, *self._after_drafts(feed, bits)))
+            cause = first_line(error)
+        return g.Mask(feed.sequence, ending=Ending("error", f"the grammar cannot go on: {cause}", refused=True))
 
     def _after_drafts(self, feed: g.Feed, bits: bytes) -> Iterator[bytes]:
         """Where the sequence would end, the masks just stop: if it does get there, the next feed will say so."""

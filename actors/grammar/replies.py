@@ -22,7 +22,7 @@ from .backend import GrammarError, Matcher
 from .checked import Checked
 from .lexicon import Lexicon
 from .llguidance_backend import LlGuidance
-from .schema import loosen
+from .schema import loosen, outline, without_bounds
 from .stages import Free, Governed, OneOf, Sequel, Stage, StagedMatcher, Until
 
 
@@ -57,8 +57,9 @@ class Replies:
         # It may be malformed in any way, and must not be refused for that.
         with contextlib.suppress(Exception):
             return attempt(schema)
-        with contextlib.suppress(Exception):
-            return attempt(loosen(schema), lenient=True)
+        for weaken in (loosen, without_bounds, outline):
+            with contextlib.suppress(Exception):
+                return attempt(weaken(schema), lenient=True)
         return attempt({"type": "object"})
 
     def load(self, compiled: str) -> Matcher:

@@ -16,6 +16,11 @@ NEVER_ENFORCED = (
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     *("not", "if", "$dynamicRef", "$recursiveRef", "x-guidance"),
 )
+BOUNDS = (
+    *("pattern", "format", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+)
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 # Pydantic's names for strings that may hold anything.
 FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
 UUID4 = "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
@@ -59,6 +64,28 @@ def loosen(given: Schema) -> Schema:
         if "oneOf" in part:
             part.setdefault("anyOf", part.pop("oneOf"))
     return schema
+
+
+def without_bounds(given: Schema) -> Schema:
+    """Looser still: only shapes, types and listed values."""
+    schema = loosen(given)
+    for part in list(walk(schema)):
+        for keyword in BOUNDS:
+            part.pop(keyword, None)
+        if part.pop("patternProperties", None):
+            part["additionalProperties"] = True
+    return schema
+
+
+def outline(given: Schema) -> Schema:
+    """Of an object that cannot be read as a whole: its properties' names and plain types, and which are required."""
+    properties = {
+        name: {"type": part["type"]} if isinstance(part, dict) and part.get("type") in TYPES else {}
+        for name, part in given["properties"].items()
+    }
+    required = [name for name in properties if name in _as_list(given.get("required"))]
+    others = bool(given.get("additionalProperties"))
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": others}
 
 
 def _tell_apart(root: Schema, union: Schema) -> None:

@@ -27,6 +27,17 @@ HINTS = (
 )
 
 
+class Length(Struct):
+    max_tokens: Annotated[int, Meta(ge=0)] | None  # unlike in Python, it may be 0
+
+
+class Switches(Struct):
+    """The two names under which templates look for the switch of thinking."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
+
+
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     stream: bool = False
     priority: float = 0.5
@@ -45,6 +56,17 @@ class TemplateBody(Body, kw_only=True):
     chat_template_kwargs: Json = {}
     enable_thinking: bool | None = None
     thinking_token_budget: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+
+    def variables(self, thinking: bool | None) -> Json:
+        """For the template. `thinking` is the API's own switch, which counts last."""
+        try:
+            given = convert(self.chat_template_kwargs, Switches)
+        except RequestError as error:
+            raise RequestError(f"chat_template_kwargs.{error}", "chat_template_kwargs") from None
+        switches = self.enable_thinking, given.enable_thinking, given.thinking, thinking
+        if (chosen := next((switch for switch in switches if switch is not None), None)) is None:
+            return self.chat_template_kwargs
+        return self.chat_template_kwargs | dict.fromkeys(Switches.__struct_fields__, chosen)
 
 
 def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str, Any] = {}) -> Json:
@@ -66,8 +88,10 @@ def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str,
 def split_fields(fields: Json, kind: type[AnyBody]) -> tuple[Json, AnyBody]:
     """The sampling parameters, with the defaults that hold over HTTP, and the rest."""
     own = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
-    sampling = {name: value for name, value in fields.items() if name in SAMPLING_FIELDS}
-    return {"max_tokens": None, "temperature": 1.0} | sampling, convert(own, kind)
+    given = {"temperature": 1.0} | {name: value for name, value in fields.items() if name in SAMPLING_FIELDS}
+    length = convert({"max_tokens": given.pop("max_tokens", None)}, Length)
+    checked = convert(given, SamplingParams)
+    return {name: getattr(checked, name) for name in given} | {"max_tokens": length.max_tokens}, convert(own, kind)
 
 
 @contextlib.contextmanager

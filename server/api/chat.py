@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from ...actors.parts import Part
 from ...protocol.errors import RequestError
 from ...protocol.messages import Delta
 from ...protocol.sampling import Scored
@@ -14,19 +15,25 @@ from ..params import TopCount
 from .bodies import MAX_MESSAGES, Json, TemplateBody, naming, read_fields, split_fields
 from .chunks import ChunkedReply, StreamOptions
 from .formats import Guidance
-from .parts import Part
 from .reply import Choice, News, Reply
 from .service import Service
-from .turns import Call, Function, Message, Turn
+from .turns import UNSEEN, Call, Function, Message, Turn
 
 FIELDS = {"thought": "reasoning_content", "text": "content"}
 HARMLESS = {"echo": False, "modalities": ["text"], "functions": [], "function_call": "none"}
 
 
-class TextPart(Struct):
-    type: Literal["text", "refusal"]
+class ContentPart(Struct):
+    type: Literal["text", "refusal", "image_url", "input_audio", "file"]
     text: str = ""
     refusal: str = ""
+
+    @property
+    def is_text(self) -> bool:
+        return self.type in ("text", "refusal")
+
+    def read(self) -> str:
+        return self.text or self.refusal if self.is_text else UNSEEN
 
 
 class CalledFunction(Struct):
@@ -45,7 +52,7 @@ class EarlierCall(Struct):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -57,12 +64,14 @@ class ChatMessage(Struct):
     def __post_init__(self) -> None:
         if self.content is None and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs `content`")
+        if self.role != "tool" and isinstance(self.content, list) and not all(part.is_text for part in self.content):
+            raise ValueError("only text is supported, not images, audio or files")
 
     def read(self) -> Message:
         content = self.content or ""
         return Message(
             "system" if self.role == "developer" else self.role,
-            content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content),
+            content if isinstance(content, str) else "\n".join(part.read() for part in content),
             self.reasoning_content or self.reasoning or "",
             [call.read() for call in self.tool_calls or ()],
             self.tool_call_id,

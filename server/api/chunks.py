@@ -7,7 +7,7 @@ from typing import ClassVar
 import msgspec
 from msgspec import Struct
 
-from ...protocol.errors import GenerationError
+from ...protocol.errors import EngineError
 from ...protocol.messages import Delta
 from .bodies import Json
 from .errors import openai_error
@@ -55,7 +55,7 @@ class ChunkedReply(Reply):
         last = self._head | {"choices": [], "usage": self._usage()}
         return self.frame(last) + DONE if self._options.include_usage else DONE
 
-    def failure(self, error: GenerationError) -> bytes:
+    def failure(self, error: EngineError) -> bytes:
         return self.frame(openai_error(error)) + DONE
 
     def keep_alive(self) -> bytes:

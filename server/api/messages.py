@@ -1,24 +1,26 @@
 """POST /v1/messages and /v1/messages/count_tokens: Anthropic's API."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
-from ...protocol.errors import GenerationError, RequestError
+from ...actors.parts import Part
+from ...protocol.errors import EngineError, RequestError
 from ..guided import PARAM, GuidedDecodingParams
 from .bodies import MAX_MESSAGES, Json, TemplateBody, naming, read_fields, split_fields
 from .errors import anthropic_error
-from .parts import Part
 from .reply import PartsReply, Reply
 from .service import Job, Service
-from .turns import Call, Function, Message, Turn
+from .turns import UNSEEN, Call, Function, Message, Turn
 
 HINTS = ("cache_control", "inference_geo", "speed", "diagnostics")
 HARMLESS = {"n": 1, "mcp_servers": []}
 NAMES = {PARAM: "output_config", "prompt": "messages", "stop": "stop_sequences"}
-BILLING_BLOCK = "x-anthropic-billing-header:"  # differs in every request, and would defeat the cache
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # differs in every request, and would defeat the cache
+LINE_BREAK = re.compile(r"\n\s*")  # in JSON, never within a string
 SIGNATURE = "unsigned"  # clients send a thought back only if it has one
 DELTAS = {
     "thought": ("thinking_delta", "thinking"),
@@ -49,22 +51,54 @@ class ToolUse(Block, tag="tool_use"):
     input: Json
 
 
+class Image(Block, tag="image"):
+    pass
+
+
+class Document(Block, tag="document"):
+    pass
+
+
+class ToolReference(Block, tag="tool_reference"):
+    """Announces a deferred tool. Here the model sees all of them from the start."""
+
+
 class ToolResult(Block, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Text] | None = None
+    content: str | list[Text | Image | Document | ToolReference] | None = None
     is_error: bool | None = False
+
+
+class ServerToolUse(Block, tag="server_tool_use"):
+    pass
+
+
+class WebSearchResult(Block, tag="web_search_tool_result"):
+    pass
+
+
+class ToolSearchResult(Block, tag="tool_search_tool_result"):
+    pass
+
+
+Hosted = ServerToolUse | WebSearchResult | ToolSearchResult | ToolReference  # in a history that began elsewhere
 
 
 def _text(content: str | Iterable[Block] | None) -> str:
     if isinstance(content, str):
         return content
-    texts = (block.text for block in content or () if isinstance(block, Text))
-    return "\n".join(text for text in texts if not text.startswith(BILLING_BLOCK))
+    shown = (block for block in content or () if isinstance(block, Text | Image | Document))
+    return "\n".join(block.text if isinstance(block, Text) else UNSEEN for block in shown)
+
+
+def _system_text(system: str | list[Text] | None) -> str:
+    texts = [system] if isinstance(system, str) else [block.text for block in system or ()]
+    return "\n".join(filter(None, (BILLING_LINE.sub("", text) for text in texts)))
 
 
 class Said(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Text | Thinking | RedactedThinking | ToolUse | ToolResult]
+    content: str | list[Text | Thinking | RedactedThinking | ToolUse | ToolResult | Hosted]
 
     def read(self) -> list[Message]:
         own, results = Message(self.role, _text(self.content)), []
@@ -129,7 +163,7 @@ class MessagesBody(TemplateBody, kw_only=True):
     context_management: ContextManagement | None = None
 
     def turn(self, service: Service) -> Turn:
-        system = [Message("system", text)] if (text := _text(self.system)) else []
+        system = [Message("system", text)] if (text := _system_text(self.system)) else []
         messages = system + [message for said in self.messages for message in said.read()]
         tools = [tool for tool in self.tools if tool.type in (None, "custom")]
         if len(tools) < len(self.tools):
@@ -152,9 +186,8 @@ class MessagesBody(TemplateBody, kw_only=True):
 class MessagesReply(PartsReply):
     ID_PREFIX = "msg_"
 
-    def __init__(self, service: Service, job: Job, max_tokens: int | None) -> None:
+    def __init__(self, service: Service, job: Job) -> None:
         super().__init__(service, job, NAMES)
-        self._max_tokens = max_tokens
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": service.name}
 
     def body(self) -> Json:
@@ -182,7 +215,7 @@ class MessagesReply(PartsReply):
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return self.frame(last) + self.frame({"type": "message_stop"})
 
-    def failure(self, error: GenerationError) -> bytes:
+    def failure(self, error: EngineError) -> bytes:
         return self.frame(anthropic_error(error))
 
     def keep_alive(self) -> bytes:
@@ -193,14 +226,14 @@ class MessagesReply(PartsReply):
             return {"type": "thinking", "thinking": text, "signature": text and SIGNATURE}
         if part.kind == "text":
             return {"type": "text", "text": text}
-        arguments = Raw(text.encode()) if text and part.closed else {}
+        arguments = Raw(LINE_BREAK.sub("", text).encode()) if text and part.closed else {}
         return {"type": "tool_use", "id": self.call_id(self.choices[0], part), "name": part.name, "input": arguments}
 
     def _stop(self) -> Json:
         (choice,) = self.choices
         if choice.finish_reason == "stop" and isinstance(choice.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
-        is_full = choice.finish_reason == "length" and len(choice.tokens) != self._max_tokens
+        is_full = len(choice.request.prompt) + len(choice.tokens) == self.service.runtime.gate.max_seq_len
         reasons = {"stop": "end_turn", "tool_calls": "tool_use"}
         reason = reasons.get(choice.finish_reason or "", "model_context_window_exceeded" if is_full else "max_tokens")
         return {"stop_reason": reason, "stop_sequence": None}
@@ -229,7 +262,7 @@ def read_messages(service: Service, data: bytes) -> Reply:
     guided = GuidedDecodingParams(json=form.schema) if form else None
     with naming(NAMES):
         job = service.answer(body.turn(service), body, sampling, guided)
-    return MessagesReply(service, job, sampling["max_tokens"])
+    return MessagesReply(service, job)
 
 
 def count_tokens(service: Service, data: bytes) -> Json:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, product
@@ -31,6 +32,9 @@ class CallStyle(NamedTuple):
     no_text: str | None
 
 
+PLAIN = CallStyle(True, "")
+
+
 def detect_call_format(template: str) -> str:
     if (CALL_FORMATS["deepseek_v3"].trigger or "") in template:
         return "deepseek_v3" if "```json" in template else "deepseek_v31"
@@ -48,24 +52,39 @@ class Prompter:
 
     def render(self, turn: Turn, variables: Json) -> str:
         messages, tools = turn.messages, [] if turn.choice == "none" else turn.tools
+        if (documents := turn.template_options.get("documents")) and not self._shows(documents, variables):
+            raise RequestError("the chat template has no place for documents; put them in a message", "documents")
         if any(message.role == "system" for message in messages[1:]) and not self._keeps_system_in_place:
             messages = _with_one_system_message(messages)
         if tools and not self._lists_tools:
             messages, tools = self._with_tools_described(messages, tools), []
-        options = {"add_generation_prompt": not turn.continues, "continue_final_message": turn.continues}
-        options |= turn.template_options
-        if not any(message.calls or message.role == "tool" for message in messages):
-            return self._apply(messages, tools, CallStyle(True, ""), variables, **options)
-        if style := self._call_style:
-            with contextlib.suppress(RequestError):  # Llama's, for one, refuses parallel calls
-                return self._apply(messages, tools, style, variables, **options)
-        return self._apply(self._with_calls_written(messages), tools, CallStyle(True, ""), variables, **options)
+        options: Json = {"add_generation_prompt": not turn.continues, "continue_final_message": turn.continues}
+        options |= turn.template_options | {"variables": variables}
+        for chat in self._wordings(messages):
+            try:
+                return self._apply(self._with_system_shown(chat), tools, self._call_style or PLAIN, **options)
+            except RequestError as error:
+                refusal = error
+        raise refusal
 
-    def _apply(self, chat: list[Message], tools: list[Function], style: CallStyle, variables: Json, **more: Any) -> str:
+    def after_a_user(self, variables: Json) -> str:
+        """The prompt of the simplest chat."""
+        return self._probe(PROBE_CHAT[:1], variables=variables)
+
+    def _wordings(self, messages: list[Message]) -> Iterator[list[Message]]:
+        """The most faithful first. Llama's template refuses parallel calls, and Gemma's roles that do not alternate."""
+        if any(message.calls or message.role == "tool" for message in messages):
+            if self._call_style:
+                for chat in _as_given_and_alternating(messages):
+                    yield chat if self._keeps_text_beside_calls else _with_calls_apart(chat)
+            messages = self._with_calls_written(messages)
+        yield from _as_given_and_alternating(messages)
+
+    def _apply(self, chat: list[Message], tools: Sequence[Function], style: CallStyle, **more: Any) -> str:
         names = {call.id: call.name for message in chat for call in message.calls}
         messages = [self._for_template(message, style, names) for message in chat]
         described = [tool.for_template() for tool in tools] or None
-        return self._tokenizer.render_chat(messages, variables, tools=described, chat_template=self._template, **more)
+        return self._tokenizer.render_chat(messages, tools=described, chat_template=self._template, **more)
 
     def _for_template(self, message: Message, style: CallStyle, names: dict[str, str]) -> Json:
         calls = [
@@ -87,10 +106,13 @@ class Prompter:
 
     # What the template can say.
 
-    def _probe(self, chat: list[Message], tools: list[Function], style: CallStyle | None = None) -> str:
+    def _probe(self, chat: list[Message], tools: Sequence[Function] = (), style: CallStyle = PLAIN, **more: Any) -> str:
         with contextlib.suppress(RequestError):
-            return self._apply(chat, tools, style or CallStyle(True, ""), {})
+            return self._apply(chat, tools, style, **more)
         return ""
+
+    def _shows(self, documents: list[Json], variables: Json) -> bool:
+        return self._probe(PROBE_CHAT[:1], variables=variables, documents=documents) != self.after_a_user(variables)
 
     @cached_property
     def _lists_tools(self) -> bool:
@@ -112,9 +134,38 @@ class Prompter:
             Message("system", "probe_2"),
             Message("user", "b"),
         ]
-        return re.findall(r"probe_\d", self._probe(chat, [])) == ["probe_1", "probe_2"]
+        return re.findall(r"probe_\d", self._probe(chat)) == ["probe_1", "probe_2"]
+
+    @cached_property
+    def _keeps_text_beside_calls(self) -> bool:
+        asked, called, returned = PROBE_CHAT
+        chat = [asked, replace(called, text="probe_text"), returned]
+        return "probe_text" in self._probe(chat, [PROBE], self._call_style or PLAIN)
+
+    @cached_property
+    def _loses_system_after(self) -> set[str]:
+        """The roles of a last message. Mistral Nemo's template shows the system message only if that is the user's."""
+        asked, style = PROBE_CHAT[0], self._call_style or PLAIN
+        chats = [asked], [asked, Message("assistant", "b")], PROBE_CHAT
+        return {
+            chat[-1].role
+            for chat in chats
+            if "probe_system" not in self._probe([Message("system", "probe_system"), *chat], style=style)
+            and self._probe(chat, style=style)
+        }
 
     # And what we say for it.
+
+    def _with_system_shown(self, messages: list[Message]) -> list[Message]:
+        """In a user's turn: the last, if that is where the template had it before, and else the first."""
+        if len(messages) < 2 or messages[0].role != "system" or messages[-1].role not in self._loses_system_after:
+            return messages
+        system, *rest = messages
+        if not (users := [at for at, message in enumerate(rest) if message.role == "user"]):
+            return [replace(system, role="user"), *rest]
+        at = users[0 if "user" in self._loses_system_after else -1]
+        rest[at] = replace(rest[at], text=f"{system.text}\n\n{rest[at].text}")
+        return rest
 
     def _with_tools_described(self, messages: list[Message], tools: list[Function]) -> list[Message]:
         listed = "\n".join(json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in tools)
@@ -147,10 +198,31 @@ def _with_one_system_message(messages: list[Message]) -> list[Message]:
     return _join_runs("user", [first, *(replace(m, role="user") if m.role == "system" else m for m in rest)])
 
 
+def _with_calls_apart(messages: list[Message]) -> list[Message]:
+    def apart(message: Message) -> list[Message]:
+        if not (message.calls and message.text.strip()):
+            return [message]
+        return [replace(message, calls=[]), Message("assistant", calls=message.calls)]
+
+    return [own for message in messages for own in apart(message)]
+
+
+def _as_given_and_alternating(messages: list[Message]) -> Iterator[list[Message]]:
+    yield messages
+    joined = _join_runs("assistant", _join_runs("user", messages))
+    first = next((at for at, message in enumerate(joined) if message.role != "system"), None)
+    if first is not None and joined[first].role == "assistant":
+        joined.insert(first, Message("user"))
+    if joined != messages:
+        yield joined
+
+
 def _join_runs(role: str, messages: list[Message]) -> list[Message]:
     runs = ((own, list(run)) for own, run in groupby(messages, lambda message: message.role))
     return [message for own, run in runs for message in ([_joined(run)] if own == role else run)]
 
 
 def _joined(run: list[Message]) -> Message:
-    return replace(run[0], text="\n\n".join(message.text for message in run))
+    text = "\n\n".join(message.text for message in run if message.text)
+    thought = "\n\n".join(message.thought for message in run if message.thought)
+    return replace(run[0], text=text, thought=thought, calls=[call for message in run for call in message.calls])

@@ -11,15 +11,15 @@ import trio
 from msgspec import structs
 
 from ...actors.clients import Stream
+from ...actors.parts import Part, PartReader
 from ...protocol.constraints import THOUGHT_ENDS
-from ...protocol.errors import GenerationError, RequestError
+from ...protocol.errors import EngineError, GenerationError, RequestError
 from ...protocol.messages import Delta, Ending
 from ...protocol.sampling import Scored
 from ..guided import PARAM
 from ..metrics import Usage
 from ..requests import Request
 from .bodies import Json
-from .parts import Part, PartReader
 from .service import Job, Service
 
 News = list[tuple[Part, str]]
@@ -94,7 +94,7 @@ class Reply(ABC):
     def closing(self) -> bytes: ...
 
     @abstractmethod
-    def failure(self, error: GenerationError) -> bytes: ...
+    def failure(self, error: EngineError) -> bytes: ...
 
     @abstractmethod
     def keep_alive(self) -> bytes: ...
@@ -119,8 +119,7 @@ class Reply(ABC):
             if self.job.requests[0].submits[0].grammar:
                 await self._stream.wait_until_accepted()
         except RequestError as error:
-            error.param = "tools" if "strict tool" in str(error) else self._names.get(PARAM) or "tools"
-            raise
+            raise self._grammar_refusal(str(error)) from None
 
     def close(self) -> None:
         if self._stream:
@@ -151,7 +150,7 @@ class Reply(ABC):
                     break
                 for index, delta in deltas:
                     frames += map(self.frame, self.update(*self._take(index, delta)))
-        except GenerationError as error:
+        except (GenerationError, RequestError) as error:
             yield b"".join(frames) + self.failure(error)
         else:
             yield self.closing()
@@ -160,11 +159,17 @@ class Reply(ABC):
         choice = self.choices[index]
         if delta.ending and delta.ending.reason == "error":
             choice.ending = delta.ending
-            raise GenerationError(delta.ending.cause)
+            cause = str(delta.ending.cause)
+            raise self._grammar_refusal(cause) if delta.ending.refused else GenerationError(cause)
         if not self.job.generates and delta.tokens:
             delta = structs.replace(delta, tokens=(), logprobs=(), text="", ending=delta.ending and Ending("length"))
         self.usage.count(delta, first_choice=index % len(choice.request.submits) == 0)
         return choice, delta, choice.take(delta)
+
+    def _grammar_refusal(self, cause: str) -> RequestError:
+        if "stop_token_ids" in cause:
+            return RequestError(cause, "stop_token_ids")
+        return RequestError(cause, "tools" if "strict tool" in cause else self._names.get(PARAM) or "tools")
 
     def call_id(self, choice: Choice, part: Part) -> str:
         return f"call_{self.id[-24:]}_{choice.index}_{part.index}"

@@ -5,12 +5,12 @@ import itertools
 import json
 from collections.abc import Iterable
 
-from ...protocol.errors import GenerationError, PromptTooLongError, RequestError
+from ...actors.parts import Part
+from ...protocol.errors import EngineError, PromptTooLongError, RequestError
 from ..guided import PARAM
 from .bodies import Json, naming, read_fields, split_fields
-from .parts import Part
 from .reply import PartsReply, Reply
-from .responses_input import Offered, ResponsesBody, offer, spell_out
+from .responses_input import Offered, ResponsesBody, spell_out
 from .service import Job, Service
 
 HINTS = ("stream_options", "max_tool_calls")
@@ -84,8 +84,8 @@ class ResponsesReply(PartsReply):
         response = self.body()
         return self.frame(self._event(response["status"], response=response))
 
-    def failure(self, error: GenerationError | RequestError) -> bytes:
-        code = error.code if isinstance(error, RequestError) else "server_error"
+    def failure(self, error: EngineError) -> bytes:
+        code = (error.code or "invalid_prompt") if isinstance(error, RequestError) else "server_error"
         response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
         return self.frame(self._event("failed", response=response))
 
@@ -153,7 +153,8 @@ def read_response(service: Service, data: bytes) -> Reply:
     if body.reasoning.effort not in (None, "none") or body.text.verbosity:
         service.ignore("a level of effort or verbosity")
     sampling["max_tokens"] = body.max_output_tokens or sampling["max_tokens"]
-    offered = offer(service, body.tools)
+    offered = body.offered(service)
+    fields |= sampling | {"max_output_tokens": body.max_output_tokens, "parallel_tool_calls": body.parallel_tool_calls}
     try:
         with naming(NAMES):
             job = service.answer(body.turn(offered), body, sampling, body.guided())

@@ -10,7 +10,7 @@ from ...protocol.errors import RequestError
 from ..guided import GuidedDecodingParams
 from .bodies import MAX_MESSAGES, Json, TemplateBody
 from .service import Service
-from .turns import Call, Function, Message, Turn
+from .turns import UNSEEN, Call, Function, Message, Turn
 
 NAMESPACE_SEPARATOR = "__"
 
@@ -21,10 +21,15 @@ class TextPart(Struct):
     refusal: str = ""
 
 
-Content = str | list[TextPart]
+class OutputPart(Struct):
+    type: Literal["input_text", "output_text", "text", "input_image", "input_file"]
+    text: str = ""
+
+    def read(self) -> str:
+        return self.text if self.type.endswith("text") else UNSEEN
 
 
-def _text(content: Content | None) -> str:
+def _text(content: str | list[TextPart] | None) -> str:
     return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content or ())
 
 
@@ -38,7 +43,7 @@ class Item(Struct, tag_field="type"):
 
 class Said(Item, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: str | list[TextPart]
 
 
 class Reasoned(Item, tag="reasoning"):
@@ -62,7 +67,7 @@ class CalledCustom(Item, tag="custom_tool_call"):
 
 class Returned(Item, tag="function_call_output"):
     call_id: str
-    output: Content
+    output: str | list[OutputPart]
 
 
 class ReturnedCustom(Returned, tag="custom_tool_call_output"):
@@ -81,6 +86,26 @@ class Tool(Struct):
     def __post_init__(self) -> None:
         if self.name is None and self.type in ("function", "custom", "namespace"):
             raise ValueError(f"a {self.type} tool needs a `name`")
+
+
+class MoreTools(Item, tag="additional_tools"):
+    tools: list[Tool]
+
+
+class FoundTools(MoreTools, tag="tool_search_output"):
+    pass
+
+
+class SearchedTools(Item, tag="tool_search_call"):
+    pass
+
+
+class SearchedWeb(Item, tag="web_search_call"):
+    """A hosted tool's trace, in a history that began elsewhere. It holds no result."""
+
+
+AnyItem = Said | Reasoned | Called | CalledCustom | Returned | ReturnedCustom
+AnyAside = MoreTools | FoundTools | SearchedTools | SearchedWeb
 
 
 class ToolChoice(Struct):
@@ -119,9 +144,7 @@ class Offered:
 
 
 class ResponsesBody(TemplateBody, kw_only=True):
-    input: Annotated[
-        list[Said | Reasoned | Called | CalledCustom | Returned | ReturnedCustom], Meta(max_length=MAX_MESSAGES)
-    ]
+    input: Annotated[list[AnyItem | AnyAside], Meta(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[Tool] = []
@@ -135,6 +158,12 @@ class ResponsesBody(TemplateBody, kw_only=True):
         if not (own := self.text.format) or own.type == "text":
             return None
         return GuidedDecodingParams(json_object=True) if own.schema is None else GuidedDecodingParams(json=own.schema)
+
+    def offered(self, service: Service) -> list[Offered]:
+        """A tool that an item brings replaces one of the same name."""
+        brought = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
+        later = {tool.function.name: tool for tool in _offer(service, brought)}
+        return [later.pop(tool.function.name, tool) for tool in _offer(service, self.tools)] + list(later.values())
 
     def turn(self, offered: list[Offered]) -> Turn:
         turn = Turn(self._messages(), [tool.function for tool in offered], parallel=self.parallel_tool_calls)
@@ -171,9 +200,10 @@ class ResponsesBody(TemplateBody, kw_only=True):
                     arguments = msgspec.json.encode({"input": text}).decode()
                     assistants().calls.append(Call(id, _full_name(namespace, name), arguments))
                 case Returned(id, output):
-                    messages.append(Message("tool", _text(output), call_id=id))
+                    text = output if isinstance(output, str) else "\n".join(part.read() for part in output)
+                    messages.append(Message("tool", text, call_id=id))
         if not messages:
-            raise RequestError("input must hold at least one item", "input")
+            raise RequestError("input must hold at least one message", "input")
         return messages
 
 
@@ -183,14 +213,14 @@ def spell_out(given: Any) -> Any:
     return [{"type": "message"} | i if isinstance(i, dict) else i for i in items] if isinstance(items, list) else items
 
 
-def offer(service: Service, tools: list[Tool], namespace: str | None = None) -> list[Offered]:
+def _offer(service: Service, tools: list[Tool], namespace: str | None = None) -> list[Offered]:
     """Models know only functions, under one name each. A custom tool is a function of one string."""
     offered = []
     for tool in tools:
         name = tool.name or ""
         function = Function(_full_name(namespace, name), tool.description, tool.parameters, tool.strict)
         if tool.type == "namespace":
-            offered += offer(service, tool.tools or [], _full_name(namespace, name))
+            offered += _offer(service, tool.tools or [], _full_name(namespace, name))
         elif tool.type in ("function", "custom"):
             if tool.type == "custom":
                 function.parameters = _input_schema(service, tool.format or {})

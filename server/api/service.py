@@ -9,7 +9,7 @@ from pathlib import Path
 from ...protocol.config import ChatConfig
 from ...protocol.constraints import AFTER_THOUGHT, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
 from ...protocol.errors import RequestError
-from ..guided import GuidedDecodingParams
+from ..guided import PARAM, GuidedDecodingParams
 from ..metrics import Metrics
 from ..params import SamplingParams
 from ..requests import Prompt, Request, convert
@@ -78,36 +78,42 @@ class Service:
             self.ignore("a thinking budget, without a --reasoning_parser")
         budget = turn.thinking_budget if body.thinking_token_budget is None else body.thinking_token_budget
         calls = turn.calls(self._prompter(body).call_format)
-        if calls and sampling.get("detokenize") in (False, 0, "false"):
+        if calls and sampling.get("detokenize") is False:
             raise RequestError("tools need detokenize to be true", "detokenize")
         if tokens is None:
             ending = text = self.render(turn, body)
         else:
             ending = self.runtime.tokenizer.decode(self.runtime.gate.token_ids(tokens[-TAIL:], "prompt"))
-        begun = self._is_thinking(turn, ending)
+        begun = self._is_thinking(turn, body, ending)
+        if turn.continues and not begun and guided and (guided.json is not None or guided.json_object):
+            raise RequestError("JSON cannot be enforced on a continued assistant's message; leave one out", PARAM)
         thought = None if begun is None else Thought(begun, budget)
         sampling = {"add_special_tokens": False} | sampling  # the template writes them
         return self.complete([text if tokens is None else tokens], body, sampling, guided, calls, thought)
 
     def render(self, turn: Turn, body: TemplateBody) -> str:
-        given = body.chat_template_kwargs
-        switches = body.enable_thinking, given.get("enable_thinking"), given.get("thinking"), turn.thinking
-        thinking = next((switch for switch in switches if isinstance(switch, bool)), None)
-        variables = given if thinking is None else given | dict.fromkeys(("enable_thinking", "thinking"), thinking)
+        variables = body.variables(turn.thinking)
         prompt = self._prompter(body).render(turn, variables)
-        if thinking is False and not turn.continues and self._is_thinking(turn, prompt) is not None:
+        is_off = variables.get("thinking") is False
+        if is_off and not turn.continues and self._is_thinking(turn, body, prompt) is not None:
             begin = "" if prompt.rstrip().endswith(THOUGHT_BEGINS) else THOUGHT_BEGINS + "\n"
             return f"{prompt}{begin}\n{THOUGHT_ENDS}{AFTER_THOUGHT}"  # the template has no switch
         return prompt
 
-    def _is_thinking(self, turn: Turn, prompt: str) -> bool | None:
+    def _is_thinking(self, turn: Turn, body: TemplateBody, prompt: str) -> bool | None:
         """False if the model may still begin, and None if it is too late for that."""
         if not self._reasoning_parser or prompt.rstrip().endswith(THOUGHT_ENDS):
             return None
         if turn.continues:
             said = turn.messages[-1].text
             return True if said.rfind(THOUGHT_BEGINS) > said.rfind(THOUGHT_ENDS) else None
-        return prompt.rstrip().endswith(THOUGHT_BEGINS) or self._reasoning_parser == "deepseek-r1"
+        if prompt.rstrip().endswith(THOUGHT_BEGINS):
+            return True
+        # DeepSeek's templates write their marker after a user's turn, but none after a tool's result.
+        usual = self._prompter(body).after_a_user(body.variables(turn.thinking)).rstrip()
+        if usual.endswith(THOUGHT_ENDS):
+            return None
+        return self._reasoning_parser == "deepseek-r1" and not usual.endswith(THOUGHT_BEGINS)
 
     @cached_property
     def _reasoning_parser(self) -> str | None:

@@ -12,6 +12,8 @@ from .bodies import MAX_TOOLS, Json
 TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 NO_ARGUMENTS = {"type": "object", "properties": {}}
 MAX_TOOLS_BYTES = 4 * 2**20
+# For an image or a file in a tool's result. Once it is in an agent's history, a refusal would end the session.
+UNSEEN = "[an attachment that is not text, and cannot be shown]"
 
 
 class Call(NamedTuple):

@@ -89,6 +89,7 @@ def test_every_generation_of_spellings_means_the_same():
     assert ours == config(
         **newer, cuda_graph_config={"padding_enabled": True, "batch_sizes": BUCKETS}, speculative_config=MTP
     )
+    assert config(pytorch_backend_config=newer) == config(**newer)
     assert config(cuda_graph_config=None) == config(use_cuda_graph=False) != config()
 
 

@@ -15,7 +15,8 @@ def plain(checkpoint):
 @pytest.fixture(scope="session")
 def thinker(checkpoint):
     """The same, but every answer begins as a thought, which a random model never ends by itself."""
-    with Server(checkpoint(), "--reasoning_parser", "deepseek-r1", "--tool_parser", "deepseek_v3") as server:
+    flags = "--reasoning_parser", "deepseek-r1", "--tool_parser", "deepseek_v3", "--allow_request_chat_template"
+    with Server(checkpoint(), *flags) as server:
         yield server
 
 

@@ -8,7 +8,10 @@ import pytest
 
 from actors_engine import ConfigError
 from actors_engine.server.batch import Output, read_input
+from support import tiny
 from support.processes import COMMAND, eventually
+
+(NEWLINE,) = tiny.byte_tokenizer().encode("\n")
 
 
 def entry(name, url="/v1/completions", **body):
@@ -19,21 +22,24 @@ def rows(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def test_a_batch_survives_bad_lines_and_a_kill(checkpoint, plain, tmp_path):
+def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp_path):
     bodies = {f"r{n}": {"prompt": [n], "seed": n, "max_tokens": 60, "ignore_eos": True} for n in range(150)}
     good = [entry(name, **body) for name, body in bodies.items()]
     good.append(entry("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "é"}], max_tokens=2))
+    call = {"tools": [{"name": "f", "input_schema": {"properties": {"a": {"const": 1}}, "required": ["a"]}}]}
+    call |= {"tool_choice": {"type": "tool", "name": "f"}, "logit_bias": {NEWLINE: 100}, "max_tokens": 200}
+    good.insert(0, entry("call", "/v1/messages", messages=[{"role": "user", "content": "a"}], **call))
     bad = [b"{", b"\xff", entry("r0", prompt="a"), entry("url", "/v1/embeddings"), entry("body", prompt=[]), b"{"]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([*good[:2], b"", *bad, *good[2:]]))
     command = [COMMAND, "run", checkpoint(), "--input", source, "--output", target]
 
-    with subprocess.Popen([*command, "--max_batch_size", "1"], stderr=subprocess.DEVNULL) as first:
+    with subprocess.Popen([*command, "--max_batch_size", "2"], stderr=subprocess.DEVNULL) as first:
         eventually(lambda: target.exists() and target.read_bytes().count(b"\n") > 12)
-        first.send_signal(signal.SIGSTOP)
         with pytest.raises(ConfigError, match="another run"):
             Output(str(target), [])
-        first.kill()
+        first.send_signal(signal.SIGINT)
+    assert first.returncode == 130 and b"server_error" not in target.read_bytes()
     early = [row for row in rows(target) if not row["error"]]
     assert 0 < len(early) < len(good)
     with target.open("ab") as file:
@@ -42,10 +48,12 @@ def test_a_batch_survives_bad_lines_and_a_kill(checkpoint, plain, tmp_path):
 
     succeeded = [row for row in rows(target) if not row["error"]]
     assert succeeded[: len(early)] == early
-    assert sorted(row["custom_id"] for row in succeeded) == sorted([*bodies, "chat"])
+    assert sorted(row["custom_id"] for row in succeeded) == sorted([*bodies, "call", "chat"])
+    (called,) = (row["response"]["body"] for row in succeeded if row["custom_id"] == "call")
+    assert called["content"][0]["input"] == {"a": 1}
     failed = sorted(row["error"]["message"].split(":")[0] for row in rows(target) if row["error"])
     assert failed == [f"line {number}" for number in range(4, 10)]
-    for row in succeeded[0], succeeded[-2]:
+    for row in [row for row in succeeded if row["custom_id"] in bodies][::100]:
         assert row["response"]["body"]["choices"] == plain.complete(**bodies[row["custom_id"]]).json()["choices"]
     with pytest.raises(ConfigError, match="another input or model"):
         Output(str(target), read_input(str(source), "another model"))

@@ -7,10 +7,12 @@ import jsonschema
 import pytest
 
 from actors_engine.actors.grammar.backend import GrammarError, load_backend
+from actors_engine.actors.parts import PartReader
 from actors_engine.actors.spelling import Spelling
+from actors_engine.actors.text import TextCutter
 from actors_engine.protocol import grammar as g
 from actors_engine.protocol.constraints import CALL_FORMATS, MARKERS, Grammar, Thought
-from actors_engine.server.api.parts import PartReader
+from actors_engine.protocol.messages import TextOptions
 from actors_engine.server.api.turns import Function, Turn
 from support import tiny
 
@@ -170,6 +172,33 @@ def test_a_schema_is_refused_only_if_it_is_strict(writer, property, good, bad):
     assert not writer.accepts(own(False), f'[TOOL_CALLS]f[ARGS]{{"x": {bad}}}' if bad else "[TOOL_CALLS]f[ARGS]1")
     with pytest.raises(GrammarError, match="strict tool f"):
         writer.accepts(own(True), "")
+
+
+@pytest.mark.parametrize("odd", [{"type": "string", "pattern": "(?=a)"}, {"$ref": "#/missing"}, {"type": 5}])
+def test_one_odd_property_leaves_the_others_enforced(writer, odd):
+    schema = {"properties": {"n": {"type": "integer"}, "x": odd}, "required": ["n"]}
+    own = grammar("mistral_v11", [Function("f", "", schema)])
+    assert writer.accepts(own, '[TOOL_CALLS]f[ARGS]{"n": 1, "x": "a"}')
+    assert not any(writer.accepts(own, f"[TOOL_CALLS]f[ARGS]{bad}") for bad in ("{}", '{"n": "a"}'))
+
+
+def test_a_tool_may_have_hundreds_of_optional_properties(writer):
+    schema = {"properties": {f"p{n}": {"type": "integer"} for n in range(600)}}
+    assert writer.accepts(
+        grammar("mistral_v11", [Function("f", "", schema)]), '[TOOL_CALLS]f[ARGS]{"p7": 1, "p599": 2}'
+    )
+
+
+@pytest.mark.parametrize("form", CALL_FORMATS)
+def test_a_stop_string_counts_in_the_text_but_not_in_calls(form):
+    def cut(text):
+        reader = PartReader(None, grammar(form).calls)
+        cutter = TextCutter(TextOptions(("\n", '"', "<", "[")), reader.undecided)
+        pieces = (cutter.push(bytes([byte])) for byte in text.encode() if cutter.stopped_by is None)
+        return "".join(pieces), cutter.stopped_by
+
+    assert cut(said(form)) == (said(form), None)
+    assert cut("1 < 2" + said(form)) == ("1 ", "<")
 
 
 @pytest.mark.parametrize("begun", [True, False])

@@ -54,6 +54,10 @@ def test_yaml_may_have_dotted_names_and_the_servers_options(tmp_path):
         ("kv_cache_config: &a {b: *a}", "unknown option 'kv_cache_config.b'"),
         ("a: [", "not valid YAML"),
         ("just words", "holds no options"),
+        ("typo: {}", "unknown option 'typo'"),
+        ("model: another", "option model is another, but the command names m"),
+        ("enable_atention_dp: false", "did you mean enable_attention_dp"),
+        ("pytorch_backend_config: {kv_cache_config: {max_tokns: 1}}", "did you mean kv_cache_config.max_tokens"),
     ],
 )
 def test_bad_yaml_is_refused(tmp_path, text, message):

@@ -9,7 +9,8 @@ import openai
 import pydantic
 import pytest
 
-from support import oracle, schemas, tiny
+from actors_engine.server.api.turns import UNSEEN
+from support import oracle, schemas
 
 
 class Weather(pydantic.BaseModel):
@@ -22,7 +23,6 @@ FUNCTION = {"name": "weather", "description": "The forecast.", "parameters": SCH
 TOOL = {"name": "weather", "input_schema": SCHEMA}
 ASKED = [{"role": "user", "content": "Rain?"}]
 TOO_LONG = [{"role": "user", "content": "a" * 2000}]
-NO_BLANKS = {str(token): -20 for token in tiny.byte_tokenizer().encode(" \n\t")}
 BRIEF = {"seed": 3, "thinking_token_budget": 6}
 
 
@@ -43,8 +43,8 @@ def dump(model, *without):
 
 
 def test_a_chat_tool_loop(oai, thinker):
-    asked = {"model": "m", "tools": [{"type": "function", "function": FUNCTION}], "extra_body": BRIEF}
-    first = asked | {"messages": ASKED, "tool_choice": "required", "n": 4, "logit_bias": NO_BLANKS}
+    asked = {"model": "m", "tools": [{"type": "function", "function": FUNCTION}], "extra_body": BRIEF | {"seed": 5}}
+    first = asked | {"messages": ASKED, "tool_choice": "required", "n": 4, "temperature": 10**6}  # the seed decides
     whole = oai(thinker).chat.completions.create(**first)
     with oai(thinker).chat.completions.stream(**first, stream_options={"include_usage": True}) as stream:
         folded = stream.get_final_completion()
@@ -77,6 +77,13 @@ def test_a_named_tool_is_called_once_whatever_its_schema(oai, plain):
     assert refusal.value.param == "tools"
 
 
+def test_a_stop_string_does_not_cut_a_call(oai, plain):
+    asked = {"model": "m", "messages": ASKED, "tools": [{"type": "function", "function": FUNCTION}], "seed": 1}
+    (choice,) = oai(plain).chat.completions.create(**asked, tool_choice="required", stop=["\n", '"']).choices
+    assert choice.finish_reason == "tool_calls"
+    assert Weather.model_validate_json(choice.message.tool_calls[0].function.arguments)
+
+
 def test_tools_that_are_not_called_change_no_token(oai, plain):
     asked = {"model": "m", "messages": ASKED, "tools": [{"type": "function", "function": FUNCTION}]}
     tokens = plain.http.post("/tokenize", json=asked).json()["tokens"]
@@ -94,6 +101,20 @@ def test_the_thinking_switch(oai, thinker):
     off = message(enable_thinking=False)
     assert off["content"] and "reasoning_content" not in off
     assert off == message(chat_template_kwargs={"enable_thinking": False}) == message(reasoning_effort="none")
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_after_a_tools_result_a_template_thinks_as_after_a_user(oai, thinker, thinking):
+    marker = "{{ ('<think>' if thinking else '</think>') if messages[-1].role == 'user' }}"  # as DeepSeek V3.1's
+    source = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}" + marker
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}
+    history = [*ASKED, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "wet"}]
+    more = {"chat_template": source, "chat_template_kwargs": {"thinking": True} if thinking else {}, "seed": 1}
+    for messages, thinks in ((ASKED, thinking), (history, False)):
+        (choice,) = (
+            oai(thinker).chat.completions.create(model="m", messages=messages, max_tokens=9, extra_body=more).choices
+        )
+        assert bool(choice.message.content) != thinks
 
 
 def test_a_responses_tool_loop(oai, thinker):
@@ -145,6 +166,31 @@ def test_the_tools_of_a_coding_agent(oai, plain):
     assert plain.log.count("requests ask for a hosted tool") == 1
 
 
+def test_a_history_from_a_hosted_model_is_read_for_what_a_text_model_can_use(plain):
+    def prompt_tokens(route, **body):
+        response = plain.http.post(f"/v1/{route}", json=body | {"max_tokens": 1, "cache_salt": str(body)})
+        assert response.status_code == 200, response.text
+        return response.json()["usage"].get("input_tokens") or response.json()["usage"]["prompt_tokens"]
+
+    def chat(part):
+        return prompt_tokens("chat/completions", messages=[{"role": "tool", "tool_call_id": "1", "content": [part]}])
+
+    assert chat({"type": "image_url", "image_url": {"url": "data:,"}}) == chat({"type": "text", "text": UNSEEN})
+
+    tools, result = [{"type": "function", **FUNCTION}], {"type": "function_call_output", "call_id": "1"}
+    hosted = [{"type": "additional_tools", "role": "developer", "tools": tools}, {"type": "web_search_call"}]
+    hosted.append(result | {"output": [{"type": "input_image", "image_url": "data:,"}]})
+    own = [result | {"output": UNSEEN}]
+    assert prompt_tokens("responses", input=hosted) == prompt_tokens("responses", input=own, tools=tools)
+
+    def messages(*blocks):
+        result = {"type": "tool_result", "tool_use_id": "1", "content": blocks}
+        return prompt_tokens("messages", messages=[{"role": "user", "content": [result]}])
+
+    found, image = {"type": "tool_reference", "tool_name": "weather"}, {"type": "image", "source": {}}
+    assert messages(found, image) == messages({"type": "text", "text": UNSEEN})
+
+
 def test_a_messages_tool_loop(claude, thinker):
     asked = {"model": "m", "max_tokens": 300, "tools": [TOOL], "extra_body": {"seed": 3}}
     asked |= {"thinking": {"type": "enabled", "budget_tokens": 6}}
@@ -187,15 +233,11 @@ def test_the_beta_tool_runner_falls_back_from_threads(claude, plain):
 
 
 def test_a_billing_block_does_not_defeat_the_cache(claude, plain):
-    def usage(stamp):
-        system = [
-            {"type": "text", "text": f"x-anthropic-billing-header: {stamp}"},
-            {"type": "text", "text": "Be kind."},
-        ]
+    def usage(system):
         return claude(plain).messages.create(model="m", max_tokens=1, system=system, messages=ASKED).usage
 
-    usage(1)
-    assert usage(2).input_tokens == 1
+    usage([{"type": "text", "text": text} for text in ("x-anthropic-billing-header: 1", "Be kind.")])
+    assert usage("x-anthropic-billing-header: 2\nBe kind.").input_tokens == 1
 
 
 def test_schemas_on_the_other_apis(oai, claude, thinker):

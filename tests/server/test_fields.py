@@ -202,8 +202,37 @@ def test_a_limit_is_stated_with_its_field(plain, field, value, limit):
     assert limit in response.json()["message"]
 
 
-def test_a_requests_template_needs_the_flag_and_stays_in_the_sandbox(plain, thinker):
-    assert "--allow_request_chat_template" in post(thinker, "chat/completions", {"chat_template": "a"}).text
+PREFILL = [*HELLO, {"role": "assistant", "content": "{"}]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "cause"),
+    [
+        ("completions", {"guided_regex": "ba", "stop_token_ids": [64]}, "stop_token_ids"),
+        ("chat/completions", {"messages": PREFILL, "continue_final_message": True, "guided_json": ONE}, "continued"),
+        ("messages", {"messages": PREFILL, "output_format": {"type": "json_schema", "schema": ONE}}, "continued"),
+        ("chat/completions", {"chat_template_kwargs": {"enable_thinking": "perhaps"}}, "enable_thinking"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ("messages", {"max_tokens": "three"}, "max_tokens"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_with_the_cause(plain, route, fields, cause):
+    response = post(plain, route, fields)
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_a_number_or_a_switch_in_quotes_means_the_same(plain):
+    assert post(plain, "messages", {"max_tokens": "3"}).json()["stop_reason"] == "max_tokens"
+    off, quoted, on = (
+        outcome(
+            plain, "chat/completions", {"chat_template": TEMPLATE, "chat_template_kwargs": {"enable_thinking": own}}
+        )
+        for own in (False, "false", True)
+    )
+    assert off == quoted != on
+
+
+def test_a_requests_template_stays_in_the_sandbox(plain):
     assert "unsafe" in post(plain, "chat/completions", {"chat_template": "{{ ''.__class__.__mro__[1] }}"}).text
 
 

@@ -22,7 +22,8 @@ ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, temperature=1, n=128)
 def llm(checkpoint):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint())
     options = {"batching_type": "INFLIGHT", "max_batch_size": 8, "max_queue_size": 150, "max_seq_len": 1000}
-    with LLM(checkpoint(), tokenizer=tokenizer, kv_cache_config=KvCacheConfig(max_tokens=4096), **options) as llm:
+    options |= {"kv_cache_config": KvCacheConfig(max_tokens=4096), "enable_iter_perf_stats": True}
+    with LLM(checkpoint(), tokenizer, "auto", **options) as llm:
         yield llm
 
 
@@ -39,6 +40,30 @@ def test_one_in_one_out_in_every_spelling(llm, checkpoint):
     assert [llm.generate(prompt, LONG).outputs for prompt in spellings] == [result.outputs] * 4
     assert [each.outputs for each in llm.generate(spellings, [LONG] * 4)] == [result.outputs] * 4
     assert llm.generate([]) == []
+
+
+def test_what_we_lack_may_be_named_but_not_asked_for(llm):
+    result = llm.generate("Hi", lora_request=None, disaggregated_params=None)
+    assert result.context_logits is result.outputs[0].generation_logits is None
+    with pytest.raises(RequestError, match="lora_request is not supported"):
+        llm.generate_async("Hi", lora_request="adapter")
+    with pytest.raises(TypeError, match="lora_reqest"):
+        llm.generate("Hi", lora_reqest=None)
+
+
+def test_the_tokenizer_is_the_one_that_the_engine_uses(llm):
+    text = llm.tokenizer.apply_chat_template([{"role": "user", "content": "é"}], tokenize=False)
+    assert llm.generate(text).prompt_token_ids == llm.tokenizer.encode(text)
+    assert llm.tokenizer.decode(llm.tokenizer.encode(text)) == "<user>é<|end|>"
+
+
+def test_statistics_have_each_step_once(llm):
+    llm.get_stats()
+    llm.generate("Hi", LONG)
+    records = llm.get_stats()
+    assert [record["iter"] - records[0]["iter"] for record in records] == list(range(60))
+    assert records[-2]["numActiveRequests"] == 1 and records[-2]["kvCacheStats"]["usedNumBlocks"] > 0
+    assert llm.get_stats() == []
 
 
 def test_results_can_be_pickled(llm):

@@ -41,6 +41,8 @@ def test_a_key_tls_and_cors(checkpoint, tmp_path, monkeypatch):
         assert "Access-Control-Allow-Origin" not in http.get("/health", headers={"Origin": "https://c.example"}).headers
 
         http.headers["Authorization"] = "Bearer sesame"
+        own_template = {"messages": [{"role": "user", "content": "a"}], "chat_template": "a"}
+        assert "--allow_request_chat_template" in http.post("/v1/chat/completions", json=own_template).text
         assert list(server.events(prompt="a", max_tokens=5, ignore_eos=True))
         records = http.get("/metrics").json()
         assert [record["iter"] for record in records] == [1, 2, 3, 4, 5]

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from actors_engine import RequestError
 from actors_engine.server.api.prompts import Prompter, detect_call_format
 from actors_engine.server.api.turns import Call, Function, Message, Turn
 from actors_engine.server.tokenizer import Tokenizer
@@ -95,3 +96,45 @@ def test_mistrals_ids_have_nine_characters_and_still_pair_up():
 )
 def test_the_format_follows_from_the_template(source, form):
     assert detect_call_format(source) == form
+
+
+ALTERNATING = template(
+    "", guard="{{ raise_exception('alternate') if m.role != ('user', 'assistant')[loop.index0 % 2] }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("roles", "prompt"),
+    [
+        (["user", "user"], "<user>0\n\n1"),
+        (["user", "assistant", "assistant", "user"], "<user>0<assistant>1\n\n2<user>3"),
+        (["assistant", "user"], "<user><assistant>0<user>1"),
+    ],
+)
+def test_runs_of_one_role_are_joined_only_where_roles_must_alternate(roles, prompt):
+    turn = Turn([Message(role, str(at)) for at, role in enumerate(roles)])
+    assert render(ALTERNATING, turn) == prompt
+    assert render(template(""), turn) == "".join(f"<{role}>{at}" for at, role in enumerate(roles))
+
+
+# As Mistral Nemo's: the system message only within a user's last turn, and either a text or calls.
+NEMO = (
+    "{% for m in messages if m.role != 'system' %}<{{ m.role }}>"
+    "{{ messages[0].content ~ '\n\n' if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    "{{ m.tool_calls | map(attribute='function.arguments') | list | tojson if m.tool_calls else m.content }}"
+    "{% endfor %}"
+)
+
+
+def test_the_system_message_and_the_text_beside_a_call_survive_a_template_that_drops_them():
+    chat = [HISTORY[0], HISTORY[2], Message("assistant", "I will look.", calls=CALLS[:1]), HISTORY[4]]
+    before = render(NEMO, Turn(chat[:2]))
+    assert before == "<user>first\n\nquestion"
+    assert render(NEMO, Turn(chat)) == before + '<assistant>I will look.<assistant>[{"at": "é"}]<tool>seen'
+
+
+def test_documents_are_shown_or_refused():
+    turn = Turn(HISTORY[2:3], template_options={"documents": [{"title": "a", "text": "a fact"}]})
+    assert "a fact" in render(template("", "{{ documents }}"), turn)
+    with pytest.raises(RequestError, match="no place for documents"):
+        render(template(""), turn)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from ...actors.text import first_doubt
-from ...protocol.constraints import AFTER_THOUGHT, CALL_FORMATS, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
+from ..protocol.constraints import AFTER_THOUGHT, CALL_FORMATS, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
+from .text import first_doubt
 
 Kind = Literal["thought", "text", "call"]
 State = Callable[[], "State | None"]  # takes what it can of the text; None means that it needs more
@@ -35,6 +35,7 @@ class PartReader:
         self._held, self._final = "", False
         self._news: list[tuple[Part, str]] = []
         self._depth, self._in_string = 0, False
+        self._calls_are_due = bool(calls and calls.required)
 
     def feed(self, text: str, final: bool = False) -> list[tuple[Part, str]]:
         """What has been added to which part. A call begins with an empty addition."""
@@ -42,6 +43,12 @@ class PartReader:
         while state := self._state():
             self._state = state
         return self._news
+
+    def undecided(self, text: str) -> int | None:
+        """Feeds the text. Returns how many characters at the end may yet open a call, or None once one is due."""
+        if not self._calls_are_due:
+            self.feed(text)
+        return None if self._calls_are_due else len(self._held)
 
     def _opening(self) -> State | None:
         if self._could_become(THOUGHT_BEGINS):
@@ -86,6 +93,7 @@ class PartReader:
         return None if any(map(self._could_become, signs)) else self._answer
 
     def _head(self) -> State | None:
+        self._calls_are_due = True
         for head, name in self._heads.items():
             if self._held.startswith(head):
                 self._held = self._held.removeprefix(head)
