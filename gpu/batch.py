@@ -7,15 +7,15 @@ nothing that keeps a sequence's state ever hears of them.
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import torch
 
 from ..protocol.config import EngineConfig
 from ..protocol.messages import Join
+from .device import Device
 from .kernels.interface import QUERY_TILE, Kernels, Rows
-from .memory import lazy_zeros
 
 PADDING_POSITION = 1  # the first that every layer has: a drafter's may lack position 0
 RECORDINGS = 64  # shapes that stay recorded, besides the buckets
@@ -76,9 +76,10 @@ class Buckets:
 class Recordings:
     """Runs `operations(*sizes)` from a recording. It keeps those of all buckets, and the latest of the rest."""
 
-    def __init__(self, ops: Kernels, operations: Callable[..., None]) -> None:
+    def __init__(self, ops: Kernels, buckets: Buckets, operations: Callable[..., None]) -> None:
         def record(*sizes: int) -> Callable[[], None]:
-            return ops.record(lambda: operations(*sizes))
+            run = partial(operations, *sizes)
+            return run if ops.device.has_own_memory and not buckets.sizes else ops.record(run)  # no CUDA graphs
 
         self._buckets, self._others = cache(record), lru_cache(RECORDINGS)(record)
 
@@ -87,10 +88,10 @@ class Recordings:
 
 
 class RowBuffer:
-    def __init__(self, capacity: int, padding_seat: int) -> None:
-        self._rows = lazy_zeros([2, capacity], torch.int32)  # seat, position
-        self._tiles = lazy_zeros([capacity, 2], torch.int32)
-        self._padding_seat = padding_seat
+    def __init__(self, device: Device, capacity: int, padding_seat: int) -> None:
+        self._rows = device.zeros([2, capacity], torch.int32)  # seat, position
+        self._tiles = device.zeros([capacity, 2], torch.int32)
+        self._device, self._padding_seat = device, padding_seat
 
     def fill(self, spans: Iterable[tuple[int, int, int]], shape: Shape) -> tuple[int, int]:
         """From each span's seat, start and end, padded if `shape` is larger. Returns how many rows and tiles."""
@@ -107,8 +108,8 @@ class RowBuffer:
         tiles += [(len(seats) + at, 1) for at in range(shape.tiles - len(tiles))]
         positions += [PADDING_POSITION] * padding
         seats += [self._padding_seat] * padding
-        self._rows.numpy()[:, : len(seats)] = seats, positions
-        self._tiles.numpy()[: len(tiles)] = tiles
+        self._device.writer(self._rows)[:, : len(seats)] = seats, positions
+        self._device.writer(self._tiles)[: len(tiles)] = tiles
         return len(seats), len(tiles)
 
     def view(self, rows: int, tiles: int) -> Rows:

@@ -35,16 +35,16 @@ class Computed(NamedTuple):
 class Executor:
     def __init__(self, model: Decoder, draft_model: DraftModel | None, config: EngineConfig, layout: KvLayout) -> None:
         self.model, self.ops, self.layout = model, model.ops, layout
-        spec, buckets = model.spec, Buckets(config)
-        self.pool = KvPool(spec, layout, config)
+        spec, device, buckets = model.spec, model.ops.device, Buckets(config)
+        self.pool = KvPool(device, spec, layout, config)
         self._seated: dict[int, Seated] = {}
         self._free_seats = list(reversed(range(config.max_batch_size)))
 
         self._buckets = buckets
-        self._rows = RowBuffer(buckets.most_rows, buckets.padding_seat)
-        self._row_buffers = Buffers(buckets.most_rows)
-        self._logit_buffers = Buffers(max(buckets.most_picks, SCORED_AT_ONCE))
-        self._forward_passes = Recordings(self.ops, self._forward_pass)
+        self._rows = RowBuffer(device, buckets.most_rows, buckets.padding_seat)
+        self._row_buffers = Buffers(device, buckets.most_rows)
+        self._logit_buffers = Buffers(device, max(buckets.most_picks, SCORED_AT_ONCE))
+        self._forward_passes = Recordings(self.ops, buckets, self._forward_pass)
         self._sampler = Sampler(self.ops, buckets.padding_seat + 1, layout.max_seq_len)
         self._verifier = Verifier(self.ops, self._sampler.state, spec.vocab_size, buckets, config.speculative_config)
         hidden, caches = self._hidden(buckets.most_rows), self.pool.draft_layers
@@ -66,6 +66,7 @@ class Executor:
         self._verifier.launch(sampled, shape, masks)
         if self.drafter and shares:
             self.drafter.launch(shares, shape)
+        self.ops.device.wait()  # also if nothing is sampled: once a step has reported, its pages may be copied
         verdicts = self._verifier.collect(sampled, shape)
         self._move_on(sampled, verdicts)
 

@@ -1,29 +1,89 @@
 """From a `Start` message to an executor that is ready: no request will wait for a compile."""
 
+import contextlib
+import gc
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 import torch
+from msgspec import structs
 
+from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError
-from ..protocol.layout import DTYPE_BYTES, plan_layout
+from ..protocol.layout import DTYPE_BYTES, KvLayout, plan_layout
 from ..protocol.messages import Grant, Join, Loading, Start, Step, TableEdit
+from ..protocol.model import ModelSpec
 from ..protocol.sampling import Sampling
 from .drafters.models import DRAFT_MODELS
 from .executor import Executor
 from .kernels import load_kernels
+from .kernels.interface import Kernels
 from .memory import free_memory
 from .models.decoder import Decoder
+from .random_weights import RandomWeights
 from .weights import Weights
 
 
 def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
     spec, config = start.model, start.config
-    kernels = load_kernels(config.kernels, getattr(torch, spec.dtype), config.num_threads or usable_cores())
+    threads = config.num_threads or usable_cores()
+    kernels = load_kernels(config.kernels, getattr(torch, spec.dtype), threads, config.device, config.deterministic)
+    weights, draft_weights = _open_weights(spec, config, kernels, report)
+    device, needed = kernels.device, sum(own.elements for own in {weights, draft_weights}) * DTYPE_BYTES[spec.dtype]
+    if needed > (free := device.free_bytes()):
+        raise ConfigError(
+            f"the weights need {needed / 2**30:.1f} GiB in {spec.dtype}, but only {free / 2**30:.1f} GiB of memory is "
+            "free; use a smaller model" + (" or --dtype bfloat16" if spec.dtype == "float32" else "")
+        )
+
+    def plan(left: int) -> KvLayout:
+        return (
+            plan_layout(spec, config, free_memory(), left) if device.has_own_memory else plan_layout(spec, config, left)
+        )
+
+    layout = start.layout or plan(free - needed)
+    with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
+        model, kind = Decoder(kernels, weights, spec, layout.max_seq_len), str(config.speculative_config.decoding_type)
+        drafter = DRAFT_MODELS[kind](model, draft_weights, spec.drafter, layout.max_seq_len) if spec.drafter else None
+    report(Loading("Compiling kernels", 0, 0))
+
+    def ready(layout: KvLayout) -> Executor:
+        executor = Executor(model, drafter, config, layout)
+        with kernels.warming_up():
+            _warm_up(executor, config.speculative_config.most_drafts)
+        return executor
+
+    if device.has_own_memory and not start.layout:
+        # Every buffer has its full size from its first use, so one small step shows what the largest will take.
+        with _short_of_memory("a step's buffers", "lower max_num_tokens, max_batch_size or max_seq_len"):
+            probe = ready(structs.replace(layout, pages=0, host_pages=0))
+        layout = plan(min(device.free_bytes(), free - needed))
+        del probe
+        gc.collect()
+        device.free_bytes()  # which hands the probe's memory back
+    with _short_of_memory("the KV cache", "lower kv_cache_config.free_gpu_memory_fraction"):
+        return ready(layout)
+
+
+@contextlib.contextmanager
+def _short_of_memory(purpose: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"the GPU has too little memory for {purpose}; {remedy}") from None
+
+
+def _open_weights(
+    spec: ModelSpec, config: EngineConfig, kernels: Kernels, report: Callable[[Loading], None]
+) -> tuple[Weights, Weights]:
+    """The model's, and its drafter's."""
     kind, drafter = config.speculative_config.decoding_type, spec.drafter
+    if config.load_format == "dummy":
+        random = RandomWeights(spec, kernels)
+        return random, random
 
     def open_weights(files: Sequence[str], layers: int) -> Weights:
         return Weights(files, layers, kernels, lambda done, total: report(Loading("Loading weights", done, total)))
@@ -33,33 +93,22 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
         raise ConfigError(f"{config.model} has no MTP layer in its weights; use another decoding_type, such as NGram")
     if drafter and kind != "MTP":
         draft_weights = open_weights(drafter.weight_files, drafter.layers)
-    needed, free = sum(own.elements for own in {weights, draft_weights}) * DTYPE_BYTES[spec.dtype], free_memory()
-    if needed > free:
-        raise ConfigError(
-            f"the weights need {needed / 2**30:.1f} GiB in {spec.dtype}, but only {free / 2**30:.1f} GiB of memory is "
-            "free; use a smaller model" + (" or --dtype bfloat16" if spec.dtype == "float32" else "")
-        )
-    layout = start.layout or plan_layout(spec, config, free - needed)
-    model = Decoder(kernels, weights, spec, layout.max_seq_len)
-    draft_model = DRAFT_MODELS[str(kind)](model, draft_weights, drafter, layout.max_seq_len) if drafter else None
-    executor = Executor(model, draft_model, config, layout)
-    report(Loading("Compiling kernels", 0, 0))
-    _warm_up(executor, config.speculative_config.most_drafts)
-    return executor
+    return weights, draft_weights
 
 
 def _warm_up(executor: Executor, most_drafts: int) -> None:
-    """One token and its drafts through every kernel, on the page that is there for padding."""
+    """A scored prompt, then a token and its drafts, through every kernel, on the page that is there for padding."""
     layout = executor.layout
     proposals = min(2, most_drafts, layout.max_seq_len - 2)
     edits = tuple(
         TableEdit(index, 0, (layout.pages,) * layout.blocks(2 + proposals) * group.pages_per_block)
         for index, group in enumerate(layout.groups)
     )
-    join = Join(-1, (0,), 1, Sampling(), 1)
-    grant = Grant(join.sequence, 0, 1, edits, proposals=proposals)
-    executor.sample(executor.forward(Step(0, 0, (), (join,), (grant,))), {})
-    executor.leave(join.sequence)
+    for tokens, drafts in [((0, 0), 0), ((0,), proposals)]:
+        join = Join(-1, tokens, len(tokens), Sampling(prompt_logprobs=0), 1)
+        grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)
+        executor.sample(executor.forward(Step(0, 0, (), (join,), (grant,))), {})
+        executor.leave(join.sequence)
 
 
 def usable_cores() -> int:

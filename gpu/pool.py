@@ -4,28 +4,29 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ..protocol.config import EngineConfig
 from ..protocol.layout import KvLayout
 from ..protocol.messages import PageCopy, Swap, TableEdit
 from ..protocol.model import ModelSpec
+from .device import Device
 from .kernels.interface import LayerCache
-from .memory import lazy_zeros
 
 
 class KvPool:
-    def __init__(self, spec: ModelSpec, layout: KvLayout, config: EngineConfig) -> None:
+    def __init__(self, device: Device, spec: ModelSpec, layout: KvLayout, config: EngineConfig) -> None:
         dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, spec.dtype)
         seats, block = config.max_batch_size + 1, layout.tokens_per_block  # the last seat and page are for padding
-        self.pages = lazy_zeros([layout.pages + 1, layout.page_bytes // dtype.itemsize], dtype, huge_pages=True)
-        self._bytes = self.pages.view(torch.uint8).numpy()
-        self._host = lazy_zeros([max(layout.host_pages, 1), layout.page_bytes], torch.uint8, huge_pages=True).numpy()
+        self.pages = device.zeros([layout.pages + 1, layout.page_bytes // dtype.itemsize], dtype, huge_pages=True)
+        self._device, self._bytes = device, self.pages.view(torch.uint8)
+        self._host = (
+            device.staging(layout.host_pages, layout.page_bytes) if layout.host_pages else np.empty(0, np.uint8)
+        )
         self._tables, caches, owners = [], {}, [owner for owner, _ in spec.cached_layers]
         for group in layout.groups:
-            table = lazy_zeros([seats, group.pages_per_block, layout.blocks(layout.max_seq_len)], torch.int32)
+            table = device.zeros([seats, group.pages_per_block, layout.blocks(layout.max_seq_len)], torch.int32)
             table[-1] = layout.pages
-            self._tables.append(table.numpy())
+            self._tables.append((device.writer(table.transpose(1, 2)), group.pages_per_block))
             for layer, (page, byte) in zip(group.layers, group.places, strict=True):
                 own = owners[layer]
                 shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)
@@ -35,29 +36,28 @@ class KvPool:
         self.draft_layers = [caches[layer] for layer in range(spec.layers, len(caches))]
 
     def edit(self, seat: int, edit: TableEdit) -> None:
-        table = self._tables[edit.group][seat]
-        pages = np.reshape(edit.pages, (-1, len(table)))
-        table[:, edit.first_block : edit.first_block + len(pages)] = pages.T
+        table, pages_per_block = self._tables[edit.group]
+        pages = np.reshape(edit.pages, (-1, pages_per_block))
+        table[seat, edit.first_block : edit.first_block + len(pages)] = pages
 
     def copy(self, copy: PageCopy) -> None:
-        _copy_pages(self._bytes, self._bytes, copy)
+        """In its turn among the step's kernels."""
+        for source, target in zip(copy.source, copy.target, strict=True):
+            self._bytes[target].copy_(self._bytes[source])
+
+    # The rest may run on any thread, beside a step that writes to none of its pages.
 
     def swap(self, swap: Swap) -> Iterator[None]:
-        """Yields after each block. It may run beside a step: no step writes to these pages, and numpy frees the GIL."""
+        """Yields after each block."""
         for source, target, copies in ((self._host, self._bytes, swap.fetches), (self._bytes, self._host, swap.saves)):
             for copy in copies:
-                _copy_pages(source, target, copy)
+                self._device.move([source[page] for page in copy.source], [target[page] for page in copy.target])
                 yield
 
     def read_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
-        """Each page's bytes, valid until the next is asked for. Any thread may call it, beside a step."""
-        return (self._bytes[page].data for page in pages)
+        """Each page's bytes, valid until the next is asked for."""
+        return self._device.visit((self._bytes[page] for page in pages), writing=False)
 
     def write_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
         """Likewise, a buffer to fill for each page. They are all in the pool once the iterator is exhausted."""
-        return self.read_pages(pages)
-
-
-def _copy_pages(source: NDArray[np.uint8], target: NDArray[np.uint8], copy: PageCopy) -> None:
-    for original, page in zip(copy.source, copy.target, strict=True):
-        target[page] = source[original]
+        return self._device.visit((self._bytes[page] for page in pages), writing=True)

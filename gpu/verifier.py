@@ -13,8 +13,7 @@ from ..protocol.sampling import Scored
 from ..protocol.speculation import SpeculativeConfig
 from .batch import PADDING_POSITION, Buckets, Recordings, Seated, Shape, Share
 from .kernels.interface import Kernels, Picks, Runs, SamplerState
-from .memory import lazy_zeros
-from .sampler import ScoreBuffer
+from .sampler import ScoreBuffer, as_scored
 
 ROW, SEAT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(7)  # of each pick
 FIRST, DRAFTS, ACCEPTED = range(3)  # of each run
@@ -30,12 +29,12 @@ class Verifier:
     ) -> None:
         self._ops, self._state, self._padding_seat = ops, state, buckets.padding_seat
         self._relaxed = config if config.use_relaxed_acceptance_for_thinking else None
-        self.logits = lazy_zeros([buckets.most_picks, vocab_size], torch.float32)
-        self._picks = lazy_zeros([TOKEN + 1, buckets.most_picks], torch.int32)
-        self._runs = lazy_zeros([ACCEPTED + 1, buckets.most_picks], torch.int32)
-        self._masks = lazy_zeros([buckets.most_picks, -(-vocab_size // 32)], torch.int32)
-        self._scores = ScoreBuffer(buckets.most_picks)
-        self._recordings = Recordings(ops, self._verify)
+        self.logits = ops.device.zeros([buckets.most_picks, vocab_size], torch.float32)
+        self._picks = ops.device.zeros([TOKEN + 1, buckets.most_picks], torch.int32)
+        self._runs = ops.device.zeros([ACCEPTED + 1, buckets.most_picks], torch.int32)
+        self._masks = ops.device.zeros([buckets.most_picks, -(-vocab_size // 32)], torch.int32)
+        self._scores = ScoreBuffer(ops.device, buckets.most_picks)
+        self._recordings = Recordings(ops, buckets, self._verify)
         self.rows = self._picks[ROW]  # of the step, whose logits are wanted
         self.accepted = self._runs[ACCEPTED]
 
@@ -52,19 +51,29 @@ class Verifier:
         runs += [(len(picks) + at, 0) for at in range(shape.runs - len(runs))]
         picks += [(row, self._padding_seat, PADDING_POSITION, 0, 0, -1) for row in range(len(picks), shape.picks)]
         if picks:
-            self._picks.numpy()[:TOKEN, : len(picks)] = list(zip(*picks, strict=True))
-            self._runs.numpy()[:ACCEPTED, : len(runs)] = list(zip(*runs, strict=True))
+            self._ops.device.writer(self._picks)[:TOKEN, : len(picks)] = list(zip(*picks, strict=True))
+            self._ops.device.writer(self._runs)[:ACCEPTED, : len(runs)] = list(zip(*runs, strict=True))
 
     def launch(self, sampled: Sequence[Share], shape: Shape, masks: Mapping[int, Sequence[bytes]]) -> None:
         """A guided sequence without masks is sampled freely, and its tokens must be thrown away."""
-        picks, runs, words = self._picks.numpy(), self._runs.numpy(), self._masks.numpy()
-        for run, share in enumerate(sampled if masks else ()):
-            if own := masks.get(share.seated.join.sequence, ())[: 1 + len(share.drafts)]:
-                runs[DRAFTS, run] = len(own) - 1  # the grammar does not go on after the others
-                for pick, bits in enumerate(own, runs[FIRST, run]):
-                    picks[GUIDED, pick], words[pick] = True, np.frombuffer(bits, np.int32, words.shape[1])
+        if masks:
+            self._mask(sampled, masks)
         if sampled:
             self._recordings.replay(shape, shape.picks, shape.runs)
+
+    def _mask(self, sampled: Sequence[Share], masks: Mapping[int, Sequence[bytes]]) -> None:
+        first, drafts, picks, words = 0, [], list[int](), list[bytes]()
+        for share in sampled:
+            own = masks.get(share.seated.join.sequence, ())[: 1 + len(share.drafts)]
+            drafts.append(len(own) - 1 if own else len(share.drafts))  # the grammar does not go on after the others
+            picks += range(first, first + len(own))
+            words += own
+            first += 1 + len(share.drafts)
+        writer, width = self._ops.device.writer, self._masks.shape[1]
+        writer(self._runs)[DRAFTS, : len(drafts)] = drafts
+        if picks:
+            writer(self._picks)[GUIDED, picks] = True
+            writer(self._masks)[picks] = [np.frombuffer(bits, np.int32, width) for bits in words]
 
     def _verify(self, count: int, runs: int) -> None:
         columns, logits = self._picks[:, :count], self.logits[:count]
@@ -75,11 +84,12 @@ class Verifier:
         self._ops.logprobs(logits, columns[TOKEN], columns[TOP], self._scores.tensors)
 
     def collect(self, sampled: Sequence[Share], shape: Shape) -> list[Verdict]:
-        tops, tokens = self._picks.numpy()[TOP:, : shape.picks].tolist()
+        tops, tokens = self._ops.device.read(self._picks)[TOP:, : shape.picks].tolist()
+        scored = self._scores.read(shape.picks) if max(tops, default=-1) >= 0 else []
         verdicts = []
-        for first, _, accepted in zip(*self._runs.numpy()[:, : len(sampled)].tolist(), strict=True):
+        for first, _, accepted in zip(*self._ops.device.read(self._runs)[:, : len(sampled)].tolist(), strict=True):
             own = tuple(tokens[first : first + accepted + 1])
-            scores = self._scores.read(first, own, tops[first]) if tops[first] >= 0 and own[0] >= 0 else None
+            scores = as_scored(scored, first, own, tops[first]) if tops[first] >= 0 and own[0] >= 0 else None
             verdicts.append((own, scores or ()))
         return verdicts
 

@@ -76,7 +76,7 @@ class Weights:
         return tensor
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self.tensor(name, size).to(torch.float32, copy=True)
+        return self._kernels.device.put(self.tensor(name, size).to(torch.float32, copy=True))
 
     def linear(self, parts: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
         pack = self._kernels.pack_gated if gated else self._kernels.pack

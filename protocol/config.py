@@ -19,7 +19,7 @@ class KvCacheConfig(Struct, kw_only=True):
 
     free_gpu_memory_fraction: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        doc("The share of the memory left after loading that the cache may grow to. Unset: 0.5."),
+        doc("The share of the memory left after loading that the cache may grow to. Unset: 0.5; on a GPU 0.9."),
     ] = None
     max_tokens: Annotated[Count | None, doc("An upper limit on the cache, in tokens.")] = None
     tokens_per_block: Annotated[Literal[1, 2, 4, 8, 16, 32, 64, 128, 256], doc("The unit of allocation.")] = 32

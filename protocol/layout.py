@@ -16,6 +16,7 @@ from .errors import ConfigError
 from .model import ModelSpec
 
 DEFAULT_MEMORY_FRACTION = 0.5  # of a host's memory, which the engine shares with everything else
+DEFAULT_GPU_FRACTION = 0.9  # the rest is for CUDA graphs
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 
 
@@ -63,8 +64,8 @@ class KvLayout(Struct, frozen=True, kw_only=True):
         return sum(self.group_need(group, length) for group in self.groups)
 
 
-def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int) -> KvLayout:
-    """Size the pool. Whatever is no longer than the resulting `max_seq_len` can finish in it."""
+def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_bytes: int | None = None) -> KvLayout:
+    """Size the pool, on the GPU if there is one. Whatever fits the resulting `max_seq_len` can finish in it."""
     cache = config.kv_cache_config
     longest = config.max_seq_len or model.max_positions
     value_bytes = DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
@@ -77,12 +78,14 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int) -> KvLa
     groups = tuple(_pack(window, layers, page_bytes) for window, layers in sizes.items())
     pages_per_block = sum(group.pages_per_block for group in groups)
     host_bytes = _host_bytes(cache, page_bytes * pages_per_block, free_bytes)
-    fraction = cache.free_gpu_memory_fraction or DEFAULT_MEMORY_FRACTION
+    room, usual = (
+        (free_bytes - host_bytes, DEFAULT_MEMORY_FRACTION) if gpu_bytes is None else (gpu_bytes, DEFAULT_GPU_FRACTION)
+    )
     layout = KvLayout(
         tokens_per_block=cache.tokens_per_block,
         groups=groups,
         page_bytes=page_bytes,
-        pages=int((free_bytes - host_bytes) * fraction) // page_bytes,
+        pages=int(room * (cache.free_gpu_memory_fraction or usual)) // page_bytes,
         host_pages=host_bytes // page_bytes,
         max_seq_len=longest,
         lookahead=int(bool(model.drafter)),

@@ -44,7 +44,7 @@ def read_checkpoint(config: EngineConfig) -> tuple[ModelSpec, Path]:
             raise ConfigError(f"max_attention_window has {len(windows)} entries for {spec.layers} layers; shorten it")
         spec = structs.replace(spec, windows=tuple(islice(cycle(windows), spec.layers)))
     drafter = _read_drafter(config, spec, folder)
-    return structs.replace(spec, weight_files=_weight_files(folder, config.model), drafter=drafter), folder
+    return structs.replace(spec, weight_files=_weight_files(folder, config.model, config), drafter=drafter), folder
 
 
 def _read_drafter(config: EngineConfig, target: ModelSpec, target_folder: Path) -> ModelSpec | None:
@@ -58,7 +58,7 @@ def _read_drafter(config: EngineConfig, target: ModelSpec, target_folder: Path) 
         else:
             drafter = model_spec(parse_hub_config(_read_config(folder, name), name), target.dtype, ())
             check_vocabulary(name, drafter.vocab_size, target, _tokens(folder), _tokens(target_folder))
-        drafter = structs.replace(drafter, weight_files=_weight_files(folder, name))
+        drafter = structs.replace(drafter, weight_files=_weight_files(folder, name, config))
     else:
         return None
     return within_windows(drafter, target)
@@ -106,7 +106,9 @@ def _end_tokens(folder: Path, hub: HubConfig) -> tuple[int, ...]:
     return tuple(token for token in ([ends] if isinstance(ends, int) else ends or []) if 0 <= token < hub.vocab_size)
 
 
-def _weight_files(folder: Path, model: str) -> tuple[str, ...]:
+def _weight_files(folder: Path, model: str, config: EngineConfig) -> tuple[str, ...]:
+    if config.load_format == "dummy":
+        return ()
     index = folder / "model.safetensors.index.json"
     names = sorted(set(_read_json(index, ShardIndex).weight_map.values())) if index.exists() else ["model.safetensors"]
     for name in names:

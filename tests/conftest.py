@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Triton reads this on import. It also keeps `device: auto` on the CPU, on a machine that has a GPU.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from support import tiny
 

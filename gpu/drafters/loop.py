@@ -7,31 +7,33 @@ Then it goes on from each sequence's last accepted row, a draft at a time.
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..batch import PADDING_POSITION, Recordings, RowBuffer, Shape, Share
 from ..buffers import Buffers
 from ..kernels.interface import Picks, Rows, Runs
-from ..memory import lazy_zeros
 from .interface import Bench, Drafter, DraftModel
 
 
 class ModelDrafter(Drafter):
     def __init__(self, model: DraftModel, most_drafts: int, bench: Bench) -> None:
         self._model, self._bench, self._ops = model, bench, bench.ops
+        device = self._device = bench.ops.device
         seats = self._padding_seat = bench.buckets.padding_seat
         rows = bench.buckets.most_rows + seats  # a sequence's first span may be a row longer than the target's
-        self._rows, self._row_buffers = RowBuffer(rows, self._padding_seat), Buffers(rows)
-        self._caught_up, self._draft_buffers = self._hidden(self._row_buffers, rows), Buffers(seats)
-        self._catch_ups, self._draftings = Recordings(self._ops, self._catch_up), Recordings(self._ops, self._draft)
+        self._rows, self._row_buffers = RowBuffer(device, rows, self._padding_seat), Buffers(device, rows)
+        self._caught_up, self._draft_buffers = self._hidden(self._row_buffers, rows), Buffers(device, seats)
+        self._catch_ups = Recordings(self._ops, bench.buckets, self._catch_up)
+        self._draftings = Recordings(self._ops, bench.buckets, self._draft)
 
         # A column for each sampled sequence. The host writes the cursors as if no draft were accepted: the row to go
         # on from, then for each new draft the position that it is made from and the one that it stands at.
-        self._cursors = lazy_zeros([1 + 2 * most_drafts, seats], torch.int32)
-        self._seats = lazy_zeros([most_drafts, seats], torch.int32)
-        self._drafts = lazy_zeros([most_drafts, seats], torch.int32)
-        self._each, self._zeros = torch.arange(seats, dtype=torch.int32), lazy_zeros([seats], torch.int32)
+        self._cursors = device.zeros([1 + 2 * most_drafts, seats], torch.int32)
+        self._seats = device.zeros([most_drafts, seats], torch.int32)
+        self._drafts = device.zeros([most_drafts, seats], torch.int32)
+        self._each, self._zeros = device.put(torch.arange(seats, dtype=torch.int32)), device.zeros([seats], torch.int32)
         self._tiles = torch.stack([self._each, torch.ones_like(self._each)], dim=1)
 
     def taps(self, rows: int) -> Mapping[int, Tensor]:
@@ -52,7 +54,7 @@ class ModelDrafter(Drafter):
 
     def _lay_out(self, shares: Sequence[Share], spans: Sequence[tuple[int, int, int]], depth: int, runs: int) -> None:
         """Once a sequence has all its drafts, its column goes on as padding."""
-        cursors, seats = self._cursors.numpy()[: 1 + 2 * depth, :runs], self._seats.numpy()[:depth, :runs]
+        cursors, seats = np.empty((1 + 2 * depth, runs), np.int32), np.empty((depth, runs), np.int32)
         cursors[0], cursors[1:], seats[:] = 0, PADDING_POSITION, self._padding_seat
         row = run = 0
         for share, (seat, start, end) in zip(shares, spans, strict=True):
@@ -62,9 +64,13 @@ class ModelDrafter(Drafter):
                 cursors[: 1 + 2 * count, run], seats[:count, run] = (row + length - start, *positions), seat
                 run += 1
             row += end - start
+        self._device.writer(self._cursors)[: len(cursors), :runs] = cursors
+        self._device.writer(self._seats)[:depth, :runs] = seats
 
     def collect(self, run: int, share: Share, tokens: Sequence[int]) -> tuple[int, ...]:
-        return tuple(max(draft, 0) for draft in self._drafts.numpy()[: share.proposals, run].tolist())
+        if run == 0:
+            self._drafted = self._device.read(self._drafts)
+        return tuple(max(draft, 0) for draft in self._drafted[: share.proposals, run].tolist())
 
     def _catch_up(self, rows: int, tiles: int) -> None:
         bench, hidden = self._bench, self._caught_up[:rows]

@@ -27,7 +27,9 @@ class Mtp(DraftModel):
             Norm(ops, weights, f"{name}.{part}", size, spec) for part in ("enorm", "hnorm", "shared_head.norm")
         )
         self.merge = weights.linear({f"{name}.eh_proj": size}, 2 * size)
-        self.layer = LlamaLayer(ops, weights, name, spec, rotation_table(spec.ropes[0], spec.rope_dim, positions))
+        self.layer = LlamaLayer(
+            ops, weights, name, spec, ops.device.put(rotation_table(spec.ropes[0], spec.rope_dim, positions))
+        )
 
     def inherit(self, target: Tensor, hidden: Tensor, buffers: Buffers) -> None:
         self.target.norm(target, hidden)
@@ -62,11 +64,11 @@ class Eagle3(DraftModel):
                 "norm",
             )
         )
-        rotations = rotation_table(spec.ropes[0], spec.rope_dim, positions)
+        rotations = ops.device.put(rotation_table(spec.ropes[0], spec.rope_dim, positions))
         self.attention = Attention(ops, weights, "midlayer.self_attn", spec, rotations, inputs=2 * size)
         self.mlp = GatedMlp(ops, weights, "midlayer.mlp", spec)
         self.head = weights.linear({"lm_head": spec.vocab_size}, size)
-        self.columns = _columns(weights, spec.vocab_size, target.spec.vocab_size)
+        self.columns = ops.device.put(_columns(weights, spec.vocab_size, target.spec.vocab_size))
 
     def taps(self, rows: int, buffers: Buffers) -> Mapping[int, Tensor]:
         parts = self._captured(rows, buffers).split(self.spec.hidden_size, dim=1)

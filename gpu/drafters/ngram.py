@@ -10,7 +10,7 @@ from .interface import Bench, Drafter
 class NGramDrafter(Drafter):
     def __init__(self, config: SpeculativeConfig, bench: Bench) -> None:
         self._longest = config.max_matching_ngram_size
-        self._tokens = bench.state.tokens.numpy()
+        self._tokens = bench.ops.device.writer(bench.state.tokens)
         self._texts: dict[int, str] = {}  # by seat, a character for each token: strings can be searched at C's speed
 
     def seat(self, seated: Seated) -> None:

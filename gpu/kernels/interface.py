@@ -8,12 +8,14 @@ A row's result must not depend on the rows beside it, nor on how its sequence wa
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ...protocol.model import Experts
+from ..device import Device
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
@@ -117,6 +119,8 @@ class Scores:
 
 
 class Kernels(ABC):
+    device = Device()  # where every tensor that an operation is given must be
+    arithmetic: str  # equal exactly where two sets of kernels round alike
     dtype: torch.dtype  # of the weights
     operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
 
@@ -236,6 +240,10 @@ class Kernels(ABC):
     @abstractmethod
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a function that does what `operations` does, as cheaply as these kernels can."""
+
+    def warming_up(self) -> AbstractContextManager[None]:
+        """Within this, an operation also compiles what it would need for any other number of rows."""
+        return nullcontext()
 
     @abstractmethod
     def progress(self) -> int:

@@ -29,6 +29,8 @@ WORD = 0xFFFFFFFF
 
 
 class ReferenceKernels(Kernels):
+    arithmetic = "reference"
+
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         torch.set_num_threads(threads)
         self.dtype = dtype

@@ -33,7 +33,7 @@ class Decoder:
         beyond = f"model.layers.{spec.layers}"
         if f"{beyond}.input_layernorm.weight" in weights and f"{beyond}.enorm.weight" not in weights:  # not MTP's
             raise ConfigError(f"the weights have more than the {spec.layers} layers of config.json; correct it")
-        rotations = {rope: rotation_table(rope, spec.rope_dim, positions) for rope in set(spec.ropes)}
+        rotations = {rope: ops.device.put(rotation_table(rope, spec.rope_dim, positions)) for rope in set(spec.ropes)}
         self.layers = [
             LAYERS[spec.family](ops, weights, f"model.layers.{index}", spec.of_layer(index), rotations[rope])
             for index, rope in enumerate(spec.ropes)

@@ -20,7 +20,7 @@ class ExpertMlp:
         if f"{layer}.block_sparse_moe.gate.weight" in weights:  # as Mistral names them
             name, projections = f"{layer}.block_sparse_moe", ("w1", "w3", "w2")
         self.router = weights.linear({f"{name}.gate": experts.count}, spec.hidden_size)
-        self.bias = torch.zeros(experts.count)
+        self.bias = ops.device.put(torch.zeros(experts.count))
         if experts.scoring == "sigmoid":
             self.bias = weights.vector(f"{name}.gate.e_score_correction_bias", experts.count)
         self.gate_up, self.down = self._load(weights, f"{name}.experts", projections, spec.hidden_size)

@@ -1,19 +1,30 @@
-"""Each CPU kernel against the reference, at awkward shapes, and each row against itself alone."""
+"""Each kernel against the reference, at awkward shapes, and each row against itself alone."""
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from actors_engine.gpu.kernels.interface import BANNED, LayerCache, Rows
 from actors_engine.gpu.memory import lazy_zeros
-from support.kernels import FP8, assert_close, both, in_chunks, integers, scattered_tables
+from support.kernels import (
+    FP8,
+    TESTED,
+    assert_close,
+    attention_tolerance,
+    both,
+    chunk_sizes,
+    examples,
+    in_chunks,
+    integers,
+    scattered_tables,
+)
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "f16", "f32"])
 
 
 @DTYPES
-@settings(max_examples=40)
+@examples(40)
 @given(
     st.integers(1, 30),
     st.integers(1, 150),
@@ -54,7 +65,7 @@ def test_embedding_reads_the_packed_matrix(dtype, width):
     assert torch.equal(out / 2, table.to(dtype).float()[[17, 100, 0, 33]])
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(st.integers(1, 70), st.integers(1, 3), st.booleans())
 def test_norm(size, heads, add):
     torch.manual_seed(size)
@@ -103,7 +114,7 @@ def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0)
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, torch.float16, torch.float32, FP8], ids=["bf16", "f16", "f32", "fp8"]
 )
-@settings(max_examples=20)
+@examples(20)
 @given(
     length=st.integers(1, 90),
     kv_heads=st.integers(1, 2),
@@ -123,8 +134,8 @@ def test_attention(dtype, length, kv_heads, group, dim, block, window):
     whole, pages = attend(cpu, dtype, qkv, rotations, [], kv_heads, block, window)
     expected, expected_pages = attend(reference, dtype, qkv, rotations, [], kv_heads, block, window)
     torch.testing.assert_close(pages.float(), expected_pages.float(), rtol=0, atol=0, equal_nan=True)
-    assert_close(whole, expected)
-    for size in (1, 7, 33):
+    assert_close(whole, expected, attention_tolerance(cpu))
+    for size in chunk_sizes(length, 1, 7, 33):
         assert torch.equal(
             attend(cpu, dtype, qkv, rotations, range(size, length, size), kv_heads, block, window)[0], whole
         )
@@ -151,6 +162,7 @@ def test_fp8_rounds_as_torch_does_and_saturates():
     assert any(torch.equal(page[0, 0].float(), expected) for page in pages)
 
 
+@pytest.mark.skipif(TESTED != "cpu", reason="of the CPU's threads")
 def test_a_recording_replays_on_new_data():
     cpu, _ = both(torch.float32)
     x, middle, out = torch.zeros(50, 40), torch.empty(50, 40), torch.empty(50, 40)

@@ -1,22 +1,24 @@
-"""The CPU sampler against the reference, which sorts, and both against the distribution that they should draw."""
+"""The sampler against the reference, which sorts, and both against the distribution that they should draw."""
 
 import itertools
 import math
-from functools import cache
 
 import pytest
 import torch
 
-from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import Picks, Runs
 from actors_engine.gpu.sampler import Sampler
 from actors_engine.protocol.messages import Join
 from actors_engine.protocol.sampling import Sampling
+from support.kernels import TESTED, both
 
 VOCAB = 1003
 HISTORY, PROMPT_LENGTH = (3, 9, 9, 500, 9, 77, 77, 1002), 4
-BOTH = pytest.mark.parametrize("kernels", ["cpu", "reference"])
-ops = cache(lambda name: load_kernels(name, torch.float32, 2))
+BOTH = pytest.mark.parametrize("kernels", [TESTED, "reference"])
+
+
+def ops(name):
+    return both(torch.float32)[name == "reference"]
 
 
 def integers(values):
@@ -58,7 +60,7 @@ def test_every_pair_of_options_agrees_with_the_reference_in_a_mixed_batch(allowe
     ]
     logits = torch.randn(len(samplings), VOCAB, generator=torch.Generator().manual_seed(0)) * 2
     logits[:, list(HISTORY)] += 5
-    tokens = sample("cpu", logits, samplings, allowed=allowed)
+    tokens = sample(TESTED, logits, samplings, allowed=allowed)
     assert tokens == sample("reference", logits, samplings, allowed=allowed)
     assert set(tokens) <= set(allowed or range(VOCAB))
     assert len(set(tokens)) >= min(30, len(allowed or range(VOCAB)))
@@ -81,7 +83,7 @@ def test_draws_follow_the_distribution(options, weights, varied):
     draws, options = 2000, {"temperature": 1.0} | options
     logits = torch.tensor([8.0, 4, 2, 1, 1]).log()
     samplings = [Sampling(**options | ({} if varied == "position" else {varied: i})) for i in range(draws)]
-    tokens = sample("cpu", logits, samplings, (0,), list(range(1, draws + 1)) if varied == "position" else None)
+    tokens = sample(TESTED, logits, samplings, (0,), list(range(1, draws + 1)) if varied == "position" else None)
     for token, weight in enumerate(weights):
         share = weight / sum(weights)
         assert abs(tokens.count(token) - draws * share) <= 4 * math.sqrt(draws * share * (1 - share))

@@ -1,14 +1,23 @@
-"""The CPU kernels of experts and of latent attention against the reference, and each row against itself alone."""
+"""The kernels of experts and of latent attention against the reference, and each row against itself alone."""
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from actors_engine.gpu.kernels.interface import LayerCache, Routes
 from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.protocol.model import Experts
-from support.kernels import FP8, assert_close, both, in_chunks, scattered_tables
+from support.kernels import (
+    FP8,
+    assert_close,
+    attention_tolerance,
+    both,
+    chunk_sizes,
+    examples,
+    in_chunks,
+    scattered_tables,
+)
 
 DTYPES = [
     pytest.param(torch.bfloat16, id="bf16"),
@@ -65,7 +74,7 @@ def test_a_row_of_garbage_gets_valid_experts_and_harms_no_other(experts, garbage
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=15)
+@examples(15)
 @given(rows=st.integers(1, 30), count=st.integers(3, 20), width=st.integers(1, 90), size=st.integers(1, 70))
 @example(rows=400, count=4, width=40, size=34)  # an expert's rows fill several bands
 def test_experts(dtype, rows, count, width, size):
@@ -95,7 +104,7 @@ def test_experts(dtype, rows, count, width, size):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@settings(max_examples=15)
+@examples(15)
 @given(rows=st.integers(1, 30), heads=st.integers(1, 5), inputs=st.integers(1, 50), outputs=st.integers(1, 90))
 @example(rows=230, heads=2, inputs=18, outputs=70)
 def test_a_matrix_per_head(dtype, rows, heads, inputs, outputs):
@@ -113,7 +122,7 @@ def test_a_matrix_per_head(dtype, rows, heads, inputs, outputs):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, pytest.param(FP8, id="fp8")])
-@settings(max_examples=12)
+@examples(12)
 @given(
     length=st.integers(1, 70),
     heads=st.sampled_from([1, 3, 16, 37]),
@@ -143,6 +152,6 @@ def test_latent_attention(dtype, length, heads, rank, rope, block, window):
     cpu, reference = both(torch.bfloat16 if dtype == FP8 else dtype)
     (whole, pages), (expected, expected_pages) = run(cpu, []), run(reference, [])
     torch.testing.assert_close(pages.float(), expected_pages.float(), rtol=0, atol=0, equal_nan=True)
-    assert_close(whole, expected)
-    for size in (1, 3, 33):
+    assert_close(whole, expected, attention_tolerance(cpu))
+    for size in chunk_sizes(length, 1, 3, 33):
         assert torch.equal(run(cpu, range(size, length, size))[0], whole)

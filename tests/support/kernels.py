@@ -1,18 +1,44 @@
 """What the tests of single kernels share."""
 
+import os
 from functools import cache
 
 import torch
+from hypothesis import Phase, settings
 
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import QUERY_TILE, Rows
 
+from .shuttle import Shuttle
+
 FP8 = torch.float8_e4m3fn
+TESTED = os.environ.get("TESTED_KERNELS", "cpu")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @cache
 def both(dtype):
-    return load_kernels("cpu", dtype, 3), load_kernels("reference", dtype, 1)
+    ops = load_kernels(TESTED, dtype, 3)
+    return Shuttle(ops) if TESTED == "cuda" else ops, load_kernels("reference", dtype, 1)
+
+
+def examples(count):
+    """Triton compiles for most new shapes, and its interpreter is slower still."""
+    return (
+        settings(max_examples=count)
+        if TESTED == "cpu"
+        else settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
+    )
+
+
+def attention_tolerance(ops):
+    """Tensor cores take the queries and the softmax's weights in the model's dtype."""
+    return max(2e-5, 4 * torch.finfo(ops.dtype).eps if TESTED == "cuda" else 0)
+
+
+def chunk_sizes(length, *sizes):
+    """The interpreter is spared hundreds of steps."""
+    return [size for size in sizes if TESTED == "cpu" or not INTERPRETED or length <= 40 * size]
 
 
 def integers(values):

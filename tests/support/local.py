@@ -14,6 +14,8 @@ from actors_engine.server.outputs import RequestOutput
 from actors_engine.server.params import Handling
 from actors_engine.server.runtime import Runtime
 
+from .kernels import TESTED
+
 PLAINEST = {
     "max_batch_size": 1,
     "max_num_tokens": 8192,
@@ -67,7 +69,9 @@ class LocalRunner:
 
 
 def local_runtime(model, **options):
-    config = parse_options(EngineConfig, {"model": model, "kv_cache_config": {"max_tokens": 8192}}, options)
+    config = parse_options(
+        EngineConfig, {"model": model, "kernels": TESTED, "kv_cache_config": {"max_tokens": 8192}}, options
+    )
     runner = LocalRunner()
     runtime = Runtime(config, hosts=HOSTS | {m.Address.RUNNER: runner})
     runtime.runner = runner

@@ -11,7 +11,7 @@ from ...memory import Arena
 from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
 from . import attention, drafts, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, Kernel, Launch
-from .target import BF16_DOT
+from .target import BF16_DOT, LANES
 from .team import Program, Team
 
 NO_WINDOW = 2**40
@@ -23,6 +23,7 @@ class CpuKernels(Kernels):
         self.dtype = dtype
         self._paired = BF16_DOT and dtype == torch.bfloat16
         self.operand_dtype = torch.bfloat16 if self._paired else torch.float32
+        self.arithmetic = f"cpu, {LANES} lanes" + ", bf16 dot products" * self._paired
         self._team = Team(threads)
         self._arena = Arena()
         self._no_bias = torch.empty(0)

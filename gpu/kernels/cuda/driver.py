@@ -1,0 +1,106 @@
+"""All that needs a real GPU."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ....protocol.errors import ConfigError, first_line
+from ...device import Page
+from .gpu import Gpu
+from .tiles import Card
+
+TIMED_RUNS = 10
+
+
+class NvidiaGpu(Gpu):
+    """To be used by the thread that made it, except for `staging` and `move`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.place = torch.device("cuda", torch.cuda.current_device())
+        own: Any = torch.cuda.get_device_properties(self.place)
+        self.card = Card(10 * own.major + own.minor, own.multi_processor_count, own.shared_memory_per_block_optin)
+        self.name = f"sm_{self.card.capability} with {self.card.shared_bytes // 1024} KiB"
+        self._steps, self._copies = _streams(self.place)
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(self._steps)  # the default stream cannot be captured
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        # torch keeps pinned memory from being used again until the copy has run.
+        return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
+
+    def wait(self) -> None:
+        self._steps.synchronize()
+
+    def free_bytes(self) -> int:
+        self.wait()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+        # Not `torch.cuda.graph`, which first waits for the whole device, copies too, and empties the allocator.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")  # other threads go on copying
+        try:
+            operations()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    def seconds(self, operations: Callable[[], None]) -> float:
+        def repeated() -> None:
+            for _ in range(TIMED_RUNS):
+                operations()
+
+        operations()
+        replay, (start, end) = self.capture(repeated), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        replay()
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000 / TIMED_RUNS
+
+    def staging(self, pages: int, page_bytes: int) -> NDArray[np.uint8]:
+        """Pinned through cupy, to the byte: torch would round the size up to a power of two."""
+        memory, runtime = super().staging(pages, page_bytes), self._runtime()
+        try:
+            runtime.hostRegister(memory.ctypes.data, memory.nbytes, 0)
+        except runtime.CUDARuntimeError as error:
+            raise ConfigError(
+                f"cannot pin {memory.nbytes / 2**30:.1f} GiB of host memory ({first_line(error)}); "
+                "lower kv_cache_config.host_cache_size"
+            ) from None
+        weakref.finalize(memory, runtime.hostUnregister, memory.ctypes.data).atexit = False
+        return memory
+
+    def move(self, sources: Sequence[Page], targets: Sequence[Page]) -> None:
+        """A page is large enough to go by itself, so the copy engines gather and scatter, and no kernel competes."""
+        runtime, stream = self._runtime(), self._copies.cuda_stream
+        for source, target in zip(sources, targets, strict=True):
+            assert source.nbytes == target.nbytes
+            runtime.memcpyAsync(_address(target), _address(source), source.nbytes, runtime.memcpyDefault, stream)
+        runtime.streamSynchronize(stream)
+
+    def _runtime(self) -> Any:
+        try:
+            from cupy.cuda import runtime
+        except ImportError:
+            raise ConfigError("moving KV blocks off a GPU needs cupy; install actors-engine[cuda]") from None
+        runtime.setDevice(self.place.index)  # each thread has a current device of its own
+        return runtime
+
+
+@cache
+def _streams(place: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    return torch.cuda.Stream(place), torch.cuda.Stream(place)
+
+
+def _address(page: Page) -> int:
+    return page.data_ptr() if isinstance(page, Tensor) else page.ctypes.data

@@ -1,0 +1,53 @@
+"""Kernels in which a program has one row, or a part of one."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from .. import interface
+
+BANNED = constexpr(interface.BANNED)
+
+
+@triton.jit
+def rms_norm(
+    x: tensor, x_stride: tensor, weight: tensor, size: tensor, eps: tensor, out: tensor, out_stride: tensor,
+    ADD: constexpr, SIZE: constexpr,
+) -> None:  # fmt: skip
+    """The grid is (row, run of `size` columns)."""
+    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
+    columns, inside = tl.program_id(1) * size + within, within < size
+    values = tl.load(x + row * x_stride + columns, inside, other=0.0)
+    normed = values * tl.rsqrt(tl.sum(values * values) / size + eps) * tl.load(weight + within, inside)
+    places = out + row * out_stride + columns
+    if ADD:
+        normed += tl.load(places, inside)
+    tl.store(places, normed.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["indices"])
+def gather(
+    x: tensor, x_stride: tensor, indices: tensor, width: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr
+) -> None:
+    """Without indices, a copy."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    source = row if indices is None else tl.load(indices + row).to(tl.int64)
+    values = tl.load(x + source * x_stride + columns, columns < width)
+    tl.store(out + row * out_stride + columns, values.to(out.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def spread(
+    logits: tensor, stride: tensor, sources: tensor, width: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    source = tl.load(sources + columns, columns < width, other=-1)
+    values = tl.load(logits + row * stride + source, source >= 0, other=BANNED)
+    tl.store(out + row * out_stride + columns, values, columns < width)
+
+
+@triton.jit(do_not_specialize=["width"])
+def advance(cursors: tensor, stride: tensor, by: tensor, width: tensor, CHUNK: constexpr) -> None:
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    places, inside = cursors + tl.program_id(0) * stride + columns, columns < width
+    tl.store(places, tl.load(places, inside) + tl.load(by + columns, inside), inside)

@@ -1,0 +1,159 @@
+"""The engine on a GPU that is not there: compiled for real cards at real shapes, with `support.phantom`."""
+
+import ctypes
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from actors_engine import ConfigError, SamplingParams
+from actors_engine.gpu import kernels
+from actors_engine.gpu.kernels.cuda.driver import NvidiaGpu
+from actors_engine.gpu.kernels.cuda.interpreter import InterpretedGpu
+from actors_engine.gpu.random_weights import RandomWeights
+from actors_engine.gpu.weights import Weights
+from actors_engine.protocol.config import EngineConfig
+from actors_engine.server.checkpoint import read_checkpoint
+from support.local import generate
+
+TESTS = Path(__file__).parents[1]
+SHAPES = runpy.run_path(str(TESTS.parent / "benchmarks/shapes.py"))
+FP8 = {"kv_cache_config": {"dtype": "fp8"}}
+MODELS = {
+    "llama": (SHAPES["LLAMA_8B"] | {"num_hidden_layers": 1}, {}),
+    "gemma": (SHAPES["GEMMA_1B"] | {"num_hidden_layers": 6}, {}),
+    "deepseek": (
+        SHAPES["DEEPSEEK_V3"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1},
+        {"speculative_config": {"decoding_type": "MTP"}},
+    ),
+}
+CASES = [
+    *((card, model, {}) for card in ("sm_80", "sm_90", "sm_100", "sm_120") for model in MODELS),
+    *((card, model, FP8) for card, model in [("sm_80", "llama"), ("sm_90", "deepseek"), ("sm_120", "gemma")]),
+    ("sm_90", "llama", {"deterministic": False, "speculative_config": {"decoding_type": "NGram"}}),
+]
+
+
+@pytest.mark.parametrize(
+    ("card", "model", "options"),
+    [pytest.param(*case, marks=() if case == ("sm_90", "llama", {}) else pytest.mark.soak) for case in CASES],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
+)
+def test_every_kernel_fits_and_no_step_compiles_or_waits(card, model, options, tmp_path):
+    shape, own = MODELS[model]
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    done = subprocess.run(
+        [sys.executable, "-m", "support.phantom", card, tmp_path, json.dumps(own | options)],
+        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}, capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert not report["compiled_late"]
+    assert report["graphs"]
+    assert max(build["shared"] for build in report["builds"]) <= report["shared_limit"]
+    matmuls, attentions = ([b for b in report["builds"] if b["name"] == name] for name in ("multiply", "attend"))
+    assert attentions and all(build["instructions"] for build in attentions)
+    assert {tuple(build["instructions"]) for build in matmuls} in ({(kind,)} for kind in KINDS)  # one for all tiles
+    assert all(build["asynchronous_loads"] for build in matmuls)
+
+
+KINDS = "mma.sync", "wgmma.mma_async", "tcgen05.mma"
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "built", "cards", "outcome"),
+    [
+        ("auto", "auto", "13.0", [(9, 0)], "cuda"),
+        ("auto", "cpu", "13.0", [(9, 0)], "cpu"),
+        ("reference", "auto", "13.0", [(9, 0)], "reference"),
+        ("auto", "auto", "13.0", [], "cpu"),
+        ("auto", "cuda", None, [], "built without CUDA"),
+        ("auto", "cuda", "13.0", [], "finds no GPU.*CUDA 13.0"),
+        ("cuda", "auto", "13.0", [(7, 5)], "the T4 is sm_75; use sm_80"),
+        ("cuda", "cpu", "13.0", [(9, 0)], "device is cpu"),
+        ("cpu", "cuda", "13.0", [(9, 0)], "drop one"),
+    ],
+)
+def test_the_choice_of_device(monkeypatch, name, device, built, cards, outcome):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr(torch.version, "cuda", built)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", cards.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
+    if " " in outcome:
+        with pytest.raises(ConfigError, match=outcome):
+            kernels.choose_kernels(name, device)
+    else:
+        assert kernels.choose_kernels(name, device) == outcome
+
+
+def test_a_gpu_that_goes_unused_is_explained(monkeypatch, caplog, tmp_path):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(kernels, "NVIDIA_DRIVER", tmp_path)
+    assert kernels.choose_kernels("auto", "auto") == "cpu"
+    assert "built without CUDA" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("largest", "remedy"), [(1000, "use a smaller model"), (10**5, "lower max_num_tokens|max_batch_size")]
+)
+def test_running_out_of_memory_names_what_to_lower(checkpoint, monkeypatch, largest, remedy):
+    def zeros(self, shape, dtype, **_):
+        if np.prod(shape) > largest:
+            raise torch.OutOfMemoryError
+        return torch.zeros(shape, dtype=dtype)
+
+    monkeypatch.setattr(InterpretedGpu, "zeros", zeros)
+    with pytest.raises(ConfigError, match=f"too little memory.*({remedy})"):
+        generate(checkpoint(), [], kernels="cuda")
+
+
+def test_pages_move_through_cupy_on_the_copy_stream(monkeypatch):
+    """Against a runtime whose copies happen only when their stream is waited for."""
+    queued, pinned = [], {}
+    runtime = SimpleNamespace(
+        memcpyDefault=4,
+        setDevice=lambda index: None,
+        hostRegister=lambda address, size, flags: pinned.update({address: size}),
+        hostUnregister=pinned.pop,
+        memcpyAsync=lambda target, source, size, kind, stream: queued.append((stream, target, source, size)),
+        streamSynchronize=lambda stream: [ctypes.memmove(*copy) for own, *copy in queued if own == stream == 7],
+    )
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(runtime=runtime))
+    gpu = NvidiaGpu.__new__(NvidiaGpu)
+    gpu.place, gpu._copies = torch.device("cuda", 0), SimpleNamespace(cuda_stream=7)
+    pool, host = torch.arange(12, dtype=torch.uint8).view(3, 4), gpu.staging(2, 4)
+    assert pinned == {host.ctypes.data: 8}
+    gpu.move([pool[2], pool[0]], list(host))
+    queued.clear()
+    gpu.move([host[0]], [pool[1]])
+    assert (host.tolist(), pool[1].tolist()) == ([[8, 9, 10, 11], [0, 1, 2, 3]], [8, 9, 10, 11])
+    del host
+    assert not pinned
+
+
+def test_dummy_weights_need_no_files_and_are_the_same_at_every_start(checkpoint, tmp_path):
+    (tmp_path / "config.json").write_bytes((checkpoint("deepseek") / "config.json").read_bytes())
+    jobs = [([1, 2, 3], SamplingParams(max_tokens=4, ignore_eos=True, logprobs=1))]
+    options = {"load_format": "DUMMY", "tokenizer": checkpoint("deepseek"), "kernels": "reference", "num_threads": 1}
+    first, second = (generate(tmp_path, jobs, **options).outputs for _ in range(2))
+    assert first == second
+    assert len(first[0][0].token_ids) == 4
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek"])
+def test_dummy_weights_know_their_size(checkpoint, name):
+    spec = read_checkpoint(EngineConfig(model=str(checkpoint(name))))[0]
+    ops = kernels.load_kernels("reference", torch.bfloat16, 1)
+    real = Weights(spec.weight_files, spec.layers, ops, None)
+    assert RandomWeights(spec, ops).elements == pytest.approx(real.elements, rel=0.02)

@@ -1,0 +1,149 @@
+"""A GPU that compiles and checks, and computes nothing: `python -m support.phantom CARD FOLDER OPTIONS`.
+
+Its tensors are on torch's meta device. They take no memory, so real shapes fit, and they fail as a GPU's would when the
+host reads them or mixes them with its own. Triton compiles each launch for the card, which needs no driver.
+"""
+
+import json
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+from actors_engine.gpu import loading
+from actors_engine.gpu.kernels.cuda.gpu import Gpu
+from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
+from actors_engine.gpu.kernels.cuda.tiles import Card
+from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.messages import Grant, Join, PageCopy, Start, Step, TableEdit
+from actors_engine.protocol.sampling import Sampling
+from actors_engine.server.checkpoint import read_checkpoint
+
+CARDS = {
+    "sm_80": Card(80, 108, 163 * 1024),
+    "sm_89": Card(89, 128, 99 * 1024),
+    "sm_90": Card(90, 132, 227 * 1024),
+    "sm_100": Card(100, 148, 227 * 1024),
+    "sm_120": Card(120, 170, 99 * 1024),
+}
+LARGEST_GRID = (2**31 - 1, 65535, 65535)
+TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync")
+
+
+class Driver:
+    def __init__(self, card):
+        self.get_current_target = lambda: GPUTarget("cuda", card.capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+class OnlyViews(TorchDispatchMode):
+    """A graph would not replay what the host does, and would keep the address of what is allocated."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        assert function.is_view or function is torch.ops.aten.mm.out, f"{function} within a graph"
+        return function(*arguments, **keywords or {})
+
+
+class OneDevice(TorchDispatchMode):
+    """The meta device lets some mixtures pass which on a GPU would fail, or copy and wait."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        places = {leaf.device for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)}
+        assert len(places) <= 1, f"{function} mixes the host's tensors with the device's"
+        return function(*arguments, **keywords or {})
+
+
+class PhantomGpu(Gpu):
+    name, place = "phantom", torch.device("meta")
+
+    def __init__(self, card):
+        self.card, self.builds, self.events = card, {}, []
+        triton.runtime.driver.set_active(Driver(card))
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        assert all(0 <= size <= most for size, most in zip(grid, LARGEST_GRID, strict=False))
+        assert all(leaf.is_meta for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)), kernel
+        build = kernel.run(*arguments, **constants, enable_fp_fusion=False, grid=grid, warmup=True)
+        self.builds[build.hash] = build
+        self.events.append("launch")
+
+    def upload(self, array):
+        return torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, device=self.place)
+
+    def read(self, tensor):
+        self.wait()
+        return np.zeros(tensor.shape, np.float32 if tensor.is_floating_point() else np.int32)
+
+    def wait(self):
+        self.events.append("wait")
+
+    def free_bytes(self):
+        return 70 * 2**30
+
+    def capture(self, operations):
+        with OnlyViews():
+            operations()
+        return lambda: self.events.append("graph")
+
+    def seconds(self, operations):
+        operations()
+        return -len(self.events) * (-1) ** len(self.builds)
+
+
+def steps(layout, proposals):
+    """Prefill of every size of tile, scored and guided, with a copy; then decode, in buckets and between them."""
+    lengths, joined = {}, 0
+    for prompts in ([1], [16, 1], [40], [3, 100], [500], [2] * 120, [2] * 129):
+        joins, grants = [], []
+        for length in prompts:
+            sampling = Sampling(logprobs=2, prompt_logprobs=1, logit_bias=((1, 1.0),))
+            joins.append(Join(joined, (0,) * length, length, sampling, 1 if length > 2 else length, guided=joined == 1))
+            edits = tuple(TableEdit(at, 0, (0,) * group.pages_per_block) for at, group in enumerate(layout.groups))
+            grants.append(Grant(joined, 0, length, edits, (PageCopy((0,), (1,)),), proposals=proposals))
+            lengths[joined], joined = length, joined + 1
+        yield Step(0, 0, (), tuple(joins), tuple(grants))
+        for _ in range(3):
+            grants = [
+                Grant(s, at, at + 1 + proposals, drafts=proposals, proposals=proposals) for s, at in lengths.items()
+            ]
+            lengths = {sequence: at + 1 for sequence, at in lengths.items()}
+            yield Step(0, 0, (), (), tuple(grants))
+
+
+def rehearse(card, folder, options):
+    gpu = PhantomGpu(CARDS[card])
+    config = parse_options(EngineConfig, {"model": folder, "load_format": "dummy", "max_num_tokens": 2304}, options)
+    loading.load_kernels = lambda name, dtype, *_: CudaKernels(dtype, gpu, config.deterministic)
+    spec = read_checkpoint(config)[0]
+    executor = loading.load_executor(Start(0, spec, config, None), lambda _: None)
+    warm, events, mask = len(gpu.builds), Counter(), bytes(4 * -(-spec.vocab_size // 32))
+    for step in steps(executor.layout, config.speculative_config.most_drafts):
+        gpu.events.clear()
+        with OneDevice():
+            executor.sample(executor.forward(step), {1: (mask,)})
+        if not step.joins:  # scoring a prompt comes after the wait
+            assert set(gpu.events[gpu.events.index("wait") :]) == {"wait"}, "the host waited within a step"
+        events.update(gpu.events)
+    builds = [
+        {
+            "name": build.name,
+            "shared": build.metadata.shared,
+            "instructions": sorted(set(TENSOR_CORES.findall(build.asm["ptx"]))),
+            "asynchronous_loads": "cp.async" in build.asm["ptx"],
+        }
+        for build in gpu.builds.values()
+    ]
+    report = {"builds": builds, "compiled_late": [build["name"] for build in builds[warm:]], "graphs": events["graph"]}
+    return report | {"pool_bytes": executor.pool.pages.nbytes, "shared_limit": gpu.card.shared_bytes}
+
+
+if __name__ == "__main__":
+    card, folder, options = sys.argv[1:]
+    Path(folder, "report.json").write_text(json.dumps(rehearse(card, folder, json.loads(options))))
