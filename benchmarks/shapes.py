@@ -1,6 +1,10 @@
 """The `config.json` of well-known models, as far as it matters with `load_format: dummy`."""
 
+import json
+from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer, decoders, models
 
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",
@@ -37,3 +41,11 @@ DEEPSEEK_V3: dict[str, Any] = {
     "max_position_embeddings": 163840,
     "dtype": "bfloat16",
 }
+
+
+def write_checkpoint(folder: str, config: dict[str, Any]) -> None:
+    """Without weights. Each token is spelled as a space and its own id."""
+    tokenizer = Tokenizer(models.BPE({f"Ġ{token}": token for token in range(config["vocab_size"])}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(Path(folder, "tokenizer.json")))
+    Path(folder, "config.json").write_text(json.dumps(config))

@@ -1,0 +1,156 @@
+"""Whether the host could keep up with a GPU: the real actors and HTTP server, around a runner that takes no time.
+
+That runner's tokens are the time in milliseconds, so a client can tell how late each one is.
+"""
+
+import argparse
+import json
+import random
+import re
+import selectors
+import socket
+import sys
+import tempfile
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import trio
+from compare import running
+from shapes import LLAMA_8B, write_checkpoint
+
+from actors_engine.actors.core import Inbox, Post
+from actors_engine.actors.process import HOSTS
+from actors_engine.actors.wire import Unframer, frame
+from actors_engine.protocol import messages as m
+from actors_engine.protocol.config import EngineConfig, ServerConfig
+from actors_engine.protocol.layout import plan_layout
+from actors_engine.server.http.serving import serve
+from actors_engine.server.runtime import Runtime
+
+STREAMS, CONTEXT = 256, 4096
+STEPS, STREAMED_TOKENS = 512, 2048
+VOCAB = LLAMA_8B["vocab_size"]
+
+
+def as_token(seconds: float) -> int:
+    return int(1000 * seconds % VOCAB)
+
+
+class Stopwatch:
+    """This thread's CPU time, by name."""
+
+    def __init__(self) -> None:
+        self.spent: Counter[str] = Counter()
+
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            began = time.thread_time_ns()
+            result = function(*arguments)
+            self.spent[name] += time.thread_time_ns() - began
+            return result
+
+        return run
+
+
+class InstantRunner(Stopwatch):
+    def __init__(self) -> None:
+        super().__init__()
+        self.laps: list[Counter[str]] = []  # at each step in which all streams decode
+        self._prompts: dict[int, int] = {}
+
+    async def __call__(self, inbox: Inbox, post: Post) -> None:
+        unframer, answer = Unframer(m.FromRunner), self.timed("runner", self._answer)
+        write, read = self.timed("wire", frame), self.timed("wire", lambda data: list(unframer.feed(data)))
+        async for order in inbox:
+            assert isinstance(order, m.Start | m.Step)
+            write(order)
+            await post(m.Address.SUPERVISOR, m.Heard(order.epoch, *read(answer(order))))
+
+    def _answer(self, order: m.Start | m.Step) -> bytes:
+        if isinstance(order, m.Start):
+            return frame(m.Ready(plan_layout(order.model, order.config, 2**39)))
+        self._prompts |= {join.sequence: len(join.tokens) for join in order.joins}
+        token = (as_token(time.monotonic()),)
+        deltas = tuple(m.Delta(own.sequence, token) for own in order.grants if own.end >= self._prompts[own.sequence])
+        if len(deltas) == STREAMS:
+            self.laps.append(self.spent + Counter(all=time.thread_time_ns()))
+        return frame(m.StepDone(order.step, deltas))
+
+
+def runtime_for(folder: str, runner: InstantRunner) -> Runtime:
+    config = EngineConfig(model=folder, load_format="dummy", max_batch_size=STREAMS, max_num_tokens=STREAMS * CONTEXT)
+    return Runtime(config, hosts={**HOSTS, m.Address.RUNNER: runner})
+
+
+async def steps(folder: str) -> None:
+    runtime = runtime_for(folder, runner := InstantRunner())
+    async with runtime.open():
+        for address, core in runtime.system.cores.items():
+            vars(core)["handle"] = runner.timed(address, core.handle)
+        for _ in range(STREAMS):
+            runtime.submit([m.Submit(0, tuple(random.choices(range(VOCAB), k=CONTEXT)), STEPS)])
+        await runtime.system.clients.wait_until_idle()
+    costs = {name: spent / (len(runner.laps) - 1) / 1e6 for name, spent in (runner.laps[-1] - runner.laps[0]).items()}
+    whole = costs.pop("all") - costs.pop("runner")
+    parts = ", ".join(f"{name} {cost:.2f}" for name, cost in costs.items())
+    print(f"A step for {STREAMS} requests of {CONTEXT} tokens: {whole - costs['output']:.2f} ms of scheduling and")
+    print(f"messages, {whole:.2f} ms with text ({parts}, clients and trio {whole - sum(costs.values()):.2f})")
+
+
+def streams(folder: str) -> None:
+    """The client only notes when bytes arrive, and reads them afterwards."""
+    received: list[list[tuple[float, bytes]]] = [[] for _ in range(STREAMS)]
+    with running(lambda port: [sys.executable, __file__, "--serve", folder, str(port)]) as port:
+        selector, began = selectors.DefaultSelector(), time.monotonic()
+        for pieces in received:
+            body = json.dumps(
+                {"prompt": random.sample(range(VOCAB), 32), "max_tokens": STREAMED_TOKENS, "stream": True}
+            )
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
+            connection = socket.create_connection(("127.0.0.1", port))
+            connection.sendall(f"{head}Content-Type: application/json\r\nConnection: close\r\n\r\n{body}".encode())
+            selector.register(connection, selectors.EVENT_READ, (connection, pieces))
+        while selector.get_map():
+            for key, _ in selector.select():
+                connection, pieces = key.data
+                pieces.append((time.monotonic(), connection.recv(2**16)))
+                if not pieces[-1][1]:
+                    selector.unregister(connection)
+                    connection.close()
+        seconds = time.monotonic() - began
+    delays = [delay for pieces in received for delay in delays_of(pieces)]
+    if len(delays) != STREAMS * STREAMED_TOKENS:
+        raise SystemExit(f"{len(delays)} tokens arrived, of {STREAMS * STREAMED_TOKENS}")
+    median, p99, most = np.percentile(delays, [50, 99, 100])
+    print(f"{STREAMS} HTTP streams: {len(delays) / seconds:,.0f} tokens/s;", end=" ")
+    print(f"delay {median:.0f} ms at the median, {p99:.0f} ms at 99%, {most:.0f} ms at most")
+
+
+def delays_of(pieces: list[tuple[float, bytes]]) -> list[int]:
+    ends = list(accumulate(len(data) for _, data in pieces))
+    return [
+        (as_token(pieces[bisect_left(ends, text.end())][0]) - int(token)) % VOCAB
+        for text in re.finditer(rb'"text":"([ \d]*)"', b"".join(data for _, data in pieces))
+        for token in text[1].split()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    if served := parser.parse_args().serve:
+        trio.run(serve, runtime_for(served[0], InstantRunner()), ServerConfig(port=int(served[1])))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(folder, LLAMA_8B)
+        trio.run(steps, folder)
+        streams(folder)
+
+
+if __name__ == "__main__":
+    main()
