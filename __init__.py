@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
 from .protocol.sections import (
+    CacheTransceiverConfig,
     CapacitySchedulerPolicy,
     ContextChunkingPolicy,
     CudaGraphConfig,
@@ -21,6 +22,7 @@ from .protocol.sections import (
 )
 
 if TYPE_CHECKING:
+    from .server.cluster.tickets import DisaggregatedParams
     from .server.engine import Engine
     from .server.guided import GuidedDecodingParams
     from .server.llm import LLM
@@ -29,11 +31,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "CacheTransceiverConfig",
     "CapacitySchedulerPolicy",
     "CompletionOutput",
     "ConfigError",
     "ContextChunkingPolicy",
     "CudaGraphConfig",
+    "DisaggregatedParams",
     "DraftTargetDecodingConfig",
     "Eagle3DecodingConfig",
     "EagleDecodingConfig",
@@ -54,6 +58,7 @@ __all__ = [
 
 # Imported on first use: worker processes import this package too, and need none of the server.
 _IN_SERVER = {
+    "DisaggregatedParams": "cluster.tickets",
     "Engine": "engine",
     "GuidedDecodingParams": "guided",
     "LLM": "llm",

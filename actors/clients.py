@@ -1,9 +1,9 @@
 """Where the actors meet the tasks that wait for tokens. Nothing here ever waits for a reader."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import Protocol
 
 import trio
 from msgspec import structs
@@ -15,6 +15,13 @@ from .core import Inbox
 # A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
 # scheduler; waking a few at a time lets tokens gather, and each write takes all that has.
 WAKES_PER_TURN = 4
+
+
+class Reader(Protocol):
+    def put(self, delta: m.Delta) -> bool:
+        """Returns whether it now needs waking."""
+
+    def wake(self) -> None: ...
 
 
 class Stream:
@@ -59,7 +66,6 @@ class Stream:
                 self._tell_scheduler(m.Abort(sequence, m.Ending("cancelled")))
 
     def put(self, delta: m.Delta) -> bool:
-        """Returns whether the stream now needs waking."""
         first = not self._unread or bool(self._unanswered)
         self._unanswered.discard(delta.sequence)
         if delta.tokens or delta.prompt_logprobs or delta.ending:
@@ -95,27 +101,32 @@ class Clients:
         self, limit: int, tell_scheduler: Callable[[m.Message], None], notify: Callable[[m.Message], None]
     ) -> None:
         self.limit = limit
-        self.streams: dict[int, Stream] = {}  # by open sequence
-        self._tell_scheduler = tell_scheduler
+        self.streams: dict[int, Reader] = {}  # by open sequence
+        self.tell_scheduler = tell_scheduler
         self._notify = notify
-        self._ids = itertools.count()
-        self._to_wake: deque[Stream] = deque()
+        self._next_id = 0
+        self._to_wake: deque[Reader] = deque()
         self._wake_wanted = trio.Event()
         self._sequence_ended = trio.Event()
         self._closed: str | None = None
 
     def open(self, submits: Sequence[m.Submit]) -> Stream:
+        stream = Stream(range(self._next_id, self._next_id + len(submits)), self.tell_scheduler)
+        self.start(submits, stream)
+        return stream
+
+    def start(self, submits: Sequence[m.Submit], reader: Reader) -> range:
         """Start one request's sequences, all or none. Their ids are made here."""
         if self._closed:
             raise UnavailableError(self._closed)
         if len(self.streams) + len(submits) > self.limit:
             raise OverloadedError(f"the queue is full, with {len(self.streams)} sequences; try again shortly")
-        sequences = [next(self._ids) for _ in submits]
-        stream = Stream(sequences, self._tell_scheduler)
+        sequences = range(self._next_id, self._next_id + len(submits))
+        self._next_id = sequences.stop
         for sequence, submit in zip(sequences, submits, strict=True):
-            self.streams[sequence] = stream
-            self._tell_scheduler(structs.replace(submit, sequence=sequence))
-        return stream
+            self.streams[sequence] = reader
+            self.tell_scheduler(structs.replace(submit, sequence=sequence))
+        return sequences
 
     async def wait_for_room(self, sequences: int) -> None:
         while len(self.streams) + sequences > self.limit and not self._closed:
@@ -135,7 +146,8 @@ class Clients:
                         self._notify(message)
         finally:  # whatever stopped the engine, nobody is left waiting
             self._closed = "the engine has shut down"
-            self._deliver([m.Delta(sequence, ending=m.Ending("error", self._closed)) for sequence in self.streams])
+            ending = m.Ending("error", self._closed, elsewhere=True)
+            self._deliver([m.Delta(sequence, ending=ending) for sequence in self.streams])
             while self._to_wake:
                 self._to_wake.popleft().wake()
 

@@ -1,6 +1,7 @@
 """Worker processes, as their parent sees them."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -17,7 +18,6 @@ from ..protocol.messages import Address
 from .core import Inbox, Post
 from .wire import Unframer, frame
 
-OUTBOX_SIZE = 64  # above all that an owner has in flight
 EXIT_GRACE = 2.0
 # No worker multiplies with numpy, and the compiler must have no threads when it forks.
 WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
@@ -46,10 +46,10 @@ class WorkerProcess:
                 env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
             )
         self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
-        self._outbox, self._unsent = trio.open_memory_channel[m.Message](OUTBOX_SIZE)
+        self._outbox, self._unsent = trio.open_memory_channel[m.Message](math.inf)
 
     def send(self, message: m.Message) -> None:
-        """Never waits, so a frozen worker holds up nobody."""
+        """Never waits, so a frozen worker holds up nobody. Its owner bounds what it has in flight."""
         self._outbox.send_nowait(message)
 
     def kill(self) -> None:

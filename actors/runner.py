@@ -7,11 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 from msgspec import structs
 
 from ..protocol import messages as m
 from ..protocol.errors import EngineError
+from .cluster.courier import Courier
 from .wire import Line
 from .worker import connect_to_parent, or_die
 
@@ -58,8 +60,9 @@ def _own_cpu_time() -> Callable[[], float]:
 class Orders:
     """The steps in their order. Swaps start as they arrive, and a step's masks are kept until it asks for them."""
 
-    def __init__(self, line: Line, copy: Callable[[m.Swap], Iterator[None]]) -> None:
+    def __init__(self, line: Line, copy: Callable[[m.Swap], Iterator[None]], courier: Courier | None) -> None:
         self._line, self._copy = line, copy
+        self._receive = _beside_transfers(line, courier) if courier else line.receive
         self._steps: deque[m.Step] = deque()
         self._masks: dict[int, dict[int, tuple[bytes, ...]]] = {}
         self._copier = ThreadPoolExecutor(1, "swaps")
@@ -75,7 +78,7 @@ class Orders:
         return self._masks.pop(step)
 
     def _read(self) -> None:
-        match order := self._line.receive():
+        match order := self._receive():
             case m.Step():
                 self._steps.append(order)
             case m.Sample():
@@ -90,6 +93,21 @@ class Orders:
         self._line.send(m.Swapped(swap.swap))
 
 
+def _beside_transfers(line: Line, courier: Courier) -> Callable[[], m.Message]:
+    """A transfer does not wait for the step that is running. So a thread reads the line, and passes on the rest."""
+
+    def read() -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                order = line.receive()
+                courier.obey(order) if isinstance(order, m.Lend | m.Pull | m.Cancel) else rest.put(order)
+        os._exit(0)
+
+    rest: SimpleQueue[m.Message] = SimpleQueue()
+    threading.Thread(target=or_die(read), name="orders", daemon=True).start()
+    return rest.get
+
+
 def run(line: Line) -> None:
     start: m.Start = line.receive()
     pulse = Pulse(line, start.config.stall_timeout)
@@ -98,11 +116,13 @@ def run(line: Line) -> None:
             from ..gpu.loading import load_executor
 
             executor = load_executor(start, line.send)
+        lends = start.config.cache_transceiver_config.backend
+        courier = Courier(executor.pool, start.config, line.send) if lends else None
     except EngineError as error:
         line.send(m.Failed(str(error)))
         return
-    line.send(m.Ready(executor.layout))
-    orders = Orders(line, executor.pool.swap)
+    line.send(m.Ready(executor.layout, executor.ops.arithmetic, courier.port if courier else 0))
+    orders = Orders(line, executor.pool.swap, courier)
     while True:
         step = orders.next_step()
         began = time.perf_counter()

@@ -81,7 +81,7 @@ class Scheduler(Core):
             case m.StepDone():
                 self._trace(message)
                 self._digest(message)
-            case m.Swapped():  # by way of us, because it may let someone run
+            case m.Swapped() | m.Transferred() | m.Recall():  # by way of us: they may let someone run
                 self.send(Address.CACHE, message)
             case m.RunnerUp(epoch):
                 self._epoch = epoch
@@ -90,7 +90,7 @@ class Scheduler(Core):
                 self._trace(message)
                 self._recover(cause)
             case m.Failed(cause):
-                self._failure = Ending("error", cause)
+                self._failure = Ending("error", cause, elsewhere=True)
                 for sequence in list(self.sequences.values()):
                     self._end(sequence, self._failure)
             case _:
@@ -125,7 +125,8 @@ class Scheduler(Core):
         cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         claim = sequence.max_length - 1 if cautious else len(sequence.tokens)  # the last token is never computed
         whole = not self.config.enable_chunked_prefill and not sequence.generated
-        return m.Newcomer(sequence.id, sequence.tokens, claim, sequence.reusable, sequence.submit.cache_salt, whole)
+        salt, lease, source = sequence.submit.cache_salt, sequence.submit.lease, sequence.source
+        return m.Newcomer(sequence.id, sequence.tokens, claim, sequence.reusable, salt, whole, lease, source)
 
     def _launch(self, reserved: m.Reserved) -> None:
         if not self._offer or self._offer.step != reserved.step:

@@ -3,7 +3,7 @@
 import math
 
 from ..protocol.lifecycle import State
-from ..protocol.messages import Ending, Grant, Join, Submit
+from ..protocol.messages import Ending, Grant, Join, Source, Submit
 from .drafting import Drafts
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
@@ -18,8 +18,8 @@ class Sequence:
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
         self.max_length = len(submit.prompt) + submit.max_tokens
-        self.tokens = submit.prompt  # as of the last time that it had to wait
-        self.generated: list[int] = []
+        self.tokens = submit.prompt + submit.generated  # as of the last time that it had to wait
+        self.generated = list(submit.generated)
         # The first prompt position that still lacks its logprob.
         self.score_from = len(submit.prompt) if submit.sampling.prompt_logprobs is None else 1
         self.cached = 0  # prompt tokens that the cache had when it first ran
@@ -40,6 +40,11 @@ class Sequence:
     @property
     def reusable(self) -> int:
         return (self.score_from if self.score_from < len(self.submit.prompt) else len(self.tokens)) - 1
+
+    @property
+    def source(self) -> Source | None:
+        """Its lease is spent by the time that it has run. Logprobs of the prompt need its logits, not its blocks."""
+        return None if self.joined_at or self.reusable < len(self.tokens) - 1 else self.submit.source
 
     def join(self, step: int, cached: int, now: float) -> Join:
         if not self.joined_at:

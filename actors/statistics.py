@@ -24,8 +24,17 @@ class Tally(Struct):
         return self.reused_tokens / max(self.reused_tokens + self.missed_tokens, 1)
 
 
+class Traffic(Struct):
+    """Of blocks, between servers."""
+
+    sent_bytes: int = 0
+    received_bytes: int = 0
+    failed_pulls: int = 0
+
+
 class Statistics(Struct, frozen=True, kw_only=True):
     tally: Tally
+    traffic: Traffic
     running: int
     waiting: int
     preemptions: int
@@ -35,3 +44,13 @@ class Statistics(Struct, frozen=True, kw_only=True):
     used_blocks: int  # that somebody holds
     evictions: int  # since the last restart
     pool_bytes: int  # that have been written to
+
+
+class RouterStatistics(Struct, frozen=True, kw_only=True):
+    running: int
+    waiting: int
+    servers: dict[str, int | None]  # by URL: how many sequences it runs, or None if it is down
+    handed_over: int
+    context_skipped: int
+    context_given_up: int
+    resumed: int

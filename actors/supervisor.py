@@ -33,7 +33,8 @@ class Supervisor(Core):
         self.phase = Phase.ABSENT
         self.epoch = 0
         self._layout: KvLayout | None = None
-        self._owed = 0  # steps and swaps that the runner has not reported
+        self._owed = 0  # steps, swaps and cancellations that the runner has not reported
+        self._transfers: dict[str, bool] = {}  # each with whether it was cancelled; until then, a peer sets the pace
         self._silent_checks = 0
         self._next_check = -math.inf
         self._failed_starts = 0
@@ -50,17 +51,20 @@ class Supervisor(Core):
     def receive(self, message: m.Message) -> None:
         match message:
             case m.Step(epoch) | m.Swap(epoch) if epoch == self.epoch and self.phase is Phase.UP:
-                self.send(Address.RUNNER, message)
-                self._owed += 1
-                if self._owed == 1:
-                    self._watch()
+                self._demand(message)
             case m.Sample(self.epoch) if self.phase is Phase.UP:
                 self.send(Address.RUNNER, message)
+            case m.Lend(self.epoch, name) | m.Pull(self.epoch, name) if self.phase is Phase.UP:
+                self.send(Address.RUNNER, message)
+                self._transfers[name] = False
+            case m.Cancel(self.epoch, name) if self.phase is Phase.UP and name in self._transfers:
+                self._transfers[name] = True
+                self._demand(message)
             case m.Heard(self.epoch, m.Exited(cause)) if self.phase is not Phase.GIVEN_UP:
                 self._exited(cause)
             case m.Heard(self.epoch, word) if self.phase in (Phase.STARTING, Phase.UP):
                 self._hear(word)
-            case m.Step() | m.Sample() | m.Swap() | m.Heard():
+            case m.Step() | m.Sample() | m.Swap() | m.Lend() | m.Pull() | m.Cancel() | m.Heard():
                 self.mark(Mark.OLD_EPOCH_IGNORED)
             case m.Tick() if self.phase is Phase.ABSENT:
                 self.epoch += 1
@@ -72,16 +76,27 @@ class Supervisor(Core):
             case _:
                 raise TypeError(message)
 
+    def _demand(self, message: m.Message) -> None:
+        self.send(Address.RUNNER, message)
+        self._owed += 1
+        if self._owed == 1:
+            self._watch()
+
     def _hear(self, word: m.Message) -> None:
         match word:
             case m.StepDone() | m.Swapped():
                 self._owed -= 1
                 self.send(Address.SCHEDULER, word)
+            case m.Transferred(name):
+                self._owed -= self._transfers.pop(name)
+                self.send(Address.TRANSFERS, word)
+                if self._owed:
+                    return  # it says nothing of the steps' progress
             case m.Loading():
                 self.send(Address.CLIENTS, word)
-            case m.Ready(layout):
-                self.phase, self._layout, self._failed_starts = Phase.UP, layout, 0
-                self._announce(m.RunnerUp(self.epoch, layout))
+            case m.Ready(layout, arithmetic, kv_port):
+                self.phase, self._layout, self._failed_starts, self._transfers = Phase.UP, layout, 0, {}
+                self.send(Address.SCHEDULER, m.RunnerUp(self.epoch, layout, arithmetic, kv_port))
             case m.Failed(cause):
                 self._dismiss(cause)
         self._watch()

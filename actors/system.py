@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import trio
 from msgspec import structs
 
+from ..protocol.cluster import RouterConfig
 from ..protocol.config import EngineConfig
 from ..protocol.grammar import Vocabulary
 from ..protocol.marks import Mark
@@ -13,45 +14,32 @@ from ..protocol.messages import Address, Message
 from ..protocol.model import ModelSpec
 from .cache import CacheManager
 from .clients import Clients
+from .cluster.router import Router
+from .cluster.transfers import Transfers
 from .core import Core, Inbox, Post, serve
 from .grammar.guide import Guide
 from .output import Output, TokenBytes
 from .scheduler import Scheduler
-from .statistics import Statistics
+from .statistics import RouterStatistics, Statistics
 from .supervisor import Supervisor
 from .tracer import Tracer
 
 INBOX_SIZE = 256
+MOST_ROUTED = 2**16  # open sequences; a router takes no more than its servers would, either
 Hosts = Mapping[Address, Callable[[Inbox, Post], Awaitable[None]]]  # of the workers
 
 
-class System:
-    def __init__(
-        self,
-        model: ModelSpec,
-        config: EngineConfig,
-        token_bytes: TokenBytes,
-        vocabulary: Callable[[], Vocabulary],
-        notify: Callable[[Message], None],
-        tracer: Tracer | None = None,
-    ) -> None:
-        self.scheduler = Scheduler(config)
-        self.cache = CacheManager(config)
-        self.supervisor = Supervisor(model, config)
-        self.output = Output(token_bytes)
-        self.guide = Guide(config.guided_decoding_backend, vocabulary)
-        self.clients = Clients(config.max_open_sequences, self.tell_scheduler, notify)
-        self.cores: dict[Address, Core] = {
-            Address.SCHEDULER: self.scheduler,
-            Address.CACHE: self.cache,
-            Address.SUPERVISOR: self.supervisor,
-            Address.OUTPUT: self.output,
-            Address.GUIDE: self.guide,
-        } | ({Address.TRACER: tracer} if tracer else {})
+class Wiring:
+    """Cores and workers' hosts, with clients in front of them."""
+
+    def __init__(self, cores: dict[Address, Core], most_sequences: int, notify: Callable[[Message], None]) -> None:
+        self.cores = cores
+        self.clients = Clients(most_sequences, self.tell_scheduler, notify)
         # A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through
         # the scheduler or a worker's host, and neither's inbox can fill. A host never waits. The scheduler is owed at
-        # most a Submit, a MaskReady and three Aborts for each open sequence, twice over while ended ones are queued.
-        sizes = {Address.SCHEDULER: 10 * config.max_open_sequences + INBOX_SIZE}
+        # most a Submit, a MaskReady, a Recall, a Transferred and three Aborts for each open sequence, twice over
+        # while ended ones are queued.
+        sizes = {Address.SCHEDULER: 14 * most_sequences + INBOX_SIZE}
         self._channels = {a: trio.open_memory_channel[Message](sizes.get(a, INBOX_SIZE)) for a in Address}
 
     async def run(self, hosts: Hosts) -> None:
@@ -79,11 +67,44 @@ class System:
     def marks(self) -> Counter[Mark]:
         return sum((core.marks for core in self.cores.values()), Counter())
 
+    def _inbox(self, address: Address) -> Inbox:
+        return self._channels[address][1]
+
+
+class System(Wiring):
+    """An engine."""
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        config: EngineConfig,
+        token_bytes: TokenBytes,
+        vocabulary: Callable[[], Vocabulary],
+        notify: Callable[[Message], None],
+        tracer: Tracer | None = None,
+    ) -> None:
+        self.scheduler = Scheduler(config)
+        self.cache = CacheManager(config)
+        self.supervisor = Supervisor(model, config)
+        self.output = Output(token_bytes)
+        self.guide = Guide(config.guided_decoding_backend, vocabulary)
+        self.transfers = Transfers(config)
+        cores: dict[Address, Core] = {
+            Address.SCHEDULER: self.scheduler,
+            Address.CACHE: self.cache,
+            Address.SUPERVISOR: self.supervisor,
+            Address.OUTPUT: self.output,
+            Address.GUIDE: self.guide,
+            Address.TRANSFERS: self.transfers,
+        }
+        super().__init__(cores | ({Address.TRACER: tracer} if tracer else {}), config.max_open_sequences, notify)
+
     def statistics(self) -> Statistics:
         """Once a runner has been up."""
         scheduler, pool = self.scheduler, self.cache.pool
         return Statistics(
             tally=structs.replace(scheduler.tally),
+            traffic=structs.replace(self.transfers.traffic),
             running=len(scheduler.running),
             waiting=len(scheduler.sequences) - len(scheduler.running),
             preemptions=scheduler.marks[Mark.PREEMPTED],
@@ -95,5 +116,23 @@ class System:
             pool_bytes=pool.untouched * pool.layout.page_bytes,
         )
 
-    def _inbox(self, address: Address) -> Inbox:
-        return self._channels[address][1]
+
+class RouterSystem(Wiring):
+    """What looks like an engine to its clients, but has servers in place of a runner."""
+
+    def __init__(self, config: RouterConfig, name: str, token_bytes: TokenBytes) -> None:
+        self.router, self.output = Router(config, name), Output(token_bytes)
+        super().__init__({Address.SCHEDULER: self.router, Address.OUTPUT: self.output}, MOST_ROUTED, lambda _: None)
+
+    def statistics(self) -> RouterStatistics:
+        router = self.router
+        loads = {server.index: len(server.legs) for server in router.servers.values()}
+        return RouterStatistics(
+            running=len(router.legs),
+            waiting=len(router.stranded),
+            servers={url: loads.get(index) for index, (url, _) in enumerate(router.config.servers)},
+            handed_over=router.marks[Mark.HANDED_OVER],
+            context_skipped=router.marks[Mark.CONTEXT_SKIPPED],
+            context_given_up=router.marks[Mark.CONTEXT_GIVEN_UP],
+            resumed=router.marks[Mark.RESUMED_ELSEWHERE],
+        )

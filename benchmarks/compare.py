@@ -2,40 +2,12 @@
 
 import argparse
 import contextlib
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import llama_cpp
 from llvmlite import binding
 from load import WORKLOADS, seconds_for
-
-
-def engine_command(model: str, port: int) -> list[str]:
-    return [str(Path(sys.executable).with_name("actors-engine")), "serve", model, "--port", str(port)]
-
-
-@contextlib.contextmanager
-def running(command: Callable[[int], list[str]]) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with subprocess.Popen(command(port), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while True:
-                if server.poll() is not None:
-                    raise SystemExit(f"{server.args!r} exited with status {server.returncode}")
-                with contextlib.suppress(OSError):
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
-                    break
-                time.sleep(0.1)
-            yield port
-        finally:
-            server.terminate()
+from servers import engine_command, running
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 import trio
-from compare import running
+from servers import running
 from shapes import LLAMA_8B, write_checkpoint
 
 from actors_engine.actors.core import Inbox, Post

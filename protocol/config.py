@@ -44,6 +44,23 @@ class SchedulerConfig(Struct, kw_only=True):
     ] = "MAX_UTILIZATION"
 
 
+class CacheTransceiverConfig(Struct, kw_only=True):
+    """How blocks move between context and generation servers."""
+
+    backend: Annotated[
+        Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI"] | None, doc("Any turns transfers on, and all mean TCP.")
+    ] = None
+    kv_transfer_timeout_ms: Annotated[Count, doc("How long a lease lasts, and the longest that a pull may take.")] = (
+        60000
+    )
+    host: Annotated[str | None, doc("The address at which peers pull blocks. Unset: the server's, or loopback.")] = None
+    port: Annotated[int, Meta(ge=0, le=65535), doc("And the port; 0 takes any free one.")] = 0
+
+    @property
+    def address(self) -> str:
+        return self.host or "127.0.0.1"
+
+
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1), doc("A name on the Hugging Face hub, or a folder.")]
     revision: Annotated[str | None, doc("The branch, tag or commit of a hub model.")] = None
@@ -83,6 +100,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     scheduler_config: SchedulerConfig = msgspec.field(default_factory=SchedulerConfig)
     speculative_config: SpeculativeConfig = msgspec.field(default_factory=SpeculativeConfig)
     cuda_graph_config: CudaGraphConfig = msgspec.field(default_factory=CudaGraphConfig)
+    cache_transceiver_config: CacheTransceiverConfig = msgspec.field(default_factory=CacheTransceiverConfig)
+    cluster_secret: Annotated[
+        Annotated[str, Meta(min_length=16)] | None,
+        doc("By which servers know each other. Unset: `ACTORS_ENGINE_CLUSTER_SECRET`, or on loopback the user's own."),
+    ] = None
 
     guided_decoding_backend: Annotated[
         Literal["llguidance", "xgrammar"], doc("What enforces grammars. `xgrammar` needs the extra of that name.")
@@ -118,6 +140,9 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
 class ServerConfig(ChatConfig, frozen=True, kw_only=True):
     host: Annotated[str, doc("The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), doc("The port to listen on; 0 takes any free one.")] = 8000
+    server_role: Annotated[
+        Literal["CONTEXT", "GENERATION"] | None, doc("Its part in disaggregated serving. It turns transfers on.")
+    ] = None
     api_key: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
         doc("What clients must send. Unset: `ACTORS_ENGINE_API_KEY`, or none."),

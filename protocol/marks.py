@@ -55,6 +55,26 @@ class Mark(StrEnum):
     GRAMMAR_WORKER_STALLED = auto()
     GRAMMAR_STRUCK_OUT = auto()
 
+    # Transfers.
+    LENT = auto()
+    PULLED = auto()
+    NOTHING_TO_PULL = auto()
+    PULLED_IN_PART = auto()
+    PULL_FAILED = auto()
+    PULL_MADE_WAY = auto()
+    RELEASED_UNDER_A_PULL = auto()
+    TRANSFER_TIMED_OUT = auto()
+
+    # The router.
+    HANDED_OVER = auto()
+    CONTEXT_SKIPPED = auto()
+    CONTEXT_GIVEN_UP = auto()
+    RESUMED_ELSEWHERE = auto()
+    LEG_DECLINED = auto()
+    STRANDED = auto()
+    OUT_OF_RETRIES = auto()
+    SERVER_SILENT = auto()
+
     # The output.
     STOP_STRING = auto()
     TOKENS_AFTER_STOP = auto()

@@ -29,6 +29,8 @@ class Address(StrEnum):
     COMPILER = auto()
     MATCHER = auto()
     TRACER = auto()
+    TRANSFERS = auto()
+    SERVERS = auto()  # a router's
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -50,6 +52,7 @@ class Ending(Part, frozen=True):
     reason: FinishReason
     cause: str | int | None = None  # the stop string, the stop token or the error
     refused: bool = False  # the error lies in the request itself
+    elsewhere: bool = False  # it lies in this server, and another may go on
 
 
 class TextOptions(Part, frozen=True):
@@ -57,6 +60,15 @@ class TextOptions(Part, frozen=True):
     include_stop: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
+
+
+class Source(Part, frozen=True):
+    """Where the blocks of a sequence's first tokens can be pulled."""
+
+    host: str
+    port: int
+    lease: str
+    length: int
 
 
 class Submit(Message, frozen=True):
@@ -69,6 +81,9 @@ class Submit(Message, frozen=True):
     timeout: float | None = None
     cache_salt: str = ""
     grammar: Grammar | None = None
+    generated: tuple[int, ...] = ()  # on other servers; they count towards `max_tokens`
+    lease: str | None = None  # the name under which its blocks are kept for another server, once its token is there
+    source: Source | None = None
 
 
 class Abort(Message, frozen=True):
@@ -158,6 +173,8 @@ class Newcomer(Part, frozen=True):
     reusable: int  # how many of its tokens may come from the cache: the logits of the others are needed
     salt: str = ""
     whole: bool = False  # its tokens may not be cut into chunks
+    lease: str | None = None
+    source: Source | None = None
 
 
 class Wish(Part, frozen=True):
@@ -284,6 +301,8 @@ class RunnerUp(Message, frozen=True):
 
     epoch: int
     layout: KvLayout
+    arithmetic: str = ""
+    kv_port: int = 0
 
 
 class RunnerLost(Message, frozen=True):
@@ -294,6 +313,51 @@ class Failed(Message, frozen=True):
     """From a runner: it cannot start. From the supervisor: there will be no other runner."""
 
     cause: str
+
+
+# Transfers: from the cache manager to the runner, by way of the transfer actor and the supervisor, and back.
+
+
+class BlockPages(Part, frozen=True):
+    index: int  # in its sequence
+    group: int
+    pages: tuple[int, ...]
+
+
+class Lend(Message, frozen=True):
+    """Let one peer pull any of these blocks."""
+
+    epoch: int
+    name: str
+    blocks: tuple[BlockPages, ...]
+
+
+class Pull(Message, frozen=True):
+    epoch: int
+    name: str
+    source: Source
+    blocks: tuple[BlockPages, ...]
+
+
+class Recall(Message, frozen=True):
+    """The lease or the pull is not wanted any more."""
+
+    name: str
+
+
+class Cancel(Message, frozen=True):
+    epoch: int
+    name: str
+
+
+class Transferred(Message, frozen=True):
+    """The runner will not touch that lease's or pull's blocks again."""
+
+    name: str
+    is_pull: bool
+    failure: str | None
+    sent: int = 0  # bytes
+    received: int = 0
 
 
 # Supervisor and runner.
@@ -323,6 +387,8 @@ class Loading(Message, frozen=True):
 
 class Ready(Message, frozen=True):
     layout: KvLayout
+    arithmetic: str = ""  # the same for runners that round alike
+    kv_port: int = 0  # on which it lends blocks
 
 
 class Heartbeat(Message, frozen=True):
@@ -333,8 +399,8 @@ class Exited(Message, frozen=True):
     cause: str
 
 
-ToRunner = Start | Step | Sample | Swap
-FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped
+ToRunner = Start | Step | Sample | Swap | Lend | Pull | Cancel
+FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred
 
 
 class Heard(Message, frozen=True):

@@ -37,6 +37,10 @@ class CudaGraphConfig(Section):
     """`cuda_graph_config`"""
 
 
+class CacheTransceiverConfig(Section):
+    """`cache_transceiver_config`"""
+
+
 class MTPDecodingConfig(Section):
     """`speculative_config`, to draft with the checkpoint's own MTP layer."""
 

@@ -27,6 +27,7 @@ RENAMED = {
 }
 RESPELLED_VALUES = {
     "speculative_config.decoding_type": {"Eagle": "Eagle3", "Draft_Target": "DraftTarget"},
+    "cache_transceiver_config.backend": {name.lower(): name for name in ("DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI")},
     "dtype": {"half": "float16", "float": "float32"},
     "load_format": {"AUTO": "auto", "DUMMY": "dummy"},
 }
@@ -44,6 +45,7 @@ MEANINGLESS = (
     *("skip_tokenizer_init", "tokenizer_mode", "reasoning_parser", "trust_remote_code"),
     *("kv_cache_config.copy_on_partial_reuse", "kv_cache_config.onboard_blocks", "kv_cache_config.use_uvm"),
     *("kv_cache_config.event_buffer_max_size", "kv_cache_config.secondary_offload_min_priority"),
+    *("cache_transceiver_config.max_tokens_in_buffer", "cache_transceiver_config.max_num_tokens"),
     *("scheduler_config.context_chunking_policy", "scheduler_config.dynamic_batch_config"),
     *("speculative_config.use_mtp_vanilla", "speculative_config.eagle3_one_model"),
     *("speculative_config.is_keep_all", "speculative_config.is_use_oldest", "speculative_config.is_public_pool"),
@@ -63,7 +65,7 @@ LACKING: dict[str, Any] = {
     **dict.fromkeys(
         ["custom_tokenizer", "tokenizer_revision", "custom_module_dirs", "middleware", "post_processor_hook"]
     ),
-    **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri", "server_role", "cache_transceiver_config"]),
+    **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri"]),
     "kv_cache_config.sink_token_length": 0,
 }
 

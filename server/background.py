@@ -85,7 +85,7 @@ class EngineThread:
     async def _pump(self, request: Request, result: "GenerationResult") -> None:
         try:
             with result._queueing:
-                result._stream = await self.runtime.submit_in_turn(request)
+                result._stream = await self.runtime.submit_in_turn(request.submits)
         except UnavailableError as error:
             result._end(Ending("error", str(error)))
         if result._stream:

@@ -25,8 +25,9 @@ from .api.responses import StreamedRefusal
 from .api.routes import READERS
 from .api.service import Service
 from .files import read_lines
+from .front import in_thread, log
 from .progress import request_bar
-from .runtime import Runtime, in_thread, log
+from .runtime import Runtime
 
 ID_PREFIX = "batch_req_"
 ROW_START = b'{"id":"' + ID_PREFIX.encode()
@@ -141,13 +142,13 @@ async def run_batch(runtime: Runtime, options: ChatConfig, source: str, target: 
         log.info("%d of %d requests are already done in %s", len(lines) - len(pending), len(lines), target)
     if pending:
         async with runtime.open():
-            await _work_through(Service(runtime, options), pending, output)
+            await _work_through(Service(runtime, options), pending, output, runtime.config.max_batch_size)
     failed = list(output.outcomes.values()).count(False)
     log.info("%d requests succeeded and %d failed; the results are in %s", len(lines) - failed, failed, target)
     return failed
 
 
-async def _work_through(service: Service, lines: list[Line], output: Output) -> None:
+async def _work_through(service: Service, lines: list[Line], output: Output, seats: int) -> None:
     async def work() -> None:
         for line in remaining:
             row = await _answer(service, line)
@@ -160,7 +161,7 @@ async def _work_through(service: Service, lines: list[Line], output: Output) -> 
     remaining = iter(lines)
     with request_bar(len(lines), True) as bar:
         async with _interruptible(), trio.open_nursery() as nursery:
-            for _ in range(2 * service.runtime.config.max_batch_size):  # so that one waits for each seat
+            for _ in range(2 * seats):  # so that one waits for each seat
                 nursery.start_soon(work)
     if service.runtime.failure:
         raise UnavailableError(service.runtime.failure)

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec import structs
@@ -15,6 +15,9 @@ from ..protocol.errors import EngineError
 from .bench.command import bench
 from .files import decode_text
 from .options import Command, engine_flags, flags_of, read_options
+
+if TYPE_CHECKING:
+    from .front import Front
 
 log = logging.getLogger("actors_engine")
 LOG_LEVELS = {"trace": "DEBUG", "verbose": "DEBUG", "internal_error": "ERROR"}
@@ -96,13 +99,34 @@ def serve(model: str, **flags: Any) -> None:
     """
     config, options = read_options(model, flags)
 
+    from .runtime import Runtime
+
+    _serve(Runtime(config), options)
+
+
+@commands.command()
+@click.option("-c", "--config_file", "--config", "file", required=True, metavar="FILE", help="The servers, in YAML.")
+@click.option("-t", "--server_start_timeout", metavar="X", help="Seconds to wait for them at the start. Default: 180.")
+@click.option("-r", "--request_timeout", metavar="X", help="Seconds that a request waits for one. Default: 180.")
+@click.option("-l", "--log_level", metavar="LEVEL", help="As for `serve`.")
+def disaggregated(file: str, **flags: str | None) -> None:
+    """Serve the same APIs as a router before context and generation servers, or before replicas."""
+    from .cluster.router_file import read_router_file
+
+    config, options, secret = read_router_file(file, {name: text for name, text in flags.items() if text is not None})
+
+    from .cluster.routing import RouterRuntime
+
+    _serve(RouterRuntime(config, secret), options)
+
+
+def _serve(runtime: "Front", options: ServerConfig) -> None:
     import trio
 
     from .http import serving
-    from .runtime import Runtime
 
     log.setLevel(LOG_LEVELS.get(options.log_level, options.log_level.upper()))
-    trio.run(serving.serve, Runtime(config), options)
+    trio.run(serving.serve, runtime, options)
 
 
 commands.add_command(bench)

@@ -9,10 +9,12 @@ import trio
 
 from ..actors.clients import Stream
 from ..protocol.errors import UnavailableError
+from .cluster.tickets import DisaggregatedParams
+from .front import in_thread
 from .outputs import RequestOutput
 from .params import Handling, SamplingParams
 from .requests import Prompt
-from .runtime import Runtime, in_thread
+from .runtime import Runtime
 
 
 class Engine:
@@ -48,10 +50,16 @@ class Engine:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
     ) -> RequestOutput:
         """Complete one prompt. Cancelling the call aborts the request."""
         async with self.stream(
-            inputs, sampling_params, priority=priority, timeout=timeout, cache_salt=cache_salt
+            inputs,
+            sampling_params,
+            priority=priority,
+            timeout=timeout,
+            cache_salt=cache_salt,
+            disaggregated_params=disaggregated_params,
         ) as outputs:
             async for output in outputs:  # noqa: B007
                 pass
@@ -66,13 +74,13 @@ class Engine:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
     ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
         """Iterate over the output as it grows. Leaving the block aborts what is left."""
         self._runtime.check_open()
-        request = await in_thread(
-            self._runtime.gate.admit, inputs, sampling_params, Handling(priority, timeout, cache_salt)
-        )
-        stream = await self._runtime.submit_in_turn(request)
+        handling = Handling(priority, timeout, cache_salt, disaggregated_params)
+        request = await in_thread(self._runtime.gate.admit, inputs, sampling_params, handling)
+        stream = await self._runtime.submit_in_turn(request.submits)
         try:
             async with contextlib.aclosing(_grow(RequestOutput(request), stream)) as outputs:
                 yield outputs

@@ -6,21 +6,24 @@ import os
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, Self, TypeAlias, TypeVar, overload
 
 from ..protocol.errors import EngineError, RequestError
 from .background import EngineThread, GenerationResult
+from .cluster.tickets import DisaggregatedParams
+from .front import log
 from .metrics import iteration_record
 from .outputs import RequestOutput
 from .params import Handling, SamplingParams
 from .progress import request_bar
 from .requests import Prompt, Request
-from .runtime import Runtime, log
+from .runtime import Runtime
 
-PerPrompt = SamplingParams | Sequence[SamplingParams] | None
+Params = TypeVar("Params")
+OneOrEach: TypeAlias = Params | Sequence[Params] | None
 # TensorRT-LLM's: the arguments of `LLM` after the tokenizer, and those of a request that must be None here.
 POSITIONAL = "tokenizer_mode", "skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "dtype", "revision"
-LACKING = "lora_request", "prompt_adapter_request", "kv_cache_retention_config", "disaggregated_params"
+LACKING = "lora_request", "prompt_adapter_request", "kv_cache_retention_config"
 
 
 class LLM:
@@ -60,12 +63,13 @@ class LLM:
     def generate(  # type: ignore[overload-overlap]
         self,
         inputs: Prompt,
-        sampling_params: PerPrompt = None,
+        sampling_params: OneOrEach[SamplingParams] = None,
         use_tqdm: bool = True,
         *,
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: OneOrEach[DisaggregatedParams] = None,
         **lacking: None,
     ) -> RequestOutput: ...
 
@@ -73,24 +77,26 @@ class LLM:
     def generate(
         self,
         inputs: Sequence[Prompt],
-        sampling_params: PerPrompt = None,
+        sampling_params: OneOrEach[SamplingParams] = None,
         use_tqdm: bool = True,
         *,
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: OneOrEach[DisaggregatedParams] = None,
         **lacking: None,
     ) -> list[RequestOutput]: ...
 
     def generate(
         self,
         inputs: Any,
-        sampling_params: PerPrompt = None,
+        sampling_params: OneOrEach[SamplingParams] = None,
         use_tqdm: bool = True,
         *,
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: OneOrEach[DisaggregatedParams] = None,
         **lacking: None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. Nothing starts unless all are valid.
@@ -99,13 +105,12 @@ class LLM:
         """
         _refuse(lacking)
         prompts = [inputs] if _is_one_prompt(inputs) else list(inputs)
-        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompts)
-        if len(params) != len(prompts):
-            raise RequestError(f"there are {len(params)} sampling_params for {len(prompts)} prompts", "sampling_params")
+        params = _for_each(prompts, sampling_params, "sampling_params")
+        hand_overs = _for_each(prompts, disaggregated_params, "disaggregated_params")
         self._runtime.check_open()
         requests = [
-            self._runtime.gate.admit(*pair, Handling(priority, timeout, cache_salt))
-            for pair in zip(prompts, params, strict=True)
+            self._runtime.gate.admit(prompt, own, Handling(priority, timeout, cache_salt, hand_over))
+            for prompt, own, hand_over in zip(prompts, params, hand_overs, strict=True)
         ]
         results: list[GenerationResult] = []
         try:
@@ -133,6 +138,7 @@ class LLM:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
         **lacking: None,
     ) -> GenerationResult:
         """Start one prompt, and return at once.
@@ -142,14 +148,21 @@ class LLM:
         """
         _refuse(lacking)
         self._runtime.check_open()
-        return self._start(
-            self._runtime.gate.admit(inputs, sampling_params, Handling(priority, timeout, cache_salt)), streaming
-        )
+        handling = Handling(priority, timeout, cache_salt, disaggregated_params)
+        return self._start(self._runtime.gate.admit(inputs, sampling_params, handling), streaming)
 
     def _start(self, request: Request, streaming: bool) -> GenerationResult:
         result = GenerationResult(request, streaming, self._engine, self)
         self._engine.submit(request, result)
         return result
+
+
+def _for_each(prompts: list[Prompt], given: OneOrEach[Params], name: str) -> Sequence[Params | None]:
+    if not isinstance(given, Sequence):
+        return [given] * len(prompts)
+    if len(given) != len(prompts):
+        raise RequestError(f"there are {len(given)} {name} for {len(prompts)} prompts", name)
+    return given
 
 
 def _refuse(arguments: Mapping[str, object]) -> None:

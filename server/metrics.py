@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import structs
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ..actors.statistics import Statistics
+from ..actors.statistics import RouterStatistics, Statistics
 from ..protocol.messages import Delta
-from .runtime import Runtime
+from .front import Front
 
+Readings = dict[str, tuple[str, float]]  # by name: the help text and the value
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 LABELS = ("model_name", "engine_type")
 ENGINE_TYPE = "actors-engine"
@@ -63,7 +65,7 @@ class Usage:
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime, model: str) -> None:
+    def __init__(self, runtime: Front, model: str) -> None:
         self._runtime, self._labels = runtime, (model, ENGINE_TYPE)
         registry = self._registry = CollectorRegistry()
         self._finished = Counter(
@@ -102,33 +104,46 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         """What is read off the engine at each scrape."""
         now = self._runtime.statistics()
-        for kind, name, text, value in (
-            (
-                GaugeMetricFamily,
-                "kv_cache_hit_rate",
-                "The share of admitted tokens that were cached.",
-                now.tally.hit_rate,
-            ),
-            (
-                GaugeMetricFamily,
-                "kv_cache_utilization",
-                "The share of blocks in use.",
-                now.used_blocks / max(now.blocks, 1),
-            ),
-            (GaugeMetricFamily, "num_requests_running", "Sequences that run.", now.running),
-            (GaugeMetricFamily, "num_requests_waiting", "Sequences that wait.", now.waiting),
-            (CounterMetricFamily, "iterations", "Steps.", now.tally.steps),
-            (CounterMetricFamily, "preemptions", "Sequences that gave up their blocks.", now.preemptions),
-            (CounterMetricFamily, "kv_cache_evictions", "Cached blocks that made way.", now.evictions),
-            (CounterMetricFamily, "runner_restarts", "Runners that replaced another.", now.restarts),
-        ):
-            family = kind(f"trtllm_{name}", text, labels=LABELS)
-            family.add_metric(self._labels, value)
-            yield family
+        gauges, counters = _of_engine(now) if isinstance(now, Statistics) else _of_router(now)
+        gauges["num_requests_running"] = "Sequences that run.", now.running
+        gauges["num_requests_waiting"] = "Sequences that wait.", now.waiting
+        for kind, readings in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, (text, value) in readings.items():
+                family = kind(f"trtllm_{name}", text, labels=LABELS)
+                family.add_metric(self._labels, value)
+                yield family
 
 
-def iteration_record(now: Statistics) -> dict[str, Any]:
+def _of_engine(now: Statistics) -> tuple[Readings, Readings]:
+    return {
+        "kv_cache_hit_rate": ("The share of admitted tokens that were cached.", now.tally.hit_rate),
+        "kv_cache_utilization": ("The share of blocks in use.", now.used_blocks / max(now.blocks, 1)),
+    }, {
+        "iterations": ("Steps.", now.tally.steps),
+        "preemptions": ("Sequences that gave up their blocks.", now.preemptions),
+        "kv_cache_evictions": ("Cached blocks that made way.", now.evictions),
+        "runner_restarts": ("Runners that replaced another.", now.restarts),
+        "kv_transfer_sent_bytes": ("Of blocks that other servers pulled.", now.traffic.sent_bytes),
+        "kv_transfer_received_bytes": ("Of blocks that were pulled from others.", now.traffic.received_bytes),
+        "kv_transfer_failures": ("Pulls that failed.", now.traffic.failed_pulls),
+    }
+
+
+def _of_router(now: RouterStatistics) -> tuple[Readings, Readings]:
+    return {
+        "router_servers_up": ("Servers that are linked.", sum(load is not None for load in now.servers.values()))
+    }, {
+        "router_handed_over": ("Sequences that went from a context server to a generation server.", now.handed_over),
+        "router_context_skipped": ("Those whose generation server had most of the prompt.", now.context_skipped),
+        "router_context_given_up": ("Those whose context server was lost or slow.", now.context_given_up),
+        "router_resumed": ("Those that went on after losing their generation server.", now.resumed),
+    }
+
+
+def iteration_record(now: Statistics | RouterStatistics) -> dict[str, Any]:
     """As TensorRT-LLM's `/metrics` and `get_stats` have it."""
+    if isinstance(now, RouterStatistics):
+        return structs.asdict(now)
     return {
         "iter": now.tally.steps,
         "iterLatencyMS": now.tally.last_step_seconds * 1000,

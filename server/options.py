@@ -43,8 +43,8 @@ class Command(click.Command):
 
 def flag_names(option: str) -> list[str]:
     section, _, name = option.rpartition(".")
-    if section == "cuda_graph_config":
-        return [f"--cuda_graph_{name}"]
+    if section in ("cuda_graph_config", "cache_transceiver_config"):
+        return [f"--{section.removesuffix('config')}{name}"]
     if section != "kv_cache_config":
         return [f"--{name}"]
     return [f"--kv_cache_{name}"] + ([] if name in ("max_tokens", "dtype") else [f"--{name}"])
@@ -94,7 +94,11 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
         raise ConfigError(f"option model is {other}, but the command names {model}; remove the option")
     of_server = [layer for layer in layers if _is_for_the_server(*layer)]
     of_engine = [layer for layer in layers if layer not in of_server]
-    return parse_options(EngineConfig, *of_engine, {"model": model}), parse_options(ServerConfig, *of_server)
+    config, options = parse_options(EngineConfig, *of_engine, {"model": model}), parse_options(ServerConfig, *of_server)
+    transfers = config.cache_transceiver_config
+    transfers.backend = transfers.backend or ("DEFAULT" if options.server_role else None)
+    transfers.host = transfers.host or (options.host if transfers.backend else None)
+    return config, options
 
 
 def _is_for_the_server(name: object) -> bool:

@@ -8,6 +8,7 @@ from typing import ClassVar
 from ..protocol.errors import GenerationError, RequestError
 from ..protocol.messages import Delta, FinishReason
 from ..protocol.sampling import Scored
+from .cluster.tickets import DisaggregatedParams
 from .requests import Request
 
 _request_ids = itertools.count(1)
@@ -40,6 +41,7 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     generation_logits: ClassVar[None] = None  # asking for them is refused
+    disaggregated_params: DisaggregatedParams | None = field(default=None, repr=False, compare=False)
     _seen_text: int = field(default=0, repr=False, compare=False)
     _seen_tokens: int = field(default=0, repr=False, compare=False)
 
@@ -71,6 +73,7 @@ class RequestOutput:
         self.prompt_token_ids = list(request.prompt)
         self.outputs = [CompletionOutput(index) for index in range(len(request.submits))]
         self.cached_tokens = 0  # of the prompt, that did not have to be computed
+        self.disaggregated_params = self.outputs[0].disaggregated_params = request.ticket
         self._refused = False
         self._end_tokens = request.end_tokens
         sampling = request.submits[0].sampling
@@ -98,6 +101,8 @@ class RequestOutput:
             self.cached_tokens += delta.cached_tokens if choice == 0 else 0
             output.text += delta.text
             output.token_ids += delta.tokens
+            if output.disaggregated_params:
+                output.disaggregated_params.first_gen_tokens = output.token_ids
             if output.logprobs is not None:
                 output.logprobs += map(_by_token, delta.logprobs)
             for scored in delta.logprobs:  # one by one, so that the sum does not depend on how they were grouped

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ..protocol.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+from .cluster.tickets import DisaggregatedParams
 from .guided import GuidedDecodingParams
 
 MAX_CHOICES = 128
@@ -84,3 +85,4 @@ class Handling(Struct):
     priority: Fraction = 0.5
     timeout: Annotated[float, Meta(gt=0, le=10**7)] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    disaggregated_params: DisaggregatedParams | None = None

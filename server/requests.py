@@ -4,7 +4,7 @@ import operator
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +16,8 @@ from ..protocol.errors import PromptTooLongError, RequestError
 from ..protocol.messages import Submit, TextOptions
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
+from .cluster.tickets import PARAM as HAND_OVER
+from .cluster.tickets import DisaggregatedParams, TicketOffice
 from .guided import GuidedDecodingParams, read_grammar
 from .params import UNSUPPORTED, Handling, SamplingParams
 from .tokenizer import Tokenizer
@@ -33,6 +35,7 @@ class Request:
     text: str | None
     submits: tuple[Submit, ...]  # one for each choice
     end_tokens: frozenset[int]  # the stop tokens that the caller did not name
+    ticket: DisaggregatedParams | None = None  # for the caller, if it hands the request over itself
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -53,7 +56,7 @@ def _check(given: Checked) -> Checked:
     """A struct does not check what Python code puts into it."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, GuidedDecodingParams):  # a schema is left as it is
+        if isinstance(value, GuidedDecodingParams | DisaggregatedParams):  # a schema is left as it is
             return structs.asdict(value)
         if isinstance(value, Mapping):
             return {plain(key): plain(inner) for key, inner in value.items()}
@@ -71,11 +74,28 @@ def _refuse_unsupported(params: SamplingParams) -> None:
 
 
 @dataclass(frozen=True)
+class Limits:
+    max_seq_len: int
+    max_prompt: int  # without chunking, what one step computes
+    capacity: int  # in open sequences
+    set_by_cache: bool = False  # `max_seq_len` is all that the cache holds
+
+    @classmethod
+    def of_engine(cls, config: EngineConfig, max_seq_len: int) -> "Limits":
+        max_prompt = max_seq_len if config.enable_chunked_prefill else config.max_num_tokens
+        return cls(max_seq_len, max_prompt, config.max_open_sequences, not config.max_seq_len)
+
+
+@dataclass(frozen=True)
 class Gate:
     model: ModelSpec
-    config: EngineConfig
+    limits: Limits
     tokenizer: Tokenizer
-    max_seq_len: int
+    office: TicketOffice | None = None
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.limits.max_seq_len
 
     def admit(
         self,
@@ -91,8 +111,8 @@ class Gate:
         params, handling = _check(params), _check(handling)
         if params.best_of not in (None, params.n):
             raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
-        if params.n > self.config.max_open_sequences:
-            raise RequestError(f"n is {params.n}, but the queue holds {self.config.max_open_sequences} sequences", "n")
+        if params.n > self.limits.capacity:
+            raise RequestError(f"n is {params.n}, but the queue holds {self.limits.capacity} sequences", "n")
         if isinstance(prompt, Mapping):
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         tokens, is_whole = self._tokenize(prompt, params)
@@ -121,7 +141,21 @@ class Gate:
         salt = handling.cache_salt or ""
         first = Submit(0, tokens, max_tokens, sampling, text, handling.priority, handling.timeout, salt, grammar)
         submits = first, *(structs.replace(first, sampling=own) for own in others)
-        return Request(prompt if isinstance(prompt, str) and is_whole else None, submits, frozenset(ends))
+        request = Request(prompt if isinstance(prompt, str) and is_whole else None, submits, frozenset(ends))
+        return self._hand_over(request, handling.disaggregated_params, params.seed is not None)
+
+    def _hand_over(self, request: Request, given: DisaggregatedParams | None, is_seeded: bool) -> Request:
+        if not given or given.request_type in (None, "context_and_generation"):
+            return request
+        if not self.office:
+            raise RequestError(
+                f"{given.request_type} needs an engine with cache_transceiver_config; a router hands over by itself",
+                HAND_OVER,
+            )
+        if given.request_type == "generation_only":
+            return replace(request, submits=self.office.redeem(request.submits, given.opaque_state, is_seeded))
+        submits, ticket = self.office.issue(request.submits)
+        return replace(request, submits=submits, ticket=ticket)
 
     def _tokenize(self, prompt: Any, params: SamplingParams) -> tuple[tuple[int, ...], bool]:
         """The tokens, and whether none were cut off."""
@@ -136,19 +170,19 @@ class Gate:
             raise RequestError("the prompt is empty; give at least one token", "prompt")
         if len(tokens) >= self.max_seq_len:
             raise self._too_long(f"{len(tokens)} tokens", len(tokens))
-        if not self.config.enable_chunked_prefill and len(tokens) > self.config.max_num_tokens:
+        if len(tokens) > self.limits.max_prompt:
             raise PromptTooLongError(
-                f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.config.max_num_tokens}; "
+                f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.limits.max_prompt}; "
                 "raise that, or turn enable_chunked_prefill on",
                 len(tokens),
-                self.config.max_num_tokens,
+                self.limits.max_prompt,
             )
         return tokens, len(tokens) == len(given)
 
     def _too_long(self, size: str, tokens: int) -> RequestError:
         if self.max_seq_len == self.model.max_positions:
             limit, remedy = "the model's context", ""
-        elif self.config.max_seq_len:
+        elif not self.limits.set_by_cache:
             limit, remedy = "max_seq_len", " or raise max_seq_len"
         else:
             limit, remedy = "the KV cache's capacity", " or enlarge the cache in kv_cache_config"

@@ -2,53 +2,50 @@
 
 import contextlib
 import importlib.util
-import logging
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import trio
+from msgspec import structs
 
-from ..actors.clients import Stream
 from ..actors.process import HOSTS
 from ..actors.statistics import Statistics
 from ..actors.system import Hosts, System
 from ..actors.tracer import Tracer
 from ..protocol import messages as m
-from ..protocol.config import EngineConfig, parse_options
+from ..protocol.config import ChatConfig, EngineConfig, parse_options
 from ..protocol.errors import ConfigError, UnavailableError
 from ..protocol.grammar import Vocabulary
 from ..protocol.layout import KvLayout
 from .checkpoint import read_checkpoint
+from .cluster.identity import find_secret, identify, identify_blocks
+from .cluster.tickets import TicketOffice
 from .drafter_config import with_thinking_markers
+from .front import Front, in_thread, log, sole_error
 from .progress import LoadingDisplay
-from .requests import Gate, Request
-from .tokenizer import Tokenizer, load_tokenizer
+from .requests import Gate, Limits
+from .tokenizer import load_tokenizer
 
 MOST_RECORDS = 1000
 
-log = logging.getLogger("actors_engine")
-in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
 
-
-class Runtime:
+class Runtime(Front):
     # Once it is open:
     system: System
-    tokenizer: Tokenizer
-    layout: KvLayout
-    gate: Gate
+    latest_runner: m.RunnerUp
 
     def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts = HOSTS) -> None:
+        super().__init__("the model is still loading")
+        if (transfers := config.cache_transceiver_config).backend:
+            config = structs.replace(config, cluster_secret=find_secret(config.cluster_secret, [transfers.address]))
         self.config = config
-        self.refusal: str | None = "the model is still loading"  # why requests are not taken
-        self.failure: str | None = None
-        self.failed = trio.Event()
         self._tokenizer_object = tokenizer
         self._hosts = hosts
         self._records: deque[Statistics] = deque(maxlen=MOST_RECORDS)
-        self._turn = trio.StrictFIFOLock()
         self._answered = trio.Event()  # by the first runner, one way or the other
 
     @classmethod
@@ -60,7 +57,6 @@ class Runtime:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        """Enters when the engine is ready. On leaving, its processes are gone."""
         with _tracing(self.config.trace) as tracer, sole_error():
             async with trio.open_nursery() as nursery:
                 await self._start(nursery, tracer)
@@ -95,7 +91,8 @@ class Runtime:
             await self._answered.wait()
         if self.failure:
             raise ConfigError(self.failure)
-        self.gate = Gate(model, self.config, self.tokenizer, self.layout.max_seq_len)
+        office = await in_thread(self._ticket_office) if self.config.cache_transceiver_config.backend else None
+        self.gate = Gate(model, Limits.of_engine(self.config, self.layout.max_seq_len), self.tokenizer, office)
         self.refusal = None
         if not self.config.max_seq_len and self.layout.max_seq_len < model.max_positions:
             log.warning(
@@ -104,6 +101,19 @@ class Runtime:
                 model.max_positions,
             )
 
+    @property
+    def layout(self) -> KvLayout:
+        return self.latest_runner.layout
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        return identify(self.system.supervisor.model, self.config, self._tokenizer_json)
+
+    def _ticket_office(self) -> TicketOffice:
+        assert self.config.cluster_secret
+        identity, host = self.identity | identify_blocks(self.layout), self.config.cache_transceiver_config.address
+        return TicketOffice(self.config.cluster_secret, identity, host, lambda: self.latest_runner.kv_port)
+
     @cached_property
     def _tokenizer_json(self) -> str:
         return self.tokenizer.as_json()
@@ -111,23 +121,17 @@ class Runtime:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._tokenizer_json, self.gate.model.vocab_size, self.gate.end_tokens)
 
-    def check_open(self) -> None:
-        if self.refusal:
-            raise UnavailableError(self.refusal)
+    def chat_options(self, given: ChatConfig) -> ChatConfig:
+        model = self.config.model
+        name = given.served_model_name or (Path(model).resolve().name if os.path.isdir(model) else model)
+        return structs.replace(given, served_model_name=name)
 
-    def submit(self, submits: Sequence[m.Submit]) -> Stream:
-        self.check_open()
-        return self.system.clients.open(submits)
+    def check_health(self) -> None:
+        if not self.system.supervisor.healthy:
+            raise UnavailableError("the runner is making no progress, or is being replaced")
 
-    async def submit_in_turn(self, request: Request) -> Stream:
-        """If the queue is full, wait for room."""
-        async with self._turn:
-            await self.system.clients.wait_for_room(len(request.submits))
-            return self.submit(request.submits)
-
-    @property
-    def healthy(self) -> bool:
-        return self.system.supervisor.healthy
+    def describe(self) -> str:
+        return f"with a KV cache of {self.layout.tokens} tokens"
 
     def statistics(self) -> Statistics:
         return self.system.statistics()
@@ -142,16 +146,18 @@ class Runtime:
         match message:
             case m.Loading() if not self._answered.is_set():
                 self._display.show(message)
-            case m.RunnerUp(layout=layout):
+            case m.RunnerUp():
                 if self._answered.is_set():
                     log.warning("a new runner has taken over")
-                self.layout = layout
+                self.latest_runner = message
                 self._answered.set()
             case m.Stepped(steps, seconds):
                 self._records.append(self.statistics())
                 self._records[-1].tally.steps, self._records[-1].tally.last_step_seconds = steps, seconds
             case m.RunnerLost(cause):
                 log.warning("%s; starting another", cause)
+            case m.Transferred(failure=failure):
+                log.warning("a pull has failed, so its prompt is computed here: %s", failure)
             case m.Failed(cause):
                 self.failure = self.refusal = cause
                 self.failed.set()
@@ -185,17 +191,3 @@ def _tracing(path: str | None) -> Iterator[Tracer | None]:
         tracer.close()
         with contextlib.suppress(OSError):
             file.close()
-
-
-@contextlib.contextmanager
-def sole_error() -> Iterator[None]:
-    """Nurseries wrap every error in a group. Callers should catch a lone one as what it is."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
-        if error is group:
-            raise
-        raise error from error.__cause__

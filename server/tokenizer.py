@@ -31,6 +31,18 @@ class Tokenizer:
         self.end_token: int | None = wrapped.eos_token_id
         self.token_bytes = cache(Spelling(self._backend).token_bytes)
 
+    def parts(self) -> tuple[str, Any, dict[str, Any]]:
+        """All that another process needs to make the same."""
+        return self.as_json(), self._chat_template or self.wrapped.chat_template, dict(self.wrapped.special_tokens_map)
+
+    @classmethod
+    def from_parts(cls, json: str, chat_template: Any, special_tokens: dict[str, Any]) -> "Tokenizer":
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        backend = tokenizers.Tokenizer.from_str(json)
+        return cls(PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=chat_template, **special_tokens))
+
     @property
     def chat_template(self) -> str | None:
         """Of a checkpoint that has several, the one for tools."""

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from support import tiny
+from support.trained import Family
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,3 +26,15 @@ def checkpoint(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A tiny DeepSeek with trained drafters."""
+    return Family(tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster_secret():
+    """So that no test writes one into the user's home."""
+    os.environ["ACTORS_ENGINE_CLUSTER_SECRET"] = "known to all the tests"

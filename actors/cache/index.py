@@ -99,7 +99,18 @@ class PrefixIndex:
     def root(self, salt: str) -> Node:
         return self.top.grow((salt,))
 
-    def find(self, salt: str, tokens: tuple[int, ...], limit: int) -> Hit:
+    def walk(self, salt: str, tokens: tuple[int, ...]) -> list[Node]:
+        """The nodes of these tokens, as far as there are any, whichever blocks they have."""
+        nodes, node, size = [], self.top.child((salt,)), self.layout.tokens_per_block
+        for at in range(0, len(tokens), size):
+            run = tokens[at : at + size]
+            longer, shared = node.closest(run) if node and len(run) < size else (None, 0)
+            if not (node := longer if shared == len(run) else node and node.child(run)):
+                break
+            nodes.append(node)
+        return nodes
+
+    def find(self, salt: str, tokens: tuple[int, ...], limit: int, to_the_token: bool = False) -> Hit:
         """The longest prefix, of at most `limit` tokens, whose blocks are there for every group.
 
         A drafter's slots run one ahead of the model's, so with one, a hit ends a token before its match does.
@@ -115,7 +126,7 @@ class PrefixIndex:
                 nodes.append(child)
                 length, node = length + size, child
                 continue
-            if self.partial and self._can_copy(length):
+            if (self.partial or to_the_token) and self._can_copy(length):
                 child, shared = node.closest(run)
                 if child:
                     nodes.append(child)

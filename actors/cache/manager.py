@@ -12,6 +12,7 @@ from ...protocol.messages import Address
 from ..core import Core
 from .host import HostTier
 from .index import Hit, PrefixIndex
+from .loans import Loans
 from .pool import DEVICE, HOST, Block, Pool
 from .table import Table
 
@@ -37,12 +38,14 @@ class CacheManager(Core):
     pool: Pool
     index: PrefixIndex
     host: HostTier
+    loans: Loans
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__()
         self.config, self.options = config, config.kv_cache_config
         self.tables: dict[int, Table] = {}
         self.steps: dict[int, Reservation] = {}
+        self._has_pool = False
 
     def receive(self, message: m.Message) -> None:
         match message:
@@ -52,14 +55,24 @@ class CacheManager(Core):
                 self._settle(message)
             case m.Release(sequence) if sequence in self.tables:
                 self._release(self.tables.pop(sequence))
-            case m.Release():  # it was waiting
+            case m.Release(sequence) if self._has_pool:  # it was waiting
+                self._forget_pull(sequence)
+            case m.Recall(name) if self._has_pool:
+                self._recall(name)
+            case m.Release() | m.Recall():
                 return
+            case m.Transferred():
+                self.loans.finish(message)
             case m.Swapped(swap):
                 self.host.finish(swap)
             case m.RunnerUp(epoch, layout):  # all that the last runner held is gone
+                if self.config.cache_transceiver_config.backend:
+                    self.send(Address.TRANSFERS, message)
                 self.pool, self.tables, self.steps = Pool(layout, DEVICE), {}, {}
                 self.index = PrefixIndex(layout, self.options.enable_partial_reuse)
-                self.host = HostTier(self.pool, epoch)
+                self.host, self.loans = HostTier(self.pool, epoch), Loans(self.pool, self.index, epoch)
+                self._has_pool = True
+                self.send(Address.CLIENTS, message)  # only now can requests be taken, and statistics be read
             case _:
                 raise TypeError(message)
         if self.host.pool.size:
@@ -77,7 +90,8 @@ class CacheManager(Core):
                 self._grant(step, table, want.end)
             elif starved is None:
                 starved = want.sequence
-        pressed = starved is not None
+        if pressed := starved is not None:
+            self._make_pulls_give_way()
         for newcomer in () if pressed else reserve.newcomers:
             verdict = self._admit(step, newcomer) if step.budget else Verdict.NO_BUDGET
             if verdict is Verdict.NO_ROOM:
@@ -125,6 +139,7 @@ class CacheManager(Core):
         grants = [grant for step in steps for grant in step.grants]
         return (
             self.host.will_free_pages
+            or bool(self.loans.open)
             or any(step.originals for step in steps)
             or any(table.released or any(table.behind_window(table.reserved)) for table, _ in grants)
             or any(grant.drafts or table.horizon > table.reserved + table.layout.lookahead for table, grant in grants)
@@ -138,6 +153,8 @@ class CacheManager(Core):
                     self.mark(Mark.DRAFT_ROWS_RETURNED)
                 # While decoding, a partial block would move in the index with every token, and nobody waits for it.
                 table.publish(self.index.partial and table.committed <= len(table.newcomer.tokens))
+                if table.newcomer.lease and sampled.get(grant.sequence):
+                    self._lend(table)
                 if table.slide():
                     self.mark(Mark.WINDOW_SLID)
             table.let_go()
@@ -167,7 +184,14 @@ class CacheManager(Core):
 
     def _admit(self, step: Reservation, newcomer: m.Newcomer) -> Verdict:
         layout, reuse = self.pool.layout, self.options.enable_block_reuse
-        hit = self.index.find(newcomer.salt, newcomer.tokens, newcomer.reusable) if reuse else Hit(0, [])
+        if pulled := newcomer.source:
+            # Even without reuse, what is pulled goes through the index, under a salt that no other prompt has.
+            newcomer = newcomer if reuse else structs.replace(newcomer, salt=pulled.lease)
+            if verdict := self._pull(newcomer):
+                return verdict
+        hit = Hit(0, [])
+        if reuse or pulled:
+            hit = self.index.find(newcomer.salt, newcomer.tokens, newcomer.reusable, to_the_token=bool(pulled))
         found, whole = list(hit.blocks(layout)), hit.length // layout.tokens_per_block
         if reuse and self._is_being_computed(newcomer, hit.length):
             self.mark(Mark.WAITED_FOR_A_TWIN)
@@ -198,6 +222,7 @@ class CacheManager(Core):
         whole, copies = hit.length // self.pool.layout.tokens_per_block, []
         path = [self.index.root(newcomer.salt), *hit.nodes[:whole]] if self.options.enable_block_reuse else []
         table = self.tables[newcomer.sequence] = Table(self.pool, newcomer, hit.length, path)
+        self.loans.settled.discard(newcomer.sequence)
         for index, block in found:
             if block.tier == DEVICE:
                 self.pool.hold(block)
@@ -242,3 +267,47 @@ class CacheManager(Core):
                 blocks = sum(len(table.blocks[number]) for table in tables) + sum(b.group == number for b in shared)
                 pages += self.pool.held[number] - blocks * group.pages_per_block
         return pages <= layout.pages
+
+    # Transfers.
+
+    def _lend(self, table: Table) -> None:
+        if len(self.loans.open) < self.config.max_open_sequences and table.newcomer.lease not in self.loans.open:
+            self.mark(Mark.LENT)
+            self.send(Address.TRANSFERS, self.loans.lend(table))
+
+    def _pull(self, newcomer: m.Newcomer) -> Verdict | None:
+        """None once it need not wait for any blocks. A pull starts only when its sequence could, too."""
+        if any(other.sequence == newcomer.sequence for _, other in self.loans.pulls()):
+            return Verdict.LATER
+        if newcomer.sequence in self.loans.settled:
+            return None
+        present, missing = self.loans.survey(newcomer)
+        if missing and self.loans.is_bringing(newcomer, missing):
+            return Verdict.LATER
+        if missing and not self._has_room(newcomer, [block for block in present.values() if block.holders]):
+            return Verdict.NO_ROOM
+        self.host.save_until(self.loans.pages_for(present, missing))
+        if missing and self.loans.pages_for(present, missing) > self.pool.available:
+            if self.tables or self.steps or self.loans.pulls() or self.host.will_free_pages:
+                return Verdict.NO_ROOM
+            missing = []  # it would never fit
+        self.mark(Mark.NOTHING_TO_PULL if not missing else Mark.PULLED_IN_PART if present else Mark.PULLED)
+        self.send(Address.TRANSFERS, self.loans.pull(newcomer, present if missing else {}, missing))
+        return Verdict.LATER if missing else None
+
+    def _make_pulls_give_way(self) -> None:
+        """A sequence that runs goes before those that wait, however slow their peers are."""
+        for name, _ in self.loans.pulls():
+            self.mark(Mark.PULL_MADE_WAY)
+            self._recall(name)
+
+    def _forget_pull(self, sequence: int) -> None:
+        self.loans.settled.discard(sequence)
+        for name, borrower in self.loans.pulls():
+            if borrower.sequence == sequence:
+                self.mark(Mark.RELEASED_UNDER_A_PULL)
+                self._recall(name)
+
+    def _recall(self, name: str) -> None:
+        if self.loans.recall(name):
+            self.send(Address.TRANSFERS, m.Recall(name))

@@ -121,7 +121,7 @@ class Guide(Core):
             entry = self.entries[submit.grammar] = Entry(next(self._ids), submit.grammar)
             self._unloaded[entry.id] = entry
         entry.users += 1
-        self.sequences[submit.sequence] = self._stale[submit.sequence] = Guided(submit, entry)
+        self.sequences[submit.sequence] = self._stale[submit.sequence] = Guided(submit, entry, list(submit.generated))
 
     def _follow(self, delta: m.Delta) -> None:
         guided = self.sequences.get(delta.sequence)

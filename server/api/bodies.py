@@ -19,6 +19,7 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_NESTING = 128
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
+ENCODED_STATE = "encoded_opaque_state"  # in base64
 SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id", "guided_decoding"}
 # Accepted and ignored: none of them would change a token.
 HINTS = (
@@ -43,10 +44,21 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     priority: float = 0.5
     timeout: float | None = None
     cache_salt: str | None = None
+    disaggregated_params: Json | None = None
 
     @property
     def handling(self) -> Handling:
-        return Handling(self.priority, self.timeout, self.cache_salt)
+        given = self.disaggregated_params or {}
+        hand_over = {("opaque_state" if name == ENCODED_STATE else name): value for name, value in given.items()}
+        return convert(
+            {
+                "priority": self.priority,
+                "timeout": self.timeout,
+                "cache_salt": self.cache_salt,
+                "disaggregated_params": hand_over,
+            },
+            Handling,
+        )
 
 
 class TemplateBody(Body, kw_only=True):

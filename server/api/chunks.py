@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ...protocol.errors import EngineError
 from ...protocol.messages import Delta
-from .bodies import Json
+from .bodies import ENCODED_STATE, Json
 from .errors import openai_error
 from .reply import Choice, News, Reply
 from .service import Job, Service
@@ -71,6 +71,12 @@ class ChunkedReply(Reply):
         if choice.ending:
             per_step = len(choice.tokens) / max(len(choice.tokens) - choice.accepted, 1)
             fields |= {"stop_reason": choice.stop_reason, "avg_decoded_tokens_per_iter": per_step}
+            if ticket := choice.request.ticket:
+                fields["disaggregated_params"] = {
+                    "request_type": ticket.request_type,
+                    "first_gen_tokens": choice.tokens,
+                    ENCODED_STATE: ticket.opaque_state,
+                }
         return fields
 
     def _usage(self) -> Json:

@@ -110,11 +110,7 @@ class Reply(ABC):
     async def start(self, in_turn: bool = False) -> None:
         """Raises what can be known before the first token. `close` must follow, whatever happens."""
         runtime, submits = self.service.runtime, [own for request in self.job.requests for own in request.submits]
-        self._stream = (
-            await runtime.submit_in_turn(Request(None, tuple(submits), frozenset()))
-            if in_turn
-            else runtime.submit(submits)
-        )
+        self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
         try:
             if self.job.requests[0].submits[0].grammar:
                 await self._stream.wait_until_accepted()

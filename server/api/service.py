@@ -1,19 +1,17 @@
 """What the APIs share: an engine under a name, and the one way from a prompt or a turn to its requests."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from ...protocol.config import ChatConfig
 from ...protocol.constraints import AFTER_THOUGHT, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
 from ...protocol.errors import RequestError
+from ..front import Front, log
 from ..guided import PARAM, GuidedDecodingParams
 from ..metrics import Metrics
 from ..params import SamplingParams
 from ..requests import Prompt, Request, convert
-from ..runtime import Runtime, log
 from .bodies import Body, Json, TemplateBody
 from .prompts import Prompter
 from .turns import Turn
@@ -32,11 +30,22 @@ class Job:
 
 
 class Service:
-    def __init__(self, runtime: Runtime, options: ChatConfig) -> None:
-        self.runtime, self.options, model = runtime, options, runtime.config.model
-        self.name = options.served_model_name or (Path(model).resolve().name if os.path.isdir(model) else model)
-        self.metrics = Metrics(runtime, self.name)
+    def __init__(self, runtime: Front, options: ChatConfig) -> None:
+        self.runtime, self._given = runtime, options
         self._mentioned: set[str] = set()
+
+    @cached_property
+    def options(self) -> ChatConfig:
+        """Once the runtime is open: a router learns of the model from its servers."""
+        return self.runtime.chat_options(self._given)
+
+    @property
+    def name(self) -> str:
+        return self.options.served_model_name or ""
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return Metrics(self.runtime, self.name)
 
     def ignore(self, what: str) -> None:
         """For what would change the output, but whose refusal would lock a client out."""
@@ -55,7 +64,7 @@ class Service:
     ) -> Job:
         generates = sampling["max_tokens"] != 0
         params = convert(sampling if generates else sampling | {"max_tokens": 1}, SamplingParams)
-        if len(prompts) * params.n > (limit := self.runtime.config.max_open_sequences):
+        if len(prompts) * params.n > (limit := self.runtime.gate.limits.capacity):
             raise RequestError(
                 f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt"
             )

@@ -14,7 +14,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from ...protocol.config import ServerConfig
-from ...protocol.errors import EngineError, GenerationError, UnavailableError
+from ...protocol.errors import EngineError, GenerationError
 from ..api import tokens
 from ..api.bodies import MAX_BODY_BYTES, Json
 from ..api.errors import StatusError, error_body, status_of
@@ -23,8 +23,8 @@ from ..api.reply import Reply
 from ..api.responses import StreamedRefusal
 from ..api.routes import READERS
 from ..api.service import Service
+from ..front import in_thread
 from ..metrics import iteration_record
-from ..runtime import in_thread
 from .access import allow_origins, require_key
 from .exchanges import EXCHANGE, Exchange
 
@@ -37,7 +37,7 @@ LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1
 def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     app, runtime = QuartTrio(__name__, static_folder=None), service.runtime
     app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES, RESPONSE_TIMEOUT=None)
-    card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
     if key := options.api_key or os.environ.get(KEY_VARIABLE):
         require_key(app, key)
     if options.allowed_origins:
@@ -70,8 +70,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     @app.get("/health")
     async def health() -> quart.Response:
         runtime.check_open()
-        if not runtime.healthy:
-            raise UnavailableError("the runner is making no progress, or is being replaced")
+        runtime.check_health()
         return quart.Response(b"")
 
     @app.get("/health_generate")
@@ -88,7 +87,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         runtime.check_open()
         if name not in (None, service.name):
             raise StatusError(404, f"the one model here is {service.name}", "model_not_found")
-        entry = card | {"max_model_len": runtime.layout.max_seq_len}
+        entry = {"id": service.name, **card, "max_model_len": runtime.gate.max_seq_len}
         return _json(entry if name else {"object": "list", "data": [entry]})
 
     @app.get("/tokenizer_info")
@@ -103,7 +102,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     @app.get("/metrics")
     @app.get("/prometheus/metrics")
     async def metrics() -> quart.Response:
-        if not hasattr(runtime, "gate"):  # a server that drains is still worth watching
+        if not runtime.has_opened:  # a server that drains is still worth watching
             runtime.check_open()
         accepted = quart.request.accept_mimetypes
         wants_text = any(kind.startswith(("text/plain", "application/openmetrics")) for kind in accepted.values())

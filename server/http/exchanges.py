@@ -10,7 +10,7 @@ from urllib.parse import quote
 import trio
 
 from ..api.reply import Reply
-from ..runtime import log
+from ..front import log
 
 EXCHANGE = "actors_engine.exchange"
 UPLOAD_PATIENCE = 30.0

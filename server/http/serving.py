@@ -18,7 +18,9 @@ import trio
 from ...protocol.config import ServerConfig
 from ...protocol.errors import ConfigError, UnavailableError
 from ..api.service import Service
-from ..runtime import Runtime, log, sole_error
+from ..cluster.member import Member
+from ..front import Front, log, sole_error
+from ..runtime import Runtime
 from .app import create_app
 from .exchanges import Exchanges
 
@@ -61,12 +63,14 @@ def _settings(options: ServerConfig) -> hypercorn.Config:
     return settings
 
 
-async def serve(runtime: Runtime, options: ServerConfig) -> None:
+async def serve(runtime: Front, options: ServerConfig) -> None:
     """Returns after a signal, and raises if the engine cannot go on."""
     with contextlib.suppress(ValueError, OSError):  # each stream is a file, and the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     settings, service = _settings(options), Service(runtime, options)
-    exchanges, name = Exchanges(create_app(service, options)), service.name
+    exchanges = Exchanges(app := create_app(service, options))
+    if isinstance(runtime, Runtime):
+        Member(runtime, options).add_route(app)
     closing, stopping = trio.Event(), trio.CancelScope()
 
     with sole_error(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
@@ -77,7 +81,7 @@ async def serve(runtime: Runtime, options: ServerConfig) -> None:
                 watch.start_soon(_obey, signals, runtime, exchanges, options.shutdown_timeout, stopping)
                 with stopping:
                     async with runtime.open():
-                        log.info("serving %s on %s, with a KV cache of %d tokens", name, url, runtime.layout.tokens)
+                        log.info("serving %s on %s, %s", service.name, url, runtime.describe())
                         await runtime.failed.wait()
                         await runtime.system.clients.wait_until_idle()
                 watch.cancel_scope.cancel()
@@ -88,7 +92,7 @@ async def serve(runtime: Runtime, options: ServerConfig) -> None:
 
 
 async def _obey(
-    signals: AsyncIterator[int], runtime: Runtime, exchanges: Exchanges, patience: float, stopping: trio.CancelScope
+    signals: AsyncIterator[int], runtime: Front, exchanges: Exchanges, patience: float, stopping: trio.CancelScope
 ) -> None:
     """SIGTERM lets running requests finish. Ctrl-C, or a second signal, does not wait."""
 
@@ -103,6 +107,7 @@ async def _obey(
             draining.start_soon(until_next_signal)
             with trio.move_on_after(patience):
                 await exchanges.wait_until_none_is_open()
+                await runtime.system.clients.wait_until_idle()  # a router's sequences
             draining.cancel_scope.cancel()
     stopping.cancel()
 

@@ -11,8 +11,7 @@ import msgspec
 
 from actors_engine.protocol.marks import Mark
 
-from .scenario import draw_scenario
-from .world import simulate
+from .seeds import draw, simulate
 
 
 def legible(value):
@@ -33,9 +32,9 @@ def legible(value):
 
 
 def replay(seed):
-    scenario = draw_scenario(seed)
-    print(legible(scenario.config), legible(scenario.layout), sep="\n")
-    messages, marks = simulate(seed, lambda now, to, message: print(f"{now:10.4f} {to:>10} <- {legible(message)}"))
+    scenario = draw(seed)
+    print(legible(scenario.config), legible(scenario.layout), legible(scenario.routing or ""), sep="\n")
+    messages, marks = simulate(seed, lambda now, to, message: print(f"{now:10.4f} {to:>12} <- {legible(message)}"))
     print(f"seed {seed} passed: {messages} messages; marks: {', '.join(sorted(marks)) or 'none'}")
 
 

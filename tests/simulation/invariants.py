@@ -18,6 +18,7 @@ def audit(cache):
     blocks = Counter(block for table in tables for group in table.blocks for block in group)
     blocks.update(block for step in steps for block in step.originals)
     blocks.update(block for passage in passages for block in (passage.source, passage.target))
+    blocks.update(block for loan in cache.loans.open.values() for block in loan.blocks.values())
     assert all(block.holders == count for block, count in blocks.items()), "a block's references are not its holders"
     published = set()
     for pool in (cache.pool, cache.host.pool):
@@ -44,6 +45,13 @@ def _audit_index(index, published, pins):
     assert listed == published, "the index and the pools disagree"
 
 
+def one_ending(ended, deltas):
+    for delta in deltas:
+        assert delta.sequence not in ended, f"sequence {delta.sequence} went on after its ending"
+        if delta.ending:
+            ended.add(delta.sequence)
+
+
 class Checker:
     def __init__(self, system, config):
         self.system, self.config = system, config
@@ -56,7 +64,7 @@ class Checker:
     def after(self, address, message, sent):
         for receiver, outgoing in sent:
             if isinstance(outgoing, m.Deltas) and receiver is not Address.GUIDE:
-                self._one_ending(self.endings[address], outgoing.deltas)
+                one_ending(self.endings[address], outgoing.deltas)
         if address is Address.OUTPUT:
             self.stopping |= {outgoing.sequence for _, outgoing in sent if isinstance(outgoing, m.Abort)}
             unaware = self.endings[Address.OUTPUT] - self.endings[Address.SCHEDULER]
@@ -67,12 +75,6 @@ class Checker:
             self.cache_epoch = message.epoch if isinstance(message, m.RunnerUp) else self.cache_epoch
             if self.cache_epoch:
                 self.held = audit(self.system.cache)
-
-    def _one_ending(self, ended, deltas):
-        for delta in deltas:
-            assert delta.sequence not in ended, f"sequence {delta.sequence} went on after its ending"
-            if delta.ending:
-                ended.add(delta.sequence)
 
     def _scheduler(self, message, sent):
         scheduler = self.system.scheduler
@@ -101,9 +103,9 @@ class Checker:
                 "evicted in spite of the guarantee"
             )
 
-    def on_access(self, step, reads, writes):
+    def on_access(self, epoch, reads, writes):
         """The runner is about to touch these (page, slot) pairs."""
-        if step.epoch != self.cache_epoch:
+        if epoch != self.cache_epoch:
             return
         assert all(page in self.held for page, _ in writes), "a write to a free block"
         assert all(page in self.held for page, _ in reads), "a read of a free block"
@@ -119,4 +121,7 @@ class Checker:
         assert not any(entry.users for entry in system.guide.entries.values())
         if runner_is_back:
             assert not (system.cache.tables or system.cache.steps), "blocks are still held"
-            assert not (audit(system.cache) or system.cache.host.swaps), "blocks are still held"
+            assert not (audit(system.cache) or system.cache.host.swaps or system.cache.loans.open), (
+                "blocks are still held"
+            )
+            assert not (system.transfers.due or system.cache.loans.settled)

@@ -7,6 +7,7 @@ import trio
 
 from actors_engine.protocol import messages as m
 
+from .couriers import Courier
 from .scenario import POISONOUS
 from .standin import StandIn
 
@@ -18,12 +19,13 @@ class Life:
         self.sample_orders, self.samples = trio.open_memory_channel(math.inf)
         self.scope = trio.CancelScope()
         self.frozen = self.lagging = False
+        self.courier = None
 
 
 class Runners:
-    def __init__(self, scenario, rng, on_access, guess):
+    def __init__(self, scenario, rng, on_access, guess, network):
         self.scenario, self.rng, self.on_access, self.guess = scenario, rng, on_access, guess
-        self.life = None
+        self.network, self.life = network, None
         self.starts_to_fail = 0
         self.history = Counter()  # of faults that took effect
         self.steps = []
@@ -58,6 +60,8 @@ class Runners:
                         self.life.sample_orders.send_nowait(message)
                     case m.Swap():
                         self.life.swap_orders.send_nowait(message)
+                    case m.Lend() | m.Pull() | m.Cancel():
+                        self.life.courier.obey(message)
 
     async def _live(self, life, start, post):
         async def say(word):
@@ -101,8 +105,10 @@ class Runners:
                     await say(m.Failed("no device"))
             else:
                 model = StandIn(start.layout or self.scenario.layout, start.config, self.on_access, self.guess)
-                await say(m.Ready(model.layout))
                 async with trio.open_nursery() as nursery:
+                    life.courier = Courier(self.network, life, model, start.epoch, say)
+                    nursery.start_soon(life.courier.run)
+                    await say(m.Ready(model.layout, kv_port=life.courier.port))
                     nursery.start_soon(swap, model)
                     await step(model)
                     life.scope.cancel()

@@ -1,17 +1,19 @@
 """All that a seed decides before the run: the configuration, the load and the faults."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.cluster import RouterConfig
+from actors_engine.protocol.config import CacheTransceiverConfig, EngineConfig, parse_options
 from actors_engine.protocol.layout import KvLayout, plan_layout
 from actors_engine.protocol.messages import Grammar, Submit, TextOptions
 from actors_engine.protocol.model import ModelSpec
 from actors_engine.protocol.sampling import Sampling
 
 VOCAB = 12
+PATIENT_MS = 2_000_000  # a transfer that times out even so was stuck
 BYTES_PER_SLOT = 8  # of one layer
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
 POISONOUS, BROKEN = -1, -2
@@ -31,7 +33,8 @@ class Client:
 class Fault:
     time: float
     kind: str  # die, freeze, lag, or fail to start
-    worker: str = "runner"
+    worker: str = "runner"  # or a grammar worker; in a cluster also the whole server, or the link to it
+    server: int = 0
 
 
 @dataclass
@@ -44,6 +47,8 @@ class Scenario:
     faults: list[Fault] = field(default_factory=list)
     longest_delay: float = 0.0  # of a message
     temper: str = "right"  # of the drafter: right, wrong or random
+    routing: RouterConfig | None = None
+    servers: list["Scenario"] = field(default_factory=list)
 
 
 def plain_scenario(seed=0, windows=(None,), positions=96, **options):
@@ -109,6 +114,45 @@ def draw_scenario(seed):
             scenario.faults.append(Fault(rng.uniform(0, span + 2), kind, worker))
     if rng.random() < 0.03:
         scenario.faults += [Fault(0, "fail to start")] * 3 + [Fault(rng.uniform(0, span), "die")]
+    return scenario
+
+
+def draw_cluster(seed):
+    scenario, rng = draw_scenario(seed), random.Random(f"cluster {seed}")
+    policies = ["round_robin", "load_balancing", "kv_cache_aware", "kv_cache_aware"]
+    scenario.routing = RouterConfig(
+        context_urls=("context",) * rng.choice([0, 1, 1, 1, 1, 2]),
+        generation_urls=("generation",) * rng.choice([1, 1, 2]),
+        context_policy=rng.choice(policies),
+        generation_policy=rng.choice(policies),
+        max_local_prefill_length=rng.choice([None, 0, 8]),
+        max_retries=rng.choice([0, 1, 100]),
+        request_timeout=rng.choice([0.5, 3000, 3000]),
+    )
+    transfers = CacheTransceiverConfig(backend="DEFAULT", kv_transfer_timeout_ms=rng.choice([30, 500, PATIENT_MS]))
+    for _ in scenario.routing.servers:
+        cache, reuse = scenario.config.kv_cache_config, rng.random() < 0.85
+        cache = structs.replace(
+            cache,
+            enable_block_reuse=reuse,
+            enable_partial_reuse=rng.random() < 0.8,
+            host_cache_size=reuse * cache.host_cache_size,
+        )
+        config = structs.replace(
+            scenario.config,
+            max_batch_size=rng.choice([1, 2, 4, 16]),
+            kv_cache_config=cache,
+            cache_transceiver_config=transfers,
+        )
+        layout = plan_layout(scenario.model, config, 2**40)
+        scenario.servers.append(replace(scenario, seed=rng.random(), config=config, layout=layout, servers=[]))
+    latest = max(client.arrives for client in scenario.clients) + 0.5
+    for _ in range(rng.choice([0, 0, 1, 2, 4])):
+        scenario.faults.append(
+            Fault(rng.uniform(0, latest), rng.choice(["die", "die", "freeze"]), rng.choice(["server", "link"]))
+        )
+    for fault in scenario.faults:
+        fault.server = rng.randrange(len(scenario.servers))
     return scenario
 
 

@@ -104,6 +104,7 @@ class StandIn:
         self.on_access = on_access  # called with the slots that a grant reads, and those that it writes
         self.guess = guess  # called with a sequence, how many tokens it has generated, and how many drafts it may have
         self.memory, self.draft_memory, self.host, self.draft_host = {}, {}, {}, {}
+        self.device = self.memory, self.draft_memory
         self.seated = {}
 
     def run(self, step, masks):
@@ -130,27 +131,27 @@ class StandIn:
         return m.StepDone(step.step, tuple(reported), tuple(broken), unmasked)
 
     def swap(self, swap):
-        device, host = (self.memory, self.draft_memory), (self.host, self.draft_host)
+        device, host = self.device, (self.host, self.draft_host)
         for copy in swap.saves:
-            self._copy(device, host, copy)
+            self.copy(device, host, copy)
         for copy in swap.fetches:
-            self._copy(host, device, copy)
+            self.copy(host, device, copy)
 
-    def _copy(self, sources, targets, copy):
+    def copy(self, sources, targets, copy):
         for source, target in zip(sources, targets, strict=True):
             for original, page in zip(copy.source, copy.target, strict=True):
                 for slot in range(self.layout.tokens_per_block):
                     target[page, slot] = source.get((original, slot), UNWRITTEN)
 
     def _compute(self, step, grant, masks):
-        seated, device = self.seated[grant.sequence], (self.memory, self.draft_memory)
+        seated, device = self.seated[grant.sequence], self.device
         for edit in grant.edits:
             count = self.layout.groups[edit.group].pages_per_block
             for at in range(0, len(edit.pages), count):
                 seated.tables[edit.group][edit.first_block + at // count] = edit.pages[at : at + count]
         for copy in grant.copies:
-            self.on_access(step, [(page, 0) for page in copy.source], [(page, 0) for page in copy.target])
-            self._copy(device, device, copy)
+            self.on_access(step.epoch, [(page, 0) for page in copy.source], [(page, 0) for page in copy.target])
+            self.copy(device, device, copy)
         join, (start, known) = seated.join, grant.known_rows(len(seated.tokens))
         if start == known:
             return m.Delta(grant.sequence)
@@ -178,7 +179,7 @@ class StandIn:
     def _forward(self, step, seated, start, tokens):
         reads = [self._slots(seated, column, _seen(column, start)) for column in self.columns]
         writes = [self._slots(seated, column, range(start, start + len(tokens))) for column in self.columns]
-        self.on_access(step, [slot for own in reads for slot in own], [slot for own in writes for slot in own])
+        self.on_access(step.epoch, [slot for own in reads for slot in own], [slot for own in writes for slot in own])
         histories = [[self.memory.get(slot, UNWRITTEN) for slot in own] for own in reads]
         states = [advance(token, histories, self.columns) for token in tokens]
         for own, past in zip(writes, histories, strict=True):
@@ -194,7 +195,7 @@ class StandIn:
         seen = [position for position in _seen(column, start + 1) if position]
         written = range(start + 1, max(horizon, start + len(states) + 1))
         reads, writes = self._slots(seated, column, seen), self._slots(seated, column, written)
-        self.on_access(step, reads, writes)
+        self.on_access(step.epoch, reads, writes)
         expected = [entry(seated.states[position - 1], tokens[position]) for position in seen]
         assert [self.draft_memory.get(slot) for slot in reads] == expected, "the drafter read a wrong slot"
         entries = chain(map(entry, states, tokens[start + 1 :]), repeat(UNWRITTEN))

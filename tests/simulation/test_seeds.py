@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 
 from actors_engine.actors.cache.index import Hit, PrefixIndex
+from actors_engine.actors.cache.loans import Loans
 from actors_engine.actors.cache.manager import CacheManager
 from actors_engine.actors.cache.table import Table
 from actors_engine.actors.clients import Stream
+from actors_engine.actors.cluster.router import Router
 from actors_engine.actors.grammar.guide import Guide
 from actors_engine.actors.grammar.matcher import Matchers
 from actors_engine.actors.output import Output
@@ -22,7 +24,7 @@ from actors_engine.actors.scheduler import Scheduler
 from actors_engine.actors.sequence import Sequence
 from actors_engine.actors.supervisor import Supervisor
 from actors_engine.protocol.marks import Mark
-from simulation.world import simulate
+from simulation.seeds import draw, simulate
 
 SEEDS = [
     *range(300),
@@ -167,25 +169,67 @@ PLANTED = {
     "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
     "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
 }
+PLANTED_IN_A_CLUSTER = {
+    "lend without a lease": (
+        Loans.lend,
+        "self.pool.hold(block)",
+        "pass",
+        Loans.lend,
+        "Loan(blocks)",
+        "Loan({})",
+        "a read of a free block",
+    ),
+    "rebuild the block list from the index": (
+        Loans.lend,
+        "    for block in blocks.values():",
+        "    nodes = self.index.walk(table.newcomer.salt, table.newcomer.tokens)\n"
+        "    blocks = {(i, g): b for i, g in blocks if i < len(nodes) and (b := nodes[i].block(g)) and not b.tier}\n"
+        "    for block in blocks.values():",
+        "a lease lacks a block",
+    ),
+    "publish what a broken pull brought": (
+        Loans.finish,
+        " and not done.failure",
+        "",
+        "differs from the plain run|the drafter read a wrong slot|an innocent request",
+    ),
+    "free a pull's blocks while it writes": (
+        CacheManager._recall,
+        "self.send(Address.TRANSFERS, m.Recall(name))",
+        "self.send(Address.TRANSFERS, m.Recall(name)); self.loans.finish(m.Transferred(name, True, 'recalled'))",
+        "a write to a free block|a read of a free block|a write to a published slot",
+    ),
+    "never recall a lease": (Router._recall, "if journey.lease:", "if False:", "waited for its timeout"),
+    "resume from the start": (
+        Router._set_out,
+        "journey.rest()",
+        "structs.replace(journey.rest(), generated=())",
+        "differs from the plain run",
+    ),
+}
 
 
-def plant(monkeypatch, method, old, new):
-    source = textwrap.dedent(inspect.getsource(method))
-    assert source.count(old) == 1, "the code has changed; plant this bug anew"
-    namespace = {}
-    exec(source.replace(old, new), method.__globals__, namespace)
-    owner = method.__globals__[method.__qualname__.split(".")[0]]
-    monkeypatch.setattr(owner, method.__name__, namespace[method.__name__])
+def plant(monkeypatch, changes):
+    sources = {}
+    for method, old, new in zip(changes[::3], changes[1::3], changes[2::3], strict=True):
+        source = sources.get(method) or textwrap.dedent(inspect.getsource(method))
+        assert source.count(old) == 1, "the code has changed; plant this bug anew"
+        sources[method] = source.replace(old, new)
+    for method, source in sources.items():
+        namespace = {}
+        exec(source, method.__globals__, namespace)
+        owner = method.__globals__[method.__qualname__.split(".")[0]]
+        monkeypatch.setattr(owner, method.__name__, namespace[method.__name__])
 
 
-@pytest.mark.parametrize("bug", PLANTED)
+@pytest.mark.parametrize("bug", PLANTED | PLANTED_IN_A_CLUSTER)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
-    *changes, complaint = PLANTED[bug]
-    for at in range(0, len(changes), 3):
-        plant(monkeypatch, *changes[at : at + 3])
+    *changes, complaint = (PLANTED | PLANTED_IN_A_CLUSTER)[bug]
+    plant(monkeypatch, changes)
     with pytest.raises((AssertionError, LookupError)) as caught:
         for seed in SEEDS[:: 2 if "draft" in bug else 1]:  # the even ones speculate
-            simulate(seed)
+            if bool(draw(seed).servers) == (bug in PLANTED_IN_A_CLUSTER):
+                simulate(seed)
     assert re.search(complaint, repr(caught.value))
 
 
@@ -194,7 +238,8 @@ def test_a_seed_replays_exactly_in_another_process():
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONHASHSEED": hash_seed}
         return subprocess.check_output([sys.executable, "-m", "simulation", "replay", str(seed)], env=environment)
 
-    seed = next(seed for seed in SEEDS if {Mark.PREEMPTED, Mark.RUNNER_DIED} <= set(simulate(seed)[1]))
+    wanted = {Mark.PREEMPTED, Mark.RUNNER_DIED, Mark.PULLED}
+    seed = next(seed for seed in SEEDS if draw(seed).servers and wanted <= set(simulate(seed)[1]))
     first = replay("1")
     assert first == replay("2")
     assert b"RunnerLost" in first

@@ -1,56 +1,33 @@
-"""One scenario's run: the real system, with every link between two actors slowed down by the seed."""
+"""An engine's run: the real system, with workers that are stand-ins."""
 
 import contextlib
-import random
-from collections import Counter
 
 import trio
-import trio.testing
 
 from actors_engine.actors.system import System
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.errors import OverloadedError
 
+from .couriers import Network
 from .drafters import guess
 from .grammars import VOCABULARY, GrammarWorker
 from .invariants import Checker
 from .runners import Runners
-from .scenario import BROKEN, FATAL, POISONOUS, UNSOUND, draw_scenario
-from .standin import Outcome, plain_run, token_bytes
-
-MOST_MESSAGES = 200_000  # beyond this, the actors are going in circles
-PATIENCE = 5000  # simulated seconds for all to drain
-LINK_SIZE = 2  # so that senders do wait
+from .stage import Stage
+from .standin import plain_run, token_bytes
 
 
-class World(System):
-    def __init__(self, scenario, log=None, tracer=None):
-        super().__init__(scenario.model, scenario.config, token_bytes, lambda: VOCABULARY, self._notice, tracer)
-        self.scenario, self.log = scenario, log
-        self.rng = random.Random(scenario.seed)
+class World(Stage, System):
+    def __init__(self, scenario, log=None, tracer=None, network=None):
+        System.__init__(self, scenario.model, scenario.config, token_bytes, lambda: VOCABULARY, self._notice, tracer)
+        self.set_up(scenario, log)
         self.checker = Checker(self, scenario.config)
-        self.runners = Runners(scenario, self.rng, self.checker.on_access, self._guess)
+        self.check = self.checker.after
+        self.runners = Runners(scenario, self.rng, self.checker.on_access, self._guess, network or Network(self.rng))
         self.workers = {name: GrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")}
         self.workers["runner"] = self.runners
-        self.messages = 0
-        self.submits = []
-        self.failure = None
-        self.up = trio.Event()
-        self._links, self._truths = {}, {}
-        for address, core in self.cores.items():
-            core.handle = self._watched(address, core.handle)
-
-    def _watched(self, address, handle):
-        def watched(message, now):
-            self.messages += 1
-            assert self.messages < MOST_MESSAGES, "the actors are going in circles"
-            if self.log:
-                self.log(now, address, message)
-            sent = handle(message, now)
-            self.checker.after(address, message, sent)
-            return sent
-
-        return watched
+        self.failure = self.latest_runner = None
+        self.up, self.down = trio.Event(), trio.Event()
+        self._truths = {}
 
     def _guess(self, sequence, generated, count):
         if sequence not in self._truths:
@@ -59,145 +36,25 @@ class World(System):
 
     def _notice(self, message):
         if isinstance(message, m.RunnerUp):
+            self.latest_runner = message
             self.up.set()
         elif isinstance(message, m.Failed):
             self.failure = message.cause
-
-    def post_from(self, sender):
-        async def post(address, message):
-            if (sender, address) not in self._links:
-                self._links[sender, address], link = trio.open_memory_channel(LINK_SIZE)
-                self._nursery.start_soon(self._carry, link, address)
-            await self._links[sender, address].send(message)
-
-        return post
-
-    async def _carry(self, link, address):
-        async for message in link:
-            if self.scenario.longest_delay and self.rng.random() < 0.5:
-                await trio.sleep(self.rng.uniform(0, self.scenario.longest_delay))
-            await self.deliver(address, message)
+            self.down.set()
 
     @contextlib.asynccontextmanager
     async def started(self):
-        async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self.run, {m.Address(name): own.host for name, own in self.workers.items()})
+        async with trio.open_nursery() as self.nursery:
+            self.nursery.start_soon(self.run, {m.Address(name): own.host for name, own in self.workers.items()})
             await self.up.wait()
             yield self
-            self._nursery.cancel_scope.cancel()
+            self.nursery.cancel_scope.cancel()
 
-    async def play(self):
-        async with self.started():
-            with trio.move_on_after(PATIENCE) as waiting:
-                async with trio.open_nursery() as players:
-                    for fault in self.scenario.faults:
-                        players.start_soon(self._inject, fault)
-                    for client in self.scenario.clients:
-                        players.start_soon(self.visit, client)
-            assert not waiting.cancelled_caught, "the requests did not drain"
-            await trio.sleep(PATIENCE)
-            self.checker.drained(runner_is_back=not self.failure)
-            messages = self.messages
-            await trio.sleep(PATIENCE)
-            assert self.messages == messages, "an idle engine is busy"
-
-    async def _inject(self, fault):
-        await trio.sleep(fault.time)
-        if self.log:
-            self.log(trio.current_time(), "FAULT", f"{fault.worker}: {fault.kind}")
+    def inject(self, fault):
         self.workers[fault.worker].inject(fault.kind)
 
-    async def visit(self, client):
-        await trio.sleep(client.arrives)
-        while True:
-            try:
-                stream = self.clients.open(client.submits)
-                self.submits += client.submits
-                break
-            except OverloadedError:
-                await trio.sleep(self.rng.uniform(0.1, 1))
-        began, outcomes = trio.current_time(), [Outcome() for _ in client.submits]
+    def excuses(self, _error):
+        return self.runners.history.total() >= 3
 
-        async def abort_twice():
-            await trio.sleep(client.aborts_after)
-            stream.abort()
-            stream.abort()
-
-        async with trio.open_nursery() as nursery:
-            if client.aborts_after is not None:
-                nursery.start_soon(abort_twice)
-            async for news in stream:
-                for choice, delta in news:
-                    outcome = outcomes[choice]
-                    outcome.tokens += delta.tokens
-                    outcome.logprobs += delta.logprobs
-                    outcome.prompt_logprobs += delta.prompt_logprobs
-                    outcome.cached_tokens += delta.cached_tokens
-                    outcome.drafted += delta.drafted
-                    outcome.accepted += delta.accepted
-                    outcome.text += delta.text
-                    outcome.ending = delta.ending
-                    if delta.ending:
-                        self._judge(client, client.submits[choice], outcome, trio.current_time() - began)
-                await trio.sleep(client.reads_every)
-        return outcomes
-
-    def _judge(self, client, submit, outcome, seconds):
-        plain, reason = plain_run(submit, self.scenario.layout), outcome.ending.reason
-        if outcome.cached_tokens:
-            prefix, salt = submit.prompt[: outcome.cached_tokens], submit.cache_salt
-            sources = [other for other in self.submits if other is not submit and other.cache_salt == salt]
-            texts = ((*other.prompt, *plain_run(other, self.scenario.layout).tokens) for other in sources)
-            assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
-        assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"
-        cursed = submit.sampling.seed in (POISONOUS, BROKEN)
-        limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
-        slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6
-        assert not limits or seconds <= min(limits) + slack, "an abort or a deadline came late"
-        grammar = submit.grammar and submit.grammar.text
-        assert outcome.ending.refused <= (grammar == UNSOUND), "a sound grammar was refused"
-        assert not (outcome.tokens and (cursed or grammar == UNSOUND)), "a request ran that should have failed"
-        if reason in ("stop", "length") or outcome.ending == plain.ending:
-            assert outcome == plain, "the output differs from the plain run's"
-            return
-        for part in ("tokens", "logprobs", "prompt_logprobs"):
-            ours = getattr(outcome, part)
-            assert ours == getattr(plain, part)[: len(ours)], "the output differs from the plain run's"
-        assert outcome.text == "".join(token_bytes(token, True).decode() for token in outcome.tokens), "text was lost"
-        history = self.runners.history
-        excuse = {
-            "cancelled": client.aborts_after is not None,
-            "timeout": submit.timeout and seconds >= submit.timeout - 1e-6,
-            "error": cursed or grammar in (UNSOUND, FATAL) or history.total() >= 3,
-        }
-        assert excuse[reason], f"an innocent request ended with {outcome.ending}"
-
-
-@contextlib.contextmanager
-def repeatable_trio(seed):
-    """trio shuffles its tasks on purpose, and only these private names make the shuffle repeatable."""
-    run = trio._core._run
-    run._ALLOW_DETERMINISTIC_SCHEDULING = True
-    run._r.seed(seed)
-    try:
-        yield
-    finally:
-        run._ALLOW_DETERMINISTIC_SCHEDULING = False
-
-
-def simulate(seed, log=None):
-    """Returns the number of messages and the marks reached. Raises if anything went wrong."""
-
-    async def main():
-        world = World(draw_scenario(seed), log)
-        await world.play()
-        return world.messages, Counter(world.marks)
-
-    try:
-        with repeatable_trio(seed):
-            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
-    except Exception as error:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        error.add_note(f"Replay it with: make simulate SEED={seed}")
-        raise error from None
+    def check_drained(self):
+        self.checker.drained(runner_is_back=not self.failure)

@@ -1,10 +1,12 @@
 """The whole engine, with its runner in the test's own process: that saves seconds on every start."""
 
+import math
 import random
 from dataclasses import dataclass, field
 
 import trio
 
+from actors_engine.actors.cluster.courier import Courier
 from actors_engine.actors.process import HOSTS
 from actors_engine.gpu.loading import load_executor
 from actors_engine.protocol import messages as m
@@ -30,10 +32,18 @@ class LocalRunner:
     steps: list = field(default_factory=list)
     reports: list = field(default_factory=list)
     executor: object = None
+    courier: Courier | None = None
     _waiting: list = field(default_factory=list)
     _masks: dict = field(default_factory=dict)
 
     async def __call__(self, inbox, post):
+        token, (words, unsaid) = trio.lowlevel.current_trio_token(), trio.open_memory_channel(math.inf)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._obey, inbox, post, lambda word: token.run_sync_soon(words.send_nowait, word))
+            async for word in unsaid:
+                await post(m.Address.SUPERVISOR, m.Heard(1, word))
+
+    async def _obey(self, inbox, post, say):
         async for message in inbox:
             word = None
             match message:
@@ -41,7 +51,9 @@ class LocalRunner:
                     try:
                         self.executor = load_executor(message, lambda _: None)
                         self.executor.pool.pages.fill_(float("nan"))  # what was never written must never count
-                        word = m.Ready(self.executor.layout)
+                        if message.config.cache_transceiver_config.backend:
+                            self.courier = Courier(self.executor.pool, message.config, say)
+                        word = m.Ready(self.executor.layout, kv_port=self.courier.port if self.courier else 0)
                     except EngineError as error:
                         word = m.Failed(str(error))
                 case m.Step():
@@ -52,6 +64,8 @@ class LocalRunner:
                 case m.Swap():
                     list(self.executor.pool.swap(message))
                     word = m.Swapped(message.swap)
+                case m.Lend() | m.Pull() | m.Cancel():
+                    self.courier.obey(message)
                 case m.Kill():
                     word = m.Exited("killed")
             if word:
@@ -78,9 +92,9 @@ def local_runtime(model, **options):
     return runtime
 
 
-async def complete(runtime, jobs):
+async def complete(runtime, jobs, **handling):
     """Submit (prompt, params) pairs all at once."""
-    requests = [runtime.gate.admit(prompt, params, Handling()) for prompt, params in jobs]
+    requests = [runtime.gate.admit(prompt, params, Handling(**handling)) for prompt, params in jobs]
     streams = [runtime.submit(request.submits) for request in requests]
     outputs = [RequestOutput(request) for request in requests]
     for output, stream in zip(outputs, streams, strict=True):

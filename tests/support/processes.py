@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -43,17 +44,28 @@ def worker_of(module, pid=None):
     return None
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Server:
     def __init__(self, model, *flags):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        port = free_port()
+        self._launch(port, ["serve", model, "--port", port, *flags])
+
+    def _launch(self, port, arguments):
+        self.port, self.url, self._arguments = port, f"http://127.0.0.1:{port}", arguments
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        arguments = [COMMAND, "serve", model, "--port", self.port, *flags]
-        self.process = subprocess.Popen(list(map(str, arguments)), stderr=self._log)
+        self.process = subprocess.Popen([COMMAND, *map(str, arguments)], stderr=self._log)
         self.http = httpx.Client(
             base_url=self.url, timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None)
         )
+
+    def restart(self):
+        self.__exit__()
+        self._launch(self.port, self._arguments)
+        return self.__enter__()
 
     def __enter__(self):
         try:
@@ -81,6 +93,10 @@ class Server:
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/health").status_code
 
+    def metric(self, name):
+        lines = self.http.get("/prometheus/metrics").text.splitlines()
+        return next(float(line.split()[-1]) for line in lines if re.match(f"trtllm_{name}(_total)?{{", line))
+
     def complete(self, **body):
         return self.http.post("/v1/completions", json=body)
 
@@ -98,3 +114,21 @@ class Server:
             f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
         )
         return connection
+
+
+class Router(Server):
+    def __init__(self, path, context, generation, **options):
+        servers = {"context_servers": context, "generation_servers": generation}
+        sections = {name: {"urls": [f"127.0.0.1:{own.port}" for own in listed]} for name, listed in servers.items()}
+        port = free_port()
+        path.write_text(json.dumps({"hostname": "127.0.0.1", "port": port} | sections | options))
+        self._launch(port, ["disaggregated", "-c", path])
+
+
+@contextlib.contextmanager
+def side_by_side(*servers):
+    """They have all been started, so all must be ended, even if the first never comes up."""
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            stack.push(server)
+        yield [server.__enter__() for server in servers]

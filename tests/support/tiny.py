@@ -95,6 +95,7 @@ OTHERS = {
         "qwen3_moe",
         SHAPE | QWEN3_MOE | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 24},
     ),
+    "llama-wide": ("llama", SHAPE | {"num_hidden_layers": 4, "num_key_value_heads": 6, "head_dim": 128}),
     "gemma3-26": ("gemma3_text", SHAPE | GEMMA_26),
     "gemma3-multimodal": (
         "gemma3",

@@ -1,0 +1,1 @@
+"""Several servers as one: the router, its links to the servers, and the transfers of blocks between them."""

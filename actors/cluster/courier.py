@@ -1,0 +1,176 @@
+"""The runner's side of a transfer: pages go from its pool to a socket and back, on threads beside the steps.
+
+lender: a nonce ─▶  ◀─ puller: its proof, and the blocks that it wants
+lender: a verdict, the pages, and their checksum under the secret ─▶
+"""
+
+import contextlib
+import hmac
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import msgspec
+import xxhash
+from msgspec import Struct
+
+from ...protocol import messages as m
+from ...protocol.config import EngineConfig
+from ...protocol.errors import ConfigError, first_line
+from ..wire import HEADER
+from ..worker import or_die
+from .trust import NONCE_BYTES, PROOF_BYTES, prove
+
+SILENCE = 5.0  # seconds after which a peer is given up
+LEASE_DELAY = 2.0  # a pull can overtake the news of its lease
+MOST_CALLERS = 256
+MOST_ORDER_BYTES = 2**22
+GRANTED, REFUSED = b"+", b"-"
+
+
+class Pages(Protocol):
+    def read_pages(self, pages: Sequence[int]) -> Iterator[memoryview]: ...
+
+    def write_pages(self, pages: Sequence[int]) -> Iterator[memoryview]: ...
+
+
+class Order(Struct, array_like=True):
+    lease: str
+    places: list[tuple[int, int]]
+    nonce: bytes
+
+
+class Courier:
+    def __init__(self, pool: Pages, config: EngineConfig, say: Callable[[m.Transferred], None]) -> None:
+        options, self._pool, self._say = config.cache_transceiver_config, pool, say
+        self._secret = config.cluster_secret or ""
+        self._changed = threading.Condition()
+        self._open: dict[str, m.Lend | m.Pull] = {}
+        self._moving: dict[str, socket.socket] = {}  # only these touch the pool
+        self._callers = threading.Semaphore(MOST_CALLERS)
+        try:
+            family = socket.AF_INET6 if ":" in options.address else socket.AF_INET
+            self._listener = socket.create_server((options.address, options.port), family=family, backlog=MOST_CALLERS)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot listen for transfers on {options.address} port {options.port} ({error.strerror}); "
+                "check host and port in cache_transceiver_config"
+            ) from None
+        self.port: int = self._listener.getsockname()[1]
+        _start(self._accept)
+
+    def obey(self, order: m.Lend | m.Pull | m.Cancel) -> None:
+        with self._changed:
+            if not isinstance(order, m.Cancel):
+                self._open[order.name] = order
+                self._changed.notify_all()
+                if isinstance(order, m.Pull):
+                    _start(self._pull, order)
+            elif order.name in self._moving:
+                with contextlib.suppress(OSError):
+                    self._moving[order.name].shutdown(socket.SHUT_RDWR)
+            else:
+                self._finish(order.name, "it was cancelled, or timed out")
+
+    def _pull(self, pull: m.Pull) -> None:
+        source, pages = pull.source, [page for block in pull.blocks for page in block.pages]
+        order = Order(
+            source.lease, [(block.index, block.group) for block in pull.blocks], secrets.token_bytes(NONCE_BYTES)
+        )
+        received, checksum, body = 0, xxhash.xxh3_128(), msgspec.msgpack.encode(order)
+        try:
+            with socket.create_connection((source.host, source.port), SILENCE) as peer:
+                if not self._begin(pull.name, peer):
+                    return
+                proof = prove(self._secret, "pull", _receive(peer, NONCE_BYTES), body)
+                peer.sendall(proof + HEADER.pack(len(body)) + body)
+                if _receive(peer, 1) != GRANTED and pages:
+                    raise ConnectionError("its lease has ended, or it has another secret")
+                with contextlib.closing(self._pool.write_pages(pages)) as buffers:  # type: ignore[type-var]
+                    for buffer in buffers:
+                        checksum.update(_fill(peer, buffer))
+                        received += len(buffer)
+                expected = prove(self._secret, "pages", order.nonce, checksum.digest())
+                if pages and not hmac.compare_digest(_receive(peer, PROOF_BYTES), expected):
+                    raise ConnectionError("the pages arrived damaged")
+                self._finish(pull.name, None, received=received)
+        except (OSError, UnicodeError) as error:
+            self._finish(pull.name, f"{source.host} port {source.port}: {first_line(error)}" if pages else None)
+
+    def _accept(self) -> None:
+        while True:
+            self._callers.acquire()
+            try:
+                _start(self._lend, self._listener.accept()[0])
+            except OSError:  # the caller has hung up already, or we are out of files
+                self._callers.release()
+
+    def _lend(self, peer: socket.socket) -> None:
+        with peer, contextlib.suppress(OSError):
+            peer.settimeout(SILENCE)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            order = self._read_order(peer)
+            with self._changed:
+                self._changed.wait_for(lambda: not (order and order.places) or order.lease in self._open, LEASE_DELAY)
+                lease = self._open.get(order.lease) if order else None
+                granted = isinstance(lease, m.Lend) and self._begin(lease.name, peer)
+            if order and lease and granted:
+                self._send(peer, order, {(block.index, block.group): block.pages for block in lease.blocks})
+            else:
+                peer.sendall(REFUSED)
+        self._callers.release()
+
+    def _read_order(self, peer: socket.socket) -> Order | None:
+        peer.sendall(nonce := secrets.token_bytes(NONCE_BYTES))
+        proof, (size,) = _receive(peer, PROOF_BYTES), HEADER.unpack(_receive(peer, HEADER.size))
+        body = _receive(peer, size) if size <= MOST_ORDER_BYTES else b""
+        if hmac.compare_digest(proof, prove(self._secret, "pull", nonce, body)):
+            with contextlib.suppress(msgspec.DecodeError):
+                return msgspec.msgpack.decode(body, type=Order)
+        return None
+
+    def _send(self, peer: socket.socket, order: Order, held: dict[tuple[int, int], tuple[int, ...]]) -> None:
+        sent, checksum, failure = 0, xxhash.xxh3_128(), None
+        try:
+            pages = [page for place in order.places for page in held[place]]
+            peer.sendall(GRANTED)
+            with contextlib.closing(self._pool.read_pages(pages)) as buffers:  # type: ignore[type-var]
+                for buffer in buffers:
+                    checksum.update(buffer)
+                    peer.sendall(buffer)
+                    sent += len(buffer)
+            peer.sendall(prove(self._secret, "pages", order.nonce, checksum.digest()))
+        except (OSError, KeyError) as error:
+            failure = first_line(error)
+        self._finish(order.lease, failure, sent=sent)
+
+    def _begin(self, name: str, peer: socket.socket) -> bool:
+        with self._changed:
+            if may := name in self._open and name not in self._moving:
+                self._moving[name] = peer
+        return may
+
+    def _finish(self, name: str, failure: str | None, sent: int = 0, received: int = 0) -> None:
+        with self._changed:
+            self._moving.pop(name, None)
+            if order := self._open.pop(name, None):
+                self._say(m.Transferred(name, isinstance(order, m.Pull), failure, sent, received))
+
+
+def _start(function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=or_die(function), args=arguments, name="transfer", daemon=True).start()
+
+
+def _receive(peer: socket.socket, size: int) -> bytes:
+    return bytes(_fill(peer, memoryview(bytearray(size))))
+
+
+def _fill(peer: socket.socket, buffer: memoryview) -> memoryview:
+    filled = 0
+    while filled < len(buffer):
+        if not (count := peer.recv_into(buffer[filled:])):
+            raise ConnectionError("the connection was closed")
+        filled += count
+    return buffer

@@ -1,0 +1,146 @@
+"""Both ends of the link between a router and a server, on any connection that carries messages."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Protocol
+
+import trio
+from msgspec import structs
+
+from ...protocol import cluster as c
+from ...protocol import messages as m
+from ...protocol.errors import EngineError
+from ...protocol.messages import Address
+from ..clients import Clients
+from ..core import Inbox, Post
+
+RECONNECT_DELAY = 0.5
+
+
+class LinkLostError(Exception):
+    """It could not be made, or has broken."""
+
+
+class Connection(Protocol):
+    async def send(self, message: m.Message) -> None: ...
+
+    async def receive(self) -> m.Message: ...
+
+
+Connect = Callable[[int], AbstractAsyncContextManager[tuple[Connection, c.Joined]]]
+
+
+async def host_links(servers: int, connect: Connect, inbox: Inbox, post: Post) -> None:
+    """Keeps a link to each server. It never waits for one: what is unsent is bounded by the open sequences."""
+    links: dict[int, tuple[trio.MemorySendChannel[m.Message], trio.CancelScope]] = {}
+    epochs = itertools.count(1)
+
+    async def keep(server: int) -> None:
+        while True:
+            epoch = next(epochs)
+            with contextlib.suppress(LinkLostError):
+                async with connect(server) as (connection, joined):
+                    await carry(epoch, connection, joined)
+            if links.pop(epoch, None):
+                await post(Address.SCHEDULER, m.Heard(epoch, m.Exited("the connection to it broke")))
+            await trio.sleep(RECONNECT_DELAY)
+
+    async def carry(epoch: int, connection: Connection, joined: c.Joined) -> None:
+        async def write() -> None:
+            async for message in unsent:
+                await connection.send(message)
+
+        async def read() -> None:
+            await post(Address.SCHEDULER, m.Heard(epoch, joined))
+            while True:
+                await post(Address.SCHEDULER, m.Heard(epoch, await connection.receive()))
+
+        outbox, unsent = trio.open_memory_channel[m.Message](math.inf)
+        links[epoch] = outbox, (scope := trio.CancelScope())
+        with scope:
+            await _until_lost(write, read)
+
+    async with trio.open_nursery() as nursery:
+        for server in range(servers):
+            nursery.start_soon(keep, server)
+        async for order in inbox:
+            match order:
+                case c.Tell(epoch, message) if epoch in links:
+                    links[epoch][0].send_nowait(message)
+                case m.Kill(epoch) if epoch in links:
+                    links[epoch][1].cancel()
+
+
+class Relay:
+    """A server's end: the router's legs are sequences like any other, and their deltas go back together."""
+
+    def __init__(self, clients: Clients, status: Callable[[], c.Status]) -> None:
+        self._clients, self._status = clients, status
+        self._sequences: dict[int, int] = {}  # by leg
+        self._legs: dict[int, int] = {}  # by sequence
+        self._unsent: list[m.Delta] = []
+        self._told: c.Status | None = None
+        self._news = trio.Event()
+
+    async def run(self, connection: Connection) -> None:
+        try:
+            await _until_lost(partial(self._write, connection), partial(self._read, connection))
+        finally:
+            for sequence in sorted(self._legs):
+                self._clients.tell_scheduler(m.Abort(sequence, m.Ending("cancelled")))
+
+    def put(self, delta: m.Delta) -> bool:
+        leg = self._legs[delta.sequence]
+        if delta.ending:
+            del self._legs[delta.sequence], self._sequences[leg]
+        self._unsent.append(structs.replace(delta, sequence=leg, proposed=()))
+        return len(self._unsent) == 1
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def _read(self, connection: Connection) -> None:
+        while True:
+            match order := await connection.receive():
+                case m.Submit():
+                    if not self._submit(order):
+                        await connection.send(c.Declined(order.sequence))
+                case m.Abort(leg, ending) if leg in self._sequences:
+                    self._clients.tell_scheduler(m.Abort(self._sequences[leg], ending))
+                case m.Recall():
+                    self._clients.tell_scheduler(order)
+                case c.Ping():
+                    self._told = None
+                    self.wake()
+
+    def _submit(self, leg: m.Submit) -> bool:
+        with contextlib.suppress(EngineError):
+            if self._status().accepting:
+                (sequence,) = self._clients.start([leg], self)
+                self._sequences[leg.sequence], self._legs[sequence] = sequence, leg.sequence
+        return leg.sequence in self._sequences
+
+    async def _write(self, connection: Connection) -> None:
+        while True:
+            self._news, deltas, self._unsent = trio.Event(), self._unsent, []
+            if (status := self._status()) != self._told:
+                self._told = status
+                await connection.send(status)
+            if deltas:
+                await connection.send(m.Deltas(tuple(deltas)))
+            await self._news.wait()
+
+
+async def _until_lost(*tasks: Callable[[], Awaitable[None]]) -> None:
+    async def run(task: Callable[[], Awaitable[None]]) -> None:
+        with contextlib.suppress(LinkLostError):
+            await task()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for task in tasks:
+            nursery.start_soon(run, task)

@@ -1,0 +1,84 @@
+"""What the router knows of each server, and how it chooses between them."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
+
+from ...protocol.cluster import Policy, Profile, Role, Status
+from ...protocol.messages import Submit
+
+
+@dataclass(eq=False)
+class Server:
+    """One link's life. A server that comes back is a new one."""
+
+    index: int
+    epoch: int
+    role: Role
+    host: str
+    profile: Profile
+    status: Status | None = None
+    legs: set[int] = field(default_factory=set)  # that it runs
+    expected: int = 0  # sequences that will come to it from a context server
+    silent_checks: int = 0
+    last_turn: int = 0
+    # The blocks that it was sent, least recently used first. A guess: if it is wrong, more is moved or computed.
+    blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+
+    @property
+    def load(self) -> int:
+        return len(self.legs) + self.expected
+
+    @property
+    def is_accepting(self) -> bool:
+        return bool(self.status and self.status.accepting)
+
+    def takes(self, leg: Submit) -> bool:
+        known, profile = len(leg.prompt) + len(leg.generated), self.profile
+        fits = len(leg.prompt) + leg.max_tokens <= profile.max_seq_len and (
+            leg.generated or known <= profile.max_prompt
+        )
+        return bool(fits) and self.is_accepting and self.load < profile.capacity
+
+    def cached(self, hashes: list[int]) -> int:
+        return sum(1 for _ in takewhile(self.blocks.__contains__, hashes)) * self.profile.tokens_per_block
+
+    def remember(self, hashes: list[int]) -> None:
+        for block in reversed(hashes):
+            self.blocks[block] = None
+            self.blocks.move_to_end(block)
+        while len(self.blocks) > self.profile.blocks:
+            self.blocks.popitem(last=False)
+
+
+def block_hashes(salt: str, tokens: Sequence[int], size: int) -> list[int]:
+    blocks = (hash(tuple(tokens[at : at + size])) for at in range(0, len(tokens) - size + 1, size))
+    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(salt)))[1:]
+
+
+class Chooser:
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self._turns = policy, 0
+
+    def choose(self, servers: list[Server], leg: Submit, sibling: Server | None) -> Server | None:
+        """The choices of one request stay together, to share their prompt. Of equals, the one that waited longest."""
+        if sibling in (able := [server for server in servers if server.takes(leg)]):
+            return sibling
+        if not able:
+            return None
+        sizes = {server.profile.tokens_per_block for server in able}
+        hashes = {size: self.hashes(leg, size) for size in sizes}
+
+        def cost(server: Server) -> float:
+            if self.policy == "round_robin":
+                return 0
+            cached = server.cached(hashes[server.profile.tokens_per_block])
+            return server.load / server.profile.max_batch_size - cached / (len(leg.prompt) + len(leg.generated))
+
+        chosen = min(able, key=lambda server: (cost(server), server.last_turn, server.index))
+        self._turns = chosen.last_turn = self._turns + 1
+        return chosen
+
+    def hashes(self, leg: Submit, size: int) -> list[int]:
+        return block_hashes(leg.cache_salt, leg.prompt + leg.generated, size) if self.policy == "kv_cache_aware" else []

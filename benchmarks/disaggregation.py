@@ -1,0 +1,115 @@
+"""How fast blocks move, beside a plain socket; and a stream's worst gap under long prompts, beside one server's."""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import random
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+from servers import ENGINE, engine_command, running
+
+from actors_engine.actors.cluster.courier import Courier
+from actors_engine.protocol import messages as m
+from actors_engine.protocol.config import EngineConfig
+from actors_engine.server.bench.client import Client
+from actors_engine.server.bench.workloads import synthetic
+
+PAGE_BYTES, PAGES = 737_280, 256  # 8,192 tokens of SmolLM2-135M
+BLOCKS = tuple(m.BlockPages(index, 0, (index,)) for index in range(PAGES))
+CONFIG = EngineConfig(model="none", cluster_secret="only for this benchmark")
+HOST = "127.0.0.1"
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.pages = np.ones((PAGES, PAGE_BYTES), np.uint8)
+
+    def read_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
+        return (self.pages[page].data for page in pages)
+
+    write_pages = read_pages
+
+
+def lend(parent: Connection) -> None:
+    """Gives the same bytes both ways, as often as it is asked."""
+    pool = Pool()
+    courier, plain = Courier(pool, CONFIG, lambda _: None), socket.create_server((HOST, 0))
+    parent.send((courier.port, plain.getsockname()[1]))
+    while True:
+        courier.obey(m.Lend(1, parent.recv(), BLOCKS))
+        with plain.accept()[0] as peer:
+            peer.sendall(pool.pages.data.cast("B"))
+
+
+def transfer(rounds: int) -> None:
+    ours, theirs = multiprocessing.Pipe()
+    lender = multiprocessing.Process(target=lend, args=[theirs], daemon=True)
+    lender.start()
+    pool, words, (kv_port, plain_port) = Pool(), SimpleQueue[m.Transferred](), ours.recv()
+    courier, seconds = Courier(pool, CONFIG, words.put), []
+    for lease in map(str, range(rounds)):
+        ours.send(lease)
+        began = time.perf_counter()
+        with socket.create_connection((HOST, plain_port)) as peer:
+            assert peer.recv_into(pool.pages.data.cast("B"), flags=socket.MSG_WAITALL) == pool.pages.size
+        between = time.perf_counter()
+        courier.obey(m.Pull(1, lease, m.Source(HOST, kv_port, lease, 0), BLOCKS))
+        assert words.get().received == pool.pages.size
+        seconds.append((between - began, time.perf_counter() - between))
+    lender.kill()
+    plain, pulled = (pool.pages.size / statistics.median(own) / 1e9 for own in zip(*seconds, strict=True))
+    print(f"A plain socket: {plain:.2f} GB/s. A pull: {pulled:.2f} GB/s, or {pulled / plain:.2f}x.\n")
+
+
+def gaps_under_long_prompts(port: int) -> tuple[float, float, float]:
+    """A stream's median and worst gap, and the long prompts' mean time to their first token."""
+    client, rng = Client(f"{HOST}:{port}"), random.Random()
+    with ThreadPoolExecutor() as threads:
+        stream = threads.submit(client.time, "any", synthetic(1, 0, 32, 400, True, rng)[0])
+        time.sleep(1)
+        long = [client.time("any", order) for order in synthetic(3, 0, 1024, 2, True, rng)]
+    assert not any(own.error for own in (stream.result(), *long))
+    gaps = [later - earlier for earlier, later in pairwise(stream.result().arrivals)]
+    return statistics.median(gaps), max(gaps), statistics.mean(own.arrivals[0] - own.began for own in long)
+
+
+def gaps(model: str, threads: int, rounds: int) -> None:
+    def serve(*flags: str) -> int:
+        return stack.enter_context(running(lambda port: engine_command(model, port, *flags)))
+
+    def route(port: int) -> list[str]:
+        file.write_text(json.dumps({"hostname": HOST, "port": port} | sections))
+        return [ENGINE, "disaggregated", "-c", str(file)]
+
+    with contextlib.ExitStack() as stack:
+        file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "router.yaml"
+        sections = {
+            f"{role}_servers": {"urls": [f"{HOST}:{serve('--server_role', role.upper(), f'--num_threads={threads}')}"]}
+            for role in ("context", "generation")
+        }
+        ports = {"One server": serve(f"--num_threads={2 * threads}"), "Two": stack.enter_context(running(route))}
+        results = [[gaps_under_long_prompts(port) for port in ports.values()] for _ in range(rounds)]
+    print("| Milliseconds | Median gap | Worst gap | A long prompt's first token |\n| --- | --- | --- | --- |")
+    for name, own in zip(ports, np.median(results, axis=0) * 1000, strict=True):
+        print(f"| {name} | {own[0]:.0f} | {own[1]:.0f} | {own[2]:.0f} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, default=multiprocessing.cpu_count() // 2, help="for each of the two")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    transfer(3 * arguments.rounds)
+    gaps(arguments.model, arguments.threads, arguments.rounds)

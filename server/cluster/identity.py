@@ -1,0 +1,97 @@
+"""The secret by which servers know each other, and what must be alike in them."""
+
+import contextlib
+import hashlib
+import ipaddress
+import json
+import os
+import secrets
+import struct
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+
+from ...protocol.config import EngineConfig
+from ...protocol.errors import ConfigError
+from ...protocol.layout import KvLayout
+from ...protocol.model import ModelSpec
+
+SECRET_VARIABLE = "ACTORS_ENGINE_CLUSTER_SECRET"
+LEAST_SECRET = 16
+SAMPLE_BYTES = 512  # from the start, the middle and the end of every tensor
+
+
+def find_secret(given: str | None, hosts: Sequence[str]) -> str:
+    """Among one user's processes on one host, a file that only they can read will do."""
+    if secret := given or os.environ.get(SECRET_VARIABLE):
+        if len(secret) < LEAST_SECRET:
+            raise ConfigError(f"{SECRET_VARIABLE} needs at least {LEAST_SECRET} characters")
+        return secret
+    if remote := [host for host in hosts if not _is_loopback(host)]:
+        raise ConfigError(f"{remote[0]} is beyond loopback, so all servers need the same secret in {SECRET_VARIABLE}")
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "actors-engine" / "cluster-secret"
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, contextlib.suppress(FileExistsError):
+                print(secrets.token_hex(32), file=draft, flush=True)
+                os.link(draft.name, path)  # whole or not at all, and the first to start wins
+        return path.read_text().strip()
+    except OSError as error:
+        raise ConfigError(f"cannot keep a secret in {path} ({error.strerror}); set {SECRET_VARIABLE}") from None
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def identify(model: ModelSpec, config: EngineConfig, tokenizer: str) -> dict[str, str]:
+    """All that decides which tokens a request gets."""
+    drafter = config.speculative_config.decoding_type or "none"
+    return {
+        "weights": _sample(model.weight_files),
+        "dtype": model.dtype,
+        "KV dtype": config.kv_cache_config.dtype,
+        "drafter": f"{drafter} {_sample(model.drafter.weight_files)} {_shape(model.drafter)}"
+        if model.drafter
+        else drafter,
+        "config.json or attention windows": _shape(model),
+        "tokenizer": _digest(tokenizer.encode()),
+        "guided_decoding_backend": config.guided_decoding_backend,
+    }
+
+
+def identify_blocks(layout: KvLayout) -> dict[str, str]:
+    groups = [(group.window, group.layers) for group in layout.groups]
+    return {
+        "tokens_per_block": str(layout.tokens_per_block),
+        "windows that are shorter than max_seq_len": _digest(msgspec.msgpack.encode(groups)),
+    }
+
+
+def _shape(model: ModelSpec) -> str:
+    return _digest(msgspec.msgpack.encode(structs.replace(model, weight_files=(), drafter=None)))
+
+
+def _sample(files: Sequence[str]) -> str:
+    """Hashing all of a large checkpoint would take minutes. How it is cut into files makes no difference."""
+    samples = {}
+    for name in files:
+        with open(name, "rb") as file:
+            (size,) = struct.unpack("<Q", file.read(8))
+            for tensor, entry in json.loads(file.read(size)).items():
+                if tensor != "__metadata__":
+                    begin, end = (8 + size + offset for offset in entry["data_offsets"])
+                    count = min(SAMPLE_BYTES, end - begin)
+                    starts = begin, (begin + end - count) // 2, end - count
+                    samples[tensor] = _digest(b"".join(os.pread(file.fileno(), count, at) for at in starts))
+    return _digest(msgspec.msgpack.encode(samples, order="sorted"))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

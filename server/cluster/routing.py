@@ -1,0 +1,133 @@
+"""The router as every API sees it: an engine, whose model and tokenizer it has from its servers."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from functools import partial
+from urllib.parse import urlsplit
+
+import trio
+from msgspec import structs
+
+from ...actors.cluster.links import LinkLostError, host_links
+from ...actors.statistics import RouterStatistics
+from ...actors.system import MOST_ROUTED, RouterSystem
+from ...protocol import cluster as c
+from ...protocol.config import ChatConfig
+from ...protocol.errors import ConfigError, UnavailableError
+from ...protocol.messages import Address
+from ..front import Front, in_thread, log, sole_error
+from ..requests import Gate, Limits
+from ..tokenizer import Tokenizer
+from .dialling import Dial, dial
+from .handshake import Link, TokenizerFiles, greet_server
+from .identity import find_secret
+
+
+class RouterRuntime(Front):
+    system: RouterSystem
+
+    def __init__(self, config: c.RouterConfig, secret: str | None, dial: Dial = dial) -> None:
+        super().__init__("the servers have not answered yet")
+        self.config, self._dial = config, dial
+        self._hosts = [urlsplit(url).hostname or "" for url, _ in config.servers]
+        self._secret = find_secret(secret, self._hosts)
+        self._profiles: dict[int, c.Profile] = {}  # of those that have ever joined
+        self._files: TokenizerFiles | None = None
+        self._troubles: dict[int, str | None] = {}  # each server's latest
+        self._settled = trio.Event()  # all have joined, or one never can
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        self.system = RouterSystem(self.config, secrets.token_hex(8), lambda *token: self.tokenizer.token_bytes(*token))
+        with sole_error():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(
+                    self.system.run, {Address.SERVERS: partial(host_links, len(self._hosts), self._connect)}
+                )
+                await self._start()
+                try:
+                    yield
+                finally:
+                    self.refusal = "the router has shut down"
+                    nursery.cancel_scope.cancel()
+
+    async def _start(self) -> None:
+        with trio.move_on_after(self.config.server_start_timeout):
+            await self._settled.wait()
+        generators = [own for index, own in sorted(self._profiles.items()) if index < len(self.config.generation_urls)]
+        if self.failure or not generators:
+            url, trouble = self.config.generation_urls[0], self._troubles.get(0)
+            raise ConfigError(self.failure or f"no generation server has answered in time; {url}: {trouble}")
+        assert self._files
+        self.tokenizer = await in_thread(Tokenizer.from_parts, *structs.astuple(self._files))
+        self.chat, capacity = generators[0].chat, min(sum(own.capacity for own in generators), MOST_ROUTED)
+        limits = Limits(min(own.max_seq_len for own in generators), min(own.max_prompt for own in generators), capacity)
+        self.gate = Gate(generators[0].model, limits, self.tokenizer)
+        self.system.clients.limit, self.refusal = capacity, None
+
+    def chat_options(self, given: ChatConfig) -> ChatConfig:
+        """What the router's own file leaves unset is as the generation servers have it."""
+        fields = structs.fields(ChatConfig)
+        chosen = {own.name: value for own in fields if (value := getattr(given, own.name)) != own.default}
+        return structs.replace(self.chat, **chosen)
+
+    def check_health(self) -> None:
+        if not any(own.role == "GENERATION" and own.is_accepting for own in self.system.router.servers.values()):
+            raise UnavailableError("no generation server is up")
+
+    def describe(self) -> str:
+        return f"with {len(self.system.router.servers)} of {len(self._hosts)} servers up"
+
+    def statistics(self) -> RouterStatistics:
+        return self.system.statistics()
+
+    @contextlib.asynccontextmanager
+    async def _connect(self, index: int) -> AsyncIterator[tuple[Link, c.Joined]]:
+        url, role = self.config.servers[index]
+        try:
+            with sole_error():
+                async with self._dial(url) as link:
+                    profile, files = await greet_server(link, self._secret, not self._files)
+                    self._admit(index, profile, files)
+                    yield link, c.Joined(index, profile, self._hosts[index])
+            trouble = "the connection to it broke"
+        except LinkLostError as error:
+            trouble = str(error)
+        except ConfigError as error:
+            trouble = f"it cannot be used: {error}"
+            if not self._settled.is_set() and not self.has_opened:
+                self.failure = f"the {role.lower()} server {url} cannot be used: {error}"
+                self._settled.set()
+        self._report(index, trouble)
+        raise LinkLostError(trouble)
+
+    def _admit(self, index: int, profile: c.Profile, files: TokenizerFiles | None) -> None:
+        url, role = self.config.servers[index]
+        if profile.role not in (None, role):
+            raise ConfigError(f"it was started with --server_role {profile.role}")
+        if self.config.context_urls and not profile.kv_identity:
+            raise ConfigError("it has no cache_transceiver_config; start it with --server_role")
+        for other_index, other in list(self._profiles.items())[:1]:
+            ours, theirs = (
+                own.identity | (own.kv_identity or {} if self.config.context_urls else {}) for own in (other, profile)
+            )
+            if difference := c.first_difference(ours, theirs):
+                raise ConfigError(f"it differs from {self.config.servers[other_index][0]} in its {difference}")
+            if other.arithmetic != profile.arithmetic:
+                log.warning(
+                    "%s computes with %s, and another server with %s; tokens may depend on where a request runs",
+                    *(url, profile.arithmetic, other.arithmetic),
+                )
+        if role == "GENERATION" and self.has_opened and profile.max_seq_len < self.gate.max_seq_len:
+            log.warning("%s has max_seq_len %d, and gets no longer requests", url, profile.max_seq_len)
+        self._profiles[index], self._files = profile, self._files or files
+        self._report(index, None)
+        if len(self._profiles) == len(self._hosts):
+            self._settled.set()
+
+    def _report(self, index: int, trouble: str | None) -> None:
+        if self._troubles.get(index, "") != trouble and not self.failure:
+            url, role = self.config.servers[index]
+            (log.warning if trouble else log.info)("the %s server %s: %s", role.lower(), url, trouble or "up")
+        self._troubles[index] = trouble

@@ -1,0 +1,79 @@
+"""A hand-over that a caller makes itself, from one engine to another.
+
+The ticket passes through the caller's hands, so it is signed, together with the prompt that it was made for.
+"""
+
+import hmac
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, structs
+
+from ...actors.cluster.trust import PROOF_BYTES, prove
+from ...protocol.cluster import VERSION, first_difference
+from ...protocol.errors import RequestError
+from ...protocol.messages import Source, Submit
+
+PARAM = "disaggregated_params"
+EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+class DisaggregatedParams(Struct, kw_only=True, forbid_unknown_fields=True):
+    """Ask one engine for `context_only`. Give what it returns to another, as `generation_only`."""
+
+    request_type: Literal["context_only", "generation_only", "context_and_generation"] | None = None
+    opaque_state: bytes | None = None
+    first_gen_tokens: list[int] | None = None  # for the caller; the generation engine arrives at the same again
+    # TensorRT-LLM's others, which are ignored:
+    first_gen_log_probs: Any = None
+    ctx_request_id: Any = None
+    disagg_request_id: Any = None
+    draft_tokens: Any = None
+    ctx_dp_rank: Any = None
+    ctx_info_endpoint: Any = None
+
+
+class Ticket(Struct):
+    version: int
+    identity: dict[str, str]
+    source: Source
+    seed: int
+
+
+@dataclass(frozen=True)
+class TicketOffice:
+    secret: str
+    identity: dict[str, str]
+    host: str
+    port: Callable[[], int]  # a new runner may have another
+
+    def issue(self, submits: tuple[Submit, ...]) -> tuple[tuple[Submit, ...], DisaggregatedParams]:
+        first, *others = (structs.replace(submit, max_tokens=1) for submit in submits)
+        host = socket.getfqdn() if self.host in EVERY_ADDRESS else self.host
+        source = Source(host, self.port(), secrets.token_hex(16), len(first.prompt))
+        ticket = msgspec.msgpack.encode(Ticket(VERSION, self.identity, source, first.sampling.seed))
+        params = DisaggregatedParams(request_type="context_only", opaque_state=self._sign(ticket, first) + ticket)
+        return (structs.replace(first, lease=source.lease), *others), params
+
+    def redeem(self, submits: tuple[Submit, ...], state: bytes | None, keep_seed: bool) -> tuple[Submit, ...]:
+        if not state or not hmac.compare_digest(state[:PROOF_BYTES], self._sign(state[PROOF_BYTES:], submits[0])):
+            raise RequestError(
+                "opaque_state was not made for this prompt and cache_salt by a server with the same secret", PARAM
+            )
+        fields = msgspec.msgpack.decode(state[PROOF_BYTES:])
+        ours = {"protocol version": str(VERSION)} | self.identity
+        if difference := first_difference(ours, {"protocol version": str(fields["version"])} | fields["identity"]):
+            raise RequestError(f"the context server differs in its {difference}", PARAM)
+        ticket = msgspec.convert(fields, Ticket)
+        seed = submits[0].sampling.seed if keep_seed else ticket.seed
+        return tuple(
+            structs.replace(submit, source=ticket.source, sampling=structs.replace(submit.sampling, seed=seed))
+            for submit in submits
+        )
+
+    def _sign(self, ticket: bytes, submit: Submit) -> bytes:
+        return prove(self.secret, "ticket", ticket, submit.cache_salt, submit.prompt)

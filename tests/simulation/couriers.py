@@ -1,0 +1,90 @@
+"""Transfers between stand-in runners: a block at a time, on a network that is slow and breaks."""
+
+import math
+from dataclasses import dataclass, field
+
+import trio
+
+from actors_engine.actors.cluster.courier import LEASE_DELAY, SILENCE
+from actors_engine.protocol import messages as m
+
+DAMAGED = 0xDEAD
+
+
+@dataclass
+class Network:
+    rng: object
+    couriers: list = field(default_factory=list)  # by port
+
+
+@dataclass
+class Wire:
+    is_cut: bool = False
+
+
+class Courier:
+    def __init__(self, network, life, model, epoch, say):
+        self.network, self.life, self.model, self.epoch, self._say = network, life, model, epoch, say
+        self.port, self.is_alive = len(network.couriers), True
+        network.couriers.append(self)
+        self.open, self.moving = {}, {}
+        self._tasks, self._unstarted = trio.open_memory_channel(math.inf)
+
+    async def run(self):
+        try:
+            async with trio.open_nursery() as nursery:
+                async for task in self._unstarted:
+                    nursery.start_soon(*task)
+        finally:
+            self.is_alive = False
+
+    def obey(self, order):
+        if self.life.frozen:
+            return
+        if not isinstance(order, m.Cancel):
+            self.open[order.name] = order
+            if isinstance(order, m.Pull):
+                self._tasks.send_nowait((self._pull, order))
+        elif order.name in self.moving:
+            self.moving[order.name].is_cut = True
+        else:
+            self.finish(order.name, "cancelled")
+
+    def finish(self, name, failure):
+        self.moving.pop(name, None)
+        if (order := self.open.pop(name, None)) and not self.life.frozen:
+            self._tasks.send_nowait((self._say, m.Transferred(name, isinstance(order, m.Pull), failure)))
+
+    async def _pull(self, pull):
+        rng, lender, lease = self.network.rng, self.network.couriers[pull.source.port], pull.source.lease
+        await trio.sleep(rng.uniform(0, 0.02))
+        if pull.blocks and lease not in lender.open:
+            await trio.sleep(LEASE_DELAY)
+        if pull.name not in self.open:
+            return
+        if lease not in lender.open or lease in lender.moving:
+            self.finish(pull.name, "refused")
+            return
+        wire = self.moving[pull.name] = lender.moving[lease] = Wire()
+        held = {(block.index, block.group): block.pages for block in lender.open[lease].blocks}
+        assert all((block.index, block.group) in held for block in pull.blocks), "a lease lacks a block"
+        failure, pace, breaks = "broken", rng.choice([0.001, 0.001, 0.01, 0.2]), rng.random() < 0.1
+        try:
+            for block in pull.blocks:
+                await trio.sleep(SILENCE if lender.life.frozen else rng.uniform(0, pace))
+                if not lender.is_alive or lender.life.frozen or self.life.frozen:
+                    break
+                self._copy(lender, m.PageCopy(held[block.index, block.group], block.pages))  # it was under way
+                if wire.is_cut or (breaks and rng.random() < 0.3):
+                    self.model.memory.update({(page, 0): DAMAGED for page in block.pages})
+                    break
+            else:
+                failure = None
+        finally:
+            lender.finish(lease, failure)
+        self.finish(pull.name, failure)
+
+    def _copy(self, lender, copy):
+        lender.model.on_access(lender.epoch, [(page, 0) for page in copy.source], [])
+        self.model.on_access(self.epoch, [], [(page, 0) for page in copy.target])
+        self.model.copy(lender.model.device, self.model.device, copy)

@@ -1,0 +1,46 @@
+"""From a seed to its run."""
+
+import contextlib
+
+import trio
+import trio.testing
+
+from .cluster import Cluster
+from .scenario import draw_cluster, draw_scenario
+from .world import World
+
+
+def draw(seed):
+    """Even seeds speculate. Those that end in 8 or 9 have several engines behind a router."""
+    return draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
+
+
+@contextlib.contextmanager
+def repeatable_trio(seed):
+    """trio shuffles its tasks on purpose, and only these private names make the shuffle repeatable."""
+    run = trio._core._run
+    run._ALLOW_DETERMINISTIC_SCHEDULING = True
+    run._r.seed(seed)
+    try:
+        yield
+    finally:
+        run._ALLOW_DETERMINISTIC_SCHEDULING = False
+
+
+def simulate(seed, log=None):
+    """Returns the number of messages and the marks reached. Raises if anything went wrong."""
+
+    async def main():
+        scenario = draw(seed)
+        world = (Cluster if scenario.servers else World)(scenario, log)
+        await world.play()
+        return world.totals()
+
+    try:
+        with repeatable_trio(seed):
+            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    except Exception as error:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        error.add_note(f"Replay it with: make simulate SEED={seed}")
+        raise error from None

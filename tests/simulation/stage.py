@@ -1,0 +1,150 @@
+"""What an engine and a router have in common here: slow links between actors, and clients that judge their output."""
+
+import random
+from collections import Counter
+
+import trio
+
+from actors_engine.protocol.errors import OverloadedError
+
+from .scenario import BROKEN, FATAL, POISONOUS, UNSOUND
+from .standin import Outcome, plain_run, token_bytes
+
+MOST_MESSAGES = 200_000  # beyond this, the actors are going in circles
+PATIENCE = 5000  # simulated seconds for all to drain
+LINK_SIZE = 2  # so that senders do wait
+
+
+class Stage:
+    """Goes before a `Wiring` in the bases of a class, which brings `started`, `inject`, `excuses` and the checks."""
+
+    reuses_its_own = False
+
+    def set_up(self, scenario, log):
+        self.scenario, self.log = scenario, log
+        self.rng = random.Random(scenario.seed)
+        self.messages = 0
+        self.submits = []
+        self._links = {}
+        for address, core in self.cores.items():
+            core.handle = self._watched(address, core.handle)
+
+    def totals(self):
+        return self.messages, Counter(self.marks)
+
+    def _watched(self, address, handle):
+        def watched(message, now):
+            self.messages += 1
+            assert self.messages < MOST_MESSAGES, "the actors are going in circles"
+            if self.log:
+                self.log(now, address, message)
+            sent = handle(message, now)
+            self.check(address, message, sent)
+            return sent
+
+        return watched
+
+    def post_from(self, sender):
+        async def post(address, message):
+            if (sender, address) not in self._links:
+                self._links[sender, address], link = trio.open_memory_channel(LINK_SIZE)
+                self.nursery.start_soon(self._carry, link, address)
+            await self._links[sender, address].send(message)
+
+        return post
+
+    async def _carry(self, link, address):
+        async for message in link:
+            await self.dawdle()
+            await self.deliver(address, message)
+
+    async def dawdle(self):
+        if self.scenario.longest_delay and self.rng.random() < 0.5:
+            await trio.sleep(self.rng.uniform(0, self.scenario.longest_delay))
+
+    async def play(self):
+        async with self.started():
+            with trio.move_on_after(PATIENCE) as waiting:
+                async with trio.open_nursery() as players:
+                    for fault in self.scenario.faults:
+                        players.start_soon(self._strike, fault)
+                    for client in self.scenario.clients:
+                        players.start_soon(self.visit, client)
+            assert not waiting.cancelled_caught, "the requests did not drain"
+            await trio.sleep(PATIENCE)
+            self.check_drained()
+            messages, _ = self.totals()
+            await trio.sleep(PATIENCE)
+            assert self.totals()[0] == messages, "an idle engine is busy"
+
+    async def _strike(self, fault):
+        await trio.sleep(fault.time)
+        if self.log:
+            self.log(trio.current_time(), "FAULT", fault)
+        self.inject(fault)
+
+    async def visit(self, client):
+        await trio.sleep(client.arrives)
+        while True:
+            try:
+                stream = self.clients.open(client.submits)
+                self.submits += client.submits
+                break
+            except OverloadedError:
+                await trio.sleep(self.rng.uniform(0.1, 1))
+        began, outcomes = trio.current_time(), [Outcome() for _ in client.submits]
+
+        async def abort_twice():
+            await trio.sleep(client.aborts_after)
+            stream.abort()
+            stream.abort()
+
+        async with trio.open_nursery() as nursery:
+            if client.aborts_after is not None:
+                nursery.start_soon(abort_twice)
+            async for news in stream:
+                for choice, delta in news:
+                    outcome = outcomes[choice]
+                    outcome.tokens += delta.tokens
+                    outcome.logprobs += delta.logprobs
+                    outcome.prompt_logprobs += delta.prompt_logprobs
+                    outcome.cached_tokens += delta.cached_tokens
+                    outcome.drafted += delta.drafted
+                    outcome.accepted += delta.accepted
+                    outcome.text += delta.text
+                    outcome.ending = delta.ending
+                    if delta.ending:
+                        self._judge(client, client.submits[choice], outcome, trio.current_time() - began)
+                await trio.sleep(client.reads_every)
+        return outcomes
+
+    def _judge(self, client, submit, outcome, seconds):
+        plain, reason = plain_run(submit, self.scenario.layout), outcome.ending.reason
+        if outcome.cached_tokens:
+            prefix, salt = submit.prompt[: outcome.cached_tokens], submit.cache_salt
+            sources = [other for other in self.submits if other.cache_salt == salt]
+            if not self.reuses_its_own:
+                sources = [other for other in sources if other is not submit]
+            texts = ((*other.prompt, *plain_run(other, self.scenario.layout).tokens) for other in sources)
+            assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
+        assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"
+        cursed = submit.sampling.seed in (POISONOUS, BROKEN)
+        limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
+        slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6
+        assert not limits or seconds <= min(limits) + slack, "an abort or a deadline came late"
+        grammar = submit.grammar and submit.grammar.text
+        assert outcome.ending.refused <= (grammar == UNSOUND), "a sound grammar was refused"
+        assert not (outcome.tokens and (cursed or grammar == UNSOUND)), "a request ran that should have failed"
+        if reason in ("stop", "length") or outcome.ending == plain.ending:
+            assert outcome == plain, "the output differs from the plain run's"
+            return
+        for part in ("tokens", "logprobs", "prompt_logprobs"):
+            ours = getattr(outcome, part)
+            assert ours == getattr(plain, part)[: len(ours)], "the output differs from the plain run's"
+        assert outcome.text == "".join(token_bytes(token, True).decode() for token in outcome.tokens), "text was lost"
+        excuse = {
+            "cancelled": client.aborts_after is not None,
+            "timeout": submit.timeout and seconds >= submit.timeout - 1e-6,
+            "error": cursed or grammar in (UNSOUND, FATAL) or self.excuses(str(outcome.ending.cause)),
+        }
+        assert excuse[reason], f"an innocent request ended with {outcome.ending}"
