@@ -76,10 +76,13 @@ class Buckets:
 class Recordings:
     """Runs `operations(*sizes)` from a recording. It keeps those of all buckets, and the latest of the rest."""
 
-    def __init__(self, ops: Kernels, buckets: Buckets, operations: Callable[..., None]) -> None:
+    def __init__(self, ops: Kernels, buckets: Buckets, operations: Callable[..., None], eager: bool = False) -> None:
+        """`eager` operations use torch between the kernels, so they cannot be recorded."""
+        eager |= ops.device.has_own_memory and not buckets.sizes  # no CUDA graphs
+
         def record(*sizes: int) -> Callable[[], None]:
             run = partial(operations, *sizes)
-            return run if ops.device.has_own_memory and not buckets.sizes else ops.record(run)  # no CUDA graphs
+            return run if eager else ops.record(run)
 
         self._buckets, self._others = cache(record), lru_cache(RECORDINGS)(record)
 

@@ -44,7 +44,7 @@ class Executor:
         self._rows = RowBuffer(device, buckets.most_rows, buckets.padding_seat)
         self._row_buffers = Buffers(device, buckets.most_rows)
         self._logit_buffers = Buffers(device, max(buckets.most_picks, SCORED_AT_ONCE))
-        self._forward_passes = Recordings(self.ops, buckets, self._forward_pass)
+        self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=spec.foreign)
         self._sampler = Sampler(self.ops, buckets.padding_seat + 1, layout.max_seq_len)
         self._verifier = Verifier(self.ops, self._sampler.state, spec.vocab_size, buckets, config.speculative_config)
         hidden, caches = self._hidden(buckets.most_rows), self.pool.draft_layers

@@ -39,6 +39,13 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
             "free; use a smaller model" + (" or --dtype bfloat16" if spec.dtype == "float32" else "")
         )
 
+    foreign = None
+    if spec.foreign:
+        from .models.foreign import ForeignDecoder  # transformers' models take seconds to import
+
+        foreign = ForeignDecoder(kernels, spec, config)
+        spec = foreign.spec
+
     def plan(left: int) -> KvLayout:
         return (
             plan_layout(spec, config, free_memory(), left) if device.has_own_memory else plan_layout(spec, config, left)
@@ -46,7 +53,8 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
 
     layout = start.layout or plan(free - needed)
     with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
-        model, kind = Decoder(kernels, weights, spec, layout.max_seq_len), str(config.speculative_config.decoding_type)
+        model = foreign or Decoder(kernels, weights, spec, layout.max_seq_len)
+        kind = str(config.speculative_config.decoding_type)
         drafter = DRAFT_MODELS[kind](model, draft_weights, spec.drafter, layout.max_seq_len) if spec.drafter else None
     report(Loading("Compiling kernels", 0, 0))
 

@@ -64,6 +64,7 @@ class Experts(Struct, frozen=True, kw_only=True):
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
+    foreign: bool = False  # it has no file here, and runs through transformers' code
     weight_files: tuple[str, ...] = ()
     dtype: Dtype  # of the weights and the KV cache in memory
     vocab_size: int

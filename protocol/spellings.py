@@ -42,7 +42,7 @@ MEANINGLESS = (
     *("print_iter_log", "enable_iter_req_stats", "iter_stats_max_iterations", "request_stats_max_iterations"),
     *("return_perf_metrics", "perf_metrics_max_requests", "otlp_traces_endpoint", "telemetry", "no_telemetry"),
     *("garbage_collection_gen0_threshold", "fail_fast_on_attention_window_too_large", "max_input_len"),
-    *("skip_tokenizer_init", "tokenizer_mode", "reasoning_parser", "trust_remote_code"),
+    *("skip_tokenizer_init", "tokenizer_mode", "reasoning_parser"),
     *("kv_cache_config.copy_on_partial_reuse", "kv_cache_config.onboard_blocks", "kv_cache_config.use_uvm"),
     *("kv_cache_config.event_buffer_max_size", "kv_cache_config.secondary_offload_min_priority"),
     *("cache_transceiver_config.max_tokens_in_buffer", "cache_transceiver_config.max_num_tokens"),

@@ -12,6 +12,7 @@ from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError, first_line
 from ..protocol.model import FP8_BLOCK, Dtype, ModelSpec
 from .drafter_config import check_vocabulary, eagle3_spec, mtp_spec, within_windows
+from .foreign_config import ForeignConfig, foreign_spec, is_foreign, parse_foreign_config
 from .hub import find_file, find_folder
 from .hub_config import HubConfig, model_spec, parse_hub_config
 
@@ -31,10 +32,14 @@ class ShardIndex(Struct):
 def read_checkpoint(config: EngineConfig) -> tuple[ModelSpec, Path]:
     config.speculative_config.check()
     folder = find_folder(config.model, config.revision)
-    hub = parse_hub_config(_read_config(folder, config.model), config.model)
+    raw = _read_config(folder, config.model)
+    hub = parse_foreign_config(raw, config) if is_foreign(raw) else parse_hub_config(raw, config.model)
     stored = hub.dtype or hub.torch_dtype
     dtype = cast(Dtype, stored if stored in get_args(Dtype) else "float32") if config.dtype == "auto" else config.dtype
-    spec = model_spec(hub, dtype, _end_tokens(folder, hub))
+    ends = _end_tokens(folder, hub)
+    spec = foreign_spec(hub, dtype, ends) if isinstance(hub, ForeignConfig) else model_spec(hub, dtype, ends)
+    if spec.foreign and config.trust_remote_code:
+        find_folder(config.model, folder.name, ["*.py"])
     if config.max_seq_len and config.max_seq_len > spec.max_positions:
         raise ConfigError(
             f"max_seq_len is {config.max_seq_len}, but the model's context is {spec.max_positions}; lower it"
@@ -98,7 +103,7 @@ def _is_block_fp8(quantisation: object) -> bool:
     return isinstance(quantisation, dict) and expected.items() <= quantisation.items()
 
 
-def _end_tokens(folder: Path, hub: HubConfig) -> tuple[int, ...]:
+def _end_tokens(folder: Path, hub: HubConfig | ForeignConfig) -> tuple[int, ...]:
     path = folder / "generation_config.json"
     ends = _read_json(path, GenerationConfig).eos_token_id if path.exists() else None
     if ends is None:

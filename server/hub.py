@@ -14,7 +14,7 @@ from ..protocol.errors import ConfigError, first_line
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
 
-def find_folder(name: str, revision: str | None) -> Path:
+def find_folder(name: str, revision: str | None, files: list[str] = SMALL_FILES) -> Path:
     """The folder with a checkpoint's configuration and tokenizer. A hub model's weights may not be there yet."""
     path = os.path.expanduser(name)
     if os.path.isdir(path):
@@ -25,9 +25,7 @@ def find_folder(name: str, revision: str | None) -> Path:
         raise ConfigError(f"there is no folder {name}; name a checkpoint's folder, or a hub model as owner/name")
     with _hub_errors(name, revision), disable_progress_bars():
         return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=SMALL_FILES, ignore_patterns="*/*"
-            )
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
         )
 
 

@@ -21,7 +21,7 @@ SWITCH = "[true|false]"
 METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B,...", inspect.BoolType: SWITCH}
 OPTIONS = flatten(EngineConfig) | flatten(ServerConfig)
 # TensorRT-LLM's other flags are read, to be translated, ignored or refused, but the help does not list them.
-FOREIGN_SWITCHES = ("trust_remote_code", "telemetry", "no_telemetry", "fail_fast_on_attention_window_too_large")
+FOREIGN_SWITCHES = ("telemetry", "no_telemetry", "fail_fast_on_attention_window_too_large")
 
 
 class Command(click.Command):

@@ -25,8 +25,8 @@ def shard(folder):
     ("damage", "message"),
     [
         (
-            edit(model_type="mamba", architectures=["MambaForCausalLM"]),
-            "architecture 'MambaForCausalLM'.*llama, mistral",
+            edit(model_type="mamba", architectures=["MambaForCausalLM"], num_attention_heads=None),
+            "architecture 'MambaForCausalLM'.*with attention",
         ),
         (edit(architectures=["LlamaForSequenceClassification"]), "architecture 'LlamaForSequenceClassification'"),
         (edit(quantization_config={"quant_method": "awq"}), "is quantised"),

@@ -124,7 +124,10 @@ def sentencepiece_tokenizer():
 
 
 def save(name, folder):
-    family, fields = OTHERS.get(name) or (MODELS[name][0], SHAPE | MODELS[name][1])
+    save_random(*OTHERS.get(name) or (MODELS[name][0], SHAPE | MODELS[name][1]), folder)
+
+
+def save_random(family, fields, folder):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
     with torch.no_grad():

@@ -1,0 +1,86 @@
+"""A model that has no file here, run by transformers' own code, with our matmuls and our paged attention.
+
+A step's rows go in as one long sequence, each with its own position. That is right if only attention looks from one
+row to another, which `survey` finds out before the first step.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from msgspec import structs
+from torch import Tensor, nn
+
+from ...protocol.config import EngineConfig
+from ...protocol.errors import ConfigError, first_line
+from ...protocol.model import ModelSpec
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, LayerCache, Rows
+from .decoder import Decoder
+from .foreign_survey import Halves, survey
+
+
+class ForeignDecoder(Decoder):
+    def __init__(self, ops: Kernels, spec: ModelSpec, config: EngineConfig) -> None:
+        try:
+            self._halves = Halves(_load(ops, Path(spec.weight_files[0]).parent, config.trust_remote_code))
+            found = survey(self._halves, spec)
+        except Exception as error:  # code that is not ours can raise anything
+            raise ConfigError(f"{config.model} cannot run through transformers' code: {first_line(error)}") from None
+        is_overridden = config.kv_cache_config.max_attention_window and found.layers == spec.layers
+        self.ops, self.spec = ops, structs.replace(found, windows=spec.windows) if is_overridden else found
+        shape = config.max_seq_len or spec.max_positions, found.head_dim // 2
+        self._no_rotation = ops.device.put(torch.cat([torch.ones(shape), torch.zeros(shape)], dim=1))
+
+    def forward(
+        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers,
+        taps: Mapping[int, Tensor] | None = None,
+    ) -> None:  # fmt: skip
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, _: object) -> Tensor:
+            qkv, cache = torch.cat([query, key, value], dim=1).flatten(1), next(upcoming)
+            attended = qkv.new_zeros(query.shape, dtype=self.ops.operand_dtype).flatten(1)
+            self.ops.rotate_and_store(qkv, self._no_rotation, rows, cache)
+            self.ops.attention(qkv[:, : attended.shape[1]], scale, rows, cache, attended)
+            return attended.float().view(query.shape)
+
+        upcoming, positions = iter(caches), rows.positions.long()
+        hidden.copy_(self._halves.body(tokens[rows.seats.long(), positions].long(), positions, attend))
+
+    def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
+        out.copy_(self._halves.head(hidden))
+
+
+class Linear(nn.Module):
+    def __init__(self, ops: Kernels, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._ops, self._matrix = ops, ops.pack(weight, None if bias is None else bias.float())
+        self.weight = ops.device.put(torch.empty(0))  # models ask it for their dtype and device
+
+    def forward(self, x: Tensor) -> Tensor:
+        operand = x.reshape(-1, x.shape[-1]).to(self._ops.operand_dtype).contiguous()
+        out = operand.new_empty([len(operand), self._matrix.outputs], dtype=torch.float32)
+        if len(operand):  # an expert may get no row
+            self._ops.linear(operand, self._matrix, out)
+        return out.view(*x.shape[:-1], self._matrix.outputs)
+
+
+def _load(ops: Kernels, folder: Path, trust_remote_code: bool) -> Any:
+    """Its matrices stay in the model's dtype. All else is float32, as activations are here."""
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    raw, _ = transformers.PreTrainedConfig.get_config_dict(folder)
+    if raw.get("auto_map") and raw["model_type"] not in transformers.CONFIG_MAPPING and not trust_remote_code:
+        raise ValueError("it brings code of its own; read that, and then allow it with --trust_remote_code")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=ops.dtype, trust_remote_code=trust_remote_code, use_safetensors=True, output_loading_info=True,
+        attn_implementation="eager", experts_implementation="eager",
+    )  # fmt: skip
+    if report["missing_keys"]:  # transformers would make them up
+        raise ValueError(f"tensor {min(report['missing_keys'])} is missing; download the checkpoint again")
+    model.requires_grad_(False)
+    for name in [name for name, own in model.named_modules() if type(own) in (nn.Linear, transformers.Conv1D)]:
+        own = model.get_submodule(name)
+        model.set_submodule(name, Linear(ops, own.weight if isinstance(own, nn.Linear) else own.weight.T, own.bias))
+    return model.to(ops.device.place).float()

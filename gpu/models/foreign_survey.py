@@ -1,0 +1,94 @@
+"""Taking one of transformers' models apart, and finding out by trial whether we would compute it rightly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from msgspec import structs
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...protocol.model import ModelSpec
+
+Mask = Callable[..., Tensor]  # whether a key is seen, by batch, head, query position and key position
+Attend = Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor]  # all of [rows, heads, head_dim]
+
+OURS = "actors_engine"
+LACKING = {"softcap": "caps its attention scores", "s_aux": "has attention sinks", "position_bias": "biases its scores"}
+SHUFFLE = [5, 2, 7, 0, 3, 6, 1, 4]
+TOLERANCE = 0.02  # of the logits' spread: a matmul may round its inputs to 16 bits
+
+
+def _attention(_: object, *qkv_and_mask: Any, attend: Attend, **options: Any) -> tuple[Tensor, None]:
+    *qkv, mask = qkv_and_mask
+    if option := next((name for name in LACKING if options.get(name) is not None), None):
+        raise ValueError(f"it {LACKING[option]}, which our attention cannot do")
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in qkv)
+    return attend(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, mask)[None], None
+
+
+transformers.AttentionInterface.register(OURS, _attention)
+transformers.AttentionMaskInterface.register(OURS, lambda mask_function, **_: mask_function)
+
+
+class Halves:
+    """Up to the last states, and from those to the logits, with whatever scaling the model puts around its head."""
+
+    def __init__(self, model: Any) -> None:
+        self.place = next(model.parameters()).device
+        self.trial = torch.arange(len(SHUFFLE), device=self.place)
+        self.expected: Tensor = model(input_ids=self.trial[None] + 1, use_cache=False).logits[0]  # while it is whole
+        model.set_attn_implementation(OURS)
+        self._model, self._body = model, model.get_decoder().forward
+        self._output: Any = None
+        model.get_decoder().forward = lambda *_, **__: self._output
+
+    def body(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        given = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+        self._output = self._body(**{name: own[None] for name, own in given.items()}, use_cache=False, attend=attend)
+        return torch.as_tensor(self._output[0][0])
+
+    def head(self, states: Tensor) -> Tensor:
+        self._output = type(self._output)(last_hidden_state=states[None])
+        return torch.as_tensor(self._model(inputs_embeds=states[None], use_cache=False).logits[0])
+
+
+def survey(halves: Halves, spec: ModelSpec) -> ModelSpec:
+    """A short text with its rows shuffled must give the logits that the untouched model gave for it."""
+    positions, shapes, windows = halves.trial[SHUFFLE], set(), []
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> Tensor:
+        shapes.add((key.shape[1], key.shape[2], value.shape[2]))
+        windows.append(_window(mask, spec.max_positions))
+        seen = _seen(positions[:, None], positions, windows[-1])
+        query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        return scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True).transpose(0, 1)
+
+    states = halves.body(positions + 1, positions, attend)
+    if not windows:
+        raise ValueError("its attention cannot be replaced by ours")
+    (kv_heads, head_dim, value_dim), *others = shapes
+    if others or head_dim != value_dim or head_dim % 2:
+        raise ValueError("its keys and values do not all have one even size, as our pool needs")
+    logits, expected = halves.head(states), halves.expected[positions]
+    if not (logits - expected).square().mean().sqrt() <= TOLERANCE * expected.std():
+        raise ValueError("its logits change with our attention, so something else in it looks at other positions")
+    measured = {"hidden_size": states.shape[1], "kv_heads": kv_heads, "head_dim": head_dim, "windows": tuple(windows)}
+    return structs.replace(spec, **measured)
+
+
+def _window(mask: Mask | None, context: int) -> int | None:
+    if mask is None:
+        return None
+    keys, zero = torch.arange(context), torch.tensor(0)
+    queries = keys[[0, context // 2, -2, -1], None]
+    seen = mask(zero, zero, queries, keys)
+    window = int(seen[-1].sum())
+    if not (seen == _seen(queries, keys, window)).all():
+        raise ValueError("its attention mask is neither causal nor a sliding window")
+    return window if window < context else None
+
+
+def _seen(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    return (keys <= queries) & (keys > queries - window) if window else keys <= queries

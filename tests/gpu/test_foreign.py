@@ -1,0 +1,146 @@
+"""Models that have no file here: they agree with transformers, keep the engine's features, or are refused."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+
+from actors_engine import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
+from actors_engine.gpu.models.foreign import ForeignDecoder
+from actors_engine.protocol.marks import Mark
+from support import oracle, tiny
+from support.local import PLAINEST, generate, random_prompt
+
+SCORED = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=2, prompt_logprobs=2)
+LONG_ROPE = tiny.rope("longrope", short_factor=[1.5] * 7, long_factor=[4.0] * 7, original_max_position_embeddings=128)
+RUNNING = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "phi3": LONG_ROPE | {"sliding_window": 24, "original_max_position_embeddings": 128},
+    "olmo2": {},
+    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "logits_scaling": 0.5},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+}
+REFUSED = {
+    "gemma2": ({"head_dim": 16}, "caps its attention scores"),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "something else in it looks at other positions"),
+    "bloom": ({}, "its attention cannot be replaced"),
+    "llama4_text": (
+        {"attention_chunk_size": 64, "head_dim": 16, "moe_layers": [], "intermediate_size_mlp": 50},
+        "neither causal nor a sliding window",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def foreign(tmp_path_factory):
+    root = tmp_path_factory.mktemp("foreign")
+
+    def folder(family):
+        if not (root / family).exists():
+            fields = RUNNING[family] if family in RUNNING else REFUSED[family][0]
+            tiny.save_random(family, tiny.SHAPE | {"pad_token_id": None} | fields, root / family)
+        return root / family
+
+    return folder
+
+
+def worst_error(model, result):
+    tokens, reported = oracle.scored_positions(result)
+    return oracle.errors(reported, oracle.logprobs(model, tokens)).max()
+
+
+@pytest.mark.parametrize("family", RUNNING)
+def test_a_chunked_and_preempted_crowd_agrees_with_transformers(foreign, caplog, family):
+    jobs = [(random_prompt(length), SCORED) for length in (1, 70, 33, 50)]
+    options = {"kv_cache_config": {"max_tokens": 96, "tokens_per_block": 4}, "max_num_tokens": 20}
+    padded = {"batch_sizes": [8], "enable_padding": True}
+    run = generate(foreign(family), jobs, dtype="float32", cuda_graph_config=padded, **options)
+    assert isinstance(run.runtime.runner.executor.model, ForeignDecoder)
+    assert any(len(step.grants) > 1 for step in run.steps) and any(done.bucket for done in run.reports)
+    assert run.marks[Mark.WINDOW_SLID if family == "phi3" else Mark.PREEMPTED]
+    assert max(worst_error(foreign(family), result) for result in run.results) < 1e-3
+    assert caplog.text.count("the same bits in every batch are not promised") == 1
+
+
+def test_reuse_drafts_and_grammars_work_in_the_checkpoints_own_dtype(foreign):
+    prompt, guided = random_prompt(20) * 3, GuidedDecodingParams(regex="(abc){9}")
+    jobs = [(prompt, SamplingParams(max_tokens=40, guided_decoding=guided))] * 2
+    jobs.append((prompt, SamplingParams(max_tokens=6, ignore_eos=True)))
+    run = generate(foreign("granite"), jobs, in_turn=True, speculative_config={"decoding_type": "NGram"})
+    assert [result.cached_tokens for result in run.results] == [0, 59, 59]
+    assert [choices[0].text for choices in run.outputs[:2]] == ["abc" * 9] * 2
+    assert any(delta.accepted for delta in run.deltas)
+    assert run.outputs[2] == generate(foreign("granite"), jobs[2:], **PLAINEST).outputs[0]
+
+
+def test_long_rope_is_served_only_within_its_original_context(foreign):
+    with pytest.raises(RequestError, match="the model's context is 128 tokens"):
+        generate(foreign("phi3"), [([1] * 128, SCORED)])
+
+
+@pytest.mark.parametrize("family", REFUSED)
+def test_what_would_be_computed_wrongly_is_refused(foreign, family):
+    with pytest.raises(ConfigError, match=REFUSED[family][1]):
+        generate(foreign(family), [])
+
+
+def altered(model, tmp_path, **fields):
+    folder = shutil.copytree(model, tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "cause"),
+    [
+        ({"architectures": ["Olmo2ForTokenClassification"]}, {}, "use a decoder-only language model"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, {}, "quantised"),
+        ({"num_hidden_layers": 3}, {}, r"tensor model\.layers\.2\..* is missing"),
+        ({"model_type": "unheard_of"}, {}, "unheard_of"),
+        ({}, {"speculative_config": {"decoding_type": "MTP"}}, "a drafter other than NGram"),
+        ({}, {"load_format": "dummy"}, "load_format dummy"),
+        ({}, {"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({}, {"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
+    ],
+)
+def test_a_checkpoint_or_an_option_that_does_not_fit_is_refused(foreign, tmp_path, fields, options, cause):
+    with pytest.raises(ConfigError, match=cause):
+        generate(altered(foreign("olmo2"), tmp_path, **fields), [], **options)
+
+
+OWN_CODE = """
+import pathlib
+import transformers
+
+pathlib.Path({sign!r}).touch()
+
+class Config(transformers.Olmo2Config):
+    model_type = "home_made"
+
+class Model(transformers.Olmo2ForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(foreign, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    classes, sign = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}, tmp_path / "has run"
+    model, jobs = altered(foreign("olmo2"), tmp_path, model_type="home_made", auto_map=classes), [("Hi", SCORED)]
+    (model / "own.py").write_text(OWN_CODE.format(sign=str(sign)))
+    with pytest.raises(ConfigError, match="--trust_remote_code"):
+        generate(model, jobs)
+    assert not sign.exists()
+    assert generate(model, jobs, trust_remote_code=True).outputs == generate(foreign("olmo2"), jobs).outputs
+    assert sign.exists()
+
+
+@pytest.mark.soak
+def test_the_real_gpt2_in_a_real_runner():
+    name, params = "openai-community/gpt2", SamplingParams(max_tokens=24, logprobs=1, prompt_logprobs=1)
+    prompts = ["The capital of France is", "1, 2, 3, 4,", "Once upon a time, " * 20]
+    with LLM(name, max_num_tokens=32) as llm:
+        together, alone = llm.generate(prompts, params), [llm.generate(prompt, params) for prompt in prompts]
+    assert together[1].outputs[0].text.startswith(" 5, 6, 7")
+    assert max(worst_error(name, result) for result in together) < 1e-3
+    assert [result.outputs for result in together] == [result.outputs for result in alone]
