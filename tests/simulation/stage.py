@@ -133,7 +133,6 @@ class Stage:
         slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6
         assert not limits or seconds <= min(limits) + slack, "an abort or a deadline came late"
         grammar = submit.grammar and submit.grammar.text
-        assert outcome.ending.refused <= (grammar == UNSOUND), "a sound grammar was refused"
         assert not (outcome.tokens and (cursed or grammar == UNSOUND)), "a request ran that should have failed"
         if reason in ("stop", "length") or outcome.ending == plain.ending:
             assert outcome == plain, "the output differs from the plain run's"
@@ -142,9 +141,12 @@ class Stage:
             ours = getattr(outcome, part)
             assert ours == getattr(plain, part)[: len(ours)], "the output differs from the plain run's"
         assert outcome.text == "".join(token_bytes(token, True).decode() for token in outcome.tokens), "text was lost"
+        doomed = cursed or grammar in (UNSOUND, FATAL)
         excuse = {
             "cancelled": client.aborts_after is not None,
             "timeout": submit.timeout and seconds >= submit.timeout - 1e-6,
-            "error": cursed or grammar in (UNSOUND, FATAL) or self.excuses(str(outcome.ending.cause)),
+            "error": grammar == UNSOUND
+            if outcome.ending.refused
+            else doomed or self.excuses(str(outcome.ending.cause)),
         }
         assert excuse[reason], f"an innocent request ended with {outcome.ending}"

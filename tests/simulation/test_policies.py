@@ -60,7 +60,9 @@ async def test_priority_goes_first(autojump_clock):
 
 
 async def test_priority_starves_nobody(autojump_clock):
-    async with World(plain_scenario(max_batch_size=1)).started() as world:
+    world = World(plain_scenario(max_batch_size=1))
+    world.check = lambda *_: None  # with a queue this long, the invariants would take most of the time
+    async with world.started():
         flood = [client(max_tokens=40, arrives=0.35 * i, priority=1.0) for i in range(230)]  # faster than it is served
         (_, lowly), *others = await visit_all(world, [client(arrives=5, priority=0.0), *flood])
         assert 60 < lowly < others[-20][1]
@@ -132,7 +134,7 @@ async def test_a_steps_cost_does_not_grow_with_the_queue(autojump_clock):
 
     async def calls_per_step(waiting):
         world = World(plain_scenario(max_batch_size=8, max_queue_size=waiting, kv_cache_config={"max_tokens": 512}))
-        world.checker.after = lambda *_: None
+        world.check = lambda *_: None
         async with world.started():
             world.clients.open(client(length=40, max_tokens=50).submits * waiting)
             await trio.sleep(0.1)
