@@ -11,6 +11,7 @@ from msgspec import structs
 from ..protocol import messages as m
 from ..protocol.errors import OverloadedError, RequestError, UnavailableError
 from .core import Inbox
+from .statistics import Totals
 
 # A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
 # scheduler; waking a few at a time lets tokens gather, and each write takes all that has.
@@ -102,6 +103,7 @@ class Clients:
     ) -> None:
         self.limit = limit
         self.streams: dict[int, Reader] = {}  # by open sequence
+        self.totals = Totals()
         self.tell_scheduler = tell_scheduler
         self._notify = notify
         self._next_id = 0
@@ -156,7 +158,12 @@ class Clients:
             stream = self.streams.pop(delta.sequence) if delta.ending else self.streams[delta.sequence]
             if stream.put(delta):
                 self._to_wake.append(stream)
+            self.totals.generated += len(delta.tokens)
+            if delta.drafted:
+                self.totals.drafted += delta.drafted
+                self.totals.accepted += delta.accepted
             if delta.ending:
+                self.totals.ended += 1
                 self._sequence_ended.set()
                 self._sequence_ended = trio.Event()
         self._wake_wanted.set()

@@ -24,6 +24,15 @@ class Tally(Struct):
         return self.reused_tokens / max(self.reused_tokens + self.missed_tokens, 1)
 
 
+class Totals(Struct):
+    """Of what clients have been given."""
+
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    ended: int = 0  # sequences
+
+
 class Traffic(Struct):
     """Of blocks, between servers."""
 

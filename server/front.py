@@ -62,6 +62,11 @@ class Front(ABC):
         if self.refusal:
             raise UnavailableError(self.refusal)
 
+    def check_has_opened(self) -> None:
+        """A server that drains is still worth watching."""
+        if not self.has_opened:
+            self.check_open()
+
     def submit(self, submits: Sequence[Submit]) -> Stream:
         self.check_open()
         return self.system.clients.open(submits)

@@ -5,8 +5,9 @@ import hmac
 import quart
 
 from ..api.errors import StatusError
+from .live import FILES
 
-OPEN_TO_ALL = ("/health",)  # probes send no key
+OPEN_TO_ALL = ("/health", *FILES)  # probes send no key, and the page asks for it
 
 
 def require_key(app: quart.Quart, key: str) -> None:

@@ -25,6 +25,7 @@ from ..api.routes import READERS
 from ..api.service import Service
 from ..front import in_thread
 from ..metrics import iteration_record
+from . import live
 from .access import allow_origins, require_key
 from .exchanges import EXCHANGE, Exchange
 
@@ -67,6 +68,14 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         for path, function in table.items():
             app.add_url_rule(path, path, partial(view, function), methods=["POST"])  # type: ignore[arg-type]
 
+    for path in live.FILES:
+        app.add_url_rule(path, path, live.page_file)
+
+    @app.get("/live")
+    async def snapshot() -> quart.Response:
+        runtime.check_has_opened()
+        return _json(live.snapshot(service))
+
     @app.get("/health")
     async def health() -> quart.Response:
         runtime.check_open()
@@ -102,8 +111,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     @app.get("/metrics")
     @app.get("/prometheus/metrics")
     async def metrics() -> quart.Response:
-        if not runtime.has_opened:  # a server that drains is still worth watching
-            runtime.check_open()
+        runtime.check_has_opened()
         accepted = quart.request.accept_mimetypes
         wants_text = any(kind.startswith(("text/plain", "application/openmetrics")) for kind in accepted.values())
         if quart.request.path != "/metrics" or (wants_text and "application/json" not in accepted.values()):

@@ -14,7 +14,7 @@ from ..front import log
 
 EXCHANGE = "actors_engine.exchange"
 UPLOAD_PATIENCE = 30.0
-PROBES = ("/health", "/health_generate", "/metrics", "/prometheus/metrics")
+PROBES = ("/health", "/health_generate", "/metrics", "/prometheus/metrics", "/live")
 CLIENT_LEFT = 499  # as nginx logs it
 
 

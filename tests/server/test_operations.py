@@ -27,7 +27,7 @@ def test_a_key_tls_and_cors(checkpoint, tmp_path, monkeypatch):
     server = Server(checkpoint(), *flags, "--enable_iter_perf_stats")
     server.http = http = httpx.Client(base_url=server.url.replace("http", "https"), verify=trusting, trust_env=False)
     with server:
-        for path in ("/v1/models", "/metrics", "/health_generate", "/tokenizer_info", "/nothing"):
+        for path in ("/v1/models", "/metrics", "/health_generate", "/tokenizer_info", "/live", "/nothing"):
             assert (
                 http.get(path, headers={"Authorization": "Bearer sesam"}).json()["error"]["code"] == "invalid_api_key"
             )
