@@ -28,7 +28,7 @@ test: install
 
 test-gpu: .venv-gpu/installed
 	TRITON_INTERPRET=0 TESTED_KERNELS=cuda .venv-gpu/bin/pytest --numprocesses 4 -k 'not real_model' \
-		$(addprefix tests/gpu/test_,$(addsuffix .py,cuda kernels sparse_kernels sampler same_bits speculation))
+		$(addprefix tests/gpu/test_,$(addsuffix .py,cuda kernels sparse_kernels quantised_kernels sampler same_bits speculation))
 
 bench-gpu: .venv-gpu/installed
 	.venv-gpu/bin/python benchmarks/gpu.py $(ARGS)

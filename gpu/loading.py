@@ -4,7 +4,7 @@ import contextlib
 import gc
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -13,14 +13,16 @@ from msgspec import structs
 
 from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError
-from ..protocol.layout import DTYPE_BYTES, KvLayout, plan_layout
+from ..protocol.layout import KvLayout, plan_layout
 from ..protocol.messages import Grant, Join, Loading, Start, Step, TableEdit
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import Sampling
+from .drafters import DraftModel
 from .drafters.models import DRAFT_MODELS
 from .executor import Executor
 from .kernels import load_kernels
 from .kernels.interface import Kernels
+from .kernels.weighing import Weighing
 from .memory import free_memory
 from .models.decoder import Decoder
 from .random_weights import RandomWeights
@@ -32,11 +34,22 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
     threads = config.num_threads or usable_cores()
     kernels = load_kernels(config.kernels, getattr(torch, spec.dtype), threads, config.device, config.deterministic)
     weights, draft_weights = _open_weights(spec, config, kernels, report)
-    device, needed = kernels.device, sum(own.elements for own in {weights, draft_weights}) * DTYPE_BYTES[spec.dtype]
+
+    def build(ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
+        model = Decoder(ops, weights.packed_by(ops), spec, positions)
+        if not spec.drafter:
+            return model, None
+        kind = DRAFT_MODELS[str(config.speculative_config.decoding_type)]
+        return model, kind(model, draft_weights.packed_by(ops), spec.drafter, positions)
+
+    device, needed = kernels.device, weights.elements * kernels.dtype.itemsize
+    if not spec.foreign:
+        build(weighing := Weighing(kernels.dtype), 1)
+        needed = weighing.nbytes
     if needed > (free := device.free_bytes()):
         raise ConfigError(
-            f"the weights need {needed / 2**30:.1f} GiB in {spec.dtype}, but only {free / 2**30:.1f} GiB of memory is "
-            "free; use a smaller model" + (" or --dtype bfloat16" if spec.dtype == "float32" else "")
+            f"the weights need {needed / 2**30:.1f} GiB, but only {free / 2**30:.1f} GiB of memory is free; "
+            "use a smaller model" + ("" if config.quantization or spec.foreign else " or --quantization int8")
         )
 
     foreign = None
@@ -53,9 +66,7 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
 
     layout = start.layout or plan(free - needed)
     with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
-        model = foreign or Decoder(kernels, weights, spec, layout.max_seq_len)
-        kind = str(config.speculative_config.decoding_type)
-        drafter = DRAFT_MODELS[kind](model, draft_weights, spec.drafter, layout.max_seq_len) if spec.drafter else None
+        model, drafter = (foreign, None) if foreign else build(kernels, layout.max_seq_len)
     report(Loading("Compiling kernels", 0, 0))
 
     def ready(layout: KvLayout) -> Executor:
@@ -88,19 +99,18 @@ def _open_weights(
     spec: ModelSpec, config: EngineConfig, kernels: Kernels, report: Callable[[Loading], None]
 ) -> tuple[Weights, Weights]:
     """The model's, and its drafter's."""
-    kind, drafter = config.speculative_config.decoding_type, spec.drafter
-    if config.load_format == "dummy":
-        random = RandomWeights(spec, kernels)
-        return random, random
+    kind, drafter, int8 = config.speculative_config.decoding_type, spec.drafter, config.quantization == "int8"
 
-    def open_weights(files: Sequence[str], layers: int) -> Weights:
-        return Weights(files, layers, kernels, lambda done, total: report(Loading("Loading weights", done, total)))
+    def open_weights(own: ModelSpec) -> Weights:
+        if config.load_format == "dummy":
+            return RandomWeights(own.quantization, kernels, int8)
+        return Weights(own.weight_files, kernels, lambda *counts: report(Loading("Loading weights", *counts)), int8)
 
-    weights = draft_weights = open_weights(spec.weight_files, spec.layers + (kind == "MTP"))
-    if kind == "MTP" and f"model.layers.{spec.layers}.eh_proj.weight" not in weights:
+    weights = draft_weights = open_weights(spec)
+    if kind == "MTP" and spec.weight_files and f"model.layers.{spec.layers}.eh_proj.weight" not in weights:
         raise ConfigError(f"{config.model} has no MTP layer in its weights; use another decoding_type, such as NGram")
     if drafter and kind != "MTP":
-        draft_weights = open_weights(drafter.weight_files, drafter.layers)
+        draft_weights = open_weights(drafter)
     return weights, draft_weights
 
 

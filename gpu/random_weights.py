@@ -1,45 +1,51 @@
 """`load_format: dummy`: weights from a configuration alone, made on the device, and the same at every start."""
 
+import re
 import zlib
 
 import torch
 from torch import Tensor
 
-from ..protocol.model import ModelSpec
+from ..protocol.model import Quantization
 from .kernels.interface import Kernels
+from .quantised import FP4, FP8, FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Weight
+from .stored import Source
 from .weights import Weights
+
+SCHEMES = {"nvfp4": NVFP4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW}
+SPREAD_OF_FP4 = 3.0  # with all codes equally likely
+NEVER_QUANTISED = re.compile(r"embed_tokens|lm_head|eh_proj|\.gate$")
 
 
 class RandomWeights(Weights):
-    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
-        super().__init__((), spec.layers, kernels, lambda done, total: None)
-        self.elements = sum(map(_elements, filter(None, [spec, spec.drafter])))
+    def __init__(self, quantization: Quantization | None, kernels: Kernels, int8: bool = False) -> None:
+        super().__init__((), kernels, lambda done, total: None, int8)
+        self._quantization, self._place = quantization, kernels.device.place
 
-    def stored(self, name: str, *shape: int) -> Tensor:
-        if len(shape) == 1:
-            return torch.full(shape, float(name.endswith("norm.weight")))
-        with torch.random.fork_rng([]):
-            torch.manual_seed(zlib.crc32(name.encode()))
-            weight = torch.empty(shape, dtype=self._kernels.dtype, device=self._kernels.device.place)
-            return weight.normal_(0, shape[-1] ** -0.5)
+    def tensor(self, name: str, size: int) -> Tensor:
+        return torch.full([size], float(name.endswith("norm.weight")))
 
+    def _source(self, name: str, outputs: int, inputs: int, count: int = 0, at: int = 0) -> Source:
+        module, listed, scheme = name.removesuffix(".weight"), self._quantization, None
+        if listed and not NEVER_QUANTISED.search(module) and not any(re.match(p, module) for p in listed.excluded):
+            scheme = SCHEMES[listed.scheme].cut(0, inputs)
 
-def _elements(spec: ModelSpec) -> int:
-    """In the matrices, which is nearly all."""
-    embeddings = 0 if spec.reads_states else (1 if spec.tied_embeddings else 2) * spec.vocab_size * spec.hidden_size
-    return embeddings + sum(_attention(spec) + _mlp(spec.of_layer(index)) for index in range(spec.layers))
+        def read(rows: slice, columns: slice) -> Weight:
+            """All of it is made, so that a part is the same however it is cut."""
+            chance = torch.Generator("cuda" if self._place.type == "cuda" else "cpu")
+            chance.manual_seed(zlib.crc32(name.encode()))
 
+            def empty(width: int, dtype: torch.dtype) -> Tensor:
+                return torch.empty(outputs, width, dtype=dtype, device=self._place)
 
-def _attention(spec: ModelSpec) -> int:
-    hidden, queries = spec.hidden_size, spec.heads * spec.head_dim
-    if not (latent := spec.latent):
-        return hidden * (2 * queries + spec.kv_width)
-    compressed = hidden * (latent.query_rank + spec.kv_width) + (latent.query_rank or hidden) * queries
-    expanded = latent.kv_rank * (spec.head_dim - latent.rope_dim + latent.value_dim)
-    return compressed + spec.heads * (expanded + latent.value_dim * hidden)
+            if not scheme:
+                return empty(inputs, self._kernels.dtype).normal_(0, inputs**-0.5, generator=chance)[rows, columns]
+            if scheme.codes == FP4:
+                codes = empty(inputs // 2, FP4).random_(generator=chance)
+            else:
+                codes = empty(inputs, torch.float16).normal_(0, SPREAD_OF_FP4, generator=chance).to(FP8)
+            scales = empty(-(-inputs // scheme.group), scheme.scales).fill_(1)
+            factors = empty(1, torch.float32).fill_(inputs**-0.5 / SPREAD_OF_FP4)[:, 0]
+            return Quantised(scheme, codes, scales, factors)[rows].columns(columns.start, columns.stop, scheme)
 
-
-def _mlp(spec: ModelSpec) -> int:
-    if not (experts := spec.experts):
-        return 3 * spec.hidden_size * spec.intermediate_size
-    return spec.hidden_size * (3 * (experts.count + experts.shared) * experts.size + experts.count)
+        return Source(outputs, inputs, scheme, read)

@@ -73,6 +73,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         Literal["auto", "bfloat16", "float16", "float32"],
         doc("Of the weights and the KV cache. `auto` is the checkpoint's."),
     ] = "auto"
+    quantization: Annotated[
+        Literal["int8"] | None,
+        doc("Quantise matrices as they load. Those that are quantised already stay as they are."),
+    ] = None
     load_format: Annotated[
         Literal["auto", "dummy"], doc("`dummy` makes up random weights from `config.json`, for benchmarks.")
     ] = "auto"

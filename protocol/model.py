@@ -8,6 +8,8 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 Positive = Annotated[float, Meta(gt=0)]
 
 FP8_BLOCK = 128  # in an fp8 checkpoint, each square of this many weights a side has a scale
+FP4_GROUP = 16  # and in NVFP4, each run of this many in a row
+QuantizationScheme = Literal["nvfp4", "fp8_by_block", "fp8_by_row"]
 
 
 class Rope(Struct, frozen=True, tag_field="rope_type", tag="default", kw_only=True):
@@ -62,11 +64,19 @@ class Experts(Struct, frozen=True, kw_only=True):
     scale: float = 1.0
 
 
+class Quantization(Struct, frozen=True):
+    """As a checkpoint declares it. Only made-up weights go by this; real tensors speak for themselves."""
+
+    scheme: QuantizationScheme
+    excluded: tuple[str, ...] = ()  # regular expressions for the names of modules
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     family: str
     foreign: bool = False  # it has no file here, and runs through transformers' code
     weight_files: tuple[str, ...] = ()
     dtype: Dtype  # of the weights and the KV cache in memory
+    quantization: Quantization | None = None
     vocab_size: int
     hidden_size: int
     intermediate_size: int

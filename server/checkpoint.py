@@ -10,11 +10,12 @@ from msgspec import Struct, structs
 
 from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError, first_line
-from ..protocol.model import FP8_BLOCK, Dtype, ModelSpec
+from ..protocol.model import Dtype, ModelSpec
 from .drafter_config import check_vocabulary, eagle3_spec, mtp_spec, within_windows
 from .foreign_config import ForeignConfig, foreign_spec, is_foreign, parse_foreign_config
 from .hub import find_file, find_folder
 from .hub_config import HubConfig, model_spec, parse_hub_config
+from .quantization_config import parse_quantization
 
 
 class GenerationConfig(Struct):
@@ -38,6 +39,7 @@ def read_checkpoint(config: EngineConfig) -> tuple[ModelSpec, Path]:
     dtype = cast(Dtype, stored if stored in get_args(Dtype) else "float32") if config.dtype == "auto" else config.dtype
     ends = _end_tokens(folder, hub)
     spec = foreign_spec(hub, dtype, ends) if isinstance(hub, ForeignConfig) else model_spec(hub, dtype, ends)
+    spec = structs.replace(spec, quantization=parse_quantization(raw.get("quantization_config"), config.model))
     if spec.foreign and config.trust_remote_code:
         find_folder(config.model, folder.name, ["*.py"])
     if config.max_seq_len and config.max_seq_len > spec.max_positions:
@@ -57,12 +59,13 @@ def _read_drafter(config: EngineConfig, target: ModelSpec, target_folder: Path) 
     if options.decoding_type == "MTP":
         drafter = mtp_spec(target, config.model)
     elif name := options.speculative_model:
-        folder = find_folder(name, None)
+        raw = _read_config(folder := find_folder(name, None), name)
         if options.decoding_type == "Eagle3":
-            drafter = eagle3_spec(_read_config(folder, name), name, target, options.eagle3_layers_to_capture)
+            drafter = eagle3_spec(raw, name, target, options.eagle3_layers_to_capture)
         else:
-            drafter = model_spec(parse_hub_config(_read_config(folder, name), name), target.dtype, ())
+            drafter = model_spec(parse_hub_config(raw, name), target.dtype, ())
             check_vocabulary(name, drafter.vocab_size, target, _tokens(folder), _tokens(target_folder))
+        drafter = structs.replace(drafter, quantization=parse_quantization(raw.get("quantization_config"), name))
         drafter = structs.replace(drafter, weight_files=_weight_files(folder, name, config))
     else:
         return None
@@ -89,18 +92,9 @@ def _read_config(folder: Path, name: str) -> dict[str, Any]:
         raise ConfigError(f"{name} is a compiled TensorRT engine; name the Hugging Face checkpoint it was built from")
     if not path.exists():
         raise ConfigError(f"{name} has no config.json; name a checkpoint in Hugging Face's format")
-    quantisation = raw.get("quantization_config")
-    if (quantisation and not _is_block_fp8(quantisation)) or (folder / "hf_quant_config.json").exists():
-        raise ConfigError(
-            f"{name} is quantised in a way that is not supported; use a 16- or 32-bit checkpoint, "
-            f"or one in fp8 with blocks of {FP8_BLOCK} by {FP8_BLOCK}"
-        )
+    if (folder / "hf_quant_config.json").exists():  # ModelOpt's own file outranks config.json
+        raw["quantization_config"] = _read_json(folder / "hf_quant_config.json", dict[str, Any])
     return raw
-
-
-def _is_block_fp8(quantisation: object) -> bool:
-    expected = {"quant_method": "fp8", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
-    return isinstance(quantisation, dict) and expected.items() <= quantisation.items()
 
 
 def _end_tokens(folder: Path, hub: HubConfig | ForeignConfig) -> tuple[int, ...]:

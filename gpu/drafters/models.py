@@ -127,7 +127,7 @@ def _side_by_side(
 def _columns(weights: Weights, own_size: int, target_size: int) -> Tensor:
     """For each of the target's tokens, its place among the drafter's logits, or -1."""
     own = torch.arange(own_size)
-    tokens = own + weights.stored("d2t", own_size).long() if own_size < target_size or "d2t" in weights else own
+    tokens = own + weights.tensor("d2t", own_size).long() if own_size < target_size or "d2t" in weights else own
     if tokens.min() < 0 or tokens.max() >= target_size:
         raise ConfigError("the Eagle3 model's d2t leads outside the vocabulary; use the one made for this model")
     return torch.full([target_size], -1, dtype=torch.int32).index_put((tokens,), own.int())

@@ -9,13 +9,14 @@ A row's result must not depend on the rows beside it, nor on how its sequence wa
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ...protocol.model import Experts
 from ..device import Device
+from ..stored import Packable
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
@@ -124,17 +125,20 @@ class Kernels(ABC):
     dtype: torch.dtype  # of the weights
     operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
 
-    @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Prepare an [outputs, inputs] matrix for `linear` and `embed`."""
+    def pack(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
+        """Prepare an [outputs, inputs] matrix for `linear`, and unless it is quantised, for `embed`."""
+        return self._single(self.pack_stack(1, lambda _: weight), bias, gated=False)
 
-    @abstractmethod
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack_gated(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
         """Prepare a gate matrix, stacked on its up matrix, for `gated_linear`."""
+        return self._single(self.pack_stack(1, lambda _: weight, gated=True), bias, gated=True)
 
     @abstractmethod
-    def pack_stack(self, count: int, weight: Callable[[int], Tensor], *, gated: bool = False) -> Matrix:
-        """Prepare a matrix for each expert or head. They are asked for one at a time, to spare memory."""
+    def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
+        """Prepare a matrix for each expert or head, all quantised alike. They are read in turn, to spare memory."""
+
+    def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
+        return replace(stack, weight=stack.weight[0], bias=bias)
 
     @abstractmethod
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...protocol.model import Experts
+from ..quantised import unpack
+from ..stored import Packable, read
 from .interface import (
     BANNED,
     BANNING_BIAS,
@@ -37,14 +39,9 @@ class ReferenceKernels(Kernels):
         self.operand_dtype = torch.float32
         self._products = 0
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(weight.to(self.dtype, copy=True), bias, len(weight))
-
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(weight.to(self.dtype, copy=True), bias, len(weight) // 2)
-
-    def pack_stack(self, count: int, weight: Callable[[int], Tensor], *, gated: bool = False) -> Matrix:
-        stack = torch.stack([weight(index).to(self.dtype) for index in range(count)])
+    def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
+        matrices = (read(weight(index)) for index in range(count))
+        stack = torch.stack([own.to(self.dtype) if isinstance(own, Tensor) else unpack(own) for own in matrices])
         return Matrix(stack, None, stack.shape[1] // 2 if gated else stack.shape[1])
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:

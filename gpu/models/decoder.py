@@ -9,6 +9,7 @@ from ...protocol.errors import ConfigError
 from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Matrix, Rows
+from ..quantised import unpack
 from ..weights import Weights
 from .gemma3 import Gemma3Layer
 from .layers import Norm
@@ -39,7 +40,7 @@ class Decoder:
             for index, rope in enumerate(spec.ropes)
         ]
         self.norm = Norm(ops, weights, "model.norm", spec.hidden_size, spec)
-        self.embedding, self.head = _load_embeddings(weights, spec)
+        self.embedding, self.head = _load_embeddings(ops, weights, spec)
 
     def forward(
         self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers,
@@ -57,12 +58,13 @@ class Decoder:
         self.ops.linear(self.norm(hidden, normed), self.head, out)
 
 
-def _load_embeddings(weights: Weights, spec: ModelSpec) -> tuple[Matrix, Matrix]:
-    """The input and the output embeddings. Tied ones are held once, even if the checkpoint stores them twice."""
-    names, shape = ("model.embed_tokens", "lm_head"), (spec.vocab_size, spec.hidden_size)
-    embedding = weights.linear({names[0]: spec.vocab_size}, spec.hidden_size)
-    if spec.tied_embeddings and (
-        "lm_head.weight" not in weights or torch.equal(*(weights.tensor(f"{name}.weight", *shape) for name in names))
-    ):
-        return embedding, embedding
-    return embedding, weights.linear({names[1]: spec.vocab_size}, spec.hidden_size)
+def _load_embeddings(ops: Kernels, weights: Weights, spec: ModelSpec) -> tuple[Matrix, Matrix]:
+    """The input and the output embeddings. Tied ones are held once, unless the output's are quantised."""
+    shape = spec.vocab_size, spec.hidden_size
+    table = head = weights.matrix("model.embed_tokens.weight", *shape)
+    if "lm_head.weight" in weights or not spec.tied_embeddings:
+        own = weights.matrix("lm_head.weight", *shape)
+        if not spec.tied_embeddings or not torch.equal(unpack(own.plain.read()), unpack(table.plain.read())):
+            head = own
+    embedding = ops.pack(table.plain)
+    return embedding, embedding if head is table and not head.scheme else ops.pack(head)

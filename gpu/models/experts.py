@@ -1,12 +1,16 @@
 """A mixture of experts in place of the MLP: DeepSeek's, Qwen3-MoE's and Mixtral's."""
 
+from collections.abc import Callable
+
 import torch
 from msgspec import structs
 from torch import Tensor
 
+from ...protocol.errors import ConfigError
 from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, Matrix, Routes
+from ..stored import Stored
 from ..weights import Weights
 from .layers import GatedMlp
 
@@ -19,7 +23,7 @@ class ExpertMlp:
         name, projections = f"{layer}.mlp", ("gate_proj", "up_proj", "down_proj")
         if f"{layer}.block_sparse_moe.gate.weight" in weights:  # as Mistral names them
             name, projections = f"{layer}.block_sparse_moe", ("w1", "w3", "w2")
-        self.router = weights.linear({f"{name}.gate": experts.count}, spec.hidden_size)
+        self.router = ops.pack(weights.matrix(f"{name}.gate.weight", experts.count, spec.hidden_size).plain)
         self.bias = ops.device.put(torch.zeros(experts.count))
         if experts.scoring == "sigmoid":
             self.bias = weights.vector(f"{name}.gate.e_score_correction_bias", experts.count)
@@ -30,20 +34,19 @@ class ExpertMlp:
             self.shared = GatedMlp(ops, weights, f"{name}.shared_experts", wide)
 
     def _load(self, weights: Weights, name: str, projections: tuple[str, ...], width: int) -> tuple[Matrix, Matrix]:
-        count, size, pack = self.experts.count, self.experts.size, self.ops.pack_stack
+        count, size, (gate, up, down) = self.experts.count, self.experts.size, projections
+
+        def apart(*parts: str, outputs: int, inputs: int) -> Callable[[int], Stored]:
+            return lambda expert: weights.joined({f"{name}.{expert}.{part}": outputs for part in parts}, inputs)[0]
+
         if f"{name}.gate_up_proj" in weights:  # as transformers holds them, and saves them on request
-            gate_ups = weights.tensor(f"{name}.gate_up_proj", count, 2 * size, width)
-            downs = weights.tensor(f"{name}.down_proj", count, width, size)
-            return pack(count, gate_ups.__getitem__, gated=True), pack(count, downs.__getitem__)
-        gate, up, down = projections
-
-        def read(expert: int, *parts: str, outputs: int, inputs: int) -> Tensor:
-            return weights.joined({f"{name}.{expert}.{part}": outputs for part in parts}, inputs)[0]
-
-        return (
-            pack(count, lambda expert: read(expert, gate, up, outputs=size, inputs=width), gated=True),
-            pack(count, lambda expert: read(expert, down, outputs=width, inputs=size)),
-        )
+            gate_ups = weights.stack(f"{name}.gate_up_proj", count, 2 * size, width)
+            downs = weights.stack(f"{name}.down_proj", count, width, size)
+        else:
+            gate_ups, downs = apart(gate, up, outputs=size, inputs=width), apart(down, outputs=width, inputs=size)
+        if any(len({stack(expert).scheme for expert in range(count)}) > 1 for stack in (gate_ups, downs)):
+            raise ConfigError(f"{name} are not all quantised alike; use a checkpoint in which a layer's experts are")
+        return self.ops.pack_stack(count, gate_ups, gated=True), self.ops.pack_stack(count, downs)
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
         ops, (rows, width), chosen = self.ops, x.shape, self.experts.chosen

@@ -18,6 +18,7 @@ from ...protocol.errors import ConfigError, first_line
 from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
+from ..quantised import Weight, to_int8
 from .decoder import Decoder
 from .foreign_survey import Halves, survey
 
@@ -25,7 +26,7 @@ from .foreign_survey import Halves, survey
 class ForeignDecoder(Decoder):
     def __init__(self, ops: Kernels, spec: ModelSpec, config: EngineConfig) -> None:
         try:
-            self._halves = Halves(_load(ops, Path(spec.weight_files[0]).parent, config.trust_remote_code))
+            self._halves = Halves(_load(ops, Path(spec.weight_files[0]).parent, config))
             found = survey(self._halves, spec)
         except Exception as error:  # code that is not ours can raise anything
             raise ConfigError(f"{config.model} cannot run through transformers' code: {first_line(error)}") from None
@@ -53,7 +54,7 @@ class ForeignDecoder(Decoder):
 
 
 class Linear(nn.Module):
-    def __init__(self, ops: Kernels, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, ops: Kernels, weight: Weight, bias: Tensor | None) -> None:
         super().__init__()
         self._ops, self._matrix = ops, ops.pack(weight, None if bias is None else bias.float())
         self.weight = ops.device.put(torch.empty(0))  # models ask it for their dtype and device
@@ -66,10 +67,11 @@ class Linear(nn.Module):
         return out.view(*x.shape[:-1], self._matrix.outputs)
 
 
-def _load(ops: Kernels, folder: Path, trust_remote_code: bool) -> Any:
+def _load(ops: Kernels, folder: Path, config: EngineConfig) -> Any:
     """Its matrices stay in the model's dtype. All else is float32, as activations are here."""
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
+    trust_remote_code = config.trust_remote_code
     raw, _ = transformers.PreTrainedConfig.get_config_dict(folder)
     if raw.get("auto_map") and raw["model_type"] not in transformers.CONFIG_MAPPING and not trust_remote_code:
         raise ValueError("it brings code of its own; read that, and then allow it with --trust_remote_code")
@@ -82,5 +84,6 @@ def _load(ops: Kernels, folder: Path, trust_remote_code: bool) -> Any:
     model.requires_grad_(False)
     for name in [name for name, own in model.named_modules() if type(own) in (nn.Linear, transformers.Conv1D)]:
         own = model.get_submodule(name)
-        model.set_submodule(name, Linear(ops, own.weight if isinstance(own, nn.Linear) else own.weight.T, own.bias))
+        weight = own.weight if isinstance(own, nn.Linear) else own.weight.T
+        model.set_submodule(name, Linear(ops, to_int8(weight) if config.quantization else weight, own.bias))
     return model.to(ops.device.place).float()

@@ -28,7 +28,7 @@ class LatentAttention:
         parts = {f"{name}.q_a_proj": latent.query_rank} if latent.query_rank else {}
         parts[f"{name}.kv_a_proj_with_mqa"] = spec.kv_width
         weight, bias = weights.joined(parts, spec.hidden_size, bias=spec.qkv_bias)
-        order = _rotary_order(len(weight), latent)
+        order = _rotary_order(weight.shape[0], latent)
         self.compress = ops.pack(weight[order], None if bias is None else bias[order])
         self.entry_norm = Norm(ops, weights, f"{name}.kv_a_layernorm", latent.kv_rank, inner)
         self.query_norm = None
@@ -36,15 +36,15 @@ class LatentAttention:
             self.query_norm = Norm(ops, weights, f"{name}.q_a_layernorm", latent.query_rank, inner)
 
         source, inputs = ("q_b_proj", latent.query_rank) if latent.query_rank else ("q_proj", spec.hidden_size)
-        queries = weights.tensor(f"{name}.{source}.weight", heads * spec.head_dim, inputs).view(heads, -1, inputs)
-        queries = queries[:, _rotary_order(spec.head_dim, latent)]
-        self.plain_queries = ops.pack(queries[:, :plain_dim].flatten(0, 1))
-        self.rotary_queries = ops.pack(queries[:, plain_dim:].flatten(0, 1))
+        queries = weights.matrix(f"{name}.{source}.weight", heads * spec.head_dim, inputs)
+        by_head = torch.arange(heads)[:, None] * spec.head_dim + _rotary_order(spec.head_dim, latent)
+        self.plain_queries = ops.pack(queries[by_head[:, :plain_dim].flatten()])
+        self.rotary_queries = ops.pack(queries[by_head[:, plain_dim:].flatten()])
 
-        expand = weights.tensor(f"{name}.kv_b_proj.weight", heads * (plain_dim + latent.value_dim), latent.kv_rank)
-        expand = expand.view(heads, -1, latent.kv_rank)
-        self.absorb = ops.pack_stack(heads, lambda head: expand[head, :plain_dim].T)
-        self.values = ops.pack_stack(heads, lambda head: expand[head, plain_dim:])
+        each = plain_dim + latent.value_dim
+        expand = weights.matrix(f"{name}.kv_b_proj.weight", heads * each, latent.kv_rank).plain
+        self.absorb = ops.pack_stack(heads, lambda head: expand[head * each :][:plain_dim].T)
+        self.values = ops.pack_stack(heads, lambda head: expand[head * each :][plain_dim:each])
         parts = {f"{name}.o_proj": spec.hidden_size}
         self.output = weights.linear(parts, heads * latent.value_dim, bias=spec.output_bias)
 

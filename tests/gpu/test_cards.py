@@ -17,10 +17,6 @@ from actors_engine import ConfigError, SamplingParams
 from actors_engine.gpu import kernels
 from actors_engine.gpu.kernels.cuda.driver import NvidiaGpu
 from actors_engine.gpu.kernels.cuda.interpreter import InterpretedGpu
-from actors_engine.gpu.random_weights import RandomWeights
-from actors_engine.gpu.weights import Weights
-from actors_engine.protocol.config import EngineConfig
-from actors_engine.server.checkpoint import read_checkpoint
 from support.local import generate
 
 TESTS = Path(__file__).parents[1]
@@ -33,6 +29,15 @@ MODELS = {
         SHAPES["DEEPSEEK_V3"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1},
         {"speculative_config": {"decoding_type": "MTP"}},
     ),
+}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+MODELS |= {
+    name: (MODELS[base][0] | {"quantization_config": declared}, options)
+    for name, base, declared, options in [
+        ("nvfp4", "deepseek", NVFP4, {"quantization": "int8"}),
+        ("fp8", "llama", BLOCK_FP8, {}),
+    ]
 }
 CASES = [
     *((card, model, {}) for card in ("sm_80", "sm_90", "sm_100", "sm_120") for model in MODELS),
@@ -62,6 +67,7 @@ def test_every_kernel_fits_and_no_step_compiles_or_waits(card, model, options, t
     matmuls, attentions = ([b for b in report["builds"] if b["name"] == name] for name in ("multiply", "attend"))
     assert attentions and all(build["instructions"] for build in attentions)
     assert {tuple(build["instructions"]) for build in matmuls} in ({(kind,)} for kind in KINDS)  # one for all tiles
+    assert any(build["multiplies_fp8"] for build in matmuls) == (model == "fp8" and card != "sm_80")
     assert all(build["asynchronous_loads"] for build in matmuls)
 
 
@@ -149,11 +155,3 @@ def test_dummy_weights_need_no_files_and_are_the_same_at_every_start(checkpoint,
     first, second = (generate(tmp_path, jobs, **options).outputs for _ in range(2))
     assert first == second
     assert len(first[0][0].token_ids) == 4
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek"])
-def test_dummy_weights_know_their_size(checkpoint, name):
-    spec = read_checkpoint(EngineConfig(model=str(checkpoint(name))))[0]
-    ops = kernels.load_kernels("reference", torch.bfloat16, 1)
-    real = Weights(spec.weight_files, spec.layers, ops, None)
-    assert RandomWeights(spec, ops).elements == pytest.approx(real.elements, rel=0.02)

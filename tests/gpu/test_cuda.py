@@ -22,7 +22,7 @@ from support.shuttle import Shuttle
 HERE = Path(__file__).parent
 BF16 = torch.bfloat16
 SLOW = pytest.mark.soak if INTERPRETED else ()
-SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels", "sampler")]
+SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels", "quantised_kernels", "sampler")]
 
 
 def on_card(dtype=BF16, deterministic=True, **card):

@@ -63,6 +63,11 @@ def test_a_chunked_and_preempted_crowd_agrees_with_transformers(foreign, caplog,
     assert caplog.text.count("the same bits in every batch are not promised") == 1
 
 
+def test_int8_costs_a_foreign_model_a_little_precision(foreign):
+    run = generate(foreign("granite"), [(random_prompt(30), SCORED)], dtype="float32", quantization="int8")
+    assert 1e-3 < worst_error(foreign("granite"), run.results[0]) < 0.3
+
+
 def test_reuse_drafts_and_grammars_work_in_the_checkpoints_own_dtype(foreign):
     prompt, guided = random_prompt(20) * 3, GuidedDecodingParams(regex="(abc){9}")
     jobs = [(prompt, SamplingParams(max_tokens=40, guided_decoding=guided))] * 2

@@ -1,35 +1,24 @@
 """The ways in which checkpoints store experts, fp8 and MTP layers."""
 
 import json
-import shutil
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
 from actors_engine.gpu import device
-from actors_engine.gpu.kernels import load_kernels
+from actors_engine.gpu.kernels.weighing import Weighing
+from actors_engine.gpu.quantised import unpack
 from actors_engine.gpu.weights import Weights
 from actors_engine.protocol.config import EngineConfig
 from actors_engine.server.checkpoint import read_checkpoint
 from support.kernels import FP8
 from support.local import generate, random_prompt
+from support.quantised import quantise, rewritten, tensors_of
 
 JOBS = [(random_prompt(60), SamplingParams(max_tokens=8, logprobs=3, prompt_logprobs=1))]
-
-
-def tensors_of(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
-
-
-def rewritten(original, folder, tensors, config=None):
-    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    if config:
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -54,14 +43,8 @@ def with_mtp_layer(tensors):
 
 def test_a_checkpoint_as_deepseek_publishes_it(checkpoint, tmp_path):
     """With its spelling of config.json, an MTP layer, and fp8 matrices."""
-    original, quantised, widened = checkpoint("deepseek"), {}, tensors_of(checkpoint("deepseek"))
-    for name, tensor in with_mtp_layer(widened).items():
-        quantised[name] = tensor
-        if "_proj" in name:
-            quantised[name] = (tensor * 64).to(FP8)
-            quantised[f"{name}_scale_inv"] = torch.full([-(-size // 128) for size in tensor.shape], 1 / 64)
-            if name in widened:
-                widened[name] = quantised[name].bfloat16() / 64
+    original = checkpoint("deepseek")
+    plain = quantise(original, tmp_path, "fp8-block")[0]
     config = json.loads((original / "config.json").read_text())
     for name in ("head_dim", "qk_head_dim", "rope_interleave", "num_mtp_layers"):
         config.pop(name, None)
@@ -71,15 +54,15 @@ def test_a_checkpoint_as_deepseek_publishes_it(checkpoint, tmp_path):
     config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "ep_size": 1}
     config["num_nextn_predict_layers"] = 1
     config["quantization_config"] = {"fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
-    published = rewritten(original, tmp_path / "published", quantised, config)
-    assert generate(published, JOBS).outputs == generate(rewritten(original, tmp_path / "wide", widened), JOBS).outputs
+    published = rewritten(original, tmp_path / "published", with_mtp_layer(tensors_of(plain)), config)
+    assert generate(published, JOBS).outputs == generate(plain, JOBS).outputs
     assert read_checkpoint(EngineConfig(model=str(published)))[0].mtp_layers == 1
 
 
 def test_an_unread_mtp_layer_needs_no_memory(checkpoint, tmp_path, monkeypatch):
     tensors = tensors_of(checkpoint("deepseek"))
     model = rewritten(checkpoint("deepseek"), tmp_path / "model", with_mtp_layer(tensors))
-    needed = sum(tensor.numel() * 2 for tensor in tensors.values())
+    needed = sum(tensor.numel() * 2 for tensor in tensors.values() if tensor.ndim > 1)
     monkeypatch.setattr(device, "free_memory", lambda: needed - 1)
     with pytest.raises(ConfigError, match="the weights need"):
         generate(model, [])
@@ -87,10 +70,8 @@ def test_an_unread_mtp_layer_needs_no_memory(checkpoint, tmp_path, monkeypatch):
     assert generate(model, JOBS).outputs == generate(checkpoint("deepseek"), JOBS).outputs
 
 
-def test_each_block_of_an_fp8_matrix_has_its_own_scale(tmp_path):
-    weight, scales = torch.randn(300, 140).to(FP8), torch.rand(3, 2)
-    save_file({"a": weight, "a_scale_inv": scales, "unscaled": weight.clone()}, tmp_path / "file")
-    weights = Weights([str(tmp_path / "file")], 1, load_kernels("reference", torch.float32, 1), lambda *_: None)
-    assert torch.equal(weights.tensor("a", 300, 140), weight.float() * scales.kron(torch.ones(128, 128))[:300, :140])
-    with pytest.raises(ConfigError, match="tensor unscaled in file is quantised"):
-        weights.tensor("unscaled", 300, 140)
+def test_fused_experts_may_be_in_fp8(tmp_path):
+    weight, scales = torch.randn(2, 300, 140).to(FP8), torch.rand(2, 3, 2)
+    save_file({"a": weight, "a_scale_inv": scales}, tmp_path / "file")
+    stack = Weights([str(tmp_path / "file")], Weighing(torch.float32), lambda *_: None).stack("a", 2, 300, 140)
+    assert torch.equal(unpack(stack(1).read()), weight[1].float() * scales[1].kron(torch.ones(128, 128))[:300, :140])

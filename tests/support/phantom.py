@@ -35,6 +35,7 @@ CARDS = {
 }
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync")
+FP8_TENSOR_CORES = re.compile(r"mma\S*(e4m3|f8f6f4)")
 
 
 class Driver:
@@ -136,6 +137,7 @@ def rehearse(card, folder, options):
             "name": build.name,
             "shared": build.metadata.shared,
             "instructions": sorted(set(TENSOR_CORES.findall(build.asm["ptx"]))),
+            "multiplies_fp8": bool(FP8_TENSOR_CORES.search(build.asm["ptx"])),
             "asynchronous_loads": "cp.async" in build.asm["ptx"],
         }
         for build in gpu.builds.values()

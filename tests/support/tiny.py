@@ -123,13 +123,7 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def save(name, folder):
-    save_random(*OTHERS.get(name) or (MODELS[name][0], SHAPE | MODELS[name][1]), folder)
-
-
-def save_random(family, fields, folder):
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+def randomise(model, family):
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if parameter.ndim >= 2:
@@ -140,5 +134,15 @@ def save_random(family, fields, folder):
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2)
     model.generation_config.eos_token_id = [END, OTHER_END]
+
+
+def save(name, folder):
+    save_random(*OTHERS.get(name) or (MODELS[name][0], SHAPE | MODELS[name][1]), folder)
+
+
+def save_random(family, fields, folder):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+    randomise(model, family)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB")
     byte_tokenizer().save_pretrained(folder)

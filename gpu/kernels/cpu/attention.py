@@ -10,8 +10,8 @@ import math
 from .functions import exp
 from .jit import Kernel, helper, inline
 from .simd import Ptr, fma, lane_max, lane_sum, load, maximum, splat, store
-from .target import LANES
-from .tile import PANEL, multiply
+from .target import LANES, PANEL
+from .tile import multiply
 
 SPAN = 256  # a multiple of every block size
 SCORES_STRIDE = SPAN + PANEL

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ....protocol.model import Experts
 from ...memory import Arena
+from ...quantised import Quantised
+from ...stored import Packable, read
 from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
-from . import attention, drafts, latent, matmul, routing, rowwise, sampling
+from . import attention, drafts, latent, matmul, packed, routing, rowwise, sampling
 from .jit import Argument, Kernel, Launch
 from .target import BF16_DOT, LANES
 from .team import Program, Team
@@ -29,28 +31,25 @@ class CpuKernels(Kernels):
         self._no_bias = torch.empty(0)
         self._recording: list[Launch] | None = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._pack(weight, bias, gated=False)
-
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._pack(weight, bias, gated=True)
-
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Matrix:
-        stack = self.pack_stack(1, lambda _: weight, gated=gated)
-        if bias is not None:
-            bias = matmul.as_strips(bias, gated).contiguous()
-        return Matrix(stack.weight[0], bias, stack.outputs)
-
-    def pack_stack(self, count: int, weight: Callable[[int], Tensor], *, gated: bool = False) -> Matrix:
+    def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         for index in range(count):
-            matrix = weight(index).to(self.dtype)
-            if self._paired and matrix.shape[1] % 2 == 0:
-                matrix = matmul.pair_up(matrix)
-            strips = matmul.as_strips(matrix, gated).transpose(2, 3)
+            if isinstance(matrix := read(weight(index)), Quantised):
+                strips, tag = (
+                    packed.as_panels(matrix, partial(matmul.as_strips, gated=gated)),
+                    packed.TAGS[matrix.scheme.codes],
+                )
+            else:
+                plain = matrix.to(self.dtype)
+                if self._paired and plain.shape[1] % 2 == 0:
+                    plain = matmul.pair_up(plain)
+                strips, tag = matmul.as_strips(plain, gated).transpose(2, 3), plain.dtype
             if index == 0:
-                packed = self._arena.empty([count, *strips.shape], strips.dtype)
-            packed[index] = strips
-        return Matrix(packed, None, len(matrix) // 2 if gated else len(matrix))
+                stack = self._arena.empty([count, *strips.shape], strips.dtype)
+            stack[index] = strips
+        return Matrix(stack.view(tag), None, matrix.shape[0] // (1 + gated))
+
+    def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
+        return super()._single(stack, None if bias is None else matmul.as_strips(bias, gated).contiguous(), gated)
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         packing = table.weight.element_size() // self.dtype.itemsize

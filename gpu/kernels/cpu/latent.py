@@ -7,8 +7,8 @@ round: entries are its rows and queries its lanes, and only the scores are trans
 from .attention import SCORES_STRIDE, SPAN, absorb_span, finish_softmax, start_softmax
 from .jit import Kernel, inline
 from .simd import Ptr, load, splat, store
-from .target import LANES, TILE_ROWS
-from .tile import PANEL, multiply
+from .target import LANES, PANEL, TILE_ROWS
+from .tile import multiply
 
 FEWEST_HEADS = 4  # that a task takes. A short tile's tasks take more, to fill a panel with queries.
 RUN = 2 * TILE_ROWS  # entries that are widened and scored at a time

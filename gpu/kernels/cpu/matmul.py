@@ -9,8 +9,8 @@ from torch.nn import functional
 from .functions import sigmoid
 from .jit import Kernel, inline
 from .simd import Ptr, fma, load, store
-from .target import LANES, TILE_ROWS
-from .tile import PANEL, multiply
+from .target import LANES, PANEL, TILE_ROWS
+from .tile import multiply
 
 STRIP = 2 * PANEL
 BAND_BYTES = 256 * 1024  # a band of rows stays in the L2 cache while all the strips pass by

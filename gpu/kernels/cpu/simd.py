@@ -26,11 +26,16 @@ Emitter: TypeAlias = Callable[..., Value]
 
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
+# The codes of quantised panels. Each is a byte, under a type that tells it from the others.
+CODES = INT8, FP8_CODE, FP4_PAIR = ir.ArrayType(I8, 1), ir.VectorType(I8, 1), ir.VectorType(ir.IntType(4), 2)
 ELEMENTS = {
     "float32": F32,
     "bfloat16": I16,
     "float16": F16,
     "float8_e4m3fn": I8,
+    "int8": INT8,
+    "uint8": FP8_CODE,
+    "float4_e2m1fn_x2": FP4_PAIR,
     "int32": I32,
     "int64": I64,
     "bool": I1,

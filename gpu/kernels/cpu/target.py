@@ -17,6 +17,7 @@ _AVX512 = "+avx512f" in _FEATURES
 
 # Without AVX-512, eight lanes suit both AVX2 (16 registers) and NEON (32 registers, two to a vector).
 LANES = 16 if _AVX512 else 8
+PANEL = 2 * LANES  # the columns of a tile
 # The register tile holds two vectors for each of its rows, and leaves four for operands.
 TILE_ROWS = 12 if _AVX512 else 6
 BF16_DOT = _AVX512 and "+avx512bf16" in _FEATURES

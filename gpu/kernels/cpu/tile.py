@@ -1,7 +1,8 @@
 """The register tile, which all products go through: the matmuls, and both halves of attention.
 
 Each output is one chain of float32 multiply-adds, in the order of the depth. The tile's shape only decides which
-chains run side by side, so a row's bits cannot depend on the rows beside it.
+chains run side by side, so a row's bits cannot depend on the rows beside it. With quantised weights each group
+of the depth is such a chain, and the groups' sums are scaled and added in their order.
 """
 
 from typing import Any
@@ -10,9 +11,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from . import packed
 from .jit import helper
 from .simd import (
+    CODES,
     F32,
+    FP4_PAIR,
     I8,
     I16,
     I32,
@@ -30,9 +34,8 @@ from .simd import (
     vector_at,
     widen,
 )
-from .target import LANES, TILE_ROWS
+from .target import LANES, PANEL, TILE_ROWS
 
-PANEL = 2 * LANES  # the columns of a tile
 WIDE_TILE_ROWS = (TILE_ROWS - 1) // 2  # a tile this short has registers to spare, and takes two panels at once
 CACHE_LINE = 64
 
@@ -59,14 +62,16 @@ def dot_pairs(b: Builder, left: Value, right: Value, addend: Value) -> Value:
 
 
 def _element_bytes(pointer: Value) -> int:
-    return {F32: 4, I32: 4, I8: 1}.get(pointer.type.pointee, 2)
+    return 1 if pointer.type.pointee in (I8, *CODES) else 4 if pointer.type.pointee in (F32, I32) else 2
 
 
-def _load_panel(b: Builder, line: Value) -> list[Value]:
+def _load_panel(b: Builder, line: Value, step: int = 0) -> list[Value]:
     """One step of a panel's depth, as two vectors.
 
     Plain bfloat16 comes as the even and the odd columns, since that takes one instruction each.
     """
+    if line.type.pointee in CODES:
+        return packed.decode(b, line, step)
     if line.type.pointee != I16:
         return [widen(b, b.load(vector_at(b, b.gep(line, [I64(at)])), align=1)) for at in (0, LANES)]
     words = b.load(b.bitcast(line, lanes_of(I32).as_pointer()), align=1)
@@ -83,42 +88,80 @@ _EVEN_THEN_ODD = [*range(0, PANEL, 2), *range(1, PANEL, 2)]
 _IN_COLUMN_ORDER = [_EVEN_THEN_ODD.index(column) for column in range(PANEL)]
 
 
-def _emit_tile(b: Builder, rows: int, panels: int, *arguments: Value) -> None:
-    out, out_stride, left, left_stride, right, right_stride, panel_stride, depth, resume, fetch, fetch_step = arguments
-    paired, split = right.type.pointee == I32, right.type.pointee == I16
-    floats = lanes_of(F32)
-    cells = [(row, panel) for row in range(rows) for panel in range(panels)]
-    sums = {cell: [cgutils.alloca_once_value(b, floats(None)) for _ in range(2)] for cell in cells}
+class _Tile:
+    """Writes the code for one shape of tile."""
 
-    def places(row: int, panel: int) -> list[Value]:
-        start = b.gep(out, [b.mul(out_stride, I64(row))])
-        return [vector_at(b, b.gep(start, [I64(panel * PANEL + at)])) for at in (0, LANES)]
+    def __init__(self, b: Builder, rows: int, panels: int, *arguments: Value) -> None:
+        self.b, self.panels = b, panels
+        self.out, self.out_stride, left, left_stride, self.right, self.right_stride, self.panel_stride = arguments[:7]
+        self.depth, self.resume, self.fetch, self.fetch_step = arguments[7:]
+        self.kind = self.right.type.pointee
+        cells = [(row, panel) for row in range(rows) for panel in range(panels)]
+        self.sums = {cell: [cgutils.alloca_once_value(b, lanes_of(F32)(None)) for _ in range(2)] for cell in cells}
+        self.lefts = [b.gep(left, [b.mul(left_stride, I64(row))]) for row in range(rows)]
+        if self.kind == I32:
+            self.lefts = [b.bitcast(start, I32.as_pointer()) for start in self.lefts]
 
-    with b.if_then(resume):
-        for cell in cells:
-            halves = [b.load(place, align=4) for place in places(*cell)]
-            for half, total in zip(_reorder(b, halves, _EVEN_THEN_ODD) if split else halves, sums[cell], strict=True):
-                b.store(half, total)
+    def plain(self) -> None:
+        b, split = self.b, self.kind == I16
+        with b.if_then(self.resume):
+            for cell, sums in self.sums.items():
+                halves = [b.load(place, align=4) for place in self._places(*cell)]
+                for half, total in zip(_reorder(b, halves, _EVEN_THEN_ODD) if split else halves, sums, strict=True):
+                    b.store(half, total)
+        self._chain(I64(0), I64(0), self.depth)
+        for cell, sums in self.sums.items():
+            halves = [b.load(total) for total in sums]
+            halves = _reorder(b, halves, _IN_COLUMN_ORDER) if split else halves
+            for half, place in zip(halves, self._places(*cell), strict=True):
+                b.store(half, place, align=4)
 
-    lefts = [b.gep(left, [b.mul(left_stride, I64(row))]) for row in range(rows)]
-    if paired:
-        lefts = [b.bitcast(start, I32.as_pointer()) for start in lefts]
-    with cgutils.for_range(b, depth) as step:
-        ahead = b.gep(b.bitcast(fetch, cgutils.voidptr_t), [b.mul(step.index, fetch_step)])
-        for offset in range(0, panels * PANEL * _element_bytes(right), CACHE_LINE):
-            call(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(ahead, [I64(offset)]), I32(0), I32(2), I32(1))
-        line = b.gep(right, [b.mul(step.index, right_stride)])
-        columns = [_load_panel(b, b.gep(line, [b.mul(panel_stride, I64(panel))])) for panel in range(panels)]
-        for row, panel in cells:
-            scalar = widen(b, b.load(b.gep(lefts[row], [step.index]), align=2))
-            factor = broadcast(b, scalar, scalar.type)
-            for half, total in zip(columns[panel], sums[row, panel], strict=True):
-                b.store((dot_pairs if paired else multiply_add)(b, half, factor, b.load(total)), total)
+    def quantised(self) -> None:
+        """The registers hold one group's sums, and `out` those of the groups before."""
+        b, zeros, sizes = self.b, lanes_of(F32)(None), self.b.bitcast(self.right, I32.as_pointer())
+        scale_type, scale_lines = (I8, 1) if self.kind == FP4_PAIR else (F32, 4)
+        group, lines = (b.sext(b.load(b.gep(sizes, [I64(at)])), I64) for at in (0, 1))
+        for cell in self.sums:
+            for place in self._places(*cell):
+                b.store(zeros, place, align=4)
+        with cgutils.for_range_slice(b, I64(0), lines, group) as (done, number):
+            head, rest = b.add(b.add(done, b.mul(number, I64(scale_lines))), I64(packed.GROUPS)), b.sub(lines, done)
+            self._chain(b.add(head, I64(scale_lines)), done, b.select(b.icmp_signed("<", rest, group), rest, group))
+            for panel in range(self.panels):
+                scales = _load_panel(b, b.bitcast(self._line(head, panel), scale_type.as_pointer()))
+                factors = _load_panel(b, b.bitcast(self._line(I64(packed.FACTORS), panel), F32.as_pointer()))
+                for half, scale in enumerate(map(b.fmul, scales, factors)):
+                    for row in range(len(self.lefts)):
+                        total, place = self.sums[row, panel][half], self._places(row, panel)[half]
+                        b.store(multiply_add(b, b.load(total), scale, b.load(place, align=4)), place, align=4)
+                        b.store(zeros, total)
 
-    for cell in cells:
-        halves = [b.load(total) for total in sums[cell]]
-        for half, place in zip(_reorder(b, halves, _IN_COLUMN_ORDER) if split else halves, places(*cell), strict=True):
-            b.store(half, place, align=4)
+    def _chain(self, first: Value, done: Value, count: Value) -> None:
+        """Through `count` lines of the panels from `first` on. So many lines' worth of the left are `done`."""
+        b, steps = self.b, 2 if self.kind == FP4_PAIR else 1
+        link = dot_pairs if self.kind == I32 else multiply_add
+        with cgutils.for_range(b, count) as loop:
+            line = b.add(first, loop.index)
+            ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(line, self.fetch_step)])
+            for offset in range(0, self.panels * PANEL * _element_bytes(self.right), CACHE_LINE):
+                call(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(ahead, [I64(offset)]), I32(0), I32(2), I32(1))
+            for step in range(steps):
+                columns = [_load_panel(b, self._line(line, panel), step) for panel in range(self.panels)]
+                at = b.add(b.mul(b.add(done, loop.index), I64(steps)), I64(step))
+                for (row, panel), sums in self.sums.items():
+                    scalar = widen(b, b.load(b.gep(self.lefts[row], [at]), align=2))
+                    factor = broadcast(b, scalar, scalar.type)
+                    for half, total in zip(columns[panel], sums, strict=True):
+                        b.store(link(b, half, factor, b.load(total)), total)
+
+    def _line(self, line: Value, panel: int) -> Value:
+        b = self.b
+        stride = I64(PANEL) if self.kind in CODES else self.right_stride
+        return b.gep(b.gep(self.right, [b.mul(line, stride)]), [b.mul(self.panel_stride, I64(panel))])
+
+    def _places(self, row: int, panel: int) -> list[Value]:
+        start = self.b.gep(self.out, [self.b.mul(self.out_stride, I64(row))])
+        return [vector_at(self.b, self.b.gep(start, [I64(panel * PANEL + at)])) for at in (0, LANES)]
 
 
 def _tile_function(module: Any, rows: int, panels: int, argument_types: list[Any]) -> Value:
@@ -128,7 +171,8 @@ def _tile_function(module: Any, rows: int, panels: int, argument_types: list[Any
     function.attributes.add("noinline")
     function.attributes.add("optsize")
     b = ir.IRBuilder(function.append_basic_block())
-    _emit_tile(b, rows, panels, *function.args)
+    tile = _Tile(b, rows, panels, *function.args)
+    tile.quantised() if tile.kind in CODES else tile.plain()
     b.ret_void()
     return function
 
@@ -163,6 +207,8 @@ def multiply(
     Resuming continues each chain, so a product may be cut anywhere along its depth. If `right` points to int32,
     each word holds two steps of the depth, which is then counted in words. Meanwhile as many bytes as `right` has
     are fetched from `upcoming`, at an even pace, so that the next product does not wait for memory.
+
+    Quantised panels are counted in lines, and can be neither cut nor resumed.
     """
     wide = 2 if rows <= WIDE_TILE_ROWS and panels % 2 == 0 else 1
     stacked = (rows + TILE_ROWS - 1) // TILE_ROWS

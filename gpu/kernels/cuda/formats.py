@@ -19,6 +19,13 @@ def widen(stored: tensor, dtype: constexpr) -> tensor:
 
 
 @triton.jit
+def widen_fp4(pairs: tensor) -> tensor:
+    """To float16, with twice the columns."""
+    bits = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
+    return ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True) * 16384.0
+
+
+@triton.jit
 def narrow(x: tensor, dtype: constexpr) -> tensor:
     """From float32 to the nearest, ties to even. fp8 saturates."""
     if dtype.primitive_bitwidth == 8:

@@ -20,7 +20,8 @@ from .gpu import Gpu
 from .tiles import SHORTEST_DOT, Card
 
 # The interpreter holds those that numpy lacks as integers.
-FLOATS = {
+HELD = {
+    tl.int8: (torch.int8, torch.int8),
     tl.float32: (torch.float32, torch.float32),
     tl.float16: (torch.float16, torch.float16),
     tl.bfloat16: (torch.bfloat16, torch.uint16),
@@ -76,10 +77,10 @@ def _run(*launches: Callable[[], None]) -> None:
 
 class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
     def cast_impl(self, source: Any, kind: Any) -> Any:
-        """The original truncates where a card rounds."""
-        if source.dtype.scalar not in FLOATS or kind.scalar not in FLOATS:
+        """The original truncates where a card rounds, and takes an integer for the bits of a bfloat16."""
+        if source.dtype.scalar not in HELD or kind.scalar not in HELD or kind.scalar == tl.int8:
             return super().cast_impl(source, kind)
-        dtype, held_as = FLOATS[kind.scalar]
+        dtype, held_as = HELD[kind.scalar]
         return interpreter.TensorHandle(_values(source).to(dtype).view(held_as).numpy(), kind.scalar)
 
     def binary_op(self, left: Any, right: Any, operation: Any) -> Any:
@@ -99,7 +100,7 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
 
 def _values(handle: Any) -> Tensor:
-    return torch.from_numpy(np.array(handle.data)).view(FLOATS[handle.dtype.scalar][0])
+    return torch.from_numpy(np.array(handle.data)).view(HELD[handle.dtype.scalar][0])
 
 
 def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:

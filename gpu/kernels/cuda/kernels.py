@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -12,16 +13,27 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ....protocol.model import Experts
+from ...quantised import FP4, FP8, Quantised, Scheme
+from ...stored import Packable, read
 from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
 from . import attention, matmul, rope, routing, rowwise, sampling
 from .gpu import Gpu
-from .tiles import attention_tile, best_matmul_tile, matmul_tiles, padded
+from .tiles import SCALED_DEPTH, attention_tile, best_matmul_tile, matmul_tiles, padded
 from .vendor import Vendor
 
 CHUNK = 1024  # columns to a program, where nothing is added across them
 VOCABULARY_CHUNK = 4096
 MERGED_AT_ONCE = 4
 NO_WINDOW = 2**30
+
+
+@dataclass(frozen=True)
+class Scaled(Matrix):
+    """A `Quantised`, on the device."""
+
+    scheme: Scheme
+    scales: Tensor
+    factors: Tensor
 
 
 class CudaKernels(Kernels):
@@ -32,21 +44,27 @@ class CudaKernels(Kernels):
         self.arithmetic = f"cuda, {gpu.name}, Triton {triton.__version__}" + ", cuBLAS" * (not deterministic)
         self._vendor = None if deterministic else Vendor(gpu, dtype)
         # By name and size, which no batch changes: graphs keep the address.
-        self._workspace = cache(lambda name, size: gpu.zeros([size], torch.float32))
-        self._matmul_tiles = [matmul_tiles(self.card, dtype.itemsize, gated) for gated in (False, True)]
+        self._workspace = cache(lambda name, size, dtype=torch.float32: gpu.zeros([size], dtype))
         self._warming_up = False
         self._launches = 0
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._pack(weight, bias, gated=False)
+    def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
+        for index in range(count):
+            matrix = read(weight(index))
+            parts = matrix.tensors if isinstance(matrix, Quantised) else (self.device.put(matrix).to(self.dtype),)
+            if index == 0:
+                stacks = [self.device.zeros([count, *part.shape], part.dtype) for part in parts]
+            for stack, part in zip(stacks, parts, strict=True):
+                stack[index] = self.device.put(part)
+        outputs = matrix.shape[0] // (1 + gated)
+        if isinstance(matrix, Tensor):
+            return Matrix(stacks[0], None, outputs)
+        codes, scales, factors = map(self._as_card_takes, stacks)
+        return Scaled(codes, None, outputs, matrix.scheme, scales, factors)
 
-    def pack_gated(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._pack(weight, bias, gated=True)
-
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Matrix:
-        stack = self.pack_stack(1, lambda _: weight, gated=gated)
-        matrix = Matrix(stack.weight[0], None if bias is None else self.device.put(bias), stack.outputs)
-        if self._vendor:
+    def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
+        matrix = super()._single(stack, None if bias is None else self.device.put(bias), gated)
+        if self._vendor and not isinstance(matrix, Scaled):
             activation = "silu" if gated else None
             self._vendor.race(
                 matrix.weight,
@@ -54,14 +72,6 @@ class CudaKernels(Kernels):
                 lambda x, out, by_vendor: self._dense(x, matrix, out, activation, False, by_vendor),
             )
         return matrix
-
-    def pack_stack(self, count: int, weight: Callable[[int], Tensor], *, gated: bool = False) -> Matrix:
-        for index in range(count):
-            matrix = weight(index)
-            if index == 0:
-                stack = self.device.zeros([count, *matrix.shape], self.dtype)
-            stack[index] = self.device.put(matrix)
-        return Matrix(stack, None, len(matrix) // 2 if gated else len(matrix))
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         ids = *_strided(tokens), rows.seats, rows.positions
@@ -102,7 +112,7 @@ class CudaKernels(Kernels):
     def _linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, activation: str | None, add: bool, batches: Tensor | None
     ) -> None:
-        if self._vendor and batches is None:
+        if self._vendor and batches is None and not isinstance(matrix, Scaled):
             by_vendor = self._vendor.wins(matrix.weight, bool(activation), len(x))
             if self._warming_up:
                 self._dense(x[:0], matrix, out[:0], activation, add, not by_vendor)
@@ -127,16 +137,33 @@ class CudaKernels(Kernels):
         batches: Tensor | None = None, heads: int = 1,
     ) -> None:  # fmt: skip
         assert x.dtype == self.operand_dtype
-        rows, tiles = len(x), self._matmul_tiles[bool(activation)]
+        rows, scheme = len(x), matrix.scheme if isinstance(matrix, Scaled) else None
+        scales, x_scales = (matrix.scales, matrix.factors) if isinstance(matrix, Scaled) else (None, None), None
+        if scheme and self._multiplies_in_fp8(scheme) and heads == 1:
+            x, x_scales = self._to_fp8(x)
+        tiles = matmul_tiles(self.card, self.dtype.itemsize, bool(activation), scheme)
         runs = 1 if batches is None else min(rows, len(batches))
         best = best_matmul_tile(self.card, tiles, cdiv(rows, runs), matrix.outputs, runs * heads)
         for tile in tiles if self._warming_up else [best]:
             programs = cdiv(rows, tile.ROWS) if batches is None else runs
             self._launch(
                 matmul.multiply, (programs if tile is best else 0, cdiv(matrix.outputs, tile.OUTPUTS), heads),
-                *_strided(x), rows, batches, matrix.weight, matrix.bias, matrix.outputs, x.shape[1] // heads,
-                *_strided(out), ACTIVATION=activation, ADD=add, **tile._asdict(),
+                *_strided(x), x_scales, rows, batches, matrix.weight, *scales, matrix.bias, matrix.outputs,
+                x.shape[1] // heads, *_strided(out), ACTIVATION=activation, ADD=add, GROUP=scheme and scheme.group,
+                FP4=bool(scheme and scheme.codes == FP4), **tile._asdict(),
             )  # fmt: skip
+
+    def _multiplies_in_fp8(self, scheme: Scheme) -> bool:
+        return scheme.codes == FP8 and scheme.group >= SCALED_DEPTH and self.card.has_fp8 and self.dtype.itemsize == 2
+
+    def _to_fp8(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row has a scale for each step of the matmul. The results have room for the whole buffer of `x`."""
+        (rows, depth), steps = x.shape, cdiv(x.shape[1], SCALED_DEPTH)
+        capacity = x.untyped_storage().nbytes() // (depth * x.element_size())
+        codes = self._workspace("codes", capacity * depth, FP8)[: rows * depth].view(rows, depth)
+        scales = self._workspace("scales", capacity * steps)
+        self._by_chunks(rowwise.to_fp8, x, *_strided(x), depth, codes, scales, GROUP=SCALED_DEPTH)
+        return codes, scales
 
     def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
         self._launch(
@@ -258,10 +285,10 @@ class CudaKernels(Kernels):
         self._launch(kernel, (len(out), cdiv(out.shape[1], CHUNK)), *arguments, **constants, CHUNK=CHUNK)
 
     def _paged(self, cache: LayerCache) -> rope.Paged:
-        as_bytes = cache.pages.dtype.itemsize == 1 and not self.card.has_fp8
-        return rope.Paged(
-            *_strided(cache.pages.view(torch.uint8) if as_bytes else cache.pages), *_strided(cache.tables)
-        )
+        return rope.Paged(*_strided(self._as_card_takes(cache.pages)), *_strided(cache.tables))
+
+    def _as_card_takes(self, tensor: Tensor) -> Tensor:
+        return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.card.has_fp8 else tensor
 
 
 def _strided(rows: Tensor) -> tuple[Tensor, int]:

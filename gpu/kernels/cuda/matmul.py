@@ -8,11 +8,35 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from .formats import widen, widen_fp4
+
 
 @triton.jit
-def load_weights(weight: tensor, outputs: tensor, inputs: tensor, depth: tensor, mask: tensor) -> tensor:
-    """weight[outputs, inputs]. No other kernel knows how a matrix is stored."""
-    return tl.load(weight + outputs.to(tl.int64) * depth + inputs, mask, other=0.0)
+def _step(
+    sums: tensor, values: tensor, value_scales: tensor, weight: tensor, scales: tensor, lines: tensor, real: tensor,
+    at: tensor, depth: tensor, GROUP: constexpr, FP4: constexpr,
+) -> tensor:  # fmt: skip
+    """Add the products of these lines of the matrix, from `at` on. Codes reach the tensor cores exactly."""
+    DEPTH: constexpr = values.shape[0]
+    if FP4:  # a code times its fp8 scale has six bits
+        pairs, groups = (
+            (at // 2 + tl.arange(0, DEPTH // 2))[None, :],
+            (at // GROUP + tl.arange(0, DEPTH // GROUP))[None, :],
+        )
+        codes = widen_fp4(tl.load(weight + lines * (depth // 2) + pairs, real & (pairs < depth // 2), other=0))
+        own = tl.load(scales + lines * tl.cdiv(depth, GROUP) + groups, real & (groups * GROUP < depth), other=0.0)
+        scaled = codes.reshape(lines.shape[0], DEPTH // GROUP, GROUP) * widen(own, tl.float16)[:, :, None]
+        sums = tl.dot(scaled.reshape(lines.shape[0], DEPTH).to(values.dtype), values, sums, "ieee")
+    else:
+        inputs = at + tl.arange(0, DEPTH)[None, :]
+        codes = tl.load(weight + lines * depth + inputs, real & (inputs < depth), other=0.0)
+        if GROUP is None:
+            sums = tl.dot(codes, values, sums, "ieee")
+        else:
+            own = tl.load(scales + lines * tl.cdiv(depth, GROUP) + at // GROUP, real, other=0.0)
+            products = tl.dot(widen(codes, values.dtype), values, input_precision="ieee")
+            sums += products * (own if value_scales is None else own * value_scales)
+    return sums
 
 
 @triton.jit
@@ -41,11 +65,15 @@ def _finish(
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
-    x: tensor, x_stride: tensor, rows: tensor, batches: tensor, weight: tensor, bias: tensor, outputs: tensor,
-    depth: tensor, out: tensor, out_stride: tensor,
-    ACTIVATION: constexpr, ADD: constexpr, OUTPUTS: constexpr, ROWS: constexpr, DEPTH: constexpr,
+    x: tensor, x_stride: tensor, x_scales: tensor, rows: tensor, batches: tensor, weight: tensor, scales: tensor,
+    factors: tensor, bias: tensor, outputs: tensor, depth: tensor, out: tensor, out_stride: tensor,
+    ACTIVATION: constexpr, ADD: constexpr, GROUP: constexpr, FP4: constexpr, OUTPUTS: constexpr, ROWS: constexpr,
+    DEPTH: constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tile of rows, or expert's run; tile of outputs; head). A gated matrix's ups follow its gates."""
+    """The grid is (tile of rows, or expert's run; tile of outputs; head). A gated matrix's ups follow its gates.
+
+    `scales`, `factors` and GROUP are a `Quantised`'s, or None. With `x_scales`, `x` is fp8.
+    """
     head = tl.program_id(2)
     if batches is None:
         matrix, first = head, tl.program_id(0) * ROWS
@@ -55,20 +83,24 @@ def multiply(
         matrix, first = tl.load(batch), tl.load(batch + 1)
         end = first + tl.load(batch + 2)
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    lines = matrix * outputs * (1 if ACTIVATION is None else 2) + columns
+    lines, real = (matrix * outputs * (1 if ACTIVATION is None else 2) + columns).to(tl.int64), columns < outputs
     for start in range(first, end, ROWS):
         own = (start + tl.arange(0, ROWS)[None, :]).to(tl.int64)
         sums, ups = tl.zeros([OUTPUTS, ROWS], tl.float32), tl.zeros([OUTPUTS, ROWS], tl.float32)
         for at in range(0, depth, DEPTH):
-            inputs = at + tl.arange(0, DEPTH)
-            down, across = inputs[:, None], inputs[None, :]
+            down, value_scales = at + tl.arange(0, DEPTH)[:, None], x_scales
             values = tl.load(x + own * x_stride + head * depth + down, (own < end) & (down < depth), other=0.0)
-            inside = (columns < outputs) & (across < depth)
-            sums = tl.dot(load_weights(weight, lines, across, depth, inside), values, sums, "ieee")
+            if x_scales is not None:
+                value_scales = tl.load(x_scales + own * tl.cdiv(depth, DEPTH) + at // DEPTH, own < end, other=0.0)
+            sums = _step(sums, values, value_scales, weight, scales, lines, real, at, depth, GROUP, FP4)
             if ACTIVATION is not None:
-                ups = tl.dot(load_weights(weight, lines + outputs, across, depth, inside), values, ups, "ieee")
+                ups = _step(ups, values, value_scales, weight, scales, lines + outputs, real, at, depth, GROUP, FP4)
+        if factors is not None:
+            sums *= tl.load(factors + lines, real)
+            if ACTIVATION is not None:
+                ups *= tl.load(factors + lines + outputs, real)
         places = out + own * out_stride + head * outputs + columns
-        _finish(sums, ups, bias, columns, outputs, places, (own < end) & (columns < outputs), ACTIVATION, ADD)
+        _finish(sums, ups, bias, columns, outputs, places, (own < end) & real, ACTIVATION, ADD)
 
 
 @triton.jit
@@ -91,5 +123,5 @@ def embed(
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     token = tl.load(tokens + tl.load(seats + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
-    values = load_weights(table, token, columns, width, columns < width).to(tl.float32) * scale
+    values = tl.load(table + token.to(tl.int64) * width + columns, columns < width).to(tl.float32) * scale
     tl.store(out + row * out_stride + columns, values, columns < width)

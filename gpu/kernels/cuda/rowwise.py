@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .. import interface
+from .formats import FP8_LIMIT, narrow
 
 BANNED = constexpr(interface.BANNED)
 
@@ -51,3 +52,16 @@ def advance(cursors: tensor, stride: tensor, by: tensor, width: tensor, CHUNK: c
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     places, inside = cursors + tl.program_id(0) * stride + columns, columns < width
     tl.store(places, tl.load(places, inside) + tl.load(by + columns, inside), inside)
+
+
+@triton.jit
+def to_fp8(
+    x: tensor, x_stride: tensor, width: tensor, codes: tensor, scales: tensor, GROUP: constexpr, CHUNK: constexpr
+) -> None:
+    """With each group's largest value at the limit."""
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
+    columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    values = tl.load(x + row * x_stride + columns, columns < width, other=0.0).to(tl.float32)
+    own = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / FP8_LIMIT
+    tl.store(codes + row * width + columns, narrow(values / own[:, None], codes.dtype.element_ty), columns < width)
+    tl.store(scales + row * tl.cdiv(width, GROUP) + groups, own, groups * GROUP < width)

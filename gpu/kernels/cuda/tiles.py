@@ -1,12 +1,15 @@
 """How work is cut up for a card. Nothing is tuned by timing, so every start computes the same bits."""
 
+from functools import cache
 from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
+from ...quantised import FP4, Scheme
 from ..interface import QUERY_TILE
 
 SHORTEST_DOT = 16  # that a tensor core takes, on any side
+SCALED_DEPTH = 128  # the most products of codes that are added up before their scale is applied
 
 
 class Card(NamedTuple):
@@ -38,14 +41,20 @@ def padded(size: int) -> int:
     return max(int(next_power_of_2(size)), SHORTEST_DOT)
 
 
-def matmul_tiles(card: Card, value_bytes: int, gated: bool) -> list[MatmulTile]:
+@cache
+def matmul_tiles(card: Card, value_bytes: int, gated: bool, scheme: Scheme | None = None) -> list[MatmulTile]:
     """For few rows, for some, and for many. They differ in which sums run side by side, not in the order of any."""
 
     def tile(outputs: int, rows: int, depth_bytes: int, warps: int, stages: int) -> MatmulTile:
         stage_bytes = ((1 + gated) * outputs + rows) * depth_bytes
         fitting = (card.shared_bytes - 1024) // stage_bytes
-        return MatmulTile(outputs, rows, depth_bytes // value_bytes, warps, min(stages, fitting))
+        return MatmulTile(outputs, rows, depth_bytes // value_bytes, warps, max(min(stages, fitting), 1))
 
+    if scheme:  # All have one depth, at which 8-bit codes are scaled. That takes a second set of sums.
+        depth_bytes = value_bytes * (SCALED_DEPTH if scheme.codes == FP4 else min(scheme.group, SCALED_DEPTH))
+        if value_bytes == 4:
+            return [tile(32, 16, depth_bytes, 4, 2), tile(32, 32, depth_bytes, 4, 2)]
+        return [tile(64, 16, depth_bytes, 4, 4), tile(64, 64, depth_bytes, 4, 3), tile(128, 64, depth_bytes, 8, 3)]
     if value_bytes == 4:  # multiplied without tensor cores, which would round it
         return [tile(64, 16, 128, 4, 3), tile(64, 64, 128, 4, 3)]
     return [tile(64, 16, 256, 4, 3 if gated else 5), tile(64, 64, 128, 4, 4), tile(128, 128, 128, 8, 4)]
