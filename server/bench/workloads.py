@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import logging
 import random
 from typing import Any, NamedTuple
 
 from ...protocol.errors import ConfigError
 from ..files import read_text
+
+log = logging.getLogger("actors_engine")
 
 # Each is one token in the usual vocabularies, after a space.
 WORDS = """the of and to in is that for it as was with be by on not he this are or his from at which but have an had
@@ -32,15 +35,18 @@ def synthetic(count: int, shared: int, own: int, output: int, as_ids: bool, rng:
 
 def sharegpt(path: str, count: int, output: int | None, rng: random.Random) -> list[Order]:
     """Without `output`, each answer is as long as the one in the file."""
+    chats = _read_chats(path)
     orders = [
         Order(prompt, output or -(-len(answer) // CHARACTERS_PER_TOKEN))
-        for prompt, answer in filter(None, map(_first_exchange, _read_chats(path)))
+        for prompt, answer in filter(None, map(_first_exchange, chats))
         if max(len(prompt), len(answer)) <= MOST_CHARACTERS
     ]
     if not orders:
         raise ConfigError(
             f"{path} has no usable chat; each needs `conversations`, with a turn from `human` and its answer"
         )
+    if skipped := len(chats) - len(orders):
+        log.warning("%d of %d chats are too long, or lack a turn from `human` and its answer", skipped, len(chats))
     rng.shuffle(orders)
     return list(itertools.islice(itertools.cycle(orders), count))
 

@@ -162,7 +162,7 @@ def test_an_object_gets_only_the_properties_that_it_lists(llm):
 
 def test_a_dead_end_is_an_error_for_that_request_alone(llm):
     neighbour = llm.generate_async("Hi", guided(regex="ab!c"))
-    with pytest.raises(GenerationError, match="the grammar cannot go on"):
+    with pytest.raises(RequestError, match="the grammar cannot go on: it needs one of stop_token_ids"):
         llm.generate("Hi", guided(sampling={"stop_token_ids": [IDS("!")]}, regex="ab!c"))
     assert neighbour.result().outputs[0].text == "ab!c"
 

@@ -77,5 +77,6 @@ def test_bench_with_made_up_prompts(plain):
 def test_bench_with_sharegpt_chats(plain, tmp_path):
     turns = [{"from": "system", "value": "x"}, {"from": "human", "value": "Hi"}, {"from": "gpt", "value": "abc " * 5}]
     (tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}, {"conversations": []}]), "utf-16")
-    report = bench(plain.url, "--dataset", tmp_path / "chats.json", "--chat", "--num_prompts", 3).stdout
-    assert "0 failed; 60 tokens in, 15 out" in report and "Each later token" in report
+    report = bench(plain.url, "--dataset", tmp_path / "chats.json", "--chat", "--num_prompts", 3)
+    assert "0 failed; 60 tokens in, 15 out" in report.stdout and "Each later token" in report.stdout
+    assert "1 of 2 chats are too long, or lack" in report.stderr
