@@ -29,7 +29,10 @@ def accepts(request):
         matchers.load(g.Compiled(1, backend.compile(read_grammar(GuidedDecodingParams(**constraint)))))
         feed = g.Feed(0, (), g.Opening(1, (end,)))
         while True:
-            bits = int.from_bytes(matchers.advance(g.Advance((feed,), (), ())).masks[0].bits[0], "little")
+            (mask,) = matchers.advance(g.Advance((feed,), (), ())).masks
+            if mask.ending:
+                return not rest and mask.ending.reason == "stop"
+            bits = int.from_bytes(mask.bits[0], "little")
             assert bits < 1 << size
             fitting = [token for token, data in spelled.items() if bits >> token & 1 and rest.startswith(data)]
             if not fitting:

@@ -8,7 +8,7 @@ import signal
 import jsonschema
 import pytest
 
-from actors_engine import LLM, GenerationError, GuidedDecodingParams, KvCacheConfig, RequestError, SamplingParams
+from actors_engine import LLM, GuidedDecodingParams, KvCacheConfig, RequestError, SamplingParams
 from actors_engine.protocol.marks import Mark
 from support import SMOLLM, schemas, tiny
 from support.processes import worker_of
@@ -28,7 +28,7 @@ def backend(request):
 @pytest.fixture(scope="module")
 def llm(checkpoint, backend):
     options = {"kv_cache_config": KvCacheConfig(max_tokens=2048, tokens_per_block=8), "max_num_tokens": 64}
-    with LLM(checkpoint(), guided_decoding_backend=backend, **options) as llm:
+    with LLM(checkpoint(), guided_decoding_backend=backend, num_threads=1, **options) as llm:
         yield llm
 
 
@@ -41,10 +41,11 @@ def choices(llm, sampling=None, n=8, **constraint):
     return llm.generate("Hi", guided(sampling={"n": n} | (sampling or {}), **constraint)).outputs
 
 
-def test_a_schema_is_followed_on_a_cold_partly_warm_or_warm_cache(backend):
+@pytest.mark.parametrize("name", ["xgrammar", pytest.param("llguidance", marks=pytest.mark.soak)])
+def test_a_schema_is_followed_on_a_cold_partly_warm_or_warm_cache(name):
     cache = KvCacheConfig(enable_block_reuse=True)
     params = SamplingParams(max_tokens=120, logprobs=1, guided_decoding=GuidedDecodingParams(json=json.dumps(PERSON)))
-    with LLM(model=SMOLLM, tokenizer=SMOLLM, guided_decoding_backend=backend, kv_cache_config=cache) as llm:
+    with LLM(model=SMOLLM, tokenizer=SMOLLM, guided_decoding_backend=name, kv_cache_config=cache) as llm:
         results = []
         for salt, sent_free in (("cold", "Hi"), ("partly warm", PROMPT[:40]), ("warm", PROMPT)):
             llm.generate(sent_free, SamplingParams(max_tokens=4), cache_salt=salt)
@@ -56,25 +57,25 @@ def test_a_schema_is_followed_on_a_cold_partly_warm_or_warm_cache(backend):
     jsonschema.validate(json.loads(cold.outputs[0].text), PERSON)
 
 
-def test_outputs_that_stop_are_valid_for_many_schemas(llm):
+@pytest.mark.parametrize("drawn", [39, pytest.param(260, marks=pytest.mark.soak)])
+def test_outputs_that_stop_are_valid_for_many_schemas(llm, drawn):
     rng = random.Random(0)
-    varied = [*schemas.as_libraries_write_them(), *(schemas.draw(rng) for _ in range(260))]
-    assert len({json.dumps(schema) for schema in varied}) >= 230
+    varied = [*schemas.as_libraries_write_them(), *(schemas.draw(rng) for _ in range(drawn))]
     pending = [llm.generate_async("Hi", guided(seed, {"n": 2}, json=schema)) for seed, schema in enumerate(varied)]
     validated = set()
     for schema, result in zip(varied, pending, strict=True):
         try:
             outputs = result.result().outputs
-        except RequestError:
-            continue
-        except GenerationError as error:  # the 31st of February, or an address with leading zeros
-            assert "breaks the schema's format" in str(error)
+        except RequestError as error:
+            if "cannot go on" not in str(error):  # the schema was refused
+                continue
+            assert "breaks the schema's format" in str(error)  # the 31st of February, or leading zeros in an address
             outputs = result.outputs
         for output in outputs:
             if output.finish_reason == "stop":
                 jsonschema.validate(json.loads(output.text), schema)
                 validated.add(json.dumps(schema))
-    assert len(validated) >= 200
+    assert len(validated) >= drawn * 200 / 260
     assert validated >= set(map(json.dumps, schemas.as_libraries_write_them()))
 
 

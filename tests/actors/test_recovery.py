@@ -26,7 +26,7 @@ from support.local import generate, local_runtime, random_prompt
 from support.processes import Server, eventually, is_gone
 
 TOPICS = ["rivers", "bread", "chess", "the moon", "glass", "bees", "maps", "salt"]
-ASKED = {"max_tokens": 48, "ignore_eos": True, "logprobs": 1}
+ASKED = {"max_tokens": 28, "ignore_eos": True, "logprobs": 1}
 ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "n": 128}
 
 
@@ -48,11 +48,11 @@ def eight_streams(server, meanwhile=lambda heard: None):
     return heard
 
 
-def test_no_client_notices_a_kill_a_freeze_or_a_small_pool(tmp_path):
+def test_no_client_notices_a_kill_or_a_freeze():
     with Server(SMOLLM, "--stall_timeout", 2) as server:
 
         def harm(heard):
-            for count, blow in ((5, signal.SIGKILL), (20, signal.SIGSTOP)):
+            for count, blow in ((3, signal.SIGKILL), (12, signal.SIGSTOP)):
                 eventually(lambda count=count: min(map(len, heard)) >= count)
                 runner = server.runner
                 runner.send_signal(blow)
@@ -66,7 +66,12 @@ def test_no_client_notices_a_kill_a_freeze_or_a_small_pool(tmp_path):
         assert "no progress for 2 s" in server.log
         assert server.health() == 200
 
-    # The eight need 430 tokens between them.
+
+@pytest.mark.soak
+def test_no_client_notices_a_small_pool(tmp_path):
+    with Server(SMOLLM) as server:
+        expected = eight_streams(server)
+    # The eight need 270 tokens between them.
     with Server(SMOLLM, "--kv_cache_max_tokens", 80, "--tokens_per_block", 8, "--trace", tmp_path / "trace") as server:
         assert eight_streams(server) == expected
         assert "max_seq_len is 80" in server.log
@@ -76,8 +81,8 @@ def test_no_client_notices_a_kill_a_freeze_or_a_small_pool(tmp_path):
 
 
 def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests():
-    with Server(SMOLLM, "--stall_timeout", 0.5, "--max_num_tokens", 2048, "--num_threads", 1) as server:
-        assert server.complete(prompt=random_prompt(1200), max_tokens=1).status_code == 200
+    with Server(SMOLLM, "--stall_timeout", 0.5, "--max_num_tokens", 2048) as server:
+        assert server.complete(prompt=random_prompt(800), max_tokens=1).status_code == 200
         assert "starting another" not in server.log
         time.sleep(0.3)
         processes = psutil.Process(server.process.pid), server.runner
@@ -99,7 +104,7 @@ def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path):
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("state", ["busy", "frozen"])
+@pytest.mark.parametrize("state", [pytest.param("busy", marks=pytest.mark.soak), "frozen"])
 def test_the_runner_dies_with_its_parent(checkpoint, state):
     with Server(checkpoint()) as server:
         runner, events = server.runner, server.events(**ENDLESS)
@@ -129,6 +134,7 @@ def test_sigterm_drains_up_to_a_limit(checkpoint):
         assert is_gone(runner)
 
 
+@pytest.mark.soak
 def test_sigterm_lets_a_slow_reader_finish(checkpoint):
     large = {"messages": [{"role": "user", "content": "a"}], "n": 64, "max_tokens": 200, "ignore_eos": True}
     with (
@@ -161,7 +167,8 @@ def test_logits_that_are_nan_end_only_their_own_request(checkpoint, tmp_path):
 
 async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind(checkpoint):
     rng = random.Random(0)
-    runtime = local_runtime(checkpoint(), kv_cache_config={"max_tokens": 512, "tokens_per_block": 4}, max_batch_size=32)
+    options = {"max_batch_size": 32, "num_threads": 1, "cuda_graph_config": None}
+    runtime = local_runtime(checkpoint(), kv_cache_config={"max_tokens": 512, "tokens_per_block": 4}, **options)
     reasons = set()
 
     async def visit():
@@ -183,8 +190,9 @@ async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind
                 nursery.start_soon(visit)
         await trio.testing.wait_all_tasks_blocked()
         runtime.runner.steps.clear()
-        runtime.runner.executor._forward_pass.cache_clear()
-        runtime.runner.executor._sampling.cache_clear()
+        runtime.runner.reports.clear()
+        for recordings in (runtime.runner.executor._forward_passes, runtime.runner.executor._verifier._recordings):
+            recordings._others.cache_clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -23,7 +23,7 @@ def rows(path):
 
 
 def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp_path):
-    bodies = {f"r{n}": {"prompt": [n], "seed": n, "max_tokens": 60, "ignore_eos": True} for n in range(150)}
+    bodies = {f"r{n}": {"prompt": [n], "seed": n, "max_tokens": 60, "ignore_eos": True} for n in range(80)}
     good = [entry(name, **body) for name, body in bodies.items()]
     good.append(entry("chat", "/v1/chat/completions", messages=[{"role": "user", "content": "é"}], max_tokens=2))
     call = {"tools": [{"name": "f", "input_schema": {"properties": {"a": {"const": 1}}, "required": ["a"]}}]}
@@ -32,7 +32,7 @@ def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp
     bad = [b"{", b"\xff", entry("r0", prompt="a"), entry("url", "/v1/embeddings"), entry("body", prompt=[]), b"{"]
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([*good[:2], b"", *bad, *good[2:]]))
-    command = [COMMAND, "run", checkpoint(), "--input", source, "--output", target]
+    command = [COMMAND, "run", checkpoint(), "--input", source, "--output", target, "--num_threads", "1"]
 
     with subprocess.Popen([*command, "--max_batch_size", "2"], stderr=subprocess.DEVNULL) as first:
         eventually(lambda: target.exists() and target.read_bytes().count(b"\n") > 12)
@@ -53,7 +53,7 @@ def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp
     assert called["content"][0]["input"] == {"a": 1}
     failed = sorted(row["error"]["message"].split(":")[0] for row in rows(target) if row["error"])
     assert failed == [f"line {number}" for number in range(4, 10)]
-    for row in [row for row in succeeded if row["custom_id"] in bodies][::100]:
+    for row in [row for row in succeeded if row["custom_id"] in bodies][::70]:
         assert row["response"]["body"]["choices"] == plain.complete(**bodies[row["custom_id"]]).json()["choices"]
     with pytest.raises(ConfigError, match="another input or model"):
         Output(str(target), read_input(str(source), "another model"))

@@ -122,7 +122,7 @@ def test_ctrl_c_leaves_nothing_behind(verb, moment):
         (["serve", "m", "--dtype", "int4"], "must be one of auto"),
         (["serve", "m", "--config", "absent.yaml"], "cannot read absent.yaml"),
         (["serve", "m", "--port", "TAKEN"], "already in use; choose another with --port"),
-        (["run", "MODEL", "a" * 99, "--kv_cache_max_tokens", "64", "--max_seq_len", "64"], "but max_seq_len is 64"),
+        pytest.param(["run", "MODEL", "a" * 99, "--max_seq_len", "64"], "max_seq_len is 64", marks=pytest.mark.soak),
         (
             ["serve", "MODEL", "--port", "0", "--kv_cache_max_tokens", "64", "--max_seq_len", "65"],
             "sequence of 64 tokens",

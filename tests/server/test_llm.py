@@ -22,7 +22,7 @@ ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, temperature=1, n=128)
 def llm(checkpoint):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint())
     options = {"batching_type": "INFLIGHT", "max_batch_size": 8, "max_queue_size": 150, "max_seq_len": 1000}
-    options |= {"kv_cache_config": KvCacheConfig(max_tokens=4096), "enable_iter_perf_stats": True}
+    options |= {"kv_cache_config": KvCacheConfig(max_tokens=4096), "enable_iter_perf_stats": True, "num_threads": 1}
     with LLM(checkpoint(), tokenizer, "auto", **options) as llm:
         yield llm
 
@@ -62,7 +62,7 @@ def test_statistics_have_each_step_once(llm):
     llm.generate("Hi", LONG)
     records = llm.get_stats()
     assert [record["iter"] - records[0]["iter"] for record in records] == list(range(60))
-    assert records[-2]["numActiveRequests"] == 1 and records[-2]["kvCacheStats"]["usedNumBlocks"] > 0
+    assert records[0]["numActiveRequests"] == 1 and records[0]["kvCacheStats"]["usedNumBlocks"] > 0
     assert llm.get_stats() == []
 
 

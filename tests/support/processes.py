@@ -51,8 +51,8 @@ def free_port():
 
 class Server:
     def __init__(self, model, *flags):
-        port = free_port()
-        self._launch(port, ["serve", model, "--port", port, *flags])
+        port = free_port()  # one thread, as more would only spin against the other tests
+        self._launch(port, ["serve", model, "--port", port, "--num_threads", 1, *flags])
 
     def _launch(self, port, arguments):
         self.port, self.url, self._arguments = port, f"http://127.0.0.1:{port}", arguments
