@@ -1,6 +1,7 @@
 """What every worker process needs."""
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -22,6 +23,7 @@ def connect_to_parent(incoming: Any) -> Line:
     # A service manager signals all of a service's processes, and the parent needs us while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(100_000)  # at the default, a fifth of a start goes on looking through torch's modules for garbage
     return Line(descriptor, incoming)
 
 

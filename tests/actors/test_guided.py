@@ -45,7 +45,7 @@ def choices(llm, sampling=None, n=8, **constraint):
 def test_a_schema_is_followed_on_a_cold_partly_warm_or_warm_cache(name):
     cache = KvCacheConfig(enable_block_reuse=True)
     params = SamplingParams(max_tokens=120, logprobs=1, guided_decoding=GuidedDecodingParams(json=json.dumps(PERSON)))
-    with LLM(model=SMOLLM, tokenizer=SMOLLM, guided_decoding_backend=name, kv_cache_config=cache) as llm:
+    with LLM(model=SMOLLM, tokenizer=SMOLLM, guided_decoding_backend=name, kv_cache_config=cache, num_threads=1) as llm:
         results = []
         for salt, sent_free in (("cold", "Hi"), ("partly warm", PROMPT[:40]), ("warm", PROMPT)):
             llm.generate(sent_free, SamplingParams(max_tokens=4), cache_salt=salt)
@@ -190,6 +190,7 @@ def test_the_same_bits_alone_and_preempted_in_a_chunked_crowd(llm):
     ]
 
 
+@pytest.mark.parametrize("backend", ["llguidance", pytest.param("xgrammar", marks=pytest.mark.soak)], indirect=True)
 def test_killing_the_workers_mid_stream_changes_nothing(llm):
     def kill():
         for worker in workers:

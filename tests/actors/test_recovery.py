@@ -165,7 +165,8 @@ def test_logits_that_are_nan_end_only_their_own_request(checkpoint, tmp_path):
     assert [second, fourth] == generate(checkpoint(), jobs[1::2]).outputs
 
 
-async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind(checkpoint):
+@pytest.mark.parametrize("size", [80, pytest.param(200, marks=pytest.mark.soak)])
+async def test_ten_waves_of_requests_with_a_third_cancelled_leave_nothing_behind(checkpoint, size):
     rng = random.Random(0)
     options = {"max_batch_size": 32, "num_threads": 1, "cuda_graph_config": None}
     runtime = local_runtime(checkpoint(), kv_cache_config={"max_tokens": 512, "tokens_per_block": 4}, **options)
@@ -186,7 +187,7 @@ async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind
 
     async def wave():
         async with trio.open_nursery() as nursery:
-            for _ in range(200):
+            for _ in range(size):
                 nursery.start_soon(visit)
         await trio.testing.wait_all_tasks_blocked()
         runtime.runner.steps.clear()
@@ -203,6 +204,6 @@ async def test_two_thousand_requests_with_a_third_cancelled_leave_nothing_behind
         used = [await wave() for _ in range(4)]
         tracemalloc.stop()
         assert not audit(runtime.system.cache)
-    assert used[-1] - used[1] < 20_000  # 50 bytes a request
+    assert used[-1] - used[1] < 20_000  # at the larger size, 50 bytes a request
     assert reasons == {"cancelled", "length", "stop"}
     assert runtime.system.marks[Mark.PREEMPTED]
