@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,9 +20,10 @@ from ..protocol.messages import Address
 from .core import Inbox, Post
 from .wire import Unframer, frame
 
-EXIT_GRACE = 2.0
+EXIT_GRACE, KILL_GRACE = 2.0, 10.0
 # No worker multiplies with numpy, and the compiler must have no threads when it forks.
 WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}
+Hear = Callable[[m.Message], Awaitable[None]]
 
 
 class Worker(NamedTuple):
@@ -30,65 +33,87 @@ class Worker(NamedTuple):
     owner: Address
 
 
-class WorkerProcess:
-    """A fresh interpreter that runs one module. Unlike multiprocessing, it never imports the user's script."""
+class Process(ABC):
+    """A worker at the other end of a stream."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, module = worker, f"{__package__}.{worker.module}"
-        ours, theirs = socket.socketpair()
-        # Started from this thread, not trio's pool: the signal that ends it with us is tied to the starting thread.
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the parent to act on
-                env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
-            )
-        self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+        self.worker = worker
         self._outbox, self._unsent = trio.open_memory_channel[m.Message](math.inf)
 
     def send(self, message: m.Message) -> None:
         """Never waits, so a frozen worker holds up nobody. Its owner bounds what it has in flight."""
         self._outbox.send_nowait(message)
 
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    async def run(self, hear: Hear) -> str:
+        """Start it, pass on all that it says, and return how it ended. If cancelled, kill it."""
+
+    async def converse(self, stream: trio.SocketStream, hear: Hear) -> None:
+        async def write() -> None:
+            with contextlib.suppress(trio.BrokenResourceError):
+                async for message in self._unsent:
+                    await stream.send_all(frame(message))
+
+        async with stream, trio.open_nursery() as nursery:
+            nursery.start_soon(write)
+            unframer = Unframer(self.worker.says)
+            with contextlib.suppress(trio.BrokenResourceError):
+                while data := await stream.receive_some():
+                    for message in unframer.feed(data):
+                        await hear(message)
+            nursery.cancel_scope.cancel()
+
+
+class LocalProcess(Process):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self._life = trio.CancelScope()
+
     def kill(self) -> None:
-        self._process.kill()
+        self._life.cancel()
 
-    async def relay(self, epoch: int, post: Post) -> None:
-        """Pass on all that the worker says, and last that it has exited. If cancelled, kill it."""
+    async def run(self, hear: Hear) -> str:
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._write)
-                unframer = Unframer(self._worker.says)
-                with contextlib.suppress(trio.BrokenResourceError):
-                    while data := await self._stream.receive_some():
-                        for message in unframer.feed(data):
-                            await post(self._worker.owner, m.Heard(epoch, message))
-                nursery.cancel_scope.cancel()
-            with trio.move_on_after(EXIT_GRACE):
-                await self._exited()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = spawn(self.worker.module, theirs)
+        except OSError as error:
+            return f"could not be started: {error}"
+        try:
+            with self._life:
+                await self.converse(trio.SocketStream(trio.socket.from_stdlib_socket(ours)), hear)
+                await _exit_of(process, EXIT_GRACE)
         finally:
-            self.kill()
-            self._stream.socket.close()
-            with trio.move_on_after(10, shield=True):
-                await self._exited()
-        await post(
-            self._worker.owner,
-            m.Heard(epoch, m.Exited(f"the {self._worker.name} {_describe_exit(self._process.returncode)}")),
-        )
+            process.kill()
+            with trio.CancelScope(shield=True):
+                await _exit_of(process, KILL_GRACE)
+        return describe_exit(process.returncode)
 
-    async def _write(self) -> None:
-        with contextlib.suppress(trio.BrokenResourceError):
-            async for message in self._unsent:
-                await self._stream.send_all(frame(message))
 
-    async def _exited(self) -> None:
-        while self._process.poll() is None:
+def spawn(module: str, line: socket.socket) -> "subprocess.Popen[bytes]":
+    """A fresh interpreter that runs one module. Unlike multiprocessing, it never imports the user's script.
+
+    Call it from a thread that lasts: the signal that ends the worker with us is tied to the starting thread.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.{module}", str(line.fileno()), str(os.getpid())],
+        pass_fds=[line.fileno()],
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the parent to act on
+        env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+    )
+
+
+async def _exit_of(process: "subprocess.Popen[bytes]", patience: float) -> None:
+    with trio.move_on_after(patience):
+        while process.poll() is None:
             await trio.sleep(0.005)
 
 
-def _describe_exit(status: int | None) -> str:
+def describe_exit(status: int | None) -> str:
     if status is not None and status >= 0:
         return f"exited with status {status}"
     number = -status if status else signal.SIGKILL
@@ -98,25 +123,24 @@ def _describe_exit(status: int | None) -> str:
 
 async def host(worker: Worker, inbox: Inbox, post: Post) -> None:
     """Stands at a worker's address, and does with its process what its owner says."""
+
+    async def live(process: Process, epoch: int) -> None:
+        async def hear(word: m.Message) -> None:
+            await post(worker.owner, m.Heard(epoch, word))
+
+        await hear(m.Exited(f"the {worker.name} {await process.run(hear)}"))
+
     async with trio.open_nursery() as nursery:
-        process: WorkerProcess | None = None
         async for message in inbox:
             if isinstance(message, m.Launch):
-                try:
-                    process = WorkerProcess(worker)
-                except OSError as error:
-                    process, cause = None, f"cannot start the {worker.name}: {error}"
-                    nursery.start_soon(post, worker.owner, m.Heard(message.epoch, m.Exited(cause)))
-                    continue
-                nursery.start_soon(process.relay, message.epoch, post)
-            if process and isinstance(message, m.Kill):
-                process.kill()
-            elif process:
-                process.send(message)
+                process = LocalProcess(worker)
+                nursery.start_soon(live, process, message.epoch)
+            process.kill() if isinstance(message, m.Kill) else process.send(message)
 
 
+RUNNER = Worker("runner", "runner", m.FromRunner, Address.SUPERVISOR)
 HOSTS = {
-    Address.RUNNER: partial(host, Worker("runner", "runner", m.FromRunner, Address.SUPERVISOR)),
+    Address.RUNNER: partial(host, RUNNER),
     Address.COMPILER: partial(host, Worker("grammar compiler", "grammar.compiler", g.FromCompiler, Address.GUIDE)),
     Address.MATCHER: partial(host, Worker("grammar matcher", "grammar.matcher", g.FromMatcher, Address.GUIDE)),
 }

@@ -5,9 +5,10 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
@@ -15,10 +16,15 @@ from ..protocol import messages as m
 from ..protocol.errors import EngineError
 from .cluster.courier import Courier
 from .wire import Line
-from .worker import connect_to_parent, or_die
+from .worker import connect_to_parent, or_die, start_thread
+
+if TYPE_CHECKING:
+    from ..gpu.parallel.world import World
+    from ..gpu.stage import Stage
 
 BEATS_PER_TIMEOUT = 16
 BLOCKS_PER_BEAT = 32
+Receive = Callable[[], m.Message]
 
 
 class Pulse:
@@ -29,7 +35,7 @@ class Pulse:
         self._interval = min(stall_timeout / BEATS_PER_TIMEOUT, 1.0)
         self._busy = threading.Event()
         self._progress: Callable[[], float] = time.process_time
-        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+        start_thread("pulse", self._beat)
 
     @contextlib.contextmanager
     def watching(self, progress: Callable[[], float]) -> Iterator[None]:
@@ -47,7 +53,7 @@ class Pulse:
                 try:
                     self._line.send(m.Heartbeat())
                 except OSError:  # the parent is gone
-                    os._exit(0)
+                    return
 
 
 def _own_cpu_time() -> Callable[[], float]:
@@ -60,14 +66,13 @@ def _own_cpu_time() -> Callable[[], float]:
 class Orders:
     """The steps in their order. Swaps start as they arrive, and a step's masks are kept until it asks for them."""
 
-    def __init__(self, line: Line, copy: Callable[[m.Swap], Iterator[None]], courier: Courier | None) -> None:
-        self._line, self._copy = line, copy
-        self._receive = _beside_transfers(line, courier) if courier else line.receive
-        self._steps: deque[m.Step] = deque()
+    def __init__(self, line: Line, receive: Receive, copy: Callable[[m.Swap], Iterator[None]]) -> None:
+        self._line, self._receive, self._copy = line, receive, copy
+        self._steps: deque[m.Step | m.StepDone] = deque()
         self._masks: dict[int, dict[int, tuple[bytes, ...]]] = {}
         self._copier = ThreadPoolExecutor(1, "swaps")
 
-    def next_step(self) -> m.Step:
+    def next(self) -> m.Step | m.StepDone:
         while not self._steps:
             self._read()
         return self._steps.popleft()
@@ -79,7 +84,7 @@ class Orders:
 
     def _read(self) -> None:
         match order := self._receive():
-            case m.Step():
+            case m.Step() | m.StepDone():
                 self._steps.append(order)
             case m.Sample():
                 self._masks[order.step] = order.masks
@@ -93,42 +98,69 @@ class Orders:
         self._line.send(m.Swapped(swap.swap))
 
 
-def _beside_transfers(line: Line, courier: Courier) -> Callable[[], m.Message]:
-    """A transfer does not wait for the step that is running. So a thread reads the line, and passes on the rest."""
+def _reading_ahead(line: Line, urgent: Mapping[type[m.Message], Callable[[Any], None]]) -> Receive:
+    """Some messages cannot wait for the step that is running. So a thread reads the line, and passes on the rest."""
 
     def read() -> None:
         with contextlib.suppress(ConnectionError):
             while True:
                 order = line.receive()
-                courier.obey(order) if isinstance(order, m.Lend | m.Pull | m.Cancel) else rest.put(order)
-        os._exit(0)
+                urgent.get(type(order), rest.put)(order)
+        rest.put(None)
 
-    rest: SimpleQueue[m.Message] = SimpleQueue()
-    threading.Thread(target=or_die(read), name="orders", daemon=True).start()
-    return rest.get
+    def receive() -> m.Message:
+        if (order := rest.get()) is None:
+            raise ConnectionResetError("the parent is gone")
+        return order
+
+    rest: SimpleQueue[m.Message | None] = SimpleQueue()
+    start_thread("orders", read)
+    return receive
+
+
+def _open_transfers(stage: "Stage", start: m.Start, world: "World", line: Line) -> Courier | None:
+    from ..gpu.parallel.pages import WholePages
+
+    if start.config.ranks == 1:
+        return Courier(stage.pool, start.config, line.send)
+    pages = WholePages(stage.pool, world, start.model, stage.layout)
+    if start.rank == start.config.ranks - 1:
+        return Courier(pages, start.config, line.send)
+    start_thread("pages", pages.serve_the_leader)
+    return None
 
 
 def run(line: Line) -> None:
     start: m.Start = line.receive()
-    pulse = Pulse(line, start.config.stall_timeout)
+    config, lends = start.config, start.config.cache_transceiver_config.backend
+    pulse = Pulse(line, config.stall_timeout)
     try:
         with pulse.watching(_own_cpu_time()):
-            from ..gpu.loading import load_executor
+            from ..gpu.loading import load_stage
+            from ..gpu.parallel.board import Board
+            from ..gpu.parallel.world import World
 
-            executor = load_executor(start, line.send)
-        lends = start.config.cache_transceiver_config.backend
-        courier = Courier(executor.pool, start.config, line.send) if lends else None
+            board = Board(line.send)
+            urgent: dict[type[m.Message], Callable[[Any], None]] = {m.Note: board.hear}
+            receive = _reading_ahead(line, urgent) if lends or config.ranks > 1 else line.receive
+            world = World(config, start.rank, board, line.address)
+            stage = load_stage(start, line.send, world)
+        if courier := _open_transfers(stage, start, world, line) if lends else None:
+            urgent |= dict.fromkeys([m.Lend, m.Pull, m.Cancel], courier.obey)
     except EngineError as error:
         line.send(m.Failed(str(error)))
         return
-    line.send(m.Ready(executor.layout, executor.ops.arithmetic, courier.port if courier else 0))
-    orders = Orders(line, executor.pool.swap, courier)
+    division = f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}" * (config.tensor_parallel_size > 1)
+    line.send(m.Ready(stage.layout, stage.ops.arithmetic + division, courier.port if courier else 0))
+    orders = Orders(line, receive, stage.pool.swap)
     while True:
-        step = orders.next_step()
+        if isinstance(step := orders.next(), m.StepDone):
+            stage.catch_up(step)
+            continue
         began = time.perf_counter()
-        with pulse.watching(executor.ops.progress):
-            computed = executor.forward(step)
-            done = executor.sample(computed, orders.masks(step.step) if step.masked else {})
+        with pulse.watching(stage.ops.progress):
+            computed = stage.forward(step)
+            done = stage.sample(computed, orders.masks(step.step) if step.masked else {})
         line.send(structs.replace(done, seconds=time.perf_counter() - began))
 
 

@@ -113,6 +113,8 @@ class Scheduler(Core):
         else:
             seats = min(self.config.max_batch_size - len(self.running), MOST_NEWCOMERS)
             candidates = [*self.running, *islice(self.waiting, seats)]
+        if self.config.pipeline_parallel_size > 1:
+            candidates = self._one_stages_share(candidates)
         wants = tuple(m.Want(s.id, s.known) for s in candidates if s.state is State.RUNNING and s.wants_rows)
         newcomers = tuple(self._newcomer(s) for s in candidates if s.state is State.WAITING)
         if wants or newcomers:
@@ -120,6 +122,12 @@ class Scheduler(Core):
             self._offer = InFlight(self.steps, {s.id: s for s in candidates}, [])
             wishes = self._drafting.wishes(candidates) if self._drafting else None
             self.send(Address.CACHE, m.Reserve(self.steps, self.config.max_num_tokens, wants, newcomers, wishes))
+
+    def _one_stages_share(self, candidates: list[Sequence]) -> list[Sequence]:
+        """The first stage cannot go on from a token before the last has sampled it. So others fill the gap."""
+        share = -(-len(self.running) // self.config.pipeline_parallel_size)
+        ready = (s for s in candidates if s.state is State.RUNNING and s.wants_rows and not s.awaits_a_token)
+        return [*islice(ready, share), *(s for s in candidates if s.state is State.WAITING)]
 
     def _newcomer(self, sequence: Sequence) -> m.Newcomer:
         cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"

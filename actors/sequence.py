@@ -38,6 +38,10 @@ class Sequence:
         return self.planned < self.known < self.max_length
 
     @property
+    def awaits_a_token(self) -> bool:
+        return self.known > len(self.submit.prompt) + len(self.generated)
+
+    @property
     def reusable(self) -> int:
         return (self.score_from if self.score_from < len(self.submit.prompt) else len(self.tokens)) - 1
 

@@ -113,7 +113,7 @@ class System(Wiring):
             blocks=pool.size // pool.layout.pages_per_block,
             used_blocks=sum(pool.held) // pool.layout.pages_per_block,
             evictions=pool.evictions,
-            pool_bytes=pool.untouched * pool.layout.page_bytes,
+            pool_bytes=pool.untouched * pool.layout.rank_page_bytes,
         )
 
 

@@ -48,6 +48,11 @@ class Line:
     def fileno(self) -> int:
         return self._socket.fileno()
 
+    @property
+    def address(self) -> str:
+        """Of this host, as the parent's sees it."""
+        return "127.0.0.1" if self._socket.family == socket.AF_UNIX else str(self._socket.getsockname()[0])
+
     def receive(self) -> Any:
         while not self._unread:
             self.read()

@@ -6,6 +6,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -55,3 +56,7 @@ def or_die(function: Callable[..., None]) -> Callable[..., None]:
             os._exit(1)
 
     return guarded
+
+
+def start_thread(name: str, function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=or_die(function), args=arguments, name=name, daemon=True).start()

@@ -35,8 +35,8 @@ class Pool:
     def __init__(self) -> None:
         self.pages = np.ones((PAGES, PAGE_BYTES), np.uint8)
 
-    def read_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
-        return (self.pages[page].data for page in pages)
+    def read_pages(self, blocks: Sequence[m.BlockPages]) -> Iterator[memoryview]:
+        return (self.pages[page].data for block in blocks for page in block.pages)
 
     write_pages = read_pages
 

@@ -26,6 +26,7 @@ class Seated:
     seat: int
     length: int  # of the tokens known so far
     join: Join
+    since: int  # the step
     drafts: tuple[int, ...] = ()  # for the next step to check
     thinking: bool = False
 

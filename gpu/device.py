@@ -3,7 +3,7 @@
 On a GPU, writes and kernels join one queue in the order in which they are made, and only `read` and `wait` wait for it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,6 +37,9 @@ class Device:
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         return tensor.numpy()
+
+    def enqueue(self, operation: Callable[[], None]) -> None:
+        operation()
 
     def wait(self) -> None:
         """For all that has been launched."""

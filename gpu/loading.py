@@ -1,4 +1,4 @@
-"""From a `Start` message to an executor that is ready: no request will wait for a compile."""
+"""From a `Start` message to a stage that is ready: no request will wait for a compile."""
 
 import contextlib
 import gc
@@ -17,39 +17,30 @@ from ..protocol.layout import KvLayout, plan_layout
 from ..protocol.messages import Grant, Join, Loading, Start, Step, TableEdit
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import Sampling
-from .drafters import DraftModel
-from .drafters.models import DRAFT_MODELS
+from .blueprint import Blueprint
 from .executor import Executor
-from .kernels import load_kernels
+from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
-from .kernels.weighing import Weighing
 from .memory import free_memory
-from .models.decoder import Decoder
-from .random_weights import RandomWeights
-from .weights import Weights
+from .parallel.peers import Peers, TensorPeers
+from .parallel.world import World
+from .stage import Setting, Stage
 
 
-def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
-    spec, config = start.model, start.config
-    threads = config.num_threads or usable_cores()
-    kernels = load_kernels(config.kernels, getattr(torch, spec.dtype), threads, config.device, config.deterministic)
-    weights, draft_weights = _open_weights(spec, config, kernels, report)
-
-    def build(ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
-        model = Decoder(ops, weights.packed_by(ops), spec, positions)
-        if not spec.drafter:
-            return model, None
-        kind = DRAFT_MODELS[str(config.speculative_config.decoding_type)]
-        return model, kind(model, draft_weights.packed_by(ops), spec.drafter, positions)
-
-    device, needed = kernels.device, weights.elements * kernels.dtype.itemsize
-    if not spec.foreign:
-        build(weighing := Weighing(kernels.dtype), 1)
-        needed = weighing.nbytes
-    if needed > (free := device.free_bytes()):
+def load_stage(start: Start, report: Callable[[Loading], None], world: World) -> Stage:
+    spec, config, shard = start.model, start.config, world.shard
+    kernels = _load_kernels(spec, config, world)
+    device, on_gpu = kernels.device, kernels.device.place.type == "cuda"
+    peers = TensorPeers(shard, kernels, world.layer_mates(on_gpu)) if shard.tensor.count > 1 else Peers(shard)
+    pipeline = world.pipeline(on_gpu) if shard.stage.count > 1 else None
+    blueprint = Blueprint(spec, config, kernels, peers, report)
+    needed, host_share = blueprint.weigh(), free_memory() // world.on_this_host
+    if needed > (free := device.free_bytes() if device.has_own_memory else host_share):
         raise ConfigError(
-            f"the weights need {needed / 2**30:.1f} GiB, but only {free / 2**30:.1f} GiB of memory is free; "
-            "use a smaller model" + ("" if config.quantization or spec.foreign else " or --quantization int8")
+            f"the weights need {needed / 2**30:.1f} GiB{' on each rank' * (config.ranks > 1)}, but only "
+            f"{free / 2**30:.1f} GiB of memory is free; use a smaller model"
+            + (", more devices" if on_gpu and not spec.foreign else "")
+            + ("" if config.quantization or spec.foreign else " or --quantization int8")
         )
 
     foreign = None
@@ -60,20 +51,21 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
         spec = foreign.spec
 
     def plan(left: int) -> KvLayout:
-        return (
-            plan_layout(spec, config, free_memory(), left) if device.has_own_memory else plan_layout(spec, config, left)
-        )
+        """All ranks have as many pages as the one with the least room."""
+        left, on_host = map(min, zip(*world.ask_all([left, host_share]), strict=True))
+        return plan_layout(spec, config, on_host, left) if device.has_own_memory else plan_layout(spec, config, left)
 
     layout = start.layout or plan(free - needed)
     with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
-        model, drafter = (foreign, None) if foreign else build(kernels, layout.max_seq_len)
+        model, drafter = (foreign, None) if foreign else blueprint.build(layout.max_seq_len)
     report(Loading("Compiling kernels", 0, 0))
 
-    def ready(layout: KvLayout) -> Executor:
-        executor = Executor(model, drafter, config, layout)
+    def ready(layout: KvLayout) -> Stage:
+        setting = Setting(spec, config, layout, shard, pipeline)
+        stage = Executor(model, drafter, setting) if shard.is_last else Stage(model, setting)
         with kernels.warming_up():
-            _warm_up(executor, config.speculative_config.most_drafts)
-        return executor
+            _warm_up(stage, config.speculative_config.most_drafts)
+        return stage
 
     if device.has_own_memory and not start.layout:
         # Every buffer has its full size from its first use, so one small step shows what the largest will take.
@@ -87,6 +79,18 @@ def load_executor(start: Start, report: Callable[[Loading], None]) -> Executor:
         return ready(layout)
 
 
+def _load_kernels(spec: ModelSpec, config: EngineConfig, world: World) -> Kernels:
+    if config.ranks > 1 and choose_kernels(config.kernels, config.device) == "cuda":
+        if (count := torch.cuda.device_count()) < world.devices_needed:
+            raise ConfigError(
+                f"tp_size times pp_size is {world.devices_needed}, but this host has {count} visible GPUs; "
+                "lower them, or use more hosts with orchestrator_type ray"
+            )
+        torch.cuda.set_device(world.device_index)
+    threads = config.num_threads or max(usable_cores() // world.on_this_host, 1)
+    return load_kernels(config.kernels, getattr(torch, spec.dtype), threads, config.device, config.deterministic)
+
+
 @contextlib.contextmanager
 def _short_of_memory(purpose: str, remedy: str) -> Iterator[None]:
     try:
@@ -95,28 +99,9 @@ def _short_of_memory(purpose: str, remedy: str) -> Iterator[None]:
         raise ConfigError(f"the GPU has too little memory for {purpose}; {remedy}") from None
 
 
-def _open_weights(
-    spec: ModelSpec, config: EngineConfig, kernels: Kernels, report: Callable[[Loading], None]
-) -> tuple[Weights, Weights]:
-    """The model's, and its drafter's."""
-    kind, drafter, int8 = config.speculative_config.decoding_type, spec.drafter, config.quantization == "int8"
-
-    def open_weights(own: ModelSpec) -> Weights:
-        if config.load_format == "dummy":
-            return RandomWeights(own.quantization, kernels, int8)
-        return Weights(own.weight_files, kernels, lambda *counts: report(Loading("Loading weights", *counts)), int8)
-
-    weights = draft_weights = open_weights(spec)
-    if kind == "MTP" and spec.weight_files and f"model.layers.{spec.layers}.eh_proj.weight" not in weights:
-        raise ConfigError(f"{config.model} has no MTP layer in its weights; use another decoding_type, such as NGram")
-    if drafter and kind != "MTP":
-        draft_weights = open_weights(drafter)
-    return weights, draft_weights
-
-
-def _warm_up(executor: Executor, most_drafts: int) -> None:
+def _warm_up(stage: Stage, most_drafts: int) -> None:
     """A scored prompt, then a token and its drafts, through every kernel, on the page that is there for padding."""
-    layout = executor.layout
+    layout = stage.layout
     proposals = min(2, most_drafts, layout.max_seq_len - 2)
     edits = tuple(
         TableEdit(index, 0, (layout.pages,) * layout.blocks(2 + proposals) * group.pages_per_block)
@@ -125,8 +110,8 @@ def _warm_up(executor: Executor, most_drafts: int) -> None:
     for tokens, drafts in [((0, 0), 0), ((0,), proposals)]:
         join = Join(-1, tokens, len(tokens), Sampling(prompt_logprobs=0), 1)
         grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)
-        executor.sample(executor.forward(Step(0, 0, (), (join,), (grant,))), {})
-        executor.leave(join.sequence)
+        stage.sample(stage.forward(Step(0, 0, (), (join,), (grant,))), {})
+        stage.leave(join.sequence)
 
 
 def usable_cores() -> int:

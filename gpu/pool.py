@@ -1,39 +1,41 @@
 """The KV pool's memory, the host tier's, and the runner's copy of the block tables."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
 
 from ..protocol.config import EngineConfig
-from ..protocol.layout import KvLayout
-from ..protocol.messages import PageCopy, Swap, TableEdit
+from ..protocol.layout import KvLayout, pieces
+from ..protocol.messages import BlockPages, PageCopy, Swap, TableEdit
 from ..protocol.model import ModelSpec
+from ..protocol.parallel import Shard
 from .device import Device
 from .kernels.interface import LayerCache
 
 
 class KvPool:
-    def __init__(self, device: Device, spec: ModelSpec, layout: KvLayout, config: EngineConfig) -> None:
+    def __init__(self, device: Device, spec: ModelSpec, layout: KvLayout, config: EngineConfig, shard: Shard) -> None:
         dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, spec.dtype)
         seats, block = config.max_batch_size + 1, layout.tokens_per_block  # the last seat and page are for padding
-        self.pages = device.zeros([layout.pages + 1, layout.page_bytes // dtype.itemsize], dtype, huge_pages=True)
+        page_bytes = layout.rank_page_bytes
+        self.pages = device.zeros([layout.pages + 1, page_bytes // dtype.itemsize], dtype, huge_pages=True)
         self._device, self._bytes = device, self.pages.view(torch.uint8)
-        self._host = (
-            device.staging(layout.host_pages, layout.page_bytes) if layout.host_pages else np.empty(0, np.uint8)
-        )
-        self._tables, caches, owners = [], {}, [owner for owner, _ in spec.cached_layers]
-        for group in layout.groups:
-            table = device.zeros([seats, group.pages_per_block, layout.blocks(layout.max_seq_len)], torch.int32)
+        self._host = device.staging(layout.host_pages, page_bytes) if layout.host_pages else np.empty(0, np.uint8)
+        longest = layout.blocks(layout.max_seq_len)
+        tables = [device.zeros([seats, group.pages_per_block, longest], torch.int32) for group in layout.groups]
+        for table in tables:
             table[-1] = layout.pages
-            self._tables.append((device.writer(table.transpose(1, 2)), group.pages_per_block))
-            for layer, (page, byte) in zip(group.layers, group.places, strict=True):
-                own = owners[layer]
-                shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)
-                pages = self.pages.narrow(1, byte // dtype.itemsize, block * own.kv_width).unflatten(1, shape)
-                caches[layer] = LayerCache(pages, table[:, page], block, group.window, first=int(own.reads_states))
-        self.layers = [caches[layer] for layer in range(spec.layers)]
-        self.draft_layers = [caches[layer] for layer in range(spec.layers, len(caches))]
+        self._tables = [(device.writer(table.transpose(1, 2)), table.shape[1]) for table in tables]
+
+        self.layers, self.draft_layers, owners = list[LayerCache](), list[LayerCache](), shard.narrow(spec).cached_layers
+        for piece in sorted(pieces(spec, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
+            own, window = owners[piece.layer][0], layout.groups[piece.group].window
+            shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)
+            pages = self.pages.narrow(1, piece.in_own // dtype.itemsize, block * own.kv_width).unflatten(1, shape)
+            cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=int(own.reads_states))
+            (self.layers if piece.layer < spec.layers else self.draft_layers).append(cache)
 
     def edit(self, seat: int, edit: TableEdit) -> None:
         table, pages_per_block = self._tables[edit.group]
@@ -54,10 +56,10 @@ class KvPool:
                 self._device.move([source[page] for page in copy.source], [target[page] for page in copy.target])
                 yield
 
-    def read_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
+    def read_pages(self, blocks: Sequence[BlockPages]) -> Iterator[memoryview]:
         """Each page's bytes, valid until the next is asked for."""
-        return self._device.visit((self._bytes[page] for page in pages), writing=False)
+        return self._device.visit((self._bytes[page] for block in blocks for page in block.pages), writing=False)
 
-    def write_pages(self, pages: Sequence[int]) -> Iterator[memoryview]:
+    def write_pages(self, blocks: Sequence[BlockPages]) -> Iterator[memoryview]:
         """Likewise, a buffer to fill for each page. They are all in the pool once the iterator is exhausted."""
-        return self._device.visit((self._bytes[page] for page in pages), writing=True)
+        return self._device.visit((self._bytes[page] for block in blocks for page in block.pages), writing=True)

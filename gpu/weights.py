@@ -15,6 +15,7 @@ from torch import Tensor
 from ..protocol.errors import ConfigError, first_line
 from ..protocol.model import FP4_GROUP, FP8_BLOCK
 from .kernels.interface import Kernels, Matrix
+from .parallel.peers import Peers
 from .quantised import FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Scheme, Weight
 from .stored import Source, Stored
 
@@ -43,6 +44,8 @@ class Entry(NamedTuple):
 
 
 class Weights:
+    peers = Peers()  # that have the rest of what is read from here
+
     def __init__(
         self, files: Sequence[str], kernels: Kernels, report: Callable[[int, int], None], int8: bool = False
     ) -> None:

@@ -11,6 +11,7 @@ from .speculation import CudaGraphConfig, SpeculativeConfig
 from .spellings import FOREIGN_NAMES, respell
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Ranks = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(gt=0, le=10**6)]
 
 
@@ -94,6 +95,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1024)] | None, doc("Threads for the kernels. Unset: one for each usable core.")
     ] = None
 
+    tensor_parallel_size: Annotated[Ranks, doc("Among how many devices each layer is divided.")] = 1
+    pipeline_parallel_size: Annotated[Ranks, doc("Into how many stages the layers are dealt.")] = 1
+    moe_expert_parallel_size: Annotated[
+        Ranks | None, doc("Into how many sets a layer's devices deal its experts. Unset: 1, or what the next leaves.")
+    ] = None
+    moe_tensor_parallel_size: Annotated[
+        Ranks | None, doc("Among how many each expert is divided. The two multiply to `tensor_parallel_size`.")
+    ] = None
+    orchestrator_type: Annotated[
+        Literal["ray"] | None, doc("`ray` places the runners on a Ray cluster. Unset: on this host.")
+    ] = None
+
     max_batch_size: Annotated[int, Meta(ge=1, le=16384), doc("How many sequences run at once.")] = 256
     max_num_tokens: Annotated[int, Meta(ge=1, le=2**20), doc("How many tokens one step computes.")] = 512
     max_seq_len: Annotated[
@@ -123,7 +136,16 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def steps_in_flight(self) -> int:
-        return 1 if self.disable_overlap_scheduler else 2
+        return self.pipeline_parallel_size + (not self.disable_overlap_scheduler)
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def expert_sets(self) -> int:
+        tensor = self.tensor_parallel_size
+        return self.moe_expert_parallel_size or max(tensor // (self.moe_tensor_parallel_size or tensor), 1)
 
     @property
     def max_open_sequences(self) -> int:

@@ -3,17 +3,21 @@
 Layers with the same attention window form a group. A block is `tokens_per_block` positions of one group's layers,
 and is made of pages. All pages have one size, so that memory moves freely between the groups. A drafter's layers
 are among them, so whatever shares, saves or moves a block does so for the drafter too.
+
+Pages are the same however the model is divided among ranks. Each rank keeps its own pieces of every page.
 """
 
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
 from .config import EngineConfig, KvCacheConfig
 from .errors import ConfigError
 from .model import ModelSpec
+from .parallel import Shard
 
 DEFAULT_MEMORY_FRACTION = 0.5  # of a host's memory, which the engine shares with everything else
 DEFAULT_GPU_FRACTION = 0.9  # the rest is for CUDA graphs
@@ -27,10 +31,22 @@ class Group(Struct, frozen=True):
     pages_per_block: int
 
 
+class Piece(Struct, frozen=True):
+    """A rank's KV heads of one layer. Places and sizes are in bytes."""
+
+    layer: int
+    group: int
+    page: int  # of the block
+    in_whole: int
+    in_own: int
+    size: int
+
+
 class KvLayout(Struct, frozen=True, kw_only=True):
     tokens_per_block: int
     groups: tuple[Group, ...]
     page_bytes: int
+    rank_page_bytes: int  # the most of a page that one rank keeps
     pages: int
     host_pages: int
     max_seq_len: int
@@ -68,16 +84,16 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
     """Size the pool, on the GPU if there is one. Whatever fits the resulting `max_seq_len` can finish in it."""
     cache = config.kv_cache_config
     longest = config.max_seq_len or model.max_positions
-    value_bytes = DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
     sizes: defaultdict[int | None, dict[int, int]] = defaultdict(dict)  # by window and layer, in bytes for a block
     for layer, (owner, window) in enumerate(model.cached_layers):
-        size = owner.kv_width * cache.tokens_per_block * value_bytes
-        sizes[window if window and window < longest else None][layer] = size
+        sizes[window if window and window < longest else None][layer] = _block_bytes(owner, cache)
     common = math.gcd(*(sum(layers.values()) for layers in sizes.values()))
     page_bytes = max(common, *(size for layers in sizes.values() for size in layers.values()))
     groups = tuple(_pack(window, layers, page_bytes) for window, layers in sizes.items())
     pages_per_block = sum(group.pages_per_block for group in groups)
-    host_bytes = _host_bytes(cache, page_bytes * pages_per_block, free_bytes)
+    firsts = (Shard.of_rank(rank, config) for rank in range(0, config.ranks, config.tensor_parallel_size))
+    own_bytes = max(piece.in_own + piece.size for shard in firsts for piece in pieces(model, cache, groups, shard))
+    host_bytes = _host_bytes(cache, own_bytes * pages_per_block, free_bytes)
     room, usual = (
         (free_bytes - host_bytes, DEFAULT_MEMORY_FRACTION) if gpu_bytes is None else (gpu_bytes, DEFAULT_GPU_FRACTION)
     )
@@ -85,8 +101,9 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
         tokens_per_block=cache.tokens_per_block,
         groups=groups,
         page_bytes=page_bytes,
-        pages=int(room * (cache.free_gpu_memory_fraction or usual)) // page_bytes,
-        host_pages=host_bytes // page_bytes,
+        rank_page_bytes=own_bytes,
+        pages=int(room * (cache.free_gpu_memory_fraction or usual)) // own_bytes,
+        host_pages=host_bytes // own_bytes,
         max_seq_len=longest,
         lookahead=int(bool(model.drafter)),
     )
@@ -99,11 +116,29 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
     if fits < (config.max_seq_len or 2):
         wanted = config.max_seq_len or 2
         raise ConfigError(
-            f"the KV cache ({_size(layout.pages * page_bytes)}) holds a sequence of {fits} tokens, but one of {wanted} "
-            f"needs {_size(layout.need(wanted) * page_bytes)}; raise kv_cache_config.{limit}"
+            f"the KV cache ({_size(layout.pages * own_bytes)}) holds a sequence of {fits} tokens, but one of {wanted} "
+            f"needs {_size(layout.need(wanted) * own_bytes)}; raise kv_cache_config.{limit}"
             + (" or lower max_seq_len" if fits >= 2 else "")
         )
     return structs.replace(layout, max_seq_len=fits)
+
+
+def pieces(model: ModelSpec, cache: KvCacheConfig, groups: Sequence[Group], shard: Shard) -> Iterator[Piece]:
+    whole, narrowed = model.cached_layers, shard.narrow(model).cached_layers
+    own = {*shard.stage.of(model.layers), *range(model.layers, len(whole) if shard.is_last else 0)}
+    for number, group in enumerate(groups):
+        used = [0] * group.pages_per_block
+        for layer, (page, byte) in zip(group.layers, group.places, strict=True):
+            if layer in own:
+                size = _block_bytes(narrowed[layer][0], cache)
+                part = shard.tensor.within(_block_bytes(whole[layer][0], cache) // size)
+                yield Piece(layer, number, page, byte + part.index * size, used[page], size)
+                used[page] += size
+
+
+def _block_bytes(model: ModelSpec, cache: KvCacheConfig) -> int:
+    """Of one layer."""
+    return model.kv_width * cache.tokens_per_block * DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
 
 
 def _pack(window: int | None, sizes: dict[int, int], page_bytes: int) -> Group:

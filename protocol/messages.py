@@ -107,7 +107,7 @@ class Delta(Part, frozen=True):
     queued: float = 0.0  # seconds until it first ran; likewise
     drafted: int = 0  # tokens that were checked
     accepted: int = 0  # of `tokens`, those that took no step of their own
-    proposed: tuple[int, ...] = ()  # for the guide: the drafts that the next step may check
+    proposed: tuple[int, ...] = ()  # for the guide and earlier stages: the drafts that the next step may check
 
     def cut(self, count: int) -> "Delta":
         """One step's delta, up to a token that ends the sequence. Drafts beyond the end count neither way."""
@@ -373,6 +373,7 @@ class Start(Launch, frozen=True):
     model: ModelSpec
     config: EngineConfig
     layout: KvLayout | None  # a replacement takes its predecessor's, to which requests were admitted
+    rank: int = 0
 
 
 class Kill(Message, frozen=True):
@@ -395,12 +396,19 @@ class Heartbeat(Message, frozen=True):
     """Work has advanced since the last word."""
 
 
+class Note(Message, frozen=True):
+    """From one rank to all the others."""
+
+    key: str
+    value: bytes
+
+
 class Exited(Message, frozen=True):
     cause: str
 
 
-ToRunner = Start | Step | Sample | Swap | Lend | Pull | Cancel
-FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred
+ToRunner = Start | Step | Sample | Swap | Lend | Pull | Cancel | Note | StepDone
+FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred | Note
 
 
 class Heard(Message, frozen=True):

@@ -55,7 +55,7 @@ class Experts(Struct, frozen=True, kw_only=True):
     count: int
     chosen: int  # by each token
     size: int  # an expert's intermediate size
-    shared: int = 0  # further experts, which take every token
+    shared_size: int = 0  # of a further expert, which takes every token
     dense_layers: tuple[int, ...] = ()  # these keep a plain MLP
     scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with a bias, which sways only the choice
     groups: int = 1

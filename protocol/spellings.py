@@ -56,18 +56,18 @@ LACKING: dict[str, Any] = {
     "backend": "pytorch",
     "batching_type": "INFLIGHT",
     "checkpoint_format": "HF",
-    **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size", "max_beam_width"], 1),
-    **dict.fromkeys(["moe_expert_parallel_size", "moe_tensor_parallel_size", "moe_cluster_parallel_size"], 1),
+    **dict.fromkeys(["context_parallel_size", "moe_cluster_parallel_size", "max_beam_width"], 1),
     **dict.fromkeys(["enable_attention_dp", "enable_lora", "gather_generation_logits", "mm_encoder_only"], False),
     **dict.fromkeys(["force_dynamic_quantization", "grpc"], False),
     **dict.fromkeys(["lora_config", "peft_cache_config", "quant_config", "build_config", "decoding_config"]),
-    **dict.fromkeys(["cp_config", "sparse_attention_config", "kv_connector_config", "orchestrator_type"]),
+    **dict.fromkeys(["cp_config", "sparse_attention_config", "kv_connector_config"]),
     **dict.fromkeys(
         ["custom_tokenizer", "tokenizer_revision", "custom_module_dirs", "middleware", "post_processor_hook"]
     ),
     **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri"]),
     "kv_cache_config.sink_token_length": 0,
 }
+INSTEAD = {"enable_attention_dp": "; tp_size divides attention by heads, and a router spreads requests over replicas"}
 
 OLD_SECTION = "pytorch_backend_config"
 FOREIGN_NAMES = (*RENAMED, *MEANINGLESS, *LACKING, OLD_SECTION, "enable_overlap_scheduler", "use_cuda_graph")
@@ -92,6 +92,7 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
         harmless = LACKING[lacking]
         if value not in (None, {}) and str(value).lower() != str(harmless).lower():
             remedy = "remove it" if harmless is None else f"remove it, or set it to {harmless}"
+            remedy += INSTEAD.get(lacking, "")
             raise ConfigError(f"option {given} is {value}, which is not supported; {remedy}")
     elif name == "enable_overlap_scheduler":
         yield "disable_overlap_scheduler", not _truth(name, value)
@@ -101,6 +102,8 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif (name, value) == ("scheduler_config.capacity_scheduler_policy", "STATIC_BATCH"):
         log.warning("option %s: batching is always in flight here, so STATIC_BATCH is GUARANTEED_NO_EVICT", given)
         yield name, "GUARANTEED_NO_EVICT"
+    elif name in ("moe_expert_parallel_size", "moe_tensor_parallel_size") and str(value) == "-1":
+        yield name, None
     elif name == "dtype" or isinstance(value, str):
         text = str(value).removeprefix("torch.") if name == "dtype" else value
         yield name, RESPELLED_VALUES.get(name, {}).get(text, text)

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError, first_line
 from ..protocol.model import Dtype, ModelSpec
+from ..protocol.parallel import check_division
 from .drafter_config import check_vocabulary, eagle3_spec, mtp_spec, within_windows
 from .foreign_config import ForeignConfig, foreign_spec, is_foreign, parse_foreign_config
 from .hub import find_file, find_folder
@@ -50,6 +51,7 @@ def read_checkpoint(config: EngineConfig) -> tuple[ModelSpec, Path]:
         if len(windows) > spec.layers:
             raise ConfigError(f"max_attention_window has {len(windows)} entries for {spec.layers} layers; shorten it")
         spec = structs.replace(spec, windows=tuple(islice(cycle(windows), spec.layers)))
+    check_division(spec, config)
     drafter = _read_drafter(config, spec, folder)
     return structs.replace(spec, weight_files=_weight_files(folder, config.model, config), drafter=drafter), folder
 

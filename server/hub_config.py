@@ -230,7 +230,7 @@ def _experts(hub: HubConfig) -> Experts | None:
                 count=count,
                 chosen=chosen,
                 size=hub.moe_intermediate_size,
-                shared=hub.n_shared_experts or 0,
+                shared_size=(hub.n_shared_experts or 0) * hub.moe_intermediate_size,
                 dense_layers=tuple(i for i in layers if i < hub.first_k_dense_replace or i % hub.moe_layer_freq),
                 scoring="sigmoid",
                 groups=hub.n_group or 1,

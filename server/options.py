@@ -17,6 +17,7 @@ from .files import read_text
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 TRUTHS = ("true", "false", "yes", "no", "on", "off", "1", "0")
+SHORT_NAMES = "tp_size", "pp_size", "ep_size"
 SWITCH = "[true|false]"
 METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B,...", inspect.BoolType: SWITCH}
 OPTIONS = flatten(EngineConfig) | flatten(ServerConfig)
@@ -46,7 +47,7 @@ def flag_names(option: str) -> list[str]:
     if section in ("cuda_graph_config", "cache_transceiver_config"):
         return [f"--{section.removesuffix('config')}{name}"]
     if section != "kv_cache_config":
-        return [f"--{name}"]
+        return [f"--{own}" for own in (name, *(short for short in SHORT_NAMES if RENAMED[short] == name))]
     return [f"--kv_cache_{name}"] + ([] if name in ("max_tokens", "dtype") else [f"--{name}"])
 
 

@@ -13,6 +13,8 @@ import trio
 from msgspec import structs
 
 from ..actors.process import HOSTS
+from ..actors.ranks.group import host_group, on_this_host
+from ..actors.ranks.ray_cluster import on_a_ray_cluster
 from ..actors.statistics import Statistics
 from ..actors.system import Hosts, System
 from ..actors.tracer import Tracer
@@ -38,7 +40,7 @@ class Runtime(Front):
     system: System
     latest_runner: m.RunnerUp
 
-    def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts = HOSTS) -> None:
+    def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts = {}) -> None:
         super().__init__("the model is still loading")
         if (transfers := config.cache_transceiver_config).backend:
             config = structs.replace(config, cluster_secret=find_secret(config.cluster_secret, [transfers.address]))
@@ -58,18 +60,19 @@ class Runtime(Front):
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         with _tracing(self.config.trace) as tracer, sole_error():
-            async with trio.open_nursery() as nursery:
-                await self._start(nursery, tracer)
+            async with contextlib.AsyncExitStack() as stack, trio.open_nursery() as nursery:
+                await self._start(nursery, stack, tracer)
                 try:
                     yield
                 finally:
                     self.refusal = "the engine has shut down"
                     nursery.cancel_scope.cancel()
 
-    async def _start(self, nursery: trio.Nursery, tracer: Tracer | None) -> None:
+    async def _start(self, nursery: trio.Nursery, stack: contextlib.AsyncExitStack, tracer: Tracer | None) -> None:
         if self.config.guided_decoding_backend == "xgrammar" and not importlib.util.find_spec("xgrammar"):
             raise ConfigError("guided_decoding_backend is xgrammar, which is not installed; pip install xgrammar")
         model, folder = await in_thread(read_checkpoint, self.config)
+        hosts = await self._place_ranks(stack)
         source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
         load = partial(in_thread, load_tokenizer, source, self.config.chat_template)
         # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
@@ -85,7 +88,7 @@ class Runtime(Front):
                 self._notice,
                 tracer,
             )
-            nursery.start_soon(self.system.run, self._hosts)
+            nursery.start_soon(self.system.run, {**HOSTS, **hosts, **self._hosts})
             if not relaxed:
                 self.tokenizer = await load()
             await self._answered.wait()
@@ -100,6 +103,12 @@ class Runtime(Front):
                 self.layout.max_seq_len,
                 model.max_positions,
             )
+
+    async def _place_ranks(self, stack: contextlib.AsyncExitStack) -> Hosts:
+        if self.config.orchestrator_type:
+            make_rank = await in_thread(stack.enter_context, on_a_ray_cluster(self.config))
+            return {m.Address.RUNNER: partial(host_group, make_rank)}
+        return {m.Address.RUNNER: partial(host_group, on_this_host)} if self.config.ranks > 1 else {}
 
     @property
     def layout(self) -> KvLayout:

@@ -20,7 +20,7 @@ from ...protocol import messages as m
 from ...protocol.config import EngineConfig
 from ...protocol.errors import ConfigError, first_line
 from ..wire import HEADER
-from ..worker import or_die
+from ..worker import start_thread
 from .trust import NONCE_BYTES, PROOF_BYTES, prove
 
 SILENCE = 5.0  # seconds after which a peer is given up
@@ -31,9 +31,9 @@ GRANTED, REFUSED = b"+", b"-"
 
 
 class Pages(Protocol):
-    def read_pages(self, pages: Sequence[int]) -> Iterator[memoryview]: ...
+    def read_pages(self, blocks: Sequence[m.BlockPages]) -> Iterator[memoryview]: ...
 
-    def write_pages(self, pages: Sequence[int]) -> Iterator[memoryview]: ...
+    def write_pages(self, blocks: Sequence[m.BlockPages]) -> Iterator[memoryview]: ...
 
 
 class Order(Struct, array_like=True):
@@ -59,7 +59,7 @@ class Courier:
                 "check host and port in cache_transceiver_config"
             ) from None
         self.port: int = self._listener.getsockname()[1]
-        _start(self._accept)
+        start_thread("transfer", self._accept)
 
     def obey(self, order: m.Lend | m.Pull | m.Cancel) -> None:
         with self._changed:
@@ -67,7 +67,7 @@ class Courier:
                 self._open[order.name] = order
                 self._changed.notify_all()
                 if isinstance(order, m.Pull):
-                    _start(self._pull, order)
+                    start_thread("transfer", self._pull, order)
             elif order.name in self._moving:
                 with contextlib.suppress(OSError):
                     self._moving[order.name].shutdown(socket.SHUT_RDWR)
@@ -75,9 +75,9 @@ class Courier:
                 self._finish(order.name, "it was cancelled, or timed out")
 
     def _pull(self, pull: m.Pull) -> None:
-        source, pages = pull.source, [page for block in pull.blocks for page in block.pages]
+        source, blocks = pull.source, pull.blocks
         order = Order(
-            source.lease, [(block.index, block.group) for block in pull.blocks], secrets.token_bytes(NONCE_BYTES)
+            source.lease, [(block.index, block.group) for block in blocks], secrets.token_bytes(NONCE_BYTES)
         )
         received, checksum, body = 0, xxhash.xxh3_128(), msgspec.msgpack.encode(order)
         try:
@@ -86,24 +86,24 @@ class Courier:
                     return
                 proof = prove(self._secret, "pull", _receive(peer, NONCE_BYTES), body)
                 peer.sendall(proof + HEADER.pack(len(body)) + body)
-                if _receive(peer, 1) != GRANTED and pages:
+                if _receive(peer, 1) != GRANTED and blocks:
                     raise ConnectionError("its lease has ended, or it has another secret")
-                with contextlib.closing(self._pool.write_pages(pages)) as buffers:  # type: ignore[type-var]
+                with contextlib.closing(self._pool.write_pages(blocks)) as buffers:  # type: ignore[type-var]
                     for buffer in buffers:
                         checksum.update(_fill(peer, buffer))
                         received += len(buffer)
                 expected = prove(self._secret, "pages", order.nonce, checksum.digest())
-                if pages and not hmac.compare_digest(_receive(peer, PROOF_BYTES), expected):
+                if blocks and not hmac.compare_digest(_receive(peer, PROOF_BYTES), expected):
                     raise ConnectionError("the pages arrived damaged")
                 self._finish(pull.name, None, received=received)
         except (OSError, UnicodeError) as error:
-            self._finish(pull.name, f"{source.host} port {source.port}: {first_line(error)}" if pages else None)
+            self._finish(pull.name, f"{source.host} port {source.port}: {first_line(error)}" if blocks else None)
 
     def _accept(self) -> None:
         while True:
             self._callers.acquire()
             try:
-                _start(self._lend, self._listener.accept()[0])
+                start_thread("transfer", self._lend, self._listener.accept()[0])
             except OSError:  # the caller has hung up already, or we are out of files
                 self._callers.release()
 
@@ -117,7 +117,7 @@ class Courier:
                 lease = self._open.get(order.lease) if order else None
                 granted = isinstance(lease, m.Lend) and self._begin(lease.name, peer)
             if order and lease and granted:
-                self._send(peer, order, {(block.index, block.group): block.pages for block in lease.blocks})
+                self._send(peer, order, {(block.index, block.group): block for block in lease.blocks})
             else:
                 peer.sendall(REFUSED)
         self._callers.release()
@@ -131,12 +131,12 @@ class Courier:
                 return msgspec.msgpack.decode(body, type=Order)
         return None
 
-    def _send(self, peer: socket.socket, order: Order, held: dict[tuple[int, int], tuple[int, ...]]) -> None:
+    def _send(self, peer: socket.socket, order: Order, held: dict[tuple[int, int], m.BlockPages]) -> None:
         sent, checksum, failure = 0, xxhash.xxh3_128(), None
         try:
-            pages = [page for place in order.places for page in held[place]]
+            blocks = [held[place] for place in order.places]
             peer.sendall(GRANTED)
-            with contextlib.closing(self._pool.read_pages(pages)) as buffers:  # type: ignore[type-var]
+            with contextlib.closing(self._pool.read_pages(blocks)) as buffers:  # type: ignore[type-var]
                 for buffer in buffers:
                     checksum.update(buffer)
                     peer.sendall(buffer)
@@ -157,10 +157,6 @@ class Courier:
             self._moving.pop(name, None)
             if order := self._open.pop(name, None):
                 self._say(m.Transferred(name, isinstance(order, m.Pull), failure, sent, received))
-
-
-def _start(function: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=or_die(function), args=arguments, name="transfer", daemon=True).start()
 
 
 def _receive(peer: socket.socket, size: int) -> bytes:

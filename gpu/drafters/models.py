@@ -45,7 +45,7 @@ class Mtp(DraftModel):
     def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
         operand = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         self.ops.copy(hidden, operand)
-        self.ops.linear(operand, self.target.head, out)
+        self.target.peers.logits(self.ops, operand, self.target.head, out, buffers)
 
 
 class Eagle3(DraftModel):

@@ -245,6 +245,10 @@ class Kernels(ABC):
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a function that does what `operations` does, as cheaply as these kernels can."""
 
+    def interpose(self, operation: Callable[[], None]) -> None:
+        """Run torch's operations, a collective among them, in their turn among ours, in a recording too."""
+        self.device.enqueue(operation)
+
     def warming_up(self) -> AbstractContextManager[None]:
         """Within this, an operation also compiles what it would need for any other number of rows."""
         return nullcontext()

@@ -10,6 +10,7 @@ from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Matrix, Rows
 from ..quantised import unpack
+from ..stored import Stored
 from ..weights import Weights
 from .gemma3 import Gemma3Layer
 from .layers import Norm
@@ -29,42 +30,46 @@ LAYERS: dict[str, type[LlamaLayer | Gemma3Layer]] = {
 
 
 class Decoder:
+    """Of a pipeline, one stage: only the first embeds tokens, and only the last has logits."""
+
     def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int) -> None:
-        self.ops, self.spec = ops, spec
+        self.ops, self.spec, self.peers = ops, spec, weights.peers
         beyond = f"model.layers.{spec.layers}"
         if f"{beyond}.input_layernorm.weight" in weights and f"{beyond}.enorm.weight" not in weights:  # not MTP's
             raise ConfigError(f"the weights have more than the {spec.layers} layers of config.json; correct it")
         rotations = {rope: ops.device.put(rotation_table(rope, spec.rope_dim, positions)) for rope in set(spec.ropes)}
-        self.layers = [
-            LAYERS[spec.family](ops, weights, f"model.layers.{index}", spec.of_layer(index), rotations[rope])
-            for index, rope in enumerate(spec.ropes)
-        ]
-        self.norm = Norm(ops, weights, "model.norm", spec.hidden_size, spec)
-        self.embedding, self.head = _load_embeddings(ops, weights, spec)
+        self.layers = {
+            at: LAYERS[spec.family](ops, weights, f"model.layers.{at}", spec.of_layer(at), rotations[spec.ropes[at]])
+            for at in self.peers.shard.stage.of(spec.layers)
+        }
+        table, is_last = weights.matrix("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size), self.peers.shard.is_last
+        if embeds := 0 in self.layers or bool(is_last and spec.drafter and spec.drafter.reads_states):
+            self.embedding = ops.pack(table.plain)
+        if is_last:
+            self.norm, head = Norm(ops, weights, "model.norm", spec.hidden_size, spec), _head(weights, spec, table)
+            held_once = embeds and head is table and not head.scheme and self.peers.shard.tensor.count == 1
+            self.head = self.embedding if held_once else ops.pack(head[self.peers.vocabulary(spec.vocab_size)])
 
     def forward(
         self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers,
         taps: Mapping[int, Tensor] | None = None,
     ) -> None:  # fmt: skip
         """Fill `hidden` with each row's state after the last layer, and each tap with that after its own."""
-        self.ops.embed(tokens, rows, self.embedding, self.spec.embedding_scale, hidden)
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+        if 0 in self.layers:
+            self.ops.embed(tokens, rows, self.embedding, self.spec.embedding_scale, hidden)
+        for (index, layer), cache in zip(self.layers.items(), caches, strict=True):
             layer(hidden, rows, cache, buffers)
             if taps and index in taps:
                 self.ops.copy(hidden, taps[index])
 
     def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
-        self.ops.linear(self.norm(hidden, normed), self.head, out)
+        self.peers.logits(self.ops, self.norm(hidden, normed), self.head, out, buffers)
 
 
-def _load_embeddings(ops: Kernels, weights: Weights, spec: ModelSpec) -> tuple[Matrix, Matrix]:
-    """The input and the output embeddings. Tied ones are held once, unless the output's are quantised."""
-    shape = spec.vocab_size, spec.hidden_size
-    table = head = weights.matrix("model.embed_tokens.weight", *shape)
-    if "lm_head.weight" in weights or not spec.tied_embeddings:
-        own = weights.matrix("lm_head.weight", *shape)
-        if not spec.tied_embeddings or not torch.equal(unpack(own.plain.read()), unpack(table.plain.read())):
-            head = own
-    embedding = ops.pack(table.plain)
-    return embedding, embedding if head is table and not head.scheme else ops.pack(head)
+def _head(weights: Weights, spec: ModelSpec, table: Stored) -> Stored:
+    """A checkpoint may store tied embeddings twice, or call them tied when they are not."""
+    if spec.tied_embeddings and "lm_head.weight" not in weights:
+        return table
+    own = weights.matrix("lm_head.weight", *table.shape)
+    return table if spec.tied_embeddings and torch.equal(unpack(own.plain.read()), unpack(table.plain.read())) else own

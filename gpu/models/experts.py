@@ -1,6 +1,7 @@
 """A mixture of experts in place of the MLP: DeepSeek's, Qwen3-MoE's and Mixtral's."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from msgspec import structs
@@ -18,7 +19,7 @@ from .layers import GatedMlp
 class ExpertMlp:
     def __init__(self, ops: Kernels, weights: Weights, layer: str, spec: ModelSpec) -> None:
         assert spec.experts
-        self.ops, self.activation = ops, spec.activation
+        self.ops, self.activation, self.peers = ops, spec.activation, weights.peers
         self.experts = experts = spec.experts
         name, projections = f"{layer}.mlp", ("gate_proj", "up_proj", "down_proj")
         if f"{layer}.block_sparse_moe.gate.weight" in weights:  # as Mistral names them
@@ -29,8 +30,8 @@ class ExpertMlp:
             self.bias = weights.vector(f"{name}.gate.e_score_correction_bias", experts.count)
         self.gate_up, self.down = self._load(weights, f"{name}.experts", projections, spec.hidden_size)
         self.shared = None
-        if experts.shared:
-            wide = structs.replace(spec, intermediate_size=experts.shared * experts.size)
+        if experts.shared_size:
+            wide = structs.replace(spec, intermediate_size=experts.shared_size)
             self.shared = GatedMlp(ops, weights, f"{name}.shared_experts", wide)
 
     def _load(self, weights: Weights, name: str, projections: tuple[str, ...], width: int) -> tuple[Matrix, Matrix]:
@@ -44,9 +45,11 @@ class ExpertMlp:
             downs = weights.stack(f"{name}.down_proj", count, width, size)
         else:
             gate_ups, downs = apart(gate, up, outputs=size, inputs=width), apart(down, outputs=width, inputs=size)
-        if any(len({stack(expert).scheme for expert in range(count)}) > 1 for stack in (gate_ups, downs)):
+        own = self.peers.shard.experts.of(count)
+        if any(len({stack(expert).scheme for expert in own}) > 1 for stack in (gate_ups, downs)):
             raise ConfigError(f"{name} are not all quantised alike; use a checkpoint in which a layer's experts are")
-        return self.ops.pack_stack(count, gate_ups, gated=True), self.ops.pack_stack(count, downs)
+        pack = partial(self.ops.pack_stack, len(own))
+        return pack(lambda at: gate_ups(own[at]), gated=True), pack(lambda at: downs(own[at]))
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
         ops, (rows, width), chosen = self.ops, x.shape, self.experts.chosen
@@ -68,6 +71,7 @@ class ExpertMlp:
 
         ops.linear(x, self.router, logits)
         ops.route(logits, self.bias, self.experts, routes)
+        self.peers.keep_own_experts(routes, results)
         ops.gather(x, routes.sources, inputs)
         ops.gated_linear(inputs, self.gate_up, self.activation, gated, batches=routes.batches)
         ops.linear(gated, self.down, results, batches=routes.batches)

@@ -11,7 +11,7 @@ from .layers import Attention, GatedMlp, Norm
 
 class Gemma3Layer:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
-        self.ops = ops
+        self.ops, self.summing = ops, weights.peers.summing
         self.attention = Attention(ops, weights, f"{name}.self_attn", spec, rotations)
         self.mlp = GatedMlp(ops, weights, f"{name}.mlp", spec)
         self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
@@ -23,8 +23,10 @@ class Gemma3Layer:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         update = buffers("update", len(hidden), hidden.shape[1])
         attended = self.attention(self.before_attention(hidden, normed), rows, cache, buffers)
-        self.ops.linear(attended, self.attention.output, update)
+        with self.summing(update, buffers):
+            self.ops.linear(attended, self.attention.output, update)
         self.after_attention(update, hidden, add=True)
         gated = self.mlp(self.before_mlp(hidden, normed), buffers)
-        self.ops.linear(gated, self.mlp.down, update)
+        with self.summing(update, buffers):
+            self.ops.linear(gated, self.mlp.down, update)
         self.after_mlp(update, hidden, add=True)

@@ -13,7 +13,7 @@ from .layers import Attention, GatedMlp, Norm
 
 class LlamaLayer:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
-        self.ops = ops
+        self.ops, self.summing = ops, weights.peers.summing
         self.attention_norm = Norm(ops, weights, f"{name}.input_layernorm", spec.hidden_size, spec)
         self.attention = (LatentAttention if spec.latent else Attention)(
             ops, weights, f"{name}.self_attn", spec, rotations
@@ -24,5 +24,8 @@ class LlamaLayer:
     def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         attended = self.attention(self.attention_norm(hidden, normed), rows, cache, buffers)
-        self.ops.linear(attended, self.attention.output, hidden, add=True)
-        self.mlp.add_to(hidden, self.mlp_norm(hidden, normed), buffers)
+        with self.summing(hidden, buffers):
+            self.ops.linear(attended, self.attention.output, hidden, add=True)
+        self.mlp_norm(hidden, normed)
+        with self.summing(hidden, buffers):
+            self.mlp.add_to(hidden, normed, buffers)

@@ -56,6 +56,7 @@ def identify(model: ModelSpec, config: EngineConfig, tokenizer: str) -> dict[str
     return {
         "weights": _sample(model.weight_files),
         "dtype": model.dtype,
+        "quantization": config.quantization or "none",
         "KV dtype": config.kv_cache_config.dtype,
         "drafter": f"{drafter} {_sample(model.drafter.weight_files)} {_shape(model.drafter)}"
         if model.drafter

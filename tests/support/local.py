@@ -8,7 +8,8 @@ import trio
 
 from actors_engine.actors.cluster.courier import Courier
 from actors_engine.actors.process import HOSTS
-from actors_engine.gpu.loading import load_executor
+from actors_engine.gpu.loading import load_stage
+from actors_engine.gpu.parallel.world import World
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.errors import EngineError
@@ -17,6 +18,7 @@ from actors_engine.server.params import Handling
 from actors_engine.server.runtime import Runtime
 
 from .kernels import TESTED
+from .ranks import ThreadRanks
 
 PLAINEST = {
     "max_batch_size": 1,
@@ -25,6 +27,10 @@ PLAINEST = {
     "num_threads": 1,
     "kv_cache_config": {"enable_block_reuse": False},
 }
+
+
+def load_alone(start):
+    return load_stage(start, lambda _: None, World(start.config, 0, None, ""))
 
 
 @dataclass
@@ -49,7 +55,7 @@ class LocalRunner:
             match message:
                 case m.Start():
                     try:
-                        self.executor = load_executor(message, lambda _: None)
+                        self.executor = load_alone(message)
                         self.executor.pool.pages.fill_(float("nan"))  # what was never written must never count
                         if message.config.cache_transceiver_config.backend:
                             self.courier = Courier(self.executor.pool, message.config, say)
@@ -86,8 +92,8 @@ def local_runtime(model, **options):
     config = parse_options(
         EngineConfig, {"model": model, "kernels": TESTED, "kv_cache_config": {"max_tokens": 8192}}, options
     )
-    runner = LocalRunner()
-    runtime = Runtime(config, hosts=HOSTS | {m.Address.RUNNER: runner})
+    runner = LocalRunner() if config.ranks == 1 else ThreadRanks(config.ranks)
+    runtime = Runtime(config, hosts={m.Address.RUNNER: runner})
     runtime.runner = runner
     return runtime
 

@@ -37,6 +37,8 @@ LARGEST_GRID = (2**31 - 1, 65535, 65535)
 TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync")
 FP8_TENSOR_CORES = re.compile(r"mma\S*(e4m3|f8f6f4)")
 
+from .local import load_alone
+
 
 class Driver:
     def __init__(self, card):
@@ -123,7 +125,7 @@ def rehearse(card, folder, options):
     config = parse_options(EngineConfig, {"model": folder, "load_format": "dummy", "max_num_tokens": 2304}, options)
     loading.load_kernels = lambda name, dtype, *_: CudaKernels(dtype, gpu, config.deterministic)
     spec = read_checkpoint(config)[0]
-    executor = loading.load_executor(Start(0, spec, config, None), lambda _: None)
+    executor = load_alone(Start(0, spec, config, None))
     warm, events, mask = len(gpu.builds), Counter(), bytes(4 * -(-spec.vocab_size // 32))
     for step in steps(executor.layout, config.speculative_config.most_drafts):
         gpu.events.clear()

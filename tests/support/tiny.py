@@ -89,12 +89,18 @@ MODELS = {
 GEMMA_26 = GEMMA | {"num_hidden_layers": 26, "sliding_window": 512, "max_position_embeddings": 8192}
 GEMMA_26 |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+# For two and four ranks. The vocabulary divides by neither, and there are fewer KV heads than four.
+EVEN = {"num_attention_heads": 4, "head_dim": 16, "intermediate_size": 108, "num_hidden_layers": 4}
 OTHERS = {
     "deepseek-halves": ("deepseek_v3", SHAPE | DEEPSEEK | {"rope_interleave": False, "attention_bias": True}),
     "qwen3-moe-window": (
         "qwen3_moe",
         SHAPE | QWEN3_MOE | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 24},
     ),
+    "llama-even": ("llama", SHAPE | EVEN | {"attention_bias": True, "mlp_bias": True}),
+    "gemma3-even": ("gemma3_text", SHAPE | MODELS["gemma3"][1] | EVEN | {"num_hidden_layers": 7}),
+    "mixtral-even": ("mixtral", SHAPE | EVEN | {"num_local_experts": 6}),
+    "qwen3-moe-even": ("qwen3_moe", SHAPE | EVEN | QWEN3_MOE | {"num_experts": 8, "moe_intermediate_size": 28}),
     "llama-wide": ("llama", SHAPE | {"num_hidden_layers": 4, "num_key_value_heads": 6, "head_dim": 128}),
     "gemma3-26": ("gemma3_text", SHAPE | GEMMA_26),
     "gemma3-multimodal": (

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +31,7 @@ class CpuKernels(Kernels):
         self._team = Team(threads)
         self._arena = Arena()
         self._no_bias = torch.empty(0)
-        self._recording: list[Launch] | None = None
+        self._recording: list[Launch | Callable[[], None]] | None = None
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         for index in range(count):
@@ -196,9 +198,16 @@ class CpuKernels(Kernels):
         self._recording = []
         try:
             operations()
-            return partial(self._team.run, Program(self._recording))
+            parts: list[Callable[[], None]] = []
+            for is_ours, run in groupby(self._recording, lambda entry: isinstance(entry, Launch)):
+                entries: list[Any] = list(run)
+                parts += [partial(self._team.run, Program(entries))] if is_ours else entries
+            return parts[0] if len(parts) == 1 else partial(_in_turn, parts)
         finally:
             self._recording = None
+
+    def interpose(self, operation: Callable[[], None]) -> None:
+        operation() if self._recording is None else self._recording.append(operation)
 
     def progress(self) -> int:
         return self._team.progress()
@@ -208,6 +217,11 @@ class CpuKernels(Kernels):
             self._team.run(Program([launch]))
         else:
             self._recording.append(launch)
+
+
+def _in_turn(parts: list[Callable[[], None]]) -> None:
+    for part in parts:
+        part()
 
 
 def _paged(cache: LayerCache) -> tuple[Argument, ...]:

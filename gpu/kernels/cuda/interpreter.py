@@ -40,10 +40,10 @@ class InterpretedGpu(Gpu):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(grid):
-            self._enqueue(partial(super().launch, kernel, grid, *arguments, **constants))
+            self.enqueue(partial(super().launch, kernel, grid, *arguments, **constants))
 
     def multiply(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        self._enqueue(partial(super().multiply, x, weight, out))
+        self.enqueue(partial(super().multiply, x, weight, out))
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)
@@ -57,7 +57,7 @@ class InterpretedGpu(Gpu):
         finally:
             self._graph = None
 
-    def _enqueue(self, launch: Callable[[], None]) -> None:
+    def enqueue(self, launch: Callable[[], None]) -> None:
         if self._graph is None:
             _run(launch)
         else:

@@ -1,0 +1,1 @@
+"""A runner that is several processes, on this host or on a Ray cluster."""

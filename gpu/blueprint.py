@@ -1,0 +1,51 @@
+"""One rank's models before they are built: the checkpoints are open, and no matrix has been read."""
+
+from collections.abc import Callable
+
+from ..protocol.config import EngineConfig
+from ..protocol.errors import ConfigError
+from ..protocol.messages import Loading
+from ..protocol.model import ModelSpec
+from .drafters import DraftModel
+from .drafters.models import DRAFT_MODELS
+from .kernels.interface import Kernels
+from .kernels.weighing import Weighing
+from .models.decoder import Decoder
+from .parallel.peers import Peers
+from .parallel.slices import Slices
+from .random_weights import RandomWeights
+from .weights import Weights
+
+
+class Blueprint:
+    def __init__(
+        self, spec: ModelSpec, config: EngineConfig, ops: Kernels, peers: Peers, report: Callable[[Loading], None]
+    ) -> None:
+        def open_weights(own: ModelSpec) -> Weights:
+            if config.load_format == "dummy":
+                return RandomWeights(own.quantization, ops, int8)
+            return Weights(own.weight_files, ops, lambda *counts: report(Loading("Loading weights", *counts)), int8)
+
+        kind, int8 = str(config.speculative_config.decoding_type), config.quantization == "int8"
+        self._spec, self._ops, self._kind, self._shard = peers.shard.narrow(spec), ops, kind, peers.shard
+        self._whole = open_weights(spec)
+        if kind == "MTP" and spec.weight_files and f"model.layers.{spec.layers}.eh_proj.weight" not in self._whole:
+            raise ConfigError(f"{config.model} has no MTP layer in its weights; use another decoding_type, such as NGram")
+        self._weights = Slices(self._whole, ops, peers, spec.kv_heads) if config.ranks > 1 else self._whole
+        self._draft_weights = open_weights(spec.drafter) if spec.drafter and kind != "MTP" else self._weights
+
+    def weigh(self) -> int:
+        """In bytes. It also checks the shape and the format of every matrix."""
+        if self._spec.foreign:
+            return self._whole.elements * self._ops.dtype.itemsize
+        self._build(weighing := Weighing(self._ops.dtype), 1)
+        return weighing.nbytes
+
+    def build(self, positions: int) -> tuple[Decoder, DraftModel | None]:
+        return self._build(self._ops, positions)
+
+    def _build(self, ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
+        model, drafter = Decoder(ops, self._weights.packed_by(ops), self._spec, positions), self._spec.drafter
+        if not drafter or not self._shard.is_last:
+            return model, None
+        return model, DRAFT_MODELS[self._kind](model, self._draft_weights.packed_by(ops), drafter, positions)

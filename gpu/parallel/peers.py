@@ -1,0 +1,98 @@
+"""What a layer needs of the ranks that hold its other parts."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ...protocol.parallel import Shard
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, Matrix, Routes
+
+if TYPE_CHECKING:
+    from .world import Circle
+
+SCRATCH = 2**24  # floats
+SMALL = 2**16  # up to so many, one exchange of everything is quicker than two that move less
+
+
+class Peers:
+    """This base class is for a layer that is whole."""
+
+    def __init__(self, shard: Shard = Shard()) -> None:  # noqa: B008
+        self.shard = shard
+
+    def summing(self, total: Tensor, buffers: Buffers) -> contextlib.AbstractContextManager[None]:
+        """Within this, each rank adds its part to `total`, or sets it. Afterwards all have the sum."""
+        return contextlib.nullcontext()
+
+    def keep_own_experts(self, routes: Routes, results: Tensor) -> None:
+        """The choices of other ranks' experts are not computed here, and count as zero."""
+
+    def logits(self, ops: Kernels, x: Tensor, head: Matrix, out: Tensor, buffers: Buffers) -> None:
+        """`head` has this rank's `vocabulary`."""
+        ops.linear(x, head, out)
+
+    def vocabulary(self, size: int, rank: int | None = None) -> slice:
+        """All are equally long, so the last may overlap the one before."""
+        width = -(-size // self.shard.tensor.count)
+        first = min((self.shard.tensor.index if rank is None else rank) * width, size - width)
+        return slice(first, first + width)
+
+
+class TensorPeers(Peers):
+    def __init__(self, shard: Shard, ops: Kernels, circle: "Circle") -> None:
+        super().__init__(shard)
+        self._ops, self._circle, self._count = ops, circle, shard.tensor.count
+        self._scratch = ops.device.zeros([SCRATCH], torch.float32)
+
+    @contextlib.contextmanager
+    def summing(self, total: Tensor, buffers: Buffers) -> Iterator[None]:
+        if self.shard.tensor.index:  # what it held before must count once
+            self._ops.copy(buffers("zeros", 1, total.shape[1]).expand_as(total), total)
+        yield
+        self._ops.interpose(partial(self._sum, total.view(-1)))
+
+    def _sum(self, total: Tensor) -> None:
+        """Each value is added up in the order of the ranks, whichever of them does it."""
+        for values in total.split(SCRATCH // self._count):
+            dealt = len(values) // self._count * self._count if len(values) > SMALL and self._count > 2 else 0
+            if dealt:
+                self._circle.deal(values[:dealt], parts := self._parts(dealt // self._count))
+                self._circle.gather(_add_up(parts), values[:dealt])
+            if len(rest := values[dealt:]):
+                self._circle.gather(rest, parts := self._parts(len(rest)))
+                rest.copy_(_add_up(parts))
+
+    def keep_own_experts(self, routes: Routes, results: Tensor) -> None:
+        def keep() -> None:
+            experts, _, lengths = routes.batches.unbind(1)
+            lengths.masked_fill_((experts < own.start) | (experts >= own.stop), 0)
+            experts.sub_(own.start).clamp_(0, len(own) - 1)
+            results.zero_()
+
+        if len(own := self.shard.experts.of(len(routes.batches))) < len(routes.batches):
+            self._ops.interpose(keep)
+
+    def logits(self, ops: Kernels, x: Tensor, head: Matrix, out: Tensor, buffers: Buffers) -> None:
+        def join() -> None:
+            at_once = SCRATCH // (self._count * head.outputs)
+            for own_rows, rows in zip(own.split(at_once), out.split(at_once), strict=True):
+                self._circle.gather(own_rows, parts := self._parts(own_rows.numel()))
+                for rank, part in enumerate(parts):
+                    rows[:, self.vocabulary(out.shape[1], rank)] = part.view_as(own_rows)
+
+        ops.linear(x, head, own := buffers("logits of this rank", len(x), head.outputs))
+        ops.interpose(join)
+
+    def _parts(self, length: int) -> Tensor:
+        return self._scratch[: self._count * length].view(self._count, length)
+
+
+def _add_up(parts: Tensor) -> Tensor:
+    for part in parts[1:]:
+        parts[0].add_(part)
+    return parts[0]

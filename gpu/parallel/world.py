@@ -1,0 +1,85 @@
+"""One rank's view of all the ranks."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+from torch import Tensor, distributed
+
+from ...protocol.config import EngineConfig
+from ...protocol.parallel import Shard
+from .board import Board
+
+NEVER = timedelta(days=7)  # it is the supervisor that gives up on a rank
+BLAME_DELAY = 2.0
+
+
+class World:
+    """`address` is one at which the other ranks can reach this host."""
+
+    def __init__(self, config: EngineConfig, rank: int, board: Board, address: str) -> None:
+        self.config, self.rank, self.board, self._address = config, rank, board, address
+        self.shard, self._round = Shard.of_rank(rank, config), 0
+        places = self.ask_all([socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")])
+        self.on_this_host = sum(host == places[rank][0] for host, _ in places)
+        self.device_index, self.devices_needed = places[:rank].count(places[rank]), places.count(places[rank])
+
+    def ask_all(self, own: Any) -> list[Any]:
+        """Each rank's answer to the same question. It waits for the slowest."""
+        if self.config.ranks == 1:
+            return [own]
+        self._round += 1
+        self.board.set(f"answer {self._round} of {self.rank}", msgspec.msgpack.encode(own))
+        keys = (f"answer {self._round} of {rank}" for rank in range(self.config.ranks))
+        return [msgspec.msgpack.decode(self.board.get(key)) for key in keys]
+
+    def layer_mates(self, on_gpu: bool) -> "Circle":
+        size = self.config.tensor_parallel_size
+        return self.circle("tensor", range(self.rank // size * size, self.rank // size * size + size), on_gpu)
+
+    def pipeline(self, on_gpu: bool) -> "Circle":
+        size = self.config.tensor_parallel_size
+        return self.circle("pipeline", range(self.rank % size, self.config.ranks, size), on_gpu)
+
+    def circle(self, purpose: str, ranks: Sequence[int], on_gpu: bool) -> "Circle":
+        store, backends = distributed.PrefixStore(f"{purpose} {ranks[0]}", self.board), vars(distributed)
+        if on_gpu:
+            kind = backends["ProcessGroupNCCL"]
+            options = kind.Options()
+        else:
+            kind = backends["ProcessGroupGloo"]
+            options = kind._Options()
+            options._devices, options._threads = [kind.create_device(hostname=self._address)], 1
+        options._timeout = NEVER
+        return Circle(kind(store, ranks.index(self.rank), len(ranks), options))
+
+
+class Circle:
+    """Some of the ranks. These only move bytes; a library's own sums would depend on the tensor's length."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def gather(self, own: Tensor, of_all: Tensor) -> None:
+        _finish(self._backend._allgather_base(of_all.view(-1), own.view(-1)))
+
+    def deal(self, for_each: Tensor, from_each: Tensor) -> None:
+        _finish(self._backend.alltoall_base(from_each.view(-1), for_each, [], [], distributed.AllToAllOptions()))
+
+    def send(self, tensor: Tensor, receiver: int) -> None:
+        _finish(self._backend.send([tensor], receiver, 0))
+
+    def receive(self, tensor: Tensor, sender: int) -> None:
+        _finish(self._backend.recv([tensor], sender, 0))
+
+
+def _finish(work: Any) -> None:
+    try:
+        work.wait()
+    except RuntimeError:
+        time.sleep(BLAME_DELAY)  # a peer has died, and its end, not ours, should be the one that is reported
+        raise

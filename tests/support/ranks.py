@@ -1,0 +1,60 @@
+"""Ranks as threads of the test's own process. They run the runner's own loop, and meet over gloo as ever."""
+
+import contextlib
+import socket
+import threading
+
+import trio
+
+from actors_engine.actors import runner
+from actors_engine.actors.process import RUNNER, Process
+from actors_engine.actors.ranks.group import host_group
+from actors_engine.actors.wire import Line
+from actors_engine.protocol import messages as m
+
+
+class ThreadRank(Process):
+    def __init__(self, steps, reports):
+        super().__init__(RUNNER)
+        self._steps, self._reports, self._life = steps, reports, trio.CancelScope()
+
+    def send(self, message):
+        if isinstance(message, m.Step):
+            self._steps.append(message)
+        super().send(message)
+
+    def kill(self):
+        self._life.cancel()
+
+    async def run(self, hear):
+        def work():
+            with contextlib.suppress(ConnectionError), theirs:
+                try:
+                    runner.run(Line(theirs.dup().detach(), m.ToRunner))
+                finally:
+                    with contextlib.suppress(OSError):
+                        theirs.shutdown(socket.SHUT_WR)
+
+        async def overhear(word):
+            if isinstance(word, m.StepDone):
+                self._reports.append(word)
+            await hear(word)
+
+        ours, theirs = socket.socketpair()
+        threading.Thread(target=work, daemon=True).start()
+        with self._life:
+            await self.converse(trio.SocketStream(trio.socket.from_stdlib_socket(ours)), overhear)
+        return "has ended"
+
+
+class ThreadRanks:
+    """It keeps the leader's steps and reports."""
+
+    def __init__(self, ranks):
+        self.steps, self.reports, self._leader = [], [], ranks - 1
+
+    async def __call__(self, inbox, post):
+        def make(rank):
+            return ThreadRank(self.steps, self.reports) if rank == self._leader else ThreadRank([], [])
+
+        await host_group(make, inbox, post)
