@@ -45,6 +45,7 @@ simulate: install
 	@PYTHONPATH=tests $(BIN)/python -m simulation replay $(or $(SEED),0)
 
 soak: install
+	$(BIN)/pip install --quiet --editable '.[ray]'
 	$(BIN)/pytest -m soak
 	PYTHONPATH=tests $(BIN)/python -m simulation soak --minutes $(or $(MINUTES),30)
 

@@ -7,7 +7,7 @@ messages to send. The shell is the same few lines of trio for all of them.
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 import trio
 
@@ -16,6 +16,7 @@ from ..protocol.messages import Address, Message, Tick
 
 Post = Callable[[Address, Message], Awaitable[None]]
 Inbox = trio.MemoryReceiveChannel[Message]
+Hosts = Mapping[Address, Callable[[Inbox, Post], Awaitable[None]]]  # of the workers
 
 
 class Core(ABC):

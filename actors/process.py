@@ -17,7 +17,7 @@ import trio
 from ..protocol import grammar as g
 from ..protocol import messages as m
 from ..protocol.messages import Address
-from .core import Inbox, Post
+from .core import Hosts, Inbox, Post
 from .wire import Unframer, frame
 
 EXIT_GRACE, KILL_GRACE = 2.0, 10.0
@@ -139,7 +139,7 @@ async def host(worker: Worker, inbox: Inbox, post: Post) -> None:
 
 
 RUNNER = Worker("runner", "runner", m.FromRunner, Address.SUPERVISOR)
-HOSTS = {
+HOSTS: Hosts = {
     Address.RUNNER: partial(host, RUNNER),
     Address.COMPILER: partial(host, Worker("grammar compiler", "grammar.compiler", g.FromCompiler, Address.GUIDE)),
     Address.MATCHER: partial(host, Worker("grammar matcher", "grammar.matcher", g.FromMatcher, Address.GUIDE)),

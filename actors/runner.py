@@ -1,7 +1,6 @@
 """The runner's process: the only one that imports torch. It does as each plan says, and decides nothing."""
 
 import contextlib
-import os
 import threading
 import time
 from collections import deque
@@ -35,7 +34,7 @@ class Pulse:
         self._interval = min(stall_timeout / BEATS_PER_TIMEOUT, 1.0)
         self._busy = threading.Event()
         self._progress: Callable[[], float] = time.process_time
-        start_thread("pulse", self._beat)
+        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
 
     @contextlib.contextmanager
     def watching(self, progress: Callable[[], float]) -> Iterator[None]:
@@ -46,14 +45,12 @@ class Pulse:
 
     def _beat(self) -> None:
         last = None
-        while self._busy.wait():
-            time.sleep(self._interval)
-            if (now := self._progress()) != last:
-                last = now
-                try:
+        with contextlib.suppress(OSError):  # the parent is gone
+            while self._busy.wait():
+                time.sleep(self._interval)
+                if (now := self._progress()) != last:
+                    last = now
                     self._line.send(m.Heartbeat())
-                except OSError:  # the parent is gone
-                    return
 
 
 def _own_cpu_time() -> Callable[[], float]:
@@ -150,7 +147,9 @@ def run(line: Line) -> None:
     except EngineError as error:
         line.send(m.Failed(str(error)))
         return
-    division = f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}" * (config.tensor_parallel_size > 1)
+    division = f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}" * (
+        config.tensor_parallel_size > 1
+    )
     line.send(m.Ready(stage.layout, stage.ops.arithmetic + division, courier.port if courier else 0))
     orders = Orders(line, receive, stage.pool.swap)
     while True:

@@ -1,7 +1,7 @@
 """The actors, wired together in one tree of tasks."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable
 
 import trio
 from msgspec import structs
@@ -16,7 +16,7 @@ from .cache import CacheManager
 from .clients import Clients
 from .cluster.router import Router
 from .cluster.transfers import Transfers
-from .core import Core, Inbox, Post, serve
+from .core import Core, Hosts, Inbox, Post, serve
 from .grammar.guide import Guide
 from .output import Output, TokenBytes
 from .scheduler import Scheduler
@@ -26,7 +26,6 @@ from .tracer import Tracer
 
 INBOX_SIZE = 256
 MOST_ROUTED = 2**16  # open sequences; a router takes no more than its servers would, either
-Hosts = Mapping[Address, Callable[[Inbox, Post], Awaitable[None]]]  # of the workers
 
 
 class Wiring:

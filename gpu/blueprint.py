@@ -30,7 +30,9 @@ class Blueprint:
         self._spec, self._ops, self._kind, self._shard = peers.shard.narrow(spec), ops, kind, peers.shard
         self._whole = open_weights(spec)
         if kind == "MTP" and spec.weight_files and f"model.layers.{spec.layers}.eh_proj.weight" not in self._whole:
-            raise ConfigError(f"{config.model} has no MTP layer in its weights; use another decoding_type, such as NGram")
+            raise ConfigError(
+                f"{config.model} has no MTP layer in its weights; use another decoding_type, such as NGram"
+            )
         self._weights = Slices(self._whole, ops, peers, spec.kv_heads) if config.ranks > 1 else self._whole
         self._draft_weights = open_weights(spec.drafter) if spec.drafter and kind != "MTP" else self._weights
 

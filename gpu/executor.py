@@ -1,20 +1,15 @@
-"""The stage that has the logits: it samples, checks drafts and makes new ones, and reads the results once, at the end."""
+"""The stage that has the logits. It samples, checks drafts and makes new ones, and reads the results only once."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from torch import Tensor
 
-from ..protocol.config import EngineConfig
-from ..protocol.layout import KvLayout
-from ..protocol.messages import Delta, Grant, Step, StepDone
+from ..protocol.messages import Delta, StepDone
 from ..protocol.sampling import Scored
-from .batch import Buckets, Recordings, RowBuffer, Seated, Shape, Share
+from .batch import Seated, Shape, Share
 from .buffers import Buffers
 from .drafters import Bench, DraftModel, make_drafter
 from .models.decoder import Decoder
-from .pool import KvPool
-from .sampler import Sampler
 from .stage import Computed, Setting, Stage
 from .verifier import Verdict, Verifier
 

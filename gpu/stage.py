@@ -73,7 +73,9 @@ class Stage:
         for delta in done.deltas:
             if delta.tokens and (seated := self._seated.get(delta.sequence)) and seated.since <= done.step:
                 news = delta.tokens + delta.proposed
-                self.ops.device.writer(self._sampler.state.tokens)[seated.seat, seated.length : seated.length + len(news)] = news
+                self.ops.device.writer(self._sampler.state.tokens)[
+                    seated.seat, seated.length : seated.length + len(news)
+                ] = news
                 seated.length, seated.drafts = seated.length + len(delta.tokens), delta.proposed
 
     def leave(self, sequence: int) -> None:

@@ -67,7 +67,6 @@ class Shard(Struct, frozen=True):
         )
 
 
-
 def is_divided(drafter: ModelSpec) -> bool:
     """An MTP layer is as wide as its target's. Other drafters are small, and each rank of the last stage has all."""
     return drafter.reads_states and not drafter.captured_layers
@@ -80,7 +79,9 @@ def check_division(spec: ModelSpec, config: EngineConfig) -> None:
     if tensor > 1 and not config.deterministic:
         raise ConfigError("with tp_size, all ranks must round alike; leave deterministic on")
     if config.pipeline_parallel_size > spec.layers:
-        raise ConfigError(f"pp_size is {config.pipeline_parallel_size}, but the model has {spec.layers} layers; lower it")
+        raise ConfigError(
+            f"pp_size is {config.pipeline_parallel_size}, but the model has {spec.layers} layers; lower it"
+        )
     if misfit := _misfit(spec, tensor):
         fitting = _listed(range(1, MOST_SUGGESTED + 1), lambda size: not _misfit(spec, size))
         raise ConfigError(f"tp_size {tensor} does not divide the model's {misfit}; use {fitting}, or pp_size")

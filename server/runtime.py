@@ -12,11 +12,12 @@ from typing import Any
 import trio
 from msgspec import structs
 
+from ..actors.core import Hosts
 from ..actors.process import HOSTS
 from ..actors.ranks.group import host_group, on_this_host
 from ..actors.ranks.ray_cluster import on_a_ray_cluster
 from ..actors.statistics import Statistics
-from ..actors.system import Hosts, System
+from ..actors.system import System
 from ..actors.tracer import Tracer
 from ..protocol import messages as m
 from ..protocol.config import ChatConfig, EngineConfig, parse_options
@@ -40,13 +41,13 @@ class Runtime(Front):
     system: System
     latest_runner: m.RunnerUp
 
-    def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts = {}) -> None:
+    def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts | None = None) -> None:
         super().__init__("the model is still loading")
         if (transfers := config.cache_transceiver_config).backend:
             config = structs.replace(config, cluster_secret=find_secret(config.cluster_secret, [transfers.address]))
         self.config = config
         self._tokenizer_object = tokenizer
-        self._hosts = hosts
+        self._hosts = hosts or {}
         self._records: deque[Statistics] = deque(maxlen=MOST_RECORDS)
         self._answered = trio.Event()  # by the first runner, one way or the other
 

@@ -76,9 +76,7 @@ class Courier:
 
     def _pull(self, pull: m.Pull) -> None:
         source, blocks = pull.source, pull.blocks
-        order = Order(
-            source.lease, [(block.index, block.group) for block in blocks], secrets.token_bytes(NONCE_BYTES)
-        )
+        order = Order(source.lease, [(block.index, block.group) for block in blocks], secrets.token_bytes(NONCE_BYTES))
         received, checksum, body = 0, xxhash.xxh3_128(), msgspec.msgpack.encode(order)
         try:
             with socket.create_connection((source.host, source.port), SILENCE) as peer:

@@ -3,10 +3,9 @@
 They live and die together: when one ends, the others are killed, and the supervisor starts them all again.
 """
 
-import contextlib
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from functools import partial
 
 import trio
@@ -14,7 +13,6 @@ from msgspec import structs
 
 from ...protocol import messages as m
 from ...protocol.config import EngineConfig
-from ...protocol.errors import ConfigError
 from ..core import Inbox, Post
 from ..process import RUNNER, LocalProcess, Process
 

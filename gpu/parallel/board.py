@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import distributed
+from torch._C._distributed_c10d import Store
 
 from ...protocol.messages import Note
 
 
-class Board(distributed.Store):
+class Board(Store):
     """torch.distributed finds its peers here too."""
 
     def __init__(self, say: Callable[[Note], None]) -> None:
@@ -39,7 +39,7 @@ class Board(distributed.Store):
     def check(self, keys: list[str]) -> bool:
         return all(key in self._notes for key in keys)
 
-    def wait(self, keys: list[str], _timeout: Any = None) -> None:  # type: ignore[override]
+    def wait(self, keys: list[str], _timeout: Any = None) -> None:
         """For ever: it is the supervisor that gives up on a rank."""
         with self._changed:
             self._changed.wait_for(lambda: self.check(keys))

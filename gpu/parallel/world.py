@@ -8,12 +8,14 @@ from datetime import timedelta
 from typing import Any
 
 import msgspec
-from torch import Tensor, distributed
+import torch
+from torch import Tensor
 
 from ...protocol.config import EngineConfig
 from ...protocol.parallel import Shard
 from .board import Board
 
+distributed: Any = torch.distributed  # which back ends it has depends on the build
 NEVER = timedelta(days=7)  # it is the supervisor that gives up on a rank
 BLAME_DELAY = 2.0
 
@@ -46,12 +48,12 @@ class World:
         return self.circle("pipeline", range(self.rank % size, self.config.ranks, size), on_gpu)
 
     def circle(self, purpose: str, ranks: Sequence[int], on_gpu: bool) -> "Circle":
-        store, backends = distributed.PrefixStore(f"{purpose} {ranks[0]}", self.board), vars(distributed)
+        store = distributed.PrefixStore(f"{purpose} {ranks[0]}", self.board)
         if on_gpu:
-            kind = backends["ProcessGroupNCCL"]
+            kind = distributed.ProcessGroupNCCL
             options = kind.Options()
         else:
-            kind = backends["ProcessGroupGloo"]
+            kind = distributed.ProcessGroupGloo
             options = kind._Options()
             options._devices, options._threads = [kind.create_device(hostname=self._address)], 1
         options._timeout = NEVER

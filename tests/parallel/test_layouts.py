@@ -1,6 +1,8 @@
 """Each way to divide a model agrees with one device within rounding, and with itself bit for bit."""
 
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from actors_engine.server.checkpoint import read_checkpoint
 from support import oracle
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, generate, local_runtime, random_prompt
-from support.quantised import save_nvfp4_r1
+from support.quantised import modelopt
 from support.trained import words
 
 SCORED = SamplingParams(max_tokens=4, logprobs=3, prompt_logprobs=3, ignore_eos=True)
@@ -32,11 +34,6 @@ JOBS = [
 ]
 CROWDED = {"max_num_tokens": 24, "kv_cache_config": {"max_tokens": 104, "tokens_per_block": 4}}
 CROWDED |= {"cuda_graph_config": {"enable_padding": True}, "num_threads": 1}
-
-
-@pytest.fixture(scope="module")
-def r1(tmp_path_factory):
-    return save_nvfp4_r1(tmp_path_factory.mktemp("r1"))
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +115,9 @@ async def test_servers_of_different_layouts_hand_over(checkpoint, caplog, name, 
         await all_blocks_return(*servers)
     assert [grant.end - grant.start for step in servers[1].runner.steps for grant in step.grants] == [1] * 5
     expected = oracle.logprobs(model, job[0] + result.outputs[0].token_ids)[89:]
-    scores = [(at, token, own.logprob) for at, top in enumerate(result.outputs[0].logprobs) for token, own in top.items()]
+    scores = [
+        (at, token, own.logprob) for at, top in enumerate(result.outputs[0].logprobs) for token, own in top.items()
+    ]
     assert oracle.errors(scores, expected).max() < 1e-3
     assert "tokens may depend on where a request runs" in caplog.text
 
@@ -153,12 +152,15 @@ def test_a_rank_reads_only_its_shard(checkpoint, monkeypatch):
     assert elements[0] == whole > 0
 
 
+@pytest.mark.soak
 def test_deepseek_r1_plans_onto_eight_ranks(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(R1_CONFIG))
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(R1_QUANTIZATION))
+    shape = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shapes.py"))["DEEPSEEK_V3"]
+    declared = modelopt("NVFP4", exclude_modules=["*.self_attn*", "model.layers.61*"])
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"num_nextn_predict_layers": 1}))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
     options = {"model": str(tmp_path), "load_format": "dummy", "speculative_config": {"decoding_type": "MTP"}}
     sizes = [blueprint(rank, tp_size=8, ep_size=8, **options).weigh() / 2**30 for rank in (0, 7)]
-    assert [round(size, 1) for size in sizes] == [0, 0]
+    assert [round(size, 1) for size in sizes] == [52.3, 52.3]
 
 
 @pytest.mark.parametrize(

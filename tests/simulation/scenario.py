@@ -19,6 +19,7 @@ BYTES_PER_SLOT = 8  # of one layer
 POISONOUS, BROKEN = -1, -2
 # A grammar with one of these texts is refused, or kills every matcher that follows it.
 UNSOUND, FATAL = "unsound", "fatal"
+LAYOUTS = [{}] * 9 + [{"tp_size": 2}, {"pp_size": 2}, {"pp_size": 3}, {"tp_size": 2, "pp_size": 2}]
 
 
 @dataclass
@@ -97,6 +98,7 @@ def draw_scenario(seed):
         },
         scheduler_config={"capacity_scheduler_policy": rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT"])},
         speculative_config=speculation,
+        **random.Random(f"ranks {seed}").choice(LAYOUTS),
     )
     scenario.temper = temper
     scenario.longest_delay = rng.choice([0, 0.002, 0.03])

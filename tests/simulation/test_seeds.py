@@ -20,6 +20,7 @@ from actors_engine.actors.cluster.router import Router
 from actors_engine.actors.grammar.guide import Guide
 from actors_engine.actors.grammar.matcher import Matchers
 from actors_engine.actors.output import Output
+from actors_engine.actors.ranks.group import Group
 from actors_engine.actors.scheduler import Scheduler
 from actors_engine.actors.sequence import Sequence
 from actors_engine.actors.supervisor import Supervisor
@@ -166,6 +167,18 @@ PLANTED = {
         "differs from the plain run|an innocent request",
     ),
     "report drafts beyond a stop": (Scheduler._accept, "delta.cut(count)", "delta", "differs from the plain run"),
+    "go on from a token that the last stage has not sampled": (
+        Scheduler._one_stages_share,
+        " and not s.awaits_a_token",
+        "",
+        "a stage lacks a token",
+    ),
+    "report a step that only the leader has finished": (
+        Group._once_all_have,
+        "self._reports[work] < len(self.ranks)",
+        "rank is not self._leader if isinstance(work, int) else self._reports[work] < len(self.ranks)",
+        "a rank is still at this step",
+    ),
     "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
     "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
 }

@@ -11,6 +11,7 @@ from .couriers import Network
 from .drafters import guess
 from .grammars import VOCABULARY, GrammarWorker
 from .invariants import Checker
+from .ranks import Ranks
 from .runners import Runners
 from .stage import Stage
 from .standin import plain_run, token_bytes
@@ -24,7 +25,7 @@ class World(Stage, System):
         self.check = self.checker.after
         self.runners = Runners(scenario, self.rng, self.checker.on_access, self._guess, network or Network(self.rng))
         self.workers = {name: GrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")}
-        self.workers["runner"] = self.runners
+        self.workers["runner"] = Ranks(self.runners) if scenario.config.ranks > 1 else self.runners
         self.failure = self.latest_runner = None
         self.up, self.down = trio.Event(), trio.Event()
         self._truths = {}

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import trio
 
 from actors_engine.actors.cluster.courier import Courier
-from actors_engine.actors.process import HOSTS
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.world import World
 from actors_engine.protocol import messages as m

@@ -26,6 +26,8 @@ from actors_engine.protocol.messages import Grant, Join, PageCopy, Start, Step, 
 from actors_engine.protocol.sampling import Sampling
 from actors_engine.server.checkpoint import read_checkpoint
 
+from .local import load_alone
+
 CARDS = {
     "sm_80": Card(80, 108, 163 * 1024),
     "sm_89": Card(89, 128, 99 * 1024),
@@ -36,8 +38,6 @@ CARDS = {
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 TENSOR_CORES = re.compile(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync")
 FP8_TENSOR_CORES = re.compile(r"mma\S*(e4m3|f8f6f4)")
-
-from .local import load_alone
 
 
 class Driver:

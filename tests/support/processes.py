@@ -37,11 +37,14 @@ def runner_of(pid=None):
 
 
 def worker_of(module, pid=None):
-    for child in psutil.Process(pid or os.getpid()).children():
+    return next(workers_of(module, pid), None)
+
+
+def workers_of(module, pid=None, recursive=False):
+    for child in psutil.Process(pid or os.getpid()).children(recursive):
         with contextlib.suppress(psutil.Error):
             if f"actors_engine.actors.{module}" in child.cmdline():
-                return child
-    return None
+                yield child
 
 
 def free_port():

@@ -1,0 +1,156 @@
+"""Ranks as real processes: a user's own command line, deaths and freezes, and a Ray cluster."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+from pathlib import Path
+
+import psutil
+import pytest
+import trio
+
+from actors_engine.actors.ranks.ray_cluster import accept_with_proof, connect_with_proof
+from support import SMOLLM
+from support.processes import COMMAND, Server, eventually, free_port, is_gone, workers_of
+from support.trained import words
+
+ASKED = {"ignore_eos": True, "logprobs": 1, "temperature": 0.7, "seed": 1}
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.soak)])
+def test_a_thousand_chats_finish_on_a_divided_nvfp4_deepseek(r1, tmp_path, ranks):
+    """A TensorRT-LLM user's own command line and options."""
+
+    def chat(index):
+        messages, length = (
+            [{"role": "user", "content": "<think>" + words(1, index)}],
+            32 if index < 95 else 1 + index % 8,
+        )
+        body = {"messages": messages, "max_tokens": length, "ignore_eos": True, "seed": index}
+        with contextlib.closing(HTTPConnection("127.0.0.1", server.port, timeout=300)) as connection:
+            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+            return json.load(connection.getresponse())["usage"]["completion_tokens"] - length
+
+    flags = (
+        "--max_batch_size 128 --max_num_tokens 163840 --max_seq_len 163840 --kv_cache_free_gpu_memory_fraction 0.6 "
+        f"--trust_remote_code true --backend pytorch --tp_size {ranks} --pp_size 1 --ep_size {ranks}"
+    )
+    sample, trace = Path(__file__).parents[1] / "samples/mtp-0.20.yaml", tmp_path / "trace.json"
+    with Server(r1[0], *flags.split(), "--extra_llm_api_options", sample, "--trace", trace) as server:
+        assert len(list(workers_of("runner", server.process.pid))) == ranks
+        server.runner.suspend()  # until a queue has built
+        with ThreadPoolExecutor(95) as clients:
+            replies = clients.map(chat, range(1000))
+            eventually(lambda: server.metric("num_requests_running") + server.metric("num_requests_waiting") == 95)
+            server.runner.resume()
+            assert list(replies) == [0] * 1000
+        assert not server.metric("runner_restarts")
+        server.process.terminate()
+        server.process.wait()
+    steps = [event["args"] for event in json.loads(trace.read_text()) if event.get("name") == "step"]
+    assert any(80 < len(step["positions"]) < 100 == step["bucket"] and step["accepted"] for step in steps)
+
+
+def streamed(server, max_tokens, harm=None):
+    heard = []
+    for event in server.events(prompt="Once upon a time", max_tokens=max_tokens, **ASKED):
+        heard += event["choices"][0]["logprobs"]["token_logprobs"]
+        if harm and len(heard) >= 3:
+            harm = harm()
+    return heard
+
+
+@pytest.mark.parametrize(
+    ("layout", "blow"),
+    [
+        ("--tp_size 2", signal.SIGKILL),
+        pytest.param("--tp_size 2", signal.SIGSTOP, marks=pytest.mark.soak),
+        pytest.param("--tp_size 2 --pp_size 2 --decoding_type NGram", signal.SIGKILL, marks=pytest.mark.soak),
+        pytest.param("--pp_size 2", signal.SIGSTOP, marks=pytest.mark.soak),
+    ],
+)
+def test_the_loss_of_one_rank_changes_no_output(checkpoint, layout, blow):
+    with Server(checkpoint("llama-even"), *layout.split(), "--stall_timeout", 3) as server:
+        expected, ranks = streamed(server, 200), list(workers_of("runner", server.process.pid))
+        assert streamed(server, 200, lambda: ranks[0].send_signal(blow)) == expected
+        assert server.metric("runner_restarts") == 1 and all(map(is_gone, ranks))
+        assert ("was killed by signal 9" if blow == signal.SIGKILL else "no progress for 3 s") in server.log
+        assert "Traceback" not in server.log
+        ranks = list(workers_of("runner", server.process.pid))
+    eventually(lambda: all(map(is_gone, ranks)))
+
+
+async def test_a_rank_on_another_host_must_know_the_secret():
+    def call():
+        with socket.create_connection(address):  # one that says nothing holds nobody up
+            with pytest.raises(ConnectionError):
+                connect_with_proof(*address, "a guess")
+            with connect_with_proof(*address, "the secret") as line:
+                line.sendall(b"known")
+
+    (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    address = listener.socket.getsockname()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(trio.to_thread.run_sync, call)
+        async with await accept_with_proof(listener, "the secret") as stream:
+            assert await stream.receive_some() == b"known"
+
+
+@pytest.fixture
+def ray_nodes(monkeypatch):
+    """Two, each with a loopback address of its own, and with room for two ranks."""
+    head = f"127.0.0.2:{free_port()}"
+    with (
+        tempfile.TemporaryDirectory(prefix="ray") as folder,
+        contextlib.ExitStack() as stack,
+    ):  # sockets need short paths
+        for name, value in {"RAY_ADDRESS": head, "RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}.items():
+            monkeypatch.setenv(name, value)
+
+        def start(address, *flags):
+            command = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address", address, *flags]
+            command += ["--num-cpus", "2", "--object-store-memory", str(2**27)]
+            node = subprocess.Popen(
+                command, stdout=subprocess.PIPE, text=True, env=os.environ | {"PYTHONUNBUFFERED": "1"}
+            )
+            stack.callback(end, node)
+            assert any("Ray runtime started" in line for line in node.stdout)
+            return node
+
+        def end(node):
+            for process in [*psutil.Process(node.pid).children(recursive=True), node]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            node.wait()
+
+        first = start("127.0.0.2", "--head", "--port", head.partition(":")[2], "--include-dashboard", "false")
+        yield first, start("127.0.0.3", "--address", head)
+
+
+@pytest.mark.soak
+def test_a_ray_cluster_of_two_nodes_serves_a_model(ray_nodes):
+    def ranks():
+        return [list(workers_of("runner", node.pid, recursive=True)) for node in ray_nodes]
+
+    with Server(SMOLLM, "--tp_size", 3) as local:
+        expected = streamed(local, 12)
+    with Server(SMOLLM, "--tp_size", 3, "--orchestrator_type", "ray") as server:
+        assert sorted(map(len, ranks())) == [1, 2]
+        assert streamed(server, 12) == expected
+        assert streamed(server, 12, ranks()[1][0].kill) == expected
+        assert streamed(server, 12, ranks()[0][0].parent().kill) == expected  # Ray's own worker
+        assert server.metric("runner_restarts") == 2
+    eventually(lambda: not any(ranks()))
+
+    command = [COMMAND, "run", SMOLLM, "Hi", "--pp_size", "5", "--orchestrator_type", "ray"]
+    assert (
+        "5 ranks need 5 CPUs, but the Ray cluster has 4"
+        in subprocess.run(command, capture_output=True, text=True).stderr
+    )
