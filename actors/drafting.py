@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from ..protocol.config import EngineConfig
 from ..protocol.lifecycle import State
 from ..protocol.marks import Mark
-from ..protocol.messages import Delta, Grant, Wish
+from ..protocol.messages import Delta, Grant, RunnerUp, Wish
 
 if TYPE_CHECKING:
     from .sequence import Sequence
 
-ROWS_PER_STEP = 12  # a step takes as long to read the weights as to compute this many rows
+# A step takes as long to read the weights as to compute this many rows.
+CPU_ROWS, GPU_ROWS = 12, 128
 DRAFT_COST = {"NGram": 0.0, "MTP": 0.1, "Eagle3": 0.1, "DraftTarget": 0.35}  # of making one, in steps
 FORGETTING = 0.9  # what is left of a sequence's record after a step that checks drafts
 FORGIVING = 0.98  # and of its misses after one that checks none
@@ -53,6 +54,10 @@ class Drafting:
     def __init__(self, config: EngineConfig, mark: Callable[[Mark], None]) -> None:
         self._config, self._budget, self._mark = config.speculative_config, config.max_num_tokens, mark
         self._cost = DRAFT_COST[str(self._config.decoding_type)]
+        self._rows_per_step = CPU_ROWS
+
+    def suit(self, runner: RunnerUp) -> None:
+        self._rows_per_step = GPU_ROWS if runner.arithmetic.startswith("cuda") else CPU_ROWS
 
     def wishes(self, candidates: "list[Sequence]") -> dict[int, Wish]:
         batch = sum(sequence.state is State.RUNNING for sequence in candidates) or len(candidates)
@@ -60,8 +65,8 @@ class Drafting:
             self._mark(Mark.BATCH_TOO_LARGE_TO_DRAFT)
             return {}
         most = min(self._config.most_drafts, max(self._budget // batch - 1, 1))  # so that the budget goes round
-        # A row costs the whole batch 1 / (ROWS_PER_STEP + batch) of its time, which a draft's chance must make up for.
-        least_chance = self._cost + (1 - self._cost) * batch / (ROWS_PER_STEP + batch)
+        # A row costs the whole batch 1 / (rows_per_step + batch) of its time, which a draft's chance must make up for.
+        least_chance = self._cost + (1 - self._cost) * batch / (self._rows_per_step + batch)
         wishes = {}
         for sequence in candidates:
             assert sequence.drafts

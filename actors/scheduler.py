@@ -85,6 +85,8 @@ class Scheduler(Core):
                 self.send(Address.CACHE, message)
             case m.RunnerUp(epoch):
                 self._epoch = epoch
+                if self._drafting:
+                    self._drafting.suit(message)
                 self.send(Address.CACHE, message)
             case m.RunnerLost(cause):
                 self._trace(message)

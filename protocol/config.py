@@ -65,9 +65,7 @@ class CacheTransceiverConfig(Struct, kw_only=True):
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1), doc("A name on the Hugging Face hub, or a folder.")]
     revision: Annotated[str | None, doc("The branch, tag or commit of a hub model.")] = None
-    trust_remote_code: Annotated[bool, doc("Run a checkpoint's own code, if its `model_type` is not one of ours.")] = (
-        False
-    )
+    trust_remote_code: Annotated[bool, doc("Run a checkpoint's code, unless we have a file for it.")] = False
     tokenizer: Annotated[str | None, doc("A hub name or folder to take the tokenizer from.")] = None
     chat_template: Annotated[str | None, doc("A Jinja chat template, or a file that holds one.")] = None
     dtype: Annotated[

@@ -56,6 +56,7 @@ def parse_foreign_config(raw: dict[str, Any], config: EngineConfig) -> ForeignCo
         raise ConfigError(f"{refusal} (in config.json: {error}); use a decoder-only model with attention") from None
     for feature, is_asked in {
         "a quantised checkpoint": raw.get("quantization_config"),
+        "quantization": config.quantization,
         "load_format dummy": config.load_format == "dummy",
         "a drafter other than NGram": config.speculative_config.decoding_type not in (None, "NGram"),
     }.items():

@@ -104,6 +104,7 @@ def altered(model, tmp_path, **fields):
         ({"num_hidden_layers": 3}, {}, r"tensor model\.layers\.2\..* is missing"),
         ({"model_type": "unheard_of"}, {}, "unheard_of"),
         ({}, {"speculative_config": {"decoding_type": "MTP"}}, "a drafter other than NGram"),
+        ({}, {"quantization": "int8"}, "where quantization is not supported"),
         ({}, {"load_format": "dummy"}, "load_format dummy"),
         ({}, {"tensor_parallel_size": 2}, "tensor_parallel_size"),
         ({}, {"pipeline_parallel_size": 2}, "pipeline_parallel_size"),

@@ -1,0 +1,24 @@
+"""How many drafts a sequence is worth."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from actors_engine.actors.drafting import Drafting
+from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.lifecycle import State
+from actors_engine.protocol.messages import RunnerUp
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "batch", "drafts"), [("cpu, 16 lanes", 1, 3), ("cpu, 16 lanes", 100, 0), ("cuda, H100", 100, 3)]
+)
+def test_a_large_batch_keeps_drafting_where_rows_are_cheap(arithmetic, batch, drafts):
+    options = {"model": "m", "max_num_tokens": 8192, "speculative_config": {"decoding_type": "MTP"}}
+    drafting = Drafting(parse_options(EngineConfig, options), lambda _: None)
+    drafting.suit(RunnerUp(1, None, arithmetic))
+    record = SimpleNamespace(proposals=1, chance=0.85)
+    running = [
+        SimpleNamespace(id=id, state=State.RUNNING, drafts=record, known=9, max_length=99) for id in range(batch)
+    ]
+    assert {wish.proposals for wish in drafting.wishes(running).values()} == {drafts}
