@@ -15,7 +15,7 @@ from .statistics import Totals
 
 # A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
 # scheduler; waking a few at a time lets tokens gather, and each write takes all that has.
-WAKES_PER_TURN = 4
+WAKES_PER_TURN = 3
 
 
 class Reader(Protocol):
@@ -34,6 +34,7 @@ class Stream:
         self._open = set(sequences)
         self._unread: dict[int, list[m.Delta]] = {}
         self._news = trio.Event()
+        self._has_turn = False  # a reader that helped itself would keep those that wait from ever being woken
         self._aborted = False
         self._unanswered = set(sequences)
         self._refusal: m.Ending | None = None
@@ -43,12 +44,12 @@ class Stream:
 
     async def __anext__(self) -> list[tuple[int, m.Delta]]:
         """All that has gathered, as at most one delta for each choice."""
-        while self._open and not self._unread:
+        while (self._open or self._unread) and not self._has_turn:
             self._news = trio.Event()
             await self._news.wait()
         if not self._unread:
             raise StopAsyncIteration
-        unread, self._unread = self._unread, {}
+        unread, self._unread, self._has_turn = self._unread, {}, False
         return [(self._choices[sequence], merge(deltas)) for sequence, deltas in unread.items()]
 
     async def wait_until_accepted(self) -> None:
@@ -77,6 +78,7 @@ class Stream:
         return first
 
     def wake(self) -> None:
+        self._has_turn = bool(self._unread)
         self._news.set()
 
 

@@ -117,8 +117,8 @@ class Scheduler(Core):
             candidates = [*self.running, *islice(self.waiting, seats)]
         if self.config.pipeline_parallel_size > 1:
             candidates = self._one_stages_share(candidates)
-        wants = tuple(m.Want(s.id, s.known) for s in candidates if s.state is State.RUNNING and s.wants_rows)
-        newcomers = tuple(self._newcomer(s) for s in candidates if s.state is State.WAITING)
+        wants = tuple([m.Want(s.id, s.known) for s in candidates if s.runs and s.wants_rows])
+        newcomers = tuple([self._newcomer(s) for s in candidates if not s.runs and s.state is State.WAITING])
         if wants or newcomers:
             self.steps += 1
             self._offer = InFlight(self.steps, {s.id: s for s in candidates}, [])
@@ -148,7 +148,7 @@ class Scheduler(Core):
         for grant in reserved.grants:
             if not (sequence := offered.get(grant.sequence)):  # it was set aside for a late mask
                 continue
-            if sequence.state is not State.RUNNING:
+            if not sequence.runs:
                 if self._move(sequence, Event.ADMIT) is State.DONE:
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
@@ -193,34 +193,37 @@ class Scheduler(Core):
             if sequences[unmasked].is_in(step):
                 self._set_aside(sequences[unmasked])
         self.send(Address.CACHE, m.Settle(step, done.deltas))
+        suspected = bool(self.suspects)
         for delta in done.deltas:
             sequence = sequences[delta.sequence]
-            if self._move(sequence, Event.RESULT) is State.DONE:
-                self.mark(Mark.RESULT_AFTER_END)
-            elif not sequence.is_in(step):
-                self.mark(Mark.RESULT_AFTER_PREEMPTION)
-            else:
+            if sequence.is_in(step):
+                if suspected and delta.tokens:
+                    self.suspects.discard(sequence)
                 self._accept(sequence, delta)
+            elif self._move(sequence, Event.RESULT) is State.DONE:
+                self.mark(Mark.RESULT_AFTER_END)
+            else:
+                self.mark(Mark.RESULT_AFTER_PREEMPTION)
 
     def _accept(self, sequence: Sequence, delta: m.Delta) -> None:
         if not sequence.answered:
             sequence.answered = True
             delta = structs.replace(delta, cached_tokens=sequence.cached, queued=sequence.queued)
-        sequence.score_from += len(delta.prompt_logprobs)
-        if delta.tokens and self.suspects:
-            self.suspects.discard(sequence)
+        if delta.prompt_logprobs:
+            sequence.score_from += len(delta.prompt_logprobs)
         if delta.tokens and sequence.drafts:
             sequence.take_back(sequence.drafts.report(delta))
-        for count, token in enumerate(delta.tokens, 1):
+        before = len(sequence.generated)
+        for token in delta.tokens:
             if ending := sequence.accept(token):
-                if count < len(delta.tokens):
+                if (count := len(sequence.generated) - before) < len(delta.tokens):
                     self.mark(Mark.ENDED_AMONG_DRAFTS)
                 self._end(sequence, ending, delta.cut(count))
                 return
         self._emit(sequence, delta)
 
     def _emit(self, sequence: Sequence, delta: m.Delta) -> None:
-        for address in _followers(sequence):
+        for address in sequence.followers:
             self._deltas[address].append(delta)
 
     # Masks.
@@ -254,7 +257,7 @@ class Scheduler(Core):
             self.waiting.add(sequence)
         self.deadlines.add(sequence)
         self._trace(m.Moved(sequence.id, None, sequence.state, self.now))
-        for address in _followers(sequence):
+        for address in sequence.followers:
             self.send(address, submit)
         if self._failure:
             self._end(sequence, self._failure)
@@ -299,7 +302,7 @@ class Scheduler(Core):
         before, after = sequence.state, NEXT[sequence.state][event]
         if after is before:
             return after
-        sequence.state = after
+        sequence.state, sequence.runs = after, after is State.RUNNING
         if before is State.RUNNING:
             self.running.remove(sequence)
             self._leaves.append(sequence.id)
@@ -316,7 +319,3 @@ class Scheduler(Core):
     def _trace(self, message: m.Message) -> None:
         if self.config.trace:
             self.send(Address.TRACER, message)
-
-
-def _followers(sequence: Sequence) -> tuple[Address, ...]:
-    return (Address.OUTPUT, Address.GUIDE) if sequence.submit.grammar else (Address.OUTPUT,)

@@ -3,7 +3,7 @@
 import math
 
 from ..protocol.lifecycle import State
-from ..protocol.messages import Ending, Grant, Join, Source, Submit
+from ..protocol.messages import Address, Ending, Grant, Join, Source, Submit
 from .drafting import Drafts
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
@@ -15,6 +15,8 @@ class Sequence:
         self.id = submit.sequence
         self.submit = submit
         self.state = State.PREPARING if submit.grammar else State.WAITING
+        self.runs = False  # whether that is RUNNING: an enum is slow to look up, and each step asks often
+        self.followers = (Address.OUTPUT, Address.GUIDE) if submit.grammar else (Address.OUTPUT,)
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
         self.max_length = len(submit.prompt) + submit.max_tokens
@@ -78,7 +80,7 @@ class Sequence:
 
     def is_in(self, step: int) -> bool:
         """Whether a step that it was given still counts: it has not ended or had to start over since."""
-        return self.state is State.RUNNING and step >= self.joined_at
+        return self.runs and step >= self.joined_at
 
     def rewind(self) -> None:
         self.tokens = (*self.submit.prompt, *self.generated)

@@ -92,14 +92,17 @@ async def steps(folder: str) -> None:
     async with runtime.open():
         for address, core in runtime.system.cores.items():
             vars(core)["handle"] = runner.timed(address, core.handle)
+        clients = runtime.system.clients
+        vars(clients)["_deliver"] = runner.timed("delivery", clients._deliver)
         for _ in range(STREAMS):
             runtime.submit([m.Submit(0, tuple(random.choices(range(VOCAB), k=CONTEXT)), STEPS)])
-        await runtime.system.clients.wait_until_idle()
+        await clients.wait_until_idle()
     costs = {name: spent / (len(runner.laps) - 1) / 1e6 for name, spent in (runner.laps[-1] - runner.laps[0]).items()}
-    whole = costs.pop("all") - costs.pop("runner")
+    costs["trio"] = costs.pop("all") - sum(costs.values())
+    text, _ = costs.pop("output") + costs.pop("delivery"), costs.pop("runner")
     parts = ", ".join(f"{name} {cost:.2f}" for name, cost in costs.items())
-    print(f"A step for {STREAMS} requests of {CONTEXT} tokens: {whole - costs['output']:.2f} ms of scheduling and")
-    print(f"messages, {whole:.2f} ms with text ({parts}, clients and trio {whole - sum(costs.values()):.2f})")
+    print(f"A step for {STREAMS} requests of {CONTEXT} tokens: {sum(costs.values()):.2f} ms of scheduling and messages")
+    print(f"  ({parts}), and then {text:.2f} ms to make text and hand it to the streams")
 
 
 def streams(folder: str) -> None:

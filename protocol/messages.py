@@ -37,8 +37,8 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Part(Struct, frozen=True, array_like=True):
-    """One sequence's share of a message. Messages go per step, not per sequence."""
+class Part(Struct, frozen=True, array_like=True, gc=False):
+    """One sequence's share of a message. Messages go per step, not per sequence. Being frozen, it is in no cycle."""
 
 
 class Tick(Message, frozen=True):

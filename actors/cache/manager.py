@@ -86,7 +86,7 @@ class CacheManager(Core):
             table = self.tables[want.sequence]
             if table.awaited or not step.budget:
                 continue
-            if table.reach > table.reserved:
+            if table.reserved < table.prepared or table.reserved < table.reach:
                 self._grant(step, table, want.end)
             elif starved is None:
                 starved = want.sequence
@@ -109,10 +109,11 @@ class CacheManager(Core):
         self.send(Address.SCHEDULER, m.Reserved(reserve.step, tuple(grant for _, grant in step.grants), starved))
 
     def _grant(self, step: Reservation, table: Table, wanted: int, copies: tuple[m.PageCopy, ...] = ()) -> None:
-        start, asked = table.reserved, min(wanted, table.reserved + step.budget)
-        end = min(asked, table.reach)
-        if end < asked:
+        start = table.reserved
+        end = wanted if wanted - start <= step.budget else start + step.budget
+        if end > table.prepared and end > table.reach:
             self.mark(Mark.CHUNK_SHRUNK)
+            end = table.reach
         table.holders += 1
         step.budget -= end - start
         step.grants.append((table, m.Grant(table.newcomer.sequence, start, end, table.extend(end), copies)))
@@ -155,7 +156,7 @@ class CacheManager(Core):
                 table.publish(self.index.partial and table.committed <= len(table.newcomer.tokens))
                 if table.newcomer.lease and sampled.get(grant.sequence):
                     self._lend(table)
-                if table.slide():
+                if table.slides and table.slide():
                     self.mark(Mark.WINDOW_SLID)
             table.let_go()
         for block in step.originals:

@@ -45,7 +45,7 @@ class Pool:
         assert count <= self.available
         self.available -= count
         self.held[group] += count
-        return Block(self.tier, group, tuple(self._take_page() for _ in range(count)))
+        return Block(self.tier, group, tuple([self._take_page() for _ in range(count)]))
 
     def hold(self, block: Block) -> None:
         if not block.holders:

@@ -25,6 +25,8 @@ class Table:
         self.blocks: list[deque[Block]] = [deque() for _ in self.layout.groups]
         self.end_block = self.layout.blocks(start + self.layout.lookahead) if start else 0
         self._edited = 0  # the runner has been told of the blocks before this index
+        self.prepared = -1  # and rows up to here need no others
+        self.slides = any(group.window for group in self.layout.groups)
         # The index's root, then the node of each whole block that is committed. Empty if reuse is off.
         self.path = path
         if path:
@@ -37,9 +39,13 @@ class Table:
         return (self.end_block + affordable) * self.layout.tokens_per_block - self.layout.lookahead
 
     def extend(self, end: int, proposals: int = 0) -> tuple[TableEdit, ...]:
-        self.reserved, self.horizon = end, max(self.horizon, end + max(proposals, self.layout.lookahead))
+        self.reserved, horizon = end, end + (proposals or self.layout.lookahead)
+        if horizon > self.horizon:
+            self.horizon = horizon
+        if end <= self.prepared and not proposals:
+            return ()
         first, last = self.end_block, self.layout.blocks(self.horizon)
-        self.end_block = last
+        self.end_block, self.prepared = last, last * self.layout.tokens_per_block - self.layout.lookahead
         if self._edited == last:
             return ()
         edits = []
@@ -63,6 +69,7 @@ class Table:
         )
         while self.end_block > self.layout.blocks(self.horizon):
             self._edited = self.end_block = self.end_block - 1
+            self.prepared -= self.layout.tokens_per_block
             for blocks in self.blocks:
                 self.pool.drop(blocks.pop())
         return unused

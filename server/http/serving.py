@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import logging
 import os
 import resource
@@ -81,6 +82,7 @@ async def serve(runtime: Front, options: ServerConfig) -> None:
                 watch.start_soon(_obey, signals, runtime, exchanges, options.shutdown_timeout, stopping)
                 with stopping:
                     async with runtime.open():
+                        gc.freeze()  # or every full collection would stall the streams to look at all that is imported
                         log.info("serving %s on %s, %s", service.name, url, runtime.describe())
                         await runtime.failed.wait()
                         await runtime.system.clients.wait_until_idle()

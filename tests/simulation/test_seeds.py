@@ -67,8 +67,8 @@ PLANTED = {
     ),
     "take a token from before a preemption": (
         Scheduler._digest,
-        "not sequence.is_in(step)",
-        "False",
+        "if sequence.is_in(step):",
+        "if sequence.state is not State.DONE:",
         "differs from the plain run|did not drain|pop from empty list",
     ),
     "forget generated tokens on a restart": (

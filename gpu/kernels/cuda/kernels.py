@@ -214,6 +214,8 @@ class CudaKernels(Kernels):
         group, wide, strands = queries.shape[1] // (kv_heads * dim), padded(dim), attention.STRANDS.value
         turned = 0 if rotary is None else rotary.shape[1] // group
         tile = attention_tile(self.card, self.dtype.itemsize, group, wide, padded(turned) if turned else 0)
+        if cache.pages.dtype == FP8 and not self.card.has_fp8:
+            tile = tile._replace(num_stages=1)  # Triton fails to pipeline keys that it must convert by hand
         longest = min(QUERY_TILE, len(queries) - len(rows.tiles) + 1)  # no tile is empty
         grid = len(rows.tiles), kv_heads * cdiv(longest * group, tile.LINES)
         most_apart = 2 * self.card.processors  # more programs than these fill the card without sharing out strands
