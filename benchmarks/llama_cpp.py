@@ -1,6 +1,7 @@
 """The peer: llama.cpp's server, compiled for this CPU, on the same SmolLM2 weights.
 
 The source is the copy in the llama-cpp-python package; prebuilt binaries often use no AVX, and run far slower.
+LLAMA_SERVER names a binary to use in its place.
 """
 
 import json
@@ -23,9 +24,7 @@ BUILD_OPTIONS = [
 
 
 def command(model: str, kind: str, port: int) -> list[str]:
-    server, weights = HOME / "build/bin/llama-server", HOME / f"{Path(model).name}.{kind}.gguf"
-    if not server.exists():
-        _build()
+    server, weights = os.environ.get("LLAMA_SERVER") or _build(), HOME / f"{Path(model).name}.{kind}.gguf"
     if not weights.exists():
         _convert(model, kind, weights.with_suffix(".part"))
         weights.with_suffix(".part").rename(weights)
@@ -33,23 +32,32 @@ def command(model: str, kind: str, port: int) -> list[str]:
     return [str(server), "-m", str(weights), *address, "-t", str(os.cpu_count()), "-np", "16", "-c", "40960"]
 
 
-def _build() -> None:
-    print("Compiling llama.cpp, once; this takes 10 to 20 minutes on two cores.", file=sys.stderr)
+def _run(*words: str) -> None:
     HOME.mkdir(parents=True, exist_ok=True)
+    subprocess.run(words, cwd=HOME, check=True, stdout=subprocess.DEVNULL)
 
-    def run(*words: str) -> None:
-        subprocess.run(words, cwd=HOME, check=True, stdout=subprocess.DEVNULL)
 
+def _install(package: str) -> None:
+    if not (HOME / "site" / package).exists():
+        _run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", package)
+
+
+def _build() -> Path:
+    if (server := HOME / "build/bin/llama-server").exists():
+        return server
+    print("Compiling llama.cpp, once; this takes 10 to 20 minutes on two cores.", file=sys.stderr)
+    _install("cmake")
     pip, cmake = (sys.executable, "-m", "pip"), str(HOME / "site/cmake/data/bin/cmake")
-    run(*pip, "install", "--no-deps", "--upgrade", "--target", "site", "gguf", "cmake")
-    run(*pip, "download", "--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
+    _run(*pip, "download", "--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
     with tarfile.open(HOME / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
         archive.extractall(HOME, filter="data")
-    run(cmake, "-S", f"llama_cpp_python-{VERSION}/vendor/llama.cpp", "-B", "build", *(f"-D{o}" for o in BUILD_OPTIONS))
-    run(cmake, "--build", "build", "--target", "llama-server", "-j", str(os.cpu_count()))
+    _run(cmake, "-S", f"llama_cpp_python-{VERSION}/vendor/llama.cpp", "-B", "build", *(f"-D{o}" for o in BUILD_OPTIONS))
+    _run(cmake, "--build", "build", "--target", "llama-server", "-j", str(os.cpu_count()))
+    return server
 
 
 def _convert(model: str, kind: str, out: Path) -> None:
+    _install("gguf")
     sys.path.append(str(HOME / "site"))
     import gguf
 

@@ -3,6 +3,7 @@
 import math
 import sys
 from pydoc_data.topics import topics
+from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
@@ -10,12 +11,18 @@ from actors_engine import LLM, SamplingParams
 
 PIECES, LENGTH = 16, 1024
 
-model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-tokens = PreTrainedTokenizerFast.from_pretrained(model).encode("\n".join(topics.values()), verbose=False)
-pieces = [tokens[at : at + LENGTH] for at in range(0, PIECES * LENGTH, LENGTH)]
-for dtype in ("auto", "fp8"):
-    with LLM(model, kv_cache_config={"dtype": dtype}) as llm:
+
+def perplexity(model: str, **options: Any) -> float:
+    tokens = PreTrainedTokenizerFast.from_pretrained(model).encode("\n".join(topics.values()), verbose=False)
+    pieces = [tokens[at : at + LENGTH] for at in range(0, PIECES * LENGTH, LENGTH)]
+    with LLM(model, **options) as llm:
         results = llm.generate(pieces, SamplingParams(max_tokens=1, prompt_logprobs=0))
     entries = [entry for result in results for entry in result.outputs[0].prompt_logprobs or []]
     logprobs = [score.logprob for entry in entries for score in entry.values()]
-    print(f"{dtype}: perplexity {math.exp(-sum(logprobs) / len(logprobs)):.3f} over {len(logprobs)} tokens")
+    return math.exp(-sum(logprobs) / len(logprobs))
+
+
+if __name__ == "__main__":
+    name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    for dtype in ("auto", "fp8"):
+        print(f"{dtype}: perplexity {perplexity(name, kv_cache_config={'dtype': dtype}):.3f}")
