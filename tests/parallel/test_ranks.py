@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -107,12 +108,10 @@ async def test_a_rank_on_another_host_must_know_the_secret():
 def ray_nodes(monkeypatch):
     """Two, each with a loopback address of its own, and with room for two ranks."""
     head = f"127.0.0.2:{free_port()}"
-    with (
-        tempfile.TemporaryDirectory(prefix="ray") as folder,
-        contextlib.ExitStack() as stack,
-    ):  # sockets need short paths
-        for name, value in {"RAY_ADDRESS": head, "RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}.items():
-            monkeypatch.setenv(name, value)
+    settings = {"ADDRESS": head, "AUTH_MODE": "token", "AUTH_TOKEN": secrets.token_hex(32), "USAGE_STATS_ENABLED": "0"}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:  # its sockets need short paths
+        for name, value in (settings | {"TMPDIR": folder}).items():
+            monkeypatch.setenv(f"RAY_{name}", value)
 
         def start(address, *flags):
             command = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address", address, *flags]
