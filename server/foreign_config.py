@@ -56,7 +56,6 @@ def parse_foreign_config(raw: dict[str, Any], config: EngineConfig) -> ForeignCo
         raise ConfigError(f"{refusal} (in config.json: {error}); use a decoder-only model with attention") from None
     for feature, is_asked in {
         "a quantised checkpoint": raw.get("quantization_config"),
-        "quantization": config.quantization,
         "load_format dummy": config.load_format == "dummy",
         "a drafter other than NGram": config.speculative_config.decoding_type not in (None, "NGram"),
     }.items():
@@ -77,7 +76,7 @@ def foreign_spec(hub: ForeignConfig, dtype: Dtype, end_tokens: tuple[int, ...]) 
     return ModelSpec(
         family=hub.model_type, foreign=True, dtype=dtype, vocab_size=hub.vocab_size, end_tokens=end_tokens,
         heads=hub.num_attention_heads, windows=(None,) * hub.num_hidden_layers, max_positions=hub.context,
-        hidden_size=0, kv_heads=0, head_dim=0,  # the runner measures these, and the windows
+        hidden_size=1, kv_heads=1, head_dim=1,  # the runner measures these, and the windows
         intermediate_size=0, ropes=(), norm_eps=0, attention_scale=0, tied_embeddings=False,  # transformers' business
         qkv_bias=False, output_bias=False, mlp_bias=False, qk_norm=False,
     )  # fmt: skip

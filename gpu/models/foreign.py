@@ -27,7 +27,7 @@ class ForeignDecoder(Decoder):
     def __init__(self, ops: Kernels, spec: ModelSpec, config: EngineConfig) -> None:
         try:
             self._halves = Halves(_load(ops, Path(spec.weight_files[0]).parent, config))
-            found = survey(self._halves, spec)
+            found = survey(self._halves, spec, ops.operand_dtype)
         except Exception as error:  # code that is not ours can raise anything
             raise ConfigError(f"{config.model} cannot run through transformers' code: {first_line(error)}") from None
         is_overridden = config.kv_cache_config.max_attention_window and found.layers == spec.layers

@@ -1,6 +1,7 @@
 """Taking one of transformers' models apart, and finding out by trial whether we would compute it rightly."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,15 +18,17 @@ Attend = Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor]  # all o
 OURS = "actors_engine"
 LACKING = {"softcap": "caps its attention scores", "s_aux": "has attention sinks", "position_bias": "biases its scores"}
 SHUFFLE = [5, 2, 7, 0, 3, 6, 1, 4]
-TOLERANCE = 0.02  # of the logits' spread: a matmul may round its inputs to 16 bits
+TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.02, torch.float16: 0.005}  # of the logits' spread, by matmul input
+
+_attend: ContextVar[Attend] = ContextVar("attend")  # not every model hands its arguments down to its layers
 
 
-def _attention(_: object, *qkv_and_mask: Any, attend: Attend, **options: Any) -> tuple[Tensor, None]:
+def _attention(_: object, *qkv_and_mask: Any, **options: Any) -> tuple[Tensor, None]:
     *qkv, mask = qkv_and_mask
     if option := next((name for name in LACKING if options.get(name) is not None), None):
         raise ValueError(f"it {LACKING[option]}, which our attention cannot do")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in qkv)
-    return attend(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, mask)[None], None
+    return _attend.get()(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, mask)[None], None
 
 
 transformers.AttentionInterface.register(OURS, _attention)
@@ -46,7 +49,11 @@ class Halves:
 
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         given = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
-        self._output = self._body(**{name: own[None] for name, own in given.items()}, use_cache=False, attend=attend)
+        token = _attend.set(attend)
+        try:
+            self._output = self._body(**{name: own[None] for name, own in given.items()}, use_cache=False)
+        finally:
+            _attend.reset(token)
         return torch.as_tensor(self._output[0][0])
 
     def head(self, states: Tensor) -> Tensor:
@@ -54,7 +61,7 @@ class Halves:
         return torch.as_tensor(self._model(inputs_embeds=states[None], use_cache=False).logits[0])
 
 
-def survey(halves: Halves, spec: ModelSpec) -> ModelSpec:
+def survey(halves: Halves, spec: ModelSpec, operand_dtype: torch.dtype) -> ModelSpec:
     """A short text with its rows shuffled must give the logits that the untouched model gave for it."""
     positions, shapes, windows = halves.trial[SHUFFLE], set(), []
 
@@ -72,8 +79,8 @@ def survey(halves: Halves, spec: ModelSpec) -> ModelSpec:
     if others or head_dim != value_dim or head_dim % 2:
         raise ValueError("its keys and values do not all have one even size, as our pool needs")
     logits, expected = halves.head(states), halves.expected[positions]
-    if not (logits - expected).square().mean().sqrt() <= TOLERANCE * expected.std():
-        raise ValueError("its logits change with our attention, so something else in it looks at other positions")
+    if not (logits - expected).square().mean().sqrt() <= TOLERANCES[operand_dtype] * expected.std():
+        raise ValueError("its logits change with our attention and positions, so it would be computed wrongly")
     measured = {"hidden_size": states.shape[1], "kv_heads": kv_heads, "head_dim": head_dim, "windows": tuple(windows)}
     return structs.replace(spec, **measured)
 

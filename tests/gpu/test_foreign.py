@@ -19,11 +19,12 @@ RUNNING = {
     "phi3": LONG_ROPE | {"sliding_window": 24, "original_max_position_embeddings": 128},
     "olmo2": {},
     "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "logits_scaling": 0.5},
+    "stablelm": {"partial_rotary_factor": 2 / 7},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
 REFUSED = {
     "gemma2": ({"head_dim": 16}, "caps its attention scores"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "something else in it looks at other positions"),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "would be computed wrongly"),
     "bloom": ({}, "its attention cannot be replaced"),
     "llama4_text": (
         {"attention_chunk_size": 64, "head_dim": 16, "moe_layers": [], "intermediate_size_mlp": 50},
@@ -104,10 +105,9 @@ def altered(model, tmp_path, **fields):
         ({"num_hidden_layers": 3}, {}, r"tensor model\.layers\.2\..* is missing"),
         ({"model_type": "unheard_of"}, {}, "unheard_of"),
         ({}, {"speculative_config": {"decoding_type": "MTP"}}, "a drafter other than NGram"),
-        ({}, {"quantization": "int8"}, "where quantization is not supported"),
         ({}, {"load_format": "dummy"}, "load_format dummy"),
-        ({}, {"tensor_parallel_size": 2}, "tensor_parallel_size"),
-        ({}, {"pipeline_parallel_size": 2}, "pipeline_parallel_size"),
+        ({}, {"tensor_parallel_size": 2}, "on one device; drop tp_size"),
+        ({}, {"pipeline_parallel_size": 2}, "on one device; drop tp_size and pp_size"),
     ],
 )
 def test_a_checkpoint_or_an_option_that_does_not_fit_is_refused(foreign, tmp_path, fields, options, cause):
