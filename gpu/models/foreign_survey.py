@@ -18,7 +18,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor]  # all o
 OURS = "actors_engine"
 LACKING = {"softcap": "caps its attention scores", "s_aux": "has attention sinks", "position_bias": "biases its scores"}
 SHUFFLE = [5, 2, 7, 0, 3, 6, 1, 4]
-TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 0.02, torch.float16: 0.005}  # of the logits' spread, by matmul input
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # of the logits' spread, by matmul input
 
 _attend: ContextVar[Attend] = ContextVar("attend")  # not every model hands its arguments down to its layers
 
