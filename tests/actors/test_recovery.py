@@ -10,6 +10,7 @@ import subprocess
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ import trio.testing
 from safetensors.torch import load_file, save_file
 
 from actors_engine import SamplingParams
+from actors_engine.actors.supervisor import MOST_FAILED_STARTS
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.params import Handling
 from simulation.invariants import audit
@@ -80,7 +82,7 @@ def test_no_client_notices_a_small_pool(tmp_path):
     assert '"until":"preempt"' in (tmp_path / "trace").read_text()
 
 
-def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests():
+def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests_and_dies_whole():
     with Server(SMOLLM, "--stall_timeout", 0.5, "--max_num_tokens", 2048) as server:
         assert server.complete(prompt=random_prompt(800), max_tokens=1).status_code == 200
         assert "starting another" not in server.log
@@ -89,28 +91,34 @@ def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests():
         before = [sum(process.cpu_times()[:2]) for process in processes]
         time.sleep(1.5)
         assert [sum(process.cpu_times()[:2]) for process in processes] == pytest.approx(before, abs=0.021)
+        front, runner = processes
+        runner.suspend()  # so that it cannot notice by itself
+        front.kill()
+        eventually(lambda: is_gone(runner), 5)
 
 
-def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path):
+@pytest.mark.parametrize("cause", ["kills", pytest.param("damaged weights", marks=pytest.mark.soak)])
+def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path, cause):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
     with Server(model) as server:
         events = server.events(**ENDLESS)
         next(events)
         for shard in model.glob("*.safetensors"):
             shard.write_bytes(b"gone")
-        server.runner.kill()
+        killed = []
+        for _ in range(1 + MOST_FAILED_STARTS * (cause == "kills")):  # a replacement, long before it has loaded
+            killed.append(eventually(lambda: (runner := server.runner) not in killed and runner))
+            killed[-1].kill()
         assert "cannot be restarted" in list(events)[-1]["error"]["message"]
         assert server.process.wait(30) == 1
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("state", [pytest.param("busy", marks=pytest.mark.soak), "frozen"])
-def test_the_runner_dies_with_its_parent(checkpoint, state):
+@pytest.mark.soak
+def test_a_busy_runner_dies_with_its_parent(checkpoint):
     with Server(checkpoint()) as server:
         runner, events = server.runner, server.events(**ENDLESS)
         next(events)
-        if state == "frozen":
-            runner.suspend()
         server.process.kill()
         eventually(lambda: is_gone(runner), 5)
 
@@ -118,16 +126,15 @@ def test_the_runner_dies_with_its_parent(checkpoint, state):
 def test_sigterm_drains_up_to_a_limit(checkpoint):
     with Server(checkpoint(), "--shutdown_timeout", 3, "--max_batch_size", 2) as server:
         runner = server.runner
-        short = server.events(prompt="a", max_tokens=1000, ignore_eos=True)
-        next(short)
         runner.suspend()
-        with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as endless:
+        ask, streamed = partial(server.http.stream, "POST", "/v1/completions"), ENDLESS | {"stream": True}
+        with ask(json=streamed | {"max_tokens": 4, "n": 1}) as short, ask(json=streamed) as endless:
             for process in (server.process, runner):  # as a service manager does
                 os.kill(process.pid, signal.SIGTERM)
             eventually(lambda: server.health() == 503)
             assert server.complete(prompt="a").status_code == 503
             runner.resume()
-            assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
+            assert b'"finish_reason":"length"' in short.read()
             runner.suspend()
             assert b"the engine has shut down" in endless.read()
         assert server.process.wait(30) == 0

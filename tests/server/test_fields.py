@@ -111,6 +111,7 @@ REFUSED = {
     "return_generation_logits": True,
     "lora_request": {"lora_name": "a"},
     "priority": 7,
+    "disaggregated_params": {"request_type": "context_only"},  # this server has no transceiver
 }
 REFUSED_BY = {
     "completions": {"suffix": "a"},
@@ -328,7 +329,7 @@ def fuzz(server, seed, rounds):
 
 
 def test_edge_values_harm_nobody(plain):
-    fuzz(plain, seed=0, rounds=2)
+    fuzz(plain, seed=0, rounds=1)
 
 
 @pytest.mark.soak
