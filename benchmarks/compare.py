@@ -1,12 +1,17 @@
-"""`make bench`: the same workloads on this engine and on llama.cpp, in turns, over HTTP."""
+"""`make bench`: the same workloads on this engine, llama.cpp and OpenVINO, in turns."""
 
 import argparse
 import contextlib
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import llama_cpp
+import openvino_peer
+from chart import chart
+from limits import Limits
 from llvmlite import binding
-from load import WORKLOADS, seconds_for
+from load import WORKLOADS, Workload, seconds_for
 from servers import engine_command, running
 
 
@@ -15,20 +20,32 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a SmolLM2 on the hub")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--gguf", nargs="*", default=["f16", "bf16"], help="llama.cpp's types of weights")
+    parser.add_argument("--chart", type=Path, help="a file to draw the ratios in, as SVG")
     arguments = parser.parse_args()
-    contestants = {"actors-engine": partial(engine_command, arguments.model)} | {
-        f"llama.cpp {kind}": partial(llama_cpp.command, arguments.model, kind) for kind in ("f16", "bf16")
+    commands = {"actors-engine": partial(engine_command, arguments.model)} | {
+        f"llama.cpp {kind}": partial(llama_cpp.command, arguments.model, kind) for kind in arguments.gguf
     }
-
-    print(f"{arguments.model} on {binding.get_host_cpu_name()}; seconds, best (worst) of {arguments.rounds}\n")
-    print(f"| Workload | {' | '.join(contestants)} | Ratio to the faster |\n|{' --- |' * (len(contestants) + 2)}")
     with contextlib.ExitStack() as stack:
-        ports = [stack.enter_context(running(command)) for command in contestants.values()]
+        ports = {name: stack.enter_context(running(command)) for name, command in commands.items()}
+        contestants: dict[str, Callable[[Workload], float]] = {
+            name: partial(seconds_for, port=port) for name, port in ports.items()
+        }
+        contestants["OpenVINO"] = stack.enter_context(openvino_peer.running(arguments.model))
+        limits, best = Limits(arguments.model), {}
+        print(f"{arguments.model} on {binding.get_host_cpu_name()}, {limits}")
+        print(f"Seconds, best (worst) of {arguments.rounds}\n")
+        print(f"| Workload | {' | '.join(contestants)} | Ratio to the fastest | Share of the limit |")
+        print("|" + " --- |" * (len(contestants) + 3))
         for name in arguments.workloads:
-            rounds = [[seconds_for(WORKLOADS[name], port) for port in ports] for _ in range(arguments.rounds)]
-            ours, *peers = times = list(zip(*rounds, strict=True))
+            rounds = [[run(WORKLOADS[name]) for run in contestants.values()] for _ in range(arguments.rounds)]
+            times = list(zip(*rounds, strict=True))
+            ours, *peers = best[name] = list(map(min, times))
             cells = " | ".join(f"{min(own):.1f} ({max(own):.1f})" for own in times)
-            print(f"| `{name}` | {cells} | {min(map(min, peers)) / min(ours):.2f}x |", flush=True)
+            share = limits.least_seconds(WORKLOADS[name]) / ours
+            print(f"| `{name}` | {cells} | {min(peers) / ours:.2f}x | {share:.0%} |", flush=True)
+    if arguments.chart:
+        arguments.chart.write_text(chart(list(contestants), best))
 
 
 if __name__ == "__main__":

@@ -74,7 +74,9 @@ def is_divided(drafter: ModelSpec) -> bool:
 
 def check_division(spec: ModelSpec, config: EngineConfig) -> None:
     tensor, sets, experts = config.tensor_parallel_size, config.expert_sets, spec.experts
-    if spec.foreign and config.ranks > 1:
+    if config.ranks == sets == 1 and config.moe_tensor_parallel_size in (None, 1):
+        return
+    if spec.foreign:
         raise ConfigError(f"{spec.family} runs through transformers' code, on one device; drop tp_size and pp_size")
     if tensor > 1 and not config.deterministic:
         raise ConfigError("with tp_size, all ranks must round alike; leave deterministic on")

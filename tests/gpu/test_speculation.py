@@ -23,7 +23,7 @@ from actors_engine.protocol.marks import Mark
 from support import tiny
 from support.local import PLAINEST, generate, random_prompt
 from support.processes import Server, eventually
-from support.trained import END_THINK, THINK, TOKENIZER, WORDS, Family, words
+from support.trained import END_THINK, THINK, TOKENIZER, WORDS, words
 
 KINDS = ["MTP", "Eagle3", "NGram", "DraftTarget"]
 RELAXED = {"use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 10, "relaxed_delta": 0.6}
@@ -47,11 +47,6 @@ JOBS = [
     (words(length), SamplingParams(max_tokens=48, logprobs=2, prompt_logprobs=None if at else 1, **style))
     for at, (length, style) in enumerate(zip([3, 12, 1, 9, 12], STYLES, strict=True))
 ]
-
-
-@pytest.fixture(scope="module")
-def family(tmp_path_factory):
-    return Family(tmp_path_factory.mktemp("family"))
 
 
 @cache

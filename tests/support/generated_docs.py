@@ -11,6 +11,8 @@ from actors_engine.protocol.lifecycle import NEXT, State
 from actors_engine.protocol.options import describe, flatten
 from actors_engine.protocol.spellings import LACKING, MEANINGLESS
 
+from . import features
+
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -48,6 +50,7 @@ def foreign_options():
 
 PARTS = {
     "foreign options": foreign_options(),
+    "feature pairs": features.table(),
     "lifecycle": lifecycle(),
     "engine options": options(EngineConfig),
     "server options": options(ServerConfig),

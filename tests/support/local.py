@@ -87,11 +87,10 @@ class LocalRunner:
         return sum(grant.end - grant.start for step in self.steps for grant in step.grants)
 
 
-def local_runtime(model, **options):
-    config = parse_options(
-        EngineConfig, {"model": model, "kernels": TESTED, "kv_cache_config": {"max_tokens": 8192}}, options
-    )
-    runner = LocalRunner() if config.ranks == 1 else ThreadRanks(config.ranks)
+def local_runtime(model, *layers, killable=False, **options):
+    usual = {"model": model, "kernels": TESTED, "kv_cache_config": {"max_tokens": 8192}}
+    config = parse_options(EngineConfig, usual, *layers, options)
+    runner = ThreadRanks(config.ranks) if config.ranks > 1 or killable else LocalRunner()
     runtime = Runtime(config, hosts={m.Address.RUNNER: runner})
     runtime.runner = runner
     return runtime

@@ -42,19 +42,30 @@ class ThreadRank(Process):
 
         ours, theirs = socket.socketpair()
         threading.Thread(target=work, daemon=True).start()
-        with self._life:
-            await self.converse(trio.SocketStream(trio.socket.from_stdlib_socket(ours)), overhear)
+        with ours.dup() as spare:
+            with self._life:
+                await self.converse(trio.SocketStream(trio.socket.from_stdlib_socket(ours)), overhear)
+            if self._life.cancelled_caught:
+                threading.Thread(target=_ignore, args=[spare.dup()], daemon=True).start()
         return "has ended"
+
+
+def _ignore(line):
+    """A thread cannot be killed, and one whose line breaks would end the process. So it is left to talk to nobody."""
+    line.setblocking(True)
+    while line.recv(2**16):
+        pass
 
 
 class ThreadRanks:
     """It keeps the leader's steps and reports."""
 
     def __init__(self, ranks):
-        self.steps, self.reports, self._leader = [], [], ranks - 1
+        self.steps, self.reports, self.ranks = [], [], [None] * ranks
 
     async def __call__(self, inbox, post):
         def make(rank):
-            return ThreadRank(self.steps, self.reports) if rank == self._leader else ThreadRank([], [])
+            self.ranks[rank] = ThreadRank(*((self.steps, self.reports) if rank == len(self.ranks) - 1 else ([], [])))
+            return self.ranks[rank]
 
         await host_group(make, inbox, post)

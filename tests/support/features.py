@@ -1,0 +1,96 @@
+"""The features whose every pair is tested: how each is turned on, and what proves that it was at work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import combinations
+
+from actors_engine.protocol.marks import Mark
+
+
+@dataclass(frozen=True)
+class Feature:
+    proof: Callable
+    options: dict = field(default_factory=dict)
+    rounds_differently: bool = False  # so the plain run has it too, and proves it by its own logprobs
+    one_of: str | None = None  # the option that takes only one value
+    needs: tuple[str, ...] = ()
+
+
+def marked(mark):
+    return lambda trial: trial.marks[mark]
+
+
+def cache(**options):
+    return {"kv_cache_config": options}
+
+
+def drafter(kind):
+    options = {"speculative_config": {"decoding_type": kind}}
+    return Feature(lambda trial: any(delta.accepted for delta in trial.deltas), options, one_of="decoding_type")
+
+
+def grammars(backend):
+    options = {"guided_decoding_backend": backend}
+    return Feature(lambda trial: any(step.masked for step in trial.steps), options, one_of="guided_decoding_backend")
+
+
+def rounding(options, proof=lambda trial: True, **more):
+    return Feature(proof, options, rounds_differently=True, **more)
+
+
+FEATURES = {
+    "chunking": Feature(lambda trial: trial.prompts_in_chunks, {"max_num_tokens": 16}),
+    "block reuse": Feature(marked(Mark.HIT), cache(enable_block_reuse=True)),
+    "partial reuse": Feature(marked(Mark.PARTIAL_HIT), cache(enable_partial_reuse=True), needs=("block reuse",)),
+    "windows": rounding(cache(max_attention_window=[13, 4096]), marked(Mark.WINDOW_SLID)),
+    "host tier": Feature(marked(Mark.HOST_HIT), cache(host_cache_size=2**22, max_tokens=120), needs=("block reuse",)),
+    "fp8 KV": rounding(cache(dtype="fp8")),
+    "preemption": Feature(marked(Mark.PREEMPTED), cache(max_tokens=72)),
+    "overlap": Feature(lambda trial: trial.planned_ahead, {"disable_overlap_scheduler": False}),
+    "padding": Feature(lambda trial: trial.padded, {"cuda_graph_config": {"batch_sizes": [8], "enable_padding": True}}),
+    "MTP": drafter("MTP"),
+    "EAGLE-3": drafter("Eagle3"),
+    "n-gram": drafter("NGram"),
+    "draft model": drafter("DraftTarget"),
+    "relaxed acceptance": Feature(
+        lambda trial: trial.lenient,
+        {"speculative_config": {"use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 10, "relaxed_delta": 0.6}},
+    ),
+    "llguidance": grammars("llguidance"),
+    "xgrammar": grammars("xgrammar"),
+    "`n`": Feature(lambda trial: any(len({own.text for own in choices}) > 1 for choices in trial.outputs)),
+    "logprobs": Feature(lambda trial: all(own.logprobs for choices in trial.outputs for own in choices)),
+    "disaggregation": Feature(marked(Mark.PULLED), {"cache_transceiver_config": {"backend": "DEFAULT"}}),
+    "tensor parallel": rounding({"tp_size": 2}),
+    "expert parallel": rounding({"ep_size": 2}, needs=("tensor parallel",)),
+    "pipeline parallel": Feature(lambda trial: trial.steps_in_flight > 1, {"pp_size": 2}),
+    "quantised weights": rounding({"quantization": "int8"}),
+    "a runner's death": Feature(marked(Mark.RUNNER_DIED)),
+}
+DRAFTERS = [name for name, own in FEATURES.items() if own.one_of == "decoding_type"]
+GRAMMARS = [name for name, own in FEATURES.items() if own.one_of == "guided_decoding_backend"]
+
+
+def obstacle(first, second):
+    one_of = FEATURES[first].one_of
+    return one_of if one_of == FEATURES[second].one_of else None
+
+
+PAIRS = [pair for pair in combinations(FEATURES, 2) if not obstacle(*pair)]
+RANKS = "tensor parallel", "expert parallel", "pipeline parallel"  # which make a run slow
+THE_REST = [name for name in FEATURES if name not in (*DRAFTERS, *GRAMMARS, *RANKS)]
+COVER = [
+    ("MTP", "llguidance", *RANKS, *THE_REST),
+    ("MTP", "xgrammar"),
+    *((name, GRAMMARS[1 - at % 2], *THE_REST) for at, name in enumerate(DRAFTERS[1:])),
+    *((name, GRAMMARS[at % 2], *RANKS) for at, name in enumerate(DRAFTERS[1:])),
+]
+
+
+def table():
+    """For the manual."""
+    names, lines = list(FEATURES), []
+    for number, name in enumerate(names, 1):
+        cells = ("–" if obstacle(other, name) else "✓" for other in names[: number - 1])  # noqa: RUF001
+        lines.append(" | ".join([f"| {number}. {name}", *cells]) + " |")
+    return [f"| | {' | '.join(map(str, range(1, len(names))))} |", "|" + " --- |" * len(names), *lines]

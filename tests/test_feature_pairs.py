@@ -1,0 +1,169 @@
+"""Every two features work together on a real model: both are at work, and the output is the plainest run's."""
+
+import contextlib
+import copy
+import math
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations
+
+import pytest
+import trio
+from msgspec import structs
+
+from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
+from actors_engine.protocol import messages as m
+from actors_engine.protocol.config import EngineConfig, parse_options
+from support.cluster import all_blocks_return, routed
+from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
+from support.local import PLAINEST, complete, local_runtime
+from support.trained import END_THINK, THINK, words
+
+NOTHING_ON = PLAINEST | {
+    "max_batch_size": 8,
+    "kv_cache_config": {"enable_block_reuse": False, "enable_partial_reuse": False, "tokens_per_block": 4},
+}
+STYLES = [{}, {"temperature": 0.9, "seed": 1}, {"temperature": 1.0, "seed": 2, "frequency_penalty": 0.1}]
+TWO_WORDS = GuidedDecodingParams(regex="([a-z]{5} ){2}")
+
+
+def waves(features):
+    """Prompts that share a beginning; others, which push those out of a small pool; and the first ones again."""
+
+    def job(prompt, max_tokens=14, **style):
+        return prompt, SamplingParams(max_tokens=max_tokens, logprobs=1 if "logprobs" in features else None, **style)
+
+    first = [job(words(3) + words(2, at), **style) for at, style in enumerate(STYLES)]
+    second = [job(words(5, 7), temperature=1.0, seed=3, n=2 if "`n`" in features else 1), job(words(6, 8))]
+    if {*GRAMMARS} & features:
+        second.append(job(words(4, 9), guided_decoding=TWO_WORDS))
+    if "relaxed acceptance" in features:
+        second += [job("<think>" + words(2, seed) * 2, 26) for seed in (10, 11)]
+    if "preemption" in features:
+        second += [job(words(1, seed), 40, temperature=1.0, seed=seed) for seed in range(4)]
+    return [first, second, *([first[:1], first[1:2]] if "block reuse" in features else [])]
+
+
+def engine(family, features, *layers):
+    layers = [*layers, *(own.options for name, own in FEATURES.items() if name in features)]
+    for name in features & {*DRAFTERS}:
+        kind = FEATURES[name].options["speculative_config"]["decoding_type"]
+        layers.append({"speculative_config": family.options(kind)})
+    return local_runtime(family.folder, *layers, killable="a runner's death" in features)
+
+
+class Trial:
+    def __init__(self, family, features):
+        self.features, self.outputs, self.prompts = features, [], []
+        self.servers = [engine(family, features, NOTHING_ON) for _ in range(1 + ("disaggregation" in features))]
+        self.steps_in_flight = self.lenient = 0
+
+    async def run(self):
+        async with contextlib.AsyncExitStack() as stack:
+            if len(self.servers) == 2:
+                front = await stack.enter_async_context(routed(self.servers[:1], self.servers[1:]))
+            else:
+                await stack.enter_async_context((front := self.servers[0]).open())
+            for server in self.servers:
+                self._watch(server)
+            for wave in waves(self.features):
+                results = await complete(front, wave)
+                self.outputs += [result.outputs for result in results]
+                self.prompts += [result.prompt_token_ids for result in results]
+            await all_blocks_return(*self.servers)
+        self.marks = sum((server.system.marks for server in self.servers), Counter())
+        self.steps = [step for server in self.servers for step in server.runner.steps]
+        reports = [done for server in self.servers for done in server.runner.reports]
+        self.deltas = [delta for done in reports for delta in done.deltas]
+        self.padded = any(done.bucket > len(done.deltas) > 0 for done in reports)
+        self.planned_ahead = self.steps_in_flight > self.servers[0].config.pipeline_parallel_size
+        self.prompts_in_chunks = any(
+            grant.start < grant.end < len(join.tokens)
+            for step in self.steps
+            for join in step.joins
+            for grant in step.grants
+            if grant.sequence == join.sequence
+        )
+
+    def _watch(self, server):
+        scheduler, handle = server.system.scheduler, server.system.scheduler.handle
+
+        def watched(message, now):
+            sent = handle(message, now)
+            self.steps_in_flight = max(self.steps_in_flight, len(scheduler.in_flight))
+            is_due = isinstance(message, m.StepDone) and scheduler.tally.steps == 5 and server is self.servers[-1]
+            if is_due and "a runner's death" in self.features:
+                server.runner.ranks[0].kill()
+            return sent
+
+        scheduler.handle = watched
+
+
+@pytest.fixture(scope="module")
+def plainest(family):
+    """Of the precision and the layout that these features have. It always has logprobs."""
+    known = {}
+
+    async def run(features, jobs):
+        kept = frozenset(name for name in features if FEATURES[name].rounds_differently or name in GRAMMARS)
+        if missing := [job for job in jobs if (kept, repr(job)) not in known]:
+            async with (runtime := engine(family, kept, PLAINEST)).open():
+                results = await complete(runtime, [(text, structs.replace(own, logprobs=1)) for text, own in missing])
+            known.update({(kept, repr(job)): own.outputs for job, own in zip(missing, results, strict=True)})
+        return copy.deepcopy([known[kept, repr(job)] for job in jobs])
+
+    return run
+
+
+def with_what_they_need(features):
+    features = {*features, *(need for name in features for need in FEATURES[name].needs)}
+    return features | {"MTP"} if "relaxed acceptance" in features and not features & {*DRAFTERS} else features
+
+
+@pytest.mark.parametrize(
+    "features",
+    [*COVER, *(pytest.param(pair, marks=pytest.mark.soak) for pair in PAIRS if pair not in COVER)],
+    ids=lambda features: " + ".join(features[:2]) + f" + {len(features) - 2} more" * (len(features) > 2),
+)
+async def test_features_work_together(family, plainest, features):
+    trial = Trial(family, features := with_what_they_need(features))
+    with trio.fail_after(300):
+        await trial.run()
+    jobs = [job for wave in waves(features) for job in wave]
+    thinking = [at for at, prompt in enumerate(trial.prompts) if THINK in prompt]
+    for at, (ours, plain) in enumerate(zip(trial.outputs, await plainest(features, jobs), strict=True)):
+        if "logprobs" not in features:
+            plain = [replace(own, logprobs=None, cumulative_logprob=None) for own in plain]
+        assert ours == plain or at in thinking
+
+    texts = [trial.prompts[at] + trial.outputs[at][0].token_ids for at in thinking]
+    scored = await plainest(features, [(text, SamplingParams(max_tokens=1, prompt_logprobs=1)) for text in texts])
+    for at, text, (again,) in zip(thinking, texts, scored, strict=True):
+        for position in range(len(trial.prompts[at]), len(text)):
+            scores = again.prompt_logprobs[position - 1]
+            own, best = scores[text[position]], max(score.logprob for score in scores.values())
+            is_thinking = [token for token in text[:position] if token in (THINK, END_THINK)][-1] == THINK
+            assert own.rank <= (10 if is_thinking else 1) and math.exp(best) - math.exp(own.logprob) <= 0.6
+            trial.lenient += own.rank > 1
+
+    idle = [name for name in features if not FEATURES[name].proof(trial)]
+    assert not idle, f"not at work: {idle}"
+
+
+@pytest.mark.parametrize("name", [name for name, own in FEATURES.items() if own.rounds_differently])
+async def test_what_the_plain_run_shares_has_an_effect_of_its_own(plainest, name):
+    jobs, needs = waves(set())[0][:1], {*FEATURES[name].needs}
+    assert await plainest({name} | needs, jobs) != await plainest(needs, jobs)
+
+
+def test_the_quick_runs_cover_every_pair():
+    assert {frozenset(pair) for features in COVER for pair in combinations(features, 2)} == set(map(frozenset, PAIRS))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"speculative_config": {"decoding_type": ["MTP", "NGram"]}}, {"guided_decoding_backend": "llguidance,xgrammar"}],
+)
+def test_the_pairs_that_cannot_exist_are_refused(options):
+    with pytest.raises(ConfigError, match=r"decoding_type|guided_decoding_backend"):
+        parse_options(EngineConfig, {"model": "any"}, options)
