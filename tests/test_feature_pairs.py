@@ -16,6 +16,7 @@ from actors_engine.protocol import messages as m
 from actors_engine.protocol.config import EngineConfig, parse_options
 from support.cluster import all_blocks_return, routed
 from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
+from support.grammar_workers import IN_PROCESS
 from support.local import PLAINEST, complete, local_runtime
 from support.trained import END_THINK, THINK, words
 
@@ -37,11 +38,11 @@ def waves(features):
     second = [job(words(5, 7), temperature=1.0, seed=3, n=2 if "`n`" in features else 1), job(words(6, 8))]
     if {*GRAMMARS} & features:
         second.append(job(words(4, 9), guided_decoding=TWO_WORDS))
-    if "relaxed acceptance" in features:
-        second += [job("<think>" + words(2, seed) * 2, 26) for seed in (10, 11)]
+    thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
     if "preemption" in features:
         second += [job(words(1, seed), 40, temperature=1.0, seed=seed) for seed in range(4)]
-    return [first, second, *([first[:1], first[1:2]] if "block reuse" in features else [])]
+    again = first[:2] if "block reuse" in features else []
+    return [first, second + thoughts[:1], *([own] for own in again + thoughts[1:])]
 
 
 def engine(family, features, *layers):
@@ -49,7 +50,7 @@ def engine(family, features, *layers):
     for name in features & {*DRAFTERS}:
         kind = FEATURES[name].options["speculative_config"]["decoding_type"]
         layers.append({"speculative_config": family.options(kind)})
-    return local_runtime(family.folder, *layers, killable="a runner's death" in features)
+    return local_runtime(family.folder, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
 
 
 class Trial:

@@ -87,11 +87,11 @@ class LocalRunner:
         return sum(grant.end - grant.start for step in self.steps for grant in step.grants)
 
 
-def local_runtime(model, *layers, killable=False, **options):
+def local_runtime(model, *layers, killable=False, hosts=(), **options):
     usual = {"model": model, "kernels": TESTED, "kv_cache_config": {"max_tokens": 8192}}
     config = parse_options(EngineConfig, usual, *layers, options)
     runner = ThreadRanks(config.ranks) if config.ranks > 1 or killable else LocalRunner()
-    runtime = Runtime(config, hosts={m.Address.RUNNER: runner})
+    runtime = Runtime(config, hosts={m.Address.RUNNER: runner, **dict(hosts)})
     runtime.runner = runner
     return runtime
 
