@@ -1,6 +1,7 @@
 """What only the CUDA path needs tested. It runs under Triton's interpreter, and with `make test-gpu` on the card."""
 
 import os
+import runpy
 import subprocess
 import sys
 from functools import cache
@@ -14,9 +15,11 @@ from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cuda import attention
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.interface import LayerCache, Rows
+from actors_engine.gpu.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol.marks import Mark
-from support.kernels import FP8, INTERPRETED, integers
+from support.kernels import FP8, INTERPRETED, integers, made_up
 from support.local import PLAINEST, generate, random_prompt
+from support.quantised import quantise, save_wide_r1
 from support.shuttle import Shuttle
 
 HERE = Path(__file__).parent
@@ -250,3 +253,56 @@ def test_blocks_come_back_from_the_host_tier(checkpoint, _):
     assert run.outputs[3] == run.outputs[0]
     assert run.results[3].cached_tokens >= 4
     assert run.marks[Mark.HOST_HIT]
+
+
+@pytest.mark.parametrize(("capability", "names"), [(90, ["to_fp8", "multiply"]), (80, ["multiply"])])
+def test_fp8_weights_get_fp8_activations_where_the_card_has_them(capability, names):
+    torch.manual_seed(0)
+    (ops, launches), codes = on_card(capability=capability), (100 * torch.randn(20, 200)).to(FP8)
+    weight = Quantised(FP8_BY_BLOCK, codes, torch.rand(20, 2), torch.ones(20))
+    x, ops = (torch.randn(3, 200) * torch.tensor([[1e-4], [1], [1e4]])).to(BF16), Shuttle(ops)
+    ops.linear(x, ops.pack(weight), together := torch.empty(3, 20))
+    assert [name for name, *_ in launches] == names
+    ops.linear(x[:1], ops.pack(weight), alone := torch.empty(1, 20))
+    assert torch.equal(alone, together[:1])
+    expected = x.float() @ unpack(weight).T
+    errors = (together - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < (0.05 if capability == 90 else 1e-5)
+
+
+@pytest.mark.parametrize("scheme", [INT8, NVFP4, FP8_BY_BLOCK], ids=["int8", "nvfp4", "fp8"])
+def test_every_tile_gives_the_same_bits_with_packed_weights(scheme):
+    (ops, launches), (outputs, depth) = on_card(processors=1), (20, 272) if INTERPRETED else (1024, 4096)
+    ops, weight, x = Shuttle(ops), made_up(scheme, outputs, depth), torch.randn(70, depth).to(BF16)
+
+    def run(rows):
+        ops.linear(x[-rows:], ops.pack(weight), out := torch.empty(rows, outputs))
+        return out
+
+    together = run(70)
+    assert all(torch.equal(run(rows), together[-rows:]) for rows in (1, 20))
+    assert len({(own["OUTPUTS"], own["ROWS"]) for name, _, own in launches if name == "multiply"}) == 3
+
+
+@pytest.mark.parametrize("form", [pytest.param(form, marks=SLOW) for form in ("nvfp4", "fp8-block")])
+def test_a_quantised_deepseek_gives_the_bits_of_the_plainest_run(tmp_path, form):
+    model = quantise(save_wide_r1(tmp_path / "wide"), tmp_path, form)[0]
+    jobs = [(prompt, SamplingParams(max_tokens=2, logprobs=1)) for prompt in ([1, 2], [3])]
+    run = generate(model, jobs, kernels="cuda", quantization="int8", max_batch_size=2)
+    assert run.outputs == generate(model, jobs, kernels="cuda", quantization="int8", **PLAINEST).outputs
+    assert any(len(step.grants) == 2 for step in run.steps)
+    on_cpu = generate(model, jobs, kernels="reference", quantization="int8").outputs
+    for (ours,), (expected,) in zip(run.outputs, on_cpu, strict=True):
+        assert ours.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=0.2)
+
+
+@pytest.mark.soak
+@pytest.mark.skipif(not INTERPRETED, reason="`make bench-gpu` is the real thing")
+def test_the_benchmark_of_the_kernels_runs_at_a_tiny_size(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(HERE.parents[1] / "benchmarks")
+    bench = runpy.run_path(str(HERE.parents[1] / "benchmarks/gpu.py"))
+    shape = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    shape = bench["LLAMA_8B"] | shape | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = bench["Sizes"](shape, streams=2, context=32, prompt=2, output=2, beyond_cache=1)
+    bench["report_kernels"](bench["Races"](load_kernels("cuda", BF16, 1), sizes), bench["Limits"](1e9, 1e9))
+    assert capsys.readouterr().out.count("% |") == 24

@@ -3,21 +3,11 @@
 import pytest
 import torch
 
-from actors_engine.gpu.quantised import FP4, FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, unpack
-from support.kernels import TESTED, assert_close, both, integers
+from actors_engine.gpu.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, unpack
+from support.kernels import TESTED, assert_close, both, integers, made_up
 
 NAMED = {"int8": INT8, "nvfp4": NVFP4, "block": FP8_BY_BLOCK, "row": FP8_BY_ROW, "cut": Scheme(FP8, 32)}
 SCHEMES = pytest.mark.parametrize("scheme", NAMED.values(), ids=NAMED)
-
-
-def made_up(scheme, outputs, inputs):
-    """With every code but NaN."""
-    codes = torch.randint(256, (outputs, inputs // scheme.per_byte), dtype=torch.uint8)
-    if scheme.codes == FP8:
-        codes[codes & 127 == 127] = 0
-    scales = (torch.rand(outputs, -(-inputs // scheme.group)) * 4).to(scheme.scales)
-    factors = (1 + torch.rand(outputs)) * inputs**-0.5 / (10 if scheme.codes == FP4 else 300)
-    return Quantised(scheme, codes.view(scheme.codes), scales, factors)
 
 
 def operand(ops, rows, inputs):

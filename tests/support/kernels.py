@@ -8,6 +8,7 @@ from hypothesis import Phase, settings
 
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import QUERY_TILE, Rows
+from actors_engine.gpu.quantised import FP4, Quantised
 
 from .shuttle import Shuttle
 
@@ -61,3 +62,13 @@ def in_chunks(length, cuts):
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         tiles = [(at, min(QUERY_TILE, end - start - at)) for at in range(0, end - start, QUERY_TILE)]
         yield slice(start, end), Rows(integers([1] * (end - start)), integers(range(start, end)), integers(tiles))
+
+
+def made_up(scheme, outputs, inputs):
+    """A quantised matrix with every code but NaN."""
+    codes = torch.randint(256, (outputs, inputs // scheme.per_byte), dtype=torch.uint8)
+    if scheme.codes == FP8:
+        codes[codes & 127 == 127] = 0
+    scales = (torch.rand(outputs, -(-inputs // scheme.group)) * 4).to(scheme.scales)
+    factors = (1 + torch.rand(outputs)) * inputs**-0.5 / (10 if scheme.codes == FP4 else 300)
+    return Quantised(scheme, codes.view(scheme.codes), scales, factors)
