@@ -7,10 +7,8 @@ RUN case "$EXTRAS" in *cuda*) \
         apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*;; \
     esac
 
-# The tested versions, except that torch chooses its own Triton.
 RUN --mount=type=bind,target=/source,rw \
-    grep -v '^triton==' /source/requirements.lock > /tmp/constraints.txt \
-    && pip install --no-cache-dir --constraint /tmp/constraints.txt "/source${EXTRAS:+[$EXTRAS]}"
+    pip install --no-cache-dir --constraint /source/requirements.lock "/source${EXTRAS:+[$EXTRAS]}"
 
 RUN useradd --uid 1000 --create-home --home-dir /cache engine
 USER 1000

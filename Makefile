@@ -55,7 +55,8 @@ bench: install
 docs: install
 	PYTHONPATH=tests $(BIN)/python -m support.generated_docs
 
+# torch's builds for CUDA take only this Triton.
 lock:
 	rm -rf build/lock && $(PYTHON) -m venv build/lock
-	build/lock/bin/pip install --quiet torch==2.13.0 '.[test]'
+	build/lock/bin/pip install --quiet torch==2.13.0 triton==3.7.1 '.[test]'
 	build/lock/bin/pip freeze --exclude actors-engine | sed 's/+cpu$$//' > requirements.lock

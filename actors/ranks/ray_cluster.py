@@ -31,7 +31,7 @@ def on_a_ray_cluster(config: EngineConfig) -> Iterator[MakeRank]:
     try:
         import ray
     except ImportError:
-        raise ConfigError("orchestrator_type ray needs Ray; install actors-engine[ray]") from None
+        raise ConfigError("orchestrator_type ray needs Ray; install the extra `ray`") from None
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             try:

@@ -65,7 +65,7 @@ def why_no_gpu() -> str | None:
     if (capability := torch.cuda.get_device_capability(0)) < OLDEST_CARD:
         return f"the {torch.cuda.get_device_name(0)} is sm_{capability[0]}{capability[1]}; use sm_80 (Ampere) or newer"
     if not importlib.util.find_spec("triton"):
-        return "Triton is missing; install actors-engine[cuda]"
+        return "Triton is missing; install the extra `cuda`"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler; install gcc, or set CC"
     return None

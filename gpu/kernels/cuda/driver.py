@@ -92,7 +92,7 @@ class NvidiaGpu(Gpu):
         try:
             from cupy.cuda import runtime
         except ImportError:
-            raise ConfigError("moving KV blocks off a GPU needs cupy; install actors-engine[cuda]") from None
+            raise ConfigError("moving KV blocks off a GPU needs cupy; install the extra `cuda`") from None
         runtime.setDevice(self.place.index)  # each thread has a current device of its own
         return runtime
 
