@@ -86,7 +86,7 @@ def test_int8_is_within_half_a_step_of_each_groups_largest():
 def largest_error(model, unpacked, **options):
     run = generate(model, SCORED, dtype="float32", **options)
     tokens, reported = oracle.scored_positions(run.results[0])
-    layer = run.runtime.runner.executor.model.layers[-1]
+    *_, layer = run.runtime.runner.executor.model.layers.values()
     assert layer.mlp.down.weight.element_size() == 1  # still packed
     return oracle.errors(reported, oracle.logprobs(unpacked, tokens)).max()
 

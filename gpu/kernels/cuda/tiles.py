@@ -46,9 +46,9 @@ def matmul_tiles(card: Card, value_bytes: int, gated: bool, scheme: Scheme | Non
     """For few rows, for some, and for many. They differ in which sums run side by side, not in the order of any."""
 
     def tile(outputs: int, rows: int, depth_bytes: int, warps: int, stages: int) -> MatmulTile:
-        stage_bytes = ((1 + gated) * outputs + rows) * depth_bytes
+        stage_bytes = ((1 + gated) * outputs + rows) * depth_bytes  # packed weights take less
         fitting = (card.shared_bytes - 1024) // stage_bytes
-        return MatmulTile(outputs, rows, depth_bytes // value_bytes, warps, max(min(stages, fitting), 1))
+        return MatmulTile(outputs, rows, depth_bytes // value_bytes, warps, max(min(stages, fitting), 2))
 
     if scheme:  # All have one depth, at which 8-bit codes are scaled. That takes a second set of sums.
         depth_bytes = value_bytes * (SCALED_DEPTH if scheme.codes == FP4 else min(scheme.group, SCALED_DEPTH))
