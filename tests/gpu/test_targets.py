@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 AS_IF = """
 import sys, pytest
 from actors_engine.gpu.kernels.cpu import target
-target.LANES, target.TILE_ROWS, target.BF16_DOT = {lanes}, {rows}, {dot}
+target.LANES, target.PANEL, target.TILE_ROWS, target.BF16_DOT = {lanes}, 2 * {lanes}, {rows}, {dot}
 from actors_engine.gpu.kernels.cpu import simd, tile
 
 def dot_pairs(b, left, right, addend):
@@ -50,6 +50,7 @@ def python(source, *arguments, **environment):
     ("lanes", "rows", "dot", "tests"),
     [
         (16, 12, True, ["test_kernels.py", "-k", "bf16"]),
+        pytest.param(16, 12, True, ["test_quantised_kernels.py"], marks=pytest.mark.soak),
         pytest.param(16, 12, True, ["test_speculation.py", "-k", "bf16"], marks=pytest.mark.soak),
         *(
             pytest.param(
