@@ -52,7 +52,7 @@ class Drafts:
 
 class Drafting:
     def __init__(self, config: EngineConfig, mark: Callable[[Mark], None]) -> None:
-        self._config, self._budget, self._mark = config.speculative_config, config.max_num_tokens, mark
+        self._config, self._budget, self._mark = config.speculative_config, config.tokens_per_step, mark
         self._cost = DRAFT_COST[str(self._config.decoding_type)]
         self._rows_per_step = CPU_ROWS
 

@@ -123,7 +123,7 @@ class Scheduler(Core):
             self.steps += 1
             self._offer = InFlight(self.steps, {s.id: s for s in candidates}, [])
             wishes = self._drafting.wishes(candidates) if self._drafting else None
-            self.send(Address.CACHE, m.Reserve(self.steps, self.config.max_num_tokens, wants, newcomers, wishes))
+            self.send(Address.CACHE, m.Reserve(self.steps, self.config.tokens_per_step, wants, newcomers, wishes))
 
     def _one_stages_share(self, candidates: list[Sequence]) -> list[Sequence]:
         """The first stage cannot go on from a token before the last has sampled it. So others fill the gap."""
@@ -268,7 +268,8 @@ class Scheduler(Core):
             self._end(self.deadlines[0], Ending("timeout"))
 
     def _recover(self, cause: str) -> None:
-        failed = self.in_flight[0].sequences.values() if self.in_flight else ()
+        begun = islice(self.in_flight, self.config.pipeline_parallel_size)  # a step for each stage
+        failed = {id: sequence for step in begun for id, sequence in step.sequences.items()}.values()
         for sequence in list(self.running):
             self._move(sequence, Event.RUNNER_LOST)
         for sequence in failed:

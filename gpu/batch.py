@@ -60,7 +60,7 @@ class Buckets:
         self.padding = config.cuda_graph_config.enable_padding
         self.padding_seat = config.max_batch_size
         widest = 1 + config.speculative_config.most_drafts
-        self.most_rows = max(config.max_num_tokens, max(self.sizes, default=0) * widest)
+        self.most_rows = max(config.tokens_per_step, max(self.sizes, default=0) * widest)
         self.most_picks = min(config.max_batch_size * widest, self.most_rows)
 
     def shape(self, shares: Sequence[Share]) -> Shape:

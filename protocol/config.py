@@ -10,6 +10,7 @@ from .options import Options, check_options, doc, dotted
 from .speculation import CudaGraphConfig, SpeculativeConfig
 from .spellings import FOREIGN_NAMES, respell
 
+LONGEST_CHUNK = 16384
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(gt=0, le=10**6)]
@@ -106,7 +107,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     ] = None
 
     max_batch_size: Annotated[int, Meta(ge=1, le=16384), doc("How many sequences run at once.")] = 256
-    max_num_tokens: Annotated[int, Meta(ge=1, le=2**20), doc("How many tokens one step computes.")] = 512
+    max_num_tokens: Annotated[
+        int,
+        Meta(ge=1, le=2**20),
+        doc("The most tokens that one step computes. With chunking, more than 16,384 means that many."),
+    ] = 512
     max_seq_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,
         doc("The longest prompt plus output. Unset: the model's context, or as much as the KV cache holds."),
@@ -131,6 +136,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     stall_timeout: Annotated[Seconds, doc("Seconds without any progress after which the runner is replaced.")] = 30.0
     trace: Annotated[str | None, doc("A file to write every step and change of state to, for Perfetto.")] = None
     enable_iter_perf_stats: Annotated[bool, doc("Keep a record of each step, for `/metrics` and `get_stats`.")] = False
+
+    @property
+    def tokens_per_step(self) -> int:
+        """A step's buffers grow with this. Longer chunks are no faster, and a large model has no room for them."""
+        return min(self.max_num_tokens, LONGEST_CHUNK) if self.enable_chunked_prefill else self.max_num_tokens
 
     @property
     def steps_in_flight(self) -> int:
