@@ -120,6 +120,7 @@ def halt_in_mid_transfer(context, generators):
     return puller
 
 
+@pytest.mark.soak
 def test_killing_either_kind_of_server_changes_no_output(cluster):
     router, context, generators = cluster
     seeds = itertools.count()

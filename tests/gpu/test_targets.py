@@ -74,7 +74,7 @@ def test_each_shape_of_tile_passes_the_kernel_tests(lanes, rows, dot, tests, tmp
     ("cpu", "features", "left", "right", "instruction", "register", "sums"),
     [
         ("haswell", "", "float32", "bfloat16", "vfmadd", "%ymm", 12),
-        ("skylake-avx512", "+avx512f", "float32", "bfloat16", "vfmadd", "%zmm", 24),
+        pytest.param("skylake-avx512", "+avx512f", "float32", "bfloat16", "vfmadd", "%zmm", 24, marks=pytest.mark.soak),
         ("znver5", "+avx512f,+avx512bf16", "bfloat16", "int32", "vdpbf16ps", "%zmm", 24),
     ],
 )

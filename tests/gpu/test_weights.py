@@ -8,7 +8,6 @@ import transformers
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
-from actors_engine.gpu import device
 from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.quantised import unpack
 from actors_engine.gpu.weights import Weights
@@ -63,10 +62,10 @@ def test_an_unread_mtp_layer_needs_no_memory(checkpoint, tmp_path, monkeypatch):
     tensors = tensors_of(checkpoint("deepseek"))
     model = rewritten(checkpoint("deepseek"), tmp_path / "model", with_mtp_layer(tensors))
     needed = sum(tensor.numel() * 2 for tensor in tensors.values() if tensor.ndim > 1)
-    monkeypatch.setattr(device, "free_memory", lambda: needed - 1)
+    monkeypatch.setattr("actors_engine.gpu.loading.free_memory", lambda: needed - 1)
     with pytest.raises(ConfigError, match="the weights need"):
         generate(model, [])
-    monkeypatch.setattr(device, "free_memory", lambda: needed + 70_000)
+    monkeypatch.setattr("actors_engine.gpu.loading.free_memory", lambda: needed + 70_000)
     assert generate(model, JOBS).outputs == generate(checkpoint("deepseek"), JOBS).outputs
 
 

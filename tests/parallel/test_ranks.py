@@ -68,13 +68,14 @@ def streamed(server, max_tokens, harm=None):
     return heard
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("layout", "blow"),
     [
         ("--tp_size 2", signal.SIGKILL),
-        pytest.param("--tp_size 2", signal.SIGSTOP, marks=pytest.mark.soak),
-        pytest.param("--tp_size 2 --pp_size 2 --decoding_type NGram", signal.SIGKILL, marks=pytest.mark.soak),
-        pytest.param("--pp_size 2", signal.SIGSTOP, marks=pytest.mark.soak),
+        ("--tp_size 2", signal.SIGSTOP),
+        ("--tp_size 2 --pp_size 2 --decoding_type NGram", signal.SIGKILL),
+        ("--pp_size 2", signal.SIGSTOP),
     ],
 )
 def test_the_loss_of_one_rank_changes_no_output(checkpoint, layout, blow):

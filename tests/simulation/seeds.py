@@ -1,9 +1,10 @@
 """From a seed to its run."""
 
-import contextlib
 
 import trio
 import trio.testing
+
+from support.order import repeatable_trio
 
 from .cluster import Cluster
 from .scenario import draw_cluster, draw_scenario
@@ -13,18 +14,6 @@ from .world import World
 def draw(seed):
     """Even seeds speculate. Those that end in 8 or 9 have several engines behind a router."""
     return draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
-
-
-@contextlib.contextmanager
-def repeatable_trio(seed):
-    """trio shuffles its tasks on purpose, and only these private names make the shuffle repeatable."""
-    run = trio._core._run
-    run._ALLOW_DETERMINISTIC_SCHEDULING = True
-    run._r.seed(seed)
-    try:
-        yield
-    finally:
-        run._ALLOW_DETERMINISTIC_SCHEDULING = False
 
 
 def simulate(seed, log=None):

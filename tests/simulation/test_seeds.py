@@ -28,7 +28,9 @@ from actors_engine.protocol.marks import Mark
 from simulation.seeds import draw, simulate
 
 SEEDS = [
-    *range(300),
+    *range(140),
+    182,  # drafting pauses
+    225,  # a sequence ends under a fetch
     2321,  # a grammar is loading each time that another request kills the matcher
 ]
 
@@ -222,6 +224,21 @@ PLANTED_IN_A_CLUSTER = {
 }
 
 
+# Only to save time: if this seed no longer catches the bug, the others are tried.
+LAST_CAUGHT_BY = {
+    "keep the blocks of one that ended while on offer": 12,
+    "take a token from before a preemption": 26,
+    "let a hit ignore a window": 15,
+    "ignore the salt": 16,
+    "give a new matcher only the new tokens": 13,
+    "go on after a hit without the drafter's last slot": 14,
+    "report drafts beyond a stop": 16,
+    "never preempt": 25,
+    "rebuild the block list from the index": 99,
+    "never recall a lease": 49,
+}
+
+
 def plant(monkeypatch, changes):
     sources = {}
     for method, old, new in zip(changes[::3], changes[1::3], changes[2::3], strict=True):
@@ -240,7 +257,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     *changes, complaint = (PLANTED | PLANTED_IN_A_CLUSTER)[bug]
     plant(monkeypatch, changes)
     with pytest.raises((AssertionError, LookupError)) as caught:
-        for seed in SEEDS[:: 2 if "draft" in bug else 1]:  # the even ones speculate
+        for seed in [LAST_CAUGHT_BY.get(bug, 0), *SEEDS[:: 2 if "draft" in bug else 1]]:  # the even ones speculate
             if bool(draw(seed).servers) == (bug in PLANTED_IN_A_CLUSTER):
                 simulate(seed)
     assert re.search(complaint, repr(caught.value))

@@ -17,6 +17,7 @@ from actors_engine.server.params import Handling
 from actors_engine.server.runtime import Runtime
 
 from .kernels import TESTED
+from .order import repeatable_trio
 from .ranks import ThreadRanks
 
 PLAINEST = {
@@ -140,7 +141,8 @@ def generate(model, jobs, *, in_turn=False, **options):
             waves = [[job] for job in jobs] if in_turn else [jobs]
             return Run([output for wave in waves for output in await complete(runtime, wave)], runtime)
 
-    return trio.run(main)
+    with repeatable_trio(0):  # whether a run preempts can depend on the order
+        return trio.run(main)
 
 
 def random_prompt(length, seed=0, vocab=256):

@@ -17,11 +17,11 @@ import psutil
 COMMAND = str(Path(sys.executable).with_name("actors-engine"))
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=60, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -72,7 +72,7 @@ class Server:
 
     def __enter__(self):
         try:
-            eventually(lambda: self.process.poll() is not None or self.health() == 200, 180)
+            eventually(lambda: self.process.poll() is not None or self.health() == 200, 180, pause=0.15)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.__exit__()
