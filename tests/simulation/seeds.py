@@ -1,6 +1,5 @@
 """From a seed to its run."""
 
-
 import trio
 import trio.testing
 
