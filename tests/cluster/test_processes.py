@@ -61,6 +61,7 @@ def cluster(checkpoint, tmp_path_factory):
         yield router, context, generators
 
 
+@pytest.mark.soak
 def test_every_api_works_through_the_router(cluster):
     router, context, _ = cluster
     chat, fixed = [{"role": "user", "content": "Hello"}], {"model": "any", "extra_body": {"temperature": 0}}
@@ -88,6 +89,7 @@ def test_every_api_works_through_the_router(cluster):
     assert answers(router) == answers(context)
 
 
+@pytest.mark.soak
 def test_a_ticket_passes_through_http(cluster):
     _, context, (generation, _) = cluster
     prompt, only = random_prompt(70), {"request_type": "context_only"}
