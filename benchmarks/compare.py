@@ -35,14 +35,14 @@ def main() -> None:
         limits, best = Limits(arguments.model), {}
         print(f"{arguments.model} on {binding.get_host_cpu_name()}, {limits}")
         print(f"Seconds, best (worst) of {arguments.rounds}\n")
-        print(f"| Workload | {' | '.join(contestants)} | Ratio to the fastest | Share of the limit |")
+        print(f"| Workload | {' | '.join(contestants)} | Ratio to the fastest | Against torch's rates |")
         print("|" + " --- |" * (len(contestants) + 3))
         for name in arguments.workloads:
             rounds = [[run(WORKLOADS[name]) for run in contestants.values()] for _ in range(arguments.rounds)]
             times = list(zip(*rounds, strict=True))
             ours, *peers = best[name] = list(map(min, times))
             cells = " | ".join(f"{min(own):.1f} ({max(own):.1f})" for own in times)
-            share = limits.least_seconds(WORKLOADS[name]) / ours
+            share = limits.seconds_for(WORKLOADS[name]) / ours
             print(f"| `{name}` | {cells} | {min(peers) / ours:.2f}x | {share:.0%} |", flush=True)
     if arguments.chart:
         arguments.chart.write_text(chart(list(contestants), best))

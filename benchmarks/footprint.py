@@ -39,7 +39,10 @@ def main() -> None:
             limits = Limits(model)
             for name, work in JOBS.items():
                 seconds = seconds_for(work, port)
-                print(f"{name}: {seconds:.1f} s, {limits.least_seconds(work) / seconds:.0%} of the limit", flush=True)
+                print(
+                    f"{name}: {seconds:.1f} s, {limits.seconds_for(work) / seconds:.0%} against torch's rates",
+                    flush=True,
+                )
             seconds_for(Workload(POOL // 32, 64, 0, 1, 2), port)  # each leaves a block of its own in the cache
             resident = sum(own.memory_info().rss for own in psutil.Process().children(recursive=True))
             print(f"Resident with a full pool: {resident / 1e9:.2f} GB")

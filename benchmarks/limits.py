@@ -1,4 +1,4 @@
-"""How fast this machine reads memory and multiplies, and so the least time that a workload can take on it."""
+"""How fast torch reads memory and multiplies on this machine, and how long a workload would take at those rates."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Limits:
     def __str__(self) -> str:
         return f"where torch reads {self.bytes_per_second / 1e9:.0f} GB/s and reaches {self.flops / 1e9:.0f} GFLOP/s"
 
-    def least_seconds(self, work: Workload) -> float:
+    def seconds_for(self, work: Workload) -> float:
         """Prompts are bound by arithmetic, and each step of decoding by that or by memory."""
         spec, prompt = self._spec, work.shared + work.own
 

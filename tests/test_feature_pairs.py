@@ -118,6 +118,8 @@ def plainest(family):
 
 def with_what_they_need(features):
     features = {*features, *(need for name in features for need in FEATURES[name].needs)}
+    if {"overlap", "pipeline parallel"} <= features:  # decoding alone gives no more steps than there are stages
+        features.add("chunking")
     return features | {"MTP"} if "relaxed acceptance" in features and not features & {*DRAFTERS} else features
 
 

@@ -120,7 +120,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
 
     @app.errorhandler(EngineError)
     async def refused(error: EngineError) -> quart.Response:
-        response = _json(error_body(quart.request.path, error), status_of(error))
+        response = _json(error_body(_asked().path, error), status_of(error))
         if response.status_code in (429, 503):
             response.headers["Retry-After"] = RETRY_AFTER_SECONDS
         return response
@@ -131,7 +131,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
 
     @app.errorhandler(HTTPException)
     async def misdirected(error: HTTPException) -> quart.Response:
-        request, status = quart.request, error.code or 500
+        request, status = _asked(), error.code or 500
         detail = f"the limit is {MAX_BODY_BYTES} bytes" if status == 413 else f"{request.method} {request.path}"
         response = await refused(StatusError(status, f"{error.name}: {detail}"))
         if isinstance(error, MethodNotAllowed):
@@ -139,6 +139,10 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         return response
 
     return app
+
+
+def _asked() -> quart.Request | quart.Websocket:
+    return quart.websocket if quart.has_websocket_context() else quart.request
 
 
 def _json(content: Any, status: int = 200) -> quart.Response:

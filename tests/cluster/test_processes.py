@@ -37,7 +37,7 @@ def test_prompts_that_share_little_are_handed_over_with_partial_reuse(tmp_path):
     prompts = [random_prompt(99)[:shared] + random_prompt(37, shared) for shared in (0, 1, 3, 5, 5, 33)]
     with side_by_side(context, generation, router), ThreadPoolExecutor(len(prompts)) as pool:
         replies = list(pool.map(lambda prompt: said(router, prompt, max_tokens=4), prompts))
-        assert router.metric("router_handed_over") == len(prompts)
+        assert router.metric("router_handed_over") == len(prompts) and "HTTP 500" not in router.log
         assert context.metric("kv_transfer_sent_bytes") == generation.metric("kv_transfer_received_bytes") > 0
         assert generation.http.get("/metrics").json()[0]["kvCacheStats"]["cacheHitRate"] > 0.97  # all but a token
 

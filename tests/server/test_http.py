@@ -4,6 +4,7 @@ import time
 
 import openai
 import pytest
+import trio_websocket
 
 from support import schemas, tiny
 from support.processes import Server, eventually
@@ -207,3 +208,11 @@ def test_a_full_queue_says_so_and_a_client_that_leaves_makes_room(server, stream
         assert accepted.json()["choices"][0]["finish_reason"] == "timeout"
     finally:
         server.runner.resume()
+
+
+@pytest.mark.parametrize(("path", "status"), [("/elsewhere", 404), ("/health", 400)])
+async def test_a_websocket_that_is_not_taken_gets_an_ordinary_refusal(plain, path, status):
+    with pytest.raises(trio_websocket.ConnectionRejected) as refusal:
+        async with trio_websocket.open_websocket("127.0.0.1", plain.port, path, use_ssl=False):
+            pass
+    assert refusal.value.status_code == status
