@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from collections.abc import Callable
 from functools import partial
 
 import llama_cpp
@@ -17,7 +18,7 @@ parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument("--only", choices=["speed", "perplexity"])
 arguments = parser.parse_args()
 model = arguments.model
-contestants = {
+contestants: dict[str, Callable[[int], list[str]]] = {
     "bfloat16": partial(engine_command, model),
     "int8": lambda port: engine_command(model, port, "--quantization", "int8"),
     **{f"llama.cpp {kind}": partial(llama_cpp.command, model, kind) for kind in ("f16", "q8_0")},

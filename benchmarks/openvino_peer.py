@@ -40,6 +40,6 @@ def running(model: str) -> Iterator[Callable[[Workload], float]]:
         print(json.dumps(work._asdict()), file=worker.stdin, flush=True)
         return float(worker.stdout.readline())
 
-    command = [PYTHON, "-P", Path(__file__).with_name("openvino_worker.py"), prepare(model)]
+    command: list[str | Path] = [PYTHON, "-P", Path(__file__).with_name("openvino_worker.py"), prepare(model)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
         yield seconds_for
