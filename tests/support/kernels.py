@@ -47,7 +47,7 @@ def integers(values):
 
 
 def assert_close(ours, expected, tolerance=2e-5):
-    rounding = 2**-8 if ours.dtype == torch.bfloat16 else 0
+    rounding = 0 if ours.dtype == torch.float32 else torch.finfo(ours.dtype).eps / 2  # of storing the result
     torch.testing.assert_close(ours.float(), expected, atol=tolerance, rtol=tolerance + rounding)
 
 
