@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import llama_cpp
 import openvino_peer
@@ -32,20 +33,27 @@ def main() -> None:
             name: partial(seconds_for, port=port) for name, port in ports.items()
         }
         contestants["OpenVINO"] = stack.enter_context(openvino_peer.running(arguments.model))
-        limits, best = Limits(arguments.model), {}
+        limits, medians = Limits(arguments.model), {}
         print(f"{arguments.model} on {binding.get_host_cpu_name()}, {limits}")
-        print(f"Seconds, best (worst) of {arguments.rounds}\n")
-        print(f"| Workload | {' | '.join(contestants)} | Ratio to the fastest | Against torch's rates |")
+        print(f"The median and the range of {arguments.rounds} rounds; times are in seconds\n")
+        print(f"| Workload | {' | '.join(contestants)} | Ratio to the fastest | Share of the limit |")
         print("|" + " --- |" * (len(contestants) + 3))
         for name in arguments.workloads:
             rounds = [[run(WORKLOADS[name]) for run in contestants.values()] for _ in range(arguments.rounds)]
             times = list(zip(*rounds, strict=True))
-            ours, *peers = best[name] = list(map(min, times))
-            cells = " | ".join(f"{min(own):.1f} ({max(own):.1f})" for own in times)
-            share = limits.seconds_for(WORKLOADS[name]) / ours
-            print(f"| `{name}` | {cells} | {min(peers) / ours:.2f}x | {share:.0%} |", flush=True)
+            medians[name] = list(map(median, times))
+            # Round by round, so that what is compared ran under the same neighbours.
+            rival = min(times[1:], key=median)
+            ratios = [theirs / ours for ours, theirs in zip(times[0], rival, strict=True)]
+            share = limits.seconds_for(WORKLOADS[name]) / medians[name][0]
+            cells = [*(_spread(own, ".1f") for own in times), _spread(ratios, ".2f"), f"{share:.0%}"]
+            print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
     if arguments.chart:
-        arguments.chart.write_text(chart(list(contestants), best))
+        arguments.chart.write_text(chart(list(contestants), medians))
+
+
+def _spread(values: Sequence[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def main() -> None:
             for name, work in JOBS.items():
                 seconds = seconds_for(work, port)
                 print(
-                    f"{name}: {seconds:.1f} s, {limits.seconds_for(work) / seconds:.0%} against torch's rates",
+                    f"{name}: {seconds:.1f} s, {limits.seconds_for(work) / seconds:.0%} of the machine's limit",
                     flush=True,
                 )
             seconds_for(Workload(POOL // 32, 64, 0, 1, 2), port)  # each leaves a block of its own in the cache

@@ -1,31 +1,67 @@
-"""How fast torch reads memory and multiplies on this machine, and how long a workload would take at those rates."""
+"""How fast this machine can read memory and multiply, and how long a workload would take at those rates."""
 
 import time
-from collections.abc import Callable
 
 import torch
 from load import Workload
 
+from actors_engine.gpu.kernels.cpu.jit import Kernel, Launch
+from actors_engine.gpu.kernels.cpu.simd import Ptr, fma, load, splat, store
+from actors_engine.gpu.kernels.cpu.target import LANES, X86
+from actors_engine.gpu.kernels.cpu.team import Program, Team
+from actors_engine.gpu.loading import usable_cores
+from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.protocol.config import EngineConfig
 from actors_engine.server.checkpoint import read_checkpoint
 
-SIDE = 2048
+TASKS, FLOATS, LINKS, CHAINS = 256, 2**19, 10**5, 10  # the last three for each task
+
+
+@Kernel
+def _read(task: int, scratch: Ptr, memory: Ptr) -> None:
+    """Four streams at once, which is faster than one."""
+    start, apart, total = memory + task * FLOATS, FLOATS // 4, splat(0.0)
+    for at in range(0, apart, LANES):
+        own = start + at
+        total = total + ((load(own) + load(own + apart)) + (load(own + 2 * apart) + load(own + 3 * apart)))
+    store(scratch, total)
+
+
+@Kernel
+def _multiply(_task: int, scratch: Ptr, x: float) -> None:
+    """Enough independent chains to keep every unit busy, and nothing else."""
+    a, b, c, d, e = splat(x), splat(x + 1), splat(x + 2), splat(x + 3), splat(x + 4)
+    f, g, h, i, j = -a, -b, -c, -d, -e
+    for _ in range(LINKS):
+        a, b, c, d, e = fma(a, x, x), fma(b, x, x), fma(c, x, x), fma(d, x, x), fma(e, x, x)
+        f, g, h, i, j = fma(f, x, x), fma(g, x, x), fma(h, x, x), fma(i, x, x), fma(j, x, x)
+    store(scratch, a + b + c + d + e + f + g + h + i + j)
 
 
 class Limits:
+    """The arithmetic is float32's. A CPU with bfloat16 dot products can exceed it."""
+
     def __init__(self, model: str) -> None:
         self._spec = spec = read_checkpoint(EngineConfig(model=model))[0]
         attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
         self._body = spec.layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
         self._head = spec.vocab_size * spec.hidden_size
-        memory, squares = torch.ones(2**27), [torch.ones(SIDE, SIDE, dtype=own) for own in _dtypes()]
-        self.bytes_per_second = memory.nbytes / min(
-            _best(memory.sum), _best(lambda: memory.view(-1, SIDE) @ memory[:SIDE])
-        )
-        self.flops = 2 * SIDE**3 / min(_best(lambda own=own: own @ own) for own in squares)  # type: ignore[misc]
+        self._weight_bytes = 1.5 if X86 and spec.dtype == "bfloat16" else 2  # as the kernels hold them
+        team, memory = Team(usable_cores()), lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
+
+        def best(launch: Launch) -> float:
+            def seconds() -> float:
+                began = time.perf_counter()
+                team.run(Program([launch]))
+                return time.perf_counter() - began
+
+            return min(seconds() for _ in range(30))
+
+        self.bytes_per_second = memory.nbytes / best(_read(memory, tasks=TASKS, scratch=LANES))
+        self.flops = 2 * TASKS * LINKS * CHAINS * LANES / best(_multiply(0.5, tasks=TASKS, scratch=LANES))
 
     def __str__(self) -> str:
-        return f"where torch reads {self.bytes_per_second / 1e9:.0f} GB/s and reaches {self.flops / 1e9:.0f} GFLOP/s"
+        return f"whose limits are {self.bytes_per_second / 1e9:.0f} GB/s and {self.flops / 1e9:.0f} GFLOP/s"
 
     def seconds_for(self, work: Workload) -> float:
         """Prompts are bound by arithmetic, and each step of decoding by that or by memory."""
@@ -37,19 +73,6 @@ class Limits:
         prefill = flops(work.shared, work.shared / 2) + work.requests * flops(work.own, prompt - work.own / 2)
         context = prompt + work.output / 2
         cached = spec.layers * spec.kv_width * (work.shared + work.streams * (context - work.shared))
-        reading = 2 * (self._body + self._head + cached) / self.bytes_per_second
+        reading = (self._weight_bytes * (self._body + self._head) + 2 * cached) / self.bytes_per_second
         computing = (flops(work.streams, context) + 2 * work.streams * self._head) / self.flops
         return prefill / self.flops + work.requests / work.streams * (work.output - 1) * max(reading, computing)
-
-
-def _dtypes() -> list[torch.dtype]:
-    return [torch.float32, torch.bfloat16] if torch.cpu._is_avx512_bf16_supported() else [torch.float32]
-
-
-def _best(operation: Callable[[], object]) -> float:
-    def seconds() -> float:
-        began = time.perf_counter()
-        operation()
-        return time.perf_counter() - began
-
-    return min(seconds() for _ in range(10))
