@@ -49,7 +49,8 @@ def python(source, *arguments, **environment):
 @pytest.mark.parametrize(
     ("lanes", "rows", "dot", "tests"),
     [
-        (16, 12, True, ["test_kernels.py", "-k", "matmul and bf16"]),
+        (16, 12, True, ["test_kernels.py", "test_squeezed.py", "-k", "matmul and bf16 or squeezed and not True"]),
+        pytest.param(16, 12, False, ["test_squeezed.py"], marks=pytest.mark.soak),
         pytest.param(16, 12, True, ["test_quantised_kernels.py"], marks=pytest.mark.soak),
         pytest.param(16, 12, True, ["test_speculation.py", "-k", "bf16"], marks=pytest.mark.soak),
         *(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numba
 from filelock import FileLock
 from numba import types
+from numba.extending import overload
 from torch import Tensor
 
 from . import target
@@ -33,6 +34,12 @@ def inline(function: Function) -> Function:
     """A helper for inner loops."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def by_types(choose: Callable[..., Callable[..., None]]) -> Callable[..., None]:
+    """An inline helper whose code is chosen while compiling: `choose` gets the types of its arguments."""
+    overload(choose, jit_options={"error_model": "numpy", "forceinline": True}, strict=False)(choose)
+    return cast(Callable[..., None], choose)
 
 
 @cache

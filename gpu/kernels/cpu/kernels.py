@@ -13,9 +13,9 @@ from ...memory import Arena
 from ...quantised import Quantised
 from ...stored import Packable, read
 from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
-from . import attention, drafts, latent, matmul, packed, routing, rowwise, sampling
+from . import attention, drafts, latent, matmul, packed, routing, rowwise, sampling, squeezed
 from .jit import Argument, Kernel, Launch
-from .target import BF16_DOT, LANES
+from .target import BF16_DOT, LANES, PANEL
 from .team import Program, Team
 
 NO_WINDOW = 2**40
@@ -45,6 +45,10 @@ class CpuKernels(Kernels):
                 if self._paired and plain.shape[1] % 2 == 0:
                     plain = matmul.pair_up(plain)
                 strips, tag = matmul.as_strips(plain, gated).transpose(2, 3), plain.dtype
+                # A stack's matrices would not all get the same size.
+                may_squeeze = count == 1 and self.dtype == torch.bfloat16
+                if may_squeeze and (smaller := squeezed.squeeze(strips, self._launch)) is not None:
+                    strips, tag = smaller, squeezed.TAG
             if index == 0:
                 stack = self._arena.empty([count, *strips.shape], strips.dtype)
             stack[index] = strips
@@ -54,11 +58,12 @@ class CpuKernels(Kernels):
         return super()._single(stack, None if bias is None else matmul.as_strips(bias, gated).contiguous(), gated)
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        packing = table.weight.element_size() // self.dtype.itemsize
-        ids = tokens, tokens.stride(0), rows.seats, rows.positions
-        self._launch(
-            matmul.embed(*ids, table.weight.view(self.dtype), packing, out, out.shape[1], scale, tasks=len(out))
-        )
+        ids, weight, width = (tokens, tokens.stride(0), rows.seats, rows.positions), table.weight, out.shape[1]
+        if weight.dtype == squeezed.TAG:
+            kernel, stored = matmul.embed_squeezed, (weight, weight.stride(1))
+        else:
+            kernel, stored = matmul.embed, (weight.view(self.dtype), weight.element_size() // self.dtype.itemsize)
+        self._launch(kernel(*ids, *stored, out, width, scale, tasks=len(out)))
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         self._launch(rowwise.gather(x, indices, out, x.shape[1], tasks=len(out)))
@@ -103,9 +108,10 @@ class CpuKernels(Kernels):
         strips, _, depth, _ = matrix.weight.shape[-4:]
         bias = (self._no_bias, False) if matrix.bias is None else (matrix.bias, True)
         runs = heads * -(-rows // band) if batches is None else min(rows, len(batches))
+        scratch = band * matmul.STRIP + x.shape[1] * PANEL // 2  # the sums, and a restored panel
         launch = kernel(
             x, x.stride(0), rows if batches is None else batches, band, matrix.weight, strips, depth, *bias,
-            out, out.stride(0), matrix.outputs, *options, tasks=runs * strips, scratch=band * matmul.STRIP,
+            out, out.stride(0), matrix.outputs, *options, tasks=runs * strips, scratch=scratch,
         )  # fmt: skip
         self._launch(launch)
 

@@ -1,19 +1,22 @@
 """Linear layers. A matrix is packed once into strips of two panels, each panel as [depth, PANEL]."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import squeezed
 from .functions import sigmoid
-from .jit import Kernel, inline
+from .jit import Kernel, by_types, inline
 from .simd import Ptr, fma, load, store
 from .target import LANES, PANEL, TILE_ROWS
 from .tile import multiply
 
 STRIP = 2 * PANEL
 BAND_BYTES = 256 * 1024  # a band of rows stays in the L2 cache while all the strips pass by
+
 # Each is x * sigmoid(a * x + b * x**3), with this a and b.
 ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
@@ -38,6 +41,19 @@ def pair_up(weight: Tensor) -> Tensor:
     return weight.contiguous().view(torch.int32)
 
 
+def _multiply_plain(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> None:
+    multiply(sums, STRIP, x, x_stride, strip, PANEL, PANEL * lines, rows, 2, lines, False, strip + STRIP * lines)
+
+
+def _multiply_squeezed(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> None:
+    squeezed.multiply_strip(sums, x, x_stride, rows, strip, lines)
+
+
+@by_types
+def _multiply_strip(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> Callable[..., None]:
+    return _multiply_squeezed if f"torch.{strip.element}" == str(squeezed.TAG) else _multiply_plain
+
+
 @inline
 def _product(
     task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
@@ -46,11 +62,7 @@ def _product(
     """Fill `sums` with this task's band of rows times its strip. Returns the first row, the rows and the strip."""
     first, strip = task // strips * band, task % strips
     count = min(band, rows - first)
-    panels = weight + strip * STRIP * depth
-    multiply(
-        sums, STRIP, x + first * x_stride, x_stride, panels, PANEL, PANEL * depth,
-        count, 2, depth, False, panels + STRIP * depth,
-    )  # fmt: skip
+    _multiply_strip(sums, x + first * x_stride, x_stride, count, weight + strip * STRIP * depth, depth)
     if biased:
         for at in range(0, count * STRIP, LANES):
             store(sums + at, load(sums + at) + load(bias + (strip * STRIP + at % STRIP)))
@@ -143,3 +155,12 @@ def embed(
     for part in range(packing):
         for step in range(0, width, packing):
             out[row * width + step + part] = column[step * PANEL + part] * scale
+
+
+@Kernel
+def embed_squeezed(
+    row: int, _: Ptr, tokens: Ptr, tokens_stride: int, seats: Ptr, positions: Ptr, table: Ptr, panel_stride: int,
+    out: Ptr, width: int, scale: float,
+) -> None:  # fmt: skip
+    token = tokens[seats[row] * tokens_stride + positions[row]]
+    squeezed.read_column(table + token // PANEL * panel_stride, token % PANEL, out + row * width, scale)

@@ -36,6 +36,7 @@ ELEMENTS = {
     "int8": INT8,
     "uint8": FP8_CODE,
     "float4_e2m1fn_x2": FP4_PAIR,
+    "uint32": I32,
     "int32": I32,
     "int64": I64,
     "bool": I1,
@@ -188,6 +189,11 @@ def _set_item(b: Builder, pointer: Value, index: Value, value: Value) -> None:
 define(operator.add, Pointer, lambda pointer: pointer, lambda b, pointer, count: b.gep(pointer, [count]))
 define(operator.getitem, Pointer, _scalar_type, lambda b, pointer, index: widen(b, b.load(b.gep(pointer, [index]))))
 define(operator.setitem, Pointer, types.none, _set_item)
+
+
+def as_pointer(element: str) -> Callable[..., Ptr]:
+    """A function for kernels, which takes a pointer for one to these elements."""
+    return primitive(Pointer, Pointer(element))(lambda b, pointer: b.bitcast(pointer, ELEMENTS[element].as_pointer()))
 
 
 @primitive(Pointer, FLOATS)

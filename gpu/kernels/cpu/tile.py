@@ -5,6 +5,7 @@ chains run side by side, so a row's bits cannot depend on the rows beside it. Wi
 of the depth is such a chain, and the groups' sums are scaled and added in their order.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -74,7 +75,10 @@ def _load_panel(b: Builder, line: Value, step: int = 0) -> list[Value]:
         return packed.decode(b, line, step)
     if line.type.pointee != I16:
         return [widen(b, b.load(vector_at(b, b.gep(line, [I64(at)])), align=1)) for at in (0, LANES)]
-    words = b.load(b.bitcast(line, lanes_of(I32).as_pointer()), align=1)
+    return even_and_odd(b, b.load(b.bitcast(line, lanes_of(I32).as_pointer()), align=1))
+
+
+def even_and_odd(b: Builder, words: Value) -> list[Value]:
     return [
         b.bitcast(half, lanes_of(F32)) for half in (b.shl(words, words.type(16)), b.and_(words, words.type(-65536)))
     ]
@@ -88,13 +92,13 @@ _EVEN_THEN_ODD = [*range(0, PANEL, 2), *range(1, PANEL, 2)]
 _IN_COLUMN_ORDER = [_EVEN_THEN_ODD.index(column) for column in range(PANEL)]
 
 
-class _Tile:
+class Tile:
     """Writes the code for one shape of tile."""
 
     def __init__(self, b: Builder, rows: int, panels: int, *arguments: Value) -> None:
         self.b, self.panels = b, panels
         self.out, self.out_stride, left, left_stride, self.right, self.right_stride, self.panel_stride = arguments[:7]
-        self.depth, self.resume, self.fetch, self.fetch_step = arguments[7:]
+        self.depth, self.resume, self.fetch, self.fetch_step, *self.more = arguments[7:]
         self.kind = self.right.type.pointee
         cells = [(row, panel) for row in range(rows) for panel in range(panels)]
         self.sums = {cell: [cgutils.alloca_once_value(b, lanes_of(F32)(None)) for _ in range(2)] for cell in cells}
@@ -139,20 +143,28 @@ class _Tile:
     def _chain(self, first: Value, done: Value, count: Value) -> None:
         """Through `count` lines of the panels from `first` on. So many lines' worth of the left are `done`."""
         b, steps = self.b, 2 if self.kind == FP4_PAIR else 1
-        link = dot_pairs if self.kind == I32 else multiply_add
         with cgutils.for_range(b, count) as loop:
             line = b.add(first, loop.index)
-            ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(line, self.fetch_step)])
-            for offset in range(0, self.panels * PANEL * _element_bytes(self.right), CACHE_LINE):
-                call(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(ahead, [I64(offset)]), I32(0), I32(2), I32(1))
+            self._prefetch(line, self.panels * PANEL * _element_bytes(self.right))
             for step in range(steps):
-                columns = [_load_panel(b, self._line(line, panel), step) for panel in range(self.panels)]
-                at = b.add(b.mul(b.add(done, loop.index), I64(steps)), I64(step))
-                for (row, panel), sums in self.sums.items():
-                    scalar = widen(b, b.load(b.gep(self.lefts[row], [at]), align=2))
-                    factor = broadcast(b, scalar, scalar.type)
-                    for half, total in zip(columns[panel], sums, strict=True):
-                        b.store(link(b, half, factor, b.load(total)), total)
+                columns = {panel: _load_panel(b, self._line(line, panel), step) for panel in range(self.panels)}
+                self._link(columns, b.add(b.mul(b.add(done, loop.index), I64(steps)), I64(step)))
+
+    def _prefetch(self, number: Value, size: int) -> None:
+        b = self.b
+        ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(number, self.fetch_step)])
+        for offset in range(0, size, CACHE_LINE):
+            call(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(ahead, [I64(offset)]), I32(0), I32(2), I32(1))
+
+    def _link(self, columns: dict[int, list[Value]], at: Value) -> None:
+        """One step of the depth, for every row and these panels."""
+        b, link = self.b, dot_pairs if self.kind == I32 else multiply_add
+        for row, left in enumerate(self.lefts):
+            scalar = widen(b, b.load(b.gep(left, [at]), align=2))
+            factor = broadcast(b, scalar, scalar.type)
+            for panel, halves in columns.items():
+                for half, total in zip(halves, self.sums[row, panel], strict=True):
+                    b.store(link(b, half, factor, b.load(total)), total)
 
     def _line(self, line: Value, panel: int) -> Value:
         b = self.b
@@ -164,32 +176,38 @@ class _Tile:
         return [vector_at(self.b, self.b.gep(start, [I64(panel * PANEL + at)])) for at in (0, LANES)]
 
 
-def _tile_function(module: Any, rows: int, panels: int, argument_types: list[Any]) -> Value:
+def _tile_function(kind: type[Tile], module: Any, rows: int, panels: int, argument_types: list[Any]) -> Value:
     """A tile needs every register. Inlined or unrolled, LLVM spills its sums, and it runs at half the speed."""
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), argument_types), module.get_unique_name("tile"))
     function.linkage = "internal"
     function.attributes.add("noinline")
     function.attributes.add("optsize")
     b = ir.IRBuilder(function.append_basic_block())
-    tile = _Tile(b, rows, panels, *function.args)
+    tile = kind(b, rows, panels, *function.args)
     tile.quantised() if tile.kind in CODES else tile.plain()
     b.ret_void()
     return function
 
 
-@primitive(types.Integer, types.none)
-def _tile(b: Builder, rows: Value, panels: Value, *arguments: Value) -> None:
-    """Jump to the code for a tile of this shape."""
-    done = b.append_basic_block("done")
-    shapes = b.switch(b.add(b.mul(panels, I64(TILE_ROWS)), rows), done)
-    for wide, tallest in ((1, TILE_ROWS), (2, WIDE_TILE_ROWS)):
-        for tall in range(1, tallest + 1):
-            block = b.append_basic_block(f"tile{tall}x{wide}")
-            shapes.add_case(I64(wide * TILE_ROWS + tall), block)
-            b.position_at_end(block)
-            b.call(_tile_function(b.module, tall, wide, [argument.type for argument in arguments]), arguments)
-            b.branch(done)
-    b.position_at_end(done)
+def by_shape(kind: type[Tile], most_rows: int, most_wide_rows: int) -> Callable[..., None]:
+    """A function for kernels, which jumps to the code for a tile of so many rows and panels."""
+
+    def jump(b: Builder, rows: Value, panels: Value, *arguments: Value) -> None:
+        done = b.append_basic_block("done")
+        shapes = b.switch(b.add(b.mul(panels, I64(TILE_ROWS)), rows), done)
+        for wide, tallest in ((1, most_rows), (2, most_wide_rows)):
+            for tall in range(1, tallest + 1):
+                block = b.append_basic_block(f"tile{tall}x{wide}")
+                shapes.add_case(I64(wide * TILE_ROWS + tall), block)
+                b.position_at_end(block)
+                b.call(_tile_function(kind, b.module, tall, wide, [own.type for own in arguments]), arguments)
+                b.branch(done)
+        b.position_at_end(done)
+
+    return primitive(types.Integer, types.none)(jump)
+
+
+_tile = by_shape(Tile, TILE_ROWS, WIDE_TILE_ROWS)
 
 
 @primitive(Pointer, types.int64)
@@ -212,14 +230,15 @@ def multiply(
     """
     wide = 2 if rows <= WIDE_TILE_ROWS and panels % 2 == 0 else 1
     stacked = (rows + TILE_ROWS - 1) // TILE_ROWS
-    tall = (rows + stacked - 1) // stacked
+    short, taller = rows // stacked, rows % stacked  # evenly, since a tile of few rows waits for its own sums
     pace = (wide * PANEL + stacked - 1) // stacked
     for panel in range(0, panels, wide):
-        fetch = upcoming + panel * PANEL * depth
-        for row in range(0, rows, tall):
+        row, fetch = 0, upcoming + panel * PANEL * depth
+        for number in range(stacked):
+            tall = short + (number < taller)
             _tile(
-                min(tall, rows - row), wide, out + (row * out_stride + panel * PANEL), out_stride,
+                tall, wide, out + (row * out_stride + panel * PANEL), out_stride,
                 left + row * left_stride, left_stride, right + panel * panel_stride, right_stride, panel_stride,
                 depth, resume, fetch, pace * _bytes_of(right),
             )  # fmt: skip
-            fetch = fetch + pace * depth
+            row, fetch = row + tall, fetch + pace * depth
