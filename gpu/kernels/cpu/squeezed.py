@@ -146,7 +146,7 @@ class _RestoringTile(Tile):
         b, (heads, head_words, stride), lines = self.b, self.more, GROUP // LINE
         groups = b.udiv(count, I64(lines))
         with cgutils.for_range(b, groups) as loop:
-            self._prefetch(loop.index, self.panels * GROUP_WORDS * 4)
+            self._prefetch(loop.index, groups, self.panels * GROUP_WORDS * 4)
             for panel in range(self.panels):
                 head = b.gep(heads, [b.mul(stride, I64(panel))])
                 vectors = _restore(b, head, b.gep(head, [head_words]), groups, loop.index)

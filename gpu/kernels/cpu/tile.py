@@ -6,6 +6,7 @@ of the depth is such a chain, and the groups' sums are scaled and added in their
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -39,6 +40,7 @@ from .target import LANES, PANEL, TILE_ROWS
 
 WIDE_TILE_ROWS = (TILE_ROWS - 1) // 2  # a tile this short has registers to spare, and takes two panels at once
 CACHE_LINE = 64
+STREAMS = 4
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -145,16 +147,20 @@ class Tile:
         b, steps = self.b, 2 if self.kind == FP4_PAIR else 1
         with cgutils.for_range(b, count) as loop:
             line = b.add(first, loop.index)
-            self._prefetch(line, self.panels * PANEL * _element_bytes(self.right))
+            self._prefetch(line, self.depth, self.panels * PANEL * _element_bytes(self.right))
             for step in range(steps):
                 columns = {panel: _load_panel(b, self._line(line, panel), step) for panel in range(self.panels)}
                 self._link(columns, b.add(b.mul(b.add(done, loop.index), I64(steps)), I64(step)))
 
-    def _prefetch(self, number: Value, size: int) -> None:
-        b = self.b
-        ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(number, self.fetch_step)])
-        for offset in range(0, size, CACHE_LINE):
-            call(b, "llvm.prefetch.p0", ir.VoidType(), b.gep(ahead, [I64(offset)]), I32(0), I32(2), I32(1))
+    def _prefetch(self, turn: Value, turns: Value, size: int) -> None:
+        """One turn's share of what is upcoming. A wide tile waits for memory, which serves several streams faster."""
+        b, streams = self.b, STREAMS if self.panels == 2 else 1
+        apart = b.udiv(b.mul(turns, self.fetch_step), I64(streams))
+        step = b.udiv(b.add(self.fetch_step, I64(streams - 1)), I64(streams))
+        ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(turn, step)])
+        for stream, offset in product(range(streams), range(0, size // streams, CACHE_LINE)):
+            place = b.gep(ahead, [b.add(b.mul(apart, I64(stream)), I64(offset))])
+            call(b, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
 
     def _link(self, columns: dict[int, list[Value]], at: Value) -> None:
         """One step of the depth, for every row and these panels."""
