@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..protocol.config import EngineConfig
-from ..protocol.lifecycle import State
 from ..protocol.marks import Mark
 from ..protocol.messages import Delta, Grant, RunnerUp, Wish
 
@@ -60,7 +59,7 @@ class Drafting:
         self._rows_per_step = GPU_ROWS if runner.arithmetic.startswith("cuda") else CPU_ROWS
 
     def wishes(self, candidates: "list[Sequence]") -> dict[int, Wish]:
-        batch = sum(sequence.state is State.RUNNING for sequence in candidates) or len(candidates)
+        batch = sum(sequence.runs for sequence in candidates) or len(candidates)
         if batch > (self._config.max_concurrency or batch):
             self._mark(Mark.BATCH_TOO_LARGE_TO_DRAFT)
             return {}
@@ -73,7 +72,7 @@ class Drafting:
             ready, chance = sequence.drafts.proposals, sequence.drafts.chance  # the nth draft's is its nth power
             count = most if chance**most >= least_chance else int(math.log(least_chance, chance))
             if count or ready:
-                end = sequence.known if sequence.state is State.RUNNING else len(sequence.tokens)
+                end = sequence.known if sequence.runs else len(sequence.tokens)
                 wishes[sequence.id] = Wish(end, min(ready, most), count, sequence.max_length - 1)
             else:
                 self._mark(Mark.DRAFTING_PAUSED)

@@ -39,13 +39,14 @@ class Process(ABC):
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self._outbox, self._unsent = trio.open_memory_channel[m.Message](math.inf)
+        self._life = trio.CancelScope()  # within which `run` talks to it
 
     def send(self, message: m.Message) -> None:
         """Never waits, so a frozen worker holds up nobody. Its owner bounds what it has in flight."""
         self._outbox.send_nowait(message)
 
-    @abstractmethod
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        self._life.cancel()
 
     @abstractmethod
     async def run(self, hear: Hear) -> str:
@@ -68,13 +69,6 @@ class Process(ABC):
 
 
 class LocalProcess(Process):
-    def __init__(self, worker: Worker) -> None:
-        super().__init__(worker)
-        self._life = trio.CancelScope()
-
-    def kill(self) -> None:
-        self._life.cancel()
-
     async def run(self, hear: Hear) -> str:
         try:
             ours, theirs = socket.socketpair()

@@ -147,11 +147,11 @@ def run(line: Line) -> None:
     except EngineError as error:
         line.send(m.Failed(str(error)))
         return
-    division = f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}" * (
-        config.tensor_parallel_size > 1
-    )
-    line.send(m.Ready(stage.layout, stage.ops.arithmetic + division, courier.port if courier else 0))
-    orders = Orders(line, receive, stage.pool.swap)
+    line.send(m.Ready(stage.layout, stage.arithmetic, courier.port if courier else 0))
+    _step_for_ever(stage, Orders(line, receive, stage.pool.swap), line, pulse)
+
+
+def _step_for_ever(stage: "Stage", orders: Orders, line: Line, pulse: Pulse) -> None:
     while True:
         if isinstance(step := orders.next(), m.StepDone):
             stage.catch_up(step)

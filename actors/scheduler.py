@@ -128,7 +128,7 @@ class Scheduler(Core):
     def _one_stages_share(self, candidates: list[Sequence]) -> list[Sequence]:
         """The first stage cannot go on from a token before the last has sampled it. So others fill the gap."""
         share = -(-len(self.running) // self.config.pipeline_parallel_size)
-        ready = (s for s in candidates if s.state is State.RUNNING and s.wants_rows and not s.awaits_a_token)
+        ready = (s for s in candidates if s.runs and s.wants_rows and not s.awaits_a_token)
         return [*islice(ready, share), *(s for s in candidates if s.state is State.WAITING)]
 
     def _newcomer(self, sequence: Sequence) -> m.Newcomer:

@@ -29,11 +29,9 @@ class KvPool:
             table[-1] = layout.pages
         self._tables = [(device.writer(table.transpose(1, 2)), table.shape[1]) for table in tables]
 
-        self.layers, self.draft_layers, owners = (
-            list[LayerCache](),
-            list[LayerCache](),
-            shard.narrow(spec).cached_layers,
-        )
+        self.layers: list[LayerCache] = []
+        self.draft_layers: list[LayerCache] = []
+        owners = shard.narrow(spec).cached_layers
         for piece in sorted(pieces(spec, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
             own, window = owners[piece.layer][0], layout.groups[piece.group].window
             shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)

@@ -44,6 +44,9 @@ class Stage:
         spec, config, layout, shard, self._pipeline = setting
         self.model, self.ops, self.layout, self._place = model, model.ops, layout, shard.stage
         self._layers, self._captured = shard.stage.of(spec.layers), spec.drafter.captured_layers if spec.drafter else ()
+        self.arithmetic = model.ops.arithmetic  # equal exactly where two runners round alike
+        if config.tensor_parallel_size > 1:
+            self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
         device, buckets = model.ops.device, Buckets(config)
         self.pool = KvPool(device, spec, layout, config, shard)
         self._seated: dict[int, Seated] = {}
@@ -72,10 +75,8 @@ class Stage:
         """With the tokens and drafts that the last stage has made."""
         for delta in done.deltas:
             if delta.tokens and (seated := self._seated.get(delta.sequence)) and seated.since <= done.step:
-                news = delta.tokens + delta.proposed
-                self.ops.device.writer(self._sampler.state.tokens)[
-                    seated.seat, seated.length : seated.length + len(news)
-                ] = news
+                news, tokens = delta.tokens + delta.proposed, self.ops.device.writer(self._sampler.state.tokens)
+                tokens[seated.seat, seated.length : seated.length + len(news)] = news
                 seated.length, seated.drafts = seated.length + len(delta.tokens), delta.proposed
 
     def leave(self, sequence: int) -> None:

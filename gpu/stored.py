@@ -84,10 +84,8 @@ class Stored:
         # Whole groups are read and quantised, so that a weight does not depend on where the matrix is cut.
         schemes = self._uncut_scheme, *(source.scheme for source in self.sources)
         step = max((own.group for own in schemes if own and own.group != WHOLE_ROW), default=1)
-        first, end = (
-            self.columns.start // step * step,
-            min(-(-self.columns.stop // step) * step, self.sources[0].inputs),
-        )
+        first = self.columns.start // step * step
+        end = min(-(-self.columns.stop // step) * step, self.sources[0].inputs)
         weight = join(list(self._read_runs(slice(first, end))))
         if self._uncut_scheme == INT8:
             weight = to_int8(unpack(weight))

@@ -6,12 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from .options import Options, check_options, doc, dotted
+from .options import Count, Options, check_options, doc, dotted
 from .speculation import CudaGraphConfig, SpeculativeConfig
 from .spellings import FOREIGN_NAMES, respell
 
 LONGEST_CHUNK = 16384
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(gt=0, le=10**6)]
 
@@ -52,9 +51,7 @@ class CacheTransceiverConfig(Struct, kw_only=True):
     backend: Annotated[
         Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI"] | None, doc("Any turns transfers on, and all mean TCP.")
     ] = None
-    kv_transfer_timeout_ms: Annotated[Count, doc("How long a lease lasts, and the longest that a pull may take.")] = (
-        60000
-    )
+    kv_transfer_timeout_ms: Annotated[Count, doc("How long a lease lasts, and a pull may take.")] = 60000
     host: Annotated[str | None, doc("The address at which peers pull blocks. Unset: the server's, or loopback.")] = None
     port: Annotated[int, Meta(ge=0, le=65535), doc("And the port; 0 takes any free one.")] = 0
 
@@ -75,7 +72,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     ] = "auto"
     quantization: Annotated[
         Literal["int8"] | None,
-        doc("Quantise matrices as they load. Those that are quantised already stay as they are."),
+        doc("`int8` quantises matrices as they load. Those that are quantised already stay as they are."),
     ] = None
     load_format: Annotated[
         Literal["auto", "dummy"], doc("`dummy` makes up random weights from `config.json`, for benchmarks.")

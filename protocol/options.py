@@ -5,7 +5,7 @@ import enum
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from .errors import ConfigError
 
 Options = TypeVar("Options", bound=Struct)
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 
 
 def doc(text: str) -> Meta:

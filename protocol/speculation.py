@@ -5,10 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from .errors import ConfigError
-from .options import doc
+from .options import Count, doc
 
 MOST_DRAFTS = 15  # with the token before them, one tile of attention
-Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Token = Annotated[int, Meta(ge=0)]
 
 RELAXED = "relaxed_topk", "relaxed_delta", "begin_thinking_phase_token", "end_thinking_phase_token"

@@ -5,13 +5,14 @@ from typing import Any
 from msgspec import structs
 
 from ..protocol.config import EngineConfig
+from ..protocol.constraints import THOUGHT_BEGINS, THOUGHT_ENDS
 from ..protocol.errors import ConfigError
 from ..protocol.model import ModelSpec
 from .hub_config import model_spec, parse_hub_config
 from .tokenizer import Tokenizer
 
 EAGLE_VARIANTS = "norm_before_residual", "norm_before_fc", "speculators_config"
-MARKERS = {"begin_thinking_phase_token": "<think>", "end_thinking_phase_token": "</think>"}
+MARKERS = {"begin_thinking_phase_token": THOUGHT_BEGINS, "end_thinking_phase_token": THOUGHT_ENDS}
 
 
 def mtp_spec(target: ModelSpec, name: str) -> ModelSpec:

@@ -23,15 +23,13 @@ HISTOGRAMS = {
     "time_per_output_token": "A request's mean time for each token after the first.",
     "request_queue_time": "From a request's entry into the queue to its first step.",
 }
-COUNTERS = {
-    "prompt": "Tokens of prompts.",
-    "cached": "Tokens of prompts that came from the cache.",
-    "generated": "Tokens that were generated.",
-    "drafted": "Draft tokens that were checked.",
-    "accepted": "Draft tokens that were accepted.",
+COUNTERS = {  # by the field of `Usage`
+    "prompt": ("prompt", "Tokens of prompts."),
+    "cached": ("prompt_cached", "Tokens of prompts that came from the cache."),
+    "generated": ("generation", "Tokens that were generated."),
+    "drafted": ("spec_decode_num_draft", "Draft tokens that were checked."),
+    "accepted": ("spec_decode_num_accepted", "Draft tokens that were accepted."),
 }
-COUNTER_NAMES = {"cached": "prompt_cached", "generated": "generation", "drafted": "spec_decode_num_draft"}
-COUNTER_NAMES["accepted"] = "spec_decode_num_accepted"
 
 
 @dataclass
@@ -71,18 +69,14 @@ class Metrics:
         self._finished = Counter(
             "trtllm_request_success", "Choices that have ended.", (*LABELS, "finished_reason"), registry=registry
         )
+
+        def labelled(kind: Any, name: str, text: str, **options: Any) -> Any:
+            return kind(f"trtllm_{name}", text, LABELS, registry=registry, **options).labels(*self._labels)
+
         self._seconds = {
-            name: Histogram(f"trtllm_{name}_seconds", text, LABELS, buckets=SECONDS, registry=registry).labels(
-                *self._labels
-            )
-            for name, text in HISTOGRAMS.items()
+            name: labelled(Histogram, f"{name}_seconds", text, buckets=SECONDS) for name, text in HISTOGRAMS.items()
         }
-        self._tokens = {
-            name: Counter(f"trtllm_{COUNTER_NAMES.get(name, name)}_tokens", text, LABELS, registry=registry).labels(
-                *self._labels
-            )
-            for name, text in COUNTERS.items()
-        }
+        self._tokens = {own: labelled(Counter, f"{name}_tokens", text) for own, (name, text) in COUNTERS.items()}
         registry.register(self)
 
     def record(self, usage: Usage) -> None:

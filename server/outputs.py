@@ -117,8 +117,5 @@ class RequestOutput:
     def _raise_if_failed(self) -> None:
         for output in self.outputs:
             if output.finish_reason == "error":
-                raise (
-                    RequestError(str(output.stop_reason), "guided_decoding")
-                    if self._refused
-                    else GenerationError(output.stop_reason)
-                )
+                cause = str(output.stop_reason)
+                raise RequestError(cause, "guided_decoding") if self._refused else GenerationError(cause)

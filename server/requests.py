@@ -22,7 +22,7 @@ from .guided import GuidedDecodingParams, read_grammar
 from .params import UNSUPPORTED, Handling, SamplingParams
 from .tokenizer import Tokenizer
 
-BANNING_BIAS = -1e30
+BAN = -1e30  # a bias that no logit makes up for
 GREEDY_BELOW = 1e-5  # a temperature
 MOST_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
 
@@ -245,7 +245,7 @@ class Gate:
             if len(tokens := self.token_ids(self.tokenizer.encode(word, False), "bad")) != 1:
                 raise RequestError(f"bad holds {word!r}, which is {len(tokens)} tokens; only single ones work", "bad")
             banned += tokens
-        biases = (params.logit_bias or {}) | dict.fromkeys(banned, BANNING_BIAS)
+        biases = (params.logit_bias or {}) | dict.fromkeys(banned, BAN)
         if len(biases) > MAX_LOGIT_BIASES or len(set(banned)) == self.model.vocab_size:
             raise RequestError(
                 f"too many tokens are banned or biased; the limit is {MAX_LOGIT_BIASES}", "bad_token_ids"

@@ -130,10 +130,8 @@ class CacheManager(Core):
                 step.budget -= drafts
                 end = grant.end + drafts
                 edits = grant.edits + table.extend(end, proposals)
-                step.grants[at] = (
-                    table,
-                    structs.replace(grant, end=end, edits=edits, drafts=drafts, proposals=proposals),
-                )
+                wider = structs.replace(grant, end=end, edits=edits, drafts=drafts, proposals=proposals)
+                step.grants[at] = table, wider
 
     def _blocks_are_returning(self) -> bool:
         steps = self.steps.values()

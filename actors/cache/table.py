@@ -64,9 +64,8 @@ class Table:
         if not unused and self.horizon == self.reserved:
             return 0
         self.reserved -= unused
-        self.horizon = (
-            self.horizon - unused if self.committed < self.reserved else self.reserved + self.layout.lookahead
-        )
+        is_ahead = self.committed < self.reserved  # a later step is in flight
+        self.horizon = self.horizon - unused if is_ahead else self.reserved + self.layout.lookahead
         while self.end_block > self.layout.blocks(self.horizon):
             self._edited = self.end_block = self.end_block - 1
             self.prepared -= self.layout.tokens_per_block

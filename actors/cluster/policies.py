@@ -35,11 +35,10 @@ class Server:
         return bool(self.status and self.status.accepting)
 
     def takes(self, leg: Submit) -> bool:
-        known, profile = len(leg.prompt) + len(leg.generated), self.profile
-        fits = len(leg.prompt) + leg.max_tokens <= profile.max_seq_len and (
-            leg.generated or known <= profile.max_prompt
-        )
-        return bool(fits) and self.is_accepting and self.load < profile.capacity
+        profile = self.profile
+        fits_a_step = bool(leg.generated) or len(leg.prompt) <= profile.max_prompt
+        fits = fits_a_step and len(leg.prompt) + leg.max_tokens <= profile.max_seq_len
+        return fits and self.is_accepting and self.load < profile.capacity
 
     def cached(self, hashes: list[int]) -> int:
         return sum(1 for _ in takewhile(self.blocks.__contains__, hashes)) * self.profile.tokens_per_block

@@ -24,6 +24,7 @@ OF_A_TYPE = {
     *("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
     *("properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties"),
 }
+OF_A_STRING = {"minLength": "length", "maxLength": "length", "pattern": "pattern", "format": "format"}
 # Beside one of these, xgrammar reads no other keyword.
 STANDS_ALONE = ("$ref", "const", "enum", "anyOf", "oneOf", "allOf")
 FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
@@ -162,20 +163,10 @@ def _unenforced(part: Schema) -> str | None:
         kinds = set()  # the type says nothing more
     if alone and (others := alone[1:] + typed + (["type"] if kinds else [])):
         return f"{others[0]} beside {alone[0]}"
-    if (
-        typed
-        and not kinds
-        and not (set(typed) <= {"properties", "required", "additionalProperties"} and "properties" in part)
-    ):
+    is_an_object = "properties" in part and set(typed) <= {"properties", "required", "additionalProperties"}
+    if typed and not kinds and not is_an_object:
         return f"{typed[0]} without a type"
-    if (
-        len(
-            strings := {
-                "length" if "Length" in k else k for k in typed if k in ("minLength", "maxLength", "pattern", "format")
-            }
-        )
-        > 1
-    ):
+    if len(strings := {OF_A_STRING[keyword] for keyword in typed if keyword in OF_A_STRING}) > 1:
         return f"a string's {' and '.join(sorted(strings))} together"
     if "format" in part and part["format"] not in FORMATS:
         return f"the format {part['format']!r}"

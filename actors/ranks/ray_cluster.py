@@ -73,10 +73,7 @@ class RayProcess(Process):
     def __init__(self, ray: Any, task: Any, host: str) -> None:
         super().__init__(RUNNER)
         self._ray, self._task, self._host = ray, task, host
-        self._secret, self._life = secrets.token_hex(32), trio.CancelScope()
-
-    def kill(self) -> None:
-        self._life.cancel()
+        self._secret = secrets.token_hex(32)
 
     async def run(self, hear: Hear) -> str:
         (listener,) = await trio.open_tcp_listeners(0, host=self._host)

@@ -42,10 +42,8 @@ class Decoder:
             at: LAYERS[spec.family](ops, weights, f"model.layers.{at}", spec.of_layer(at), rotations[spec.ropes[at]])
             for at in self.peers.shard.stage.of(spec.layers)
         }
-        table, is_last = (
-            weights.matrix("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size),
-            self.peers.shard.is_last,
-        )
+        table = weights.matrix("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        is_last = self.peers.shard.is_last
         if embeds := 0 in self.layers or bool(is_last and spec.drafter and spec.drafter.reads_states):
             self.embedding = ops.pack(table.plain)
         if is_last:

@@ -15,9 +15,8 @@ class LlamaLayer:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
         self.ops, self.summing = ops, weights.peers.summing
         self.attention_norm = Norm(ops, weights, f"{name}.input_layernorm", spec.hidden_size, spec)
-        self.attention = (LatentAttention if spec.latent else Attention)(
-            ops, weights, f"{name}.self_attn", spec, rotations
-        )
+        attention = LatentAttention if spec.latent else Attention
+        self.attention = attention(ops, weights, f"{name}.self_attn", spec, rotations)
         self.mlp_norm = Norm(ops, weights, f"{name}.post_attention_layernorm", spec.hidden_size, spec)
         self.mlp = ExpertMlp(ops, weights, name, spec) if spec.experts else GatedMlp(ops, weights, f"{name}.mlp", spec)
 

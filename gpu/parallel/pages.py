@@ -70,9 +70,10 @@ class WholePages:
                     own = self._room_for(batch)
                     for in_whole, in_own in self._matching(batch, rank, whole, own):
                         in_own[:] = in_whole
-                    self._write_own(batch, own) if rank == self._leader else self._circle.send(
-                        torch.from_numpy(own), rank
-                    )
+                    if rank == self._leader:
+                        self._write_own(batch, own)
+                    else:
+                        self._circle.send(torch.from_numpy(own), rank)
                 for rank in range(self._leader):
                     self._circle.receive(torch.zeros(1), rank)
 

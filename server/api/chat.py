@@ -151,11 +151,9 @@ class ChatReply(ChunkedReply):
     def whole_choice(self, choice: Choice) -> Json:
         parts = choice.reader.parts
         calls = [self._call(choice, part, part.text) for part in parts if part.kind == "call"]
-        message = (
-            {"role": "assistant", "content": None, "tool_calls": calls}
-            if calls
-            else {"role": "assistant", "content": ""}
-        )
+        message: Json = {"role": "assistant", "content": ""}
+        if calls:
+            message |= {"content": None, "tool_calls": calls}
         message |= {FIELDS[part.kind]: part.text for part in parts if part.kind != "call"}
         return {"message": message, "logprobs": self._logprobs(choice, choice.logprobs)}
 
@@ -205,8 +203,7 @@ def read_chat(service: Service, data: bytes) -> Reply:
         service.ignore("a hosted tool")
     sampling["max_tokens"] = body.max_completion_tokens or sampling["max_tokens"]
     sampling["logprobs"] = body.top_logprobs if body.logprobs else None
-    with naming(
-        names := {PARAM: source, "prompt": "messages" if body.prompt_token_ids is None else "prompt_token_ids"}
-    ):
+    names = {PARAM: source, "prompt": "messages" if body.prompt_token_ids is None else "prompt_token_ids"}
+    with naming(names):
         job = service.answer(body.turn(), body, sampling, guided, body.prompt_token_ids)
     return ChatReply(service, job, names, body.stream_options)

@@ -49,10 +49,8 @@ class Choice:
             if self._thought_tail is None:
                 break
             tail = self._thought_tail[-len(THOUGHT_ENDS) :] + self._token_bytes(token, True)
-            self._thought_tokens, self._thought_tail = (
-                self._thought_tokens + 1,
-                None if THOUGHT_ENDS.encode() in tail else tail,
-            )
+            self._thought_tail = None if THOUGHT_ENDS.encode() in tail else tail
+            self._thought_tokens += 1
         return self.reader.feed(delta.text, final=bool(delta.ending))
 
     @property

@@ -9,13 +9,13 @@ import secrets
 import struct
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 from msgspec import structs
 
 from ...protocol.config import EngineConfig
 from ...protocol.errors import ConfigError
+from ...protocol.home import cache_home
 from ...protocol.layout import KvLayout
 from ...protocol.model import ModelSpec
 
@@ -32,7 +32,7 @@ def find_secret(given: str | None, hosts: Sequence[str]) -> str:
         return secret
     if remote := [host for host in hosts if not _is_loopback(host)]:
         raise ConfigError(f"{remote[0]} is beyond loopback, so all servers need the same secret in {SECRET_VARIABLE}")
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "actors-engine" / "cluster-secret"
+    path = cache_home() / "cluster-secret"
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,15 +52,15 @@ def _is_loopback(host: str) -> bool:
 
 def identify(model: ModelSpec, config: EngineConfig, tokenizer: str) -> dict[str, str]:
     """All that decides which tokens a request gets."""
-    drafter = config.speculative_config.decoding_type or "none"
+    drafter: str = config.speculative_config.decoding_type or "none"
+    if model.drafter:
+        drafter = f"{drafter} {_sample(model.drafter.weight_files)} {_shape(model.drafter)}"
     return {
         "weights": _sample(model.weight_files),
         "dtype": model.dtype,
         "quantization": config.quantization or "none",
         "KV dtype": config.kv_cache_config.dtype,
-        "drafter": f"{drafter} {_sample(model.drafter.weight_files)} {_shape(model.drafter)}"
-        if model.drafter
-        else drafter,
+        "drafter": drafter,
         "config.json or attention windows": _shape(model),
         "tokenizer": _digest(tokenizer.encode()),
         "guided_decoding_backend": config.guided_decoding_backend,

@@ -4,10 +4,7 @@ import json
 import math
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import cache
-from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -22,13 +19,12 @@ from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from support import tiny
 from support.local import PLAINEST, generate, random_prompt
-from support.processes import Server, eventually
+from support.thousand_chats import CLIENTS, after_a_thousand_chats
 from support.trained import END_THINK, THINK, TOKENIZER, WORDS, words
 
 KINDS = ["MTP", "Eagle3", "NGram", "DraftTarget"]
 RELAXED = {"use_relaxed_acceptance_for_thinking": True, "relaxed_topk": 10, "relaxed_delta": 0.6}
 SAMPLES = [Path(__file__).parents[1] / "samples" / name for name in ("mtp-0.20.yaml", "mtp-1.0.yaml")]
-QUEUES = "numActiveRequests", "numQueuedRequests"
 STYLES = [
     {},
     {"temperature": 0.9, "seed": 1, "n": 2},
@@ -269,40 +265,14 @@ def test_a_step_runs_as_a_bucket_only_as_configured(checkpoint, graphs, buckets)
     ],
 )
 def test_a_thousand_chats_finish_with_relaxed_mtp_on_padded_batches(family, tmp_path, sample, drafts):
-    """A TensorRT-LLM user's own command line and options, which crashed there at the first padded batch."""
+    def length(index):
+        return 64 if index < CLIENTS else 12 + index % 13
 
-    def chat(index):
-        messages = [{"role": "user", "content": "<think>" + words(1 + index % 5, index)}]
-        length = 64 if index < 95 else 12 + index % 13  # the first wave stays together for some steps
-        body = {"messages": messages, "max_tokens": length, "ignore_eos": True, "seed": index}
-        with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:  # httpx's pool is slow
-            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
-            reply = json.load(connection.getresponse())
-        return reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"] - length
-
-    flags = (
-        "--max_batch_size 128 --max_num_tokens 163840 --max_seq_len 163840 --kv_cache_free_gpu_memory_fraction 0.6 "
-        f"--trust_remote_code true --backend pytorch --pp_size 1 {f'--max_draft_len {drafts}' if drafts else ''}"
-    )
-    trace = tmp_path / "trace.json"
-    with Server(family.folder, *flags.split(), "--extra_llm_api_options", sample, "--trace", trace) as server:
-        runner = server.runner
-        # A tiny model is too quick for a queue to build, so it is held up until one has.
-        runner.suspend()
-        with ThreadPoolExecutor(95) as clients:
-            replies = clients.map(chat, range(1000))
-            eventually(lambda: sum(map(server.http.get("/metrics").json()[-1].get, QUEUES)) == 95)
-            runner.resume()
-            assert list(replies) == [("length", 0)] * 1000
-        assert server.runner == runner
+    flags = f"--max_draft_len {drafts}" if drafts else ""
+    with after_a_thousand_chats(family.folder, sample, flags, tmp_path / "trace.json", length) as server:
         reply = server.complete(prompt="<think>apple ", max_tokens=40, ignore_eos=True).json()
         assert reply["choices"][0]["avg_decoded_tokens_per_iter"] > 1.5
-        metrics = server.http.get("/prometheus/metrics").text
-        assert float(re.search(r"^\w*accepted\w*_total\S* (.*)", metrics, re.MULTILINE)[1]) > 5000
-        server.process.terminate()
-        server.process.wait()
-    steps = [event["args"] for event in json.loads(trace.read_text()) if event.get("name") == "step"]
-    assert any(80 < len(step["positions"]) < 100 == step["bucket"] and step["accepted"] for step in steps)
+        assert server.metric("spec_decode_num_accepted_tokens") > 5000
 
 
 def test_both_spellings_of_that_users_options_say_the_same():

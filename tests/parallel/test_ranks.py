@@ -1,7 +1,6 @@
 """Ranks as real processes: a user's own command line, deaths and freezes, and a Ray cluster."""
 
 import contextlib
-import json
 import os
 import secrets
 import signal
@@ -9,8 +8,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
@@ -20,43 +17,19 @@ import trio
 from actors_engine.actors.ranks.ray_cluster import accept_with_proof, connect_with_proof
 from support import SMOLLM
 from support.processes import COMMAND, Server, eventually, free_port, is_gone, workers_of
-from support.trained import words
+from support.thousand_chats import CLIENTS, after_a_thousand_chats
 
 ASKED = {"ignore_eos": True, "logprobs": 1, "temperature": 0.7, "seed": 1}
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.soak)])
 def test_a_thousand_chats_finish_on_a_divided_nvfp4_deepseek(r1, tmp_path, ranks):
-    """A TensorRT-LLM user's own command line and options."""
+    def length(index):
+        return 32 if index < CLIENTS else 1 + index % 8
 
-    def chat(index):
-        messages, length = (
-            [{"role": "user", "content": "<think>" + words(1, index)}],
-            32 if index < 95 else 1 + index % 8,
-        )
-        body = {"messages": messages, "max_tokens": length, "ignore_eos": True, "seed": index}
-        with contextlib.closing(HTTPConnection("127.0.0.1", server.port, timeout=300)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
-            return json.load(connection.getresponse())["usage"]["completion_tokens"] - length
-
-    flags = (
-        "--max_batch_size 128 --max_num_tokens 163840 --max_seq_len 163840 --kv_cache_free_gpu_memory_fraction 0.6 "
-        f"--trust_remote_code true --backend pytorch --tp_size {ranks} --pp_size 1 --ep_size {ranks}"
-    )
-    sample, trace = Path(__file__).parents[1] / "samples/mtp-0.20.yaml", tmp_path / "trace.json"
-    with Server(r1[0], *flags.split(), "--extra_llm_api_options", sample, "--trace", trace) as server:
+    sample, flags = Path(__file__).parents[1] / "samples/mtp-0.20.yaml", f"--tp_size {ranks} --ep_size {ranks}"
+    with after_a_thousand_chats(r1[0], sample, flags, tmp_path / "trace.json", length) as server:
         assert len(list(workers_of("runner", server.process.pid))) == ranks
-        server.runner.suspend()  # until a queue has built
-        with ThreadPoolExecutor(95) as clients:
-            replies = clients.map(chat, range(1000))
-            eventually(lambda: server.metric("num_requests_running") + server.metric("num_requests_waiting") == 95)
-            server.runner.resume()
-            assert list(replies) == [0] * 1000
-        assert not server.metric("runner_restarts")
-        server.process.terminate()
-        server.process.wait()
-    steps = [event["args"] for event in json.loads(trace.read_text()) if event.get("name") == "step"]
-    assert any(80 < len(step["positions"]) < 100 == step["bucket"] and step["accepted"] for step in steps)
 
 
 def streamed(server, max_tokens, harm=None):

@@ -16,15 +16,12 @@ from actors_engine.protocol import messages as m
 class ThreadRank(Process):
     def __init__(self, steps, reports):
         super().__init__(RUNNER)
-        self._steps, self._reports, self._life = steps, reports, trio.CancelScope()
+        self._steps, self._reports = steps, reports
 
     def send(self, message):
         if isinstance(message, m.Step):
             self._steps.append(message)
         super().send(message)
-
-    def kill(self):
-        self._life.cancel()
 
     async def run(self, hear):
         def work():

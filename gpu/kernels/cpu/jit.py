@@ -1,7 +1,6 @@
 """Compiling kernels, and keeping the machine code on disk."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +13,7 @@ from numba import types
 from numba.extending import overload
 from torch import Tensor
 
+from ....protocol.home import cache_home
 from . import target
 from .simd import Pointer
 
@@ -49,8 +49,7 @@ def cache_folder() -> Path:
     digest = hashlib.sha256(repr((numba.__version__, target.LANES, target.TILE_ROWS, target.BF16_DOT)).encode())
     for source in sorted(here.parent.glob("*.py")) + sorted(here.glob("*.py")):
         digest.update(source.read_bytes())
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = root / "actors-engine" / "kernels" / digest.hexdigest()[:16]
+    folder = cache_home() / "kernels" / digest.hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -1,0 +1,8 @@
+"""Where the engine keeps what it can make again."""
+
+import os
+from pathlib import Path
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "actors-engine"
