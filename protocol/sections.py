@@ -19,10 +19,10 @@ class ContextChunkingPolicy(Enum):
 class Section(SimpleNamespace):
     """Takes its section's options as keywords, in any spelling."""
 
-    IMPLIED: ClassVar[dict[str, str]] = {}
+    _IMPLIED: ClassVar[dict[str, str]] = {}
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**self.IMPLIED | options)
+        super().__init__(**self._IMPLIED | options)
 
 
 class KvCacheConfig(Section):
@@ -44,25 +44,25 @@ class CacheTransceiverConfig(Section):
 class MTPDecodingConfig(Section):
     """`speculative_config`, to draft with the checkpoint's own MTP layer."""
 
-    IMPLIED = {"decoding_type": "MTP"}
+    _IMPLIED = {"decoding_type": "MTP"}
 
 
 class Eagle3DecodingConfig(Section):
     """`speculative_config`, to draft with an EAGLE-3 head."""
 
-    IMPLIED = {"decoding_type": "Eagle3"}
+    _IMPLIED = {"decoding_type": "Eagle3"}
 
 
 class NGramDecodingConfig(Section):
     """`speculative_config`, to draft from the request's own text."""
 
-    IMPLIED = {"decoding_type": "NGram"}
+    _IMPLIED = {"decoding_type": "NGram"}
 
 
 class DraftTargetDecodingConfig(Section):
     """`speculative_config`, to draft with a smaller model."""
 
-    IMPLIED = {"decoding_type": "DraftTarget"}
+    _IMPLIED = {"decoding_type": "DraftTarget"}
 
 
 EagleDecodingConfig = Eagle3DecodingConfig
