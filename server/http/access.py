@@ -25,6 +25,16 @@ def require_key(app: quart.Quart, key: str) -> None:
 def allow_origins(app: quart.Quart, origins: list[str]) -> None:
     allowed = {origin.rstrip("/") for origin in origins}
 
+    @app.before_request
+    async def check() -> None:
+        """A browser sends a plain POST without asking first, so withholding the reply would not stop the work."""
+        asked = quart.request.headers
+        origin = asked.get("Origin")
+        # A proxy may rewrite the host; then the browser's own word counts.
+        is_own = origin is None or origin.partition("://")[2] == asked.get("Host")
+        if not (is_own or asked.get("Sec-Fetch-Site") == "same-origin" or allowed & {origin, "*"}):
+            raise StatusError(403, f"the origin {origin!r:.200} may not call this server; list it in --allowed_origins")
+
     @app.after_request
     async def permit(response: quart.Response) -> quart.Response:
         asked = quart.request.headers

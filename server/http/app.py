@@ -41,8 +41,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     card = {"object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
     if key := options.api_key or os.environ.get(KEY_VARIABLE):
         require_key(app, key)
-    if options.allowed_origins:
-        allow_origins(app, options.allowed_origins)
+    allow_origins(app, options.allowed_origins or [])
 
     async def start(read: Callable[[Service, bytes], Reply], data: bytes) -> Reply:
         runtime.check_open()

@@ -38,7 +38,7 @@ def test_a_key_tls_and_cors(checkpoint, tmp_path, monkeypatch):
         preflight = http.options("/v1/completions", headers=asking)
         assert preflight.is_success and preflight.headers["Access-Control-Allow-Headers"] == "authorization"
         assert http.get("/v1/models", headers=asking).headers["Access-Control-Allow-Origin"] == "https://b.example"
-        assert "Access-Control-Allow-Origin" not in http.get("/health", headers={"Origin": "https://c.example"}).headers
+        assert http.get("/health", headers={"Origin": "https://c.example"}).status_code == 403
 
         http.headers["Authorization"] = "Bearer sesame"
         own_template = {"messages": [{"role": "user", "content": "a"}], "chat_template": "a"}
@@ -57,10 +57,16 @@ def test_a_bad_certificate_stops_the_start(tmp_path):
     assert "cannot serve TLS" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
-def test_without_options_no_page_may_call(plain):
-    assert (
-        "Access-Control-Allow-Origin" not in plain.http.get("/health", headers={"Origin": "https://a.example"}).headers
-    )
+def test_without_options_only_the_servers_own_page_may_call(plain):
+    def ask(**headers):
+        return plain.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers=headers)
+
+    for origin in ("https://a.example", "null", plain.url + "0"):
+        refusal = ask(Origin=origin)
+        assert refusal.status_code == 403 and "--allowed_origins" in refusal.text
+        assert "Access-Control-Allow-Origin" not in refusal.headers
+    assert ask(Origin=plain.url).is_success
+    assert ask(Origin="https://proxy.example", **{"Sec-Fetch-Site": "same-origin"}).is_success
 
 
 def scrape(server, path="/prometheus/metrics", **headers):
