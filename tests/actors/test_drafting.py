@@ -6,7 +6,6 @@ import pytest
 
 from actors_engine.actors.drafting import Drafting
 from actors_engine.protocol.config import EngineConfig, parse_options
-from actors_engine.protocol.lifecycle import State
 from actors_engine.protocol.messages import RunnerUp
 
 
@@ -18,7 +17,5 @@ def test_a_large_batch_keeps_drafting_where_rows_are_cheap(arithmetic, batch, dr
     drafting = Drafting(parse_options(EngineConfig, options), lambda _: None)
     drafting.suit(RunnerUp(1, None, arithmetic))
     record = SimpleNamespace(proposals=1, chance=0.85)
-    running = [
-        SimpleNamespace(id=id, state=State.RUNNING, drafts=record, known=9, max_length=99) for id in range(batch)
-    ]
+    running = [SimpleNamespace(id=id, runs=True, drafts=record, known=9, max_length=99) for id in range(batch)]
     assert {wish.proposals for wish in drafting.wishes(running).values()} == {drafts}

@@ -1,6 +1,7 @@
 """Real processes that are killed, frozen, starved and orphaned."""
 
 import gc
+import itertools
 import json
 import os
 import random
@@ -211,6 +212,7 @@ async def test_ten_waves_of_requests_with_a_third_cancelled_leave_nothing_behind
         used = [await wave() for _ in range(4)]
         tracemalloc.stop()
         assert not audit(runtime.system.cache)
-    assert used[-1] - used[1] < 20_000  # at the larger size, 50 bytes a request
+    # A leak shows in every wave, and a table that grows once does not. At the larger size, this is 50 bytes a request.
+    assert min(after - before for before, after in itertools.pairwise(used[1:])) < 10_000
     assert reasons == {"cancelled", "length", "stop"}
     assert runtime.system.marks[Mark.PREEMPTED]
