@@ -22,6 +22,7 @@ from .protocol.sections import (
 )
 
 if TYPE_CHECKING:
+    from .server.background import GenerationResult
     from .server.cluster.tickets import DisaggregatedParams
     from .server.engine import Engine
     from .server.guided import GuidedDecodingParams
@@ -44,6 +45,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "GenerationError",
+    "GenerationResult",
     "GuidedDecodingParams",
     "KvCacheConfig",
     "Logprob",
@@ -60,6 +62,7 @@ __all__ = [
 _IN_SERVER = {
     "DisaggregatedParams": "cluster.tickets",
     "Engine": "engine",
+    "GenerationResult": "background",
     "GuidedDecodingParams": "guided",
     "LLM": "llm",
     "CompletionOutput": "outputs",

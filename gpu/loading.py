@@ -58,7 +58,7 @@ def load_stage(start: Start, report: Callable[[Loading], None], world: World) ->
     layout = start.layout or plan(free - needed)
     with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
         model, drafter = (foreign, None) if foreign else blueprint.build(layout.max_seq_len)
-    report(Loading("Compiling kernels", 0, 0))
+    report(Loading("Preparing kernels", 0, 0))
 
     def ready(layout: KvLayout) -> Stage:
         setting = Setting(spec, config, layout, shard, pipeline)

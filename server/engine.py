@@ -42,6 +42,12 @@ class Engine:
         assert self._running
         return await self._running.__aexit__(*error)
 
+    @property
+    def tokenizer(self) -> Any:
+        """A fast tokenizer of transformers, once the engine has started."""
+        self._runtime.check_has_opened()
+        return self._runtime.tokenizer.wrapped
+
     async def generate(
         self,
         inputs: Prompt,

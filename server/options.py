@@ -46,6 +46,8 @@ def flag_names(option: str) -> list[str]:
     section, _, name = option.rpartition(".")
     if section in ("cuda_graph_config", "cache_transceiver_config"):
         return [f"--{section.removesuffix('config')}{name}"]
+    if option == "speculative_config.max_concurrency":  # alone, it would read as a limit on requests
+        return [f"--speculative_{name}"]
     if section != "kv_cache_config":
         return [f"--{own}" for own in (name, *(short for short in SHORT_NAMES if RENAMED[short] == name))]
     return [f"--kv_cache_{name}"] + ([] if name in ("max_tokens", "dtype") else [f"--{name}"])

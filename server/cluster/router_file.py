@@ -1,6 +1,7 @@
 """The file of `actors-engine disaggregated`, in TensorRT-LLM's format."""
 
 import difflib
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ from ...protocol.options import check_options
 from ..front import log
 from ..options import FOREIGN, OPTIONS, read_yaml
 
+HOST = re.compile(r"[\w.:%-]+")
 SECTIONS = {"context_servers": "context", "generation_servers": "generation"}
 OF_A_SECTION = ("num_instances", "urls", "router")
 OF_THE_ROUTER = ("max_retries", "server_start_timeout", "request_timeout", "conditional_disagg_config")
@@ -25,7 +27,7 @@ OF_THE_SERVERS = {
 
 def read_router_file(path: str, overrides: dict[str, Any]) -> tuple[RouterConfig, ServerConfig, str | None]:
     """Also returns the cluster's secret, if that is given."""
-    given = {str(name): value for name, value in read_yaml(path).items() if value is not None} | overrides
+    given = _nested(read_yaml(path)) | overrides
     if "hostname" in given:
         given = {"host": given.pop("hostname")} | given
     secret = given.pop("cluster_secret", None)
@@ -56,6 +58,19 @@ def read_router_file(path: str, overrides: dict[str, Any]) -> tuple[RouterConfig
     return check_options(RouterConfig, own | conditional), check_options(ServerConfig, front), secret and str(secret)
 
 
+def _nested(options: dict[str, Any]) -> dict[str, Any]:
+    """With each dotted name put into its section, and without nulls."""
+    nested: dict[str, Any] = {}
+    for name, value in sorted(options.items(), key=lambda option: str(option[0]).count(".")):
+        *sections, last = str(name).split(".")
+        if value is not None:
+            place = nested
+            for section in sections:
+                place[section] = place = _mapping(section, place.get(section, {}))
+            place[last] = value
+    return nested
+
+
 def _read_section(name: str, section: dict[str, Any]) -> dict[str, Any]:
     for key in section.keys() - {*OF_A_SECTION, *OF_THE_SERVERS}:
         known = [*OF_A_SECTION, *OF_THE_ROUTER, *SECTIONS, "hostname", *ServerConfig.__struct_fields__]
@@ -63,7 +78,7 @@ def _read_section(name: str, section: dict[str, Any]) -> dict[str, Any]:
         raise ConfigError(f"unknown option {key!r}; " + (f"did you mean {near[0]}?" if near else "remove it"))
     urls = section.get("urls") or []
     urls = [_read_url(url) for url in (urls if isinstance(urls, list) else [urls])]
-    if section.get("num_instances") not in (None, len(urls)):
+    if section.get("num_instances") not in (None, len(urls), str(len(urls))):
         raise ConfigError(f"{name} has num_instances {section['num_instances']}, but {len(urls)} urls")
     router = _mapping(f"{name}.router", section.get("router") or {})
     if tuning := sorted(router.keys() - {"type"}):
@@ -80,7 +95,8 @@ def _read_url(given: Any) -> str:
     url = str(given).strip().rstrip("/")
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port and not parts.path:
+        is_plain = HOST.fullmatch(parts.hostname or "") and not parts.path
+        if parts.scheme in ("http", "https") and parts.port and is_plain:
             return parts.geturl()
     except ValueError:
         pass

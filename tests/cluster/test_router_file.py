@@ -47,6 +47,12 @@ def test_a_file_of_tensorrt_llm_is_read(read, caplog, newline, encoding):
     assert "ignores backend, cache_transceiver_config, tensor_parallel_size" in caplog.text
 
 
+def test_dotted_names_and_numbers_in_quotes_are_read(read):
+    dotted = 'conditional_disagg_config.max_local_prefill_length: 5\ngeneration_servers.num_instances: "1"\n'
+    config = read(dotted + "generation_servers.router.type: kv_cache_aware\n" + ONE)[0]
+    assert (config.generation_urls, config.max_local_prefill_length) == (("http://localhost:1",), 5)
+
+
 def test_replicas_alone_get_the_cache_aware_router(read):
     assert read(ONE)[0].generation_policy == "kv_cache_aware"
 
@@ -59,6 +65,7 @@ def test_replicas_alone_get_the_cache_aware_router(read):
         (ONE + "context_servers: [localhost:2]", "context_servers: Expected `object`"),
         (ONE + "context_servers: {urls: [localhost:1]}", "lists a server twice"),
         (ONE + "context_servers: {urls: [localhost]}", "write host:port"),
+        (ONE + "context_servers: {urls: [\u201clocalhost\u201d:2]}", "write host:port"),
         (ONE + "context_servers: {urls: [localhost:2], num_instances: 2}", "num_instances 2, but 1 urls"),
         (ONE + "context_servers: {urls: [localhost:2], router: {type: random}}", "must be one of round_robin"),
         (ONE + "backend: pytorch\ncontext_servers: {backend: trt}", "one value at the top"),

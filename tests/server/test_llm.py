@@ -191,6 +191,7 @@ async def test_engine_runs_in_the_callers_trio_loop(checkpoint):
     with pytest.raises(KeyError):  # the caller's own error, not a group
         async with Engine(checkpoint()) as engine:
             whole = await engine.generate("Hi", LONG)
+            assert engine.tokenizer.encode("Hi") == whole.prompt_token_ids
             async with engine.stream("Hi", LONG) as outputs:
                 assert "".join([output.outputs[0].text_diff async for output in outputs]) == whole.outputs[0].text
             async with engine.stream("Hi", ENDLESS) as outputs:

@@ -13,7 +13,6 @@ from actors_engine.protocol.config import EngineConfig, ServerConfig
 from actors_engine.protocol.messages import Submit
 from actors_engine.protocol.options import describe, flatten
 from actors_engine.protocol.spellings import FOREIGN_NAMES
-from actors_engine.server.background import GenerationResult
 from actors_engine.server.cli import commands
 from actors_engine.server.http.app import create_app
 from actors_engine.server.requests import Request
@@ -24,10 +23,9 @@ FOR_THE_PAGE = ("/live", "/page/")
 
 
 def surface():
-    classes = {name: getattr(actors_engine, name) for name in actors_engine.__all__}
-    for name, kind in (classes | {"generate_async()": GenerationResult}).items():
+    for name in actors_engine.__all__:
         yield f"python {name}"
-        yield from (f"python {name}{member}" for member in _members(kind))
+        yield from (f"python {name}{member}" for member in _members(getattr(actors_engine, name)))
     output = actors_engine.RequestOutput(Request(None, (Submit(0, (0,), 1),), frozenset()))
     yield from (f"python RequestOutput.{name}" for name in vars(output) if name[0] != "_")
     for name, field in (flatten(EngineConfig) | flatten(ServerConfig)).items():
