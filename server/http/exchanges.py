@@ -65,8 +65,11 @@ class Exchanges:
                     await uploaded.wait()
                 uploaded.set()
             exchange.status = event.get("status", exchange.status)
+            if event.get("more_body"):
+                await send(event)
+                return
             # The last event makes quart cancel us, before hypercorn has closed a connection that ends with the body.
-            with trio.CancelScope(shield=event["type"] == "http.response.body" and not event.get("more_body")):
+            with trio.CancelScope(shield=event["type"] == "http.response.body"):
                 await send(event)
 
         self._open += 1
