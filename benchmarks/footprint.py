@@ -27,15 +27,17 @@ def main() -> None:
     def command(port: int) -> list[str]:
         return engine_command(model, port, f"--kv_cache_max_tokens={POOL}")
 
+    def seconds_to_start() -> float:
+        began = time.perf_counter()
+        with running(command):
+            return time.perf_counter() - began
+
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
         os.environ["XDG_CACHE_HOME"] = cache  # so that the first start compiles
-        began = time.perf_counter()
-        with running(command):
-            print(f"First start: {time.perf_counter() - began:.1f} s")
-        began = time.perf_counter()
+        print(f"First start: {seconds_to_start():.1f} s")
+        print(f"Later starts: {', '.join(f'{seconds_to_start():.1f}' for _ in range(5))} s")
         with running(command) as port:
-            print(f"Second start: {time.perf_counter() - began:.1f} s")
             limits = Limits(model)
             for name, work in JOBS.items():
                 seconds = seconds_for(work, port)

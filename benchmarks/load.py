@@ -5,6 +5,7 @@ Prompts are random token ids, fresh on every run so that no earlier run's cache 
 
 import math
 import random
+import sys
 from typing import NamedTuple
 
 from actors_engine.server.bench.client import Client
@@ -34,10 +35,13 @@ def seconds_for(work: Workload, port: int) -> float:
     return _run(work, port)
 
 
-def _run(work: Workload, port: int) -> float:
+def _run(work: Workload, port: int, tries: int = 3) -> float:
     client, rng = Client(f"127.0.0.1:{port}"), random.Random()
     orders = synthetic(work.requests, work.shared, work.own, work.output, True, rng)
     summary = summarise(client.run("any", orders, math.inf, work.streams, rng))
+    if summary["failed"] and tries > 1:  # llama.cpp fails a request whose output begins with half a character
+        print(f"Again with other prompts, as port {port} failed: {summary['errors']}", file=sys.stderr)
+        return _run(work, port, tries - 1)
     asked = work.requests * (work.shared + work.own), work.requests * work.output
     if (summary["prompt_tokens"], summary["output_tokens"]) != asked:
         raise SystemExit(f"asked for {asked} tokens in and out, but the server did other work: {summary}")
