@@ -37,6 +37,15 @@ multiply.compile((Pointer("float32"), n, left, n, right, n, n, n, n, n, types.bo
 print(*multiply.inspect_asm().values())
 """
 
+RESTORING = """
+from numba import types
+from actors_engine.gpu.kernels.cpu.simd import Pointer
+from actors_engine.gpu.kernels.cpu.squeezed import multiply_strip
+n = types.int64
+multiply_strip.compile((Pointer("float32"), Pointer("{left}"), n, n, Pointer("uint32"), n))
+print(*multiply_strip.inspect_asm().values())
+"""
+
 
 def python(source, *arguments, **environment):
     done = subprocess.run(
@@ -49,8 +58,8 @@ def python(source, *arguments, **environment):
 @pytest.mark.parametrize(
     ("lanes", "rows", "dot", "tests"),
     [
-        (16, 12, True, ["test_kernels.py", "test_squeezed.py", "-k", "matmul and bf16 or squeezed and not True"]),
-        pytest.param(16, 12, False, ["test_squeezed.py"], marks=pytest.mark.soak),
+        (16, 12, True, ["test_kernels.py", "-k", "matmul and bf16"]),
+        *(pytest.param(16, 12, dot, ["test_squeezed.py"], marks=pytest.mark.soak) for dot in (True, False)),
         pytest.param(16, 12, True, ["test_quantised_kernels.py"], marks=pytest.mark.soak),
         pytest.param(16, 12, True, ["test_speculation.py", "-k", "bf16"], marks=pytest.mark.soak),
         *(
@@ -84,3 +93,15 @@ def test_the_tallest_tile_keeps_its_sums_in_registers(cpu, features, left, right
     loops = [block.split("\tj")[0].splitlines() for block in assembly.split("\n.LBB")]
     (loop,) = [lines for lines in loops if sum(instruction in line and register in line for line in lines) == sums]
     assert not [line for line in loop if register in line and "%rsp" in line]
+
+
+@pytest.mark.soak
+@pytest.mark.skipif(not X86, reason="LLVM compiles only for the machine's own architecture here")
+@pytest.mark.parametrize(
+    ("cpu", "features", "left", "instruction"),
+    [("skylake-avx512", "+avx512f", "float32", "vfmadd"), ("znver5", "+avx512f,+avx512bf16", "bfloat16", "vdpbf16ps")],
+)
+def test_weights_are_restored_in_the_loop_that_multiplies(cpu, features, left, instruction):
+    assembly = python(RESTORING.format(left=left), NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    loops = [block.split("\tj")[0] for block in assembly.split("\n.LBB")]
+    assert sum("vpshufb" in loop and instruction in loop and "%zmm" in loop for loop in loops) == 12 + 4  # every shape
