@@ -1,0 +1,87 @@
+"""Where a CPU step's time goes, without the scheduler or HTTP: each kernel's launches are replayed by themselves."""
+
+import argparse
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any
+
+from actors_engine.gpu.batch import Shape
+from actors_engine.gpu.kernels.cpu.jit import Kernel, Launch
+from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
+from actors_engine.gpu.kernels.cpu.team import Program
+from actors_engine.gpu.loading import load_stage
+from actors_engine.gpu.parallel.board import Board
+from actors_engine.gpu.parallel.world import World
+from actors_engine.gpu.stage import Stage
+from actors_engine.protocol import messages as m
+from actors_engine.protocol.config import EngineConfig
+from actors_engine.protocol.sampling import Sampling
+from actors_engine.server.checkpoint import read_checkpoint
+
+STEPS = {  # sequences, the tokens that each has, and its rows
+    "1 stream at 96 tokens": (1, 96, 1),
+    "16 streams at 192": (16, 192, 1),
+    "512 prompt tokens after 1,024": (1, 1024, 512),
+}
+PARTS = {"linear": "Matmuls", "gated_linear": "Matmuls", "attend": "Attention"}
+SECONDS = 6.0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    config = EngineConfig(model=parser.parse_args().model, device="cpu")
+    world = World(config, 0, Board(lambda _: None), "")
+    stage = load_stage(m.Start(0, read_checkpoint(config)[0], config, None), lambda _: None, world)
+    stage.pool.pages[:256].zero_()  # so that they are real memory
+    launches = _overhear_launches()
+    assert isinstance(stage.ops, CpuKernels)
+    print("| Step | Milliseconds | Matmuls | Attention | Other kernels |\n" + "| --- " * 5 + "|")
+    for name, shape in STEPS.items():
+        rows, tiles, picks, *_ = (step := partial(_step, stage, *shape))()
+        launches.clear()
+        stage.ops.record(partial(stage._forward_pass, rows, tiles, picks))
+        parts = [Program(launches[part]) for part in ("Matmuls", "Attention", "Other")]
+        times = _in_turns([step, *(partial(stage.ops._team.run, part) for part in parts)])
+        print(f"| {name} | {' | '.join(f'{own * 1000:.1f}' for own in times)} |", flush=True)
+
+
+def _overhear_launches() -> defaultdict[str, list[Launch]]:
+    launches, launch = defaultdict[str, list[Launch]](list), Kernel.__call__
+
+    def overheard(kernel: Kernel, *arguments: Any, **options: Any) -> Launch:
+        launches[PARTS.get(kernel.function.__name__, "Other")].append(made := launch(kernel, *arguments, **options))
+        return made
+
+    Kernel.__call__ = overheard  # type: ignore[method-assign, assignment]
+    return launches
+
+
+def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
+    length, blocks = known + rows, stage.layout.blocks(known + rows)
+    joins = tuple(m.Join(own, (5,) * length, length, Sampling(), length) for own in range(sequences))
+    tables = (m.TableEdit(0, 0, tuple(range(own * blocks, (own + 1) * blocks))) for own in range(sequences))
+    grants = tuple(m.Grant(own, known, length, (table,)) for own, table in enumerate(tables))
+    stage.sample(computed := stage.forward(m.Step(0, 0, (), joins, grants)), {})
+    for join in joins:
+        stage.leave(join.sequence)
+    return computed.shape
+
+
+def _in_turns(operations: list[Callable[[], object]]) -> list[float]:
+    def seconds(operation: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        operation()
+        return time.perf_counter() - began
+
+    rounds, end = [], time.perf_counter() + SECONDS
+    while time.perf_counter() < end:
+        rounds.append(list(map(seconds, operations)))
+    return [median(own) for own in zip(*rounds, strict=True)]
+
+
+if __name__ == "__main__":
+    main()
