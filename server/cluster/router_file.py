@@ -66,7 +66,8 @@ def _nested(options: dict[str, Any]) -> dict[str, Any]:
         if value is not None:
             place = nested
             for section in sections:
-                place[section] = place = _mapping(section, place.get(section, {}))
+                place[section] = _mapping(section, place.get(section, {}))
+                place = place[section]
             place[last] = value
     return nested
 
