@@ -32,6 +32,7 @@ SEEDS = [
     182,  # drafting pauses
     225,  # a sequence ends under a fetch
     2321,  # a grammar is loading each time that another request kills the matcher
+    1798233503438,  # a runner freezes with only a pull in hand, and is replaced in the end
 ]
 
 
