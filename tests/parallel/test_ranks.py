@@ -28,7 +28,7 @@ def test_a_thousand_chats_finish_on_a_divided_nvfp4_deepseek(r1, tmp_path, ranks
         return 32 if index < CLIENTS else 1 + index % 8
 
     sample, flags = Path(__file__).parents[1] / "samples/mtp-0.20.yaml", f"--tp_size {ranks} --ep_size {ranks}"
-    with after_a_thousand_chats(r1[0], sample, flags, tmp_path / "trace.json", length) as server:
+    with after_a_thousand_chats(r1[0], sample, flags, tmp_path / "trace.json", length, timeout=300) as server:
         assert len(list(workers_of("runner", server.process.pid))) == ranks
 
 

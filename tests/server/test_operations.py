@@ -38,7 +38,8 @@ def test_a_key_tls_and_cors(checkpoint, tmp_path, monkeypatch):
         preflight = http.options("/v1/completions", headers=asking)
         assert preflight.is_success and preflight.headers["Access-Control-Allow-Headers"] == "authorization"
         assert http.get("/v1/models", headers=asking).headers["Access-Control-Allow-Origin"] == "https://b.example"
-        assert http.get("/health", headers={"Origin": "https://c.example"}).status_code == 403
+        unlisted = http.get("/health", headers={"Origin": "https://c.example"})
+        assert unlisted.status_code == 403 and "Access-Control-Allow-Origin" not in unlisted.headers
 
         http.headers["Authorization"] = "Bearer sesame"
         own_template = {"messages": [{"role": "user", "content": "a"}], "chat_template": "a"}

@@ -16,13 +16,13 @@ CLIENTS = 95
 
 
 @contextmanager
-def after_a_thousand_chats(model, sample, flags, trace, length):
+def after_a_thousand_chats(model, sample, flags, trace, length, timeout=120):
     """Yields the server. `length` gives each chat's; the first wave's should be long, so that it stays together."""
 
     def chat(index):
         messages = [{"role": "user", "content": "<think>" + words(1 + index % 5, index)}]
         body = {"messages": messages, "max_tokens": length(index), "ignore_eos": True, "seed": index}
-        with closing(HTTPConnection("127.0.0.1", server.port, timeout=300)) as connection:  # httpx's pool is slow
+        with closing(HTTPConnection("127.0.0.1", server.port, timeout=timeout)) as connection:  # httpx's is slow
             connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
             reply = json.load(connection.getresponse())
         return reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]
@@ -35,7 +35,7 @@ def after_a_thousand_chats(model, sample, flags, trace, length):
             eventually(lambda: server.metric("num_requests_running") + server.metric("num_requests_waiting") == CLIENTS)
             runner.resume()
             assert list(replies) == [("length", length(index)) for index in range(1000)]
-        assert not server.metric("runner_restarts")
+        assert server.runner == runner and not server.metric("runner_restarts")
         yield server
         server.process.terminate()
         server.process.wait()
