@@ -1,6 +1,6 @@
 """How fast this machine can read memory and multiply, and how long a workload would take at those rates."""
 
-import time
+import timeit
 
 import torch
 from load import Workload
@@ -50,12 +50,7 @@ class Limits:
         team, memory = Team(usable_cores()), lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
 
         def best(launch: Launch) -> float:
-            def seconds() -> float:
-                began = time.perf_counter()
-                team.run(Program([launch]))
-                return time.perf_counter() - began
-
-            return min(seconds() for _ in range(30))
+            return min(timeit.repeat(lambda: team.run(Program([launch])), number=1, repeat=30))
 
         self.bytes_per_second = memory.nbytes / best(_read(memory, tasks=TASKS, scratch=LANES))
         self.flops = 2 * TASKS * LINKS * CHAINS * LANES / best(_multiply(0.5, tasks=TASKS, scratch=LANES))

@@ -21,6 +21,7 @@ class Workload(NamedTuple):
     output: int
 
 
+HALF_A_CHARACTER = "Failed to parse input"  # how llama.cpp fails a request whose output begins with one
 WARM_UP = Workload(requests=1, streams=1, shared=0, own=16, output=8)
 WORKLOADS = {
     "single": Workload(requests=3, streams=1, shared=0, own=32, output=128),
@@ -39,7 +40,7 @@ def _run(work: Workload, port: int, tries: int = 3) -> float:
     client, rng = Client(f"127.0.0.1:{port}"), random.Random()
     orders = synthetic(work.requests, work.shared, work.own, work.output, True, rng)
     summary = summarise(client.run("any", orders, math.inf, work.streams, rng))
-    if summary["failed"] and tries > 1:  # llama.cpp fails a request whose output begins with half a character
+    if summary["failed"] and tries > 1 and all(HALF_A_CHARACTER in error for error in summary["errors"]):
         print(f"Again with other prompts, as port {port} failed: {summary['errors']}", file=sys.stderr)
         return _run(work, port, tries - 1)
     asked = work.requests * (work.shared + work.own), work.requests * work.output

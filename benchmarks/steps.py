@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -72,14 +73,9 @@ def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
 
 
 def _in_turns(operations: list[Callable[[], object]]) -> list[float]:
-    def seconds(operation: Callable[[], object]) -> float:
-        began = time.perf_counter()
-        operation()
-        return time.perf_counter() - began
-
     rounds, end = [], time.perf_counter() + SECONDS
     while time.perf_counter() < end:
-        rounds.append(list(map(seconds, operations)))
+        rounds.append([timeit.timeit(operation, number=1) for operation in operations])
     return [median(own) for own in zip(*rounds, strict=True)]
 
 
