@@ -9,7 +9,7 @@ from actors_engine.gpu.kernels.cpu.jit import Kernel, Launch
 from actors_engine.gpu.kernels.cpu.simd import Ptr, fma, load, splat, store
 from actors_engine.gpu.kernels.cpu.target import LANES, X86
 from actors_engine.gpu.kernels.cpu.team import Program, Team
-from actors_engine.gpu.loading import usable_cores
+from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.protocol.config import EngineConfig
 from actors_engine.server.checkpoint import read_checkpoint

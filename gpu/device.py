@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .memory import free_memory, lazy_zeros
+from .limits import free_memory
+from .memory import lazy_zeros
 
 Page = Tensor | NDArray[np.uint8]  # of the pool, or in host memory
 

@@ -2,12 +2,8 @@
 
 import contextlib
 import gc
-import math
-import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-import psutil
 import torch
 from msgspec import structs
 
@@ -21,7 +17,7 @@ from .blueprint import Blueprint
 from .executor import Executor
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
-from .memory import free_memory
+from .limits import free_memory, usable_cores
 from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
 from .stage import Setting, Stage
@@ -112,18 +108,3 @@ def _warm_up(stage: Stage, most_drafts: int) -> None:
         grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)
         stage.sample(stage.forward(Step(0, 0, (), (join,), (grant,))), {})
         stage.leave(join.sequence)
-
-
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files).split())
-        except (OSError, ValueError):  # no such controller, or a quota of "max"
-            continue
-        if quota > 0:
-            limits.append(math.ceil(quota / period))
-    return min(limits)

@@ -3,9 +3,16 @@ import pytest
 import torch
 
 from actors_engine import ConfigError
-from actors_engine.gpu.memory import free_memory, lazy_zeros
+from actors_engine.gpu.limits import free_memory, usable_cores
+from actors_engine.gpu.memory import lazy_zeros
 
 MIB = 2**20
+
+
+def write_control_groups(root, groups, files):
+    for name, content in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{content}")
 
 
 @pytest.mark.parametrize(
@@ -34,10 +41,35 @@ MIB = 2**20
     ids=["cgroup-v2", "cgroup-v1"],
 )
 def test_a_containers_limit_is_respected(tmp_path, groups, files):
-    for name, content in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{content}")
+    write_control_groups(tmp_path, groups, files)
     assert free_memory(tmp_path) == 40 * MIB
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/system.slice/engine.service", {"system.slice/engine.service/cpu.max": "250000 100000"}),
+        ("0::/team.slice/engine.service", {"team.slice/cpu.max": "300 100", "cpu.max": "max 100"}),
+        ("0::/", {"cpu.max": "300 100"}),
+        (
+            "4:cpu,cpuacct:/unit\n2:memory:/other",
+            {
+                "cpu/unit/cpu.cfs_quota_us": 300,
+                "cpu/unit/cpu.cfs_period_us": 100,
+                "cpu/other/cpu.cfs_quota_us": 100,
+                "cpu/other/cpu.cfs_period_us": 100,
+                "cpu/cpu.cfs_quota_us": -1,
+                "cpu/cpu.cfs_period_us": 100,
+            },
+        ),
+    ],
+    ids=["a systemd unit", "its slice", "a container", "cgroup-v1"],
+)
+def test_a_quota_of_cpu_time_is_respected(tmp_path, monkeypatch, groups, files):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
+    write_control_groups(tmp_path, groups, files)
+    assert usable_cores(tmp_path) == 3
 
 
 def test_memory_is_taken_only_as_it_is_written():
