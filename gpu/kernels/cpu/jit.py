@@ -1,6 +1,7 @@
 """Compiling kernels, and keeping the machine code on disk."""
 
 import hashlib
+import shutil
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -61,11 +62,25 @@ def cache_folder() -> Path:
 @cache
 def compile_native(function: Callable[..., None], *arguments: Any) -> Any:
     """The function as a C function of these argument types."""
-    folder = cache_folder()
+    folder = cache_folder() / f"{function.__module__}.{function.__qualname__}"
+    seal = folder.with_name(f"{folder.name}.sha256")
     numba.config.CACHE_DIR = str(folder)
     # Two processes that add to Numba's index at once can leave it pointing at each other's code.
-    with FileLock(folder / "lock"):
-        return numba.cfunc(types.none(*arguments), cache=True, error_model="numpy")(function)
+    with FileLock(cache_folder() / "lock"):
+        # Numba would run whatever a crash or a full disk has left there.
+        if not seal.exists() or seal.read_bytes() != _checksum(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        compiled = numba.cfunc(types.none(*arguments), cache=True, error_model="numpy")(function)
+        if not compiled.cache_hits:
+            seal.write_bytes(_checksum(folder))
+    return compiled
+
+
+def _checksum(folder: Path) -> bytes:
+    digest = hashlib.sha256()
+    for path in sorted(folder.rglob("*.nb[ic]")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest().encode()
 
 
 class Launch(NamedTuple):
