@@ -133,21 +133,27 @@ def run(line: Line) -> None:
     pulse = Pulse(line, config.stall_timeout)
     try:
         with pulse.watching(_own_cpu_time()):
+            from ..gpu.fingerprint import CheckpointFiles
             from ..gpu.loading import load_stage
             from ..gpu.parallel.board import Board
             from ..gpu.parallel.world import World
 
             board = Board(line.send)
-            urgent: dict[type[m.Message], Callable[[Any], None]] = {m.Note: board.hear}
+            urgent: dict[type[m.Message], Callable[[Any], None]] = {
+                m.Note: board.hear,
+                m.Probe: lambda _: line.send(m.Alive()),
+            }
             receive = _reading_ahead(line, urgent) if lends or config.ranks > 1 else line.receive
             world = World(config, start.rank, board, line.address)
+            files = CheckpointFiles(start.model)
             stage = load_stage(start, line.send, world)
+            fingerprint = files.fingerprint(world, line.send)
         if courier := _open_transfers(stage, start, world, line) if lends else None:
             urgent |= dict.fromkeys([m.Lend, m.Pull, m.Cancel], courier.obey)
     except EngineError as error:
         line.send(m.Failed(str(error)))
         return
-    line.send(m.Ready(stage.layout, stage.arithmetic, courier.port if courier else 0))
+    line.send(m.Ready(stage.layout, stage.arithmetic, courier.port if courier else 0, fingerprint))
     _step_for_ever(stage, Orders(line, receive, stage.pool.swap), line, pulse)
 
 

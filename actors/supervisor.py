@@ -5,7 +5,6 @@ from enum import Enum, auto
 
 from ..protocol import messages as m
 from ..protocol.config import EngineConfig
-from ..protocol.layout import KvLayout
 from ..protocol.marks import Mark
 from ..protocol.messages import Address
 from ..protocol.model import ModelSpec
@@ -13,6 +12,7 @@ from .core import Core
 
 # Silence is counted in checks, not read off the clock, so a pause of this process is not held against the runner.
 CHECKS_PER_TIMEOUT = 4
+PROBES_PER_TIMEOUT = 16
 LEAST_START_TIMEOUT = 30.0  # importing a large library holds up the runner's heartbeat
 MOST_FAILED_STARTS = 3
 RESTART_DELAY = 1.0
@@ -32,8 +32,8 @@ class Supervisor(Core):
         self.model, self.config = model, config
         self.phase = Phase.ABSENT
         self.epoch = 0
-        self._layout: KvLayout | None = None
-        self._owed = 0  # steps, swaps and cancellations that the runner has not reported
+        self._first: m.Ready | None = None  # what the first runner said of itself; each later one must be like it
+        self._owed = 0  # steps, swaps, probes and cancellations that the runner has not reported
         self._transfers: dict[str, bool] = {}  # each with whether it was cancelled; until then, a peer sets the pace
         self._silent_checks = 0
         self._next_check = -math.inf
@@ -57,6 +57,8 @@ class Supervisor(Core):
             case m.Lend(self.epoch, name) | m.Pull(self.epoch, name) if self.phase is Phase.UP:
                 self.send(Address.RUNNER, message)
                 self._transfers[name] = False
+                if self._next_check == math.inf:
+                    self._watch()
             case m.Cancel(self.epoch, name) if self.phase is Phase.UP and name in self._transfers:
                 self._transfers[name] = True
                 self._demand(message)
@@ -69,8 +71,12 @@ class Supervisor(Core):
             case m.Tick() if self.phase is Phase.ABSENT:
                 self.epoch += 1
                 self.phase, self._cause = Phase.STARTING, None
-                self.send(Address.RUNNER, m.Start(self.epoch, self.model, self.config, self._layout))
+                layout = self._first.layout if self._first else None
+                self.send(Address.RUNNER, m.Start(self.epoch, self.model, self.config, layout))
                 self._watch()
+            case m.Tick() if self.phase is Phase.UP and not self._owed:
+                self.mark(Mark.RUNNER_PROBED)
+                self._demand(m.Probe())
             case m.Tick():
                 self._check()
             case _:
@@ -92,20 +98,38 @@ class Supervisor(Core):
                 self.send(Address.TRANSFERS, word)
                 if self._owed:
                     return  # it says nothing of the steps' progress
+            case m.Alive():
+                self._owed -= 1
+                if self._owed:
+                    return  # nor does this
             case m.Loading():
                 self.send(Address.CLIENTS, word)
-            case m.Ready(layout, arithmetic, kv_port):
-                self.phase, self._layout, self._failed_starts, self._transfers = Phase.UP, layout, 0, {}
-                self.send(Address.SCHEDULER, m.RunnerUp(self.epoch, layout, arithmetic, kv_port))
+            case m.Ready():
+                self._welcome(word)
             case m.Failed(cause):
                 self._dismiss(cause)
         self._watch()
 
+    def _welcome(self, ready: m.Ready) -> None:
+        self._first = self._first or ready
+        if difference := _difference(self._first, ready):
+            self.mark(Mark.REPLACEMENT_DIFFERED)
+            self._dismiss(difference)
+            return
+        self.phase = Phase.UP
+        self._failed_starts = 0
+        self._transfers = {}
+        runner = m.RunnerUp(self.epoch, ready.layout, ready.arithmetic, ready.kv_port, ready.fingerprint)
+        self.send(Address.SCHEDULER, runner)
+
     def _watch(self, silent_checks: int = 0) -> None:
-        """An idle runner owes nothing, and is left alone."""
         self._silent_checks = silent_checks
-        idle = self.phase is Phase.UP and not self._owed
-        self._next_check = math.inf if idle else self.now + self._timeout / CHECKS_PER_TIMEOUT
+        if self._owed or self.phase is not Phase.UP:
+            self._next_check = self.now + self._timeout / CHECKS_PER_TIMEOUT
+        elif self._transfers:
+            self._next_check = self.now + self._timeout / PROBES_PER_TIMEOUT
+        else:
+            self._next_check = math.inf  # an idle runner is left alone
 
     @property
     def _timeout(self) -> float:
@@ -133,7 +157,7 @@ class Supervisor(Core):
         if self.phase is not Phase.DYING:
             self.mark(Mark.RUNNER_DIED)
             self._dismiss(cause)
-        if self._layout is None:  # the first start failed, and the cause is in what the user gave us
+        if self._first is None:  # the first start failed, and the cause is in what the user gave us
             self._give_up(f"{self._cause}")
         elif self._failed_starts == MOST_FAILED_STARTS:
             self._give_up(f"the runner cannot be restarted: {self._cause}")
@@ -150,3 +174,12 @@ class Supervisor(Core):
     def _announce(self, message: m.Message) -> None:
         self.send(Address.SCHEDULER, message)
         self.send(Address.CLIENTS, message)
+
+
+def _difference(first: m.Ready, later: m.Ready) -> str | None:
+    """Why a later runner could give other tokens than the first."""
+    if later.fingerprint != first.fingerprint:
+        return "the checkpoint's files have changed since the engine started; start it again to serve the new ones"
+    if later.arithmetic != first.arithmetic:
+        return f"it would compute with {later.arithmetic}, and its predecessor computed with {first.arithmetic}"
+    return None

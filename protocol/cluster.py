@@ -10,7 +10,7 @@ from .messages import Abort, Deltas, Message, Recall, Submit
 from .model import ModelSpec
 from .options import doc
 
-VERSION = 1  # of all that passes between servers
+VERSION = 2  # of all that passes between servers
 Role = Literal["CONTEXT", "GENERATION"]
 Policy = Literal["round_robin", "load_balancing", "kv_cache_aware"]
 

@@ -41,7 +41,9 @@ class Mark(StrEnum):
     # The supervisor.
     RUNNER_DIED = auto()
     RUNNER_STALLED = auto()
+    RUNNER_PROBED = auto()
     RESTART_FAILED = auto()
+    REPLACEMENT_DIFFERED = auto()
     GAVE_UP = auto()
     OLD_EPOCH_IGNORED = auto()
 

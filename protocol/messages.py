@@ -296,6 +296,14 @@ class Swapped(Message, frozen=True):
     swap: int
 
 
+class Fingerprint(Part, frozen=True):
+    """Digests of all that a runner has read from the checkpoints."""
+
+    weights: str = ""
+    drafter: str = ""
+    code: str = ""  # and the configuration, of a model that transformers loads
+
+
 class RunnerUp(Message, frozen=True):
     """A new runner, with an empty pool."""
 
@@ -303,6 +311,7 @@ class RunnerUp(Message, frozen=True):
     layout: KvLayout
     arithmetic: str = ""
     kv_port: int = 0
+    fingerprint: Fingerprint = Fingerprint()
 
 
 class RunnerLost(Message, frozen=True):
@@ -390,10 +399,19 @@ class Ready(Message, frozen=True):
     layout: KvLayout
     arithmetic: str = ""  # the same for runners that round alike
     kv_port: int = 0  # on which it lends blocks
+    fingerprint: Fingerprint = Fingerprint()
 
 
 class Heartbeat(Message, frozen=True):
     """Work has advanced since the last word."""
+
+
+class Probe(Message, frozen=True):
+    """To a runner that has only transfers in hand. A peer sets their pace, so they say nothing of its health."""
+
+
+class Alive(Message, frozen=True):
+    """The answer to a probe."""
 
 
 class Note(Message, frozen=True):
@@ -407,8 +425,8 @@ class Exited(Message, frozen=True):
     cause: str
 
 
-ToRunner = Start | Step | Sample | Swap | Lend | Pull | Cancel | Note | StepDone
-FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred | Note
+ToRunner = Start | Step | Sample | Swap | Lend | Pull | Cancel | Probe | Note | StepDone
+FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred | Alive | Note
 
 
 class Heard(Message, frozen=True):

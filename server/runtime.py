@@ -117,7 +117,7 @@ class Runtime(Front):
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        return identify(self.system.supervisor.model, self.config, self._tokenizer_json)
+        return identify(self.system.supervisor.model, self.latest_runner.fingerprint, self.config, self._tokenizer_json)
 
     def _ticket_office(self) -> TicketOffice:
         assert self.config.cluster_secret

@@ -9,6 +9,7 @@ import hmac
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -25,6 +26,7 @@ from .trust import NONCE_BYTES, PROOF_BYTES, prove
 
 SILENCE = 5.0  # seconds after which a peer is given up
 LEASE_DELAY = 2.0  # a pull can overtake the news of its lease
+ACCEPT_PAUSE = 0.1  # after a failure, which would most likely come again at once
 MOST_CALLERS = 256
 MOST_ORDER_BYTES = 2**22
 GRANTED, REFUSED = b"+", b"-"
@@ -104,6 +106,7 @@ class Courier:
                 start_thread("transfer", self._lend, self._listener.accept()[0])
             except OSError:  # the caller has hung up already, or we are out of files
                 self._callers.release()
+                time.sleep(ACCEPT_PAUSE)
 
     def _lend(self, peer: socket.socket) -> None:
         with peer, contextlib.suppress(OSError):

@@ -59,6 +59,8 @@ class Group:
                 if len(self._arithmetics) > 1:  # each computes the tokens for itself, and they would drift apart
                     return m.Failed(f"the ranks round differently ({'; '.join(sorted(self._arithmetics))})")
                 return self._once_all_have(rank, m.Ready, word)
+            case m.Alive():
+                return self._once_all_have(rank, m.Alive, word)
             case m.Swapped(swap):
                 return self._once_all_have(rank, (m.Swapped, swap), word)
             case m.StepDone(step):

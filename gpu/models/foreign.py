@@ -78,6 +78,7 @@ def _load(ops: Kernels, folder: Path, config: EngineConfig) -> Any:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=ops.dtype, trust_remote_code=trust_remote_code, use_safetensors=True, output_loading_info=True,
         attn_implementation="eager", experts_implementation="eager",
+        disable_mmap=True,  # a tensor that is mapped would change when its file is overwritten
     )  # fmt: skip
     if report["missing_keys"]:  # transformers would make them up
         raise ValueError(f"tensor {min(report['missing_keys'])} is missing; download the checkpoint again")

@@ -27,7 +27,9 @@ class World:
         self.config, self.rank, self.board, self._address = config, rank, board, address
         self.shard, self._round = Shard.of_rank(rank, config), 0
         places = self.ask_all([socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")])
-        self.on_this_host = sum(host == places[rank][0] for host, _ in places)
+        self.hosts: list[str] = [host for host, _ in places]  # by rank
+        self.on_this_host = self.hosts.count(self.hosts[rank])
+        self.index_on_host = self.hosts[:rank].count(self.hosts[rank])
         self.device_index, self.devices_needed = places[:rank].count(places[rank]), places.count(places[rank])
 
     def ask_all(self, own: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from ...protocol.cluster import VERSION, Profile
 from ...protocol.errors import ConfigError, first_line
 
 PATH = "/cluster/link"
-PATIENCE = 60.0  # a server reads a little of each of its tensors for its first link
+PATIENCE = 60.0
 MOST_MESSAGE_BYTES = 2**27
 
 

@@ -3,10 +3,8 @@
 import contextlib
 import hashlib
 import ipaddress
-import json
 import os
 import secrets
-import struct
 import tempfile
 from collections.abc import Sequence
 
@@ -17,11 +15,11 @@ from ...protocol.config import EngineConfig
 from ...protocol.errors import ConfigError
 from ...protocol.home import cache_home
 from ...protocol.layout import KvLayout
+from ...protocol.messages import Fingerprint
 from ...protocol.model import ModelSpec
 
 SECRET_VARIABLE = "ACTORS_ENGINE_CLUSTER_SECRET"
 LEAST_SECRET = 16
-SAMPLE_BYTES = 512  # from the start, the middle and the end of every tensor
 
 
 def find_secret(given: str | None, hosts: Sequence[str]) -> str:
@@ -50,13 +48,13 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def identify(model: ModelSpec, config: EngineConfig, tokenizer: str) -> dict[str, str]:
+def identify(model: ModelSpec, fingerprint: Fingerprint, config: EngineConfig, tokenizer: str) -> dict[str, str]:
     """All that decides which tokens a request gets."""
     drafter: str = config.speculative_config.decoding_type or "none"
     if model.drafter:
-        drafter = f"{drafter} {_sample(model.drafter.weight_files)} {_shape(model.drafter)}"
+        drafter = f"{drafter} {fingerprint.drafter} {_shape(model.drafter)}"
     return {
-        "weights": _sample(model.weight_files),
+        "weights": fingerprint.weights,
         "dtype": model.dtype,
         "quantization": config.quantization or "none",
         "KV dtype": config.kv_cache_config.dtype,
@@ -77,21 +75,6 @@ def identify_blocks(layout: KvLayout) -> dict[str, str]:
 
 def _shape(model: ModelSpec) -> str:
     return _digest(msgspec.msgpack.encode(structs.replace(model, weight_files=(), drafter=None)))
-
-
-def _sample(files: Sequence[str]) -> str:
-    """Hashing all of a large checkpoint would take minutes. How it is cut into files makes no difference."""
-    samples = {}
-    for name in files:
-        with open(name, "rb") as file:
-            (size,) = struct.unpack("<Q", file.read(8))
-            for tensor, entry in json.loads(file.read(size)).items():
-                if tensor != "__metadata__":
-                    begin, end = (8 + size + offset for offset in entry["data_offsets"])
-                    count = min(SAMPLE_BYTES, end - begin)
-                    starts = begin, (begin + end - count) // 2, end - count
-                    samples[tensor] = _digest(b"".join(os.pread(file.fileno(), count, at) for at in starts))
-    return _digest(msgspec.msgpack.encode(samples, order="sorted"))
 
 
 def _digest(data: bytes) -> str:

@@ -1,6 +1,9 @@
 """A hand-over changes no token, with any feature, and moves no more than it must."""
 
+import errno
 import socket
+import threading
+from types import SimpleNamespace
 
 import pytest
 import trio
@@ -9,6 +12,7 @@ from msgspec import structs
 from actors_engine import ConfigError, DisaggregatedParams, GuidedDecodingParams, RequestError, SamplingParams
 from actors_engine.actors.cluster import courier
 from actors_engine.protocol import messages as m
+from actors_engine.protocol.cluster import VERSION
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.cluster import handshake
@@ -157,11 +161,13 @@ async def test_another_protocol_version_is_refused(checkpoint, monkeypatch):
     greeting = handshake.Greeting
 
     async def send(link, message):
-        await original(link, structs.replace(message, version=2) if isinstance(message, greeting) else message)
+        await original(
+            link, structs.replace(message, version=VERSION + 1) if isinstance(message, greeting) else message
+        )
 
     original = handshake.Link.send
     monkeypatch.setattr(handshake.Link, "send", send)
-    with pytest.raises(ConfigError, match=r"protocol version \(2, not 1\)"):
+    with pytest.raises(ConfigError, match=rf"protocol version \({VERSION + 1}, not {VERSION}\)"):
         async with routed([], [lender(checkpoint())]):
             pass
 
@@ -231,3 +237,31 @@ def test_only_a_peer_with_the_secret_gets_blocks():
         peer.obey(m.Pull(1, "peer", source, blocks))
         eventually(lambda: len(words) == 3)
     assert set(filled.page) == {7} and not any(word.failure for word in words[1:])
+
+
+def test_a_listener_that_is_out_of_descriptors_pauses_between_tries(monkeypatch):
+    events, parked = [], threading.Event()
+
+    def accept():
+        if len(events) >= 6:
+            parked.wait()
+        events.append("try")
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    listener = SimpleNamespace(accept=accept, getsockname=lambda: ("127.0.0.1", 1))
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: listener)
+    monkeypatch.setattr(courier, "time", SimpleNamespace(sleep=lambda _: events.append("pause")), raising=False)
+    courier.Courier(Pages(0), parse_options(EngineConfig, {"model": "any"}), print)
+    eventually(lambda: len(events) >= 6)
+    assert events == ["try", "pause"] * 3
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+async def test_a_runner_that_holds_a_lease_answers_probes(checkpoint, stages):
+    context = lender(checkpoint(), killable=True, pipeline_parallel_size=stages, stall_timeout=8)
+    async with context.open():
+        only = DisaggregatedParams(request_type="context_only")
+        await complete(context, [(random_prompt(10), GREEDY)], disaggregated_params=only)
+        while context.system.marks[Mark.RUNNER_PROBED] < 2 and not context.system.marks[Mark.RUNNER_STALLED]:
+            await trio.sleep(0.05)
+    assert not context.system.marks[Mark.RUNNER_STALLED]

@@ -152,10 +152,7 @@ class Cluster(Stage, RouterSystem):
         for engine in self.engines.values():
             engine.check_drained()
         patient = self.scenario.servers[0].config.cache_transceiver_config.kv_transfer_timeout_ms == PATIENT_MS
-        faults = self.scenario.faults
-        # A runner that owes no step is not watched, so one that freezes under a pull is found by the pull's deadline.
-        froze = any((fault.worker, fault.kind) == ("runner", "freeze") for fault in faults)
-        if patient and not froze and not any(fault.worker in ("server", "link") for fault in faults):
+        if patient and not any(fault.worker in ("server", "link") for fault in self.scenario.faults):
             assert not self.totals()[1][Mark.TRANSFER_TIMED_OUT], "a transfer waited for its timeout"
 
 

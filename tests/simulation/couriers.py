@@ -50,6 +50,10 @@ class Courier:
         else:
             self.finish(order.name, "cancelled")
 
+    def answer_probe(self):
+        if self.life.answers_probes:
+            self._tasks.send_nowait((self._say, m.Alive()))
+
     def finish(self, name, failure):
         self.moving.pop(name, None)
         if (order := self.open.pop(name, None)) and not self.life.frozen:

@@ -43,6 +43,8 @@ class Follower:
         match order:
             case m.Start():
                 return m.Ready(self.layout)
+            case m.Probe():
+                return m.Alive()
             case m.Swap():
                 return m.Swapped(order.swap)
             case m.StepDone():
@@ -69,7 +71,7 @@ class Ranks:
         if kind not in ("die", "freeze") or self.rng.random() < 0.3:
             self.runners.inject(kind)
             return
-        self.runners.inject("freeze")  # the leader would wait for it
+        self.runners.inject("wait for a rank")
         victim = self.rng.choice(list(self.followers.values()))
         victim.frozen = True
         if kind == "die":

@@ -19,6 +19,8 @@ class Life:
         self.sample_orders, self.samples = trio.open_memory_channel(math.inf)
         self.scope = trio.CancelScope()
         self.frozen = self.lagging = False
+        self.answers_probes = True  # a rank that only waits for a frozen one does
+        self.has_other_weights = False
         self.courier = None
 
 
@@ -27,6 +29,7 @@ class Runners:
         self.scenario, self.rng, self.on_access, self.guess = scenario, rng, on_access, guess
         self.network, self.life = network, None
         self.starts_to_fail = 0
+        self.changed_starts = 0  # that will find other weights on the disk
         self.history = Counter()  # of faults that took effect
         self.steps = []
         self.swap_seconds = [0.001, 0.01, 0.3]
@@ -34,12 +37,15 @@ class Runners:
     def inject(self, kind):
         if kind == "fail to start":
             self.starts_to_fail += 1
+        elif kind == "change the weights":
+            self.changed_starts += 1
         elif kind == "die":
             self.history["die"] += 1
             self.life.scope.cancel()
-        elif kind == "freeze":
+        elif kind in ("freeze", "wait for a rank"):
             self.history["freeze"] += 1
             self.life.frozen = True
+            self.life.answers_probes &= kind != "freeze"
         else:
             self.life.lagging = True
 
@@ -52,9 +58,13 @@ class Runners:
                         self.life = Life()
                         nursery.start_soon(self._live, self.life, message, post)
                     case m.Kill():
-                        assert self.life.frozen or self.life.scope.cancel_called, "a healthy runner was killed"
+                        is_unfit = self.life.frozen or self.life.has_other_weights
+                        assert is_unfit or self.life.scope.cancel_called, "a healthy runner was killed"
                         self.life.scope.cancel()
+                    case m.Probe():
+                        self.life.courier.answer_probe()
                     case m.Step():
+                        assert not self.life.has_other_weights, "a runner with other weights was used"
                         self.life.orders.send_nowait(message)
                     case m.Sample():
                         self.life.sample_orders.send_nowait(message)
@@ -104,11 +114,16 @@ class Runners:
                 with trio.CancelScope(shield=True):
                     await say(m.Failed("no device"))
             else:
+                if start.layout and self.changed_starts:
+                    self.changed_starts -= 1
+                    self.history["change the weights"] += 1
+                    life.has_other_weights = True
+                fingerprint = m.Fingerprint("other" if life.has_other_weights else "")
                 model = StandIn(start.layout or self.scenario.layout, start.config, self.on_access, self.guess)
                 async with trio.open_nursery() as nursery:
                     life.courier = Courier(self.network, life, model, start.epoch, say)
                     nursery.start_soon(life.courier.run)
-                    await say(m.Ready(model.layout, kv_port=life.courier.port))
+                    await say(m.Ready(model.layout, kv_port=life.courier.port, fingerprint=fingerprint))
                     nursery.start_soon(swap, model)
                     await step(model)
                     life.scope.cancel()

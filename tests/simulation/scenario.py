@@ -33,7 +33,7 @@ class Client:
 @dataclass
 class Fault:
     time: float
-    kind: str  # die, freeze, lag, or fail to start
+    kind: str  # die, freeze, lag, fail to start, or change the weights
     worker: str = "runner"  # or a grammar worker; in a cluster also the whole server, or the link to it
     server: int = 0
 
@@ -116,6 +116,7 @@ def draw_scenario(seed):
             scenario.faults.append(Fault(rng.uniform(0, span + 2), kind, worker))
     if rng.random() < 0.03:
         scenario.faults += [Fault(0, "fail to start")] * 3 + [Fault(rng.uniform(0, span), "die")]
+    scenario.faults += [Fault(0, "change the weights")] * random.Random(f"weights {seed}").choice([0] * 10 + [1, 3])
     return scenario
 
 

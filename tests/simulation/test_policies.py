@@ -92,6 +92,19 @@ async def test_health_follows_progress(autojump_clock):
         assert (world.supervisor.epoch, world.clients.streams) == (2, {})
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+async def test_a_runner_with_only_a_transfer_in_hand_is_watched(autojump_clock, frozen):
+    async with World(
+        plain_scenario(stall_timeout=8, cache_transceiver_config={"backend": "DEFAULT"})
+    ).started() as world:
+        await visit_all(world, [client(max_tokens=1, lease="kept for a peer")])
+        if frozen:
+            world.runners.inject("freeze")
+        await trio.sleep(9.5)
+        assert world.supervisor.epoch == 1 + frozen
+        assert world.marks[Mark.RUNNER_PROBED] and not world.marks[Mark.TRANSFER_TIMED_OUT]
+
+
 @pytest.mark.parametrize(("seed", "cause"), [(POISONOUS, "failed 3 times"), (BROKEN, "NaN")])
 async def test_a_request_that_keeps_failing_ends_alone(autojump_clock, seed, cause):
     async with World(plain_scenario()).started() as world:

@@ -29,10 +29,11 @@ from simulation.seeds import draw, simulate
 
 SEEDS = [
     *range(140),
-    182,  # drafting pauses
+    214,  # drafting pauses
     225,  # a sequence ends under a fetch
+    269,  # a cluster preempts, pulls and loses a runner
     2321,  # a grammar is loading each time that another request kills the matcher
-    1798233503438,  # a runner freezes with only a pull in hand, and is replaced in the end
+    1798233503438,  # a runner freezes with only a pull in hand
 ]
 
 
@@ -182,6 +183,12 @@ PLANTED = {
         "rank is not self._leader if isinstance(work, int) else self._reports[work] < len(self.ranks)",
         "a rank is still at this step",
     ),
+    "take a replacement with other weights": (
+        Supervisor._welcome,
+        "_difference(self._first, ready)",
+        "None",
+        "a runner with other weights was used",
+    ),
     "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
     "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
 }
@@ -216,6 +223,7 @@ PLANTED_IN_A_CLUSTER = {
         "a write to a free block|a read of a free block|a write to a published slot",
     ),
     "never recall a lease": (Router._recall, "if journey.lease:", "if False:", "waited for its timeout"),
+    "never probe a runner": (Supervisor._watch, "elif self._transfers:", "elif False:", "waited for its timeout"),
     "resume from the start": (
         Router._set_out,
         "journey.rest()",
@@ -234,9 +242,11 @@ LAST_CAUGHT_BY = {
     "give a new matcher only the new tokens": 13,
     "go on after a hit without the drafter's last slot": 14,
     "report drafts beyond a stop": 16,
+    "take a replacement with other weights": 27,
     "never preempt": 25,
     "rebuild the block list from the index": 99,
     "never recall a lease": 49,
+    "never probe a runner": 1798233503438,
 }
 
 

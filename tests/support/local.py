@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import trio
 
 from actors_engine.actors.cluster.courier import Courier
+from actors_engine.gpu.fingerprint import CheckpointFiles
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.world import World
 from actors_engine.protocol import messages as m
@@ -59,7 +60,9 @@ class LocalRunner:
                         self.executor.pool.pages.fill_(float("nan"))  # what was never written must never count
                         if message.config.cache_transceiver_config.backend:
                             self.courier = Courier(self.executor.pool, message.config, say)
-                        word = m.Ready(self.executor.layout, kv_port=self.courier.port if self.courier else 0)
+                        alone = World(message.config, 0, None, "")
+                        fingerprint = CheckpointFiles(message.model).fingerprint(alone, lambda _: None)
+                        word = m.Ready(self.executor.layout, "", self.courier.port if self.courier else 0, fingerprint)
                     except EngineError as error:
                         word = m.Failed(str(error))
                 case m.Step():
@@ -72,10 +75,12 @@ class LocalRunner:
                     word = m.Swapped(message.swap)
                 case m.Lend() | m.Pull() | m.Cancel():
                     self.courier.obey(message)
+                case m.Probe():
+                    word = m.Alive()
                 case m.Kill():
                     word = m.Exited("killed")
             if word:
-                await post(m.Address.SUPERVISOR, m.Heard(message.epoch, word))
+                await post(m.Address.SUPERVISOR, m.Heard(1, word))
             while self._waiting and (not self._waiting[0].masked or self._waiting[0].step in self._masks):
                 step = self._waiting.pop(0)
                 done = self.executor.sample(self.executor.forward(step), self._masks.pop(step.step, {}))
