@@ -18,6 +18,7 @@ from support.cluster import all_blocks_return, routed
 from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
 from support.grammar_workers import IN_PROCESS
 from support.local import PLAINEST, complete, local_runtime
+from support.steering import near_miss, repeating
 from support.trained import END_THINK, THINK, words
 
 NOTHING_ON = PLAINEST | {
@@ -28,34 +29,48 @@ STYLES = [{}, {"temperature": 0.9, "seed": 1}, {"temperature": 1.0, "seed": 2, "
 TWO_WORDS = GuidedDecodingParams(regex="([a-z]{5} ){2}")
 
 
-def waves(features):
-    """Prompts that share a beginning; others, which push those out of a small pool; and the first ones again."""
+def drafter_kinds(features):
+    return [FEATURES[name].options["speculative_config"]["decoding_type"] for name in features & {*DRAFTERS}]
+
+
+def waves(family, features):
+    """Prompts that share a beginning; others, which push those out of a small pool; and the first ones again.
+
+    Then come those that make sure of an accepted draft and of a relaxed acceptance.
+    """
+    logprobs = 1 if "logprobs" in features else None
 
     def job(prompt, max_tokens=14, **style):
-        return prompt, SamplingParams(max_tokens=max_tokens, logprobs=1 if "logprobs" in features else None, **style)
+        fixed_length = "guided_decoding" not in style
+        return prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=fixed_length, logprobs=logprobs, **style)
 
     first = [job(words(3) + words(2, at), **style) for at, style in enumerate(STYLES)]
-    second = [job(words(5, 7), temperature=1.0, seed=3, n=2 if "`n`" in features else 1), job(words(6, 8))]
+    choices = {"n": 2, "temperature": 50.0} if "`n`" in features else {"temperature": 1.0}  # so hot that two differ
+    second = [job(words(5, 7), seed=3, **choices), job(words(6, 8))]
     if {*GRAMMARS} & features:
         second.append(job(words(4, 9), guided_decoding=TWO_WORDS))
     thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
-    if "preemption" in features:
-        second += [job(words(1, seed), 40, temperature=1.0, seed=seed) for seed in range(4)]
+    if "preemption" in features:  # each of these ends up as long as the pool
+        second += [job(words(1, seed), 62, temperature=1.0, seed=seed) for seed in range(3)]
     again = first[:2] if "block reuse" in features else []
-    return [first, second + thoughts[:1], *([own] for own in again + thoughts[1:])]
+    steered = []
+    for kind in drafter_kinds(features):
+        steered.append(("aaa", repeating("a", 6, logprobs=logprobs)))
+        if "relaxed acceptance" in features:
+            steered.append(job(near_miss(family, kind), 6))
+    return [first, second + thoughts[:1], *([own] for own in again + thoughts[1:] + steered)]
 
 
 def engine(family, features, *layers):
     layers = [*layers, *(own.options for name, own in FEATURES.items() if name in features)]
-    for name in features & {*DRAFTERS}:
-        kind = FEATURES[name].options["speculative_config"]["decoding_type"]
-        layers.append({"speculative_config": family.options(kind)})
+    layers += [{"speculative_config": family.options(kind)} for kind in drafter_kinds(features)]
     return local_runtime(family.folder, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
 
 
 class Trial:
     def __init__(self, family, features):
         self.features, self.outputs, self.prompts = features, [], []
+        self.waves = waves(family, features)
         self.servers = [engine(family, features, NOTHING_ON) for _ in range(1 + ("disaggregation" in features))]
         self.steps_in_flight = self.lenient = 0
 
@@ -67,7 +82,7 @@ class Trial:
                 await stack.enter_async_context((front := self.servers[0]).open())
             for server in self.servers:
                 self._watch(server)
-            for wave in waves(self.features):
+            for wave in self.waves:
                 results = await complete(front, wave)
                 self.outputs += [result.outputs for result in results]
                 self.prompts += [result.prompt_token_ids for result in results]
@@ -132,7 +147,7 @@ async def test_features_work_together(family, plainest, features):
     trial = Trial(family, features := with_what_they_need(features))
     with trio.fail_after(300):
         await trial.run()
-    jobs = [job for wave in waves(features) for job in wave]
+    jobs = [job for wave in trial.waves for job in wave]
     thinking = [at for at, prompt in enumerate(trial.prompts) if THINK in prompt]
     for at, (ours, plain) in enumerate(zip(trial.outputs, await plainest(features, jobs), strict=True)):
         if "logprobs" not in features:
@@ -154,8 +169,8 @@ async def test_features_work_together(family, plainest, features):
 
 
 @pytest.mark.parametrize("name", [name for name, own in FEATURES.items() if own.rounds_differently])
-async def test_what_the_plain_run_shares_has_an_effect_of_its_own(plainest, name):
-    jobs, needs = waves(set())[0][:1], {*FEATURES[name].needs}
+async def test_what_the_plain_run_shares_has_an_effect_of_its_own(family, plainest, name):
+    jobs, needs = waves(family, set())[0][:1], {*FEATURES[name].needs}
     assert await plainest({name} | needs, jobs) != await plainest(needs, jobs)
 
 

@@ -19,6 +19,7 @@ from actors_engine.server.cluster import handshake
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, local_runtime, random_prompt
 from support.processes import eventually
+from support.steering import repeating
 from support.trained import words
 
 GREEDY = SamplingParams(max_tokens=12, logprobs=1, ignore_eos=True)
@@ -70,7 +71,7 @@ async def test_every_kind_of_cache_is_handed_over(checkpoint, name, cache):
 @pytest.mark.parametrize("kind", ["MTP", "Eagle3", "NGram", "DraftTarget"])
 async def test_drafters_and_grammars_go_on_after_a_hand_over(family, kind):
     guided = SamplingParams(max_tokens=30, guided_decoding=GuidedDecodingParams(regex="([a-z]+ ){4}"))
-    jobs = [(words(8 + at, at), params) for at, params in enumerate([*STYLES, guided])]
+    jobs = [(words(8 + at, at), params) for at, params in enumerate([*STYLES, guided, repeating("a", 12)])]
     generation = await hand_over(family.folder, jobs, {}, speculative_config=family.options(kind))
     assert any(delta.accepted for done in generation.runner.reports for delta in done.deltas)
 

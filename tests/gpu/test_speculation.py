@@ -4,7 +4,6 @@ import json
 import math
 import re
 import shutil
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,8 @@ from actors_engine.gpu.executor import Executor
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from support import tiny
-from support.local import PLAINEST, generate, random_prompt
+from support.local import PLAINEST, generate, generate_in_waves, random_prompt
+from support.steering import near_miss, repeating
 from support.thousand_chats import CLIENTS, after_a_thousand_chats
 from support.trained import END_THINK, THINK, TOKENIZER, WORDS, words
 
@@ -43,34 +43,51 @@ JOBS = [
     (words(length), SamplingParams(max_tokens=48, logprobs=2, prompt_logprobs=None if at else 1, **style))
     for at, (length, style) in enumerate(zip([3, 12, 1, 9, 12], STYLES, strict=True))
 ]
+ALWAYS_RIGHT = ("zigzag " + "a" * 9, repeating("a", 24, logprobs=2))
+PLAIN_OUTPUTS = {}
 
 
-@cache
-def plainest(model, windows=None, dtype="auto"):
-    cache = PLAINEST["kv_cache_config"] | {"max_attention_window": windows and list(windows), "dtype": dtype}
-    return generate(model, JOBS, **PLAINEST | {"kv_cache_config": cache}).outputs
+def plainest(model, jobs=JOBS, **cache):
+    def key(job):
+        return repr((model, job, cache))
+
+    if missing := {key(job): job for job in jobs if key(job) not in PLAIN_OUTPUTS}:
+        options = PLAINEST | {"kv_cache_config": PLAINEST["kv_cache_config"] | cache}
+        PLAIN_OUTPUTS.update(zip(missing, generate(model, list(missing.values()), **options).outputs, strict=True))
+    return [PLAIN_OUTPUTS[key(job)] for job in jobs]
 
 
-def tokens_per_step(run):
-    sampled = [delta for delta in run.deltas if delta.tokens]
+def wrong_at_first(family, kind):
+    return near_miss(family, kind), SamplingParams(max_tokens=12, ignore_eos=True, logprobs=2)
+
+
+def tokens_per_step(deltas):
+    sampled = [delta for delta in deltas if delta.tokens]
     return sum(len(delta.tokens) for delta in sampled) / len(sampled)
 
 
 @pytest.mark.parametrize("drafts", range(1, 9))
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_drafter_changes_a_token(family, kind, drafts):
-    run = generate(family.folder, JOBS, speculative_config=family.options(kind, drafts), num_threads=1 + drafts % 2)
-    assert run.outputs == plainest(family.folder)
-    assert max(delta.drafted for delta in run.deltas) == drafts or (kind == "NGram" and drafts > 4)
+    jobs = [*JOBS, ALWAYS_RIGHT, wrong_at_first(family, kind)]
+    run = generate(family.folder, jobs, speculative_config=family.options(kind, drafts), num_threads=1 + drafts % 2)
+    assert run.outputs == plainest(family.folder, jobs)
+    assert max(delta.accepted for delta in run.deltas) == max(delta.drafted for delta in run.deltas) == drafts
     assert 0 < sum(delta.accepted for delta in run.deltas) < sum(delta.drafted for delta in run.deltas)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_with_windows_chunks_reuse_and_preemption_in_an_fp8_pool(family, kind):
-    cache = {"max_tokens": 92, "tokens_per_block": 4, "max_attention_window": [9, 500], "dtype": "fp8"}
-    options = {"kv_cache_config": cache | {"host_cache_size": 2**18}, "max_num_tokens": 20}
-    run = generate(family.folder, JOBS * 2, speculative_config=family.options(kind), **options)
-    assert run.outputs == plainest(family.folder, (9, 500), "fp8") * 2
+    rounding = {"max_attention_window": [13, 500], "dtype": "fp8"}
+    cache = rounding | {"max_tokens": 92, "tokens_per_block": 4, "host_cache_size": 2**20}
+    stopped = ("apple ", repeating("b", 9, stop="bbb"))
+    # These grow at one pace. Each fits the pool alone, and the two together do not.
+    rivals = [(letter, repeating(letter, 110, logprobs=2)) for letter in "cd"]
+    # By the last wave, the others have pushed the first one's blocks out to the host tier.
+    waves = [[ALWAYS_RIGHT, wrong_at_first(family, kind), stopped], rivals, JOBS * 2, [ALWAYS_RIGHT]]
+    options = {"kv_cache_config": cache, "max_num_tokens": 20, "speculative_config": family.options(kind)}
+    run = generate_in_waves(family.folder, waves, **options)
+    assert run.outputs == plainest(family.folder, [job for wave in waves for job in wave], **rounding)
     wanted = {Mark.PREEMPTED, Mark.HIT, Mark.HOST_HIT, Mark.WINDOW_SLID, Mark.STOP_STRING, Mark.DRAFT_ROWS_RETURNED}
     assert wanted <= set(run.marks)
     assert any(delta.accepted for delta in run.deltas)
@@ -90,19 +107,21 @@ def test_a_drafter_adds_only_its_own_layers_to_a_block(family, kind):
 def test_in_bf16(family, kind):
     run = generate(family.folder, JOBS, dtype="bfloat16", speculative_config=family.options(kind))
     assert run.outputs == generate(family.folder, JOBS, dtype="bfloat16", **PLAINEST).outputs
-    assert tokens_per_step(run) > 2
+    assert tokens_per_step(run.deltas) > 2
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint):
     """So a drafter meets the target's noise and penalties, and finds its own slots after a hit."""
     model, sampled = checkpoint("gemma3"), {"temperature": 1.0, "seed": 1, "frequency_penalty": 1.0, "ignore_eos": True}
-    jobs = [(random_prompt(70)[:length], SamplingParams(**sampled)) for length in (1, 70, 50, 70)]
+    stem = random_prompt(70)
+    sampled["logit_bias"] = {stem[1]: -100}  # or the first output might lengthen the second prompt's hit
+    jobs = [(stem[:length], SamplingParams(**sampled)) for length in (1, 70, 50, 70)]
     options = {"decoding_type": "DraftTarget", "speculative_model": str(model), "max_draft_len": 5}
     run = generate(model, jobs, in_turn=True, speculative_config=options, max_num_tokens=16)
     assert run.outputs == generate(model, jobs, **PLAINEST).outputs
     assert [result.cached_tokens for result in run.results] == [0, 0, 49, 69]
     assert all(delta.accepted == delta.drafted for delta in run.deltas)
-    assert tokens_per_step(run) > 4
+    assert tokens_per_step(run.deltas) > 4
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -129,10 +148,11 @@ def test_draft_logits_agree_with_a_plain_implementation_also_after_a_hit(family,
     monkeypatch.setattr(ModelDrafter, "collect", watched_collect)
     prompts = [words(6), words(6)[:24] + "zq" + words(1, 1), words(6)[:21] + "x", words(6)]
     options = {"kernels": kernels, "num_threads": 1, "max_num_tokens": 7, "kv_cache_config": {"tokens_per_block": 8}}
-    jobs = [(prompt, SamplingParams(max_tokens=11)) for prompt in prompts]
+    jobs = [(prompt, SamplingParams(max_tokens=11, ignore_eos=True)) for prompt in prompts]
+    jobs.append(("z", repeating("a", 6)))
     run = generate(family.folder, jobs, in_turn=True, speculative_config=family.options(kind), **options)
-    assert [result.cached_tokens for result in run.results] == [0, 23, 20, 35]
-    assert {sequence for sequence, *_ in seen} == {0, 1, 2, 3}
+    assert [result.cached_tokens for result in run.results] == [0, 23, 20, 35, 0]
+    assert {sequence for sequence, *_ in seen} == {0, 1, 2, 3, 4}
     assert any(delta.accepted for delta in run.deltas)
     for _, known, drafts, logits in seen:
         torch.testing.assert_close(logits, family.draft_logits(kind, known, drafts), atol=2e-4, rtol=0)
@@ -144,32 +164,38 @@ def test_a_grammar_masks_every_draft_relaxed_or_not(family, backend):
     guided = {"max_tokens": 60, "logprobs": 1, "guided_decoding": GuidedDecodingParams(regex=pattern)}
     params = [SamplingParams(**guided), SamplingParams(**guided, temperature=1.0, seed=1, n=3)]
     jobs = [(opening + words(2), own) for opening in ("", "<think>") for own in params]
+    (outsider,) = TOKENIZER.encode("z")  # which the drafter then always proposes, and the grammar never allows
+    jobs.append(("<think>", SamplingParams(**guided, logit_bias={outsider: 100})))
     loose = family.options("MTP", 4, **RELAXED | {"relaxed_topk": tiny.VOCAB, "relaxed_delta": 1.0})
     run = generate(family.folder, jobs, speculative_config=loose, guided_decoding_backend=backend)
     assert run.outputs[:2] == generate(family.folder, jobs[:2], guided_decoding_backend=backend, **PLAINEST).outputs
     assert all(re.fullmatch(pattern, choice.text) for choices in run.outputs for choice in choices)
     assert run.marks[Mark.DRAFT_FORBIDDEN]
-    assert tokens_per_step(run) > 1.5
+    misled = max(delta.sequence for delta in run.deltas)
+    assert tokens_per_step([delta for delta in run.deltas if delta.sequence != misled]) > 1.5
 
 
 # Relaxed acceptance.
 
 
 def thoughts(opening, **sampling):
-    params = SamplingParams(max_tokens=90, logprobs=1, **sampling)
+    params = SamplingParams(max_tokens=90, ignore_eos=True, logprobs=1, **sampling)
     return [(opening + words(1 + seed, seed), params) for seed in range(4)]
 
 
 def test_mtp_gives_over_two_tokens_a_step_and_more_while_thinking(family):
-    def run(opening, **options):
-        jobs = thoughts(opening, logit_bias={THINK: -100, END_THINK: -100})
-        return generate(family.folder, jobs, in_turn=True, speculative_config=family.options("MTP", **options))
+    def strict_and_relaxed(jobs):
+        for rule in ({}, RELAXED):
+            yield generate(family.folder, jobs, in_turn=True, speculative_config=family.options("MTP", **rule))
 
-    strict, relaxed = run("<think>"), run("<think>", **RELAXED)
-    assert 2 < tokens_per_step(strict) < tokens_per_step(relaxed) - 0.2
     for opening in ("", "<think>apple </think>"):
-        strict, relaxed = run(opening), run(opening, **RELAXED)
-        assert (relaxed.outputs, tokens_per_step(relaxed)) == (strict.outputs, tokens_per_step(strict))
+        strict, relaxed = strict_and_relaxed(thoughts(opening, logit_bias={THINK: -100, END_THINK: -100}))
+        assert relaxed.outputs == strict.outputs
+        assert tokens_per_step(relaxed.deltas) == tokens_per_step(strict.deltas) > 2
+
+    strict, relaxed = strict_and_relaxed([(near_miss(family, "MTP"), SamplingParams(max_tokens=3, ignore_eos=True))])
+    assert [len(delta.tokens) for delta in strict.deltas] == [1, 1, 1]
+    assert [len(delta.tokens) for delta in relaxed.deltas] == [1, 2]
 
 
 @pytest.mark.parametrize(("top_k", "delta"), [(10, 0.6), (3, 1.0), (10, 0.03)])
@@ -178,7 +204,10 @@ def test_relaxed_output_keeps_to_its_rule_through_markers_reuse_and_preemption(f
     rule = {"relaxed_topk": top_k, "relaxed_delta": delta}
     options = family.options("MTP", begin_thinking_phase_token=begin, end_thinking_phase_token=end, **RELAXED | rule)
     cache = {"max_tokens": 200, "tokens_per_block": 4}
-    run = generate(family.folder, thoughts("") * 2, speculative_config=options, kv_cache_config=cache)
+    params = SamplingParams(max_tokens=4, ignore_eos=True, logprobs=1)
+    inside_and_outside = [(near_miss(family, "MTP", top_k, delta, begin, end), params), ([end], params)]
+    waves = [inside_and_outside, thoughts("") * 2]
+    run = generate_in_waves(family.folder, waves, speculative_config=options, kv_cache_config=cache)
     assert {Mark.PREEMPTED, Mark.HIT} <= set(run.marks)
     texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in run.results]
     again = generate(family.folder, [(text, SamplingParams(max_tokens=1, prompt_logprobs=1)) for text in texts])
@@ -197,13 +226,17 @@ def test_relaxed_output_keeps_to_its_rule_through_markers_reuse_and_preemption(f
 
 def test_relaxed_acceptance_takes_nothing_that_is_banned(family):
     """N-grams propose what the prompt holds, banned or not."""
-    (biased,), (stop,) = TOKENIZER.encode("c"), TOKENIZER.encode("k")
-    bans = {"logit_bias": {biased: -100}, "stop_token_ids": [stop], "min_tokens": 40}
+    forced, tempting = TOKENIZER.encode("ac")
+    ways = [
+        {"logit_bias": {forced: 100}},
+        {"logit_bias": {forced: 100, tempting: -100}},
+        {"logit_bias": {forced: 100}, "stop_token_ids": [tempting], "min_tokens": 40},
+    ]
     options = family.options("NGram", **RELAXED | {"relaxed_topk": tiny.VOCAB, "relaxed_delta": 1.0})
-    jobs = [("<think>" + "apple brick " * 3, SamplingParams(max_tokens=40, **own)) for own in ({}, bans)]
-    (free,), (banned,) = generate(family.folder, jobs, speculative_config=options).outputs
-    assert {biased, stop} <= set(free.token_ids)
-    assert not {biased, stop} & set(banned.token_ids)
+    jobs = [("<think>acacac", SamplingParams(max_tokens=40, **way)) for way in ways]
+    (free,), (biased,), (too_early,) = generate(family.folder, jobs, speculative_config=options).outputs
+    assert tempting in free.token_ids
+    assert biased.token_ids == too_early.token_ids == [forced] * 40
 
 
 # Padding.
@@ -229,17 +262,17 @@ def test_padding_rows_full_of_garbage_change_nothing(family, monkeypatch, kind):
                 tensor.fill_(math.nan if step.step % 2 else 1e30)
         self._sampler.state.tokens[-1].random_(tiny.VOCAB)
 
-    expected = plainest(family.folder)
+    jobs = [*JOBS, ("a", repeating("a", 40)), ("a", SamplingParams(max_tokens=9))]
+    expected = plainest(family.folder, jobs)
     options = {"max_batch_size": 16, "max_num_tokens": 40, "max_seq_len": 256}
     options |= {"cuda_graph_config": {"batch_sizes": [3, 16], "enable_padding": True}}
     options |= {"speculative_config": family.options(kind) if kind else None}
-    jobs = [*JOBS, ("a", SamplingParams(max_tokens=9))]
     monkeypatch.setattr(Executor, "forward", watched)
     soiling = False
     clean = generate(family.folder, jobs, **options)
     soiling = True
     run = generate(family.folder, jobs, **options)
-    assert run.outputs[:-1] == expected
+    assert run.outputs == expected
     assert run.outputs == clean.outputs
     assert any(len(step.grants) < done.bucket == 16 for step, done in zip(run.steps, run.reports, strict=False))
     common = drafts[False].keys() & drafts[True].keys()

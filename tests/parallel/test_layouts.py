@@ -21,6 +21,7 @@ from support import oracle
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, generate, local_runtime, random_prompt
 from support.quantised import modelopt
+from support.steering import repeating
 from support.trained import words
 
 SCORED = SamplingParams(max_tokens=4, logprobs=3, prompt_logprobs=3, ignore_eos=True)
@@ -75,15 +76,18 @@ def test_experts_that_are_stored_together_are_divided_too(checkpoint, tmp_path):
 def test_a_quantised_deepseek_drafts_on_four_ranks(r1):
     (packed, unpacked), layout = r1, {"tp_size": 4, "ep_size": 2}
     assert worst_error(packed, unpacked, **layout) < 1e-3
-    drafted = generate(packed, JOBS, speculative_config={"decoding_type": "MTP"}, **CROWDED | layout)
-    assert drafted.outputs == generate(packed, JOBS, **PLAINEST | layout).outputs
+    jobs = [*JOBS, ("a", repeating("a", 6, logprobs=2))]
+    drafted = generate(packed, jobs, speculative_config={"decoding_type": "MTP"}, **CROWDED | layout)
+    assert drafted.outputs == generate(packed, jobs, **PLAINEST | layout).outputs
     assert any(delta.accepted for delta in drafted.deltas)
 
 
 @pytest.mark.parametrize("kind", ["MTP", "Eagle3", "NGram", "DraftTarget"])
 def test_a_pipeline_speculates_and_changes_no_bit(family, kind):
     guided = {"guided_decoding": GuidedDecodingParams(regex="([a-z]+ ){6}")}
-    styles = [{}, {"temperature": 0.9, "seed": 1, "n": 2}, guided if kind == "MTP" else {"stop": ["jo"]}]
+    # The first two prompts fit the pool together, and neither can finish while the other is in it.
+    styles = [{"ignore_eos": True}, {"ignore_eos": True, "temperature": 0.9, "seed": 1, "n": 2}]
+    styles.append(guided if kind == "MTP" else {"stop": ["jo"]})
     jobs = [(words(6, at), SamplingParams(max_tokens=40, logprobs=1, **style)) for at, style in enumerate(styles)]
     staged = generate(family.folder, jobs, pp_size=2, speculative_config=family.options(kind), **CROWDED)
     assert staged.outputs == generate(family.folder, jobs, **PLAINEST).outputs
@@ -93,7 +97,7 @@ def test_a_pipeline_speculates_and_changes_no_bit(family, kind):
 
 @pytest.mark.parametrize("kind", ["Eagle3", "DraftTarget"])
 def test_small_drafters_stay_whole_beside_a_divided_model(family, kind):
-    jobs = [(words(6), SamplingParams(max_tokens=30, logprobs=1))]
+    jobs = [(words(6), SamplingParams(max_tokens=30, ignore_eos=True, logprobs=1))]
     drafted = generate(family.folder, jobs, tp_size=2, speculative_config=family.options(kind))
     assert drafted.outputs == generate(family.folder, jobs, tp_size=2, **PLAINEST).outputs
     assert sum(delta.accepted for delta in drafted.deltas) > 10

@@ -140,10 +140,15 @@ class Run:
 
 
 def generate(model, jobs, *, in_turn=False, **options):
+    return generate_in_waves(model, [[job] for job in jobs] if in_turn else [jobs], **options)
+
+
+def generate_in_waves(model, waves, **options):
+    """Each wave of jobs is submitted at once, when the one before it has finished."""
+
     async def main():
         runtime = local_runtime(model, **options)
         async with runtime.open():
-            waves = [[job] for job in jobs] if in_turn else [jobs]
             return Run([output for wave in waves for output in await complete(runtime, wave)], runtime)
 
     with repeatable_trio(0):  # whether a run preempts can depend on the order

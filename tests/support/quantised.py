@@ -71,7 +71,7 @@ def rewritten(original, folder, tensors, config=None):
 
 def quantise(original, folder, form, chosen=r"_proj(_with_mqa)?\.weight", declared=None):
     """Writes `folder/packed` and `folder/unpacked`, and returns both."""
-    torch.manual_seed(0)
+    torch.manual_seed(tiny.SEED)
     (method, usual), packed, unpacked = FORMATS[form], {}, {}
     for name, tensor in sorted(tensors_of(original).items()):
         stored, unpacked[name] = method(tensor.float()) if re.search(chosen, name) else ({"": tensor}, tensor.float())
@@ -100,7 +100,7 @@ def save_wide_r1(folder):
 
     The embeddings outweigh what the layers add, and the MTP layer starts from them too, so many drafts are right.
     """
-    torch.manual_seed(0)
+    torch.manual_seed(tiny.SEED)
     config = transformers.AutoConfig.for_model("deepseek_v3", **R1 | {"num_hidden_layers": R1_LAYERS + 1})
     model, size = transformers.AutoModelForCausalLM.from_config(config), R1["hidden_size"]
     tiny.randomise(model, "deepseek_v3")

@@ -3,10 +3,15 @@
 Their sizes are awkward on purpose, and their weights large enough that a wrong position or window changes the output.
 """
 
+import os
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+# Of all the weights that tests make up or train. No test may depend on it, since training also differs from one CPU
+# to another. Try others with `WEIGHTS_SEED=1 make test`.
+SEED = int(os.environ.get("WEIGHTS_SEED", "0"))
 VOCAB = 331
 END, OTHER_END = 256, 257
 TEMPLATE = (
@@ -147,7 +152,7 @@ def save(name, folder):
 
 
 def save_random(family, fields, folder):
-    torch.manual_seed(0)
+    torch.manual_seed(SEED)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
     randomise(model, family)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB")

@@ -1,7 +1,8 @@
 """A tiny DeepSeek and three drafters for it, in plain torch, trained for some seconds: random ones are never right.
 
 Their language is a few words in random order. Spelling is certain, and the choice of a word is a near tie, on which
-a drafter and its target often differ.
+a drafter and its target often differ. Which way a tie falls differs between CPUs, so a test may rely on the spelling
+and on nothing else. One that must reach a path takes its prompt or its parameters from `steering.py`.
 """
 
 import json
@@ -115,15 +116,15 @@ class Eagle3(nn.Module):
 
 class Family:
     def __init__(self, root):
-        torch.manual_seed(0)
+        torch.manual_seed(tiny.SEED)
         self.target, eagle = DeepSeek(), Eagle3()
         self.plain = {"MTP": self.target, "Eagle3": eagle}
-        small = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
-        self._train(small)
+        self.small = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
+        self._train(self.small)
         self.folder = root / "deepseek"
         self.target.save(self.folder)
         eagle.save(root / "eagle")
-        small.save_pretrained(root / "small")
+        self.small.save_pretrained(root / "small")
         self._options = {
             "Eagle3": {"speculative_model": str(root / "eagle"), "eagle3_layers_to_capture": CAPTURED},
             "DraftTarget": {"speculative_model": str(root / "small")},
@@ -143,12 +144,25 @@ class Family:
             rows.append(logits[0, -1])
         return torch.stack(rows)
 
+    def next_logits(self, texts):
+        """The target's, after each of a batch of texts."""
+        return self.target.whole.lm_head(self.target.inherit(self.target.outputs(texts))[:, -1])
+
+    def first_draft_logits(self, kind, texts):
+        """After each of a batch of texts."""
+        if kind == "DraftTarget":
+            return self.small(texts, logits_to_keep=1).logits[:, -1]
+        drafter = self.plain[kind]
+        states = drafter.inherit(self.target.outputs(texts[:, :-1]))
+        _, logits = drafter.draft(self.target.whole.model.embed_tokens(texts[:, 1:]), states)
+        return logits[:, -1]
+
     def _train(self, small, steps=110):
         def surprise(logits, tokens):
             return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
         torch.set_num_threads(1)
-        rng, whole = random.Random(0), self.target.whole
+        rng, whole = random.Random(tiny.SEED), self.target.whole
         spelled = [TOKENIZER.encode(word) for word in (*WORDS, *WORDS, "<think></think>")]
         optimiser = torch.optim.Adam(nn.ModuleList([*self.plain.values(), small]).parameters(), 0.01, fused=True)
         for step in range(steps):

@@ -1,0 +1,65 @@
+"""Prompts and parameters that take a drafter down one path, whatever the weights have turned out to be."""
+
+import random
+from functools import cache
+
+import torch
+
+from actors_engine import SamplingParams
+from actors_engine.gpu.drafters.ngram import continuation
+
+from .trained import END_THINK, THINK, TOKENIZER, WORDS
+
+LETTERS = sorted(set(TOKENIZER.encode("".join(WORDS))))
+CANDIDATES = 1000
+CANDIDATE_LENGTH = 10  # within the narrowest window of a test that also needs a near miss
+
+
+def repeating(letter, max_tokens, **more):
+    """The output is this letter over and over. Drafters see the bias too, so their drafts are accepted."""
+    (token,) = TOKENIZER.encode(letter)
+    return SamplingParams(max_tokens=max_tokens, logit_bias={token: 100}, **more)
+
+
+@cache
+@torch.no_grad()
+def near_miss(family, kind, top_k=10, delta=0.6, begin=THINK, end=END_THINK):
+    """A thought whose first draft, with greedy decoding, is rejected unless this relaxed rule is on.
+
+    Of many random prompts it is the one that meets every condition by the widest margin, so rounding cannot tip it.
+    """
+    rng = random.Random(0)
+    letters = [token for token in LETTERS if token != end]
+    prompts = torch.tensor([[begin, *rng.choices(letters, k=CANDIDATE_LENGTH)] for _ in range(CANDIDATES)])
+    first_tokens, first_token_lead = _best(family.next_logits(prompts))
+    texts = torch.cat([prompts, first_tokens[:, None]], dim=1)
+    drafts, draft_lead = _ngram_drafts(texts) if kind == "NGram" else _best(family.first_draft_logits(kind, texts))
+
+    logprobs = family.next_logits(texts).log_softmax(-1)
+    ranked = logprobs.topk(top_k + 1).values
+    best = ranked[:, 0]
+    drafted = logprobs.gather(1, drafts[:, None])[:, 0]
+    conditions = [
+        first_token_lead,
+        torch.where(first_tokens == end, 0, torch.inf),
+        draft_lead,
+        best - drafted,
+        drafted - ranked[:, top_k],
+        (drafted.exp() + delta).log() - best,
+    ]
+    margins = torch.stack(conditions).amin(0)
+    assert margins.max() > 0.01, f"no prompt gives {kind} a near miss"
+    return prompts[margins.argmax()].tolist()
+
+
+def _best(logits):
+    """Each row's best token, and its lead over the next."""
+    values, tokens = logits.topk(2)
+    return tokens[:, 0], values[:, 0] - values[:, 1]
+
+
+def _ngram_drafts(texts):
+    """As `_best` gives them. A text that has no draft has no lead."""
+    guesses = [continuation("".join(map(chr, text)), most=1, longest=8) for text in texts.tolist()]
+    drafts = torch.tensor([ord(guess) if guess else 0 for guess in guesses])
+    return drafts, torch.tensor([torch.inf if guess else 0 for guess in guesses])
