@@ -1,5 +1,6 @@
 """Where the actors meet the tasks that wait for tokens. Nothing here ever waits for a reader."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -16,6 +17,9 @@ from .statistics import Totals
 # A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
 # scheduler; waking a few at a time lets tokens gather, and each write takes all that has.
 WAKES_PER_TURN = 3
+MOST_DELTAS_AT_ONCE = 4096  # so that a reader that has fallen behind catches up in short turns
+CANCELLED = m.Ending("cancelled")
+TOO_SLOW = m.Ending("error", "the client reads too slowly, and too much of its reply is waiting")
 
 
 class Reader(Protocol):
@@ -26,13 +30,16 @@ class Reader(Protocol):
 
 
 class Stream:
-    """The deltas of one request's sequences. Unread ones gather here, up to the request's own `max_tokens`."""
+    """The deltas of one request's sequences. Unread ones gather here."""
+
+    most_unread: float = math.inf  # in tokens and their logprobs; beyond that, the request ends with an error
 
     def __init__(self, sequences: Sequence[int], tell_scheduler: Callable[[m.Message], None]) -> None:
         self._choices = {sequence: choice for choice, sequence in enumerate(sequences)}
         self._tell_scheduler = tell_scheduler
         self._open = set(sequences)
         self._unread: dict[int, list[m.Delta]] = {}
+        self._unread_values = 0
         self._news = trio.Event()
         self._has_turn = False  # a reader that helped itself would keep those that wait from ever being woken
         self._aborted = False
@@ -43,14 +50,26 @@ class Stream:
         return self
 
     async def __anext__(self) -> list[tuple[int, m.Delta]]:
-        """All that has gathered, as at most one delta for each choice."""
+        """What has gathered, as at most one delta for each choice."""
         while (self._open or self._unread) and not self._has_turn:
             self._news = trio.Event()
             await self._news.wait()
         if not self._unread:
             raise StopAsyncIteration
-        unread, self._unread, self._has_turn = self._unread, {}, False
-        return [(self._choices[sequence], merge(deltas)) for sequence, deltas in unread.items()]
+        news = []
+        room = MOST_DELTAS_AT_ONCE
+        for sequence in list(self._unread):
+            deltas = self._unread.pop(sequence)
+            if len(deltas) > room:
+                self._unread[sequence] = deltas[room:]
+            merged = merge(deltas[:room])
+            news.append((self._choices[sequence], merged))
+            self._unread_values -= _values(merged)
+            room -= len(deltas)
+            if room <= 0:
+                break
+        self._has_turn = bool(self._unread)
+        return news
 
     async def wait_until_accepted(self) -> None:
         """For guided sequences: raises if their grammar is refused."""
@@ -60,12 +79,12 @@ class Stream:
         if self._refusal:
             raise RequestError(str(self._refusal.cause), "guided_decoding")
 
-    def abort(self) -> None:
+    def abort(self, ending: m.Ending = CANCELLED) -> None:
         """Safe at any time. The sequences still end in the ordinary way, so the stream can be read to its end."""
         if not self._aborted:
             self._aborted = True
             for sequence in sorted(self._open):
-                self._tell_scheduler(m.Abort(sequence, m.Ending("cancelled")))
+                self._tell_scheduler(m.Abort(sequence, ending))
 
     def put(self, delta: m.Delta) -> bool:
         first = not self._unread or bool(self._unanswered)
@@ -75,11 +94,19 @@ class Stream:
         if delta.ending:
             self._refusal = delta.ending if delta.ending.refused else self._refusal
             self._open.remove(delta.sequence)
+        self._unread_values += _values(delta)
+        if self._unread_values > self.most_unread:
+            self.abort(TOO_SLOW)
         return first
 
     def wake(self) -> None:
         self._has_turn = bool(self._unread)
         self._news.set()
+
+
+def _values(delta: m.Delta) -> int:
+    best = len(delta.logprobs[0].top) if delta.logprobs else 0
+    return len(delta.tokens) * (1 + best)
 
 
 def merge(deltas: list[m.Delta]) -> m.Delta:
@@ -131,6 +158,10 @@ class Clients:
             self.streams[sequence] = reader
             self.tell_scheduler(structs.replace(submit, sequence=sequence))
         return sequences
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.streams) >= self.limit
 
     async def wait_for_room(self, sequences: int) -> None:
         while len(self.streams) + sequences > self.limit and not self._closed:

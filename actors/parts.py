@@ -3,13 +3,14 @@
 Calls are written under a grammar, so they have exactly the form that is read here.
 """
 
+import io
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 
-from ..protocol.constraints import AFTER_THOUGHT, CALL_FORMATS, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
-from .text import first_doubt
+from ..protocol.constraints import AFTER_THOUGHT, CALL_FORMATS, THOUGHT_BEGINS, THOUGHT_ENDS, CallFormat, Calls, Thought
 
 Kind = Literal["thought", "text", "call"]
 State = Callable[[], "State | None"]  # takes what it can of the text; None means that it needs more
@@ -21,8 +22,13 @@ class Part:
     index: int
     kind: Kind
     name: str = ""  # of the tool
-    text: str = ""  # of a call, its arguments
     closed: bool = False  # a call's arguments are whole
+    written: io.StringIO = field(default_factory=io.StringIO)
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return self.written.getvalue()
 
 
 class PartReader:
@@ -103,7 +109,7 @@ class PartReader:
         return None
 
     def _arguments(self) -> State | None:
-        if not self.parts[-1].text:
+        if not self.parts[-1].written.tell():
             self._held = self._held.lstrip()
         end = len(self._held)
         for sign in JSON_SIGN.finditer(self._held):
@@ -129,7 +135,7 @@ class PartReader:
 
     def _spell_heads(self, *before: str) -> dict[str, str]:
         assert self._calls
-        return {head: tool.name for tool in self._calls.tools for head in self._form.heads(tool.name, before)}
+        return _names_by_head(self._form, tuple([tool.name for tool in self._calls.tools]), before)
 
     def _could_become(self, marker: str) -> bool:
         return not self._final and len(self._held) < len(marker) and marker.startswith(self._held)
@@ -137,7 +143,7 @@ class PartReader:
     def _take_until(self, marker: str, kind: Kind) -> bool:
         """Returns whether the marker is next."""
         at = self._held.find(marker)
-        self._take(at if at >= 0 else len(self._held) if self._final else first_doubt(self._held, marker), kind)
+        self._take(at if at >= 0 else len(self._held) if self._final else _first_doubt(self._held, marker), kind)
         return at >= 0
 
     def _take(self, count: int, kind: Kind) -> None:
@@ -145,5 +151,16 @@ class PartReader:
         if text:
             if not self.parts or self.parts[-1].kind != kind:
                 self.parts.append(Part(len(self.parts), kind))
-            self.parts[-1].text += text
+            self.parts[-1].written.write(text)
             self._news.append((self.parts[-1], text))
+
+
+@lru_cache(16)  # the choices of a request all need the same in one step
+def _names_by_head(form: CallFormat, names: tuple[str, ...], before: tuple[str, ...]) -> dict[str, str]:
+    return {head: name for name in names for head in form.heads(name, before)}
+
+
+def _first_doubt(text: str, marker: str) -> int:
+    """Where the longest end of `text` that begins `marker` starts."""
+    starts = range(max(len(text) - len(marker) + 1, 0), len(text))
+    return next((start for start in starts if marker.startswith(text[start:])), len(text))

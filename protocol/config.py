@@ -169,6 +169,9 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
         Literal["auto", "deepseek-r1", "qwen3"] | None, doc("Split what the model thinks from what it answers.")
     ] = None
     allow_request_chat_template: Annotated[bool, doc("Let a request bring its own `chat_template`.")] = False
+    allow_control_tokens: Annotated[
+        bool, doc("Read `<|im_end|>` and the like in users' and tools' messages as control tokens, not as text.")
+    ] = False
 
 
 class ServerConfig(ChatConfig, frozen=True, kw_only=True):

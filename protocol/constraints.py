@@ -1,5 +1,6 @@
 """What an output may be held to: a grammar, tool calls in its place, and a thought before either."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -49,6 +50,12 @@ class CallFormat(Struct, frozen=True, kw_only=True):
 
     def heads(self, name: str, before: tuple[str, ...]) -> list[str]:
         return [text + self.head.replace("NAME", name) for text in before]
+
+    def opening(self, name: str) -> re.Pattern[str]:
+        """How a call of this tool begins. Templates of one family differ in white space, and in what comes later."""
+        head = "{" if self.head.startswith("{") else self.head.partition("NAME")[0] + name
+        openings = ((first + head).split() for first in self.firsts)
+        return re.compile("|".join(r"\s*".join(map(re.escape, words)) for words in openings))
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         """From names and arguments."""

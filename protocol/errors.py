@@ -1,5 +1,8 @@
 """Errors that users see. Each message is one line that names the cause and, where there is one, the remedy."""
 
+MOST_MESSAGE_CHARACTERS = 1000
+MOST_PARAM_CHARACTERS = 100
+
 
 class EngineError(Exception):
     """The base of every error that the engine raises on purpose."""
@@ -13,8 +16,8 @@ class RequestError(EngineError, ValueError):
     """A request was refused. No other request is affected."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
+        super().__init__(shorten(message))  # it may quote the request
+        self.param = param and param[:MOST_PARAM_CHARACTERS]
         self.code = code
 
 
@@ -42,3 +45,9 @@ class GenerationError(EngineError):
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit into one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def shorten(message: str) -> str:
+    """Without its middle, if it is long: a cause stands at the start, and a remedy at the end."""
+    half = MOST_MESSAGE_CHARACTERS // 2
+    return message if len(message) <= MOST_MESSAGE_CHARACTERS else f"{message[:half]}...{message[-half:]}"

@@ -24,7 +24,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
 
 
-class Scored(Struct, frozen=True, array_like=True):
+class Scored(Struct, frozen=True, array_like=True, gc=False):
     """One position's log-probabilities, taken from the model's raw logits."""
 
     token: int

@@ -19,7 +19,8 @@ from msgspec import Raw, Struct
 
 from ..protocol.config import ChatConfig
 from ..protocol.errors import ConfigError, EngineError, RequestError, UnavailableError
-from .api.bodies import MAX_BODY_BYTES, Json
+from .api.bodies import Json
+from .api.decoding import MAX_BODY_BYTES
 from .api.errors import error_body, status_of
 from .api.responses import StreamedRefusal
 from .api.routes import READERS
@@ -82,6 +83,7 @@ class Output:
     """Appended to, a whole row at a time. It is locked, so that a second run cannot double any."""
 
     def __init__(self, path: str, lines: list[Line]) -> None:
+        self._path = path
         self.outcomes: dict[str, bool] = {}  # by id: whether it succeeded
         try:
             self._file: BinaryIO = open(path, "ab", buffering=0)  # noqa: SIM115
@@ -123,7 +125,10 @@ class Output:
         old.close()
 
     def add(self, row: Row) -> None:
-        self._write(msgspec.json.encode(row) + b"\n")
+        try:
+            self._write(msgspec.json.encode(row) + b"\n")
+        except OSError as error:
+            raise ConfigError(f"cannot write to {self._path}: {error.strerror}; run it again to go on") from None
         self.outcomes[row.id] = row.succeeded
 
     def _write(self, data: bytes) -> None:
@@ -188,7 +193,7 @@ async def _answer(service: Service, line: Line) -> Row:
         entry = _read_entry(line)
         reply = await in_thread(READERS[entry.url], service, bytes(entry.body))
         await reply.start(in_turn=True)
-        response = {"status_code": 200, "request_id": reply.id, "body": await reply.whole()}
+        response = {"status_code": 200, "request_id": reply.id, "body": Raw(b"".join(await reply.whole()))}
         return Row(line.id, line.custom_id, Raw(msgspec.json.encode(response)), None)
     except (EngineError, StreamedRefusal) as raised:
         error = raised.error if isinstance(raised, StreamedRefusal) else raised

@@ -50,9 +50,10 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
     sampling = {name: flags[name] for name in ("temperature", "max_tokens", "seed") if flags[name] is not None}
     config, options = read_options(model, flags)
     if source is None and target is None:
-        if for_files := [name for name in ChatConfig.__struct_fields__ if flags[name] is not None]:
+        given = [name for name in ChatConfig.__struct_fields__ if flags[name] is not None]
+        if for_files := [name for name in given if name != "allow_control_tokens"]:
             raise click.UsageError(f"--{for_files[0]} applies only with --input")
-        _converse(config, prompt, raw, {"temperature": 0.0, "max_tokens": 1024} | sampling)
+        _converse(config, options, prompt, raw, {"temperature": 0.0, "max_tokens": 1024} | sampling)
         return 0
     if source is None or target is None:
         raise click.UsageError("--input and --output go together")
@@ -67,7 +68,9 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
     return SOME_FAILED if trio.run(run_batch, Runtime(config), options, source, target) else 0
 
 
-def _converse(config: EngineConfig, prompt: str | None, raw: bool, sampling: dict[str, Any]) -> None:
+def _converse(
+    config: EngineConfig, options: ChatConfig, prompt: str | None, raw: bool, sampling: dict[str, Any]
+) -> None:
     if prompt == "-" or (prompt is None and not os.isatty(0)):
         prompt = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "the piped prompt")
         prompt = prompt if raw else prompt.strip()
@@ -81,7 +84,7 @@ def _converse(config: EngineConfig, prompt: str | None, raw: bool, sampling: dic
 
     params = convert(sampling, SamplingParams)
     with LLM(**structs.asdict(config)) as llm:
-        conversation = Conversation(llm, params, raw)
+        conversation = Conversation(llm, params, raw, options.allow_control_tokens)
         if prompt is None:
             conversation.chat()
         else:
@@ -124,9 +127,14 @@ def _serve(runtime: "Front", options: ServerConfig) -> None:
     import trio
 
     from .http import serving
+    from .log_queue import log_through_a_queue
 
     log.setLevel(LOG_LEVELS.get(options.log_level, options.log_level.upper()))
-    trio.run(serving.serve, runtime, options)
+    queued = log_through_a_queue()
+    try:
+        trio.run(serving.serve, runtime, options)
+    finally:
+        queued.flush()  # before the last word, if that is an error
 
 
 commands.add_command(bench)

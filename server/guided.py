@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, structs
 
 from ..protocol.constraints import Grammar
 from ..protocol.errors import RequestError
+from .json_size import check_elements, measure
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_NESTING = 100
@@ -60,7 +61,10 @@ def read_grammar(params: GuidedDecodingParams) -> Grammar | None:
 def _load(given: Any) -> Any:
     if hasattr(given, "model_json_schema"):
         return given.model_json_schema()
-    return json.loads(given.removeprefix("\ufeff")) if isinstance(given, str) else given
+    if not isinstance(given, str):
+        return given
+    check_elements(measure(given.encode()).elements, "it", PARAM)
+    return json.loads(given.removeprefix("\ufeff"))
 
 
 def dump_schema(value: Any) -> str:

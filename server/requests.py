@@ -3,8 +3,10 @@
 import operator
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,10 +14,11 @@ from msgspec import Struct, structs
 
 from ..protocol.config import EngineConfig
 from ..protocol.constraints import Calls, Grammar, Thought
-from ..protocol.errors import PromptTooLongError, RequestError
+from ..protocol.errors import PromptTooLongError, RequestError, shorten
 from ..protocol.messages import Submit, TextOptions
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
+from .abandoning import stop_if_abandoned
 from .cluster.tickets import PARAM as HAND_OVER
 from .cluster.tickets import DisaggregatedParams, TicketOffice
 from .guided import GuidedDecodingParams, read_grammar
@@ -46,7 +49,7 @@ def convert(fields: Mapping[str, Any], kind: type[Checked]) -> Checked:
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).partition(" - at ")
+        problem, _, path = shorten(str(error)).partition(" - at ")
         where = "".join(re.findall(r"`\$\.([^`]*)`", path))
         name = re.match(r"\w*", where or "".join(re.findall(r"field `([^`]*)`", problem)))
         raise RequestError(f"{where}: {problem}" if where else problem, name[0] or None if name else None) from None
@@ -97,14 +100,18 @@ class Gate:
     def max_seq_len(self) -> int:
         return self.limits.max_seq_len
 
-    def admit(
+    def admit(self, prompt: Prompt, params: SamplingParams | None, handling: Handling) -> Request:
+        return self.admit_all([prompt], params, handling)[0]
+
+    def admit_all(
         self,
-        prompt: Prompt,
+        prompts: Iterable[Prompt],
         params: SamplingParams | None,
         handling: Handling,
         calls: Calls | None = None,
         thought: Thought | None = None,
-    ) -> Request:
+    ) -> list[Request]:
+        """A request for each prompt. What they share is checked once."""
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
         _refuse_unsupported(params)
@@ -113,10 +120,6 @@ class Gate:
             raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
         if params.n > self.limits.capacity:
             raise RequestError(f"n is {params.n}, but the queue holds {self.limits.capacity} sequences", "n")
-        if isinstance(prompt, Mapping):
-            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
-        tokens, is_whole = self._tokenize(prompt, params)
-        max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
         if params.max_tokens and (params.min_tokens or 0) > params.max_tokens:
             raise RequestError(
                 f"min_tokens ({params.min_tokens}) exceeds max_tokens ({params.max_tokens})", "min_tokens"
@@ -124,7 +127,7 @@ class Gate:
 
         named = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
         ends = self._end_tokens(params) - named
-        sampling = self._sampling(params, sorted(named | ends), max_tokens)
+        sampling = self._sampling(params, sorted(named | ends))
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
         if stops and not params.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
@@ -136,13 +139,24 @@ class Gate:
             grammar = structs.replace(grammar or Grammar("text", ""), calls=calls, thought=thought)
         if grammar and not self.end_tokens:
             raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
+        salt = handling.cache_salt or ""
+        shared = Submit(0, (), 0, sampling, text, handling.priority, handling.timeout, salt, grammar)
+        requests = (self._request(prompt, params, shared, frozenset(ends)) for prompt in prompts)
+        return [self._hand_over(own, handling.disaggregated_params, params.seed is not None) for own in requests]
+
+    def _request(self, prompt: Prompt, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]) -> Request:
+        stop_if_abandoned()
+        if isinstance(prompt, Mapping):
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        tokens, is_whole = self._tokenize(prompt, params)
+        max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
+        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        sampling = structs.replace(shared.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
+        first = structs.replace(shared, prompt=tokens, max_tokens=max_tokens, sampling=sampling)
         # The choices share a prompt, so only the first scores it.
         others = (structs.replace(sampling, choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
-        salt = handling.cache_salt or ""
-        first = Submit(0, tokens, max_tokens, sampling, text, handling.priority, handling.timeout, salt, grammar)
         submits = first, *(structs.replace(first, sampling=own) for own in others)
-        request = Request(prompt if isinstance(prompt, str) and is_whole else None, submits, frozenset(ends))
-        return self._hand_over(request, handling.disaggregated_params, params.seed is not None)
+        return Request(prompt if isinstance(prompt, str) and is_whole else None, submits, end_tokens)
 
     def _hand_over(self, request: Request, given: DisaggregatedParams | None, is_seeded: bool) -> Request:
         if not given or given.request_type in (None, "context_and_generation"):
@@ -163,13 +177,21 @@ class Gate:
         if isinstance(prompt, str):
             if not kept and len(prompt) > MOST_CHARACTERS_PER_TOKEN * self.max_seq_len:
                 raise self._too_long(f"{len(prompt)} characters", len(prompt) // MOST_CHARACTERS_PER_TOKEN)
-            prompt = self.tokenizer.encode(prompt, params.add_special_tokens)
-        given = self.token_ids(prompt, "prompt")
-        tokens = given[-kept:] if kept else given
-        if not tokens:
+            parts: Iterable[Any] = self.tokenizer.encode_in_parts(prompt, params.add_special_tokens)
+        else:
+            parts = [prompt]
+        count = 0
+        last: deque[int] = deque(maxlen=min(kept or self.max_seq_len, self.max_seq_len))
+        for part in parts:
+            ids = self.token_ids(part, "prompt")
+            count += len(ids)
+            last.extend(ids[-self.max_seq_len :])
+        length = min(count, kept or count)
+        if not length:
             raise RequestError("the prompt is empty; give at least one token", "prompt")
-        if len(tokens) >= self.max_seq_len:
-            raise self._too_long(f"{len(tokens)} tokens", len(tokens))
+        if length >= self.max_seq_len:
+            raise self._too_long(f"{length} tokens", length)
+        tokens = tuple(map(self._shared_ids.__getitem__, last))
         if len(tokens) > self.limits.max_prompt:
             raise PromptTooLongError(
                 f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.limits.max_prompt}; "
@@ -177,7 +199,12 @@ class Gate:
                 len(tokens),
                 self.limits.max_prompt,
             )
-        return tokens, len(tokens) == len(given)
+        return tokens, length == count
+
+    @cached_property
+    def _shared_ids(self) -> list[int]:
+        """One object for each token id. With objects of their own, prompts would take five times the memory."""
+        return list(range(self.model.vocab_size))
 
     def _too_long(self, size: str, tokens: int) -> RequestError:
         if self.max_seq_len == self.model.max_positions:
@@ -215,7 +242,8 @@ class Gate:
             sorted({*self.model.end_tokens, *([own] if own is not None and own < self.model.vocab_size else [])})
         )
 
-    def _sampling(self, params: SamplingParams, stop_tokens: list[int], max_tokens: int) -> Sampling:
+    def _sampling(self, params: SamplingParams, stop_tokens: list[int]) -> Sampling:
+        """Without the seed and `min_tokens`, which each prompt has for itself."""
         if len(stop_tokens) > (most := min(MAX_STOP_TOKENS, self.model.vocab_size - 1)):
             raise RequestError(f"there are {len(stop_tokens)} stop tokens; the limit is {most}", "stop_token_ids")
         unset = params.top_k is None and params.top_p is None and params.min_p is None
@@ -223,7 +251,6 @@ class Gate:
         greedy = temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
         vocab = self.model.vocab_size
         return Sampling(
-            seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
             temperature=0.0 if greedy else temperature,
             top_k=params.top_k if params.top_k and 0 < params.top_k < vocab else 0,
             top_p=params.top_p or 1.0,
@@ -233,7 +260,6 @@ class Gate:
             frequency_penalty=params.frequency_penalty or 0.0,
             logit_bias=self._biases(params),
             stop_tokens=tuple(stop_tokens),
-            min_tokens=min(params.min_tokens or 0, max_tokens),
             logprobs=params.logprobs and min(params.logprobs, vocab),
             prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab),
         )

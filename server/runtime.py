@@ -117,19 +117,17 @@ class Runtime(Front):
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        return identify(self.system.supervisor.model, self.latest_runner.fingerprint, self.config, self._tokenizer_json)
+        return identify(
+            self.system.supervisor.model, self.latest_runner.fingerprint, self.config, self.tokenizer.as_json()
+        )
 
     def _ticket_office(self) -> TicketOffice:
         assert self.config.cluster_secret
         identity, host = self.identity | identify_blocks(self.layout), self.config.cache_transceiver_config.address
         return TicketOffice(self.config.cluster_secret, identity, host, lambda: self.latest_runner.kv_port)
 
-    @cached_property
-    def _tokenizer_json(self) -> str:
-        return self.tokenizer.as_json()
-
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer_json, self.gate.model.vocab_size, self.gate.end_tokens)
+        return Vocabulary(self.tokenizer.as_json(), self.gate.model.vocab_size, self.gate.end_tokens)
 
     def chat_options(self, given: ChatConfig) -> ChatConfig:
         model = self.config.model

@@ -12,10 +12,12 @@ from .params import SamplingParams
 
 
 class Conversation:
-    def __init__(self, llm: LLM, params: SamplingParams, raw: bool) -> None:
+    def __init__(self, llm: LLM, params: SamplingParams, raw: bool, allow_control_tokens: bool) -> None:
         self._llm, self._raw = llm, raw
         self._params = structs.replace(params, add_special_tokens=raw)  # a chat template writes its own
         self._tokenizer = llm._runtime.tokenizer
+        control = self._tokenizer.control_tokens(self._tokenizer.chat_template or "")
+        self._escaper = None if allow_control_tokens else control.from_users
         self._history: list[dict[str, str]] = []
         if not raw and not self._tokenizer.has_chat_template:
             raise RequestError(
@@ -23,7 +25,8 @@ class Conversation:
             )
 
     def answer(self, text: str) -> None:
-        messages = [*self._history, {"role": "user", "content": text}]
+        content = self._escaper.text(text) if self._escaper else text
+        messages = [*self._history, {"role": "user", "content": content}]
         began = time.perf_counter()
         result = self._llm.generate_async(
             text if self._raw else self._tokenizer.render_chat(messages), self._params, True

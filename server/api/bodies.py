@@ -1,31 +1,22 @@
 """Reading a request's body, as far as all the APIs agree."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 from msgspec import Meta, Struct
 
 from ...protocol.errors import RequestError
-from ..guided import is_deeper_than
 from ..params import Handling, SamplingParams
 from ..requests import convert
 
 Json = dict[str, Any]
 AnyBody = TypeVar("AnyBody", bound=Struct)
 
-MAX_BODY_BYTES = 32 * 2**20
-MAX_NESTING = 128
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 ENCODED_STATE = "encoded_opaque_state"  # in base64
 SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id", "guided_decoding"}
-# Accepted and ignored: none of them would change a token.
-HINTS = (
-    *("model", "user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-)
 
 
 class Length(Struct):
@@ -79,22 +70,6 @@ class TemplateBody(Body, kw_only=True):
         if (chosen := next((switch for switch in switches if switch is not None), None)) is None:
             return self.chat_template_kwargs
         return self.chat_template_kwargs | dict.fromkeys(Switches.__struct_fields__, chosen)
-
-
-def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str, Any] = {}) -> Json:
-    """Without nulls, without hints, and without features that we lack if they have the value that asks for nothing."""
-    try:
-        fields = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=Json)
-    except (ValueError, RecursionError) as error:
-        cause = f"it is nested more than {MAX_NESTING} deep" if isinstance(error, RecursionError) else error
-        raise RequestError(f"the body is not a JSON object: {cause}") from None
-    for name, value in fields.items():
-        if not name.startswith("prompt") and is_deeper_than(MAX_NESTING, value):  # a prompt's type bounds its depth
-            raise RequestError(f"{name} is nested more than {MAX_NESTING} deep", name)
-        if name in harmless and value not in (None, harmless[name]):
-            raise RequestError(f"{name} is not supported; leave it out", name)
-    ignored = {*HINTS, *hints, *harmless}
-    return {name: value for name, value in fields.items() if value is not None and name not in ignored}
 
 
 def split_fields(fields: Json, kind: type[AnyBody]) -> tuple[Json, AnyBody]:

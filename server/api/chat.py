@@ -1,7 +1,7 @@
 """POST /v1/chat/completions"""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -9,14 +9,15 @@ from msgspec import Meta, Struct, field
 from ...actors.parts import Part
 from ...protocol.errors import RequestError
 from ...protocol.messages import Delta
-from ...protocol.sampling import Scored
 from ..guided import PARAM
 from ..params import TopCount
-from .bodies import MAX_MESSAGES, Json, TemplateBody, naming, read_fields, split_fields
+from .bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
 from .chunks import ChunkedReply, StreamOptions
+from .decoding import read_fields
 from .formats import Guidance
+from .logprobs import ChatLogprobs
 from .reply import Choice, News, Reply
-from .service import Service
+from .service import Job, Service
 from .turns import UNSEEN, Call, Function, Message, Turn
 
 FIELDS = {"thought": "reasoning_content", "text": "content"}
@@ -143,6 +144,11 @@ class ChatBody(TemplateBody, kw_only=True):
 class ChatReply(ChunkedReply):
     ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, service: Service, job: Job, names: dict[str, str | None], body: ChatBody) -> None:
+        super().__init__(service, job, names, body.stream_options)
+        for choice in self.choices if body.logprobs else ():
+            choice.logprobs = ChatLogprobs(service.runtime.tokenizer)
+
     def opening(self) -> Iterable[Json]:
         delta = {"role": "assistant", "content": None if self.job.calls else ""}
         for choice in self.choices:
@@ -155,7 +161,7 @@ class ChatReply(ChunkedReply):
         if calls:
             message |= {"content": None, "tool_calls": calls}
         message |= {FIELDS[part.kind]: part.text for part in parts if part.kind != "call"}
-        return {"message": message, "logprobs": self._logprobs(choice, choice.logprobs)}
+        return {"message": message, "logprobs": choice.logprobs and choice.logprobs.take()}
 
     def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json:
         fields: Json = {}
@@ -171,24 +177,11 @@ class ChatReply(ChunkedReply):
         has_calls = any(part.kind == "call" for part in choice.reader.parts)
         if not fields and (not self.job.calls or (delta.ending and not has_calls)):
             fields["content"] = ""
-        return {"delta": fields, "logprobs": self._logprobs(choice, delta.logprobs)}
+        return {"delta": fields, "logprobs": choice.logprobs and choice.logprobs.take()}
 
     def _call(self, choice: Choice, part: Part, arguments: str) -> Json:
         function = {"name": part.name, "arguments": arguments}
         return {"id": self.call_id(choice, part), "type": "function", "function": function}
-
-    def _logprobs(self, choice: Choice, scores: Sequence[Scored]) -> Json | None:
-        if choice.request.submits[0].sampling.logprobs is None:
-            return None
-        entries = [
-            self._entry(scored.token, scored.logprob) | {"top_logprobs": [self._entry(*pair) for pair in scored.top]}
-            for scored in scores
-        ]
-        return {"content": entries}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = self.service.runtime.tokenizer.token_bytes(token, False)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
 
 
 def read_chat(service: Service, data: bytes) -> Reply:
@@ -206,4 +199,4 @@ def read_chat(service: Service, data: bytes) -> Reply:
     names = {PARAM: source, "prompt": "messages" if body.prompt_token_ids is None else "prompt_token_ids"}
     with naming(names):
         job = service.answer(body.turn(), body, sampling, guided, body.prompt_token_ids)
-    return ChatReply(service, job, names, body.stream_options)
+    return ChatReply(service, job, names, body)

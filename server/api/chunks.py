@@ -4,12 +4,12 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
-import msgspec
 from msgspec import Struct
 
 from ...protocol.errors import EngineError
 from ...protocol.messages import Delta
 from .bodies import ENCODED_STATE, Json
+from .encoding import JsonArray, encode_in_pieces
 from .errors import openai_error
 from .reply import Choice, News, Reply
 from .service import Job, Service
@@ -39,8 +39,11 @@ class ChunkedReply(Reply):
     @abstractmethod
     def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json: ...
 
-    def body(self) -> Json:
-        choices = [self._finished(choice, self.whole_choice(choice), choice.tokens) for choice in self.choices]
+    async def body(self) -> Json:
+        choices = JsonArray()
+        for choice in self.choices:
+            choices.extend([self._finished(choice, self.whole_choice(choice), choice.tokens)])
+            await self.give_way()
         return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
     def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]:
@@ -62,7 +65,7 @@ class ChunkedReply(Reply):
         return b": keep-alive\n\n"
 
     def frame(self, event: Json) -> bytes:
-        return b"data: %s\n\n" % msgspec.json.encode(event)
+        return b"".join([b"data: ", *encode_in_pieces(event), b"\n\n"])
 
     def _finished(self, choice: Choice, fields: Json, tokens: Iterable[int]) -> Json:
         fields = {"index": choice.index, **fields, "finish_reason": choice.finish_reason}
@@ -74,7 +77,7 @@ class ChunkedReply(Reply):
             if ticket := choice.request.ticket:
                 fields["disaggregated_params"] = {
                     "request_type": ticket.request_type,
-                    "first_gen_tokens": choice.tokens,
+                    "first_gen_tokens": list(choice.tokens),
                     ENCODED_STATE: ticket.opaque_state,
                 }
         return fields
@@ -86,5 +89,5 @@ class ChunkedReply(Reply):
             "completion_tokens": usage.generated,
             "total_tokens": usage.prompt + usage.generated,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": sum(choice.thought_tokens for choice in self.choices)},
+            "completion_tokens_details": {"reasoning_tokens": self.thought_tokens},
         }

@@ -1,20 +1,22 @@
 """POST /v1/completions"""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from msgspec import field, structs
 
 from ...protocol.errors import RequestError
 from ...protocol.messages import Delta
-from ...protocol.sampling import Scored
 from ..guided import PARAM
 from ..requests import Prompt, Request
-from .bodies import Body, Json, naming, read_fields, split_fields
+from .bodies import Body, Json, naming, split_fields
 from .chunks import ChunkedReply, StreamOptions
+from .decoding import IdLists, read_fields
 from .formats import Guidance
-from .reply import Choice, News, Reply
+from .logprobs import CompletionLogprobs
+from .reply import BYTES_PER_VALUE, Choice, News, Reply
 from .service import Job, Service
+
+MAX_ECHOED_LOGPROBS = 2**21  # a step can make them far faster than they are written
 
 
 class CompletionBody(Body, kw_only=True):
@@ -29,56 +31,44 @@ class CompletionReply(ChunkedReply):
 
     def __init__(self, service: Service, job: Job, names: dict[str, str | None], body: CompletionBody) -> None:
         super().__init__(service, job, names, body.stream_options)
-        self._tokenizer, self._scored = service.runtime.tokenizer, body.logprobs is not None
-        self._offsets = [0] * len(self.choices)
-        prompts = {id(own): own.text or self._tokenizer.decode(own.prompt) for own in job.requests if body.echo}
-        self._unechoed = {choice.index: prompts[id(choice.request)] for choice in self.choices if body.echo}
+        tokenizer = service.runtime.tokenizer
+        self._unechoed: dict[int, str] = {}  # by choice
+        echo = ""
+        for choice in self.choices:
+            request = choice.request
+            if body.echo:
+                if choice.index % len(request.submits) == 0:  # a prompt's first choice
+                    echo = request.text or tokenizer.decode(request.prompt)
+                self.keep(BYTES_PER_VALUE * len(echo))
+                self._unechoed[choice.index] = echo
+            if body.logprobs is not None:
+                choice.logprobs = logprobs = CompletionLogprobs(tokenizer, request.submits[0].text.skip_special_tokens)
+                if body.echo:
+                    logprobs.begin_echo(request.prompt, echo)
 
     def whole_choice(self, choice: Choice) -> Json:
-        return self._fields(choice, "".join(part.text for part in choice.reader.parts), choice.logprobs)
+        return self._fields(choice, "".join(part.text for part in choice.reader.parts))
 
     def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json:
-        return self._fields(choice, delta.text, delta.logprobs)
+        return self._fields(choice, delta.text)
 
-    def _fields(self, choice: Choice, text: str, scores: Sequence[Scored]) -> Json:
-        logprobs: dict[str, list[object]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        if (prompt := self._unechoed.pop(choice.index, None)) is not None:
-            text = prompt + text
-            if self._scored:  # nothing predicts the first token
-                for token, scored in zip(choice.request.prompt, [None, *choice.prompt_logprobs], strict=False):
-                    self._append(logprobs, choice, token, scored, skip_special=False)
-                self._offsets[choice.index] = len(prompt)
-        for scored in scores:
-            self._append(logprobs, choice, scored.token, scored, choice.request.submits[0].text.skip_special_tokens)
-        return {"text": text, "logprobs": logprobs if self._scored else None}
-
-    def _append(self, logprobs: Json, choice: Choice, token: int, scored: Scored | None, skip_special: bool) -> None:
-        top: dict[str, float] = {}
-        for own, logprob in (*scored.top, (token, scored.logprob)) if scored else ():
-            top.setdefault(self._spell(own), logprob)  # of two that are spelled alike, the likelier
-        logprobs["tokens"].append(self._spell(token))
-        logprobs["token_logprobs"].append(scored and scored.logprob)
-        logprobs["top_logprobs"].append(top or None)
-        logprobs["text_offset"].append(self._offsets[choice.index])
-        starts = (byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token, skip_special))
-        self._offsets[choice.index] += sum(starts)
-
-    def _spell(self, token: int) -> str:
-        data = self._tokenizer.token_bytes(token, False)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:  # part of a character, as OpenAI writes it
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    def _fields(self, choice: Choice, text: str) -> Json:
+        echo = self._unechoed.pop(choice.index, "")
+        return {"text": echo + text, "logprobs": choice.logprobs and choice.logprobs.take()}
 
 
 def read_completion(service: Service, data: bytes) -> Reply:
     fields = read_fields(data, harmless={"suffix": ""})
     source, guided = Guidance.take_from(fields)
-    sampling, body = split_fields(fields, CompletionBody)
+    id_lists = fields["prompt"] if isinstance(fields.get("prompt"), IdLists) else None  # decoding has checked them
+    sampling, body = split_fields(fields | {"prompt": []} if id_lists else fields, CompletionBody)
     sampling["logprobs"] = body.logprobs
     with naming(names := {PARAM: source}):
-        job = service.complete(_prompts(body.prompt), body, sampling, guided)
+        job = service.complete(id_lists or _prompts(body.prompt), body, sampling, guided)
     if body.echo and body.logprobs is not None:
+        count = (1 + body.logprobs) * sum(len(request.prompt) * len(request.submits) for request in job.requests)
+        if count > MAX_ECHOED_LOGPROBS:
+            raise RequestError(f"the echo would have {count} logprobs; the limit is {MAX_ECHOED_LOGPROBS}", "echo")
         job = replace(job, requests=list(map(_scoring_its_prompt, job.requests)))
     return CompletionReply(service, job, names, body)
 

@@ -10,7 +10,8 @@ from msgspec import Meta, Raw, Struct, field
 from ...actors.parts import Part
 from ...protocol.errors import EngineError, RequestError
 from ..guided import PARAM, GuidedDecodingParams
-from .bodies import MAX_MESSAGES, Json, TemplateBody, naming, read_fields, split_fields
+from .bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
+from .decoding import read_fields
 from .errors import anthropic_error
 from .reply import PartsReply, Reply
 from .service import Job, Service
@@ -190,7 +191,7 @@ class MessagesReply(PartsReply):
         super().__init__(service, job, NAMES)
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": service.name}
 
-    def body(self) -> Json:
+    async def body(self) -> Json:
         content = [self._block(part, part.text) for part in self.choices[0].reader.parts]
         return self._head | {"content": content, **self._stop(), "usage": self._usage()}
 
@@ -267,4 +268,6 @@ def read_messages(service: Service, data: bytes) -> Reply:
 
 def count_tokens(service: Service, data: bytes) -> Json:
     _, body = _read(data)
-    return {"input_tokens": len(service.runtime.tokenizer.encode(service.render(body.turn(service), body), False))}
+    with naming(NAMES):
+        prompt = service.render(body.turn(service), body)
+        return {"input_tokens": sum(map(len, service.runtime.tokenizer.encode_in_parts(prompt, False)))}

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from ...protocol.constraints import CALL_FORMATS
 from ...protocol.errors import RequestError
+from ..control_tokens import ControlTokens
 from ..tokenizer import Tokenizer
 from .bodies import Json
 from .turns import Call, Function, Message, Turn
 
 PROBE = Function("probe_tool", "", {"type": "object", "properties": {"x": {"type": "string", "description": ""}}})
 PROBE_CHAT = [
-    Message("user", "a"),
+    Message("user", "probe_question"),
     Message("assistant", calls=[Call("abcdefghi", PROBE.name, '{"probe_argument": 1}')]),
     Message("tool", "probe_result", call_id="abcdefghi"),
 ]
@@ -32,7 +33,8 @@ class CallStyle(NamedTuple):
     no_text: str | None
 
 
-PLAIN = CallStyle(True, "")
+CALL_STYLES = [CallStyle(*fields) for fields in product((True, False), ("", None))]
+PLAIN = CALL_STYLES[0]
 
 
 def detect_call_format(template: str) -> str:
@@ -46,7 +48,8 @@ def detect_call_format(template: str) -> str:
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, parser: str, template: str | None = None) -> None:
         self._tokenizer, self._template = tokenizer, template
-        detected = detect_call_format(template or tokenizer.chat_template or "")
+        self.source = template or tokenizer.chat_template or ""
+        detected = detect_call_format(self.source)
         self.call_format = {"auto": detected, "qwen3": "hermes"}.get(parser, parser)
         self._short_ids = detected.startswith("mistral")
 
@@ -56,25 +59,41 @@ class Prompter:
             raise RequestError("the chat template has no place for documents; put them in a message", "documents")
         if any(message.role == "system" for message in messages[1:]) and not self._keeps_system_in_place:
             messages = _with_one_system_message(messages)
-        if tools and not self._lists_tools:
+        in_our_words = bool(turn.tools) and self.has_other_call_format
+        if tools and (in_our_words or not self._lists_tools):
             messages, tools = self._with_tools_described(messages, tools), []
         options: Json = {"add_generation_prompt": not turn.continues, "continue_final_message": turn.continues}
         options |= turn.template_options | {"variables": variables}
-        for chat in self._wordings(messages):
+        for chat in self._wordings(messages, in_our_words):
             try:
                 return self._apply(self._with_system_shown(chat), tools, self._call_style or PLAIN, **options)
             except RequestError as error:
                 refusal = error
         raise refusal
 
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return self._tokenizer.control_tokens(self.source)
+
+    @cached_property
+    def has_other_call_format(self) -> bool:
+        """Whether the template would show the model calls that the grammar forbids, or tools with no way to call."""
+        form = CALL_FORMATS[self.call_format]
+        for style in CALL_STYLES:
+            _, _, history = self._probe(PROBE_CHAT, [PROBE], style).partition(PROBE_CHAT[0].text)
+            if "probe_argument" in history:
+                return PROBE.name in history and not form.opening(PROBE.name).search(history)
+        return self._lists_tools and not form.opening("").search(self._probe(PROBE_CHAT[:1], [PROBE]))
+
     def after_a_user(self, variables: Json) -> str:
         """The prompt of the simplest chat."""
         return self._probe(PROBE_CHAT[:1], variables=variables)
 
-    def _wordings(self, messages: list[Message]) -> Iterator[list[Message]]:
+    def _wordings(self, messages: list[Message], in_our_words: bool) -> Iterator[list[Message]]:
         """The most faithful first. Llama's template refuses parallel calls, and Gemma's roles that do not alternate."""
         if any(message.calls or message.role == "tool" for message in messages):
-            if self._call_style:
+            rounds = sum(bool(message.calls) for message in messages)
+            if self._call_style and not in_our_words and (rounds < 2 or self._opens_every_round):
                 for chat in _as_given_and_alternating(messages):
                     yield chat if self._keeps_text_beside_calls else _with_calls_apart(chat)
             messages = self._with_calls_written(messages)
@@ -84,7 +103,9 @@ class Prompter:
         names = {call.id: call.name for message in chat for call in message.calls}
         messages = [self._for_template(message, style, names) for message in chat]
         described = [tool.for_template() for tool in tools] or None
-        return self._tokenizer.render_chat(messages, tools=described, chat_template=self._template, **more)
+        # Of a checkpoint's several templates, transformers takes the one for tools only if there are any on offer.
+        template = self.source if names else self._template
+        return self._tokenizer.render_chat(messages, tools=described, chat_template=template, **more)
 
     def _for_template(self, message: Message, style: CallStyle, names: dict[str, str]) -> Json:
         calls = [
@@ -120,11 +141,22 @@ class Prompter:
 
     @cached_property
     def _call_style(self) -> CallStyle | None:
-        for style in (CallStyle(*fields) for fields in product((True, False), ("", None))):
+        for style in CALL_STYLES:
             text = self._probe(PROBE_CHAT, [PROBE], style)
             if '"probe_argument"' in text and "probe_result" in text:
                 return style
         return None
+
+    @cached_property
+    def _opens_every_round(self) -> bool:
+        """DeepSeek-R1's template writes a second round of calls as if it went on with the first."""
+        opening = CALL_FORMATS[self.call_format].opening(PROBE.name)
+
+        def openings(chat: list[Message]) -> int:
+            _, _, history = self._probe(chat, [PROBE], self._call_style or PLAIN).partition(PROBE_CHAT[0].text)
+            return len(opening.findall(history))
+
+        return openings(PROBE_CHAT + PROBE_CHAT[1:]) == 2 * openings(PROBE_CHAT)
 
     @cached_property
     def _keeps_system_in_place(self) -> bool:

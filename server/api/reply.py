@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import ClassVar
 
@@ -20,9 +21,17 @@ from ..guided import PARAM
 from ..metrics import Usage
 from ..requests import Request
 from .bodies import Json
+from .encoding import Pieces, encode_in_pieces
+from .logprobs import LogprobWriter
 from .service import Job, Service
 
 News = list[tuple[Part, str]]
+
+MAX_REPLY_BYTES = 256 * 2**20  # of memory, for what a reply keeps until its end
+BYTES_PER_VALUE = 4  # a token, or a character
+MAX_UNREAD_VALUES = 2**20
+SCORES_AT_ONCE = 64
+TURN_SECONDS = 0.002  # after which a reply lets the other tasks run
 
 
 class Choice:
@@ -31,18 +40,15 @@ class Choice:
     def __init__(self, index: int, request: Request, service: Service, job: Job) -> None:
         self.index, self.request = index, request
         self.reader = PartReader(job.thought, job.calls, job.constrained)
-        self.tokens: list[int] = []
-        self.logprobs: list[Scored] = []
-        self.prompt_logprobs: list[Scored] = []
+        self.tokens = array("I")
+        self.logprobs: LogprobWriter | None = None
         self.accepted = 0
         self.ending: Ending | None = None
         self._token_bytes = service.runtime.tokenizer.token_bytes
         self._thought_tokens, self._thought_tail = 0, b"" if job.thought else None
 
     def take(self, delta: Delta) -> News:
-        self.tokens += delta.tokens
-        self.logprobs += delta.logprobs
-        self.prompt_logprobs += delta.prompt_logprobs
+        self.tokens.extend(delta.tokens)
         self.accepted += delta.accepted
         self.ending = delta.ending
         for token in delta.tokens:
@@ -78,6 +84,9 @@ class Reply(ABC):
         owners = [request for request in job.requests for _ in request.submits]
         self.choices = [Choice(index, request, service, job) for index, request in enumerate(owners)]
         self.usage = Usage(prompt=sum(len(request.prompt) for request in job.requests))
+        self.thought_tokens = 0
+        self._nbytes = 0
+        self._turn_ends = 0.0
         self._stream: Stream | None = None
 
     # What each API says.
@@ -98,7 +107,7 @@ class Reply(ABC):
     def keep_alive(self) -> bytes: ...
 
     @abstractmethod
-    def body(self) -> Json: ...
+    async def body(self) -> Json: ...
 
     def frame(self, event: Json) -> bytes:
         return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), msgspec.json.encode(event))
@@ -109,6 +118,7 @@ class Reply(ABC):
         """Raises what can be known before the first token. `close` must follow, whatever happens."""
         runtime, submits = self.service.runtime, [own for request in self.job.requests for own in request.submits]
         self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
+        self._stream.most_unread = MAX_UNREAD_VALUES
         try:
             if self.job.requests[0].submits[0].grammar:
                 await self._stream.wait_until_accepted()
@@ -121,12 +131,12 @@ class Reply(ABC):
             self.usage.endings = [choice.ending.reason if choice.ending else "cancelled" for choice in self.choices]
             self.service.metrics.record(self.usage)
 
-    async def whole(self) -> Json:
+    async def whole(self) -> Pieces:
         assert self._stream
         async for deltas in self._stream:
             for index, delta in deltas:
-                self._take(index, delta)
-        return self.body()
+                await self._take(index, delta)
+        return encode_in_pieces(await self.body())
 
     async def frames(self, patience: float) -> AsyncIterator[bytes]:
         """All that has gathered goes into one write. After `patience` seconds without any, a keep-alive does."""
@@ -143,13 +153,27 @@ class Reply(ABC):
                 if deltas is None:
                     break
                 for index, delta in deltas:
-                    frames += map(self.frame, self.update(*self._take(index, delta)))
+                    frames += map(self.frame, self.update(*await self._take(index, delta)))
         except (GenerationError, RequestError) as error:
             yield b"".join(frames) + self.failure(error)
         else:
             yield self.closing()
 
-    def _take(self, index: int, delta: Delta) -> tuple[Choice, Delta, News]:
+    async def give_way(self) -> None:
+        if time.monotonic() > self._turn_ends:
+            await trio.lowlevel.checkpoint()
+            self._turn_ends = time.monotonic() + TURN_SECONDS
+
+    def keep(self, nbytes: int) -> None:
+        self._nbytes += nbytes
+        if self._nbytes > MAX_REPLY_BYTES:
+            raise RequestError(
+                f"the reply would take more than {MAX_REPLY_BYTES // 2**20} MiB; "
+                "ask for fewer choices, tokens or logprobs, or stream the logprobs",
+                code="reply_too_large",
+            )
+
+    async def _take(self, index: int, delta: Delta) -> tuple[Choice, Delta, News]:
         choice = self.choices[index]
         if delta.ending and delta.ending.reason == "error":
             choice.ending = delta.ending
@@ -158,7 +182,23 @@ class Reply(ABC):
         if not self.job.generates and delta.tokens:
             delta = structs.replace(delta, tokens=(), logprobs=(), text="", ending=delta.ending and Ending("length"))
         self.usage.count(delta, first_choice=index % len(choice.request.submits) == 0)
-        return choice, delta, choice.take(delta)
+        self.keep(BYTES_PER_VALUE * (len(delta.tokens) + len(delta.text)))
+        if choice.logprobs:
+            await self._write_logprobs(choice.logprobs, delta.prompt_logprobs + delta.logprobs)
+        if len(self.choices) > 1:
+            await self.give_way()
+        thought_before = choice.thought_tokens
+        news = choice.take(delta)
+        self.thought_tokens += choice.thought_tokens - thought_before
+        return choice, delta, news
+
+    async def _write_logprobs(self, writer: LogprobWriter, scores: tuple[Scored, ...]) -> None:
+        for start in range(0, len(scores), SCORES_AT_ONCE):
+            before = writer.nbytes
+            writer.add(scores[start : start + SCORES_AT_ONCE])
+            if not self.job.streamed:
+                self.keep(writer.nbytes - before)
+            await self.give_way()
 
     def _grammar_refusal(self, cause: str) -> RequestError:
         if "stop_token_ids" in cause:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from ...actors.parts import Part
 from ...protocol.errors import EngineError, PromptTooLongError, RequestError
 from ..guided import PARAM
-from .bodies import Json, naming, read_fields, split_fields
+from .bodies import Json, naming, split_fields
+from .decoding import read_fields
 from .reply import PartsReply, Reply
 from .responses_input import Offered, ResponsesBody, spell_out
 from .service import Job, Service
@@ -39,7 +40,10 @@ class ResponsesReply(PartsReply):
         self._head = {"id": self.id, "object": "response", "created_at": self.created, "model": service.name}
         self._head |= {name: fields.get(name, default) for name, default in ECHOED.items()} | {"store": False}
 
-    def body(self) -> Json:
+    async def body(self) -> Json:
+        return self._finished()
+
+    def _finished(self) -> Json:
         (choice,), usage = self.choices, self.usage
         is_whole = choice.finish_reason in ("stop", "tool_calls")
         return self._response("completed" if is_whole else "incomplete") | {
@@ -81,7 +85,7 @@ class ResponsesReply(PartsReply):
         yield self._event("output_item.done", output_index=part.index, item=item)
 
     def closing(self) -> bytes:
-        response = self.body()
+        response = self._finished()
         return self.frame(self._event(response["status"], response=response))
 
     def failure(self, error: EngineError) -> bytes:

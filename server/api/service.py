@@ -49,9 +49,12 @@ class Service:
 
     def ignore(self, what: str) -> None:
         """For what would change the output, but whose refusal would lock a client out."""
-        if what not in self._mentioned:
-            self._mentioned.add(what)
-            log.warning("requests ask for %s, which is ignored; this is said only once", what)
+        self._warn_once(f"requests ask for {what}, which is ignored")
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._mentioned:
+            self._mentioned.add(warning)
+            log.warning("%s; this is said only once", warning)
 
     def complete(
         self,
@@ -69,7 +72,7 @@ class Service:
                 f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt"
             )
         params.guided_decoding = guided
-        requests = [self.runtime.gate.admit(prompt, params, body.handling, calls, thought) for prompt in prompts]
+        requests = self.runtime.gate.admit_all(prompts, params, body.handling, calls, thought)
         return Job(requests, body.stream, calls, thought, guided is not None, generates)
 
     def answer(
@@ -101,13 +104,25 @@ class Service:
         return self.complete([text if tokens is None else tokens], body, sampling, guided, calls, thought)
 
     def render(self, turn: Turn, body: TemplateBody) -> str:
+        prompter = self._prompter(body)
         variables = body.variables(turn.thinking)
-        prompt = self._prompter(body).render(turn, variables)
-        is_off = variables.get("thinking") is False
-        if is_off and not turn.continues and self._is_thinking(turn, body, prompt) is not None:
+        turn.check_size()
+        if turn.tools and prompter.has_other_call_format:
+            self._warn_once(
+                f"the chat template does not write tool calls as the tool parser {prompter.call_format} reads them, "
+                "so the prompt asks for that format instead; the model may call tools less well than in its own"
+            )
+        shown = turn if self.options.allow_control_tokens else turn.escaped(prompter.control_tokens)
+        prompt = prompter.render(shown, variables)
+        if variables.get("thinking") is False and not turn.continues and self._would_think(turn, body, prompt):
             begin = "" if prompt.rstrip().endswith(THOUGHT_BEGINS) else THOUGHT_BEGINS + "\n"
             return f"{prompt}{begin}\n{THOUGHT_ENDS}{AFTER_THOUGHT}"  # the template has no switch
         return prompt
+
+    def _would_think(self, turn: Turn, body: TemplateBody, prompt: str) -> bool:
+        """A model whose template knows no thoughts has none, even if its vocabulary has the markers."""
+        begun = self._is_thinking(turn, body, prompt)
+        return begun is not None and (begun or THOUGHT_ENDS in self._prompter(body).source)
 
     def _is_thinking(self, turn: Turn, body: TemplateBody, prompt: str) -> bool | None:
         """False if the model may still begin, and None if it is too late for that."""

@@ -1,15 +1,13 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
 
-from typing import Annotated
-
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from ..requests import convert
-from .bodies import Json, naming, read_fields
+from .bodies import Json, naming
 from .chat import ChatBody
+from .decoding import read_fields
+from .encoding import JsonArray
 from .service import Service
-
-MAX_TOKENS = 2**21
 
 
 class Options(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -22,7 +20,7 @@ class TextBody(Struct, forbid_unknown_fields=True):
 
 
 class TokensBody(Struct, forbid_unknown_fields=True):
-    tokens: Annotated[list[int], Meta(max_length=MAX_TOKENS)]
+    tokens: list[int]
     skip_special_tokens: bool = False
 
 
@@ -31,22 +29,29 @@ def tokenize(service: Service, data: bytes) -> Json:
     options = convert({name: fields.pop(name) for name in Options.__struct_fields__ if name in fields}, Options)
     if is_chat := "messages" in fields:
         chat = convert(fields, ChatBody)
-        text = service.render(chat.turn(), chat)
+        with naming({"prompt": "messages"}):
+            text = service.render(chat.turn(), chat)
     else:
         text = convert(fields, TextBody).prompt
+    add_special_tokens = not is_chat if options.add_special_tokens is None else options.add_special_tokens
+    count = 0
+    tokens = JsonArray()
+    spellings = JsonArray() if options.return_token_strs else None
     with naming({"prompt": "messages"} if is_chat else {}):
-        tokens = tokenizer.encode(
-            text, not is_chat if options.add_special_tokens is None else options.add_special_tokens
-        )
-    spelled = tokenizer.wrapped.convert_ids_to_tokens(tokens) if options.return_token_strs else None
+        for part in tokenizer.encode_in_parts(text, add_special_tokens):
+            count += len(part)
+            tokens.extend(part)
+            if spellings:
+                spellings.extend(tokenizer.wrapped.convert_ids_to_tokens(part))
     limit = service.runtime.gate.max_seq_len
-    return {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": spelled}
+    return {"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": spellings}
 
 
 def detokenize(service: Service, data: bytes) -> Json:
     body = convert(read_fields(data), TokensBody)
     tokens = service.runtime.gate.token_ids(body.tokens, "tokens")
-    return {"prompt": service.runtime.tokenizer.decode(tokens, body.skip_special_tokens)}
+    with naming({"prompt": "tokens"}):
+        return {"prompt": service.runtime.tokenizer.decode(tokens, body.skip_special_tokens)}
 
 
 def tokenizer_info(service: Service) -> Json:

@@ -1,12 +1,15 @@
 """What every conversational API asks for, in its own words: the assistant's next turn."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from ...protocol.constraints import Calls, Tool
 from ...protocol.errors import RequestError
+from ..control_tokens import ControlTokens
 from ..guided import dump_schema
+from ..json_size import check_elements, measure
+from ..text_size import check_text_size
 from .bodies import MAX_TOOLS, Json
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
@@ -31,6 +34,15 @@ class Message:
     call_id: str | None = None  # that a tool's message answers
     name: str | None = None
 
+    def escaped(self, control: ControlTokens) -> "Message":
+        """The system and the assistant may write control tokens."""
+        if self.role not in ("user", "tool"):
+            return self
+        escaper = control.from_users if self.role == "user" else control.from_tools
+        calls = [Call(*map(escaper.text, call)) for call in self.calls]
+        fields = {name: escaper.json(getattr(self, name)) for name in ("text", "thought", "call_id", "name")}
+        return replace(self, calls=calls, **fields)
+
 
 @dataclass
 class Function:
@@ -42,6 +54,10 @@ class Function:
     def for_template(self) -> Json:
         fields = {"name": self.name, "description": self.description or ""}
         return {"type": "function", "function": fields | {"parameters": self.parameters or NO_ARGUMENTS}}
+
+    def escaped(self, control: ControlTokens) -> "Function":
+        escaper = control.from_users
+        return replace(self, description=escaper.json(self.description), parameters=escaper.json(self.parameters))
 
     def for_grammar(self) -> Tool:
         schema: Json = {"type": "object", **(self.parameters or NO_ARGUMENTS)}
@@ -65,6 +81,26 @@ class Turn:
     thinking_budget: int | None = None
     continues: bool = False  # the last message, instead of answering it
     template_options: dict[str, Any] = field(default_factory=dict)
+
+    def check_size(self) -> None:
+        """Before a template copies the text several times, and the earlier calls' arguments are decoded."""
+        arguments = [call.arguments for message in self.messages for call in message.calls]
+        texts = [text for message in self.messages for text in (message.text, message.thought, message.name or "")]
+        descriptions = [tool.description or "" for tool in self.tools]
+        check_text_size(sum(map(len, [*texts, *arguments, *descriptions])))
+        elements = sum(measure(text.encode()).elements for text in arguments)
+        check_elements(elements, "the history of calls", "prompt")
+
+    def escaped(self, control: ControlTokens) -> "Turn":
+        """With the control tokens that users, tools and documents spell kept as text."""
+        escaped = replace(
+            self,
+            messages=[message.escaped(control) for message in self.messages],
+            tools=[tool.escaped(control) for tool in self.tools],
+            template_options=control.from_tools.json(self.template_options),
+        )
+        check_text_size(sum(len(message.text) for message in escaped.messages))
+        return escaped
 
     def calls(self, call_format: str) -> Calls | None:
         """What the grammar and the parser need, if there can be calls."""

@@ -33,6 +33,7 @@ class TokenizerFiles(Struct):
     json: str
     chat_template: Any
     special_tokens: dict[str, Any]
+    required_bos: int | None
 
 
 class Welcome(Struct):

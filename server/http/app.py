@@ -2,32 +2,34 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
-import msgspec
 import quart
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from ...protocol.config import ServerConfig
-from ...protocol.errors import EngineError, GenerationError
+from ...protocol.errors import EngineError, GenerationError, UnavailableError
 from ..api import tokens
-from ..api.bodies import MAX_BODY_BYTES, Json
+from ..api.bodies import Json
+from ..api.encoding import PIECE_BYTES, Pieces, encode_in_pieces
 from ..api.errors import StatusError, error_body, status_of
 from ..api.messages import count_tokens
 from ..api.reply import Reply
 from ..api.responses import StreamedRefusal
 from ..api.routes import READERS
 from ..api.service import Service
-from ..front import in_thread
 from ..metrics import iteration_record
 from . import live
 from .access import allow_origins, require_key
 from .exchanges import EXCHANGE, Exchange
+from .intake import Intake
+
+Result = TypeVar("Result")
 
 RETRY_AFTER_SECONDS = "1"
 KEY_VARIABLE = "ACTORS_ENGINE_API_KEY"
@@ -37,31 +39,36 @@ LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1
 
 def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     app, runtime = QuartTrio(__name__, static_folder=None), service.runtime
-    app.config.update(MAX_CONTENT_LENGTH=MAX_BODY_BYTES, RESPONSE_TIMEOUT=None)
+    app.config.update(RESPONSE_TIMEOUT=None)
+    intake = Intake()
     card = {"object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
     if key := options.api_key or os.environ.get(KEY_VARIABLE):
         require_key(app, key)
     allow_origins(app, options.allowed_origins or [])
 
-    async def start(read: Callable[[Service, bytes], Reply], data: bytes) -> Reply:
-        runtime.check_open()
-        reply = await in_thread(read, service, data)  # tokenising a long prompt takes a while
-        exchange: Exchange = quart.request.scope[EXCHANGE]  # type: ignore[literal-required]
+    async def start(reply: Reply) -> None:
+        exchange = _exchange()
         exchange.reply = reply
+        reply.usage.began = exchange.began
         await reply.start()
-        return reply
 
-    async def generate(read: Callable[[Service, bytes], Reply]) -> quart.Response:
-        reply = await start(read, await quart.request.body)
-        streamed = reply.job.streamed
-        response = _events(reply.frames(options.keep_alive_interval)) if streamed else _json(await reply.whole())
+    async def read_body(reader: Callable[[Service, bytes], Result]) -> Result:
+        async with _exchange().upload.body() as body:
+            runtime.check_open()
+            return await intake.read(partial(reader, service), body)
+
+    async def generate(reader: Callable[[Service, bytes], Reply]) -> quart.Response:
+        reply = await read_body(reader)
+        await start(reply)
+        if reply.job.streamed:
+            response = _events(reply.frames(options.keep_alive_interval))
+        else:
+            response = _encoded_json(await reply.whole())
         response.headers["X-Request-Id"] = reply.id
         return response
 
     async def look_up(answer: Callable[[Service, bytes], Json]) -> quart.Response:
-        data = await quart.request.body
-        runtime.check_open()
-        return _json(await in_thread(answer, service, data))
+        return _json(await read_body(answer))
 
     for view, table in ((generate, READERS), (look_up, LOOK_UPS)):
         for path, function in table.items():
@@ -79,11 +86,17 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     async def health() -> quart.Response:
         runtime.check_open()
         runtime.check_health()
+        if runtime.system.clients.is_full:
+            raise UnavailableError("the queue is full")
+        _exchange().connections.check_health()
+        await intake.check_health()
         return quart.Response(b"")
 
     @app.get("/health_generate")
     async def health_generate() -> quart.Response:
-        reply = await start(READERS["/v1/completions"], HEALTH_REQUEST)
+        runtime.check_open()
+        reply = await intake.read(partial(READERS["/v1/completions"], service), HEALTH_REQUEST)
+        await start(reply)
         await reply.whole()
         if not reply.usage.generated:
             raise GenerationError("no token came within a minute")
@@ -131,8 +144,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     @app.errorhandler(HTTPException)
     async def misdirected(error: HTTPException) -> quart.Response:
         request, status = _asked(), error.code or 500
-        detail = f"the limit is {MAX_BODY_BYTES} bytes" if status == 413 else f"{request.method} {request.path}"
-        response = await refused(StatusError(status, f"{error.name}: {detail}"))
+        response = await refused(StatusError(status, f"{error.name}: {request.method} {request.path}"))
         if isinstance(error, MethodNotAllowed):
             response.headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
         return response
@@ -144,8 +156,23 @@ def _asked() -> quart.Request | quart.Websocket:
     return quart.websocket if quart.has_websocket_context() else quart.request
 
 
+def _exchange() -> Exchange:
+    exchange: Exchange = quart.request.scope[EXCHANGE]  # type: ignore[literal-required]
+    return exchange
+
+
 def _json(content: Any, status: int = 200) -> quart.Response:
-    return quart.Response(msgspec.json.encode(content), status, content_type="application/json")
+    return _encoded_json(encode_in_pieces(content), status)
+
+
+def _encoded_json(pieces: Pieces, status: int = 200) -> quart.Response:
+    async def one_by_one() -> AsyncIterator[bytes]:
+        for piece in pieces:
+            yield bytes(piece)
+
+    size = sum(map(len, pieces))
+    body: Any = b"".join(pieces) if size <= PIECE_BYTES else one_by_one()
+    return quart.Response(body, status, headers={"Content-Length": str(size)}, content_type="application/json")
 
 
 def _events(frames: Any) -> quart.Response:

@@ -11,21 +11,25 @@ import trio
 
 from ..api.reply import Reply
 from ..front import log
+from .connections import CONNECTION, Connections, HttpConnection
+from .uploads import HeldBodies, Upload
 
 EXCHANGE = "actors_engine.exchange"
-UPLOAD_PATIENCE = 30.0
 PROBES = ("/health", "/health_generate", "/metrics", "/prometheus/metrics", "/live")
 CLIENT_LEFT = 499  # as nginx logs it
 
 
 @dataclass
 class Exchange:
+    upload: Upload
+    connections: Connections
     began: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT
     reply: Reply | None = None
 
     def close(self, scope: Any) -> None:
         """The line holds nothing that the client wrote but the method and the path, and those are escaped."""
+        self.upload.discard()
         if self.reply:
             self.reply.close()
         log.log(
@@ -41,8 +45,10 @@ class Exchange:
 
 
 class Exchanges:
-    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+    def __init__(self, app: Callable[..., Awaitable[None]], connections: Connections) -> None:
         self._app = app
+        self._connections = connections
+        self._held = HeldBodies()
         self._open = 0
         self._one_closed = trio.Event()
 
@@ -50,31 +56,40 @@ class Exchanges:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        uploaded, exchange = trio.Event(), Exchange()
+        connection: HttpConnection = scope["state"][CONNECTION]
+        is_http_1 = scope["http_version"].startswith("1")  # and so has the connection to itself
+        invite = connection.invite_body if scope["http_version"] == "1.1" else trio.lowlevel.checkpoint
+        upload = Upload(scope["headers"], self._held, invite)
+        exchange = Exchange(upload, self._connections)
+        is_answered = False
 
-        async def receive_and_note() -> Any:
-            event = await receive()
-            if not event.get("more_body"):
-                uploaded.set()
+        async def receive_past_the_body() -> Any:
+            """quart hears only that the client has left."""
+            while (event := await receive())["type"] == "http.request":
+                upload.add(event["body"], is_last=not event["more_body"])
+            if is_http_1 and not is_answered:
+                connection.hang_up()
             return event
 
-        async def send_after_upload(event: Any) -> None:
-            # hypercorn stops reading a connection whose answer came before the end of its body.
-            if not uploaded.is_set():
-                with trio.move_on_after(UPLOAD_PATIENCE):
-                    await uploaded.wait()
-                uploaded.set()
-            exchange.status = event.get("status", exchange.status)
-            if event.get("more_body"):
+        async def send_and_note(event: Any) -> None:
+            nonlocal is_answered
+            if event["type"] == "http.response.start":
+                exchange.status = event["status"]
+                upload.discard()
+                if is_http_1 and (upload.awaits_invitation or self._connections.is_full):
+                    event["headers"] = [*event["headers"], (b"connection", b"close")]
+            if event["type"] == "http.response.start" or event["more_body"]:
                 await send(event)
                 return
+            await upload.drain()
+            is_answered = True
             # The last event makes quart cancel us, before hypercorn has closed a connection that ends with the body.
-            with trio.CancelScope(shield=event["type"] == "http.response.body"):
+            with trio.CancelScope(shield=True):
                 await send(event)
 
         self._open += 1
         try:
-            await self._app(scope | {EXCHANGE: exchange}, receive_and_note, send_after_upload)
+            await self._app(scope | {EXCHANGE: exchange}, receive_past_the_body, send_and_note)
         finally:  # a streaming generator's own would not do: it may never even be started
             exchange.close(scope)
             self._close()

@@ -1,19 +1,16 @@
 """A server's life: take the port, load, serve, drain, leave."""
 
-import contextlib
-import errno
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
+import ssl
+import sys
 import threading
 from collections.abc import AsyncIterator
-from functools import partial
 
 import hypercorn
-import hypercorn.trio
 import trio
 
 from ...protocol.config import ServerConfig
@@ -23,61 +20,62 @@ from ..cluster.member import Member
 from ..front import Front, log, sole_error
 from ..runtime import Runtime
 from .app import create_app
+from .connections import Connections, claim_descriptors, listen
 from .exchanges import Exchanges
 
-BACKLOG = 4096
-STUCK_CLIENT_SECONDS = 120  # a connection that takes no data for this long is closed
+KEEP_ALIVE_SECONDS = 75
 LAST_WORDS_SECONDS = 2.0
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
-    except (OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"port {port} on {host} is already in use; choose another with --port") from None
-        raise ConfigError(f"cannot listen on {host} port {port} ({error}); check --host and --port") from None
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STUCK_CLIENT_SECONDS * 1000)
-    return listener
+SWITCH_SECONDS = 0.0005  # for which a thread that reads a request may keep the GIL while the event loop waits
 
 
 def _settings(options: ServerConfig) -> hypercorn.Config:
     settings = hypercorn.Config()
-    settings.backlog, settings.keep_alive_timeout, settings.graceful_timeout = BACKLOG, 75, LAST_WORDS_SECONDS
-    settings.errorlog, settings.alpn_protocols = logging.getLogger("hypercorn"), ["http/1.1"]
+    settings.keep_alive_timeout = KEEP_ALIVE_SECONDS
+    settings.graceful_timeout = LAST_WORDS_SECONDS
+    settings.errorlog = logging.getLogger("hypercorn")
+    settings.alpn_protocols = ["http/1.1"]
     if options.ssl_keyfile and not options.ssl_certfile:
         raise ConfigError("ssl_keyfile needs ssl_certfile")
     if options.ssl_certfile:
-        settings.certfile, settings.keyfile = options.ssl_certfile, options.ssl_keyfile or options.ssl_certfile
+        settings.certfile = options.ssl_certfile
+        settings.keyfile = options.ssl_keyfile or options.ssl_certfile
         settings.keyfile_password = ""  # or OpenSSL would ask on the terminal
-        try:
-            settings.create_ssl_context()
-        except OSError as error:
-            raise ConfigError(
-                f"cannot serve TLS with {settings.certfile} and {settings.keyfile} ({error.strerror}); "
-                "give a PEM certificate, and its key without a password"
-            ) from None
-    settings.bind = [f"fd://{listen(options.host, options.port).detach()}"]
     return settings
+
+
+def _tls(settings: hypercorn.Config) -> ssl.SSLContext | None:
+    try:
+        return settings.create_ssl_context()
+    except OSError as error:
+        raise ConfigError(
+            f"cannot serve TLS with {settings.certfile} and {settings.keyfile} ({error.strerror}); "
+            "give a PEM certificate, and its key without a password"
+        ) from None
+
+
+def _url(listener: socket.socket, is_secure: bool) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"{'https' if is_secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 async def serve(runtime: Front, options: ServerConfig) -> None:
     """Returns after a signal, and raises if the engine cannot go on."""
-    with contextlib.suppress(ValueError, OSError):  # each stream is a file, and the usual soft limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    settings, service = _settings(options), Service(runtime, options)
-    exchanges = Exchanges(app := create_app(service, options))
+    sys.setswitchinterval(SWITCH_SECONDS)
+    settings = _settings(options)
+    tls = _tls(settings)
+    listener = listen(options.host, options.port)
+    url = _url(listener, is_secure=tls is not None)
+    service = Service(runtime, options)
+    app = create_app(service, options)
+    connections = Connections(settings, claim_descriptors())
+    exchanges = Exchanges(app, connections)
     if isinstance(runtime, Runtime):
         Member(runtime, options).add_route(app)
     closing, stopping = trio.Event(), trio.CancelScope()
 
     with sole_error(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as nursery:
-            run_http = partial(hypercorn.trio.serve, exchanges, settings, mode="asgi", shutdown_trigger=closing.wait)
-            (url,) = await nursery.start(run_http)
+            nursery.start_soon(connections.serve, exchanges, listener, tls, closing)
             async with trio.open_nursery() as watch:
                 watch.start_soon(_obey, signals, runtime, exchanges, options.shutdown_timeout, stopping)
                 with stopping:
@@ -120,6 +118,7 @@ def _leave_soon(failure: str | None) -> None:
     def leave() -> None:
         if failure:
             log.error("%s", failure)
+        logging.shutdown()
         os._exit(1 if failure else 0)
 
     timer = threading.Timer(2 * LAST_WORDS_SECONDS, leave)

@@ -5,9 +5,10 @@ import signal
 import subprocess
 
 import pytest
+from msgspec import Raw
 
 from actors_engine import ConfigError
-from actors_engine.server.batch import Output, read_input
+from actors_engine.server.batch import Output, Row, read_input
 from support import tiny
 from support.processes import COMMAND, eventually
 
@@ -80,3 +81,8 @@ def test_bench_with_sharegpt_chats(plain, tmp_path):
     report = bench(plain.url, "--dataset", tmp_path / "chats.json", "--chat", "--num_prompts", 3)
     assert "0 failed; 60 tokens in, 15 out" in report.stdout and "Each later token" in report.stdout
     assert "1 of 2 chats are too long, or lack" in report.stderr
+
+
+def test_a_full_disk_is_reported_with_the_files_name():
+    with pytest.raises(ConfigError, match="cannot write to /dev/full: No space left"):
+        Output("/dev/full", []).add(Row("batch_req_1", 1, Raw(b"null"), None))

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from actors_engine.server.api import bodies, chat, completions, messages, responses, responses_input
+from actors_engine.server.api import bodies, chat, completions, decoding, messages, responses, responses_input
 from actors_engine.server.api.formats import Guidance
 from support import tiny
 
@@ -123,7 +123,7 @@ REFUSED_BY = {
 }
 # The last two do have effects, which other tests show: on the cache, and with a tokenizer that adds tokens.
 NO_EFFECT = {"pad_id": 1, "length_penalty": 2, "early_stopping": True, "spaces_between_special_tokens": False}
-NO_EFFECT |= dict.fromkeys(bodies.HINTS, "a") | {
+NO_EFFECT |= dict.fromkeys(decoding.HINTS, "a") | {
     "return_perf_metrics": True,
     "cache_salt": "a",
     "add_special_tokens": True,

@@ -1,11 +1,16 @@
 """Templates with each family's habits, given a history that has everything."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from actors_engine import RequestError
+from actors_engine.protocol.config import ChatConfig
+from actors_engine.protocol.constraints import CALL_FORMATS
+from actors_engine.server.api.bodies import TemplateBody
 from actors_engine.server.api.prompts import Prompter, detect_call_format
+from actors_engine.server.api.service import Service
 from actors_engine.server.api.turns import Call, Function, Message, Turn
 from actors_engine.server.tokenizer import Tokenizer
 from support import tiny
@@ -138,3 +143,74 @@ def test_documents_are_shown_or_refused():
     assert "a fact" in render(template("", "{{ documents }}"), turn)
     with pytest.raises(RequestError, match="no place for documents"):
         render(template(""), turn)
+
+
+def service_for(source, **options):
+    wrapped = tiny.byte_tokenizer()
+    wrapped.add_tokens(["<think>", "</think>"])
+    wrapped.chat_template = source
+    runtime = SimpleNamespace(tokenizer=Tokenizer(wrapped), chat_options=lambda given: given)
+    return Service(runtime, ChatConfig(**options))
+
+
+LISTING = "{% if tools %}Tools: {{ tools | tojson }}. INSTRUCTION{% endif %}"
+HERMES_CALL = (
+    '<tool_call>{"name":"{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}</tool_call>'
+)
+OTHER_CALLS = {
+    "XML": "<tool_call>\n<function={{ c.function.name }}>{% for key in c.function.arguments %}<parameter={{ key }}>"
+    "{% endfor %}",
+    "channels": "to=functions.{{ c.function.name }}<|message|>{{ c.function.arguments | tojson }}",
+    "none": "",
+}
+
+
+@pytest.mark.parametrize(
+    ("call", "parser"), [*((call, "auto") for call in OTHER_CALLS.values()), (HERMES_CALL, "mistral")], ids=range(4)
+)
+def test_with_calls_that_the_grammar_forbids_there_is_a_warning_and_a_prompt_that_agrees_with_it(caplog, call, parser):
+    service = service_for(template(call, LISTING), tool_parser=parser)
+    prompt, again = (service.render(TURN, TemplateBody()) for _ in range(2))
+    form = CALL_FORMATS["hermes" if parser == "auto" else parser]
+    assert prompt == again and "INSTRUCTION" not in prompt
+    assert "To call one, write:\n" + form.firsts[0] in prompt
+    assert form.write([(own.name, own.arguments) for own in CALLS]) in prompt
+    assert caplog.text.count("does not write tool calls as") == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [template(HERMES_CALL, LISTING), template("", LISTING.replace("INS", '<tool_call>\n{"name": ...} INS'))],
+    ids=["writes them", "asks for them"],
+)
+def test_a_template_that_agrees_with_the_grammar_lists_the_tools_itself(caplog, source):
+    assert "INSTRUCTION" in service_for(source).render(TURN, TemplateBody())
+    assert not caplog.text
+
+
+def test_a_second_round_of_calls_is_opened_like_the_first():
+    form = CALL_FORMATS["deepseek_v3"]
+    head = form.head.replace("NAME", "{{ c.function.name }}")
+    forgetful = (  # as DeepSeek-R1's, which notes that a round has begun, and never that it has ended
+        "{% set ns = namespace(begun=false) %}{% for m in messages %}{% for c in m.tool_calls or [] %}"
+        f"{{% if not ns.begun %}}<assistant>{form.trigger}{{% endif %}}{head}"
+        "{{ c.function.arguments | tojson }}{% set ns.begun = true %}"
+        "{% else %}<{{ m.role }}>{{ m.content }}{% endfor %}{% endfor %}"
+    )
+    one_round = [HISTORY[2], Message("assistant", calls=CALLS[:1]), HISTORY[4]]
+    assert render(forgetful, Turn(one_round)).endswith("<tool>seen")
+    assert render(forgetful, Turn(one_round + one_round[1:])).count("<assistant>" + form.trigger) == 2
+
+
+@pytest.mark.parametrize("parser", ["auto", "qwen3"])
+@pytest.mark.parametrize(("mention", "ending"), [("", ""), ("{# </think> #}", "<think>\n\n</think>\n\n")])
+def test_thinking_is_closed_only_where_the_template_knows_of_it(parser, mention, ending):
+    service = service_for(tiny.TEMPLATE + mention, reasoning_parser=parser)
+    prompt = service.render(Turn(HISTORY[2:3], thinking=False), TemplateBody())
+    assert prompt == "<user>question<|end|><assistant>" + ending
+
+
+def test_earlier_calls_go_to_the_template_for_tools_even_if_none_are_on_offer():
+    service = service_for({"default": tiny.TEMPLATE, "tool_use": template(HERMES_CALL)})
+    assert '"name":"look"' in service.render(Turn(HISTORY), TemplateBody())
+    assert service.render(Turn(HISTORY[2:3]), TemplateBody()).endswith("<|end|><assistant>")

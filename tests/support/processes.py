@@ -53,14 +53,15 @@ def free_port():
 
 
 class Server:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, **surroundings):
         port = free_port()  # one thread, as more would only spin against the other tests
-        self._launch(port, ["serve", model, "--port", port, "--num_threads", 1, *flags])
+        self._launch(port, ["serve", model, "--port", port, "--num_threads", 1, *flags], **surroundings)
 
-    def _launch(self, port, arguments):
+    def _launch(self, port, arguments, descriptors=None, stderr=None):
         self.port, self.url, self._arguments = port, f"http://127.0.0.1:{port}", arguments
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.process = subprocess.Popen([COMMAND, *map(str, arguments)], stderr=self._log)
+        limit = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh"] if descriptors else []
+        self.process = subprocess.Popen([*limit, COMMAND, *map(str, arguments)], stderr=stderr or self._log)
         self.http = httpx.Client(
             base_url=self.url, timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None)
         )

@@ -1,0 +1,39 @@
+"""The threads that turn bodies into requests: decoding, templating and tokenising."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import trio
+
+from ...protocol.errors import OverloadedError, UnavailableError
+from ..abandoning import cpu_time_limit
+from ..front import in_thread
+
+Result = TypeVar("Result")
+
+ORDINARY_THREADS = 4
+LARGE_BODY_BYTES = 2**20  # these share one thread, which bounds their memory and keeps them out of the others' way
+MOST_WAITING = 8192  # for each of the two kinds
+MOST_CPU_SECONDS = 60.0
+HEALTH_PATIENCE = 5.0
+
+
+class Intake:
+    def __init__(self) -> None:
+        self._ordinary = trio.CapacityLimiter(ORDINARY_THREADS)
+        self._large = trio.CapacityLimiter(1)
+
+    async def read(self, reader: Callable[[bytes], Result], body: bytes) -> Result:
+        """If it is cancelled, a body that waits is never read, and the work on one that has begun soon stops."""
+        threads = self._large if len(body) > LARGE_BODY_BYTES else self._ordinary
+        if threads.statistics().tasks_waiting >= MOST_WAITING:
+            raise OverloadedError(f"{MOST_WAITING} requests are waiting to be read; try again shortly")
+        return await in_thread(partial(cpu_time_limit(MOST_CPU_SECONDS)(reader), body), limiter=threads)
+
+    async def check_health(self) -> None:
+        """Waits for a thread, as a request would."""
+        with trio.move_on_after(HEALTH_PATIENCE):
+            async with self._ordinary:
+                return
+        raise UnavailableError(f"requests wait more than {HEALTH_PATIENCE:g} s to be read")

@@ -1,0 +1,113 @@
+"""A request's body on its way in. It is kept only within limits, and what follows a refusal is thrown away."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass
+
+import trio
+
+from ...protocol.errors import EngineError, OverloadedError
+from ..api.decoding import MAX_BODY_BYTES
+from ..api.errors import StatusError
+
+SILENCE_SECONDS = 30.0
+UPLOAD_SECONDS = 600.0
+MOST_HELD_BYTES = 512 * 2**20
+FREE_BYTES = 2**16  # of each body do not count, so that large ones cannot lock small ones out
+
+
+@dataclass
+class HeldBodies:
+    """Of all the bodies that have not been read yet."""
+
+    nbytes: int = 0
+
+
+class Upload:
+    def __init__(
+        self, headers: Iterable[tuple[bytes, bytes]], held: HeldBodies, invite: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`invite` tells a client that asked first to send its body."""
+        given = {name: value.decode("latin-1").strip().lower() for name, value in headers}
+        self._held = held
+        self._invite = invite
+        self._chunks: list[bytes] | None = []  # None once the body is not wanted any more
+        self._received = 0
+        self._counted = 0
+        self._refusal: EngineError | None = None
+        self._news = trio.Event()
+        self._last_news = self._began = trio.current_time()
+        self.is_complete = False
+        self.awaits_invitation = given.get(b"expect") == "100-continue"
+
+        length = given.get(b"content-length", "")
+        if length.isdecimal() and int(length) > MAX_BODY_BYTES:
+            self._refuse(_too_large())
+        elif (encoding := given.get(b"content-encoding", "")) not in ("", "identity"):
+            self._refuse(StatusError(415, f"Content-Encoding {encoding:.40} is not supported; send plain JSON"))
+
+    def add(self, data: bytes, is_last: bool) -> None:
+        self._received += len(data)
+        self._last_news = trio.current_time()
+        self.is_complete = is_last
+        self.awaits_invitation = False
+        if self._chunks is not None:
+            self._keep(self._chunks, data)
+        self._news.set()
+
+    @contextlib.asynccontextmanager
+    async def body(self) -> AsyncIterator[bytes]:
+        """It counts as held until the block is left."""
+        try:
+            if self.awaits_invitation and not self._refusal:
+                self.awaits_invitation = False
+                await self._invite()
+            await self._wait_until(lambda: self.is_complete or self._refusal is not None)
+            if self._refusal:
+                raise self._refusal
+            if not self.is_complete:
+                limits = f"it may pause for {SILENCE_SECONDS:g} s, and take {UPLOAD_SECONDS:g} s in all"
+                raise StatusError(408, f"the body did not arrive in time; {limits}")
+            chunks, self._chunks = self._chunks or [], None
+            chunks[:] = [b"".join(chunks)]
+            yield chunks.pop()
+        finally:
+            self.discard()
+
+    async def drain(self) -> None:
+        """A connection that is closed under a client that still sends is reset, and the answer may be lost."""
+        self.discard()
+        await self._wait_until(lambda: self.is_complete or self.awaits_invitation)
+
+    def discard(self) -> None:
+        self._held.nbytes -= self._counted
+        self._counted = 0
+        self._chunks = None
+
+    def _keep(self, chunks: list[bytes], data: bytes) -> None:
+        more = max(self._received - FREE_BYTES, 0) - self._counted
+        if self._received > MAX_BODY_BYTES:
+            self._refuse(_too_large())
+        elif more and self._held.nbytes + more > MOST_HELD_BYTES:
+            self._refuse(OverloadedError("too many large bodies are waiting to be read; try again shortly"))
+        else:
+            self._held.nbytes += more
+            self._counted += more
+            chunks.append(data)
+
+    def _refuse(self, error: EngineError) -> None:
+        self._refusal = error
+        self.discard()
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Or until the client's time is up."""
+        while not condition():
+            self._news = trio.Event()
+            with trio.move_on_at(min(self._last_news + SILENCE_SECONDS, self._began + UPLOAD_SECONDS)) as waiting:
+                await self._news.wait()
+            if waiting.cancelled_caught:
+                return
+
+
+def _too_large() -> StatusError:
+    return StatusError(413, f"the body is too large; the limit is {MAX_BODY_BYTES} bytes")

@@ -1,0 +1,57 @@
+"""A server's log. A thread writes it, so that a stderr that nobody reads holds up no request."""
+
+import contextlib
+import logging
+import logging.handlers
+import os
+import queue
+import threading
+
+MOST_LINES = 10_000
+FLUSH_SECONDS = 1.0
+
+
+class QueuedLog(logging.handlers.QueueHandler):
+    """When the queue is full, lines are dropped, and a later one says how many."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._lines: queue.Queue[str | threading.Event] = queue.Queue(MOST_LINES)
+        super().__init__(self._lines)
+        self._descriptor = descriptor
+        self._dropped = 0
+        threading.Thread(target=self._write_for_ever, name="log", daemon=True).start()
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        gap = f"{self._dropped} lines were dropped, because the log was not read\n" if self._dropped else ""
+        try:
+            self._lines.put_nowait(f"{gap}{record.getMessage()}\n")
+            self._dropped = 0
+        except queue.Full:
+            self._dropped += 1
+
+    def flush(self) -> None:
+        written = threading.Event()
+        with contextlib.suppress(queue.Full):
+            self._lines.put_nowait(written)
+            written.wait(FLUSH_SECONDS)
+
+    def _write_for_ever(self) -> None:
+        while True:
+            line = self._lines.get()
+            if isinstance(line, threading.Event):
+                line.set()
+                continue
+            # Not through sys.stderr, whose lock Python needs in order to exit.
+            data = line.encode(errors="backslashreplace")
+            with contextlib.suppress(OSError):
+                while data:
+                    data = data[os.write(self._descriptor, data) :]
+
+
+def log_through_a_queue() -> QueuedLog:
+    """For our own lines, and for the libraries' warnings."""
+    handler = QueuedLog(descriptor=2)
+    logging.getLogger("actors_engine").handlers.clear()
+    logging.getLogger().addHandler(handler)
+    logging.captureWarnings(True)
+    return handler
