@@ -22,17 +22,19 @@ from ..protocol.marks import Mark
 from ..protocol.messages import Address, Ending
 from .core import Core
 from .drafting import Drafting, Drafts
-from .sequence import Sequence
+from .sequence import Progress, Sequence
 from .statistics import Tally
 
 MOST_NEWCOMERS = 64  # offered to one step, so that its cost does not grow with the queue
 MOST_STRIKES = 3
+MOST_RECENTLY_ENDED = 8
 
 
 class InFlight(NamedTuple):
     step: int
     sequences: dict[int, Sequence]
     unasked: list[Sequence]  # the guided ones that it samples, until their masks have been asked for
+    grants: list[m.Grant]
 
 
 class Scheduler(Core):
@@ -47,6 +49,7 @@ class Scheduler(Core):
         self.in_flight: deque[InFlight] = deque()
         self.steps = 0
         self.tally = Tally()
+        self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
 
         self._drafting = Drafting(config, self.mark) if config.speculative_config.decoding_type else None
         self._epoch: int | None = None  # of the runner, while there is one
@@ -59,6 +62,18 @@ class Scheduler(Core):
     @property
     def deadline(self) -> float:
         return self.deadlines[0].deadline if self.deadlines else math.inf
+
+    def progress(self, sequence: Sequence) -> Progress:
+        prompt = len(sequence.submit.prompt)
+        computed = min(self._computed(sequence), prompt)
+        return Progress(sequence.id, prompt, min(sequence.cached, computed), computed, len(sequence.generated))
+
+    def _computed(self, sequence: Sequence) -> int:
+        """The rows of steps in flight are planned, but not computed yet."""
+        for flight in self.in_flight:
+            if sequence.id in flight.sequences and sequence.is_in(flight.step):
+                return next(grant.start for grant in flight.grants if grant.sequence == sequence.id)
+        return sequence.planned if sequence.runs else 0
 
     def receive(self, message: m.Message) -> None:
         # Only a reservation that came back empty leaves things as they were.
@@ -121,7 +136,7 @@ class Scheduler(Core):
         newcomers = tuple([self._newcomer(s) for s in candidates if not s.runs and s.state is State.WAITING])
         if wants or newcomers:
             self.steps += 1
-            self._offer = InFlight(self.steps, {s.id: s for s in candidates}, [])
+            self._offer = InFlight(self.steps, {s.id: s for s in candidates}, unasked=[], grants=[])
             wishes = self._drafting.wishes(candidates) if self._drafting else None
             self.send(Address.CACHE, m.Reserve(self.steps, self.config.tokens_per_step, wants, newcomers, wishes))
 
@@ -143,8 +158,9 @@ class Scheduler(Core):
             self.mark(Mark.RESERVATION_FOR_LOST_RUNNER)
             return
         assert self._epoch is not None
-        (step, offered, masked), self._offer = self._offer, None
-        joins, grants = [], []
+        step, offered, masked, grants = self._offer
+        self._offer = None
+        joins = []
         for grant in reserved.grants:
             if not (sequence := offered.get(grant.sequence)):  # it was set aside for a late mask
                 continue
@@ -158,7 +174,8 @@ class Scheduler(Core):
                 masked.append(sequence)
             grants.append(grant)
         if grants:
-            self.in_flight.append(InFlight(step, {grant.sequence: offered[grant.sequence] for grant in grants}, masked))
+            granted = {grant.sequence: offered[grant.sequence] for grant in grants}
+            self.in_flight.append(InFlight(step, granted, masked, grants))
             plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), bool(masked))
             self.send(Address.SUPERVISOR, plan)
             self._trace(plan)
@@ -181,7 +198,7 @@ class Scheduler(Core):
             self._worth_planning = True
 
     def _digest(self, done: m.StepDone) -> None:
-        step, sequences, _ = self.in_flight.popleft()
+        step, sequences, _, _ = self.in_flight.popleft()
         assert step == done.step
         self.tally.stepped(done.seconds)
         if self.config.enable_iter_perf_stats:
@@ -231,7 +248,7 @@ class Scheduler(Core):
     def _ask_for_masks(self) -> None:
         if self.in_flight and self.in_flight[0].unasked:
             assert self._epoch is not None
-            step, _, unasked = self.in_flight[0]
+            step, _, unasked, _ = self.in_flight[0]
             self.send(Address.GUIDE, m.MasksWanted(self._epoch, step, tuple(s.id for s in unasked if s.is_in(step))))
             unasked.clear()
 
@@ -287,9 +304,11 @@ class Scheduler(Core):
     def _end(self, sequence: Sequence, ending: Ending, last: m.Delta | None = None) -> None:
         """The one way out. It drops only the sequence's own hold on its blocks; steps in flight keep theirs."""
         before = sequence.state
+        progress = self.progress(sequence)
         self._move(sequence, Event.END)
         if before is State.DONE:
             return
+        self.recently_ended.appendleft(progress)
         if before is State.WAITING:
             self.mark(Mark.ENDED_WHILE_WAITING)
         del self.sequences[sequence.id]

@@ -1,6 +1,7 @@
 """The scheduler's record of one sequence: all that is needed to run it again from nothing."""
 
 import math
+from typing import NamedTuple
 
 from ..protocol.lifecycle import State
 from ..protocol.messages import Address, Ending, Grant, Join, Source, Submit
@@ -8,6 +9,16 @@ from .drafting import Drafts
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
 HEAD_START = 60.0
+
+
+class Progress(NamedTuple):
+    """How far a sequence has come, in tokens."""
+
+    id: int
+    prompt: int
+    cached: int  # of the prompt
+    computed: int  # of the prompt, the cached ones included
+    generated: int
 
 
 class Sequence:
