@@ -1,14 +1,17 @@
 """The page at `/`, and the snapshots that it asks for. None is taken unless it asks, and none holds any text."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import quart
 
-from ...actors.cluster.router import Journey
-from ...actors.sequence import Sequence
+from ...actors.cluster.router import Journey, Router
+from ...actors.scheduler import MOST_RECENTLY_ENDED
+from ...actors.sequence import Progress, Sequence
 from ...actors.system import RouterSystem, System
 from ...protocol.errors import UnavailableError
 from ...protocol.lifecycle import State
@@ -16,22 +19,24 @@ from ..api.bodies import Json
 from ..api.service import Service
 
 FOLDER = Path(__file__).with_name("page")
-FILES = {"/": "index.html"} | {f"/page/{name}": name for name in ("style.css", "api.js", "chat.js", "engine.js")}
-TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".mjs": "text/javascript"}
+ASSETS = sorted(path.relative_to(FOLDER).as_posix() for path in FOLDER.rglob("*") if path.suffix in TYPES)
+FILES = {"/" if name == "index.html" else f"/page/{name}": name for name in ASSETS}
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
 }
-MOST_ROWS = 48
+MOST_OPEN_ROWS = 48
 
 
 async def page_file() -> quart.Response:
-    name = FILES[quart.request.path]
-    return quart.Response((FOLDER / name).read_bytes(), mimetype=TYPES[name.partition(".")[2]], headers=HEADERS)
+    path = FOLDER / FILES[quart.request.path]
+    return quart.Response(path.read_bytes(), mimetype=TYPES[path.suffix], headers=HEADERS)
 
 
 def snapshot(service: Service) -> Json:
-    runtime, trouble = service.runtime, service.runtime.refusal
+    runtime = service.runtime
+    trouble = runtime.refusal
     try:
         runtime.check_health()
     except UnavailableError as error:
@@ -47,56 +52,98 @@ def snapshot(service: Service) -> Json:
     }
 
 
-def _of_engine(system: System) -> Json:
-    def stage(sequence: Sequence) -> str:
-        if sequence.state is not State.RUNNING:
-            return sequence.state
-        has_grown = len(sequence.submit.prompt) + len(sequence.generated) > len(sequence.tokens)  # since it waited
-        return "decode" if has_grown else "prefill"
-
-    def row(own: Sequence) -> Json:
-        prompt = len(own.submit.prompt)
-        computed = min(own.planned, prompt) if own.state is State.RUNNING else 0
-        return _row(own.id, stage(own), prompt, min(own.cached, computed), computed, len(own.generated))
-
-    scheduler, pool, now = system.scheduler, system.cache.pool, system.statistics()
-    preparing = [own for own in scheduler.sequences.values() if own.state is State.PREPARING]
-    sequences = [*scheduler.running, *scheduler.waiting, *preparing]
-    used, free = sum(pool.held), len(pool.free) + pool.size - pool.untouched
-    pages = {"used": used, "reusable": pool.size - used - free, "free": free}
-    return {
-        "stages": _count(["preparing", "waiting", "prefill", "decode"], map(stage, sequences)),
-        "sequences": list(map(row, sequences[:MOST_ROWS])),
-        "pool": {name: count * now.tokens_per_block // pool.layout.pages_per_block for name, count in pages.items()},
-        "hit_rate": now.tally.hit_rate,
-        "counters": {"steps": now.tally.steps, "preemptions": now.preemptions, "runner restarts": now.restarts},
-    }
-
-
-def _of_router(system: RouterSystem) -> Json:
-    def stage(journey: Journey) -> str:
-        return "context" if journey.destination else "generation" if journey.server else "waiting"
-
-    def row(own: Journey) -> Json:
-        prompt, generated = len(own.submit.prompt), len(own.generated)
-        return _row(own.submit.sequence, stage(own), prompt, 0, prompt if generated else 0, generated)
-
-    journeys, now = system.router.journeys.values(), system.statistics()
-    return {
-        "stages": _count(["waiting", "context", "generation"], map(stage, journeys)),
-        "sequences": list(map(row, islice(journeys, MOST_ROWS))),
-        "servers": [{"url": url, "role": role, "load": now.servers[url]} for url, role in system.router.config.servers],
-        "counters": {
-            "handed over": now.handed_over,
-            "without a context server": now.context_skipped + now.context_given_up,
-            "resumed elsewhere": now.resumed,
-        },
-    }
-
-
 def _count(stages: list[str], found: Iterable[str]) -> dict[str, int]:
     return dict.fromkeys(stages, 0) | Counter(found)
 
 
-def _row(id: int, stage: str, prompt: int, cached: int, computed: int, generated: int) -> Json:
-    return {"id": id, "stage": stage, "prompt": prompt, "cached": cached, "computed": computed, "generated": generated}
+def _row(stage: str, progress: Progress) -> Json:
+    return {"stage": stage, **progress._asdict()}
+
+
+# An engine.
+
+
+def _of_engine(system: System) -> Json:
+    scheduler = system.scheduler
+    statistics = system.statistics()
+    preparing = [sequence for sequence in scheduler.sequences.values() if sequence.state is State.PREPARING]
+    sequences = [*scheduler.running, *scheduler.waiting, *preparing]
+    listed = sequences[:MOST_OPEN_ROWS]
+    return {
+        "stages": _count(["preparing", "waiting", "prefill", "decode"], map(_sequence_stage, sequences)),
+        "sequences": [_row(_sequence_stage(sequence), scheduler.progress(sequence)) for sequence in listed],
+        "ended": [_row(State.DONE, progress) for progress in scheduler.recently_ended],
+        "pool": _pool_in_tokens(system),
+        "hit_rate": statistics.tally.hit_rate,
+        "counters": {
+            "steps": statistics.tally.steps,
+            "preemptions": statistics.preemptions,
+            "runner restarts": statistics.restarts,
+        },
+    }
+
+
+def _sequence_stage(sequence: Sequence) -> str:
+    if sequence.state is not State.RUNNING:
+        return sequence.state
+    has_grown = len(sequence.submit.prompt) + len(sequence.generated) > len(sequence.tokens)  # since it waited
+    return "decode" if has_grown else "prefill"
+
+
+def _pool_in_tokens(system: System) -> dict[str, int]:
+    pool = system.cache.pool
+    used = sum(pool.held)
+    free = len(pool.free) + pool.size - pool.untouched
+    pages = {"used": used, "reusable": pool.size - used - free, "free": free}
+    return {name: count * pool.layout.tokens_per_block // pool.layout.pages_per_block for name, count in pages.items()}
+
+
+# A router.
+
+
+@dataclass
+class _ListedJourneys:
+    """A router forgets a journey as it ends. Those of the last snapshot are kept here, for their final counts."""
+
+    open: list[Journey] = field(default_factory=list)
+    ended: deque[Progress] = field(default_factory=lambda: deque(maxlen=MOST_RECENTLY_ENDED))
+
+    def update(self, router: Router) -> None:
+        for journey in self.open:
+            if journey.submit.sequence not in router.journeys:
+                self.ended.appendleft(_journey_progress(journey))
+        self.open = list(islice(router.journeys.values(), MOST_OPEN_ROWS))
+
+
+_listed_journeys: WeakKeyDictionary[Router, _ListedJourneys] = WeakKeyDictionary()
+
+
+def _of_router(system: RouterSystem) -> Json:
+    router = system.router
+    statistics = system.statistics()
+    listed = _listed_journeys.setdefault(router, _ListedJourneys())
+    listed.update(router)
+    return {
+        "stages": _count(["waiting", "context", "generation"], map(_journey_stage, router.journeys.values())),
+        "sequences": [_row(_journey_stage(journey), _journey_progress(journey)) for journey in listed.open],
+        "ended": [_row(State.DONE, progress) for progress in listed.ended],
+        "servers": [{"url": url, "role": role, "load": statistics.servers[url]} for url, role in router.config.servers],
+        "counters": {
+            "handed over": statistics.handed_over,
+            "without a context server": statistics.context_skipped + statistics.context_given_up,
+            "resumed elsewhere": statistics.resumed,
+        },
+    }
+
+
+def _journey_stage(journey: Journey) -> str:
+    if journey.destination:
+        return "context"
+    return "generation" if journey.server else "waiting"
+
+
+def _journey_progress(journey: Journey) -> Progress:
+    """A router learns nothing about the prompt before the first token."""
+    prompt = len(journey.submit.prompt)
+    generated = len(journey.generated)
+    return Progress(journey.submit.sequence, prompt, cached=0, computed=prompt if generated else 0, generated=generated)

@@ -1,53 +1,48 @@
-// What both halves of the page share: elements, and calls to the server with its API key.
+// Calls to the server. Whatever goes wrong on the way becomes a ServerError, in plain words.
 
-export const $ = (id) => document.getElementById(id);
-export const server = { hasChatTemplate: true };
+import { keyHeaders } from "./key.js";
 
-// A string among the children becomes a text node, never markup.
-export function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
+const NEEDS_KEY = "invalid_api_key";
+const EVENT_PREFIX = "data: ";
 
-let asking = null;
-
-function askForKey() {
-  if (sessionStorage.key) $("key-note").textContent = "That key was not accepted.";
-  $("lock").showModal();
-  return new Promise((resolve) => {
-    $("lock").onclose = () => $("lock").showModal();
-    $("lock").onsubmit = (event) => {
-      event.preventDefault();
-      sessionStorage.key = $("key").value;
-      $("key").value = "";
-      $("lock").onclose = asking = null;
-      $("lock").close();
-      resolve();
-    };
-  });
-}
-
-export async function call(path, body, signal) {
-  for (;;) {
-    const headers = sessionStorage.key ? { Authorization: `Bearer ${sessionStorage.key}` } : {};
-    const post = body && { method: "POST", body: JSON.stringify(body) };
-    const response = await fetch(path, { headers, signal, ...post });
-    if (response.ok) return response;
-    if (response.status !== 401) {
-      const refusal = await response.json().catch(() => null);
-      throw new Error(refusal?.error?.message ?? `HTTP ${response.status}`);
-    }
-    await (asking ??= askForKey());
+export class ServerError extends Error {
+  constructor(message, code = null) {
+    super(code === NEEDS_KEY ? "the server needs its API key" : message);
+    this.needsKey = code === NEEDS_KEY;
+    this.isPromptTooLong = code === "context_length_exceeded";
   }
 }
 
-// The data of a stream's server-sent events.
-export async function* events(response) {
+export async function getJson(path, signal) {
+  const response = await call(path, { signal });
+  return response.json().catch(connectionLost);
+}
+
+// Yields lists of server-sent events: all that have arrived together, so that a fast stream is drawn less often.
+export async function* streamEvents(path, body, signal) {
+  const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
+  let unfinishedLine = "";
+  while (true) {
+    const { done, value } = await reader.read().catch(connectionLost);
+    if (done) return;
+    const lines = (unfinishedLine + value).split("\n");
+    unfinishedLine = lines.pop();
+    const events = lines.filter((line) => line.startsWith(`${EVENT_PREFIX}{`));
+    yield events.map((line) => JSON.parse(line.slice(EVENT_PREFIX.length)));
   }
+}
+
+export function connectionLost() {
+  throw new ServerError("the connection to the server was lost");
+}
+
+async function call(path, options) {
+  const response = await fetch(path, { ...options, headers: keyHeaders() }).catch(() => {
+    throw new ServerError("the server is not responding");
+  });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null); // a proxy's error page is not JSON
+  const message = body?.error?.message ?? `the server answered with status ${response.status}`;
+  throw new ServerError(message, body?.error?.code);
 }
