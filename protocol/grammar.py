@@ -73,6 +73,12 @@ class Masks(Message, frozen=True):
     masks: tuple[Mask, ...]
 
 
+class WorkerLost(Message, frozen=True):
+    """From the guide, for the log."""
+
+    cause: str
+
+
 ToCompiler = StartWorker | Compile
 FromCompiler = Compiled | Refused
 ToMatcher = StartWorker | Compiled | Advance

@@ -22,7 +22,7 @@ from ..actors.tracer import Tracer
 from ..protocol import messages as m
 from ..protocol.config import ChatConfig, EngineConfig, parse_options
 from ..protocol.errors import ConfigError, UnavailableError
-from ..protocol.grammar import Vocabulary
+from ..protocol.grammar import Vocabulary, WorkerLost
 from ..protocol.layout import KvLayout
 from .checkpoint import read_checkpoint
 from .cluster.identity import find_secret, identify, identify_blocks
@@ -164,6 +164,8 @@ class Runtime(Front):
                 self._records[-1].tally.steps, self._records[-1].tally.last_step_seconds = steps, seconds
             case m.RunnerLost(cause):
                 log.warning("%s; starting another", cause)
+            case WorkerLost(cause):
+                log.warning("%s; another starts when a request needs it", cause)
             case m.Transferred(failure=failure):
                 log.warning("a pull has failed, so its prompt is computed here: %s", failure)
             case m.Failed(cause):

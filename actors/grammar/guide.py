@@ -103,7 +103,7 @@ class Guide(Core):
                     if worker.epoch and self._due(worker) <= self.now:
                         self.mark(Mark.GRAMMAR_WORKER_STALLED)
                         self.send(worker.address, m.Kill(worker.epoch))
-                        self._lose(worker, "it did not answer in time")
+                        self._lose(worker, f"the grammar {worker.address} did not answer in time")
             case _:
                 raise TypeError(message)
         self._compile()
@@ -230,6 +230,7 @@ class Guide(Core):
     def _lose(self, worker: Worker, cause: str) -> None:
         """All that it held is made again. What keeps being in the hands of a dying worker ends with an error."""
         ending = Ending("error", f"the grammar workers failed {MOST_STRIKES} times on this request: {cause}")
+        self.send(Address.CLIENTS, g.WorkerLost(cause))
         worker.epoch = None
         in_hand, beside_a_batch = self._in_hand(worker), worker is self.matcher and bool(self._batch)
         if worker is self.matcher:

@@ -191,7 +191,7 @@ def test_the_same_bits_alone_and_preempted_in_a_chunked_crowd(llm):
 
 
 @pytest.mark.parametrize("backend", ["llguidance", pytest.param("xgrammar", marks=pytest.mark.soak)], indirect=True)
-def test_killing_the_workers_mid_stream_changes_nothing(llm):
+def test_killing_the_workers_mid_stream_changes_nothing(llm, caplog):
     def kill():
         for worker in workers:
             worker.kill()
@@ -202,6 +202,8 @@ def test_killing_the_workers_mid_stream_changes_nothing(llm):
     reached = llm._runtime.system.marks - marks
     assert reached[Mark.GRAMMAR_WORKER_DIED] == 2
     assert reached[Mark.MASK_LATE]
+    assert caplog.text.count("the grammar matcher was killed by signal 9") == 1
+    assert caplog.text.count("the grammar compiler was killed by signal 9") == 1
 
 
 def test_a_compile_that_hangs_holds_up_nobody_and_is_cut_off(llm):
