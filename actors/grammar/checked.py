@@ -12,12 +12,11 @@ from typing import Any
 import jsonschema
 import numpy as np
 from numpy.typing import NDArray
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from ...protocol.constraints import Grammar
 from ..spelling import Spelling
 from .backend import Backend, GrammarError, Matcher
+from .dialects import Validator, translate
 
 FORMATS = jsonschema.FormatChecker(["date", "ipv4", "ipv6", "uuid"])
 
@@ -52,7 +51,7 @@ class CheckedMatcher:
             raise GrammarError(f"the back end let through a value that breaks the schema's {error.validator}") from None
         except ValueError:
             raise GrammarError("the back end let through text that is not JSON") from None
-        except (re.error, Unresolvable, ArithmeticError, RecursionError, TypeError, AttributeError):
+        except (re.error, ArithmeticError, RecursionError, TypeError, AttributeError):
             pass  # a dialect that only the back end reads
         return True
 
@@ -73,8 +72,8 @@ class Checked:
         return self.check(matcher, schema) if schema else matcher
 
     def check(self, matcher: Matcher, schema: str) -> Matcher:
-        # An empty registry, so that it fetches nothing.
-        validator = jsonschema.Draft202012Validator(EXACT.decode(schema), registry=Registry(), format_checker=FORMATS)
+        # Translated, it has no reference that could be fetched. It still has what `read_schema` took for needless.
+        validator = Validator(translate(EXACT.decode(schema)), format_checker=FORMATS)
         return CheckedMatcher(matcher, validator, self._spelling)
 
     def _check_tag(self, text: str) -> None:

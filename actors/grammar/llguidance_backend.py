@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 from ...protocol.constraints import MARKERS, Grammar
 from .backend import MOST_WHITESPACE, GrammarError
 from .ebnf import Rules, character_class, is_regular, read_ebnf, write_rule
-from .schema import Schema, read_schema
+from .keywords import Schema
+from .schema import read_schema
 
 JSON_OPTIONS = {
     "whitespace_pattern": rf"[\x20\x0A\x09]{{1,{MOST_WHITESPACE}}}",
@@ -100,7 +101,7 @@ class LlGuidance:
                 source = self._tags(json.loads(grammar.text))
         return self._tried(source)
 
-    def compile_between(self, before: str, schema: Schema, endings: list[str], lenient: bool = False) -> str:
+    def compile_arguments(self, before: str, schema: Schema, endings: list[str], lenient: bool = False) -> str:
         """A JSON value, with literal text around it. If `lenient`, what cannot be enforced is passed over."""
 
         def literal(text: str) -> str:
@@ -109,7 +110,7 @@ class LlGuidance:
         options = {"x-guidance": JSON_OPTIONS | {"lenient": lenient}}
         # With forcing, it would spell out what two markers have in common, and not offer their tokens.
         rules = f"{NO_FORCING}\nstart: {literal(before)} value ({' | '.join(map(literal, endings))})"
-        return self._tried(f"{rules}\nvalue: %json {json.dumps(read_schema(schema) | options)}", lenient)
+        return self._tried(f"{rules}\nvalue: %json {json.dumps(schema | options)}", lenient)
 
     def _tried(self, source: str, lenient: bool = False) -> str:
         # It has no compiled form to hand over, so this is a trial: what passes is safe for the matcher to repeat.

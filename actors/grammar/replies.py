@@ -3,7 +3,6 @@
 import contextlib
 import json
 from functools import partial
-from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -22,7 +21,7 @@ from .backend import GrammarError, Matcher
 from .checked import Checked
 from .lexicon import Lexicon
 from .llguidance_backend import LlGuidance
-from .schema import loosen, outline, without_bounds
+from .schema import Weaken, loosen, outline, read_schema, without_bounds
 from .stages import Free, Governed, OneOf, Sequel, Stage, StagedMatcher, Until
 
 
@@ -47,20 +46,23 @@ class Replies:
     def _compile_arguments(self, tool: Tool, calls: Calls) -> str:
         form = CALL_FORMATS[calls.format]
         endings = [form.last, form.more] if calls.parallel else [form.last]
-        attempt = partial(self._tools.compile_between, form.gap, endings=endings)
-        schema: dict[str, Any] = json.loads(tool.schema)
+        given = json.loads(tool.schema)
+
+        def attempt(weaken: Weaken | None = None) -> str:
+            # Arguments are an object even in the drafts that pass over a `type` beside a `$ref`.
+            schema = read_schema(given, weaken) | {"type": "object"}
+            return self._tools.compile_arguments(form.gap, schema, endings, lenient=bool(weaken))
+
         if tool.strict:
             try:
-                return attempt(schema)
+                return attempt()
             except GrammarError as error:
                 raise GrammarError(f"in the strict tool {tool.name}, {error}") from None
         # It may be malformed in any way, and must not be refused for that.
-        with contextlib.suppress(Exception):
-            return attempt(schema)
-        for weaken in (loosen, without_bounds, outline):
+        for weaken in (None, loosen, without_bounds, outline):
             with contextlib.suppress(Exception):
-                return attempt(weaken(schema), lenient=True)
-        return attempt({"type": "object"})
+                return attempt(weaken)
+        return self._tools.compile_arguments(form.gap, {"type": "object"}, endings)
 
     def load(self, compiled: str) -> Matcher:
         plan = msgspec.json.decode(compiled, type=Plan)

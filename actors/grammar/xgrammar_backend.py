@@ -16,14 +16,10 @@ from ...protocol.constraints import Grammar
 from .backend import MOST_WHITESPACE, GrammarError
 from .ebnf import character_class, read_ebnf, write_rule
 from .guards import Guard, clean_json_strings, valid_utf8
-from .schema import Schema, read_schema, walk
+from .keywords import ROOT_COPY, TYPE_OF_KEYWORD, Schema, walk
+from .needless import Needless
+from .schema import read_schema
 
-OF_A_TYPE = {
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *("minLength", "maxLength", "pattern", "format"),
-    *("items", "prefixItems", "additionalItems", "minItems", "maxItems"),
-    *("properties", "patternProperties", "additionalProperties", "required", "minProperties", "maxProperties"),
-}
 OF_A_STRING = {"minLength": "length", "maxLength": "length", "pattern": "pattern", "format": "format"}
 # Beside one of these, xgrammar reads no other keyword.
 STANDS_ALONE = ("$ref", "const", "enum", "anyOf", "oneOf", "allOf")
@@ -142,6 +138,11 @@ def _tag(part: Any) -> Any:
 
 def _schema(given: Any) -> Schema:
     schema = read_schema(given)
+    needless = Needless(schema)
+    for part in filter(_unenforced, walk(schema)):
+        needless.drop(part, [*TYPE_OF_KEYWORD, "allOf", "anyOf"])
+        if part.keys() & STANDS_ALONE:
+            needless.drop(part, ["type"])
     parts = list(walk(schema))
     if any("oneOf" in part for part in parts):  # have its branches shown to be apart before they are narrowed
         xgrammar.Grammar.from_json_schema(json.dumps(schema), strict_mode=False)
@@ -151,11 +152,16 @@ def _schema(given: Any) -> Schema:
         # Else a listed name, spelled with an escape, could stand again with any value. A narrower output is valid.
         if part.get("properties") and not part.get("patternProperties"):
             part["additionalProperties"] = False
+        if part.get("$ref") == ROOT_COPY:  # its masks for a copy differ, and a seed's tokens would too
+            part["$ref"] = "#"
     return schema
 
 
 def _unenforced(part: Schema) -> str | None:
-    typed, alone = sorted(part.keys() & OF_A_TYPE), [keyword for keyword in STANDS_ALONE if keyword in part]
+    typed, alone = (
+        sorted(part.keys() & TYPE_OF_KEYWORD.keys()),
+        [keyword for keyword in STANDS_ALONE if keyword in part],
+    )
     kinds = part.get("type", [])
     kinds = set(kinds) if isinstance(kinds, list) else {kinds}
     values = [part["const"]] if "const" in part else part.get("enum", [])
@@ -172,6 +178,6 @@ def _unenforced(part: Schema) -> str | None:
         return f"the format {part['format']!r}"
     if missing := [name for name in part.get("required", []) if name not in part.get("properties", {})]:
         return f"required {missing[0]!r}, which is not among the properties"
-    if "additionalItems" in part or ("properties" in part and "patternProperties" in part):
-        return "additionalItems" if "additionalItems" in part else "patternProperties beside properties"
+    if "properties" in part and "patternProperties" in part:
+        return "patternProperties beside properties"
     return None

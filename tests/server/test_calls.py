@@ -6,15 +6,13 @@ import random
 import jsonschema
 import pytest
 
-from actors_engine.actors.grammar.backend import GrammarError, load_backend
+from actors_engine.actors.grammar.backend import GrammarError
 from actors_engine.actors.parts import PartReader
-from actors_engine.actors.spelling import Spelling
 from actors_engine.actors.text import TextCutter
-from actors_engine.protocol import grammar as g
 from actors_engine.protocol.constraints import CALL_FORMATS, MARKERS, Grammar, Thought
 from actors_engine.protocol.messages import TextOptions
 from actors_engine.server.api.turns import Function, Turn
-from support import tiny
+from support.grammar_writer import Writer
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 30}}, "required": ["city"]}
 TOOLS = [Function("get_weather", "", CITY, True), Function("get_time")]
@@ -38,41 +36,6 @@ SAID = {
 def said(form):
     text = SAID[form].replace("!", BAR).replace("~", LOW).replace("[ARGS]", "[#]")
     return text.replace("ARGS", BOTH[0][2]).replace("[#]", "[ARGS]")
-
-
-class Writer:
-    """Writes under a grammar, on a vocabulary whose markers are special and whose other tokens cross boundaries."""
-
-    def __init__(self, backend):
-        tokenizer = tiny.sentencepiece_tokenizer()
-        tokenizer.add_tokens(['"}}\n', '":', ' {"', ">\n", "k>x", "get_", "\n\n", '{"name'])
-        tokenizer.add_special_tokens(["</s>", "<other>", *MARKERS])
-        self.end, size = tokenizer.token_to_id("</s>"), tokenizer.get_vocab_size()
-        self.vocabulary = g.Vocabulary(tokenizer.to_str(), size, (self.end,))
-        self.backend = load_backend(g.StartWorker(1, backend, self.vocabulary))
-        self.spelled = [Spelling(tokenizer).token_bytes(token, True) for token in range(size)]
-
-    def write(self, grammar, choose):
-        """`choose` gets the text so far and the allowed tokens. Returns the tokens, and whether it may end there."""
-        matcher, tokens = self.backend.load(self.backend.compile(grammar)).copy(), []
-        while True:
-            bits, may_end = int.from_bytes(matcher.allowed(), "little"), matcher.is_complete()
-            allowed = [token for token, data in enumerate(self.spelled) if bits >> token & 1 and token != self.end]
-            if (token := choose(self.text(tokens), allowed + [self.end] * may_end)) in (None, self.end):
-                return tokens, may_end
-            tokens.append(token)
-            matcher.consume(token)
-
-    def text(self, tokens):
-        return b"".join(self.spelled[token] for token in tokens)
-
-    def accepts(self, grammar, text):
-        def longest(so_far, allowed):
-            fitting = [t for t in allowed if self.spelled[t] and text.encode().startswith(so_far + self.spelled[t])]
-            return max(fitting, key=lambda token: len(self.spelled[token]), default=None)
-
-        self.tokens, may_end = self.write(grammar, longest)
-        return may_end and self.text(self.tokens) == text.encode()
 
 
 @pytest.fixture(scope="module")

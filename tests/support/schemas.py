@@ -114,3 +114,56 @@ def _draw(rng, depth, refer):
         case "anyOf":
             return {"anyOf": inner}
     return rng.choice(leaves)
+
+
+VALUES = [
+    *(None, True, 0, 1, 2, 1.5, "", "a", "ab"),
+    *([], [1], ["a"], [1, 1], [1, "a"], [1, "a", None]),
+    *({}, {"a": 1}, {"b": "a"}, {"a": 1, "b": 1}, {"a": "a", "long": None}),
+]
+
+
+def values_that_pass(validator):
+    """Their places in VALUES."""
+    return {index for index, value in enumerate(VALUES) if validator.is_valid(value)}
+
+
+def draw_with_any_keywords(rng, draft):
+    """A jumble of every draft's keywords, spelled as this draft would read them. Many of them forbid nothing."""
+    return _jumble(rng, draft, 2, True) | {"definitions": {"d": _jumble(rng, draft, 1, False)}}
+
+
+def _jumble(rng, draft, depth, refer):
+    def inner():
+        return _jumble(rng, draft, depth - 1, refer) if rng.random() < 0.8 else {}
+
+    def count():
+        return rng.randint(0, 2)
+
+    is_draft_4 = "draft-04" in draft
+    plain = [
+        *[lambda: {"type": rng.choice(["integer", "number", "string", "array", "object", ["string", "null"]])}] * 6,
+        lambda: {"enum": rng.sample(VALUES, 2)},
+        lambda: {"const": rng.choice(VALUES)},
+        lambda: {"maximum": count(), "exclusiveMaximum": rng.random() < 0.5 if is_draft_4 else count()},
+        lambda: {"minimum": count(), "exclusiveMinimum": rng.random() < 0.5 if is_draft_4 else count()},
+        lambda: {rng.choice(["min", "max"]) + rng.choice(["Length", "Items", "Properties", "Contains"]): count()},
+        lambda: {"multipleOf": rng.randint(1, 2)},
+        lambda: {"pattern": rng.choice([".*", "^a$"])},
+        lambda: {"uniqueItems": rng.random() < 0.5},
+        lambda: {"required": rng.sample("ab", count())},
+        lambda: {rng.choice(["dependencies", "dependentRequired"]): {"a": rng.sample("ab", count())}},
+        *[lambda: {"$ref": "#/definitions/d"}] * refer,
+    ]
+    holders = ["not", "if", "then", "else", "items", "contains", "propertyNames", "additionalProperties"]
+    nested = [
+        *[lambda: {rng.choice(holders): inner()}] * 6,
+        lambda: {"if": inner(), rng.choice(["then", "else"]): inner()},
+        lambda: {"contains": inner(), "minContains": count()},
+        lambda: {rng.choice(["unevaluatedItems", "unevaluatedProperties", "additionalProperties"]): rng.random() < 0.5},
+        lambda: {"prefixItems" if "2020" in draft else "items": [inner()], "additionalItems": inner()},
+        *[lambda: {rng.choice(["allOf", "anyOf", "oneOf"]): [inner(), inner()]}] * 2,
+        *[lambda: {rng.choice(["properties", "patternProperties", "dependentSchemas"]): {"a": inner()}}] * 2,
+    ]
+    makers = rng.choices(plain + nested if depth > 0 else plain, k=rng.randint(1, 2 + depth))
+    return {keyword: value for make in makers for keyword, value in make().items()}
