@@ -11,11 +11,13 @@ import signal
 import msgspec
 
 from ...protocol import grammar as g
+from ...protocol.constraints import Grammar
 from ..wire import Line
 from ..worker import connect_to_parent, die_with_parent, limit_memory
 from .backend import Backend, GrammarError, load_backend
 
 MOST_SECONDS = 10
+SECONDS_FOR_A_MIB_OF_TOOLS = 5  # more; each tool is compiled by itself, and twice
 MOST_BYTES = 2**30
 MOST_COMPILED_BYTES = 2**26
 MOST_CAUSE = 400  # characters; back ends quote whole grammars
@@ -45,16 +47,22 @@ def _refusal(order: g.Compile, cause: str) -> g.Refused:
     )
 
 
+def seconds_allowed(grammar: Grammar) -> int:
+    size = sum(len(tool.schema) for tool in grammar.calls.tools) if grammar.calls else 0
+    return MOST_SECONDS + SECONDS_FOR_A_MIB_OF_TOOLS * size // 2**20
+
+
 class Fork:
     def __init__(self, backend: Backend, order: g.Compile) -> None:
         self.order, self._answer = order, bytearray()
+        self._seconds = seconds_allowed(order.grammar)
         self.pipe, theirs = os.pipe()
         parent, self._pid = os.getpid(), os.fork()
         if not self._pid:
             try:
                 die_with_parent(parent)
                 limit_memory(MOST_BYTES)
-                signal.alarm(MOST_SECONDS)
+                signal.alarm(self._seconds)
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is the client's news, not the log's
                 with open(theirs, "wb") as pipe:
                     pipe.write(msgspec.msgpack.encode(compile_or_refuse(backend, order)))
@@ -70,7 +78,7 @@ class Fork:
             return None
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         if status == -signal.SIGALRM:
-            return _refusal(self.order, f"it takes more than {MOST_SECONDS} s to compile")
+            return _refusal(self.order, f"it takes more than {self._seconds} s to compile")
         if status:
             return _refusal(self.order, f"it crashed the compiler, or needs more than {MOST_BYTES // 2**20} MiB")
         outcome: g.Compiled | g.Refused = msgspec.msgpack.decode(self._answer, type=g.Compiled | g.Refused)

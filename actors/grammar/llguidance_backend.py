@@ -1,5 +1,6 @@
 """llguidance, the default. It refuses what it cannot enforce by itself."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -11,13 +12,17 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from ...protocol.constraints import MARKERS, Grammar
+from . import any_order
 from .backend import MOST_WHITESPACE, GrammarError
 from .ebnf import Rules, character_class, is_regular, read_ebnf, write_rule
 from .keywords import Schema
 from .schema import read_schema
 
+WHITESPACE = rf"[\x20\x0A\x09]{{1,{MOST_WHITESPACE}}}"
+# As within `%json`. Lexemes of another shape would outrun those of a `%json` that is an alternative to them.
+SKIP_WHITESPACE = f'%llguidance {{"ignore_once": true}}\n%ignore /{WHITESPACE}/'
 JSON_OPTIONS = {
-    "whitespace_pattern": rf"[\x20\x0A\x09]{{1,{MOST_WHITESPACE}}}",
+    "whitespace_pattern": WHITESPACE,
     # Else "\u0061" could stand as an additional property, and override the property "a".
     "json_allow_general_unicode_escapes": False,
 }
@@ -102,15 +107,27 @@ class LlGuidance:
         return self._tried(source)
 
     def compile_arguments(self, before: str, schema: Schema, endings: list[str], lenient: bool = False) -> str:
-        """A JSON value, with literal text around it. If `lenient`, what cannot be enforced is passed over."""
+        """A tool's arguments in any order, with literal text around them. The schema comes from `read_schema`.
+
+        If `lenient`, what cannot be enforced is passed over.
+        """
 
         def literal(text: str) -> str:
             return json.dumps(text, ensure_ascii=False)
 
-        options = {"x-guidance": JSON_OPTIONS | {"lenient": lenient}}
+        def write_json(part: Schema) -> str:
+            return f"%json {json.dumps(part | {'x-guidance': JSON_OPTIONS | {'lenient': lenient}})}"
+
         # With forcing, it would spell out what two markers have in common, and not offer their tokens.
-        rules = f"{NO_FORCING}\nstart: {literal(before)} value ({' | '.join(map(literal, endings))})"
-        return self._tried(f"{rules}\nvalue: %json {json.dumps(schema | options)}", lenient)
+        start = f"{NO_FORCING}\nstart: {literal(before)} value ({' | '.join(map(literal, endings))})"
+        in_order = f"{start}\nvalue: {write_json(schema)}"
+        # The rules for any order take it for granted that the schema is well formed, and that it can be enforced.
+        if any_order.has_an_order(schema) and _is_sound(in_order, lenient):
+            # The schema's own order remains if those rules would be too large.
+            with contextlib.suppress(GrammarError, any_order.TooIntricateError, RecursionError):
+                rules = any_order.write_rules(schema, write_json)
+                return self._tried(f"{start}\nvalue: %lark {{\n{SKIP_WHITESPACE}\n{rules}\n}}", lenient)
+        return self._tried(in_order, lenient)
 
     def _tried(self, source: str, lenient: bool = False) -> str:
         # It has no compiled form to hand over, so this is a trial: what passes is safe for the matcher to repeat.
@@ -135,6 +152,12 @@ class LlGuidance:
             schema = _schema(tag["content"]["json_schema"])
             tags.append(StructTag(trigger=trigger, begin=tag["begin"], grammar=schema, end=tag["end"]))
         return StructTag.to_grammar(tags, assume_special=False)
+
+
+def _is_sound(source: str, lenient: bool) -> bool:
+    """Far quicker than a trial, as it needs no vocabulary."""
+    failed, warnings = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
+    return not failed and (lenient or not warnings)
 
 
 def _lark(rules: Rules) -> str:
