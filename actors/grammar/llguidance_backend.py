@@ -123,7 +123,7 @@ class LlGuidance:
         in_order = f"{start}\nvalue: {write_json(schema)}"
         # The rules for any order take it for granted that the schema is well formed, and that it can be enforced.
         if any_order.has_an_order(schema) and _is_sound(in_order, lenient):
-            # The schema's own order remains if those rules would be too large.
+            # The schema's own order remains if those rules are too large, or llguidance cannot compile them.
             with contextlib.suppress(GrammarError, any_order.TooIntricateError, RecursionError):
                 rules = any_order.write_rules(schema, write_json)
                 return self._tried(f"{start}\nvalue: %lark {{\n{SKIP_WHITESPACE}\n{rules}\n}}", lenient)
