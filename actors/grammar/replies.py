@@ -33,7 +33,7 @@ class Plan(Struct):
 
 
 class Replies:
-    """Tools always go to llguidance: an agent brings dozens, and it compiles each in about a millisecond."""
+    """Tools always go to llguidance: an agent brings dozens, and it compiles each in a few milliseconds."""
 
     def __init__(self, answers: Checked, tools: LlGuidance, lexicon: Lexicon) -> None:
         self._answers, self._tools, self._lexicon = answers, tools, lexicon
