@@ -5,42 +5,23 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..protocol.errors import ConfigError, first_line
+from ..protocol.errors import ConfigError
 from ..protocol.model import FP4_GROUP, FP8_BLOCK
 from .kernels.interface import Kernels, Matrix
 from .parallel.peers import Peers
 from .quantised import FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Scheme, Weight
 from .stored import Source, Stored
+from .unread_tensors import refuse_peft_names
+from .weight_files import DAMAGED, Entry, list_tensors
 
-REMEDY = "the checkpoint is damaged or incomplete; download it again"
 # Of a multimodal checkpoint we read the text model, under the names that it would have by itself.
 TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
 FLOATS = "BF16", "F16", "F32", "F64"
-
-
-class Entry(NamedTuple):
-    """A tensor in a file's header."""
-
-    file: str
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return f"tensor {self.name} in {Path(self.file).name}"
-
-    def read(self, *index: int | slice) -> Tensor:
-        # Opened anew each time, so that no more of the file stays mapped than is being read.
-        with safe_open(self.file, "pt") as shard:
-            tensor: Tensor = shard.get_slice(self.name)[index] if index else shard.get_tensor(self.name)
-        return tensor
 
 
 class Weights:
@@ -51,24 +32,17 @@ class Weights:
     ) -> None:
         """`report` hears how many matrices have been read, and how many have been asked for."""
         self._kernels, self._report, self._int8 = kernels, report, int8
-        self._entries: dict[str, Entry] = {}
+        self._entries = {TEXT_PREFIX.sub(r"\1", own.name): own for file in files for own in list_tensors(file)}
+        self._wanted = set[str]()  # tensors of any kind
         self._asked, self._read = set[object](), set[object]()
-        for file in files:
-            try:
-                with safe_open(file, "pt") as shard:
-                    for name in shard.keys():  # noqa: SIM118
-                        header = shard.get_slice(name)
-                        entry = Entry(file, name, header.get_dtype(), tuple(header.get_shape()))
-                        self._entries[TEXT_PREFIX.sub(r"\1", name)] = entry
-            except (SafetensorError, OSError) as error:
-                raise ConfigError(f"cannot read {file} ({first_line(error)}): {REMEDY}") from None
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     @property
-    def elements(self) -> int:
-        return sum(math.prod(entry.shape) for entry in self._entries.values())
+    def unread(self) -> dict[str, Entry]:
+        """The tensors that nobody has asked for."""
+        return {name: entry for name, entry in self._entries.items() if name not in self._wanted}
 
     def packed_by(self, kernels: Kernels) -> Self:
         other = copy.copy(self)
@@ -101,7 +75,9 @@ class Weights:
 
     def _entry(self, name: str, *shape: int) -> Entry:
         if not (entry := self._entries.get(name)):
-            raise ConfigError(f"tensor {name} is missing: {REMEDY}")
+            refuse_peft_names("the checkpoint", self._entries)
+            raise ConfigError(f"tensor {name} is missing: {DAMAGED}")
+        self._wanted.add(name)
         if shape and entry.shape != shape:
             raise ConfigError(
                 f"{entry} has shape {list(entry.shape)}, but config.json implies {list(shape)}; "

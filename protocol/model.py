@@ -32,7 +32,8 @@ class YarnRope(Rope, frozen=True, tag="yarn", kw_only=True):
     original_max_position_embeddings: Positive
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
-    attention_factor: float | None = None
+    attention_factor: float | None = None  # stands for the magnitude that the other fields would give
+    attn_factor: Positive = 1.0  # multiplies that magnitude
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
@@ -67,8 +68,19 @@ class Experts(Struct, frozen=True, kw_only=True):
 class Quantization(Struct, frozen=True):
     """As a checkpoint declares it. Only made-up weights go by this; real tensors speak for themselves."""
 
-    scheme: QuantizationScheme
+    scheme: QuantizationScheme | None  # None if it goes by module
     excluded: tuple[str, ...] = ()  # regular expressions for the names of modules
+    by_module: tuple[tuple[str, QuantizationScheme], ...] = ()  # a module's scheme holds for all that is in it
+
+
+class Eagle(Struct, frozen=True, kw_only=True):
+    """How an EAGLE-3 drafter differs from a Llama layer. The names are those of its config.json."""
+
+    draft_vocab_size: int  # how many tokens it has logits for
+    norm_before_fc: bool  # one norm across all the states that it reads from the target
+    fc_norm: bool  # a norm on each of them
+    norm_before_residual: bool  # attention adds to the state after that has passed its norm
+    norm_output: bool  # the next draft starts from the state after the final norm
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
@@ -103,6 +115,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     drafter: "ModelSpec | None" = None  # if a model drafts for this one; its layers follow these in the KV pool
     reads_states: bool = False  # it is a drafter that goes on from its target's states, so it has no position 0
     captured_layers: tuple[int, ...] = ()  # those of the target whose outputs it reads, if not the last one's
+    eagle: Eagle | None = None
 
     @property
     def layers(self) -> int:

@@ -1,6 +1,10 @@
 """The little that the front must know of a model that has no file here. The runner learns the rest by running it."""
 
 import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,6 +18,8 @@ from .hub_config import FAMILY_DEFAULTS, Size
 log = logging.getLogger("actors_engine")
 
 GPT2_NAMES = {"num_hidden_layers": "n_layer", "num_attention_heads": "n_head", "max_position_embeddings": "n_positions"}
+INSPECTOR = "actors_engine.gpu.models.foreign_skeleton"
+INSPECTION_SECONDS = 120
 
 
 class ForeignConfig(Struct, kw_only=True):
@@ -65,6 +71,28 @@ def parse_foreign_config(raw: dict[str, Any], config: EngineConfig) -> ForeignCo
                 f"do without it, or use a model of one of these types: {', '.join(FAMILY_DEFAULTS)}"
             )
     return hub
+
+
+def check_before_download(folder: Path, spec: ModelSpec, config: EngineConfig) -> None:
+    """Only transformers can tell what the model is made of. It imports torch, so it is asked in another process.
+
+    If that process fails to give a verdict, the runner's own check decides once the weights are here.
+    """
+    arguments = [str(folder), str(spec.max_positions), "trusted" if config.trust_remote_code else "untrusted"]
+    try:
+        inspection = subprocess.run(
+            [sys.executable, "-P", "-m", INSPECTOR, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=INSPECTION_SECONDS,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return
+    if obstacle := inspection.stdout.strip():
+        raise ConfigError(f"{config.model} cannot run through transformers' code: {obstacle}")
 
 
 def foreign_spec(hub: ForeignConfig, dtype: Dtype, end_tokens: tuple[int, ...]) -> ModelSpec:

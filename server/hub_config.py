@@ -51,10 +51,54 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
+# The keys that are read for every family, and for each one besides. The log names any other that asks for something.
+# fmt: off
+COMMON_KEYS = (
+    "model_type", "architectures", "dtype", "torch_dtype", "eos_token_id", "quantization_config",
+    "transformers_weights", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+    "num_attention_heads", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "tie_word_embeddings",
+    "rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor",
+)
+_LLAMA_KEYS = "head_dim", "hidden_act", "original_max_position_embeddings"
+_EXPERT_KEYS = "num_local_experts", "num_experts", "n_routed_experts", "num_experts_per_tok"
+_QWEN_KEYS = *_LLAMA_KEYS, "sliding_window", "use_sliding_window"
+FAMILY_KEYS: dict[str, tuple[str, ...]] = {
+    "llama": (*_LLAMA_KEYS, "attention_bias", "mlp_bias"),
+    "mistral": (*_LLAMA_KEYS, "sliding_window", "layer_types"),
+    "mixtral": (*_LLAMA_KEYS, *_EXPERT_KEYS, "sliding_window"),
+    "qwen2": (*_QWEN_KEYS, "max_window_layers", "layer_types"),
+    "qwen3": (*_QWEN_KEYS, "max_window_layers", "layer_types", "attention_bias"),
+    "qwen3_moe": (
+        *_QWEN_KEYS, *_EXPERT_KEYS, "attention_bias", "moe_intermediate_size", "norm_topk_prob",
+        "decoder_sparse_step", "mlp_only_layers",
+    ),
+    "deepseek_v3": (
+        *_EXPERT_KEYS, "hidden_act", "original_max_position_embeddings", "attention_bias", "moe_intermediate_size",
+        "norm_topk_prob", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim",
+        "rope_interleave", "first_k_dense_replace", "moe_layer_freq", "n_shared_experts", "n_group", "topk_group",
+        "routed_scaling_factor", "scoring_func", "topk_method", "num_nextn_predict_layers", "num_mtp_layers",
+    ),
+    "gemma3_text": (
+        "head_dim", "hidden_activation", "attention_bias", "query_pre_attn_scalar", "sliding_window",
+        "sliding_window_pattern", "layer_types", "rope_local_base_freq",
+    ),
+}
+# fmt: on
+# Those of a multimodal checkpoint, beside its text model's.
+INHERITED_KEYS = "dtype", "torch_dtype", "eos_token_id"
+OUTER_KEYS = (
+    *INHERITED_KEYS,
+    "model_type",
+    "architectures",
+    "text_config",
+    "quantization_config",
+    "transformers_weights",
+)
+LAYER_TYPES = "full_attention", "sliding_attention"
 MISTRALS = ("mistral", "mixtral")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
-UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config")
 SYNONYMS = {
     "num_experts": "num_local_experts",
     "n_routed_experts": "num_local_experts",
@@ -90,6 +134,7 @@ class HubConfig(Struct, kw_only=True):
     rope_local_base_freq: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
+    original_max_position_embeddings: Positive | None = None
     partial_rotary_factor: float | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
@@ -120,12 +165,18 @@ class HubConfig(Struct, kw_only=True):
     num_nextn_predict_layers: Count = 0
 
 
+def text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal checkpoint we run the text model."""
+    if raw.get("model_type") != "gemma3" or not isinstance(raw.get("text_config"), dict):
+        return raw
+    inherited = {key: raw[key] for key in INHERITED_KEYS if raw.get(key) is not None}
+    return {**raw["text_config"], **inherited, "model_type": "gemma3_text", "architectures": None}
+
+
 def parse_hub_config(raw: dict[str, Any], name: str) -> HubConfig:
+    raw = text_config(raw)
     architectures = raw.get("architectures")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else None
-    if raw.get("model_type") == "gemma3" and isinstance(raw.get("text_config"), dict):  # we run the text part
-        outer = {key: raw[key] for key in ("dtype", "torch_dtype", "eos_token_id") if raw.get(key) is not None}
-        raw, architecture = raw["text_config"] | outer | {"model_type": "gemma3_text"}, None
     family = str(raw.get("model_type"))
     if family not in FAMILY_DEFAULTS or (architecture and not architecture.endswith("ForCausalLM")):
         raise ConfigError(
@@ -134,6 +185,8 @@ def parse_hub_config(raw: dict[str, Any], name: str) -> HubConfig:
         )
     if feature := next(filter(raw.get, UNSUPPORTED), None):
         raise ConfigError(f"{name} uses {feature}, which is not supported; use a model without it")
+    if raw.get("is_causal") is False:
+        raise ConfigError(f"{name} has is_causal: false, so its tokens see those after them; use a causal model")
     raw = raw | {name: raw[synonym] for synonym, name in SYNONYMS.items() if raw.get(synonym) is not None}
     try:
         return msgspec.convert(FAMILY_DEFAULTS[family] | raw, HubConfig, strict=False)
@@ -157,7 +210,7 @@ def model_spec(hub: HubConfig, dtype: Dtype, end_tokens: tuple[int, ...]) -> Mod
     stretched = [
         int(rope.factor * rope.original_max_position_embeddings) for rope in ropes if isinstance(rope, YarnRope)
     ]
-    sharpening = _yarn_sharpening(ropes[0]) if latent else 1.0
+    sharpening = _sharpening(hub, ropes[0]) if latent else 1.0
     return ModelSpec(
         family=family,
         dtype=dtype,
@@ -201,9 +254,13 @@ def _latent(hub: HubConfig) -> Latent | None:
     )
 
 
-def _yarn_sharpening(rope: AnyRope) -> float:
+def _sharpening(hub: HubConfig, rope: AnyRope) -> float:
     """DeepSeek applies YaRN's temperature to the whole score, since RoPE reaches only a part of it."""
-    return (1 + 0.1 * rope.mscale_all_dim * math.log(max(rope.factor, 1))) ** 2 if isinstance(rope, YarnRope) else 1.0
+    strength = rope_section(hub, local=False).get("mscale_all_dim", 0)
+    try:
+        return (1 + 0.1 * float(strength) * math.log(max(getattr(rope, "factor", 1), 1))) ** 2
+    except (TypeError, ValueError):
+        raise ConfigError(f"config.json: mscale_all_dim is {strength!r}, not a number; correct it") from None
 
 
 def _experts(hub: HubConfig) -> Experts | None:
@@ -255,23 +312,43 @@ def _check_routing(experts: Experts) -> None:
 
 
 def _local_layers(hub: HubConfig) -> list[bool]:
-    layers, gemma = range(hub.num_hidden_layers), hub.model_type == "gemma3_text"
-    if not (gemma or (hub.model_type in ("qwen2", "qwen3") and hub.use_sliding_window)):
-        return [hub.model_type in MISTRALS or (hub.model_type == "qwen3_moe" and hub.use_sliding_window)] * len(layers)
+    """Whether each layer has the sliding window."""
+    family, layers = hub.model_type, range(hub.num_hidden_layers)
+    match family:
+        case "gemma3_text":
+            usual = [(layer + 1) % hub.sliding_window_pattern > 0 for layer in layers]
+        case "qwen2" | "qwen3" if hub.use_sliding_window:
+            usual = [layer >= hub.max_window_layers for layer in layers]
+        case "mistral" if hub.sliding_window:
+            usual = [True] * len(layers)
+        case _:
+            return [family == "mixtral" or (family == "qwen3_moe" and hub.use_sliding_window)] * len(layers)
     if hub.layer_types is None:
-        return [(i + 1) % hub.sliding_window_pattern > 0 if gemma else i >= hub.max_window_layers for i in layers]
+        return usual
     if len(hub.layer_types) != len(layers):
         raise ConfigError(f"config.json has {len(hub.layer_types)} layer_types for {len(layers)} layers; correct it")
+    if unknown := sorted(set(hub.layer_types) - {*LAYER_TYPES, "attention"}):  # which is an older name
+        raise ConfigError(f"the layer type {unknown[0]!r} is not supported; use a model with {', '.join(LAYER_TYPES)}")
     return [kind == "sliding_attention" for kind in hub.layer_types]
 
 
+def rope_section(hub: HubConfig, local: bool) -> dict[str, Any]:
+    """What config.json says of the RoPE of the layers with a window, or of those without."""
+    layer_type = LAYER_TYPES[local]
+    if hub.model_type == "gemma3_text":  # its older spelling scales only the layers without a window
+        nested = (hub.rope_parameters or {}).get(layer_type)
+        section = (nested if isinstance(nested, dict) else {}) | ({} if local else hub.rope_scaling or {})
+    else:
+        section = hub.rope_scaling or hub.rope_parameters or {}
+        section = section[layer_type] if isinstance(section.get(layer_type), dict) else section
+    return {name: value for name, value in section.items() if value is not None}
+
+
 def _rope(hub: HubConfig, local: bool) -> AnyRope:
-    given, theta = hub.rope_scaling or hub.rope_parameters or {}, hub.rope_theta
-    if hub.model_type == "gemma3_text":  # its local layers have a RoPE of their own
-        nested = (hub.rope_parameters or {}).get("sliding_attention" if local else "full_attention")
-        given = (nested if isinstance(nested, dict) else {}) | ({} if local else hub.rope_scaling or {})
-        theta = hub.rope_local_base_freq if local else theta
-    given = {name: value for name, value in given.items() if value is not None}
+    given, gemma = rope_section(hub, local), hub.model_type == "gemma3_text"
+    theta = hub.rope_local_base_freq if gemma and local else hub.rope_theta
+    if hub.original_max_position_embeddings and not gemma:  # to transformers, it outranks the section's
+        given["original_max_position_embeddings"] = hub.original_max_position_embeddings
     kind = given.get("rope_type") or given.get("type") or "default"
     if kind not in ROPE_TYPES:
         raise ConfigError(f"the RoPE scaling {kind!r} is not supported; use a model with {', '.join(ROPE_TYPES)}")

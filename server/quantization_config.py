@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from ..protocol.errors import ConfigError, first_line
 from ..protocol.model import FP4_GROUP, FP8_BLOCK, Quantization, QuantizationScheme
+from .ignored_settings import unheeded
 
 SQUARE = [FP8_BLOCK, FP8_BLOCK]
 MODELOPT: dict[str | None, QuantizationScheme] = {
@@ -19,6 +20,15 @@ MODELOPT: dict[str | None, QuantizationScheme] = {
     "FP8_PB_WO": "fp8_by_block",
     "FP8_BLOCK_SCALES": "fp8_by_block",
 }
+FP8_FORMATS = "e4m3", "float8_e4m3fn"
+# They tell who wrote the checkpoint, what its tensors show anyway, or how other engines round their activations.
+# fmt: off
+INERT_KEYS = (
+    "producer", "version", "format", "scale_fmt", "quantization_status", "global_compression_ratio",
+    "activation_scheme", "activation_scale_ub",
+)
+# fmt: on
+NEUTRAL_VALUES = {"has_zero_point": False, "pre_quant_scale": False, "dequantize": False}
 
 
 class Numbers(Struct):
@@ -33,12 +43,18 @@ class Group(Struct):
     weights: Numbers | None = None
 
 
+class Module(Struct):
+    quant_algo: str | None = None
+    group_size: int | None = None
+
+
 class Declared(Struct):
     quant_method: str = "modelopt"
     # ModelOpt
     quant_algo: str | None = None
     group_size: int | None = None
     exclude_modules: list[str] | None = None
+    quantized_layers: dict[str, Module] | None = None
     # transformers
     fmt: str = "e4m3"
     weight_block_size: list[int] | None = None
@@ -63,21 +79,34 @@ def parse_quantization(raw: object, name: str) -> Quantization | None:
     if declared.quant_method == "modelopt" and "quant_algo" in fields and not declared.quant_algo:
         return None  # only its KV cache was calibrated
     lists = declared.exclude_modules, declared.modules_to_not_convert, declared.ignored_layers, declared.ignore
-    return Quantization(_scheme(declared, name), tuple(_pattern(own, name) for listed in lists for own in listed or ()))
+    excluded = tuple(_pattern(own, name) for listed in lists for own in listed or ())
+    if declared.quant_method == "modelopt" and declared.quant_algo == "MIXED_PRECISION":
+        modules = (declared.quantized_layers or {}).items()
+        by_module = tuple((module, _modelopt_scheme(own, name)) for module, own in modules if own.quant_algo)
+        return Quantization(None, excluded, by_module)
+    return Quantization(_scheme(declared, name), excluded)
+
+
+def ignored_in_quantization(raw: Any) -> list[str]:
+    """`raw` is what `parse_quantization` has accepted."""
+    fields = raw.get("quantization", raw) if raw else {}
+    return unheeded(fields, {*Declared.__struct_fields__, *INERT_KEYS}, NEUTRAL_VALUES)
+
+
+def _modelopt_scheme(declared: Declared | Module, name: str) -> QuantizationScheme:
+    if not (scheme := MODELOPT.get(declared.quant_algo)):
+        raise _refusal(name, f"by ModelOpt's {declared.quant_algo}" if declared.quant_algo else "by no named method")
+    if scheme == "nvfp4" and declared.group_size not in (None, FP4_GROUP):
+        raise _refusal(name, f"to NVFP4 in groups of {declared.group_size}")
+    return scheme
 
 
 def _scheme(declared: Declared, name: str) -> QuantizationScheme:
     match declared.quant_method:
         case "modelopt":
-            if not (scheme := MODELOPT.get(declared.quant_algo)):
-                raise _refusal(
-                    name, f"by ModelOpt's {declared.quant_algo}" if declared.quant_algo else "by no named method"
-                )
-            if scheme == "nvfp4" and declared.group_size not in (None, FP4_GROUP):
-                raise _refusal(name, f"to NVFP4 in groups of {declared.group_size}")
-            return scheme
+            return _modelopt_scheme(declared, name)
         case "fp8" | "fbgemm_fp8":
-            if declared.fmt != "e4m3" or declared.weight_block_size not in (None, SQUARE):
+            if declared.fmt not in FP8_FORMATS or declared.weight_block_size not in (None, SQUARE):
                 raise _refusal(name, f"to fp8 {declared.fmt} with weight_block_size {declared.weight_block_size}")
             return "fp8_by_block" if declared.weight_block_size else "fp8_by_row"
         case "compressed-tensors":

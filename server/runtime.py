@@ -31,7 +31,7 @@ from .drafter_config import with_thinking_markers
 from .front import Front, in_thread, log, sole_error
 from .progress import LoadingDisplay
 from .requests import Gate, Limits
-from .tokenizer import load_tokenizer
+from .tokenizer import Tokenizer, load_tokenizer
 
 MOST_RECORDS = 1000
 
@@ -72,10 +72,9 @@ class Runtime(Front):
     async def _start(self, nursery: trio.Nursery, stack: contextlib.AsyncExitStack, tracer: Tracer | None) -> None:
         if self.config.guided_decoding_backend == "xgrammar" and not importlib.util.find_spec("xgrammar"):
             raise ConfigError("guided_decoding_backend is xgrammar, which is not installed; pip install xgrammar")
-        model, folder = await in_thread(read_checkpoint, self.config)
+        model, folder = await in_thread(read_checkpoint, self.config, self._load_tokenizer)
         hosts = await self._place_ranks(stack)
-        source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
-        load = partial(in_thread, load_tokenizer, source, self.config.chat_template)
+        load = partial(in_thread, self._load_tokenizer, folder)
         # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
         if relaxed := self.config.speculative_config.use_relaxed_acceptance_for_thinking:
             self.tokenizer = await load()
@@ -104,6 +103,10 @@ class Runtime(Front):
                 self.layout.max_seq_len,
                 model.max_positions,
             )
+
+    def _load_tokenizer(self, folder: Path) -> Tokenizer:
+        source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
+        return load_tokenizer(source, self.config.chat_template)
 
     async def _place_ranks(self, stack: contextlib.AsyncExitStack) -> Hosts:
         if self.config.orchestrator_type:

@@ -27,12 +27,14 @@ LAYERS: dict[str, type[LlamaLayer | Gemma3Layer]] = {
     "deepseek_v3": LlamaLayer,
     "gemma3_text": Gemma3Layer,
 }
+COMPARED_AT_ONCE = 4096  # rows
 
 
 class Decoder:
     """Of a pipeline, one stage: only the first embeds tokens, and only the last has logits."""
 
-    def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int) -> None:
+    def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int, tokens: int = 0) -> None:
+        """It can embed all ids below `tokens`, even if its own vocabulary is smaller."""
         self.ops, self.spec, self.peers = ops, spec, weights.peers
         beyond = f"model.layers.{spec.layers}"
         if f"{beyond}.input_layernorm.weight" in weights and f"{beyond}.enorm.weight" not in weights:  # not MTP's
@@ -42,10 +44,10 @@ class Decoder:
             at: LAYERS[spec.family](ops, weights, f"model.layers.{at}", spec.of_layer(at), rotations[spec.ropes[at]])
             for at in self.peers.shard.stage.of(spec.layers)
         }
-        table = weights.matrix("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
+        self.table = table = weights.matrix("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
         is_last = self.peers.shard.is_last
         if embeds := 0 in self.layers or bool(is_last and spec.drafter and spec.drafter.reads_states):
-            self.embedding = ops.pack(table.plain)
+            self.embedding = ops.pack(padded(table, tokens).plain)
         if is_last:
             self.norm, head = Norm(ops, weights, "model.norm", spec.hidden_size, spec), _head(weights, spec, table)
             held_once = embeds and head is table and not head.scheme and self.peers.shard.tensor.count == 1
@@ -73,4 +75,20 @@ def _head(weights: Weights, spec: ModelSpec, table: Stored) -> Stored:
     if spec.tied_embeddings and "lm_head.weight" not in weights:
         return table
     own = weights.matrix("lm_head.weight", *table.shape)
-    return table if spec.tied_embeddings and torch.equal(unpack(own.plain.read()), unpack(table.plain.read())) else own
+    return table if spec.tied_embeddings and are_equal(own, table) else own
+
+
+def are_equal(first: Stored, second: Stored) -> bool:
+    """Once they are in the model's dtype."""
+
+    def rows(matrix: Stored, start: int) -> Tensor:
+        return unpack(matrix[start : start + COMPARED_AT_ONCE].plain.read()).to(matrix.dtype)
+
+    starts = range(0, first.shape[0], COMPARED_AT_ONCE)
+    return first.shape == second.shape and all(torch.equal(rows(first, at), rows(second, at)) for at in starts)
+
+
+def padded(table: Stored, tokens: int) -> Stored:
+    """Ids beyond the table's end get its last row."""
+    known = table.shape[0]
+    return table[torch.arange(tokens).clamp(max=known - 1)] if tokens > known else table

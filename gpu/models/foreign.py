@@ -4,7 +4,8 @@ A step's rows go in as one long sequence, each with its own position. That is ri
 row to another, which `survey` finds out before the first step.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,18 @@ from ...protocol.errors import ConfigError, first_line
 from ...protocol.model import ModelSpec
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
-from ..quantised import Weight, to_int8
+from ..quantised import INT8, Weight, to_int8
+from ..unread_tensors import log_unread, refuse_peft_names
 from .decoder import Decoder
+from .foreign_skeleton import build_skeleton
 from .foreign_survey import Halves, survey
 
 
 class ForeignDecoder(Decoder):
     def __init__(self, ops: Kernels, spec: ModelSpec, config: EngineConfig) -> None:
-        try:
+        with _refusing(config.model):
             self._halves = Halves(_load(ops, Path(spec.weight_files[0]).parent, config))
             found = survey(self._halves, spec, ops.operand_dtype)
-        except Exception as error:  # code that is not ours can raise anything
-            raise ConfigError(f"{config.model} cannot run through transformers' code: {first_line(error)}") from None
         is_overridden = config.kv_cache_config.max_attention_window and found.layers == spec.layers
         self.ops, self.spec = ops, structs.replace(found, windows=spec.windows) if is_overridden else found
         shape = config.max_seq_len or spec.max_positions, found.head_dim // 2
@@ -67,24 +68,49 @@ class Linear(nn.Module):
         return out.view(*x.shape[:-1], self._matrix.outputs)
 
 
+def weigh_foreign(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype) -> int:
+    """The bytes that the model will hold once it is loaded."""
+    with _refusing(config.model):
+        model = build_skeleton(Path(spec.weight_files[0]).parent, config.trust_remote_code)
+    total = 0
+    for name, weight in _linear_weights(model).items():
+        total += INT8.nbytes(*weight.shape) if config.quantization else weight.numel() * dtype.itemsize
+        del model.get_submodule(name).weight
+    return total + sum(parameter.nbytes for parameter in model.parameters())
+
+
+@contextlib.contextmanager
+def _refusing(model: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # code that is not ours can raise anything
+        raise ConfigError(f"{model} cannot run through transformers' code: {first_line(error)}") from None
+
+
+def _linear_weights(model: Any) -> dict[str, Tensor]:
+    """Of the layers that our matmul replaces, as [outputs, inputs]."""
+    layers = {name: own for name, own in model.named_modules() if type(own) in (nn.Linear, transformers.Conv1D)}
+    return {name: own.weight if isinstance(own, nn.Linear) else own.weight.T for name, own in layers.items()}
+
+
 def _load(ops: Kernels, folder: Path, config: EngineConfig) -> Any:
     """Its matrices stay in the model's dtype. All else is float32, as activations are here."""
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
     trust_remote_code = config.trust_remote_code
-    raw, _ = transformers.PreTrainedConfig.get_config_dict(folder)
-    if raw.get("auto_map") and raw["model_type"] not in transformers.CONFIG_MAPPING and not trust_remote_code:
-        raise ValueError("it brings code of its own; read that, and then allow it with --trust_remote_code")
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=ops.dtype, trust_remote_code=trust_remote_code, use_safetensors=True, output_loading_info=True,
         attn_implementation="eager", experts_implementation="eager",
         disable_mmap=True,  # a tensor that is mapped would change when its file is overwritten
     )  # fmt: skip
     if report["missing_keys"]:  # transformers would make them up
+        refuse_peft_names(config.model, sorted(report["unexpected_keys"]))
         raise ValueError(f"tensor {min(report['missing_keys'])} is missing; download the checkpoint again")
+    log_unread(config.model, report["unexpected_keys"])
     model.requires_grad_(False)
-    for name in [name for name, own in model.named_modules() if type(own) in (nn.Linear, transformers.Conv1D)]:
-        own = model.get_submodule(name)
-        weight = own.weight if isinstance(own, nn.Linear) else own.weight.T
-        model.set_submodule(name, Linear(ops, to_int8(weight) if config.quantization else weight, own.bias))
+    weights = _linear_weights(model)
+    while weights:  # so that each is freed once it is packed
+        name, weight = weights.popitem()
+        bias = model.get_submodule(name).bias
+        model.set_submodule(name, Linear(ops, to_int8(weight) if config.quantization else weight, bias))
     return model.to(ops.device.place).float()

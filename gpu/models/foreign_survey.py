@@ -23,16 +23,52 @@ TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # 
 _attend: ContextVar[Attend] = ContextVar("attend")  # not every model hands its arguments down to its layers
 
 
+class UnfitError(Exception):
+    """We would not compute this model rightly."""
+
+
 def _attention(_: object, *qkv_and_mask: Any, **options: Any) -> tuple[Tensor, None]:
     *qkv, mask = qkv_and_mask
     if option := next((name for name in LACKING if options.get(name) is not None), None):
-        raise ValueError(f"it {LACKING[option]}, which our attention cannot do")
+        raise UnfitError(f"it {LACKING[option]}, which our attention cannot do")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in qkv)
     return _attend.get()(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, mask)[None], None
 
 
 transformers.AttentionInterface.register(OURS, _attention)
 transformers.AttentionMaskInterface.register(OURS, lambda mask_function, **_: mask_function)
+
+
+def run_body(body: Callable[..., Any], tokens: Tensor, positions: Tensor, attend: Attend) -> Any:
+    given = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+    token = _attend.set(attend)
+    try:
+        return body(**{name: own[None] for name, own in given.items()}, use_cache=False)
+    finally:
+        _attend.reset(token)
+
+
+class Layers:
+    """What a model's layers have asked of our attention."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._shapes = set[tuple[int, int, int]]()
+        self.windows: list[int | None] = []
+
+    def note(self, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> None:
+        self._shapes.add((key.shape[1], key.shape[2], value.shape[2]))
+        self.windows.append(_window(mask, self._context))
+        self.check()
+
+    def check(self) -> tuple[int, int]:
+        """Returns the number of KV heads, and their size."""
+        if not self.windows:
+            raise UnfitError("its attention cannot be replaced by ours")
+        (kv_heads, head_dim, value_dim), *others = self._shapes
+        if others or head_dim != value_dim or head_dim % 2:
+            raise UnfitError("its keys and values do not all have one even size, as our pool needs")
+        return kv_heads, head_dim
 
 
 class Halves:
@@ -48,12 +84,7 @@ class Halves:
         model.get_decoder().forward = lambda *_, **__: self._output
 
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        given = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
-        token = _attend.set(attend)
-        try:
-            self._output = self._body(**{name: own[None] for name, own in given.items()}, use_cache=False)
-        finally:
-            _attend.reset(token)
+        self._output = run_body(self._body, tokens, positions, attend)
         return torch.as_tensor(self._output[0][0])
 
     def head(self, states: Tensor) -> Tensor:
@@ -63,37 +94,34 @@ class Halves:
 
 def survey(halves: Halves, spec: ModelSpec, operand_dtype: torch.dtype) -> ModelSpec:
     """A short text with its rows shuffled must give the logits that the untouched model gave for it."""
-    positions, shapes, windows = halves.trial[SHUFFLE], set(), []
+    positions, layers = halves.trial[SHUFFLE], Layers(spec.max_positions)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> Tensor:
-        shapes.add((key.shape[1], key.shape[2], value.shape[2]))
-        windows.append(_window(mask, spec.max_positions))
-        seen = _seen(positions[:, None], positions, windows[-1])
+        layers.note(query, key, value, scale, mask)
+        seen = _seen(positions[:, None], positions, layers.windows[-1])
         query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
         return scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True).transpose(0, 1)
 
     states = halves.body(positions + 1, positions, attend)
-    if not windows:
-        raise ValueError("its attention cannot be replaced by ours")
-    (kv_heads, head_dim, value_dim), *others = shapes
-    if others or head_dim != value_dim or head_dim % 2:
-        raise ValueError("its keys and values do not all have one even size, as our pool needs")
+    kv_heads, head_dim = layers.check()
     logits, expected = halves.head(states), halves.expected[positions]
     if not (logits - expected).square().mean().sqrt() <= TOLERANCES[operand_dtype] * expected.std():
-        raise ValueError("its logits change with our attention and positions, so it would be computed wrongly")
-    measured = {"hidden_size": states.shape[1], "kv_heads": kv_heads, "head_dim": head_dim, "windows": tuple(windows)}
-    return structs.replace(spec, **measured)
+        raise UnfitError("its logits change with our attention and positions, so it would be computed wrongly")
+    windows = tuple(layers.windows)
+    return structs.replace(spec, hidden_size=states.shape[1], kv_heads=kv_heads, head_dim=head_dim, windows=windows)
 
 
 def _window(mask: Mask | None, context: int) -> int | None:
     if mask is None:
         return None
+    if isinstance(mask, Tensor):
+        raise UnfitError("its layers make attention masks of their own, which our attention cannot follow")
     keys, zero = torch.arange(context), torch.tensor(0)
     queries = keys[[0, context // 2, -2, -1], None]
     seen = mask(zero, zero, queries, keys)
     window = int(seen[-1].sum())
     if not (seen == _seen(queries, keys, window)).all():
-        raise ValueError("its attention mask is neither causal nor a sliding window")
+        raise UnfitError("its attention mask is neither causal nor a sliding window")
     return window if window < context else None
 
 

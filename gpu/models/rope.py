@@ -45,5 +45,5 @@ def _yarn_magnitude(rope: YarnRope) -> float:
         return rope.attention_factor
     growth = 0.1 * math.log(max(rope.factor, 1))
     if rope.mscale and rope.mscale_all_dim:
-        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
-    return 1 + growth
+        return rope.attn_factor * (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return rope.attn_factor * (1 + growth)

@@ -4,13 +4,22 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
 
 from actors_engine import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
+from actors_engine.gpu.blueprint import Blueprint
+from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.models.foreign import ForeignDecoder
+from actors_engine.gpu.models.foreign_skeleton import find_obstacle
+from actors_engine.gpu.parallel.peers import Peers
+from actors_engine.gpu.quantised import INT8
 from actors_engine.protocol.marks import Mark
+from actors_engine.server.checkpoint import read_checkpoint
 from support import oracle, tiny
+from support.edited import ignored_lines, with_config
 from support.local import PLAINEST, generate, random_prompt
+from support.quantised import rewritten, tensors_of
 
 SCORED = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=2, prompt_logprobs=2)
 LONG_ROPE = tiny.rope("longrope", short_factor=[1.5] * 7, long_factor=[4.0] * 7, original_max_position_embeddings=128)
@@ -91,10 +100,46 @@ def test_what_would_be_computed_wrongly_is_refused(foreign, family):
         generate(foreign(family), [])
 
 
-def altered(model, tmp_path, **fields):
-    folder = shutil.copytree(model, tmp_path / "model")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
-    return folder
+@pytest.mark.parametrize("family", [*RUNNING, *REFUSED])
+def test_config_json_alone_shows_whether_it_can_run(foreign, tmp_path, family):
+    shutil.copy(foreign(family) / "config.json", tmp_path)
+    obstacle = find_obstacle(tmp_path, 128, trust_remote_code=False)
+    assert obstacle is None if family in RUNNING else REFUSED[family][1] in obstacle
+
+
+@pytest.mark.parametrize(("family", "options"), [("olmoe", {}), ("gpt2", {}), ("olmoe", {"quantization": "int8"})])
+def test_it_is_weighed_as_it_is_held(foreign, family, options):
+    """Linear layers take the checkpoint's two bytes, or int8's. Fused experts and all else take four."""
+    runtime = generate(foreign(family), [], **options).runtime
+    model = runtime.runner.executor.model._halves._model
+    layers = linear_layers(foreign(family))
+    linear = sum(INT8.nbytes(*own.weight.shape) if options else 2 * own.weight.numel() for own in layers)
+    linear += sum(4 * own.bias.numel() for own in layers if own.bias is not None)
+    blueprint = Blueprint(read_checkpoint(runtime.config)[0], runtime.config, Weighing(torch.bfloat16), Peers(), print)
+    assert blueprint.weigh() == linear + sum(parameter.nbytes for parameter in model.parameters())
+
+
+def linear_layers(folder):
+    modules = transformers.AutoModelForCausalLM.from_pretrained(folder).modules()
+    return [own for own in modules if isinstance(own, torch.nn.Linear | transformers.Conv1D)]
+
+
+def test_what_transformers_passes_over_is_named(foreign, tmp_path, caplog):
+    tensors = tensors_of(foreign("olmo2")) | {"model.layers.0.self_attn.q_proj.bias": torch.ones(84)}
+    config = json.loads((foreign("olmo2") / "config.json").read_text()) | tiny.rope(
+        "yarn", attn_factor=0.9, **tiny.STRETCH
+    )
+    generate(model := rewritten(foreign("olmo2"), tmp_path / "model", tensors, config), [])
+    assert ignored_lines(caplog) == [
+        f"{model} has settings that are ignored: RoPE's attn_factor in config.json",
+        f"{model} has tensors that are ignored: model.layers.*.self_attn.q_proj.bias",
+    ]
+
+
+def test_tensors_with_pefts_names_are_called_that(foreign, tmp_path):
+    tensors = {f"base_model.model.{name}": tensor for name, tensor in tensors_of(foreign("olmo2")).items()}
+    with pytest.raises(ConfigError, match="PEFT had wrapped"):
+        generate(rewritten(foreign("olmo2"), tmp_path / "model", tensors), [])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +157,7 @@ def altered(model, tmp_path, **fields):
 )
 def test_a_checkpoint_or_an_option_that_does_not_fit_is_refused(foreign, tmp_path, fields, options, cause):
     with pytest.raises(ConfigError, match=cause):
-        generate(altered(foreign("olmo2"), tmp_path, **fields), [], **options)
+        generate(with_config(foreign("olmo2"), tmp_path / "model", **fields), [], **options)
 
 
 OWN_CODE = """
@@ -132,7 +177,10 @@ class Model(transformers.Olmo2ForCausalLM):
 def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(foreign, tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     classes, sign = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}, tmp_path / "has run"
-    model, jobs = altered(foreign("olmo2"), tmp_path, model_type="home_made", auto_map=classes), [("Hi", SCORED)]
+    model, jobs = (
+        with_config(foreign("olmo2"), tmp_path / "model", model_type="home_made", auto_map=classes),
+        [("Hi", SCORED)],
+    )
     (model / "own.py").write_text(OWN_CODE.format(sign=str(sign)))
     with pytest.raises(ConfigError, match="--trust_remote_code"):
         generate(model, jobs)

@@ -139,6 +139,23 @@ def test_made_up_weights_are_quantised_as_the_configuration_says(r1, int8):
     assert generate(r1 / "packed", jobs, load_format="dummy").outputs[0][0].finish_reason == "length"
 
 
+def test_modelopt_may_mix_its_formats(r1, tmp_path):
+    listed = {f"model.layers.{layer}.self_attn.o_proj": {"quant_algo": "FP8"} for layer in range(2)}
+    for module in ("0.mlp", "1.mlp.experts", "1.mlp.shared_experts"):
+        listed[f"model.layers.{module}"] = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    declared, chosen = modelopt("MIXED_PRECISION", quantized_layers=listed), r"layers\.[01]\.self_attn\.o_proj\.weight"
+    in_fp8, unpacked = quantise(r1 / "unpacked", tmp_path, "fp8-tensor", chosen, declared)
+    outputs = {name: tensor for name, tensor in tensors_of(in_fp8).items() if ".o_proj." in name}
+    mixed = rewritten(in_fp8, tmp_path / "mixed", tensors_of(r1 / "packed") | outputs)
+    assert largest_error(mixed, unpacked) < 1e-3
+    assert weighed(mixed, True) == weighed(mixed, False) < weighed(r1 / "packed", False)
+
+
+def test_fp8_may_be_named_as_torch_names_it(checkpoint, tmp_path):
+    declared = FORMATS["fp8-block"][1] | {"fmt": "float8_e4m3fn"}
+    assert largest_error(*quantise(checkpoint(), tmp_path, "fp8-block", declared=declared)) < 1e-3
+
+
 @SOAK
 def test_the_weight_of_deepseek_r1(tmp_path):
     shape = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shapes.py"))["DEEPSEEK_V3"]
@@ -156,6 +173,10 @@ def test_the_weight_of_deepseek_r1(tmp_path):
         ("int4", "in a way that cannot be read"),
         (modelopt("W4A8_AWQ"), "by ModelOpt's W4A8_AWQ"),
         (modelopt("NVFP4", group_size=32), "to NVFP4 in groups of 32"),
+        (
+            modelopt("MIXED_PRECISION", quantized_layers={"lm_head": {"quant_algo": "INT4_AWQ"}}),
+            "by ModelOpt's INT4_AWQ",
+        ),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "to fp8 e5m2"),
         (compressed(type="int", strategy="channel"), "by compressed-tensors to int8 by channel"),
         (compressed(strategy="block", block_structure=[1, 32]), "by compressed-tensors to float8 by block"),

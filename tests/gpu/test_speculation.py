@@ -1,6 +1,5 @@
 """Speculation changes no token, drafters compute what they should, and relaxed acceptance keeps to its rule."""
 
-import json
 import math
 import re
 import shutil
@@ -17,6 +16,8 @@ from actors_engine.gpu.executor import Executor
 from actors_engine.protocol.config import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from support import tiny
+from support.drafts import watch_drafts
+from support.edited import with_config
 from support.local import PLAINEST, generate, generate_in_waves, random_prompt
 from support.steering import near_miss, repeating
 from support.thousand_chats import CLIENTS, after_a_thousand_chats
@@ -105,9 +106,11 @@ def test_a_drafter_adds_only_its_own_layers_to_a_block(family, kind):
 
 @pytest.mark.parametrize("kind", ["MTP", "Eagle3"])
 def test_in_bf16(family, kind):
-    run = generate(family.folder, JOBS, dtype="bfloat16", speculative_config=family.options(kind))
+    options = {"dtype": "bfloat16", "speculative_config": family.options(kind)}
+    run = generate(family.folder, JOBS, **options)
     assert run.outputs == generate(family.folder, JOBS, dtype="bfloat16", **PLAINEST).outputs
-    assert tokens_per_step(run.deltas) > 2
+    # Spelling alone gives a greedy stream a word in two steps. In a crowd the rate would depend on the ties.
+    assert tokens_per_step(generate(family.folder, JOBS[:1], **options).deltas) > 2
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint):
@@ -127,25 +130,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint):
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("kind", ["MTP", "Eagle3"])
 def test_draft_logits_agree_with_a_plain_implementation_also_after_a_hit(family, monkeypatch, kind, kernels):
-    made, seen, launch, collect = [], [], ModelDrafter.launch, ModelDrafter.collect
-
-    def watched_launch(self, *arguments):
-        def replay(*sizes):
-            type(self._draftings).replay(self._draftings, *sizes)
-            made.append(self._draft_buffers("logits", 1, tiny.VOCAB)[0].clone())
-
-        made.clear()
-        self._draftings.replay = replay
-        launch(self, *arguments)
-
-    def watched_collect(self, run, share, tokens):
-        if (drafts := collect(self, run, share, tokens)) and share.seated.join.sequence >= 0:
-            known = self._bench.state.tokens[share.seated.seat, : share.seated.length].tolist()
-            seen.append((share.seated.join.sequence, known, drafts, torch.stack(made)))
-        return drafts
-
-    monkeypatch.setattr(ModelDrafter, "launch", watched_launch)
-    monkeypatch.setattr(ModelDrafter, "collect", watched_collect)
+    seen = watch_drafts(monkeypatch)
     prompts = [words(6), words(6)[:24] + "zq" + words(1, 1), words(6)[:21] + "x", words(6)]
     options = {"kernels": kernels, "num_threads": 1, "max_num_tokens": 7, "kv_cache_config": {"tokens_per_block": 8}}
     jobs = [(prompt, SamplingParams(max_tokens=11, ignore_eos=True)) for prompt in prompts]
@@ -155,7 +140,7 @@ def test_draft_logits_agree_with_a_plain_implementation_also_after_a_hit(family,
     assert {sequence for sequence, *_ in seen} == {0, 1, 2, 3, 4}
     assert any(delta.accepted for delta in run.deltas)
     for _, known, drafts, logits in seen:
-        torch.testing.assert_close(logits, family.draft_logits(kind, known, drafts), atol=2e-4, rtol=0)
+        torch.testing.assert_close(logits, family.draft_logits(family.plain[kind], known, drafts), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["llguidance", pytest.param("xgrammar", marks=pytest.mark.soak)])
@@ -318,20 +303,16 @@ def test_both_spellings_of_that_users_options_say_the_same():
 
 
 def test_drafters_that_do_not_fit_are_refused_at_start_up(family, checkpoint, tmp_path):
-    def altered(source, name, **fields):
-        shutil.copytree(source, tmp_path / name)
-        config = tmp_path / name / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | fields))
-        return str(tmp_path / name)
-
+    wide = with_config(checkpoint(), tmp_path / "wide", vocab_size=4000)
+    (wide / "tokenizer.json").unlink()
     eagle = family.options("Eagle3")
     for model, options, complaint in [
         (checkpoint(), {"decoding_type": "MTP"}, "has no MTP layer"),
         (checkpoint("deepseek"), {"decoding_type": "MTP"}, "has no MTP layer in its weights"),
         (
             checkpoint(),
-            {"decoding_type": "DraftTarget", "speculative_model": altered(checkpoint(), "wide", vocab_size=400)},
-            "another vocabulary, of 400 tokens, not 331",
+            {"decoding_type": "DraftTarget", "speculative_model": str(wide)},
+            "another vocabulary, of 4000 tokens, not 331",
         ),
         (
             checkpoint(),

@@ -134,7 +134,7 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def randomise(model, family):
+def randomise_weights(model, family):
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if parameter.ndim >= 2:
@@ -144,6 +144,10 @@ def randomise(model, family):
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2)
+
+
+def randomise(model, family):
+    randomise_weights(model, family)
     model.generation_config.eos_token_id = [END, OTHER_END]
 
 

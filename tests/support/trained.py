@@ -82,30 +82,46 @@ class DeepSeek(nn.Module):
 
 
 class Eagle3(nn.Module):
-    def __init__(self):
+    """`fields` go into its config.json. With `embeds` it has embeddings of its own."""
+
+    def __init__(self, captured=CAPTURED, embeds=False, all_tokens=False, **fields):
         super().__init__()
-        self.config = config = transformers.LlamaConfig(**LLAMA, attn_implementation="eager")
-        known = torch.tensor(sorted({*TOKENIZER.encode("".join(WORDS)), THINK, END_THINK}))
+        self.config = config = transformers.LlamaConfig(**LLAMA | fields, attn_implementation="eager")
+        self.captured, self.fields = captured, fields
+        size = config.hidden_size
+
+        def norm(width=size):
+            return nn.RMSNorm(width, config.rms_norm_eps)
+
+        spoken = sorted({*TOKENIZER.encode("".join(WORDS)), THINK, END_THINK})
+        known = torch.arange(config.vocab_size) if all_tokens else torch.tensor(spoken)
         self.register_buffer("d2t", known - torch.arange(len(known)))
         self.rotary = llama.LlamaRotaryEmbedding(config)
-        self.fc = nn.Linear(len(CAPTURED) * SIZE, SIZE, bias=False)
+        self.fc = nn.Linear(len(captured) * SIZE, size, bias=False)
         self.midlayer = layer = llama.LlamaDecoderLayer(config, 0)
         for name in ("q_proj", "k_proj", "v_proj"):
-            setattr(layer.self_attn, name, nn.Linear(2 * SIZE, getattr(layer.self_attn, name).out_features, bias=False))
-        layer.hidden_norm, self.norm = (nn.RMSNorm(SIZE, config.rms_norm_eps) for _ in range(2))
-        self.lm_head = nn.Linear(SIZE, len(known), bias=False)
+            setattr(layer.self_attn, name, nn.Linear(2 * size, getattr(layer.self_attn, name).out_features, bias=False))
+        layer.hidden_norm, self.norm = norm(), norm()
+        self.lm_head = nn.Linear(size, len(known), bias=False)
+        self.input_norm = norm(len(captured) * SIZE) if fields.get("norm_before_fc") else nn.Identity()
+        self.fc_norm = nn.ModuleList(norm(SIZE) if fields.get("fc_norm") else nn.Identity() for _ in captured)
+        if embeds:
+            self.embed_tokens = nn.Embedding(config.vocab_size, size)
 
     def inherit(self, outputs):
-        return self.fc(torch.cat([outputs[layer] for layer in CAPTURED], dim=-1))
+        parts = self.input_norm(torch.cat([outputs[layer] for layer in self.captured], dim=-1)).split(SIZE, dim=-1)
+        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], dim=-1))
 
     def draft(self, embedded, states):
         layer = self.midlayer
-        both = torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(states)], dim=-1)
-        states = states + layer.self_attn(both, **_surroundings(self.rotary, states))[0]
+        normed = layer.hidden_norm(states)
+        both = torch.cat([layer.input_layernorm(embedded), normed], dim=-1)
+        residual = normed if self.fields.get("norm_before_residual") else states
+        states = residual + layer.self_attn(both, **_surroundings(self.rotary, states))[0]
         states = states + layer.mlp(layer.post_attention_layernorm(states))
-        logits = torch.full([*states.shape[:2], tiny.VOCAB], -1e30)
+        logits = torch.full([*states.shape[:2], max(tiny.VOCAB, self.config.vocab_size)], -1e30)
         logits[..., self.d2t + torch.arange(len(self.d2t))] = self.lm_head(self.norm(states))
-        return states, logits
+        return self.norm(states) if self.fields.get("norm_output") else states, logits[..., : tiny.VOCAB]
 
     def save(self, folder):
         folder.mkdir()
@@ -134,9 +150,9 @@ class Family:
         return {"decoding_type": kind, "max_draft_len": drafts} | self._options.get(kind, {}) | more
 
     @torch.no_grad()
-    def draft_logits(self, kind, tokens, drafts):
+    def draft_logits(self, drafter, tokens, drafts):
         """For each of these drafts after these tokens, computed from nothing."""
-        drafter, embed = self.plain[kind], self.target.whole.model.embed_tokens
+        embed = getattr(drafter, "embed_tokens", self.target.whole.model.embed_tokens)
         states, rows = drafter.inherit(self.target.outputs(torch.tensor([tokens[:-1]]))), []
         for count in range(len(drafts)):
             made, logits = drafter.draft(embed(torch.tensor([[*tokens[1:], *drafts[:count]]])), states)

@@ -1,0 +1,38 @@
+"""The logits from which the engine's drafter chooses."""
+
+from typing import NamedTuple
+
+import torch
+
+from actors_engine.gpu.drafters.loop import ModelDrafter
+
+
+class Drafted(NamedTuple):
+    sequence: int
+    known: list[int]  # the tokens before the drafts
+    drafts: tuple[int, ...]
+    logits: torch.Tensor  # a row for each draft
+
+
+def watch_drafts(monkeypatch):
+    """Returns a list that fills as the engine drafts. Run one sequence at a time."""
+    made, seen, launch, collect = [], [], ModelDrafter.launch, ModelDrafter.collect
+
+    def watched_launch(self, *arguments):
+        def replay(*sizes):
+            type(self._draftings).replay(self._draftings, *sizes)
+            made.append(self._draft_buffers("logits", 1, self._bench.vocab_size)[0].clone())
+
+        made.clear()
+        self._draftings.replay = replay
+        launch(self, *arguments)
+
+    def watched_collect(self, run, share, tokens):
+        if (drafts := collect(self, run, share, tokens)) and share.seated.join.sequence >= 0:
+            known = self._bench.state.tokens[share.seated.seat, : share.seated.length].tolist()
+            seen.append(Drafted(share.seated.join.sequence, known, drafts, torch.stack(made)))
+        return drafts
+
+    monkeypatch.setattr(ModelDrafter, "launch", watched_launch)
+    monkeypatch.setattr(ModelDrafter, "collect", watched_collect)
+    return seen
