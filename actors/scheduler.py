@@ -8,6 +8,7 @@ prefill, a chunk, decode and the check of drafts are one case. One step's life:
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -22,12 +23,12 @@ from ..protocol.marks import Mark
 from ..protocol.messages import Address, Ending
 from .core import Core
 from .drafting import Drafting, Drafts
-from .sequence import Progress, Sequence
+from .sequence import MOST_RECENTLY_ENDED, Progress, Sequence
 from .statistics import Tally
 
 MOST_NEWCOMERS = 64  # offered to one step, so that its cost does not grow with the queue
+MOST_NEWCOMER_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
 MOST_STRIKES = 3
-MOST_RECENTLY_ENDED = 8
 
 
 class InFlight(NamedTuple):
@@ -128,8 +129,7 @@ class Scheduler(Core):
         if self.suspects:  # one at a time, until each has shown that it can run
             candidates = [self.suspects[0]]
         else:
-            seats = min(self.config.max_batch_size - len(self.running), MOST_NEWCOMERS)
-            candidates = [*self.running, *islice(self.waiting, seats)]
+            candidates = [*self.running, *self._first_in_line()]
         if self.config.pipeline_parallel_size > 1:
             candidates = self._one_stages_share(candidates)
         wants = tuple([m.Want(s.id, s.known) for s in candidates if s.runs and s.wants_rows])
@@ -139,6 +139,15 @@ class Scheduler(Core):
             self._offer = InFlight(self.steps, {s.id: s for s in candidates}, unasked=[], grants=[])
             wishes = self._drafting.wishes(candidates) if self._drafting else None
             self.send(Address.CACHE, m.Reserve(self.steps, self.config.tokens_per_step, wants, newcomers, wishes))
+
+    def _first_in_line(self) -> Iterator[Sequence]:
+        seats = min(self.config.max_batch_size - len(self.running), MOST_NEWCOMERS)
+        tokens = 0
+        for sequence in islice(self.waiting, seats):
+            yield sequence
+            tokens += len(sequence.tokens)
+            if tokens >= MOST_NEWCOMER_TOKENS:
+                return
 
     def _one_stages_share(self, candidates: list[Sequence]) -> list[Sequence]:
         """The first stage cannot go on from a token before the last has sampled it. So others fill the gap."""

@@ -6,6 +6,7 @@ server, which pulls them. Each leg is submitted with the tokens so far, so whate
 
 import itertools
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -18,6 +19,7 @@ from ...protocol.marks import Mark
 from ...protocol.messages import Address, Ending
 from ...protocol.sampling import Scored
 from ..core import Core
+from ..sequence import MOST_RECENTLY_ENDED, Progress
 from .policies import Chooser, Server
 
 PING_INTERVAL = 1.0
@@ -43,6 +45,13 @@ class Journey:
     def deadline(self) -> tuple[float, int]:
         return min(self.expires, self.impatient_at), self.submit.sequence
 
+    @property
+    def progress(self) -> Progress:
+        """A router learns nothing about the prompt before the first token."""
+        prompt = len(self.submit.prompt)
+        computed = prompt if self.generated else 0
+        return Progress(self.submit.sequence, prompt, cached=0, computed=computed, generated=len(self.generated))
+
     def rest(self) -> m.Submit:
         """What is left to do. Text and the timeout are the router's own business."""
         submit = self.submit
@@ -61,6 +70,7 @@ class Router(Core):
         self.legs: dict[int, Journey] = {}
         self.stranded: dict[Journey, None] = {}  # that no generation server can take
         self.deadlines = SortedKeyList(key=attrgetter("deadline"))
+        self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
         self._choosers = {"CONTEXT": Chooser(config.context_policy), "GENERATION": Chooser(config.generation_policy)}
         self._chosen: dict[str, Server | None] = {}  # last, by role
         self._leg_ids = itertools.count(1)
@@ -245,6 +255,7 @@ class Router(Core):
         """The one way out."""
         self._leave(journey)
         del self.journeys[journey.submit.sequence]
+        self.recently_ended.appendleft(journey.progress)
         self.stranded.pop(journey, None)
         self.deadlines.remove(journey)
         self._deltas.append(last)

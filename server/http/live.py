@@ -1,16 +1,13 @@
 """The page at `/`, and the snapshots that it asks for. None is taken unless it asks, and none holds any text."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import quart
 
-from ...actors.cluster.router import Journey, Router
-from ...actors.scheduler import MOST_RECENTLY_ENDED
+from ...actors.cluster.router import Journey
 from ...actors.sequence import Progress, Sequence
 from ...actors.system import RouterSystem, System
 from ...protocol.errors import UnavailableError
@@ -101,32 +98,14 @@ def _pool_in_tokens(system: System) -> dict[str, int]:
 # A router.
 
 
-@dataclass
-class _ListedJourneys:
-    """A router forgets a journey as it ends. Those of the last snapshot are kept here, for their final counts."""
-
-    open: list[Journey] = field(default_factory=list)
-    ended: deque[Progress] = field(default_factory=lambda: deque(maxlen=MOST_RECENTLY_ENDED))
-
-    def update(self, router: Router) -> None:
-        for journey in self.open:
-            if journey.submit.sequence not in router.journeys:
-                self.ended.appendleft(_journey_progress(journey))
-        self.open = list(islice(router.journeys.values(), MOST_OPEN_ROWS))
-
-
-_listed_journeys: WeakKeyDictionary[Router, _ListedJourneys] = WeakKeyDictionary()
-
-
 def _of_router(system: RouterSystem) -> Json:
     router = system.router
     statistics = system.statistics()
-    listed = _listed_journeys.setdefault(router, _ListedJourneys())
-    listed.update(router)
+    listed = islice(router.journeys.values(), MOST_OPEN_ROWS)
     return {
         "stages": _count(["waiting", "context", "generation"], map(_journey_stage, router.journeys.values())),
-        "sequences": [_row(_journey_stage(journey), _journey_progress(journey)) for journey in listed.open],
-        "ended": [_row(State.DONE, progress) for progress in listed.ended],
+        "sequences": [_row(_journey_stage(journey), journey.progress) for journey in listed],
+        "ended": [_row(State.DONE, progress) for progress in router.recently_ended],
         "servers": [{"url": url, "role": role, "load": statistics.servers[url]} for url, role in router.config.servers],
         "counters": {
             "handed over": statistics.handed_over,
@@ -140,10 +119,3 @@ def _journey_stage(journey: Journey) -> str:
     if journey.destination:
         return "context"
     return "generation" if journey.server else "waiting"
-
-
-def _journey_progress(journey: Journey) -> Progress:
-    """A router learns nothing about the prompt before the first token."""
-    prompt = len(journey.submit.prompt)
-    generated = len(journey.generated)
-    return Progress(journey.submit.sequence, prompt, cached=0, computed=prompt if generated else 0, generated=generated)
