@@ -126,10 +126,8 @@ class Scheduler(Core):
         if busy or self._epoch is None or not self._worth_planning:
             return
         self._worth_planning = False
-        if self.suspects:  # one at a time, until each has shown that it can run
-            candidates = [self.suspects[0]]
-        else:
-            candidates = [*self.running, *self._first_in_line()]
+        # Suspects go one at a time, until each has shown that it can run.
+        candidates = [self.suspects[0]] if self.suspects else [*self.running, *self._first_in_line()]
         if self.config.pipeline_parallel_size > 1:
             candidates = self._one_stages_share(candidates)
         wants = tuple([m.Want(s.id, s.known) for s in candidates if s.runs and s.wants_rows])

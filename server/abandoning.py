@@ -13,8 +13,11 @@ import trio
 from ..protocol.errors import RequestError
 
 CALLS_PER_CHECK = 1024
+TURN_SECONDS = 0.002
+PAUSE_SECONDS = 0.00005
 
 _deadline = ContextVar("deadline", default=math.inf)  # in the thread's own CPU time
+_turn_ends = ContextVar("turn_ends", default=0.0)
 
 
 class _OutOfTime(BaseException):
@@ -23,8 +26,13 @@ class _OutOfTime(BaseException):
 
 def stop_if_abandoned() -> None:
     """Raises if the task that waits for this thread was cancelled, or if the work's time is up."""
-    if time.thread_time() > _deadline.get():
+    now = time.thread_time()
+    if now > _deadline.get():
         raise _OutOfTime
+    if now > _turn_ends.get():
+        # A thread that often drops the GIL for a moment is never asked to hand it over, and starves the event loop.
+        time.sleep(PAUSE_SECONDS)
+        _turn_ends.set(now + TURN_SECONDS)
     with contextlib.suppress(RuntimeError):  # the caller's own thread, for which no task waits
         trio.from_thread.check_cancelled()
 

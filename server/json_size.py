@@ -1,6 +1,6 @@
 """How much a JSON text holds, found before it is decoded.
 
-A decoder keeps the GIL to the end, and turns three bytes of `[],` into sixty. So bytes alone are no limit.
+A decoder turns the three bytes of `[],` into sixty, so a limit on bytes alone does not bound memory.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,7 @@ BYTES_AT_ONCE = 2**18
 class JsonSize(NamedTuple):
     containers: int  # lists and objects
     separators: int  # commas and colons
+    has_strings: bool
 
     @property
     def elements(self) -> int:
@@ -24,7 +25,7 @@ class JsonSize(NamedTuple):
 
 def measure(data: bytes | memoryview) -> JsonSize:
     containers = separators = 0
-    in_string = False
+    in_string = has_strings = False
     unfinished_escape = b""
     for start in range(0, len(data), BYTES_AT_ONCE):
         stop_if_abandoned()
@@ -33,10 +34,11 @@ def measure(data: bytes | memoryview) -> JsonSize:
         unfinished_escape = b"\\" if piece.endswith(b"\\") else b""
         between_quotes = piece.split(b'"')
         structure = b"".join(between_quotes[in_string::2])
+        has_strings |= len(between_quotes) > 1
         in_string ^= len(between_quotes) % 2 == 0
         containers += structure.count(b"[") + structure.count(b"{")
         separators += structure.count(b",") + structure.count(b":")
-    return JsonSize(containers, separators)
+    return JsonSize(containers, separators, has_strings)
 
 
 def check_elements(count: int, name: str, param: str | None = None, limit: int = MAX_ELEMENTS) -> None:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,6 +27,7 @@ from .params import UNSUPPORTED, Handling, SamplingParams
 from .tokenizer import Tokenizer
 
 BAN = -1e30  # a bias that no logit makes up for
+IDS_AT_ONCE = 2**16  # checked in one call, during which no other thread runs
 GREEDY_BELOW = 1e-5  # a temperature
 MOST_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
 
@@ -191,7 +193,7 @@ class Gate:
             raise RequestError("the prompt is empty; give at least one token", "prompt")
         if length >= self.max_seq_len:
             raise self._too_long(f"{length} tokens", length)
-        tokens = tuple(map(self._shared_ids.__getitem__, last))
+        tokens = tuple(last)
         if len(tokens) > self.limits.max_prompt:
             raise PromptTooLongError(
                 f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.limits.max_prompt}; "
@@ -216,16 +218,20 @@ class Gate:
         message = f"the prompt has {size}, but {limit} is {self.max_seq_len} tokens, the answer included; shorten it"
         return PromptTooLongError(message + remedy, tokens, self.max_seq_len - 1)
 
-    def token_ids(self, given: Any, name: str) -> tuple[int, ...]:
+    def token_ids(self, given: Any, name: str) -> list[int]:
+        tokens: list[int] = []
         try:
             if isinstance(given, bytes):
                 raise TypeError
-            tokens = tuple(map(operator.index, given))
+            indices = map(operator.index, given)
+            while part := list(islice(indices, IDS_AT_ONCE)):
+                if not 0 <= min(part) <= max(part) < self.model.vocab_size:
+                    stray = min(part) if min(part) < 0 else max(part)
+                    last = self.model.vocab_size - 1
+                    raise RequestError(f"{name} holds the token id {stray}, outside 0 to {last}", name)
+                tokens += map(self._shared_ids.__getitem__, part)
         except TypeError:
             raise RequestError(f"{name} must be text or a list of token ids", name) from None
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.vocab_size:
-            stray = min(tokens) if min(tokens) < 0 else max(tokens)
-            raise RequestError(f"{name} holds the token id {stray}, outside 0 to {self.model.vocab_size - 1}", name)
         return tokens
 
     def _end_tokens(self, params: SamplingParams) -> set[int]:
@@ -266,7 +272,7 @@ class Gate:
 
     def _biases(self, params: SamplingParams) -> tuple[tuple[int, float], ...]:
         self.token_ids(params.logit_bias or (), "logit_bias")
-        banned = list(self.token_ids(params.bad_token_ids or (), "bad_token_ids"))
+        banned = self.token_ids(params.bad_token_ids or (), "bad_token_ids")
         for word in [params.bad] if isinstance(params.bad, str) else params.bad or ():
             if len(tokens := self.token_ids(self.tokenizer.encode(word, False), "bad")) != 1:
                 raise RequestError(f"bad holds {word!r}, which is {len(tokens)} tokens; only single ones work", "bad")

@@ -1,16 +1,15 @@
 """From a body's bytes to its fields. Only those that are used are decoded, each once its size is known."""
 
+import contextlib
 from array import array
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
-import msgspec
-from msgspec import Raw
-
 from ...protocol.errors import PromptTooLongError, RequestError
-from ..abandoning import stop_if_abandoned
 from ..guided import is_deeper_than
 from ..json_size import MAX_ELEMENTS, check_elements, measure
+from . import json_slices
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_FIELDS = 1024
@@ -31,30 +30,25 @@ class IdLists(list["array[int]"]):
     """Several prompts of token ids. As arrays, they take a fifth of the memory."""
 
 
-class _FieldName:
-    """A type that msgspec must ask us for, so that we can count fields as they are met."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
 def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str, Any] = {}) -> dict[str, Any]:
     """Without nulls, without hints, and without features that we lack if they have the value that asks for nothing."""
     fields = {}
     elements = 0
-    for name, raw in _split(data).items():
+    for name, text in _split(data).items():
         if name in HINTS or name in hints:
             continue
-        size = measure(memoryview(raw))
-        if name in TOKEN_ID_FIELDS and _is_a_list_without_text(raw):
-            fields[name] = _decode_token_ids(name, bytes(raw), size.containers - 1)
+        size = measure(text)
+        if name in TOKEN_ID_FIELDS and size.containers and not size.has_strings:
+            with _reading(name):
+                fields[name] = _decode_id_lists(text, size.containers - 1) if size.containers > 1 else _decode_ids(text)
             continue
         elements += size.elements
         check_elements(size.elements, name)
         check_elements(elements, "the body", name, MAX_BODY_ELEMENTS)
-        value = _decode(name, raw)
-        if is_deeper_than(MAX_NESTING, value):
-            raise RequestError(f"{name} is nested more than {MAX_NESTING} deep", name)
+        with _reading(name):
+            value = json_slices.decode(text)
+            if is_deeper_than(MAX_NESTING, value):
+                raise RecursionError
         if name in harmless and value not in (None, harmless[name]):
             raise RequestError(f"{name} is not supported; leave it out", name)
         if name not in harmless and value is not None:
@@ -62,58 +56,47 @@ def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str,
     return fields
 
 
-def _split(data: bytes) -> dict[str, Raw]:
-    count = 0
-
-    def meet(_: type, text: str) -> _FieldName:
-        nonlocal count
-        count += 1
-        if count > MAX_FIELDS:
-            raise ValueError(f"it has more than {MAX_FIELDS} fields")
-        return _FieldName(text)
-
+def _split(data: bytes) -> dict[str, memoryview]:
+    text = json_slices.trim(memoryview(data)[len(BOM) if data.startswith(BOM) else 0 :])
     try:
-        fields = msgspec.json.decode(data.removeprefix(BOM), type=dict[_FieldName, Raw], dec_hook=meet)
+        members = list(islice(json_slices.members(text), MAX_FIELDS + 1))
     except (ValueError, RecursionError) as error:
         cause = f"it is nested more than {MAX_NESTING} deep" if isinstance(error, RecursionError) else error
-        raise RequestError(f"the body is not a JSON object that can be read: {cause}") from None
-    return {name.text: raw for name, raw in fields.items()}
+        raise RequestError(f"the body is not a JSON object: {cause}") from None
+    if len(members) > MAX_FIELDS:
+        raise RequestError(f"the body has more than {MAX_FIELDS} fields")
+    return dict(members)
 
 
-def _decode(name: str, data: bytes | Raw, kind: Any = Any) -> Any:
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        return msgspec.json.decode(data, type=kind, strict=False)
-    except (ValueError, RecursionError) as error:
+        yield
+    except RequestError as error:
+        error.param = name
+        raise
+    except RecursionError:
+        raise RequestError(f"{name} is nested more than {MAX_NESTING} deep", name) from None
+    except (ValueError, OverflowError) as error:
         raise RequestError(f"{name}: {error}", name) from None
 
 
-def _is_a_list_without_text(raw: Raw) -> bool:
-    return memoryview(raw)[0] == ord("[") and b'"' not in bytes(raw)
-
-
-def _decode_token_ids(name: str, data: bytes, inner_lists: int) -> list[int] | IdLists:
-    if not inner_lists:
-        return _decode_one_list(name, data)
-    if inner_lists > MAX_PROMPTS:
-        raise RequestError(f"{name} holds {inner_lists} lists; the limit is {MAX_PROMPTS}", name)
-    *unclosed_lists, rest = data[1:-1].split(b"]")
-    lists = IdLists()
-    for unclosed in unclosed_lists:
-        stop_if_abandoned()
-        unclosed = unclosed.lstrip(b", \t\r\n")
-        if rest.strip() or not unclosed.startswith(b"["):
-            raise RequestError(f"{name} mixes token ids with lists; give one list of ids, or a list of lists", name)
-        try:
-            lists.append(array("q", _decode_one_list(name, unclosed + b"]")))
-        except OverflowError:
-            raise RequestError(f"{name} holds a number that is too large for a token id", name) from None
-    return lists
-
-
-def _decode_one_list(name: str, data: bytes) -> list[int]:
-    if (count := data.count(b",") + 1) > MAX_TOKEN_IDS:
-        error = PromptTooLongError(f"{name} has {count} tokens; the limit is {MAX_TOKEN_IDS}", count, MAX_TOKEN_IDS)
-        error.param = name
-        raise error
-    ids: list[int] = _decode(name, data, list[int])
+def _decode_ids(text: memoryview) -> list[int]:
+    count = measure(text).separators + 1
+    if count > MAX_TOKEN_IDS:
+        raise PromptTooLongError(f"a list has {count} tokens; the limit is {MAX_TOKEN_IDS}", count, MAX_TOKEN_IDS)
+    ids: list[int] = []
+    for part in json_slices.items(text, list[int]):
+        if isinstance(part, memoryview):
+            raise ValueError("it holds something else than token ids")
+        ids += part
     return ids
+
+
+def _decode_id_lists(text: memoryview, count: int) -> IdLists:
+    if count > MAX_PROMPTS:
+        raise RequestError(f"there are {count} lists; the limit is {MAX_PROMPTS}")
+    lists = IdLists()
+    for part in json_slices.items(text, list[list[int]]):
+        lists += [array("q", ids) for ids in ([_decode_ids(part)] if isinstance(part, memoryview) else part)]
+    return lists

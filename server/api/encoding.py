@@ -1,6 +1,6 @@
 """JSON that is written a little at a time, so that no single call holds the event loop for a large reply."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Raw
@@ -11,11 +11,26 @@ GAP = b"\0"  # never in JSON, where even a string has it escaped
 Pieces = list[bytes | bytearray]
 
 
-class JsonArray:
-    """Stands for a list in what is given to `encode_in_pieces`. It keeps its values encoded."""
+class Encoded:
+    """Stands for a value in what is given to `encode_in_pieces`."""
+
+    DELIMITERS: ClassVar[bytes]
+    pieces: Pieces  # of what is between the two
+
+
+class JsonString(Encoded):
+    DELIMITERS = b'""'
+
+    def __init__(self, text: str) -> None:
+        starts = range(0, len(text), PIECE_BYTES)
+        self.pieces = [msgspec.json.encode(text[start : start + PIECE_BYTES])[1:-1] for start in starts]
+
+
+class JsonArray(Encoded):
+    DELIMITERS = b"[]"
 
     def __init__(self) -> None:
-        self.pieces: Pieces = []
+        self.pieces = []
         self.nbytes = 0
 
     def extend(self, values: list[Any]) -> None:
@@ -33,18 +48,18 @@ class JsonArray:
 
 
 def encode_in_pieces(value: Any) -> Pieces:
-    """Joined, they are the value's JSON. Those of a `JsonArray` within it are not copied."""
-    arrays: list[JsonArray] = []
+    """Joined, they are the value's JSON. What is already encoded within it is not copied."""
+    gaps: list[Encoded] = []
 
-    def leave_a_gap(array: JsonArray) -> Raw:
-        arrays.append(array)
-        return Raw(b"[" + GAP + b"]")
+    def leave_a_gap(encoded: Encoded) -> Raw:
+        gaps.append(encoded)
+        return Raw(encoded.DELIMITERS[:1] + GAP + encoded.DELIMITERS[1:])
 
     data = msgspec.json.encode(value, enc_hook=leave_a_gap)
-    if not arrays:
+    if not gaps:
         return [data]
     first, *after_each = data.split(GAP)
     pieces: Pieces = [first]
-    for array, after in zip(arrays, after_each, strict=True):
-        pieces += [*array.pieces, after]
+    for encoded, after in zip(gaps, after_each, strict=True):
+        pieces += [*encoded.pieces, after]
     return pieces

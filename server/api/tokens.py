@@ -6,7 +6,7 @@ from ..requests import convert
 from .bodies import Json, naming
 from .chat import ChatBody
 from .decoding import read_fields
-from .encoding import JsonArray
+from .encoding import JsonArray, JsonString
 from .service import Service
 
 
@@ -51,7 +51,7 @@ def detokenize(service: Service, data: bytes) -> Json:
     body = convert(read_fields(data), TokensBody)
     tokens = service.runtime.gate.token_ids(body.tokens, "tokens")
     with naming({"prompt": "tokens"}):
-        return {"prompt": service.runtime.tokenizer.decode(tokens, body.skip_special_tokens)}
+        return {"prompt": JsonString(service.runtime.tokenizer.decode(tokens, body.skip_special_tokens))}
 
 
 def tokenizer_info(service: Service) -> Json:

@@ -95,7 +95,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     @app.get("/health_generate")
     async def health_generate() -> quart.Response:
         runtime.check_open()
-        reply = await intake.read(partial(READERS["/v1/completions"], service), HEALTH_REQUEST)
+        reply = await intake.read(partial(READERS["/v1/completions"], service), [HEALTH_REQUEST])
         await start(reply)
         await reply.whole()
         if not reply.usage.generated:

@@ -1,7 +1,6 @@
 """The threads that turn bodies into requests: decoding, templating and tokenising."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 import trio
@@ -24,12 +23,12 @@ class Intake:
         self._ordinary = trio.CapacityLimiter(ORDINARY_THREADS)
         self._large = trio.CapacityLimiter(1)
 
-    async def read(self, reader: Callable[[bytes], Result], body: bytes) -> Result:
+    async def read(self, reader: Callable[[bytes], Result], chunks: list[bytes]) -> Result:
         """If it is cancelled, a body that waits is never read, and the work on one that has begun soon stops."""
-        threads = self._large if len(body) > LARGE_BODY_BYTES else self._ordinary
+        threads = self._large if sum(map(len, chunks)) > LARGE_BODY_BYTES else self._ordinary
         if threads.statistics().tasks_waiting >= MOST_WAITING:
             raise OverloadedError(f"{MOST_WAITING} requests are waiting to be read; try again shortly")
-        return await in_thread(partial(cpu_time_limit(MOST_CPU_SECONDS)(reader), body), limiter=threads)
+        return await in_thread(_read, reader, chunks, limiter=threads)
 
     async def check_health(self) -> None:
         """Waits for a thread, as a request would."""
@@ -37,3 +36,10 @@ class Intake:
             async with self._ordinary:
                 return
         raise UnavailableError(f"requests wait more than {HEALTH_PATIENCE:g} s to be read")
+
+
+def _read(reader: Callable[[bytes], Result], chunks: list[bytes]) -> Result:
+    body = b"".join(chunks)
+    chunks.clear()
+    with cpu_time_limit(MOST_CPU_SECONDS):
+        return reader(body)

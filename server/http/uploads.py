@@ -56,8 +56,8 @@ class Upload:
         self._news.set()
 
     @contextlib.asynccontextmanager
-    async def body(self) -> AsyncIterator[bytes]:
-        """It counts as held until the block is left."""
+    async def body(self) -> AsyncIterator[list[bytes]]:
+        """In chunks. It counts as held until the block is left."""
         try:
             if self.awaits_invitation and not self._refusal:
                 self.awaits_invitation = False
@@ -68,9 +68,7 @@ class Upload:
             if not self.is_complete:
                 limits = f"it may pause for {SILENCE_SECONDS:g} s, and take {UPLOAD_SECONDS:g} s in all"
                 raise StatusError(408, f"the body did not arrive in time; {limits}")
-            chunks, self._chunks = self._chunks or [], None
-            chunks[:] = [b"".join(chunks)]
-            yield chunks.pop()
+            yield self._chunks or []
         finally:
             self.discard()
 

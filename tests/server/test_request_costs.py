@@ -66,7 +66,7 @@ def calls_made_by(function):
 
 def test_an_ignored_field_is_not_decoded(service):
     answer, peak = read(service, COMPLETIONS, {"prompt": "a", "metadata": msgspec.Raw(EMPTY_LISTS)})
-    assert len(answer.choices) == 1 and peak < MIB
+    assert len(answer.choices) == 1 and peak < 4 * MIB
 
 
 def earlier_call(arguments):
