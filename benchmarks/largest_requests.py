@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,7 +63,7 @@ def send(port: int, route: str, body: bytes) -> int:
         return response.status
 
 
-def pings(port: int) -> Iterator[None]:
+def pings(port: int) -> Generator[None]:
     """The event loop answers these by itself, so the longest wait for one bounds the time that it was held."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         while True:
@@ -73,7 +73,7 @@ def pings(port: int) -> Iterator[None]:
             time.sleep(0.002)
 
 
-def stream_chunks(port: int) -> Iterator[None]:
+def stream_chunks(port: int) -> Generator[None]:
     while True:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             connection.request("POST", "/v1/completions", STREAM)
@@ -83,7 +83,7 @@ def stream_chunks(port: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def timing(events: Iterator[None]) -> Iterator[Callable[[], float]]:
+def timing(events: Generator[None]) -> Iterator[Callable[[], float]]:
     """Follows the events in a thread. Yields a function for the longest time between two of them."""
 
     def follow() -> None:
@@ -99,7 +99,7 @@ def timing(events: Iterator[None]) -> Iterator[Callable[[], float]]:
     yield lambda: max(later - earlier for earlier, later in itertools.pairwise(times))
     enough.set()
     thread.join()
-    events.close()  # type: ignore[attr-defined]
+    events.close()
 
 
 def megabytes(front: psutil.Process, field: str) -> float:
@@ -107,10 +107,11 @@ def megabytes(front: psutil.Process, field: str) -> float:
     return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(field))
 
 
-def cpu_seconds(front: psutil.Process, work: Callable[[], Any]) -> float:
+def cpu_seconds(front: psutil.Process, requests: Sequence[Callable[[], int]]) -> float:
     clock = ~front.pid << 3 | 2  # what clock_getcpuclockid gives, which is far finer than /proc's ticks
     before = time.clock_gettime(clock)
-    work()
+    for request in requests:
+        request()
     time.sleep(0.1)  # for the request's memory to be freed
     return time.clock_gettime(clock) - before
 
@@ -128,9 +129,11 @@ def measure(model: str, kind: Kind) -> Cost:
         added = megabytes(front, "VmHWM") - before
 
         time.sleep(0.5)  # for the stream to end
-        rounds = [(cpu_seconds(front, largest), cpu_seconds(front, tenth)) for _ in range(ROUNDS)]
-    whole, part = map(statistics.median, zip(*rounds, strict=True))
-    return Cost(status, held(), gap(), added, whole, whole / part)
+        # Ten small ones take about as long as the large one, so a machine's changes of speed strike both alike.
+        rounds = [(cpu_seconds(front, [largest]), cpu_seconds(front, [tenth] * 10) / 10) for _ in range(ROUNDS)]
+    cpu = statistics.median(whole for whole, _ in rounds)
+    growth = statistics.median(whole / part for whole, part in rounds)
+    return Cost(status, held(), gap(), added, cpu, growth)
 
 
 def main(names: list[str]) -> None:

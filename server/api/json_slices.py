@@ -105,18 +105,14 @@ def _decode_string(data: memoryview) -> str:
     if not data[0] == data[-1] == ord('"'):
         raise ValueError("a value is malformed, or too long")
     rest = data[1:-1]
-    texts = []
-    size = 0
-    is_ascii = True
+    whole = ""
     while rest:
         stop_if_abandoned()
         text, rest = _first_slice_of_a_string(rest)
-        texts.append(text)
-        size += len(text)
-        is_ascii &= text.isascii()
-        if not is_ascii:  # it may take four bytes a character. An image in base64 does not, and is dropped later.
-            check_text_size(size)
-    return "".join(texts)
+        whole += text  # which grows in place, where a join would be one long call
+        if not whole.isascii():  # it may take four bytes a character. An image in base64 does not, and is dropped.
+            check_text_size(len(whole))
+    return whole
 
 
 def _first_slice_of_a_string(data: memoryview) -> tuple[str, memoryview]:
