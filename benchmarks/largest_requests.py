@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import psutil
 from request_kinds import KINDS, Kind
-from servers import engine_command, running
+from servers import ENGINE, engine_command, running
 
 MOST_HELD_SECONDS = 0.1
 MOST_ADDED_MB = 500
@@ -107,30 +107,45 @@ def megabytes(front: psutil.Process, field: str) -> float:
     return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(field))
 
 
-def cpu_seconds(front: psutil.Process, requests: Sequence[Callable[[], int]]) -> float:
-    clock = ~front.pid << 3 | 2  # what clock_getcpuclockid gives, which is far finer than /proc's ticks
-    before = time.clock_gettime(clock)
+def cpu_seconds(fronts: Sequence[psutil.Process], requests: Sequence[Callable[[], int]]) -> float:
+    clocks = [~front.pid << 3 | 2 for front in fronts]  # as clock_getcpuclockid gives them; /proc's ticks are coarse
+    before = sum(map(time.clock_gettime, clocks))
     for request in requests:
         request()
     time.sleep(0.1)  # for the request's memory to be freed
-    return time.clock_gettime(clock) - before
+    return sum(map(time.clock_gettime, clocks)) - before
+
+
+@contextlib.contextmanager
+def serving(model: str, through_a_router: bool) -> Iterator[int]:
+    def router_command(port: int) -> list[str]:
+        file = Path(model, "router.yaml")
+        file.write_text(json.dumps({"port": port, "generation_servers": {"urls": [f"127.0.0.1:{server}"]}}))
+        return [ENGINE, "disaggregated", "-c", str(file)]
+
+    with (
+        running(lambda port: engine_command(model, port, *FLAGS)) as server,
+        running(router_command) if through_a_router else contextlib.nullcontext(server) as port,
+    ):
+        yield port
 
 
 def measure(model: str, kind: Kind) -> Cost:
-    with running(lambda port: engine_command(model, port, *FLAGS)) as port:
-        (front,) = psutil.Process().children()
+    with serving(model, kind.through_a_router) as port:
+        fronts = psutil.Process().children()
         largest, tenth = (partial(send, port, kind.route, kind.body(share)) for share in (1, 0.1))
         send(port, kind.route, kind.body(0.001))  # what is set up once does not count
 
-        Path(f"/proc/{front.pid}/clear_refs").write_text("5")  # resets the peak
-        before = megabytes(front, "VmRSS")
+        for front in fronts:
+            Path(f"/proc/{front.pid}/clear_refs").write_text("5")  # resets the peak
+        before = sum(megabytes(front, "VmRSS") for front in fronts)
         with timing(pings(port)) as held, timing(stream_chunks(port)) as gap:
             status = largest()
-        added = megabytes(front, "VmHWM") - before
+        added = sum(megabytes(front, "VmHWM") for front in fronts) - before
 
         time.sleep(0.5)  # for the stream to end
         # Ten small ones take about as long as the large one, so a machine's changes of speed strike both alike.
-        rounds = [(cpu_seconds(front, [largest]), cpu_seconds(front, [tenth] * 10) / 10) for _ in range(ROUNDS)]
+        rounds = [(cpu_seconds(fronts, [largest]), cpu_seconds(fronts, [tenth] * 10) / 10) for _ in range(ROUNDS)]
     cpu = statistics.median(whole for whole, _ in rounds)
     growth = statistics.median(whole / part for whole, part in rounds)
     return Cost(status, held(), gap(), added, cpu, growth)

@@ -26,6 +26,7 @@ class Kind(NamedTuple):
     size: int
     fields: Callable[[int], Json]  # for a size
     status: int = 200
+    through_a_router: bool = False
 
     def body(self, share: float) -> bytes:
         return msgspec.json.encode(self.fields(max(int(self.size * share), 1)))
@@ -101,6 +102,9 @@ KINDS = {
     "128 choices of 131,000 tokens of prompt": Kind(
         COMPLETIONS, 131_000, lambda size: {"prompt": ids(size), "n": 128, "max_tokens": 1}
     ),
+    "The same, through a router": Kind(
+        COMPLETIONS, 131_000, lambda size: {"prompt": ids(size), "n": 128, "max_tokens": 1}, through_a_router=True
+    ),
     "16,384 messages": Kind(CHAT, 16_384, lambda size: {"messages": conversation(size)} | CUT),
     "16,384 items on Responses": Kind("/v1/responses", 16_384, lambda size: {"input": conversation(size)} | CUT),
     "16,384 messages on Messages": Kind("/v1/messages", 16_384, lambda size: {"messages": conversation(size)} | CUT),
@@ -110,6 +114,11 @@ KINDS = {
     ),
     "1,024 tools, 4 MiB, and 128 choices": Kind(
         CHAT, 1024, lambda size: {"messages": HELLO, "tools": tools(size), "n": 128} | CUT
+    ),
+    "8 MiB of tools, echoed in a Responses stream": Kind(
+        "/v1/responses",
+        TEXT,
+        lambda size: {"input": "a", "tools": [{"type": "web_search", "a": "a" * size}], "stream": True} | CUT,
     ),
     "A schema of 1 MiB": Kind(
         COMPLETIONS, 262_000, lambda size: {"prompt": "a", "guided_json": {"examples": [123] * size}} | CUT

@@ -1,4 +1,4 @@
-"""What a router and its servers say to each other. Besides these, the router sends `Submit`, `Abort` and `Recall`,
+"""What a router and its servers say to each other. Besides these, the router sends `Abort` and `Recall`,
 and hears `Deltas`, all under ids of its own."""
 
 from typing import Annotated, Literal
@@ -48,6 +48,14 @@ class Profile(Struct, frozen=True, kw_only=True):
     blocks: int
 
 
+class Leg(Message, frozen=True):
+    """A `Submit`, without the prompt or the grammar if an earlier leg on this link had the same."""
+
+    submit: Submit
+    prompt_of: int | None = None  # 0 is the leg before this one
+    grammar_of: int | None = None
+
+
 class Ping(Message, frozen=True):
     pass
 
@@ -67,7 +75,7 @@ class Declined(Message, frozen=True):
     leg: int
 
 
-ToServer = Submit | Abort | Recall | Ping
+ToServer = Leg | Abort | Recall | Ping
 FromServer = Deltas | Status | Declined
 
 

@@ -4,6 +4,7 @@ A template makes one string, in which the two look the same. So a mark is put in
 spells. The tokenizer finds no added token there, and then drops the mark as it normalises the text.
 """
 
+import json
 import re
 import secrets
 from collections.abc import Collection, Iterable
@@ -18,6 +19,7 @@ from .text_size import check_text_size
 MARK = str(10**15 + secrets.randbelow(9 * 10**15))
 PLAIN_TAG = re.compile(r"</?\w+>")
 CHARACTERS_AT_ONCE = 2**16
+NEVER_CHOSEN = -1e4  # as a piece's log-probability
 
 
 class Escaper:
@@ -70,7 +72,7 @@ def mark_dropping_backend(backend: Any) -> Any:
     """A `tokenizers.Tokenizer` for texts that have marks. It shares the given one's vocabulary."""
     from tokenizers import AddedToken, Tokenizer, normalizers
 
-    other = Tokenizer(backend.model)
+    other = Tokenizer(_without_control_pieces(backend))
     other.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *filter(None, [backend.normalizer])])
     other.pre_tokenizer = backend.pre_tokenizer
     other.post_processor = backend.post_processor
@@ -80,6 +82,19 @@ def mark_dropping_backend(backend: Any) -> Any:
         how = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
         other.add_tokens([AddedToken(token.content, normalized=normalized, special=token.special, **how)])
     return other
+
+
+def _without_control_pieces(backend: Any) -> Any:
+    """BPE has no merge that makes a control token. Unigram would find one in plain text, unless that costs too much."""
+    from tokenizers.models import Unigram
+
+    if not isinstance(backend.model, Unigram):
+        return backend.model
+    added = backend.get_added_tokens_decoder().values()
+    control = {token.content for token in added if token.special or _is_markup(token.content)}
+    model = json.loads(backend.model.__getstate__())
+    pieces = [(piece, NEVER_CHOSEN if piece in control else score) for piece, score in model["vocab"]]
+    return Unigram(pieces, model["unk_id"], model["byte_fallback"])
 
 
 def _is_markup(token: str) -> bool:

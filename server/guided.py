@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, structs
 
 from ..protocol.constraints import Grammar
 from ..protocol.errors import RequestError
-from .json_size import check_elements, measure
+from .json_size import check_size, is_deeper_than, measure
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_NESTING = 100
@@ -63,7 +63,7 @@ def _load(given: Any) -> Any:
         return given.model_json_schema()
     if not isinstance(given, str):
         return given
-    check_elements(measure(given.encode()).elements, "it", PARAM)
+    check_size(measure(given.encode()), "it", PARAM)
     return json.loads(given.removeprefix("\ufeff"))
 
 
@@ -73,15 +73,6 @@ def dump_schema(value: Any) -> str:
     if len(text) <= MAX_GRAMMAR_BYTES and is_deeper_than(MAX_NESTING, value):
         raise RecursionError
     return text
-
-
-def is_deeper_than(limit: int, value: Any) -> bool:
-    level = [value]
-    for _ in range(limit):
-        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [inner for items in nested for inner in items]):
-            return False
-    return True
 
 
 def _tag_format(tag: Any) -> Any:

@@ -15,14 +15,12 @@ import jinja2
 from ..actors.spelling import Spelling
 from ..protocol.errors import ConfigError, RequestError, first_line
 from . import long_texts
-from .abandoning import stoppable
 from .control_tokens import MARK, ControlTokens, mark_dropping_backend
 from .files import read_text
 from .hub import find_folder
 from .text_size import check_text
 
 MAX_DECODED_BYTES = 2**25
-LONG_CHAT = 128  # messages; some templates take quadratic time
 
 
 class Tokenizer:
@@ -122,8 +120,7 @@ class Tokenizer:
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
         options = {"add_generation_prompt": True, **options, "chat_template": own or self._chat_template}
         try:
-            with stoppable() if len(messages) > LONG_CHAT else contextlib.nullcontext():
-                return str(self.wrapped.apply_chat_template(list(messages), **options, **variables, tokenize=False))
+            return str(self.wrapped.apply_chat_template(list(messages), **options, **variables, tokenize=False))
         except jinja2.TemplateSyntaxError as error:
             problem = f"the chat template is broken in line {error.lineno}: {first_line(error)}"
             raise (RequestError(problem, "chat_template") if own else ConfigError(problem)) from None

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -19,6 +20,7 @@ from ..clients import Clients
 from ..core import Inbox, Post
 
 RECONNECT_DELAY = 0.5
+REMEMBERED_LEGS = 16
 
 
 class LinkLostError(Exception):
@@ -32,6 +34,34 @@ class Connection(Protocol):
 
 
 Connect = Callable[[int], AbstractAsyncContextManager[tuple[Connection, c.Joined]]]
+
+
+class RecentLegs:
+    """Each end of a link keeps these, so that what the choices of a request share is sent and held only once."""
+
+    def __init__(self) -> None:
+        self._recent: deque[m.Submit] = deque(maxlen=REMEMBERED_LEGS)
+
+    def pack(self, submit: m.Submit) -> c.Leg:
+        prompt_of = grammar_of = None
+        for age, earlier in enumerate(self._recent):
+            if earlier.prompt is submit.prompt:
+                prompt_of = age
+            if submit.grammar and earlier.grammar is submit.grammar:
+                grammar_of = age
+        self._recent.appendleft(submit)
+        prompt = submit.prompt if prompt_of is None else ()
+        grammar = submit.grammar if grammar_of is None else None
+        return c.Leg(structs.replace(submit, prompt=prompt, grammar=grammar), prompt_of, grammar_of)
+
+    def unpack(self, leg: c.Leg) -> m.Submit:
+        submit = leg.submit
+        if leg.prompt_of is not None:
+            submit = structs.replace(submit, prompt=self._recent[leg.prompt_of].prompt)
+        if leg.grammar_of is not None:
+            submit = structs.replace(submit, grammar=self._recent[leg.grammar_of].grammar)
+        self._recent.appendleft(submit)
+        return submit
 
 
 async def host_links(servers: int, connect: Connect, inbox: Inbox, post: Post) -> None:
@@ -51,8 +81,9 @@ async def host_links(servers: int, connect: Connect, inbox: Inbox, post: Post) -
 
     async def carry(epoch: int, connection: Connection, joined: c.Joined) -> None:
         async def write() -> None:
+            legs = RecentLegs()
             async for message in unsent:
-                await connection.send(message)
+                await connection.send(legs.pack(message) if isinstance(message, m.Submit) else message)
 
         async def read() -> None:
             await post(Address.SCHEDULER, m.Heard(epoch, joined))
@@ -104,11 +135,12 @@ class Relay:
         self._news.set()
 
     async def _read(self, connection: Connection) -> None:
+        legs = RecentLegs()
         while True:
             match order := await connection.receive():
-                case m.Submit():
-                    if not self._submit(order):
-                        await connection.send(c.Declined(order.sequence))
+                case c.Leg(submit):
+                    if not self._submit(legs.unpack(order)):
+                        await connection.send(c.Declined(submit.sequence))
                 case m.Abort(leg, ending) if leg in self._sequences:
                     self._clients.tell_scheduler(m.Abort(self._sequences[leg], ending))
                 case m.Recall():

@@ -51,14 +51,18 @@ class Server:
             self.blocks.popitem(last=False)
 
 
-def block_hashes(salt: str, tokens: Sequence[int], size: int) -> list[int]:
+def block_hashes(before: int, tokens: Sequence[int], size: int) -> list[int]:
+    """Each stands for its block and for all that came before."""
     blocks = (hash(tuple(tokens[at : at + size])) for at in range(0, len(tokens) - size + 1, size))
-    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(salt)))[1:]
+    return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=before))[1:]
 
 
 class Chooser:
     def __init__(self, policy: Policy) -> None:
         self.policy, self._turns = policy, 0
+        # The choices of a request come one after the other, and their prompt is hashed once.
+        self._last_prompt: tuple[object, ...] = ()
+        self._its_hashes: list[int] = []
 
     def choose(self, servers: list[Server], leg: Submit, sibling: Server | None) -> Server | None:
         """The choices of one request stay together, to share their prompt. Of equals, the one that waited longest."""
@@ -80,4 +84,12 @@ class Chooser:
         return chosen
 
     def hashes(self, leg: Submit, size: int) -> list[int]:
-        return block_hashes(leg.cache_salt, leg.prompt + leg.generated, size) if self.policy == "kv_cache_aware" else []
+        if self.policy != "kv_cache_aware":
+            return []
+        salt = hash(leg.cache_salt)
+        if (salt, size, leg.prompt) != self._last_prompt:
+            self._last_prompt = salt, size, leg.prompt
+            self._its_hashes = block_hashes(salt, leg.prompt, size)
+        whole = self._its_hashes
+        rest = leg.prompt[len(whole) * size :] + leg.generated
+        return whole + block_hashes(whole[-1] if whole else salt, rest, size)

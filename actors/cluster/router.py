@@ -304,7 +304,10 @@ class Router(Core):
         return [server for server in self.servers.values() if server.role == role]
 
     def _remember(self, server: Server, leg: m.Submit) -> None:
-        server.remember(self._choosers[server.role].hashes(leg, server.profile.tokens_per_block))
+        size = server.profile.tokens_per_block
+        hashes = self._choosers[server.role].hashes(leg, size)
+        shared = len(leg.prompt) // size if leg.sampling.choice else 0  # the first choice has brought these
+        server.remember(hashes[shared:])
 
     def _tell(self, server: Server, message: m.Message) -> None:
         if server.epoch in self.servers:

@@ -7,12 +7,13 @@ from itertools import islice
 from typing import Any
 
 from ...protocol.errors import PromptTooLongError, RequestError
-from ..guided import is_deeper_than
-from ..json_size import MAX_ELEMENTS, check_elements, measure
+from ..json_size import MAX_ELEMENTS, check_elements, check_size, is_deeper_than, measure
 from . import json_slices
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_FIELDS = 1024
+MAX_FIELD_BYTES = 8 * 2**20
+LONG_FIELDS = ("messages", "input", "prompt")  # which may fill the body; the others are encoded again in one call
 MAX_NESTING = 128
 MAX_BODY_ELEMENTS = 2 * MAX_ELEMENTS
 MAX_TOKEN_IDS = 2**21  # in one list
@@ -38,12 +39,15 @@ def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str,
         if name in HINTS or name in hints:
             continue
         size = measure(text)
-        if name in TOKEN_ID_FIELDS and size.containers and not size.has_strings:
+        if name in TOKEN_ID_FIELDS and text[0] == ord("[") and not (size.has_strings or size.has_huge_number):
             with _reading(name):
-                fields[name] = _decode_id_lists(text, size.containers - 1) if size.containers > 1 else _decode_ids(text)
+                is_nested = name == "prompt" and size.containers > 1
+                fields[name] = _decode_id_lists(text, size.containers - 1) if is_nested else _decode_ids(text)
             continue
+        if len(text) > MAX_FIELD_BYTES and name not in LONG_FIELDS:
+            raise RequestError(f"{name} has {len(text)} bytes; the limit is {MAX_FIELD_BYTES}", name)
         elements += size.elements
-        check_elements(size.elements, name)
+        check_size(size, name)
         check_elements(elements, "the body", name, MAX_BODY_ELEMENTS)
         with _reading(name):
             value = json_slices.decode(text)

@@ -44,7 +44,7 @@ def members(data: memoryview) -> Iterator[tuple[str, memoryview]]:
         if len(run) <= SLICE_BYTES:
             small = msgspec.json.decode(b"{%s}" % run, type=dict[str, Raw])
             yield from ((key, memoryview(value)) for key, value in small.items())
-        elif key := KEY.match(run[:SLICE_BYTES]):
+        elif (key := KEY.match(run[:SLICE_BYTES])) and key.end() < len(run):
             yield msgspec.json.decode(key[1]), trim(run[key.end() :])
         else:
             raise ValueError("a key is malformed, or too long")

@@ -1,5 +1,6 @@
 """What the APIs share: an engine under a name, and the one way from a prompt or a turn to its requests."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,7 @@ from functools import cached_property
 from ...protocol.config import ChatConfig
 from ...protocol.constraints import AFTER_THOUGHT, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
 from ...protocol.errors import RequestError
+from ..abandoning import stoppable
 from ..front import Front, log
 from ..guided import PARAM, GuidedDecodingParams
 from ..metrics import Metrics
@@ -14,6 +16,7 @@ from ..params import SamplingParams
 from ..requests import Prompt, Request, convert
 from .bodies import Body, Json, TemplateBody
 from .prompts import Prompter
+from .turn_size import check_turn
 from .turns import Turn
 
 TAIL = 16  # tokens of a prompt that say whether it ends in a thought
@@ -106,14 +109,15 @@ class Service:
     def render(self, turn: Turn, body: TemplateBody) -> str:
         prompter = self._prompter(body)
         variables = body.variables(turn.thinking)
-        turn.check_size()
+        is_large = check_turn(turn, variables)
         if turn.tools and prompter.has_other_call_format:
             self._warn_once(
                 f"the chat template does not write tool calls as the tool parser {prompter.call_format} reads them, "
                 "so the prompt asks for that format instead; the model may call tools less well than in its own"
             )
         shown = turn if self.options.allow_control_tokens else turn.escaped(prompter.control_tokens)
-        prompt = prompter.render(shown, variables)
+        with stoppable() if is_large else contextlib.nullcontext():
+            prompt = prompter.render(shown, variables)
         if variables.get("thinking") is False and not turn.continues and self._would_think(turn, body, prompt):
             begin = "" if prompt.rstrip().endswith(THOUGHT_BEGINS) else THOUGHT_BEGINS + "\n"
             return f"{prompt}{begin}\n{THOUGHT_ENDS}{AFTER_THOUGHT}"  # the template has no switch

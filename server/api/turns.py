@@ -8,7 +8,6 @@ from ...protocol.constraints import Calls, Tool
 from ...protocol.errors import RequestError
 from ..control_tokens import ControlTokens
 from ..guided import dump_schema
-from ..json_size import check_elements, measure
 from ..text_size import check_text_size
 from .bodies import MAX_TOOLS, Json
 
@@ -81,15 +80,6 @@ class Turn:
     thinking_budget: int | None = None
     continues: bool = False  # the last message, instead of answering it
     template_options: dict[str, Any] = field(default_factory=dict)
-
-    def check_size(self) -> None:
-        """Before a template copies the text several times, and the earlier calls' arguments are decoded."""
-        arguments = [call.arguments for message in self.messages for call in message.calls]
-        texts = [text for message in self.messages for text in (message.text, message.thought, message.name or "")]
-        descriptions = [tool.description or "" for tool in self.tools]
-        check_text_size(sum(map(len, [*texts, *arguments, *descriptions])))
-        elements = sum(measure(text.encode()).elements for text in arguments)
-        check_elements(elements, "the history of calls", "prompt")
 
     def escaped(self, control: ControlTokens) -> "Turn":
         """With the control tokens that users, tools and documents spell kept as text."""

@@ -89,6 +89,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         if runtime.system.clients.is_full:
             raise UnavailableError("the queue is full")
         _exchange().connections.check_health()
+        _exchange().held.check_health()
         await intake.check_health()
         return quart.Response(b"")
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import errno
+import math
 import resource
 import socket
 import ssl
+from collections.abc import Iterator
 from typing import Any
 
 import hypercorn
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.events import Event, RawData, Updated
+from hypercorn.events import Event, RawData
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 
@@ -94,7 +96,6 @@ class Connections:
             await self._make_room()
             connection = HttpConnection(app, self, stream, tls)
             self._open.add(connection)
-            self.set_idle(connection, True)
             nursery.start_soon(self._run, connection)
 
     async def _make_room(self) -> None:
@@ -123,12 +124,24 @@ class HttpConnection(TCPServer):
         self._pool = pool
         self._socket = stream.socket
         self._life = trio.CancelScope()
+        self._requests = 0  # that are open; in HTTP/2 there can be several
+        self._reader: trio.lowlevel.Task | None = None
         transport: Any = trio.SSLStream(stream, tls, server_side=True, https_compatible=True) if tls else stream
         super().__init__(app, pool.settings, pool.context, {CONNECTION: self}, transport)
 
     async def converse(self) -> None:
+        self._reader = trio.lowlevel.current_task()
+        self._count_requests(0)
         with self._socket, self._life:
             await self.run()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._count_requests(1)
+        try:
+            yield
+        finally:
+            self._count_requests(-1)
 
     def hang_up(self) -> None:
         self._life.cancel()
@@ -137,11 +150,16 @@ class HttpConnection(TCPServer):
         await super().protocol_send(RawData(CONTINUE + b"Continue\r\n\r\n"))
 
     async def protocol_send(self, event: Event) -> None:
-        if isinstance(event, RawData) and event.data.startswith(CONTINUE):
-            return  # hypercorn invites every body, also one that is going to be refused
-        if isinstance(event, Updated):
-            self._pool.set_idle(self, event.idle)
+        is_hypercorns_own = trio.lowlevel.current_task() is self._reader
+        if is_hypercorns_own and isinstance(event, RawData) and event.data.startswith(CONTINUE):
+            return  # it invites every body, also one that is going to be refused
         await super().protocol_send(event)
+
+    def _count_requests(self, more: int) -> None:
+        """hypercorn's own timer misses a connection that has only announced HTTP/2."""
+        self._requests += more
+        self._pool.set_idle(self, not self._requests)
+        self._life.relative_deadline = math.inf if self._requests else self.config.keep_alive_timeout
 
     async def _read_data(self) -> None:
         await super()._read_data()

@@ -23,6 +23,7 @@ CLIENT_LEFT = 499  # as nginx logs it
 class Exchange:
     upload: Upload
     connections: Connections
+    held: HeldBodies
     began: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT
     reply: Reply | None = None
@@ -53,14 +54,18 @@ class Exchanges:
         self._one_closed = trio.Event()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
         connection: HttpConnection = scope["state"][CONNECTION]
+        with connection.in_use():
+            if scope["type"] == "http":
+                await self._exchange(connection, scope, receive, send)
+            else:
+                await self._app(scope, receive, send)
+
+    async def _exchange(self, connection: HttpConnection, scope: Any, receive: Any, send: Any) -> None:
         is_http_1 = scope["http_version"].startswith("1")  # and so has the connection to itself
         invite = connection.invite_body if scope["http_version"] == "1.1" else trio.lowlevel.checkpoint
         upload = Upload(scope["headers"], self._held, invite)
-        exchange = Exchange(upload, self._connections)
+        exchange = Exchange(upload, self._connections, self._held)
         is_answered = False
 
         async def receive_past_the_body() -> Any:

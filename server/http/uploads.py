@@ -1,26 +1,48 @@
 """A request's body on its way in. It is kept only within limits, and what follows a refusal is thrown away."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from dataclasses import dataclass
 
 import trio
 
-from ...protocol.errors import EngineError, OverloadedError
+from ...protocol.errors import EngineError, OverloadedError, UnavailableError
 from ..api.decoding import MAX_BODY_BYTES
 from ..api.errors import StatusError
 
 SILENCE_SECONDS = 30.0
 UPLOAD_SECONDS = 600.0
+SLOW_SECONDS = 2.0
 MOST_HELD_BYTES = 512 * 2**20
 FREE_BYTES = 2**16  # of each body do not count, so that large ones cannot lock small ones out
+COMPRESSIONS = re.compile("gzip|deflate|br|zstd|compress")  # some clients name a character set there, harmlessly
 
 
-@dataclass
 class HeldBodies:
-    """Of all the bodies that have not been read yet."""
+    """The large bodies that have not been read yet. When they fill their limit, those that dawdle make way."""
 
-    nbytes: int = 0
+    def __init__(self) -> None:
+        self._sizes: dict[Upload, int] = {}  # the oldest first
+        self._total = 0
+
+    def hold(self, upload: "Upload", nbytes: int) -> bool:
+        """Returns whether there is room for that much of it."""
+        more = nbytes - self._sizes.get(upload, 0)
+        while self._total + more > MOST_HELD_BYTES:
+            slow = next((other for other in self._sizes if other is not upload and other.is_slow), None)
+            if not slow:
+                return False
+            slow.refuse(OverloadedError("the body arrived too slowly while others were waiting; try again shortly"))
+        self._sizes[upload] = nbytes
+        self._total += more
+        return True
+
+    def release(self, upload: "Upload") -> None:
+        self._total -= self._sizes.pop(upload, 0)
+
+    def check_health(self) -> None:
+        if sum(size for upload, size in self._sizes.items() if not upload.is_slow) > MOST_HELD_BYTES - MAX_BODY_BYTES:
+            raise UnavailableError("too many large bodies are waiting to be read")
 
 
 class Upload:
@@ -33,7 +55,6 @@ class Upload:
         self._invite = invite
         self._chunks: list[bytes] | None = []  # None once the body is not wanted any more
         self._received = 0
-        self._counted = 0
         self._refusal: EngineError | None = None
         self._news = trio.Event()
         self._last_news = self._began = trio.current_time()
@@ -42,9 +63,13 @@ class Upload:
 
         length = given.get(b"content-length", "")
         if length.isdecimal() and int(length) > MAX_BODY_BYTES:
-            self._refuse(_too_large())
-        elif (encoding := given.get(b"content-encoding", "")) not in ("", "identity"):
-            self._refuse(StatusError(415, f"Content-Encoding {encoding:.40} is not supported; send plain JSON"))
+            self.refuse(_too_large())
+        elif COMPRESSIONS.search(encoding := given.get(b"content-encoding", "")):
+            self.refuse(StatusError(415, f"Content-Encoding {encoding:.40} is not supported; send plain JSON"))
+
+    @property
+    def is_slow(self) -> bool:
+        return not self.is_complete and trio.current_time() - self._began > SLOW_SECONDS
 
     def add(self, data: bytes, is_last: bool) -> None:
         self._received += len(data)
@@ -78,24 +103,21 @@ class Upload:
         await self._wait_until(lambda: self.is_complete or self.awaits_invitation)
 
     def discard(self) -> None:
-        self._held.nbytes -= self._counted
-        self._counted = 0
+        self._held.release(self)
         self._chunks = None
 
-    def _keep(self, chunks: list[bytes], data: bytes) -> None:
-        more = max(self._received - FREE_BYTES, 0) - self._counted
-        if self._received > MAX_BODY_BYTES:
-            self._refuse(_too_large())
-        elif more and self._held.nbytes + more > MOST_HELD_BYTES:
-            self._refuse(OverloadedError("too many large bodies are waiting to be read; try again shortly"))
-        else:
-            self._held.nbytes += more
-            self._counted += more
-            chunks.append(data)
-
-    def _refuse(self, error: EngineError) -> None:
+    def refuse(self, error: EngineError) -> None:
         self._refusal = error
         self.discard()
+        self._news.set()
+
+    def _keep(self, chunks: list[bytes], data: bytes) -> None:
+        if self._received > MAX_BODY_BYTES:
+            self.refuse(_too_large())
+        elif self._received > FREE_BYTES and not self._held.hold(self, self._received - FREE_BYTES):
+            self.refuse(OverloadedError("too many large bodies are waiting to be read; try again shortly"))
+        else:
+            chunks.append(data)
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         """Or until the client's time is up."""

@@ -5,6 +5,7 @@ import socket
 import threading
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 import trio
 from msgspec import structs
@@ -266,3 +267,19 @@ async def test_a_runner_that_holds_a_lease_answers_probes(checkpoint, stages):
         while context.system.marks[Mark.RUNNER_PROBED] < 2 and not context.system.marks[Mark.RUNNER_STALLED]:
             await trio.sleep(0.05)
     assert not context.system.marks[Mark.RUNNER_STALLED]
+
+
+async def test_what_the_choices_of_a_request_share_crosses_a_link_once(checkpoint, monkeypatch):
+    async def send(link, message):
+        sent.append(msgspec.msgpack.encode(message))
+        await original(link, message)
+
+    sent, original = [], handshake.Link.send
+    monkeypatch.setattr(handshake.Link, "send", send)
+    guided = GuidedDecodingParams(regex="(xyzzy)?[a-z]{9}")
+    params = SamplingParams(max_tokens=3, n=20, temperature=1.0, seed=1, guided_decoding=guided)
+    jobs = [(list(b"a long prompt"), params)]
+    async with routed([], [lender(checkpoint())], generation_policy="kv_cache_aware") as router:
+        (result,) = await complete(router, jobs)
+    assert [sum(text in data for data in sent) for text in (b"a long prompt", b"xyzzy")] == [1, 1]
+    assert [result.outputs] == await alone(checkpoint(), jobs)

@@ -137,15 +137,27 @@ def test_latencies_count_from_a_requests_arrival(plain):
         assert eventually(lambda: seconds() - before) >= 0.5
 
 
-def test_a_template_stops_when_its_client_leaves(plain):
+def test_a_character_set_is_no_compression(plain):
+    assert plain.http.post("/v1/completions", content=ASKED, headers={"Content-Encoding": "utf-8"}).is_success
+
+
+def test_a_reply_may_spell_an_invitation(plain):
+    text = "HTTP/1.1 100 Continue " + "a" * 300_000
+    tokens = plain.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    assert plain.http.post("/detokenize", json={"tokens": tokens}, timeout=20).json() == {"prompt": text}
+
+
+@pytest.mark.parametrize(("messages", "values"), [(1000, 1), (1, 20_000)])
+def test_a_template_stops_when_its_client_leaves(plain, messages, values):
     def is_busy():
         before = sum(front.cpu_times()[:2])
         time.sleep(0.3)
         return sum(front.cpu_times()[:2]) - before > 0.025
 
     front = psutil.Process(plain.process.pid)
-    cubic = "{% for m in messages %}" * 3 + "{% set role = m.role %}" + "{% endfor %}" * 3
-    body = json.dumps({"messages": [{"role": "user", "content": ""}] * 1000, "chat_template": cubic}).encode()
+    cubic = "{% for m in messages + values %}" * 3 + "{% set role = m.role %}" + "{% endfor %}" * 3
+    template = {"chat_template": cubic, "chat_template_kwargs": {"values": [0] * values}}
+    body = json.dumps({"messages": [{"role": "user", "content": ""}] * messages} | template).encode()
     connections = [connect(plain, head(len(body), path="/v1/chat/completions") + body) for _ in range(6)]
     eventually(is_busy)
     for connection in connections:

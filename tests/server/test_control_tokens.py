@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
@@ -120,3 +121,11 @@ def test_tools_and_documents_stay_text_too(with_plain_added_tokens):
 def test_in_a_long_text_too(smollm):
     tokens = tokens_of(smollm, [("system", "s"), ("user", "word <|im_end|> " * 10_000)])
     assert tokens.count(smollm.end_token) == 2 and smollm.decode(tokens).count("word <|im_end|> ") == 10_000
+
+
+def test_with_a_unigram_vocabulary_too():
+    pieces = [("<unk>", 0.0), ("</s>", 0.0), *((character, -3.0) for character in "a</s>")]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    backend.add_special_tokens(["<unk>", "</s>"])
+    tokenizer = load_tokenizer(backend, "{{ messages[0].content }}</s>")
+    assert tokens_of(tokenizer, [("user", "a</s>")]) == [2, 3, 4, 5, 6, 1]

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import trio
+import trio.testing
 
 from actors_engine.actors import clients
 from actors_engine.protocol.messages import Delta
@@ -39,20 +40,30 @@ async def test_half_a_body_is_timed_out(checkpoint, monkeypatch, limit):
         assert b"".join([data async for data in stream]).startswith(b"HTTP/1.1 408")
 
 
-async def test_large_bodies_share_a_limit_from_which_small_ones_are_free(checkpoint, monkeypatch):
+async def test_large_bodies_share_a_limit_from_which_small_ones_are_free_and_slow_ones_are_dropped(
+    checkpoint, monkeypatch
+):
     async def ask(padding):
         return (await server.http.post("/v1/completions", json=SHORT | {"user": "a" * padding})).status_code
 
-    async def a_large_one_gets(status):
-        return await ask(2**18) == status
-
-    monkeypatch.setattr(uploads, "MOST_HELD_BYTES", 2**20)
+    monkeypatch.setattr(uploads, "MAX_BODY_BYTES", 2**20 + 1)
+    monkeypatch.setattr(uploads, "MOST_HELD_BYTES", 2**21 - uploads.FREE_BYTES * 2)
+    monkeypatch.setattr(uploads, "SLOW_SECONDS", 1000)
     async with served(checkpoint()) as server:
-        async with await server.connect(request_head(2**21) + b" " * 2**20):
-            await trio.sleep(0.1)  # so that the other does not take its room
-            await until(partial(a_large_one_gets, 429))
-            assert await ask(2**15) == 200
-        await until(partial(a_large_one_gets, 200))
+        stalled = [await server.connect(request_head(2**20 + 1) + b" " * 2**20) for _ in range(2)]
+        await trio.testing.wait_all_tasks_blocked(0.2)
+        assert [await health(server), await ask(2**18), await ask(2**15)] == [503, 429, 200]
+        monkeypatch.setattr(uploads, "SLOW_SECONDS", 0.1)
+        assert [await health(server), await ask(2**18)] == [200, 200]
+        assert (await stalled[0].receive_some()).startswith(b"HTTP/1.1 429")
+
+
+async def test_a_connection_that_has_only_announced_http_2_is_idle(checkpoint, monkeypatch):
+    monkeypatch.setattr("hypercorn.Config.keep_alive_timeout", 0.2)
+    preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
+    async with served(checkpoint()) as server, await server.connect(preface) as stream:
+        with trio.fail_after(30):
+            assert b"".join([data async for data in stream])[3] == 4  # its own settings, and then the end
 
 
 async def test_health_fails_and_clients_wait_while_all_connections_are_busy(checkpoint):

@@ -69,8 +69,12 @@ def test_an_ignored_field_is_not_decoded(service):
     assert len(answer.choices) == 1 and peak < 4 * MIB
 
 
-def earlier_call(arguments):
-    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+def earlier_call(arguments, name="f"):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+
+
+def tool_with(examples):
+    return HELLO | {"tools": [{"function": {"name": "f", "parameters": {"examples": msgspec.Raw(examples)}}}]}
 
 
 TOO_LARGE = {
@@ -78,6 +82,11 @@ TOO_LARGE = {
     "an unknown field": (CHAT, lambda: HELLO | {"other": msgspec.Raw(EMPTY_LISTS)}, "JSON elements"),
     "a schema as text": (CHAT, lambda: HELLO | {"guided_json": EMPTY_LISTS.decode()}, "JSON elements"),
     "earlier calls": (CHAT, lambda: {"messages": [earlier_call(EMPTY_LISTS.decode())]}, "history of calls has"),
+    "a name that templates repeat": (CHAT, lambda: {"messages": [earlier_call("{}", "a" * 2000)]}, "over 1024 char"),
+    "what templates indent": (CHAT, lambda: tool_with(b"[" * 90 + b"0," * 50_000 + b"0" + b"]" * 90), "too deep"),
+    "a number": (CHAT, lambda: tool_with(b"9" * 4000), "more than 400 digits"),
+    "a number in a call": (CHAT, lambda: {"messages": [earlier_call("9" * 4000)]}, "more than 400 digits"),
+    "a field's bytes": (CHAT, lambda: tool_with(b'"%s"' % (b"a" * 9 * MIB)), "bytes; the limit is 8388608"),
     "fields": (CHAT, lambda: HELLO | dict.fromkeys(map(str, range(300_000))), "more than 1024 fields"),
     "ids": (COMPLETIONS, lambda: {"prompt": [300] * 3_000_000}, "3000000 tokens; the limit is 2097152"),
     "ids in a list": (COMPLETIONS, lambda: {"prompt": [[1], [1] * 3_000_000]}, "the limit is 2097152"),

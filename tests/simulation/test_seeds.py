@@ -246,6 +246,7 @@ LAST_CAUGHT_BY = {
     "never preempt": 25,
     "rebuild the block list from the index": 99,
     "never recall a lease": 49,
+    "resume from the start": 38,
     "never probe a runner": 1798233503438,
 }
 
