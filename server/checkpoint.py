@@ -14,7 +14,7 @@ from ..protocol.parallel import check_division
 from .drafter_config import check_vocabulary, mtp_spec, within_windows
 from .eagle_config import eagle3_spec
 from .foreign_config import ForeignConfig, check_before_download, foreign_spec, is_foreign, parse_foreign_config
-from .hub import MODEL_FILES, MORE_TEMPLATES, TOKENIZER_FILES, find_folder
+from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES, find_folder
 from .hub_config import HubConfig, model_spec, parse_hub_config
 from .ignored_settings import ignored_in_config, ignored_in_foreign_config, log_ignored, unheeded
 from .json_files import read_json
@@ -70,9 +70,11 @@ def read_checkpoint(
 def _read_model(config: EngineConfig) -> Checkpoint:
     name = config.model
     if config.tokenizer:
-        folder = find_folder(name, config.revision, MODEL_FILES, wanted=["tokenizer.json"])
+        to_compare = ["tokenizer.json"] if config.speculative_config.decoding_type == "DraftTarget" else []
+        folder = find_folder(name, config.revision, MODEL_FILES, [*OTHER_TOOLS_FILES, *to_compare])
     else:
-        folder = find_folder(name, config.revision, [*MODEL_FILES, *TOKENIZER_FILES], MORE_TEMPLATES)
+        needed = [*MODEL_FILES, *TOKENIZER_FILES]
+        folder = find_folder(name, config.revision, needed, [*OTHER_TOOLS_FILES, *MORE_TEMPLATES])
     if config.load_format != "dummy":
         refuse_an_adapter(name, folder)
     raw = _read_config(folder, name)
@@ -110,7 +112,7 @@ def _read_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | None
     options = config.speculative_config
     if not (name := options.speculative_model):
         return None
-    folder = find_folder(name, None, MODEL_FILES, wanted=["tokenizer.json"])
+    folder = find_folder(name, None, MODEL_FILES, [*OTHER_TOOLS_FILES, "tokenizer.json"])
     raw = _read_config(folder, name)
     if options.decoding_type == "Eagle3":
         spec, ignored = eagle3_spec(raw, name, target.spec, options.eagle3_layers_to_capture)

@@ -84,7 +84,7 @@ def _layers_of_ids(ids: list[int]) -> list[int]:
     """Some writers name the layer whose output is read, and others the layer after it, whose input that is.
 
     A file does not say which. But the usual first choice is the second layer's output, which is 1 to the former and 2
-    to the latter. Ids that begin higher are taken as inputs, as vLLM and SGLang take them.
+    to the latter. Ids that begin higher are taken as inputs, as vLLM takes them.
     """
     return ids if min(ids, default=0) <= 1 else [id - 1 for id in ids]
 

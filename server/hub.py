@@ -15,13 +15,8 @@ from ..protocol.errors import ConfigError, first_line
 log = logging.getLogger("actors_engine")
 
 # Only what is read is asked for. Offline, the cache counts as incomplete if it lacks anything that is asked for.
-MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "adapter_config.json",
-    "model.safetensors.index.json",
-)
+MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
+OTHER_TOOLS_FILES = ("hf_quant_config.json", "adapter_config.json")  # transformers leaves these on the hub
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

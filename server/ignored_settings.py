@@ -34,7 +34,7 @@ IMAGE_KEYS = {"vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_to
 NEUTRAL_VALUES: dict[str, Any] = {
     "is_causal": True, "is_encoder_decoder": False, "add_cross_attention": False, "tie_encoder_decoder": False,
     "use_bidirectional_attention": False, "rope_interleaved": False, "shared_expert_intermediate_size": 0,
-    "num_nextn_predict_layers": 0, "bias": False,
+    "num_nextn_predict_layers": 0, "bias": False, "use_mrope": False, "top_k": 50, "max_length": 20,
     "do_sample": False, "temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1, "min_length": 0,
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "num_beams": 1, "num_beam_groups": 1,
     "diversity_penalty": 0, "length_penalty": 1, "early_stopping": False, "num_return_sequences": 1,

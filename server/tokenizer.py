@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property
@@ -18,6 +17,7 @@ from . import long_texts
 from .control_tokens import MARK, ControlTokens, mark_dropping_backend
 from .files import read_text
 from .hub import find_folder
+from .json_files import read_json
 from .text_size import check_text
 
 MAX_DECODED_BYTES = 2**25
@@ -161,7 +161,7 @@ def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:
 def _asks_for_bos(folder: Path) -> bool:
     """DeepSeek says so only in this file, which transformers passes over if there is a tokenizer.json."""
     path = folder / "tokenizer_config.json"
-    return path.exists() and json.loads(path.read_bytes()).get("add_bos_token") is True
+    return path.exists() and read_json(path).get("add_bos_token") is True
 
 
 def _read_template(given: str) -> str:

@@ -75,6 +75,16 @@ def test_offline_what_transformers_has_fetched_is_enough(hub, model, caplog):
     assert "going on without" not in caplog.text
 
 
+@pytest.mark.parametrize("file", ["hf_quant_config.json", "adapter_config.json"])
+def test_offline_a_cache_without_another_tools_file_is_used_with_a_warning(hub, model, caplog, file):
+    (model / file).write_text("{}")
+    name = hub.publish(model)
+    huggingface_hub.snapshot_download(name, ignore_patterns=file)
+    hub.go_offline()
+    assert read(name)[0].weight_files
+    assert "going on without some files" in caplog.text and file in caplog.text
+
+
 def test_offline_a_cache_that_lacks_what_matters_is_refused(hub, model):
     name = hub.publish(model)
     huggingface_hub.snapshot_download(name, ignore_patterns="generation_config.json")
