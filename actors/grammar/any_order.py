@@ -9,169 +9,232 @@ import itertools
 import json
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher
 
-from .keywords import TYPE_OF_KEYWORD, TYPES, Schema, as_list, named_types, resolve, standalone, walk
+from .budget import COST_OF_A_CHECK, COST_OF_A_COPY, COST_OF_A_PART, Budget
+from .keywords import TYPE_OF_KEYWORD, TYPES, Schema, named_types, resolve, standalone
+from .places import Place, Places, listed_names, required_names, schema_inside
 
 MOST_PROPERTIES = 64  # of one object; the bits of llguidance's parameter
 # Unlisted properties before the required ones. A model that has forgotten one would else add them for ever.
 MOST_EARLY_OTHERS = 8
 MOST_ALTERNATIVES = 1000  # for one value, once its unions are multiplied out
+# These two keep the writer within Python's stack.
+MOST_DEPTH = 180  # objects and arrays, one inside another
+MOST_COMBINING_DEPTH = 50  # references and unions, one inside another, for one value
 
 # Each name has one spelling, so that a listed one cannot come again as another.
 ANY_NAME = r'NAME: /"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*"/'
 EMPTY_OBJECT = '"{" "}"'
 EMPTY_ARRAY = '"[" "]"'
 COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "$defs")
+UNSATISFIABLE = "Unsatisfiable schema"  # in llguidance's error
 
 Parts = list[Schema]  # that a value must all pass. Their combining keywords are already accounted for.
 
 
 class TooIntricateError(Exception):
-    """The schema's unions multiply out to more than is worth writing."""
-
-
-def has_an_order(schema: Schema) -> bool:
-    """Whether `%json` would hold any property of it to a place."""
-    return any(map(_orders_properties, walk(schema)))
-
-
-def write_rules(schema: Schema, write_json: Callable[[Schema], str]) -> str:
-    """From the rule `start`. llguidance must have shown the branches of each `oneOf` to be apart."""
-    writer = Writer(schema, write_json)
-    value = writer.value([schema])
-    return "\n".join([f"start: {value}", *writer.lines, ANY_NAME])
+    """A value's unions are nested too deeply, or multiply out to more than is worth writing."""
 
 
 class Writer:
-    """Its methods return a rule's name or body, or None if no value passes."""
+    """Its methods return a rule's name or body, or None if no value passes.
 
-    def __init__(self, root: Schema, write_json: Callable[[Schema], str]) -> None:
-        self.lines: list[str] = []
+    A `depth` is how many levels of objects and arrays may still be written. A leaf is a schema that is left to `%json`.
+    One that no value passes is an error of the whole grammar, unless the writer `checks_leaves`.
+    """
+
+    def __init__(self, root: Schema, write_json: Callable[[Schema], str], budget: Budget, checks_leaves: bool) -> None:
         self._root = root
         self._write_json = write_json
+        self._budget = budget
+        self._checks_leaves = checks_leaves
+        self._places = Places(root, budget)
+        self._lines: list[str] = []
         self._numbers = itertools.count()
-        self._by_parts: dict[tuple[int, ...], str | None] = {}
+        self._by_parts: dict[tuple[Place, tuple[int, ...]], str | None] = {}
         self._by_body: dict[str, str] = {}
+        self._other_keys: dict[Place, str] = {}
+        self._possible_by_leaf: dict[str, bool] = {}
+        self._definitions_in_leaves: set[str] = set()
 
-    def value(self, schemas: list[Any]) -> str | None:
+    def rules(self, depth: int) -> str:
+        """From the rule `start`. llguidance must have shown the branches of each `oneOf` to be apart."""
+        value = self._value([self._root], self._places.top, depth)
+        return "\n".join([f"start: {value}", *self._lines, ANY_NAME])
+
+    def _value(self, schemas: list[Any], place: Place, depth: int) -> str | None:
         """A value that passes all of these."""
-        alternatives = self._all_of(schemas)
-        if not alternatives:
-            return None
         schemas = [schema for schema in schemas if schema is not True]
-        if not schemas or not any(map(_orders_properties, walk(self._root, *schemas))):
+        if False in schemas:
+            return None
+        try:
+            alternatives = self._all_of(schemas)
+        except TooIntricateError:
             return self._left_to_json(schemas)
-        return self._either([self._alternative(parts) for parts in alternatives])
+        if alternatives and not (place.has_an_order and depth):
+            return self._left_to_json(schemas)
+        names = []
+        for parts in alternatives:
+            key = (place, tuple(map(id, parts)))
+            if key not in self._by_parts:
+                name = self._by_parts[key] = self._new_name()  # first, as the parts may hold themselves
+                if body := self._by_type(parts, place, depth):
+                    self._add_line(f"{name}: {body}")
+                else:
+                    self._by_parts[key] = None
+            names.append(self._by_parts[key])
+        return self._either(names)
+
+    def _value_inside(self, parts: Parts, place: Place, step: str | int | None, depth: int) -> str | None:
+        self._budget.spend(COST_OF_A_PART * len(parts))
+        schemas = [schema_inside(part, step) for part in parts]
+        return self._value(schemas, self._places.inside(place, step), depth - 1)
 
     def _all_of(self, schemas: list[Any]) -> list[Parts]:
-        alternatives = _product([self._alternatives(schema) for schema in schemas])
+        alternatives = self._product([self._alternatives(schema, MOST_COMBINING_DEPTH) for schema in schemas])
         return [parts for parts in alternatives if _types(parts)]
 
-    def _alternatives(self, schema: Any) -> list[Parts]:
+    def _alternatives(self, schema: Any, depth_left: int) -> list[Parts]:
         """A value passes the schema if it passes all the parts of any of these."""
+        self._budget.spend(COST_OF_A_PART)
         if isinstance(schema, bool):
             return [[]] if schema else []
+        if depth_left < 0:
+            raise TooIntricateError
         factors = [[[schema]]] if schema.keys() - COMBINING else []
-        factors += map(self._alternatives, schema.get("allOf", ()))
+        factors += [self._alternatives(inner, depth_left - 1) for inner in schema.get("allOf", ())]
         if "$ref" in schema:
-            factors.append(self._alternatives(resolve(self._root, schema["$ref"])))
+            factors.append(self._alternatives(resolve(self._root, schema["$ref"]), depth_left - 1))
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
-                factors.append([parts for branch in schema[keyword] for parts in self._alternatives(branch)])
-        return _product(factors)
+                branches = [self._alternatives(branch, depth_left - 1) for branch in schema[keyword]]
+                factors.append([parts for branch in branches for parts in branch])
+        return self._product(factors)
 
-    def _alternative(self, parts: Parts) -> str | None:
-        key = tuple(map(id, parts))
-        if key not in self._by_parts:
-            name = self._by_parts[key] = self._new_name()  # first, as the parts may hold themselves
-            if body := self._by_type(parts):
-                self.lines.append(f"{name}: {body}")
-            else:
-                self._by_parts[key] = None
-        return self._by_parts[key]
+    def _product(self, factors: list[list[Parts]]) -> list[Parts]:
+        if math.prod(map(len, factors)) > MOST_ALTERNATIVES:
+            raise TooIntricateError
+        if len(factors) == 1:
+            return factors[0]
+        alternatives = []
+        for choice in itertools.product(*factors):
+            self._budget.spend(len(choice) + COST_OF_A_PART * sum(map(len, choice)))
+            alternatives.append(list({id(part): part for parts in choice for part in parts}.values()))
+        return alternatives
 
-    def _by_type(self, parts: Parts) -> str | None:
+    def _by_type(self, parts: Parts, place: Place, depth: int) -> str | None:
         plain = [{keyword: part[keyword] for keyword in part if keyword not in COMBINING} for part in parts]
         if any(part.keys() & {"const", "enum"} for part in parts):
             return self._left_to_json(plain)
         types = _types(parts)
         bodies = []
         if "object" in types:
-            bodies.append(self._object(parts) or self._left_to_json([*plain, {"type": "object"}]))
+            bodies.append(self._object(parts, place, depth) or self._left_to_json([*plain, {"type": "object"}]))
         if "array" in types:
-            bodies.append(self._array(parts))
+            bodies.append(self._array(parts, place, depth))
         if scalars := sorted(types - {"object", "array"}):
             bodies.append(self._left_to_json([*map(_about_scalars, plain), {"type": scalars}]))
         return self._either(bodies)
 
     # Objects.
 
-    def _object(self, parts: Parts) -> str | None:
+    def _object(self, parts: Parts, place: Place, depth: int) -> str | None:
         """None also if it is beyond these rules."""
-        required = list(dict.fromkeys(name for part in parts for name in part.get("required", ())))
-        optional = [name for part in parts for name in part.get("properties", {})]
-        listed = list(dict.fromkeys([*required, *optional]))  # so the required ones have the lowest bits
-        if len(listed) > MOST_PROPERTIES or any(part.get("patternProperties") for part in parts):
-            return None
-        values = {name: value for name in listed if (value := self.value([_property(part, name) for part in parts]))}
-        other_value = self.value([part.get("additionalProperties", True) for part in parts])
+        required = required_names(parts)
+        names = listed_names(parts)  # so the required ones have the lowest bits
         fewest, most = _counts(parts, "minProperties", "maxProperties")
-        if not values.keys() >= set(required) or most < max(len(required), fewest, 1):
+        fewest_optional = max(fewest - len(required), 0)
+        most_optional = most - len(required)
+        bits_for_names = MOST_PROPERTIES - _bits_to_count(fewest_optional, most_optional)
+        if len(names) > bits_for_names or any(part.get("patternProperties") for part in parts):
             return None
-        if fewest > len(values) or (other_value and most < math.inf):  # only listed properties have bits to count
+        if most < max(len(required), fewest, 1):
             return None
-        other = other_value and f'{self._other_key(listed)} ":" {other_value}'
-        members = [f'{_key(name)} ":" {value}' for name, value in values.items()]
-        return self._in_any_order(members, other, len(required), fewest, most)
+
+        other_value = self._value_inside(parts, place, None, depth)
+        # The names that only other branches list come once too, or else not at all.
+        if other_value and len(place.names) <= bits_for_names:
+            names = list(dict.fromkeys([*names, *place.names]))
+        elif other_value and _asks_for_others(parts):
+            return None
+
+        members = []
+        for name in names:
+            if value := self._value_inside(parts, place, name, depth):
+                members.append(f'{_key(name)} ":" {value}')
+            elif name in required:
+                return None
+        if not other_value and fewest > len(members):
+            return None
+        other = other_value and f'{self._other_key(place)} ":" {other_value}'
+        return self._in_any_order(members, other, len(required), fewest_optional, most_optional)
 
     def _in_any_order(self, members: list[str], other: str | None, required: int, fewest: int, most: float) -> str:
-        """An object of these members, of which the first so many are required, and of any number of the other."""
+        """An object of these members, of which the first so many are required, and of any number of the other.
+
+        `fewest` and `most` count all but the required ones. The parameter has, from its lowest bit: a bit for each
+        member, that count if it is bounded, and a count of the others that came before the required ones.
+        """
         if not members and not other:
             return EMPTY_OBJECT
-        count = len(members)
         member = self._new_name()
         rest = self._new_name()
         has_required = f"is_ones([0:{required}])" if required else "true"
-        has_enough = f"bit_count_gt([0:{count}], {fewest - 1})" if fewest else "true"
-        may_end = f"and({has_required}, {has_enough})"
-        has_room = "true" if other else f"bit_count_le(_, {min(most, count) - 1})"
+        may_end = has_required
+        may_add_optional = "true"
+        may_go_on = "true" if other else f"not(is_ones([0:{len(members)}]))"
+        after_optional = rest
+
+        used_bits = len(members) + _bits_to_count(fewest, most)
+        if used_bits > len(members):
+            count = f"[{len(members)}:{used_bits}]"
+            after_optional = self._new_name()
+            # With only one choice, llguidance would inline the rule and lose its step.
+            counting = f"{rest}::incr({count}) %if not(is_ones({count})) | {rest}::_ %if is_ones({count})"
+            self._add_line(f"{after_optional}::_: {counting}")
+            may_end = f"and({has_required}, ge({count}, {fewest}))"
+            if most < math.inf:
+                may_add_optional = f"lt({count}, {most})"
+                may_go_on = f"and({may_go_on}, or(not({has_required}), {may_add_optional}))"
 
         choices = []
         for bit, body in enumerate(members):
-            condition = f"bit_clear({bit})"
-            if bit >= required and most < count:  # leave room for the required ones
-                condition = f"and({condition}, bit_count_lt([{required}:{count}], {most - required}))"
-            choices.append(f"{body} {rest}::set_bit({bit}) %if {condition}")
+            if bit < required:
+                choices.append(f"{body} {rest}::set_bit({bit}) %if bit_clear({bit})")
+            else:
+                condition = _both(f"bit_clear({bit})", may_add_optional)
+                choices.append(f"{body} {after_optional}::set_bit({bit}) %if {condition}")
         if other:
-            choices.append(f"{other} {rest}::_ %if {may_end}")
-        if other and count < MOST_PROPERTIES:
-            counter = f"[{count}:{MOST_PROPERTIES}]"  # the spare bits
-            limit = min(MOST_EARLY_OTHERS, 2 ** (MOST_PROPERTIES - count) - 1)
-            choices.append(f"{other} {rest}::incr({counter}) %if and(not({may_end}), lt({counter}, {limit}))")
+            choices.append(f"{other} {after_optional}::_ %if {_both(has_required, may_add_optional)}")
+        if other and required and used_bits < MOST_PROPERTIES:
+            early = f"[{used_bits}:{MOST_PROPERTIES}]"
+            limit = min(MOST_EARLY_OTHERS, 2 ** (MOST_PROPERTIES - used_bits) - 1)
+            condition = _both(f"and(not({has_required}), lt({early}, {limit}))", may_add_optional)
+            choices.append(f"{other} {after_optional}::incr({early}) %if {condition}")
 
-        self.lines.append(f"{member}::_: {' | '.join(choices)}")
-        self.lines.append(f'{rest}::_: "," {member}::_ %if {has_room} | "}}" %if {may_end}')
+        self._add_line(f"{member}::_: {' | '.join(choices)}")
+        self._add_line(f'{rest}::_: "," {member}::_ %if {may_go_on} | "}}" %if {may_end}')
         filled = f'"{{" {member}::0x0'
         return filled if required or fewest else f"{filled} | {EMPTY_OBJECT}"
 
-    def _other_key(self, listed: list[str]) -> str:
-        if not listed:
+    def _other_key(self, place: Place) -> str:
+        if not place.names:
             return "NAME"
-        name = self._new_name().upper()
-        self.lines.append(f"{name}: NAME & ~({' | '.join(map(_key, listed))})")
-        return name
+        if place not in self._other_keys:
+            self._other_keys[place] = self._new_name().upper()
+            self._add_line(f"{self._other_keys[place]}: NAME & ~({' | '.join(map(_key, place.names))})")
+        return self._other_keys[place]
 
     # Arrays.
 
-    def _array(self, parts: Parts) -> str | None:
+    def _array(self, parts: Parts, place: Place, depth: int) -> str | None:
         fewest, most = _counts(parts, "minItems", "maxItems")
-        leading = max([1, *(len(part.get("prefixItems", ())) for part in parts)])
+        leading = max(place.leading_items, 1)
         # One for each leading item, and one for all that follow them.
-        items = [self.value([_item(part, index) for part in parts]) for index in range(leading + 1)]
+        items = [self._value_inside(parts, place, index, depth) for index in range(leading + 1)]
         most = min(most, items.index(None) if None in items else math.inf)
         if most < fewest:
             return None
@@ -191,8 +254,20 @@ class Writer:
 
     def _left_to_json(self, schemas: list[Schema]) -> str | None:
         schema = schemas[0] if len(schemas) == 1 else {"allOf": schemas} if schemas else {}
-        body = self._write_json(standalone(self._root, schema))
-        return None if _is_unsatisfiable(body) else self._rule(body)
+        leaf = standalone(self._root, schema)
+        body = self._write_json(leaf)
+        self._budget.spend(len(body))
+        if body not in self._possible_by_leaf:
+            definitions = leaf.get("$defs", {}).keys()
+            if definitions & self._definitions_in_leaves:
+                self._budget.spend(COST_OF_A_COPY * len(body))
+            self._definitions_in_leaves.update(definitions)
+            self._possible_by_leaf[body] = not (self._checks_leaves and self._is_unsatisfiable(body))
+        return self._rule(body) if self._possible_by_leaf[body] else None
+
+    def _is_unsatisfiable(self, body: str) -> bool:
+        self._budget.spend(COST_OF_A_CHECK + len(body))
+        return UNSATISFIABLE in LLMatcher.validate_grammar(f"start: {body}")
 
     def _either(self, bodies: list[str | None]) -> str | None:
         possible = list(dict.fromkeys(filter(None, bodies)))
@@ -203,28 +278,15 @@ class Writer:
             return body
         if body not in self._by_body:
             self._by_body[body] = self._new_name()
-            self.lines.append(f"{self._by_body[body]}: {body}")
+            self._lines.append(f"{self._by_body[body]}: {body}")
         return self._by_body[body]
+
+    def _add_line(self, line: str) -> None:
+        self._budget.spend(len(line))
+        self._lines.append(line)
 
     def _new_name(self) -> str:
         return f"rule_{next(self._numbers)}"
-
-
-@lru_cache(1024)
-def _is_unsatisfiable(body: str) -> bool:
-    """Such a `%json` is an error, even where it would only rule out a branch or an optional property."""
-    return "Unsatisfiable schema" in LLMatcher.validate_grammar(f"start: {body}")
-
-
-def _orders_properties(part: Schema) -> bool:
-    return bool(part.get("properties") or part.get("required"))
-
-
-def _product(factors: list[list[Parts]]) -> list[Parts]:
-    if math.prod(map(len, factors)) > MOST_ALTERNATIVES:
-        raise TooIntricateError
-    choices = itertools.product(*factors)
-    return [list({id(part): part for parts in choice for part in parts}.values()) for choice in choices]
 
 
 def _types(parts: Parts) -> frozenset[str]:
@@ -237,17 +299,21 @@ def _counts(parts: Parts, lower: str, upper: str) -> tuple[int, float]:
     return fewest, most
 
 
+def _bits_to_count(fewest: int, most: float) -> int:
+    return fewest.bit_length() if most == math.inf else max(int(most).bit_length(), 1)
+
+
+def _asks_for_others(parts: Parts) -> bool:
+    """Rather than just not forbidding them."""
+    return not listed_names(parts) or any(part.keys() & {"additionalProperties", "minProperties"} for part in parts)
+
+
+def _both(condition: str, other: str) -> str:
+    return condition if other == "true" else f"and({condition}, {other})"
+
+
 def _about_scalars(part: Schema) -> Schema:
     return {keyword: part[keyword] for keyword in part if TYPE_OF_KEYWORD.get(keyword) in ("integer", "string")}
-
-
-def _property(part: Schema, name: str) -> Any:
-    return part.get("properties", {}).get(name, part.get("additionalProperties", True))
-
-
-def _item(part: Schema, index: int) -> Any:
-    leading = as_list(part.get("prefixItems"))
-    return leading[index] if index < len(leading) else part.get("items", True)
 
 
 def _key(name: str) -> str:

@@ -17,7 +17,7 @@ from ..worker import connect_to_parent, die_with_parent, limit_memory
 from .backend import Backend, GrammarError, load_backend
 
 MOST_SECONDS = 10
-SECONDS_FOR_A_MIB_OF_TOOLS = 5  # more; each tool is compiled by itself, and twice
+SECONDS_FOR_A_MIB_OF_TOOLS = 5  # more; the work of reading them, and their budget for any order, grow with their size
 MOST_BYTES = 2**30
 MOST_COMPILED_BYTES = 2**26
 MOST_CAUSE = 400  # characters; back ends quote whole grammars

@@ -68,13 +68,20 @@ def walk(root: Schema, *starts: Any) -> Iterator[Schema]:
             continue
         seen.add(id(part))
         yield part
-        for keyword, value in part.items():
-            if keyword in HOLDS_SCHEMAS:
-                pending += as_list(value)
-            elif keyword in NAMES_SCHEMAS and isinstance(value, dict):
-                pending += value.values()
-            elif keyword == "$ref":
-                pending.append(resolve(root, value))
+        pending += schemas_inside(root, part)
+
+
+def schemas_inside(root: Schema, part: Schema) -> list[Any]:
+    """Those that it holds or refers to directly."""
+    inside = []
+    for keyword, value in part.items():
+        if keyword in HOLDS_SCHEMAS:
+            inside += as_list(value)
+        elif keyword in NAMES_SCHEMAS and isinstance(value, dict):
+            inside += value.values()
+        elif keyword == "$ref":
+            inside.append(resolve(root, value))
+    return inside
 
 
 def standalone(root: Schema, part: Schema) -> Schema:

@@ -14,8 +14,10 @@ from tokenizers import Tokenizer
 from ...protocol.constraints import MARKERS, Grammar
 from . import any_order
 from .backend import MOST_WHITESPACE, GrammarError
+from .budget import Budget, OverBudgetError
 from .ebnf import Rules, character_class, is_regular, read_ebnf, write_rule
 from .keywords import Schema
+from .places import has_an_order
 from .schema import read_schema
 
 WHITESPACE = rf"[\x20\x0A\x09]{{1,{MOST_WHITESPACE}}}"
@@ -106,10 +108,12 @@ class LlGuidance:
                 source = self._tags(json.loads(grammar.text))
         return self._tried(source)
 
-    def compile_arguments(self, before: str, schema: Schema, endings: list[str], lenient: bool = False) -> str:
+    def compile_arguments(
+        self, before: str, schema: Schema, endings: list[str], allowance: int, lenient: bool = False
+    ) -> str:
         """A tool's arguments in any order, with literal text around them. The schema comes from `read_schema`.
 
-        If `lenient`, what cannot be enforced is passed over.
+        The allowance is for a `Budget`. If `lenient`, what cannot be enforced is passed over.
         """
 
         def literal(text: str) -> str:
@@ -121,12 +125,22 @@ class LlGuidance:
         # With forcing, it would spell out what two markers have in common, and not offer their tokens.
         start = f"{NO_FORCING}\nstart: {literal(before)} value ({' | '.join(map(literal, endings))})"
         in_order = f"{start}\nvalue: {write_json(schema)}"
-        # The rules for any order take it for granted that the schema is well formed, and that it can be enforced.
-        if any_order.has_an_order(schema) and _is_sound(in_order, lenient):
-            # The schema's own order remains if those rules are too large, or llguidance cannot compile them.
-            with contextlib.suppress(GrammarError, any_order.TooIntricateError, RecursionError):
-                rules = any_order.write_rules(schema, write_json)
+
+        def in_any_order(depth: int, budget: Budget, checks_leaves: bool = False) -> str:
+            rules = any_order.Writer(schema, write_json, budget, checks_leaves).rules(depth)
+            try:
                 return self._tried(f"{start}\nvalue: %lark {{\n{SKIP_WHITESPACE}\n{rules}\n}}", lenient)
+            except GrammarError as error:
+                # A leaf that no value passes is rare, and a check costs ten times what a leaf does.
+                if any_order.UNSATISFIABLE in str(error) and not checks_leaves:
+                    return in_any_order(depth, budget, checks_leaves=True)
+                raise
+
+        # The rules for any order take it for granted that the schema is well formed, and that it can be enforced.
+        if has_an_order(schema) and _is_sound(in_order, lenient):
+            for depth in (any_order.MOST_DEPTH, 1):  # every object, or else the arguments themselves
+                with contextlib.suppress(GrammarError, OverBudgetError):
+                    return in_any_order(depth, Budget(allowance))
         return self._tried(in_order, lenient)
 
     def _tried(self, source: str, lenient: bool = False) -> str:

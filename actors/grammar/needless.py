@@ -4,7 +4,8 @@ Every answer errs one way: a keyword that cannot be shown to be needless is kept
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jsonschema
@@ -26,6 +27,7 @@ FREE_FORMATS = (
 )
 MATCHING_ALL = ("", ".*", "^.*", ".*$", r"[\s\S]*", r"^[\s\S]*$")
 SCALAR_BOUNDS = (*OF_A_NUMBER, "minLength", "maxLength", "pattern")
+MOST_OPEN_REFERENCES = 32  # one behind another; Python's stack would not hold a long chain
 UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
 
 
@@ -34,6 +36,7 @@ class Needless:
         self._root = root
         self._types_by_reference: dict[str, Types] = {}
         self._allows_all_by_reference: dict[tuple[str, Types], bool] = {}
+        self._open_references = 0
 
     def drop(self, part: Schema, keywords: Iterable[str]) -> None:
         """Remove those of these keywords that forbid nothing."""
@@ -70,16 +73,30 @@ class Needless:
 
     def _types_behind(self, reference: str) -> Types:
         if reference not in self._types_by_reference:
+            if self._open_references == MOST_OPEN_REFERENCES:
+                return TYPES
             self._types_by_reference[reference] = TYPES  # for a cycle to find
-            self._types_by_reference[reference] = self.types(resolve(self._root, reference))
+            with self._opened(reference) as target:
+                self._types_by_reference[reference] = self.types(target)
         return self._types_by_reference[reference]
 
     def _allows_all_behind(self, reference: str, types: Types) -> bool:
         key = (reference, types)
         if key not in self._allows_all_by_reference:
+            if self._open_references == MOST_OPEN_REFERENCES:
+                return False
             self._allows_all_by_reference[key] = False  # for a cycle to find
-            self._allows_all_by_reference[key] = self.allows_all(resolve(self._root, reference), types)
+            with self._opened(reference) as target:
+                self._allows_all_by_reference[key] = self.allows_all(target, types)
         return self._allows_all_by_reference[key]
+
+    @contextmanager
+    def _opened(self, reference: str) -> Iterator[Any]:
+        self._open_references += 1
+        try:
+            yield resolve(self._root, reference)
+        finally:
+            self._open_references -= 1
 
     def _forbids_nothing(self, part: Schema, keyword: str, types: Types) -> bool:
         """Of the values that have one of these types and pass the schema's other keywords."""

@@ -18,6 +18,7 @@ from ...protocol.constraints import (
     Tool,
 )
 from .backend import GrammarError, Matcher
+from .budget import allowance_for
 from .checked import Checked
 from .lexicon import Lexicon
 from .llguidance_backend import LlGuidance
@@ -47,11 +48,12 @@ class Replies:
         form = CALL_FORMATS[calls.format]
         endings = [form.last, form.more] if calls.parallel else [form.last]
         given = json.loads(tool.schema)
+        allowance = allowance_for(tool, calls)
 
         def attempt(weaken: Weaken | None = None) -> str:
             # Arguments are an object even in the drafts that pass over a `type` beside a `$ref`.
             schema = read_schema(given, weaken) | {"type": "object"}
-            return self._tools.compile_arguments(form.gap, schema, endings, lenient=bool(weaken))
+            return self._tools.compile_arguments(form.gap, schema, endings, allowance, lenient=bool(weaken))
 
         if tool.strict:
             try:
@@ -62,7 +64,7 @@ class Replies:
         for weaken in (None, loosen, without_bounds, outline):
             with contextlib.suppress(Exception):
                 return attempt(weaken)
-        return self._tools.compile_arguments(form.gap, {"type": "object"}, endings)
+        return self._tools.compile_arguments(form.gap, {"type": "object"}, endings, allowance)
 
     def load(self, compiled: str) -> Matcher:
         plan = msgspec.json.decode(compiled, type=Plan)

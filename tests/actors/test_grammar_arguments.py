@@ -3,16 +3,20 @@
 import itertools
 import json
 import random
+import sys
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
+from actors_engine.actors.grammar import any_order, budget
 from actors_engine.protocol.constraints import CALL_FORMATS, Grammar
 from actors_engine.server.api.turns import Function, Turn
 from support import schemas
 from support.grammar_writer import Writer
 
 INTEGER = {"type": "integer"}
+STRING = {"type": "string"}
 READ = {"properties": {"path": {"type": "string"}, "offset": INTEGER, "limit": INTEGER}, "required": ["path"]}
 POINT = {"type": "object", "properties": {"x": INTEGER, "y": INTEGER}, "required": ["x"]}
 HEAD = "[TOOL_CALLS]f[ARGS]"
@@ -23,8 +27,10 @@ def writer():
     return Writer("llguidance")
 
 
-def tool(schema, strict=True, form="mistral_v11"):
-    turn = Turn([], [Function("f", "", schema, strict)], choice="required", parallel=False)
+def tool(schema, strict=True, form="mistral_v11", beside=()):
+    functions = [Function("f", "", schema, strict)]
+    functions += [Function(f"g{number}", "", other, strict) for number, other in enumerate(beside)]
+    turn = Turn([], functions, choice="required", parallel=False)
     return Grammar("text", "", turn.calls(form))
 
 
@@ -34,6 +40,37 @@ def with_v(schema, **beside):
 
 def tagged(kind):
     return {"type": "object", "properties": {"kind": {"const": kind}, kind: INTEGER}, "required": ["kind", kind]}
+
+
+def needing(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def to(number):
+    return {"$ref": f"#/$defs/d{number}"}
+
+
+def with_definitions(definitions):
+    """The first definition is the schema of `v`."""
+    by_name = {f"d{number}": definition for number, definition in enumerate(definitions)}
+    return {"properties": {"offset": INTEGER, "limit": INTEGER, "point": POINT, "v": to(0)}, "$defs": by_name}
+
+
+def judge(writer, grammar):
+    """Whether it accepts a text of arguments. It compiles once for many texts."""
+    fresh = writer.backend.load(writer.backend.compile(grammar))
+    tokens = {data: token for token, data in enumerate(writer.spelled)}
+
+    def accepts(arguments):
+        matcher = fresh.copy()
+        for piece in (b"[TOOL_CALLS]", b"f", b"[ARGS]", *map(str.encode, arguments)):
+            token = tokens[piece]
+            if not matcher.allowed()[token // 8] >> token % 8 & 1:
+                return False
+            matcher.consume(token)
+        return matcher.is_complete()
+
+    return accepts
 
 
 @pytest.mark.parametrize("strict", [True, False])
@@ -133,6 +170,141 @@ def test_unlisted_properties_cannot_put_off_a_required_one_for_ever(writer, coun
     others = {f"other{number}": 1 for number in range(count)}
     assert writer.accepts(own, HEAD + json.dumps({"x": 1} | others))
     assert writer.accepts(own, HEAD + json.dumps(others | {"x": 1})) == (count == 8)
+
+
+ID_OR_NAME = [needing(id=INTEGER), needing(name=STRING)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "around"),
+    [
+        ({"properties": {"limit": INTEGER}, "anyOf": ID_OR_NAME}, "{%s}"),
+        (needing(v={"anyOf": ID_OR_NAME}) | {"allOf": [{}]}, '{"v": {%s}}'),
+        ({"oneOf": [needing(k={"const": "i"}, id=INTEGER), needing(k={"const": "n"}, name=STRING)]}, '{"k": "n", %s}'),
+        ({"anyOf": [needing(v=branch) for branch in ID_OR_NAME], "required": ["v"]}, '{"v": {%s}}'),
+        ({"anyOf": [needing(v={"items": branch}) for branch in ID_OR_NAME], "required": ["v"]}, '{"v": [{%s}]}'),
+        ({"anyOf": [needing(v=ID_OR_NAME[0]), needing(w=INTEGER)], "required": ["v"]}, '{"w": 1, "v": {%s}}'),
+        ({"anyOf": [ID_OR_NAME[0], {"type": "object"}]}, "{%s}"),
+    ],
+    ids=["anyOf", "nested", "oneOf", "in the branches", "in their items", "unlisted in one", "beside a free object"],
+)
+def test_a_name_that_any_branch_lists_comes_once(writer, schema, around):
+    accepts = judge(writer, tool(schema))
+    assert accepts(around % '"id": 1, "name": "x"')
+    assert accepts(around % '"name": "x", "z": 1, "id": "valid for the other branch"')
+    assert not accepts(around % '"id": 1, "name": "x", "id": "oops"')
+    assert not accepts(around % '"id": 1, "id": 2, "name": "x"')
+
+
+def test_beyond_64_names_a_branch_has_none_of_the_others_unless_it_asks_for_them(writer):
+    branches = [tagged(f"t{number}") for number in range(70)]
+    branches[2] |= {"additionalProperties": INTEGER}
+    accepts = judge(writer, tool({"oneOf": branches}))
+    assert accepts('{"t0": 1, "z": 1, "kind": "t0"}')
+    assert not accepts('{"kind": "t0", "t0": 1, "t1": 1, "t1": 2}')
+    assert accepts('{"kind": "t2", "t2": 1, "t1": 1}')
+
+
+@pytest.mark.parametrize(
+    ("required", "counts"),
+    [
+        ([], {"minProperties": 1}),
+        (["a"], {"minProperties": 2}),
+        (["a"], {"minProperties": 3}),
+        (["a"], {"maxProperties": 1}),
+        (["a"], {"maxProperties": 2}),
+        ([], {"minProperties": 2, "maxProperties": 3}),
+    ],
+    ids=str,
+)
+def test_listed_and_unlisted_properties_count_alike(writer, required, counts):
+    schema = needing(a=INTEGER, b=INTEGER) | {"required": required, "additionalProperties": INTEGER} | counts
+    accepts = judge(writer, tool(schema, strict=False))
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
+    for size in range(5):
+        for names in itertools.permutations("abyz", size):
+            arguments = dict.fromkeys(names, 1)
+            assert accepts(json.dumps(arguments)) == is_valid(arguments), names
+
+
+def test_in_a_long_chain_of_definitions_only_the_deep_end_keeps_the_schemas_order(writer):
+    links = [{"type": "object", "properties": {"a": INTEGER, "next": to(number + 1)}} for number in range(200)]
+    accepts = judge(writer, tool(with_definitions([*links, INTEGER]), strict=False))
+
+    def reversed_at(level):
+        return '{"v":' + '{"next":' * (level - 2) + '{"next":{},"a":1' + "}" * level
+
+    assert accepts('{"limit": 9, "offset": 80}')
+    assert accepts(reversed_at(180))
+    assert not accepts(reversed_at(181))
+
+
+@pytest.mark.parametrize(
+    "definitions",
+    [
+        [*({"anyOf": [{"type": "null"}, to(number + 1)]} for number in range(400)), POINT],
+        [{"anyOf": [POINT, *({"const": number} for number in range(1000))]}],
+    ],
+    ids=["deep", "wide"],
+)
+def test_an_intricate_union_keeps_the_schemas_order_only_for_itself(writer, definitions):
+    accepts = judge(writer, tool(with_definitions(definitions)))
+    assert accepts('{"v": {"x": 1, "y": 2}, "point": {"y": 2, "x": 1}}')
+    assert not accepts('{"v": {"y": 2, "x": 1}}')
+
+
+def test_leaves_that_some_value_passes_are_not_checked_one_by_one(writer, monkeypatch):
+    checked = []
+
+    class Spy:
+        @staticmethod
+        def validate_grammar(source):
+            checked.append(source)
+            return LLMatcher.validate_grammar(source)
+
+    monkeypatch.setattr(any_order, "LLMatcher", Spy)
+    enums = {f"p{number}": {"enum": [number, "b"]} for number in range(10)}
+    assert writer.accepts(tool({"properties": enums}), HEAD + '{"p9": 9, "p0": 0}')
+    assert not checked
+    impossible = {"z": INTEGER | {"minimum": 2, "maximum": 1}}
+    assert writer.accepts(tool({"properties": enums | impossible}), HEAD + '{"p9": 9, "p0": 0}')
+    assert len(checked) == 11
+
+
+def ring_with_patterns(count):
+    """Each definition has an object that is left to llguidance, and that reaches all the others."""
+    maps = [{"type": "object", "patternProperties": {"^x": to((number + 1) % count)}} for number in range(count)]
+    return with_definitions(
+        {"type": "object", "properties": {"map": maps[number], "next": to((number + 1) % count)}}
+        for number in range(count)
+    )
+
+
+def test_four_times_the_definitions_take_at_most_four_times_the_work(writer):
+    def calls_to_compile(grammar):
+        calls = itertools.count()
+        sys.setprofile(lambda *_: next(calls))
+        try:
+            writer.backend.compile(grammar)
+        finally:
+            sys.setprofile(None)
+        return next(calls)
+
+    assert calls_to_compile(tool(ring_with_patterns(100))) < 4 * calls_to_compile(tool(ring_with_patterns(25)))
+
+
+def test_a_tool_over_its_budget_gives_up_the_inner_objects_first(writer, monkeypatch):
+    def any_order_reaches(grammar):
+        accepts = judge(writer, grammar)
+        assert accepts('{"offset": 80, "limit": 9, "point": {"x": 1, "y": 2}}')
+        return accepts('{"limit": 9, "offset": 80}'), accepts('{"point": {"y": 2, "x": 1}}')
+
+    ring = ring_with_patterns(20)
+    assert any_order_reaches(tool(ring)) == (True, True)
+    assert any_order_reaches(tool(ring, beside=[{}] * 9)) == (True, False)  # with a tenth of the request's budget
+    monkeypatch.setattr(budget, "FOR_A_REQUEST", 0)
+    monkeypatch.setattr(budget, "FOR_A_CHARACTER_OF_SCHEMA", 0)
+    assert any_order_reaches(tool(ring)) == (False, False)
 
 
 def test_a_response_keeps_the_schemas_order(writer):

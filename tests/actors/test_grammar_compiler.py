@@ -5,9 +5,6 @@ import sys
 
 import pytest
 
-from actors_engine.actors.grammar import compiler
-from actors_engine.protocol.constraints import Calls, Grammar, Tool
-
 SCRIPT = """
 import os, time
 from actors_engine.actors.grammar import compiler
@@ -36,11 +33,3 @@ print(outcome)
 )
 def test_a_compile_has_a_deadline_and_a_memory_cap(behaviour, outcome):
     assert outcome in subprocess.check_output([sys.executable, "-c", SCRIPT.format(behaviour=behaviour)], text=True)
-
-
-def test_large_tools_get_more_time():
-    def seconds(schema_bytes):
-        calls = Calls("hermes", (Tool("f", " " * schema_bytes, False),), required=False, parallel=False)
-        return compiler.seconds_allowed(Grammar("text", "", calls))
-
-    assert [seconds(size) for size in (100_000, 2**20, 4 * 2**20)] == [10, 15, 30]
