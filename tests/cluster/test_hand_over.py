@@ -241,6 +241,18 @@ def test_only_a_peer_with_the_secret_gets_blocks():
     assert set(filled.page) == {7} and not any(word.failure for word in words[1:])
 
 
+def test_a_cancellation_ends_a_pull_from_a_frozen_peer_at_once(monkeypatch):
+    monkeypatch.setattr(courier, "SILENCE", 1000)
+    words = []
+    puller = courier.Courier(Pages(0), parse_options(EngineConfig, {"model": "any"}), words.append)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        source = m.Source(*frozen.getsockname(), "lease", 1)
+        puller.obey(m.Pull(1, "pull", source, (m.BlockPages(0, 0, (0,)),)))
+        eventually(lambda: puller._moving)
+        puller.obey(m.Cancel(1, "pull"))
+        assert "closed" in eventually(lambda: words)[0].failure
+
+
 def test_a_listener_that_is_out_of_descriptors_pauses_between_tries(monkeypatch):
     events, parked = [], threading.Event()
 

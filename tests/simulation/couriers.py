@@ -19,7 +19,7 @@ class Network:
 
 @dataclass
 class Wire:
-    is_cut: bool = False
+    cut: trio.Event = field(default_factory=trio.Event)
 
 
 class Courier:
@@ -46,7 +46,7 @@ class Courier:
             if isinstance(order, m.Pull):
                 self._tasks.send_nowait((self._pull, order))
         elif order.name in self.moving:
-            self.moving[order.name].is_cut = True
+            self.moving[order.name].cut.set()
         else:
             self.finish(order.name, "cancelled")
 
@@ -75,11 +75,15 @@ class Courier:
         failure, pace, breaks = "broken", rng.choice([0.001, 0.001, 0.01, 0.2]), rng.random() < 0.1
         try:
             for block in pull.blocks:
-                await trio.sleep(SILENCE if lender.life.frozen else rng.uniform(0, pace))
+                if lender.life.frozen:
+                    with trio.move_on_after(SILENCE):
+                        await wire.cut.wait()  # a cancellation shuts the socket down, which ends the wait for data
+                else:
+                    await trio.sleep(rng.uniform(0, pace))
                 if not lender.is_alive or lender.life.frozen or self.life.frozen:
                     break
                 self._copy(lender, m.PageCopy(held[block.index, block.group], block.pages))  # it was under way
-                if wire.is_cut or (breaks and rng.random() < 0.3):
+                if wire.cut.is_set() or (breaks and rng.random() < 0.3):
                     self.model.memory.update({(page, 0): DAMAGED for page in block.pages})
                     break
             else:

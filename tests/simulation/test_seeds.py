@@ -34,6 +34,7 @@ SEEDS = [
     269,  # a cluster preempts, pulls and loses a runner
     2321,  # a grammar is loading each time that another request kills the matcher
     1798233503438,  # a runner freezes with only a pull in hand
+    1798282578539,  # a pull from a frozen peer is cancelled
 ]
 
 
