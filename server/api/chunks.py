@@ -9,7 +9,7 @@ from msgspec import Struct
 from ...protocol.errors import EngineError
 from ...protocol.messages import Delta
 from .bodies import ENCODED_STATE, Json
-from .encoding import JsonArray, encode_in_pieces
+from .encoding import JsonArray, Pieces, encode_in_pieces
 from .errors import openai_error
 from .reply import Choice, News, Reply
 from .service import Job, Service
@@ -54,18 +54,18 @@ class ChunkedReply(Reply):
         usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
         return {**self._head, "choices": [choice], **usage}
 
-    def closing(self) -> bytes:
+    def closing(self) -> Pieces:
         last = self._head | {"choices": [], "usage": self._usage()}
-        return self.frame(last) + DONE if self._options.include_usage else DONE
+        return [*self.frame(last), DONE] if self._options.include_usage else [DONE]
 
-    def failure(self, error: EngineError) -> bytes:
-        return self.frame(openai_error(error)) + DONE
+    def failure(self, error: EngineError) -> Pieces:
+        return [*self.frame(openai_error(error)), DONE]
 
-    def keep_alive(self) -> bytes:
-        return b": keep-alive\n\n"
+    def keep_alive(self) -> Pieces:
+        return [b": keep-alive\n\n"]
 
-    def frame(self, event: Json) -> bytes:
-        return b"".join([b"data: ", *encode_in_pieces(event), b"\n\n"])
+    def frame(self, event: Json) -> Pieces:
+        return [b"data: ", *encode_in_pieces(event), b"\n\n"]
 
     def _finished(self, choice: Choice, fields: Json, tokens: Iterable[int]) -> Json:
         fields = {"index": choice.index, **fields, "finish_reason": choice.finish_reason}

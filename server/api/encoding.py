@@ -1,5 +1,6 @@
 """JSON that is written a little at a time, so that no single call holds the event loop for a large reply."""
 
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import msgspec
@@ -16,6 +17,16 @@ class Encoded:
 
     DELIMITERS: ClassVar[bytes]
     pieces: Pieces  # of what is between the two
+
+
+class JsonValue(Encoded):
+    """For a large value that is written more than once."""
+
+    DELIMITERS = b""
+
+    def __init__(self, value: Any) -> None:
+        data = msgspec.json.encode(value)
+        self.pieces = [data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)]
 
 
 class JsonString(Encoded):
@@ -63,3 +74,18 @@ def encode_in_pieces(value: Any) -> Pieces:
     for encoded, after in zip(gaps, after_each, strict=True):
         pieces += [*encoded.pieces, after]
     return pieces
+
+
+def writes(pieces: Pieces) -> Iterator[bytes]:
+    """As few as possible, but none that is much larger than a piece."""
+    gathered: Pieces = []
+    size = 0
+    for piece in pieces:
+        gathered.append(piece)
+        size += len(piece)
+        if size >= PIECE_BYTES:
+            yield b"".join(gathered)
+            gathered = []
+            size = 0
+    if gathered:
+        yield b"".join(gathered)

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Raw
 
 from ..abandoning import stop_if_abandoned
-from ..text_size import check_text_size
+from ..text_size import MAX_TEXT_BYTES
 
 SLICE_BYTES = 2**17
 LONGEST_CHARACTER = 12  # in bytes: a surrogate pair, escaped
@@ -102,17 +102,18 @@ def _cuts(data: memoryview) -> Iterator[int]:
 
 
 def _decode_string(data: memoryview) -> str:
+    """One that is too long for a text is cut, but stays too long. It is refused later, or dropped as an image is."""
     if not data[0] == data[-1] == ord('"'):
         raise ValueError("a value is malformed, or too long")
     rest = data[1:-1]
-    whole = ""
-    while rest:
+    texts = []
+    size = 0
+    while rest and size <= MAX_TEXT_BYTES:
         stop_if_abandoned()
         text, rest = _first_slice_of_a_string(rest)
-        whole += text  # which grows in place, where a join would be one long call
-        if not whole.isascii():  # it may take four bytes a character. An image in base64 does not, and is dropped.
-            check_text_size(len(whole))
-    return whole
+        texts.append(text)
+        size += len(text)
+    return "".join(texts)
 
 
 def _first_slice_of_a_string(data: memoryview) -> tuple[str, memoryview]:

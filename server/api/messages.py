@@ -12,6 +12,7 @@ from ...protocol.errors import EngineError, RequestError
 from ..guided import PARAM, GuidedDecodingParams
 from .bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
 from .decoding import read_fields
+from .encoding import Pieces
 from .errors import anthropic_error
 from .reply import PartsReply, Reply
 from .service import Job, Service
@@ -212,14 +213,14 @@ class MessagesReply(PartsReply):
             yield {"type": "content_block_delta", "index": part.index, "delta": delta}
         yield {"type": "content_block_stop", "index": part.index}
 
-    def closing(self) -> bytes:
+    def closing(self) -> Pieces:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return self.frame(last) + self.frame({"type": "message_stop"})
 
-    def failure(self, error: EngineError) -> bytes:
+    def failure(self, error: EngineError) -> Pieces:
         return self.frame(anthropic_error(error))
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self) -> Pieces:
         return self.frame({"type": "ping"})
 
     def _block(self, part: Part, text: str) -> Json:

@@ -7,7 +7,6 @@ from array import array
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import ClassVar
 
-import msgspec
 import trio
 from msgspec import structs
 
@@ -21,7 +20,7 @@ from ..guided import PARAM
 from ..metrics import Usage
 from ..requests import Request
 from .bodies import Json
-from .encoding import Pieces, encode_in_pieces
+from .encoding import Pieces, encode_in_pieces, writes
 from .logprobs import LogprobWriter
 from .service import Job, Service
 
@@ -98,19 +97,22 @@ class Reply(ABC):
     def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]: ...
 
     @abstractmethod
-    def closing(self) -> bytes: ...
+    def closing(self) -> Pieces: ...
 
     @abstractmethod
-    def failure(self, error: EngineError) -> bytes: ...
+    def failure(self, error: EngineError) -> Pieces: ...
 
     @abstractmethod
-    def keep_alive(self) -> bytes: ...
+    def keep_alive(self) -> Pieces: ...
 
     @abstractmethod
     async def body(self) -> Json: ...
 
-    def frame(self, event: Json) -> bytes:
-        return b"event: %s\ndata: %s\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+    def frame(self, event: Json) -> Pieces:
+        return [b"event: %s\ndata: " % event["type"].encode(), *encode_in_pieces(event), b"\n\n"]
+
+    def frame_all(self, events: Iterable[Json]) -> Pieces:
+        return [piece for event in events for piece in self.frame(event)]
 
     # The exchange.
 
@@ -141,11 +143,12 @@ class Reply(ABC):
     async def frames(self, patience: float) -> AsyncIterator[bytes]:
         """All that has gathered goes into one write. After `patience` seconds without any, a keep-alive does."""
         assert self._stream
-        frames, due = list(map(self.frame, self.opening())), trio.current_time() + patience
+        frames, due = self.frame_all(self.opening()), trio.current_time() + patience
         try:
             while True:
                 if frames or trio.current_time() >= due:
-                    yield b"".join(frames) or self.keep_alive()
+                    for data in writes(frames or self.keep_alive()):
+                        yield data
                     frames, due = [], trio.current_time() + patience
                 deltas: list[tuple[int, Delta]] | None = []
                 with trio.move_on_at(due):
@@ -153,11 +156,13 @@ class Reply(ABC):
                 if deltas is None:
                     break
                 for index, delta in deltas:
-                    frames += map(self.frame, self.update(*await self._take(index, delta)))
+                    frames += self.frame_all(self.update(*await self._take(index, delta)))
         except (GenerationError, RequestError) as error:
-            yield b"".join(frames) + self.failure(error)
+            frames += self.failure(error)
         else:
-            yield self.closing()
+            frames += self.closing()
+        for data in writes(frames):
+            yield data
 
     async def give_way(self) -> None:
         if time.monotonic() > self._turn_ends:

@@ -10,6 +10,7 @@ from ...protocol.errors import EngineError, PromptTooLongError, RequestError
 from ..guided import PARAM
 from .bodies import Json, naming, split_fields
 from .decoding import read_fields
+from .encoding import JsonValue, Pieces
 from .reply import PartsReply, Reply
 from .responses_input import Offered, ResponsesBody, spell_out
 from .service import Job, Service
@@ -38,7 +39,8 @@ class ResponsesReply(PartsReply):
         self._offered = {tool.function.name: tool for tool in offered}
         self._numbers = itertools.count()
         self._head = {"id": self.id, "object": "response", "created_at": self.created, "model": service.name}
-        self._head |= {name: fields.get(name, default) for name, default in ECHOED.items()} | {"store": False}
+        self._head |= {name: JsonValue(fields.get(name, default)) for name, default in ECHOED.items()}
+        self._head["store"] = False
 
     async def body(self) -> Json:
         return self._finished()
@@ -84,16 +86,16 @@ class ResponsesReply(PartsReply):
             yield self._about(part, "function_call_arguments.done", name=item["name"], arguments=part.text)
         yield self._event("output_item.done", output_index=part.index, item=item)
 
-    def closing(self) -> bytes:
+    def closing(self) -> Pieces:
         response = self._finished()
         return self.frame(self._event(response["status"], response=response))
 
-    def failure(self, error: EngineError) -> bytes:
+    def failure(self, error: EngineError) -> Pieces:
         code = (error.code or "invalid_prompt") if isinstance(error, RequestError) else "server_error"
         response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
         return self.frame(self._event("failed", response=response))
 
-    def keep_alive(self) -> bytes:
+    def keep_alive(self) -> Pieces:
         """An event, since clients' idle timers do not see comments."""
         return self.frame(self._event("in_progress", response=self._response("in_progress")))
 
@@ -133,7 +135,7 @@ class ResponsesReply(PartsReply):
 class StreamedRefusal(Exception):
     """A refusal that a streaming client expects as an event."""
 
-    def __init__(self, error: RequestError, frames: bytes) -> None:
+    def __init__(self, error: RequestError, frames: Pieces) -> None:
         self.error, self.frames = error, frames
 
 
@@ -166,5 +168,5 @@ def read_response(service: Service, data: bytes) -> Reply:
         if not body.stream:
             raise
         reply = ResponsesReply(service, Job([], streamed=True), fields, offered)
-        raise StreamedRefusal(error, b"".join(map(reply.frame, reply.opening())) + reply.failure(error)) from None
+        raise StreamedRefusal(error, reply.frame_all(reply.opening()) + reply.failure(error)) from None
     return ResponsesReply(service, job, fields, offered)

@@ -16,7 +16,7 @@ from ...protocol.config import ServerConfig
 from ...protocol.errors import EngineError, GenerationError, UnavailableError
 from ..api import tokens
 from ..api.bodies import Json
-from ..api.encoding import PIECE_BYTES, Pieces, encode_in_pieces
+from ..api.encoding import PIECE_BYTES, Pieces, encode_in_pieces, writes
 from ..api.errors import StatusError, error_body, status_of
 from ..api.messages import count_tokens
 from ..api.reply import Reply
@@ -140,7 +140,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
 
     @app.errorhandler(StreamedRefusal)
     async def refused_in_a_stream(refusal: StreamedRefusal) -> quart.Response:
-        return _events(refusal.frames)
+        return _events(_one_by_one(refusal.frames))
 
     @app.errorhandler(HTTPException)
     async def misdirected(error: HTTPException) -> quart.Response:
@@ -167,13 +167,14 @@ def _json(content: Any, status: int = 200) -> quart.Response:
 
 
 def _encoded_json(pieces: Pieces, status: int = 200) -> quart.Response:
-    async def one_by_one() -> AsyncIterator[bytes]:
-        for piece in pieces:
-            yield bytes(piece)
-
     size = sum(map(len, pieces))
-    body: Any = b"".join(pieces) if size <= PIECE_BYTES else one_by_one()
+    body: Any = b"".join(pieces) if size <= PIECE_BYTES else _one_by_one(pieces)
     return quart.Response(body, status, headers={"Content-Length": str(size)}, content_type="application/json")
+
+
+async def _one_by_one(pieces: Pieces) -> AsyncIterator[bytes]:
+    for data in writes(pieces):
+        yield data
 
 
 def _events(frames: Any) -> quart.Response:

@@ -106,6 +106,14 @@ def test_a_text_is_measured_in_bytes_before_it_is_tokenised(service):
     assert "10000000 bytes of text" in str(refusal) and refusal.code == "context_length_exceeded"
 
 
+def test_a_string_that_is_too_long_for_a_text_is_never_used_in_part(service):
+    long = "a" * 9 * MIB
+    image = {"role": "tool", "content": [{"type": "image_url", "image_url": {"url": long}}]}
+    assert len(read(service, CHAT, {"messages": [image]})[0].choices) == 1
+    for route, body in [(COMPLETIONS, {"prompt": long}), (CHAT, {"messages": [{"role": "user", "content": long}]})]:
+        assert "bytes of text; the limit is" in str(read(service, route, body | {"truncate_prompt_tokens": 1})[0])
+
+
 def test_a_long_prompt_keeps_only_the_tokens_that_are_used(service):
     answer, peak = read(service, COMPLETIONS, {"prompt": "ab" * 500_000 + "xyz", "truncate_prompt_tokens": 4})
     assert service.runtime.tokenizer.decode(answer.job.requests[0].prompt) == "bxyz" and peak < 8 * MIB
