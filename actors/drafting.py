@@ -51,19 +51,19 @@ class Drafts:
 
 class Drafting:
     def __init__(self, config: EngineConfig, mark: Callable[[Mark], None]) -> None:
-        self._config, self._budget, self._mark = config.speculative_config, config.tokens_per_step, mark
+        self._config, self._mark = config.speculative_config, mark
         self._cost = DRAFT_COST[str(self._config.decoding_type)]
         self._rows_per_step = CPU_ROWS
 
     def suit(self, runner: RunnerUp) -> None:
         self._rows_per_step = GPU_ROWS if runner.arithmetic.startswith("cuda") else CPU_ROWS
 
-    def wishes(self, candidates: "list[Sequence]") -> dict[int, Wish]:
+    def wishes(self, candidates: "list[Sequence]", budget: int) -> dict[int, Wish]:
         batch = sum(sequence.runs for sequence in candidates) or len(candidates)
         if batch > (self._config.max_concurrency or batch):
             self._mark(Mark.BATCH_TOO_LARGE_TO_DRAFT)
             return {}
-        most = min(self._config.most_drafts, max(self._budget // batch - 1, 1))  # so that the budget goes round
+        most = min(self._config.most_drafts, max(budget // batch - 1, 1))  # so that the budget goes round
         # A row costs the whole batch 1 / (rows_per_step + batch) of its time, which a draft's chance must make up for.
         least_chance = self._cost + (1 - self._cost) * batch / (self._rows_per_step + batch)
         wishes = {}

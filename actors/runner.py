@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from .worker import connect_to_parent, or_die, start_thread
 
 if TYPE_CHECKING:
     from ..gpu.parallel.world import World
-    from ..gpu.stage import Stage
+    from ..gpu.stage import Collect, Stage
 
 BEATS_PER_TIMEOUT = 16
 BLOCKS_PER_BEAT = 32
@@ -157,16 +157,45 @@ def run(line: Line) -> None:
     _step_for_ever(stage, Orders(line, receive, stage.pool.swap), line, pulse)
 
 
+class Reporter:
+    """Collects each step's results, and sends them. With `in_background`, the next step is launched meanwhile."""
+
+    def __init__(self, line: Line, in_background: bool) -> None:
+        self._line = line
+        self._thread = ThreadPoolExecutor(1, "reports") if in_background else None
+        self._pending: Future[None] | None = None
+        self._last_ended = 0.0
+
+    def report(self, collect: "Collect", began: float) -> None:
+        if self._thread:
+            self._pending = self._thread.submit(or_die(self._send), collect, began)
+        else:
+            self._send(collect, began)
+
+    def wait(self) -> None:
+        if self._pending:
+            self._pending.result()
+
+    def _send(self, collect: "Collect", began: float) -> None:
+        done = collect()
+        began = max(began, self._last_ended)  # until then, it was queued behind the step before
+        self._last_ended = time.perf_counter()
+        with contextlib.suppress(ConnectionError):  # the parent is gone, as the next order will show
+            self._line.send(structs.replace(done, seconds=self._last_ended - began))
+
+
 def _step_for_ever(stage: "Stage", orders: Orders, line: Line, pulse: Pulse) -> None:
+    reporter = Reporter(line, in_background=stage.launches_ahead)
     while True:
         if isinstance(step := orders.next(), m.StepDone):
             stage.catch_up(step)
             continue
         began = time.perf_counter()
         with pulse.watching(stage.ops.progress):
-            computed = stage.forward(step)
-            done = stage.sample(computed, orders.masks(step.step) if step.masked else {})
-        line.send(structs.replace(done, seconds=time.perf_counter() - began))
+            launched = stage.launch(step)
+            reporter.wait()  # sampling reuses the buffers of the last step's results
+            collect = stage.sample(launched, orders.masks(step.step) if step.masked else {})
+            reporter.report(collect, began)
 
 
 if __name__ == "__main__":

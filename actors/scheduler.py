@@ -54,6 +54,7 @@ class Scheduler(Core):
 
         self._drafting = Drafting(config, self.mark) if config.speculative_config.decoding_type else None
         self._epoch: int | None = None  # of the runner, while there is one
+        self._budget = 0  # tokens in a step, which depends on the runner's device
         self._failure: Ending | None = None  # once there will never be one
         self._offer: InFlight | None = None  # the step that the cache is finding blocks for
         self._worth_planning = False
@@ -99,8 +100,9 @@ class Scheduler(Core):
                 self._digest(message)
             case m.Swapped() | m.Transferred() | m.Recall():  # by way of us: they may let someone run
                 self.send(Address.CACHE, message)
-            case m.RunnerUp(epoch):
+            case m.RunnerUp(epoch, layout):
                 self._epoch = epoch
+                self._budget = layout.tokens_per_step
                 if self._drafting:
                     self._drafting.suit(message)
                 self.send(Address.CACHE, message)
@@ -135,8 +137,8 @@ class Scheduler(Core):
         if wants or newcomers:
             self.steps += 1
             self._offer = InFlight(self.steps, {s.id: s for s in candidates}, unasked=[], grants=[])
-            wishes = self._drafting.wishes(candidates) if self._drafting else None
-            self.send(Address.CACHE, m.Reserve(self.steps, self.config.tokens_per_step, wants, newcomers, wishes))
+            wishes = self._drafting.wishes(candidates, self._budget) if self._drafting else None
+            self.send(Address.CACHE, m.Reserve(self.steps, self._budget, wants, newcomers, wishes))
 
     def _first_in_line(self) -> Iterator[Sequence]:
         seats = min(self.config.max_batch_size - len(self.running), MOST_NEWCOMERS)

@@ -99,7 +99,7 @@ class Races:
         buffer, spans = RowBuffer(device, sequences * each, 0), [(s, context - each, context) for s in range(sequences)]
         tables = device.put(torch.randperm(sequences * context // BLOCK, dtype=torch.int32).view(sequences, -1))
         pages = self.random(tables.numel(), self.kv_heads, 2, BLOCK * self.dim, dtype=BF16)
-        return buffer.view(*buffer.fill(spans, Shape(0, 0, 0, 0))), LayerCache(pages, tables, BLOCK, None)
+        return buffer.view(buffer.fill(spans, Shape(0, 0, 0, 0))), LayerCache(pages, tables, BLOCK, None)
 
     def attention(self, sequences: int, each: int) -> Race:
         """torch's keys and values are contiguous."""

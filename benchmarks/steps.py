@@ -9,10 +9,12 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from actors_engine.gpu.batch import Shape
+from actors_engine.gpu.batch import Extent, Shape
+from actors_engine.gpu.executor import Executor
 from actors_engine.gpu.kernels.cpu.jit import Kernel, Launch
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
 from actors_engine.gpu.kernels.cpu.team import Program
+from actors_engine.gpu.kernels.interface import QUERY_TILE
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.board import Board
 from actors_engine.gpu.parallel.world import World
@@ -39,12 +41,14 @@ def main() -> None:
     stage = load_stage(m.Start(0, read_checkpoint(config)[0], config, None), lambda _: None, world)
     stage.pool.pages[:256].zero_()  # so that they are real memory
     launches = _overhear_launches()
-    assert isinstance(stage.ops, CpuKernels)
+    assert isinstance(stage, Executor) and isinstance(stage.ops, CpuKernels)
     print("| Step | Milliseconds | Matmuls | Attention | Other kernels |\n" + "| --- " * 5 + "|")
     for name, shape in STEPS.items():
         rows, tiles, picks, *_ = (step := partial(_step, stage, *shape))()
+        extent = Extent(rows, tiles, min(shape[2], QUERY_TILE))
         launches.clear()
-        stage.ops.record(partial(stage._forward_pass, rows, tiles, picks))
+        stage.ops.record(partial(stage._forward_pass, extent))
+        stage.ops.record(partial(stage._logit_pass, picks))
         parts = [Program(launches[part]) for part in ("Matmuls", "Attention", "Other")]
         times = _in_turns([step, *(partial(stage.ops._team.run, part) for part in parts)])
         print(f"| {name} | {' | '.join(f'{own * 1000:.1f}' for own in times)} |", flush=True)
@@ -66,10 +70,12 @@ def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
     joins = tuple(m.Join(own, (5,) * length, length, Sampling(), length) for own in range(sequences))
     tables = (m.TableEdit(0, 0, tuple(range(own * blocks, (own + 1) * blocks))) for own in range(sequences))
     grants = tuple(m.Grant(own, known, length, (table,)) for own, table in enumerate(tables))
-    stage.sample(computed := stage.forward(m.Step(0, 0, (), joins, grants)), {})
+    launched = stage.launch(m.Step(0, 0, (), joins, grants))
+    collect = stage.sample(launched, {})
+    collect()
     for join in joins:
         stage.leave(join.sequence)
-    return computed.shape
+    return launched.shape
 
 
 def _in_turns(operations: list[Callable[[], object]]) -> list[float]:

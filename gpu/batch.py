@@ -13,12 +13,14 @@ from typing import NamedTuple
 import torch
 
 from ..protocol.config import EngineConfig
+from ..protocol.layout import KvLayout
 from ..protocol.messages import Join
 from .device import Device
 from .kernels.interface import QUERY_TILE, Kernels, Rows
 
 PADDING_POSITION = 1  # the first that every layer has: a drafter's may lack position 0
-RECORDINGS = 64  # shapes that stay recorded, besides the buckets
+RECORDINGS = 128  # shapes that stay recorded, besides the buckets
+ROUNDING_STEP = 64  # rows, of which a tile of the matmul has at least as many
 
 
 @dataclass
@@ -52,26 +54,65 @@ class Shape(NamedTuple):
     bucket: bool = False
 
 
-class Buckets:
-    """A step in which all decode has a bucket's shape if it has so many sequences, with equally many rows."""
+class Extent(NamedTuple):
+    """All that the launches of a forward pass depend on."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.sizes = config.cuda_graph_config.buckets(config.max_batch_size)
-        self.padding = config.cuda_graph_config.enable_padding
+    rows: int
+    tiles: int
+    longest_tile: int
+
+
+class Buckets:
+    """The shapes to which steps are padded.
+
+    A step in which all decode has a bucket's shape if it has so many sequences, with equally many rows. On a GPU, where
+    a graph saves more than padding costs, every other step is rounded up too, so that its shape comes again.
+    """
+
+    def __init__(self, config: EngineConfig, layout: KvLayout, on_gpu: bool) -> None:
+        graphs = config.cuda_graph_config
+        self.sizes = graphs.buckets(config.max_batch_size)
         self.padding_seat = config.max_batch_size
+        self._pads_decode = on_gpu if graphs.enable_padding is None else graphs.enable_padding
+        self._pads_all = self._pads_decode and on_gpu and graphs.enabled
         widest = 1 + config.speculative_config.most_drafts
-        self.most_rows = max(config.tokens_per_step, max(self.sizes, default=0) * widest)
+        self.most_rows = max(layout.tokens_per_step, max(self.sizes, default=0) * widest)
         self.most_picks = min(config.max_batch_size * widest, self.most_rows)
+        self._most_runs = min(config.max_batch_size, self.most_picks)
 
     def shape(self, shares: Sequence[Share]) -> Shape:
         counts = [share.end - share.start for share in shares]
         widths = [1 + len(share.drafts) for share in shares if share.sampled]
-        tiles = len(counts) if counts == widths else sum(-(-count // QUERY_TILE) for count in counts)
-        shape = Shape(sum(counts), tiles, sum(widths), len(widths))
-        if not shares or counts != widths or (at := bisect_left(self.sizes, len(shares))) == len(self.sizes):
-            return shape
-        size, rows = self.sizes[at], self.sizes[at] * max(widths)
-        return Shape(rows, size, rows, size, bucket=True) if self.padding or rows == shape.rows else shape
+        all_decode = counts == widths
+        tiles = len(counts) if all_decode else sum(-(-count // QUERY_TILE) for count in counts)
+        exact = Shape(sum(counts), tiles, sum(widths), len(widths))
+        if shares and all_decode and (at := bisect_left(self.sizes, len(shares))) < len(self.sizes):
+            size = self.sizes[at]
+            rows = size * max(widths)
+            return Shape(rows, size, rows, size, bucket=True) if self._pads_decode or rows == exact.rows else exact
+        return self._rounded(exact) if shares and self._pads_all else exact
+
+    def _rounded(self, exact: Shape) -> Shape:
+        """Tiles of padding are empty, and cost next to nothing. A run of padding needs a pick."""
+        rows = min(round_up(exact.rows), self.most_rows)
+        tiles = min(power_of_two(exact.tiles), rows)
+        runs = min(round_up(exact.runs), self._most_runs, exact.runs + self.most_picks - exact.picks)
+        picks = min(round_up(exact.picks + runs - exact.runs), self.most_picks)
+        return Shape(rows, tiles, picks, runs)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`. 0 stays 0."""
+    return count and 1 << (count - 1).bit_length()
+
+
+def round_up(count: int) -> int:
+    """To a power of two up to 64, to a multiple of 64 up to 1,024, and beyond that by at most an eighth."""
+    ceiling = power_of_two(count)
+    if ceiling <= ROUNDING_STEP:
+        return ceiling
+    step = max(ROUNDING_STEP, ceiling // 16)
+    return -(-count // step) * step
 
 
 class Recordings:
@@ -81,13 +122,13 @@ class Recordings:
         """`eager` operations use torch between the kernels, so they cannot be recorded."""
         eager |= ops.device.has_own_memory and not buckets.sizes  # no CUDA graphs
 
-        def record(*sizes: int) -> Callable[[], None]:
+        def record(*sizes: int | Extent) -> Callable[[], None]:
             run = partial(operations, *sizes)
             return run if eager else ops.record(run)
 
         self._buckets, self._others = cache(record), lru_cache(RECORDINGS)(record)
 
-    def replay(self, shape: Shape, *sizes: int) -> None:
+    def replay(self, shape: Shape, *sizes: int | Extent) -> None:
         (self._buckets if shape.bucket else self._others)(*sizes)()
 
 
@@ -97,8 +138,8 @@ class RowBuffer:
         self._tiles = device.zeros([capacity, 2], torch.int32)
         self._device, self._padding_seat = device, padding_seat
 
-    def fill(self, spans: Iterable[tuple[int, int, int]], shape: Shape) -> tuple[int, int]:
-        """From each span's seat, start and end, padded if `shape` is larger. Returns how many rows and tiles."""
+    def fill(self, spans: Iterable[tuple[int, int, int]], shape: Shape) -> Extent:
+        """From each span's seat, start and end, padded if `shape` is larger."""
         seats: list[int] = []
         positions: list[int] = []
         tiles: list[tuple[int, int]] = []
@@ -108,13 +149,14 @@ class RowBuffer:
             positions += range(start, end)
             for at in range(0, count, QUERY_TILE):
                 tiles.append((first + at, min(QUERY_TILE, count - at)))
-        padding = max(shape.rows - len(seats), shape.tiles - len(tiles))
-        tiles += [(len(seats) + at, 1) for at in range(shape.tiles - len(tiles))]
-        positions += [PADDING_POSITION] * padding
-        seats += [self._padding_seat] * padding
+        longest_tile = power_of_two(max(length for _, length in tiles))
+        tiles += [(0, 0)] * (shape.tiles - len(tiles))
+        positions += [PADDING_POSITION] * (shape.rows - len(seats))
+        seats += [self._padding_seat] * (shape.rows - len(seats))
         self._device.writer(self._rows)[:, : len(seats)] = seats, positions
         self._device.writer(self._tiles)[: len(tiles)] = tiles
-        return len(seats), len(tiles)
+        return Extent(len(seats), len(tiles), longest_tile)
 
-    def view(self, rows: int, tiles: int) -> Rows:
-        return Rows(self._rows[0, :rows], self._rows[1, :rows], self._tiles[:tiles])
+    def view(self, extent: Extent) -> Rows:
+        seats, positions = self._rows[:, : extent.rows]
+        return Rows(seats, positions, self._tiles[: extent.tiles], extent.longest_tile)

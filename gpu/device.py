@@ -1,9 +1,11 @@
 """Where tensors live, and the only ways in which the host may touch them. This base class is the CPU.
 
-On a GPU, writes and kernels join one queue in the order in which they are made, and only `read` and `wait` wait for it.
+On a GPU, writes and kernels join one queue in the order in which they are made, and the host goes on.
+Only `read`, `wait` and the end of a `download` wait for the queue.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +17,7 @@ from .limits import free_memory
 from .memory import lazy_zeros
 
 Page = Tensor | NDArray[np.uint8]  # of the pool, or in host memory
+Download = Callable[[], list[NDArray[Any]]]  # waits, on any thread, for what was launched before it and for no more
 
 
 class Writer(Protocol):
@@ -36,8 +39,16 @@ class Device:
         """Takes assignments as an array of numpy does."""
         return tensor.numpy()
 
+    def one_upload(self) -> AbstractContextManager[None]:
+        """What is written within this may reach the device only at its end, all together."""
+        return nullcontext()
+
     def read(self, tensor: Tensor) -> NDArray[Any]:
         return tensor.numpy()
+
+    def download(self, *tensors: Tensor) -> Download:
+        """Start to read buffers that never move. The result holds until the same buffer is downloaded again."""
+        return lambda: [tensor.numpy() for tensor in tensors]
 
     def enqueue(self, operation: Callable[[], None]) -> None:
         operation()

@@ -1,16 +1,16 @@
 """The stage that has the logits. It samples, checks drafts and makes new ones, and reads the results only once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from torch import Tensor
 
 from ..protocol.messages import Delta, StepDone
 from ..protocol.sampling import Scored
-from .batch import Seated, Shape, Share
+from .batch import Extent, Recordings, Seated, Shape, Share
 from .buffers import Buffers
 from .drafters import Bench, DraftModel, make_drafter
 from .models.decoder import Decoder
-from .stage import Computed, Setting, Stage
+from .stage import Collect, Launched, Setting, Stage
 from .verifier import Verdict, Verifier
 
 SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
@@ -21,31 +21,56 @@ class Executor(Stage):
         super().__init__(model, setting)
         buckets, state, vocab_size = self._buckets, self._sampler.state, model.spec.vocab_size
         self._logit_buffers = Buffers(self.ops.device, max(buckets.most_picks, SCORED_AT_ONCE))
+        self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.spec.foreign)
         self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config.speculative_config)
         hidden, caches = self._hidden(buckets.most_rows), self.pool.draft_layers
         bench = Bench(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, caches)
         self.drafter = make_drafter(setting.config.speculative_config, draft_model, bench)
 
-    def sample(self, computed: Computed, masks: Mapping[int, Sequence[bytes]]) -> StepDone:
-        step, shares, sampled, shape = computed
+    @property
+    def launches_ahead(self) -> bool:
+        """With drafts, the next step's rows depend on how many of them this one accepts."""
+        return super().launches_ahead and not self.drafter
+
+    def sample(self, launched: Launched, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+        _, shares, sampled, shape = launched
         self._verifier.launch(sampled, shape, masks)
         if self.drafter and shares:
             self.drafter.launch(shares, shape)
-        self.ops.device.wait()  # also if nothing is sampled: once a step has reported, its pages may be copied
-        verdicts = self._verifier.collect(sampled, shape)
-        self._move_on(sampled, verdicts)
+        download = self._verifier.download(sampled)
+        for share in sampled:
+            share.seated.length += 1  # whichever token it gets
+        # This does wait, but only for a request that asks for it. The next step would overwrite the hidden states.
+        prompt_scores = {
+            share.first_row: self._score_prompt(share)
+            for share in shares
+            if share.start < share.seated.join.prompt_length
+        }
 
+        def collect() -> StepDone:
+            verdicts = self._verifier.collect(sampled, shape, download)
+            self._take_drafts(sampled, verdicts)
+            return self._report(launched, verdicts, prompt_scores, masks)
+
+        return collect
+
+    def _report(
+        self, launched: Launched, verdicts: list[Verdict], prompt_scores: Mapping[int, tuple[Scored, ...] | None],
+        masked: Container[int],
+    ) -> StepDone:  # fmt: skip
+        step, shares, _, shape = launched
         deltas, broken, unmasked, upcoming = [], [], [], iter(verdicts)
         for share in shares:
-            join, (tokens, scores) = share.seated.join, next(upcoming) if share.sampled else ((), ())
-            prompt_scores = self._score_prompt(share) if share.start < join.prompt_length else ()
-            if tokens and join.guided and join.sequence not in masks:
+            join = share.seated.join
+            tokens, scores = next(upcoming) if share.sampled else ((), ())
+            scored_prompt = prompt_scores.get(share.first_row, ())
+            if tokens and join.guided and join.sequence not in masked:
                 unmasked.append(join.sequence)
-            elif prompt_scores is None or -1 in tokens:
+            elif scored_prompt is None or -1 in tokens:
                 broken.append(join.sequence)
-            elif tokens or prompt_scores:
+            elif tokens or scored_prompt:
                 delta = Delta(
-                    join.sequence, tokens, scores, prompt_scores, drafted=len(share.drafts), accepted=len(tokens[1:]),
+                    join.sequence, tokens, scores, scored_prompt, drafted=len(share.drafts), accepted=len(tokens[1:]),
                     proposed=share.seated.drafts if join.guided or self._pipeline else (),
                 )  # fmt: skip
                 deltas.append(delta)
@@ -57,27 +82,36 @@ class Executor(Stage):
         if self.drafter:
             self.drafter.seat(seated)
 
-    def _run(self, sampled: list[Share], shape: Shape) -> None:
-        self._verifier.lay_out(sampled, shape)
-        super()._run(sampled, shape)
+    def _lay_out(self, launched: Launched) -> Extent:
+        self._verifier.lay_out(launched.sampled, launched.shape)
+        return super()._lay_out(launched)
 
-    def _forward_pass(self, rows: int, tiles: int, picks: int) -> None:
-        """On to the logits of the rows that are sampled."""
-        super()._forward_pass(rows, tiles, picks)
-        for layer, states in self._relayed(rows, self._layers.start).items():
-            self.ops.copy(states, self._taps(rows)[layer])
-        if picks:
-            picked = self._logit_buffers("picked", picks, self.model.spec.hidden_size)
-            self.ops.gather(self._hidden(rows), self._verifier.rows[:picks], picked)
-            self.model.logits(picked, self._verifier.logits[:picks], self._logit_buffers)
+    def _run(self, shape: Shape, extent: Extent) -> None:
+        super()._run(shape, extent)
+        if shape.picks:
+            self._logit_passes.replay(shape, shape.picks)
+
+    def _forward_pass(self, extent: Extent) -> None:
+        super()._forward_pass(extent)
+        for layer, states in self._relayed(extent.rows, self._layers.start).items():
+            self.ops.copy(states, self._taps(extent.rows)[layer])
+
+    def _logit_pass(self, picks: int) -> None:
+        """For the rows that are sampled. It is recorded by itself, so that fewer shapes of the forward pass are."""
+        picked = self._logit_buffers("picked", picks, self.model.spec.hidden_size)
+        self.ops.gather(self._hidden(self._buckets.most_rows), self._verifier.rows[:picks], picked)
+        self.model.logits(picked, self._verifier.logits[:picks], self._logit_buffers)
 
     def _taps(self, rows: int) -> Mapping[int, Tensor]:
         return self.drafter.taps(rows) if self.drafter else {}
 
-    def _move_on(self, sampled: list[Share], verdicts: list[Verdict]) -> None:
-        for run, (share, (tokens, _)) in enumerate(zip(sampled, verdicts, strict=True)):
-            share.seated.length += len(tokens)
-            if self.drafter:
+    def _take_drafts(self, sampled: list[Share], verdicts: list[Verdict]) -> None:
+        """Those that were accepted, and the new ones."""
+        if not self.drafter:
+            return
+        with self.ops.device.one_upload():
+            for run, (share, (tokens, _)) in enumerate(zip(sampled, verdicts, strict=True)):
+                share.seated.length += len(tokens) - 1
                 self._verifier.follow(share.seated, tokens)
                 share.seated.drafts = self.drafter.collect(run, share, tokens)
 

@@ -106,5 +106,6 @@ def _warm_up(stage: Stage, most_drafts: int) -> None:
     for tokens, drafts in [((0, 0), 0), ((0,), proposals)]:
         join = Join(-1, tokens, len(tokens), Sampling(prompt_logprobs=0), 1)
         grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)
-        stage.sample(stage.forward(Step(0, 0, (), (join,), (grant,))), {})
+        collect = stage.sample(stage.launch(Step(0, 0, (), (join,), (grant,))), {})
+        collect()
         stage.leave(join.sequence)

@@ -2,9 +2,12 @@
 
 The host writes a step's rows to buffers, and the kernels replay recordings. In a pipeline, all stages but the last are
 just this; the last one, or the only one, is an `Executor`.
+
+A step has three parts. `launch` queues its forward pass and `sample` the rest, and neither waits for the device.
+`sample` returns the third, which waits for the results and collects them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,12 +17,14 @@ from ..protocol.layout import KvLayout
 from ..protocol.messages import Grant, Step, StepDone
 from ..protocol.model import ModelSpec
 from ..protocol.parallel import Shard
-from .batch import Buckets, Recordings, RowBuffer, Seated, Shape, Share
+from .batch import Buckets, Extent, Recordings, RowBuffer, Seated, Shape, Share
 from .buffers import Buffers
 from .models.decoder import Decoder
 from .parallel.world import Circle
 from .pool import KvPool
 from .sampler import Sampler
+
+Collect = Callable[[], StepDone]
 
 
 class Setting(NamedTuple):
@@ -30,7 +35,7 @@ class Setting(NamedTuple):
     pipeline: Circle | None
 
 
-class Computed(NamedTuple):
+class Launched(NamedTuple):
     """A step between its forward pass and its sampling."""
 
     step: int
@@ -47,7 +52,8 @@ class Stage:
         self.arithmetic = model.ops.arithmetic  # equal exactly where two runners round alike
         if config.tensor_parallel_size > 1:
             self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
-        device, buckets = model.ops.device, Buckets(config)
+        device = model.ops.device
+        buckets = Buckets(config, layout, on_gpu=device.has_own_memory and not spec.foreign)
         self.pool = KvPool(device, spec, layout, config, shard)
         self._seated: dict[int, Seated] = {}
         self._free_seats = list(reversed(range(config.max_batch_size)))
@@ -58,18 +64,31 @@ class Stage:
         self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=spec.foreign)
         self._sampler = Sampler(self.ops, buckets.padding_seat + 1, layout.max_seq_len)
 
-    def forward(self, step: Step) -> Computed:
-        self._apply_changes(step)
-        shares = self._share_out(step.grants)
-        sampled, shape = [share for share in shares if share.sampled], self._buckets.shape(shares)
-        if shares:
-            self._rows.fill(((share.seated.seat, share.start, share.end) for share in shares), shape)
-            self._run(sampled, shape)
-        return Computed(step.step, shares, sampled, shape)
+    @property
+    def launches_ahead(self) -> bool:
+        """Whether the next step may be launched, though not sampled, while another thread collects this one."""
+        return self.ops.device.has_own_memory
 
-    def sample(self, computed: Computed, masks: Mapping[int, Sequence[bytes]]) -> StepDone:
-        self.ops.device.wait()
-        return StepDone(computed.step, ())
+    def launch(self, step: Step) -> Launched:
+        with self.ops.device.one_upload():
+            self._apply_changes(step)
+            shares = self._share_out(step.grants)
+            sampled = [share for share in shares if share.sampled]
+            launched = Launched(step.step, shares, sampled, self._buckets.shape(shares))
+            if not shares:
+                return launched
+            extent = self._lay_out(launched)
+        self._run(launched.shape, extent)
+        return launched
+
+    def sample(self, launched: Launched, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+        download = self.ops.device.download()
+
+        def collect() -> StepDone:
+            download()  # once a step has reported, its pages may be copied
+            return StepDone(launched.step, ())
+
+        return collect
 
     def catch_up(self, done: StepDone) -> None:
         """With the tokens and drafts that the last stage has made."""
@@ -108,17 +127,21 @@ class Stage:
                 row += end + len(drafts) - start
         return shares
 
-    def _run(self, sampled: list[Share], shape: Shape) -> None:
+    def _lay_out(self, launched: Launched) -> Extent:
+        spans = ((share.seated.seat, share.start, share.end) for share in launched.shares)
+        return self._rows.fill(spans, launched.shape)
+
+    def _run(self, shape: Shape, extent: Extent) -> None:
         if self._pipeline and self._place.index > 0:
             for states in (self._hidden(shape.rows), *self._relayed(shape.rows, self._layers.start).values()):
                 self._pipeline.receive(states, self._place.index - 1)
-        self._forward_passes.replay(shape, shape.rows, shape.tiles, shape.picks)
+        self._forward_passes.replay(shape, extent)
         if self._pipeline and self._place.index + 1 < self._place.count:
             for states in (self._hidden(shape.rows), *self._relayed(shape.rows, self._layers.stop).values()):
                 self._pipeline.send(states, self._place.index + 1)
 
-    def _forward_pass(self, rows: int, tiles: int, picks: int) -> None:
-        batch, tokens = self._rows.view(rows, tiles), self._sampler.state.tokens
+    def _forward_pass(self, extent: Extent) -> None:
+        rows, batch, tokens = extent.rows, self._rows.view(extent), self._sampler.state.tokens
         self.model.forward(tokens, batch, self.pool.layers, self._hidden(rows), self._row_buffers, self._taps(rows))
 
     def _taps(self, rows: int) -> Mapping[int, Tensor]:

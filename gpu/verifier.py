@@ -12,11 +12,13 @@ import torch
 from ..protocol.sampling import Scored
 from ..protocol.speculation import SpeculativeConfig
 from .batch import PADDING_POSITION, Buckets, Recordings, Seated, Shape, Share
+from .device import Download
 from .kernels.interface import Kernels, Picks, Runs, SamplerState
 from .sampler import ScoreBuffer, as_scored
 
-ROW, SEAT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(7)  # of each pick
-FIRST, DRAFTS, ACCEPTED = range(3)  # of each run
+PICK_FIELDS, RUN_FIELDS = 7, 3
+ROW, SEAT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(PICK_FIELDS)
+FIRST, DRAFTS, ACCEPTED = range(RUN_FIELDS)
 
 
 # The accepted drafts and then one more token, which is -1 if its logits were not finite; and their logprobs.
@@ -30,8 +32,8 @@ class Verifier:
         self._ops, self._state, self._padding_seat = ops, state, buckets.padding_seat
         self._relaxed = config if config.use_relaxed_acceptance_for_thinking else None
         self.logits = ops.device.zeros([buckets.most_picks, vocab_size], torch.float32)
-        self._picks = ops.device.zeros([TOKEN + 1, buckets.most_picks], torch.int32)
-        self._runs = ops.device.zeros([ACCEPTED + 1, buckets.most_picks], torch.int32)
+        self._picks_and_runs = ops.device.zeros([PICK_FIELDS + RUN_FIELDS, buckets.most_picks], torch.int32)
+        self._picks, self._runs = self._picks_and_runs.split(PICK_FIELDS)
         self._masks = ops.device.zeros([buckets.most_picks, -(-vocab_size // 32)], torch.int32)
         self._scores = ScoreBuffer(ops.device, buckets.most_picks)
         self._recordings = Recordings(ops, buckets, self._verify)
@@ -49,7 +51,7 @@ class Verifier:
                 relaxed = self._tolerance(share, position - seated.length) if self._relaxed else 0
                 picks.append((before + position, seated.seat, position, 0, relaxed, top))
         runs += [(len(picks) + at, 0) for at in range(shape.runs - len(runs))]
-        picks += [(row, self._padding_seat, PADDING_POSITION, 0, 0, -1) for row in range(len(picks), shape.picks)]
+        picks += [(0, self._padding_seat, PADDING_POSITION, 0, 0, -1)] * (shape.picks - len(picks))
         if picks:
             self._ops.device.writer(self._picks)[:TOKEN, : len(picks)] = list(zip(*picks, strict=True))
             self._ops.device.writer(self._runs)[:ACCEPTED, : len(runs)] = list(zip(*runs, strict=True))
@@ -83,11 +85,17 @@ class Verifier:
         self._ops.accept(columns[TOKEN], picks, Runs(*self._runs[:, :runs]), self._state.tokens)
         self._ops.logprobs(logits, columns[TOKEN], columns[TOP], self._scores.tensors)
 
-    def collect(self, sampled: Sequence[Share], shape: Shape) -> list[Verdict]:
-        tops, tokens = self._ops.device.read(self._picks)[TOP:, : shape.picks].tolist()
-        scored = self._scores.read(shape.picks) if max(tops, default=-1) >= 0 else []
+    def download(self, sampled: Sequence[Share]) -> Download:
+        wants_scores = any(share.seated.join.sampling.logprobs is not None for share in sampled)
+        scores = vars(self._scores.tensors).values() if wants_scores else ()
+        return self._ops.device.download(self._picks_and_runs, *scores)
+
+    def collect(self, sampled: Sequence[Share], shape: Shape, download: Download) -> list[Verdict]:
+        """It waits even if nothing is sampled: once a step has reported, its pages may be copied."""
+        picks_and_runs, *scored = download()
+        tops, tokens = picks_and_runs[TOP:PICK_FIELDS, : shape.picks].tolist()
         verdicts = []
-        for first, _, accepted in zip(*self._ops.device.read(self._runs)[:, : len(sampled)].tolist(), strict=True):
+        for first, _, accepted in zip(*picks_and_runs[PICK_FIELDS:, : len(sampled)].tolist(), strict=True):
             own = tuple(tokens[first : first + accepted + 1])
             scores = as_scored(scored, first, own, tops[first]) if tops[first] >= 0 and own[0] >= 0 else None
             verdicts.append((own, scores or ()))

@@ -11,6 +11,8 @@ from .speculation import CudaGraphConfig, SpeculativeConfig
 from .spellings import FOREIGN_NAMES, respell
 
 LONGEST_CHUNK = 16384
+CPU_TOKENS_PER_STEP = 512
+GPU_TOKENS_PER_STEP = 8192
 Ranks = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(gt=0, le=10**6)]
 
@@ -105,10 +107,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     max_batch_size: Annotated[int, Meta(ge=1, le=16384), doc("How many sequences run at once.")] = 256
     max_num_tokens: Annotated[
-        int,
-        Meta(ge=1, le=2**20),
-        doc("The most tokens that one step computes. With chunking, more than 16,384 means that many."),
-    ] = 512
+        Annotated[int, Meta(ge=1, le=2**20)] | None,
+        doc("The most tokens that one step computes. Unset: 512; on a GPU 8,192. With chunking, at most 16,384 count."),
+    ] = None
     max_seq_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,
         doc("The longest prompt plus output. Unset: the model's context, or as much as the KV cache holds."),
@@ -134,10 +135,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     trace: Annotated[str | None, doc("A file to write every step and change of state to, for Perfetto.")] = None
     enable_iter_perf_stats: Annotated[bool, doc("Keep a record of each step, for `/metrics` and `get_stats`.")] = False
 
-    @property
-    def tokens_per_step(self) -> int:
+    def tokens_per_step(self, on_gpu: bool) -> int:
         """A step's buffers grow with this. Longer chunks are no faster, and a large model has no room for them."""
-        return min(self.max_num_tokens, LONGEST_CHUNK) if self.enable_chunked_prefill else self.max_num_tokens
+        tokens = self.max_num_tokens or (GPU_TOKENS_PER_STEP if on_gpu else CPU_TOKENS_PER_STEP)
+        return min(tokens, LONGEST_CHUNK) if self.enable_chunked_prefill else tokens
 
     @property
     def steps_in_flight(self) -> int:

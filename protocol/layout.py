@@ -50,6 +50,7 @@ class KvLayout(Struct, frozen=True, kw_only=True):
     pages: int
     host_pages: int
     max_seq_len: int
+    tokens_per_step: int
     lookahead: int  # 1 if a model drafts: with each row, it fills its own slot at the position after
 
     @property
@@ -105,6 +106,7 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
         pages=int(room * (cache.free_gpu_memory_fraction or usual)) // own_bytes,
         host_pages=host_bytes // own_bytes,
         max_seq_len=longest,
+        tokens_per_step=config.tokens_per_step(on_gpu=gpu_bytes is not None),
         lookahead=int(bool(model.drafter)),
     )
     limit = "free_gpu_memory_fraction"

@@ -73,7 +73,7 @@ class CudaGraphConfig(Struct, kw_only=True):
         list[Count] | None, doc("The buckets. Unset: 1, 2, 4, every 8 up to 128, then powers of two.")
     ] = None
     max_batch_size: Annotated[int, Meta(ge=0), doc("The largest bucket, if `batch_sizes` is unset.")] = 128
-    enable_padding: Annotated[bool, doc("Pad a batch up to the next bucket.")] = False
+    enable_padding: Annotated[bool | None, doc("Pad a batch up to the next bucket. Unset: only on a GPU.")] = None
 
     def buckets(self, seats: int) -> list[int]:
         """In order. A size beyond the engine's `max_batch_size` stands for that."""

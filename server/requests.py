@@ -16,6 +16,7 @@ from msgspec import Struct, structs
 from ..protocol.config import EngineConfig
 from ..protocol.constraints import Calls, Grammar, Thought
 from ..protocol.errors import PromptTooLongError, RequestError, shorten
+from ..protocol.layout import KvLayout
 from ..protocol.messages import Submit, TextOptions
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
@@ -86,9 +87,9 @@ class Limits:
     set_by_cache: bool = False  # `max_seq_len` is all that the cache holds
 
     @classmethod
-    def of_engine(cls, config: EngineConfig, max_seq_len: int) -> "Limits":
-        max_prompt = max_seq_len if config.enable_chunked_prefill else config.max_num_tokens
-        return cls(max_seq_len, max_prompt, config.max_open_sequences, not config.max_seq_len)
+    def of_engine(cls, config: EngineConfig, layout: KvLayout) -> "Limits":
+        max_prompt = layout.max_seq_len if config.enable_chunked_prefill else layout.tokens_per_step
+        return cls(layout.max_seq_len, max_prompt, config.max_open_sequences, not config.max_seq_len)
 
 
 @dataclass(frozen=True)

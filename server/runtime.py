@@ -95,7 +95,7 @@ class Runtime(Front):
         if self.failure:
             raise ConfigError(self.failure)
         office = await in_thread(self._ticket_office) if self.config.cache_transceiver_config.backend else None
-        self.gate = Gate(model, Limits.of_engine(self.config, self.layout.max_seq_len), self.tokenizer, office)
+        self.gate = Gate(model, Limits.of_engine(self.config, self.layout), self.tokenizer, office)
         self.refusal = None
         if not self.config.max_seq_len and self.layout.max_seq_len < model.max_positions:
             log.warning(

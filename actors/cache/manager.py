@@ -172,7 +172,7 @@ class CacheManager(Core):
     def _save_ahead(self) -> None:
         """Keep enough pages available for the next few steps, so that none of them waits for a save."""
         layout = self.pool.layout
-        blocks_per_step = layout.blocks(self.config.tokens_per_step) + len(self.tables)
+        blocks_per_step = layout.blocks(layout.tokens_per_step) + len(self.tables)
         self.host.save_until((self.config.steps_in_flight + 1) * blocks_per_step * layout.pages_per_block)
         if swap := self.host.take_swap():
             if swap.saves:
@@ -260,7 +260,7 @@ class CacheManager(Core):
             own = layout.group_need(group, newcomer.claim)
             pages += own + sum(layout.group_need(group, max(t.newcomer.claim, t.reserved)) for t in tables)
             if group.window:  # windows slide apart, so sharing saves nothing for long
-                chunk = layout.blocks(self.config.tokens_per_step) * group.pages_per_block
+                chunk = layout.blocks(layout.tokens_per_step) * group.pages_per_block
                 pages += min(chunk, layout.blocks(newcomer.claim) * group.pages_per_block - own)
             else:
                 blocks = sum(len(table.blocks[number]) for table in tables) + sum(b.group == number for b in shared)

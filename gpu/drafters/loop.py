@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import PADDING_POSITION, Recordings, RowBuffer, Shape, Share
+from ..batch import PADDING_POSITION, Extent, Recordings, RowBuffer, Shape, Share
 from ..buffers import Buffers
 from ..kernels.interface import Picks, Rows, Runs
 from .interface import Bench, Drafter, DraftModel
@@ -41,11 +41,14 @@ class ModelDrafter(Drafter):
 
     def launch(self, shares: Sequence[Share], shape: Shape) -> None:
         spans = list(map(self._span, shares))
-        self._catch_ups.replay(shape, *self._rows.fill(spans, shape))
-        if depth := max(share.proposals for share in shares):
-            self._lay_out(shares, spans, depth, shape.runs)
-            for number in range(depth):
-                self._draftings.replay(shape, number, shape.runs)
+        depth = max(share.proposals for share in shares)
+        with self._device.one_upload():
+            extent = self._rows.fill(spans, shape)
+            if depth:
+                self._lay_out(shares, spans, depth, shape.runs)
+        self._catch_ups.replay(shape, extent)
+        for number in range(depth):
+            self._draftings.replay(shape, number, shape.runs)
 
     def _span(self, share: Share) -> tuple[int, int, int]:
         """The slot at `start` is there from an earlier step or a hit. Slot 0 exists only if it takes no state."""
@@ -72,17 +75,17 @@ class ModelDrafter(Drafter):
             self._drafted = self._device.read(self._drafts)
         return tuple(max(draft, 0) for draft in self._drafted[: share.proposals, run].tolist())
 
-    def _catch_up(self, rows: int, tiles: int) -> None:
-        bench, hidden = self._bench, self._caught_up[:rows]
-        self._model.inherit(bench.hidden[:rows], hidden, self._row_buffers)
-        self._model.forward(bench.state.tokens, self._rows.view(rows, tiles), bench.caches, hidden, self._row_buffers)
+    def _catch_up(self, extent: Extent) -> None:
+        bench, hidden = self._bench, self._caught_up[: extent.rows]
+        self._model.inherit(bench.hidden[: extent.rows], hidden, self._row_buffers)
+        self._model.forward(bench.state.tokens, self._rows.view(extent), bench.caches, hidden, self._row_buffers)
 
     def _draft(self, number: int, runs: int) -> None:
         ops, bench, buffers = self._ops, self._bench, self._draft_buffers
         seats, cursors, drafts = self._seats[number, :runs], self._cursors[:, :runs], self._drafts[number, :runs]
         hidden, logits = self._hidden(buffers, runs), buffers("logits", runs, bench.vocab_size)
         if number:
-            rows = Rows(seats, cursors[1 + 2 * number], self._tiles[:runs])
+            rows = Rows(seats, cursors[1 + 2 * number], self._tiles[:runs], longest_tile=1)
             self._model.forward(bench.state.tokens, rows, bench.caches, hidden, buffers)
         else:
             ops.advance(cursors, bench.accepted[:runs])

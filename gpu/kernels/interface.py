@@ -39,7 +39,8 @@ class Rows:
     seats: Tensor  # [rows] the sequence that a row belongs to, as an index into the per-sequence tensors
     positions: Tensor  # [rows]
     tiles: Tensor  # [tiles, 2] first row and length of each run of at most QUERY_TILE rows of one sequence
-    # Padding rows come last, and may lie in no tile. Their results may be anything, NaN too.
+    longest_tile: int = QUERY_TILE  # no tile has more rows
+    # Padding rows come last, and may lie in no tile. Their results may be anything, NaN too. Padding tiles are empty.
 
 
 @dataclass(frozen=True)
@@ -244,6 +245,18 @@ class Kernels(ABC):
     @abstractmethod
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a function that does what `operations` does, as cheaply as these kernels can."""
+
+    def add_in_order(self, terms: Tensor, out: Tensor) -> None:
+        """out = terms[0] + terms[1] + ..., from the left. `out` may be the first term. Only within `interpose`."""
+        out.copy_(terms[0])
+        for term in terms[1:]:
+            out.add_(term)
+
+    def keep_experts(self, batches: Tensor, kept: range) -> None:
+        """Empty the runs of all other experts, and number the kept ones from 0. Only within `interpose`."""
+        experts, _, lengths = batches.unbind(1)
+        lengths.masked_fill_((experts < kept.start) | (experts >= kept.stop), 0)
+        experts.sub_(kept.start).clamp_(0, len(kept) - 1)
 
     def interpose(self, operation: Callable[[], None]) -> None:
         """Run torch's operations, a collective among them, in their turn among ours, in a recording too."""

@@ -62,16 +62,15 @@ class TensorPeers(Peers):
             dealt = len(values) // self._count * self._count if len(values) > SMALL and self._count > 2 else 0
             if dealt:
                 self._circle.deal(values[:dealt], parts := self._parts(dealt // self._count))
-                self._circle.gather(_add_up(parts), values[:dealt])
+                self._ops.add_in_order(parts, parts[0])
+                self._circle.gather(parts[0], values[:dealt])
             if len(rest := values[dealt:]):
                 self._circle.gather(rest, parts := self._parts(len(rest)))
-                rest.copy_(_add_up(parts))
+                self._ops.add_in_order(parts, rest)
 
     def keep_own_experts(self, routes: Routes, results: Tensor) -> None:
         def keep() -> None:
-            experts, _, lengths = routes.batches.unbind(1)
-            lengths.masked_fill_((experts < own.start) | (experts >= own.stop), 0)
-            experts.sub_(own.start).clamp_(0, len(own) - 1)
+            self._ops.keep_experts(routes.batches, own)
             results.zero_()
 
         if len(own := self.shard.experts.of(len(routes.batches))) < len(routes.batches):
@@ -90,9 +89,3 @@ class TensorPeers(Peers):
 
     def _parts(self, length: int) -> Tensor:
         return self._scratch[: self._count * length].view(self._count, length)
-
-
-def _add_up(parts: Tensor) -> Tensor:
-    for part in parts[1:]:
-        parts[0].add_(part)
-    return parts[0]

@@ -18,4 +18,4 @@ def test_a_large_batch_keeps_drafting_where_rows_are_cheap(arithmetic, batch, dr
     drafting.suit(RunnerUp(1, None, arithmetic))
     record = SimpleNamespace(proposals=1, chance=0.85)
     running = [SimpleNamespace(id=id, runs=True, drafts=record, known=9, max_length=99) for id in range(batch)]
-    assert {wish.proposals for wish in drafting.wishes(running).values()} == {drafts}
+    assert {wish.proposals for wish in drafting.wishes(running, 8192).values()} == {drafts}

@@ -120,4 +120,4 @@ def test_a_feature_that_we_lack_is_refused(options):
 @pytest.mark.parametrize(("chunking", "tokens"), [(True, 16384), (False, 163840)])
 def test_a_huge_budget_takes_buffers_only_if_prompts_cannot_be_cut(chunking, tokens):
     options = {"model": "m", "max_num_tokens": 163840, "enable_chunked_prefill": chunking}
-    assert parse_options(EngineConfig, options).tokens_per_step == tokens
+    assert parse_options(EngineConfig, options).tokens_per_step(on_gpu=False) == tokens

@@ -166,7 +166,7 @@ def _profile(scenario):
         model=scenario.model,
         chat=ChatConfig(),
         max_seq_len=layout.max_seq_len,
-        max_prompt=layout.max_seq_len if config.enable_chunked_prefill else config.max_num_tokens,
+        max_prompt=layout.max_seq_len if config.enable_chunked_prefill else layout.tokens_per_step,
         max_batch_size=config.max_batch_size,
         capacity=config.max_open_sequences,
         tokens_per_block=layout.tokens_per_block,

@@ -115,7 +115,7 @@ class StandIn:
             tables, histories = [{} for _ in self.layout.groups], [[] for _ in self.columns]
             self.seated[join.sequence] = Seated(join, list(join.tokens), tables, histories)
         assert len(self.seated) <= self.config.max_batch_size
-        assert sum(grant.end - grant.start for grant in step.grants) <= self.config.max_num_tokens
+        assert sum(grant.end - grant.start for grant in step.grants) <= self.config.tokens_per_step(on_gpu=False)
         deltas = [self._compute(step, grant, masks.get(grant.sequence)) for grant in step.grants]
         guided = [delta.sequence for delta in deltas if delta.tokens and self.seated[delta.sequence].join.guided]
         unmasked = tuple(sequence for sequence in guided if sequence not in masks)

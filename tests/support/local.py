@@ -83,7 +83,7 @@ class LocalRunner:
                 await post(m.Address.SUPERVISOR, m.Heard(1, word))
             while self._waiting and (not self._waiting[0].masked or self._waiting[0].step in self._masks):
                 step = self._waiting.pop(0)
-                done = self.executor.sample(self.executor.forward(step), self._masks.pop(step.step, {}))
+                done = self.executor.sample(self.executor.launch(step), self._masks.pop(step.step, {}))()
                 self.reports.append(done)
                 await post(m.Address.SUPERVISOR, m.Heard(step.epoch, done))
 

@@ -67,13 +67,14 @@ class PhantomGpu(Gpu):
     name, place = "phantom", torch.device("meta")
 
     def __init__(self, card):
+        super().__init__()
         self.card, self.builds, self.events = card, {}, []
         triton.runtime.driver.set_active(Driver(card))
 
     def launch(self, kernel, grid, *arguments, **constants):
         assert all(0 <= size <= most for size, most in zip(grid, LARGEST_GRID, strict=False))
         assert all(leaf.is_meta for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)), kernel
-        build = kernel.run(*arguments, **constants, enable_fp_fusion=False, grid=grid, warmup=True)
+        build = kernel.run(*arguments, **constants, **self.launch_options, grid=grid, warmup=True)
         self.builds[build.hash] = build
         self.events.append("launch")
 
@@ -130,7 +131,7 @@ def rehearse(card, folder, options):
     for step in steps(executor.layout, config.speculative_config.most_drafts):
         gpu.events.clear()
         with OneDevice():
-            executor.sample(executor.forward(step), {1: (mask,)})
+            executor.sample(executor.launch(step), {1: (mask,)})()
         if not step.joins:  # scoring a prompt comes after the wait
             assert set(gpu.events[gpu.events.index("wait") :]) == {"wait"}, "the host waited within a step"
         events.update(gpu.events)

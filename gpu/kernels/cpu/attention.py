@@ -145,6 +145,8 @@ def attend(
 ) -> None:  # fmt: skip
     head, tile = task // tile_count, task % tile_count
     row, tokens = tiles[2 * tile], tiles[2 * tile + 1]
+    if tokens == 0:
+        return
     first, table = positions[row], tables + seats[row] * table_stride
     keys = pages + head * 2 * block * dim
     values = keys + block * dim

@@ -53,6 +53,8 @@ def attend(
     parts = (heads + FEWEST_HEADS - 1) // FEWEST_HEADS
     tile, part = task // parts, task % parts
     row, tokens = tiles[2 * tile], tiles[2 * tile + 1]
+    if tokens == 0:
+        return
     share = max(PANEL // tokens, FEWEST_HEADS)
     head, group = part * share, min(share, heads - part * share)
     if group <= 0:

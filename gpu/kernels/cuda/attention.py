@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from .chaining import await_earlier_kernels
 from .formats import widen
 from .rope import Paged
 
@@ -49,9 +50,10 @@ def attend(
     seats: tensor, positions: tensor, tiles: tensor, cache: Paged, window: tensor, earliest: tensor,
     partials: tensor, out: tensor, out_stride: tensor,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, ROPE: constexpr, WIDE_ROPE: constexpr,
-    BLOCK: constexpr, LINES: constexpr, STEP: constexpr,
+    BLOCK: constexpr, LINES: constexpr, STEP: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tile of rows; its lines and key head; share of the strands). `rotary` is None unless latent."""
+    await_earlier_kernels(CHAINED)
     dtype: constexpr = out.dtype.element_ty
     first_row, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
     kv_head, first_line = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * LINES
@@ -120,8 +122,10 @@ def attend(
 def merge(
     positions: tensor, tiles: tensor, partials: tensor, out: tensor, out_stride: tensor,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, LINES: constexpr, AT_ONCE: constexpr,
+    CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is that of `attend`, but its last axis shares out the lines."""
+    await_earlier_kernels(CHAINED)
     first_row, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
     kv_head, first_line = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * LINES
     if first_line + tl.program_id(2) * AT_ONCE >= count * GROUP:

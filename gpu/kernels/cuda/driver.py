@@ -1,7 +1,9 @@
 """All that needs a real GPU."""
 
+import contextlib
+import gc
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....protocol.errors import ConfigError, first_line
-from ...device import Page
+from ...device import Download, Page
 from .gpu import Gpu
 from .tiles import Card
 
@@ -19,7 +21,7 @@ TIMED_RUNS = 10
 
 
 class NvidiaGpu(Gpu):
-    """To be used by the thread that made it, except for `staging` and `move`."""
+    """To be used by the thread that made it, except for `staging`, `move` and the end of a download."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,12 +30,30 @@ class NvidiaGpu(Gpu):
         self.card = Card(10 * own.major + own.minor, own.multi_processor_count, own.shared_memory_per_block_optin)
         self.name = f"sm_{self.card.capability} with {self.card.shared_bytes // 1024} KiB"
         self._steps, self._copies = _streams(self.place)
+        self._mirrors: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
         torch.cuda.synchronize()
         torch.cuda.set_stream(self._steps)  # the default stream cannot be captured
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         # torch keeps pinned memory from being used again until the copy has run.
         return torch.from_numpy(array).pin_memory().to(self.place, non_blocking=True)
+
+    def download(self, *tensors: Tensor) -> Download:
+        mirrors = [self._mirror(tensor).copy_(tensor, non_blocking=True) for tensor in tensors]
+        copied = self._steps.record_event()
+
+        def arrays() -> list[NDArray[Any]]:
+            copied.synchronize()
+            return [mirror.numpy() for mirror in mirrors]
+
+        return arrays
+
+    def _mirror(self, tensor: Tensor) -> Tensor:
+        """It is kept: freeing pinned memory records an event, which would spoil a capture on another thread."""
+        key = tensor.data_ptr(), tensor.shape, tensor.dtype
+        if key not in self._mirrors:
+            self._mirrors[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return self._mirrors[key]
 
     def wait(self) -> None:
         self._steps.synchronize()
@@ -46,10 +66,14 @@ class NvidiaGpu(Gpu):
     def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         # Not `torch.cuda.graph`, which first waits for the whole device, copies too, and empties the allocator.
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")  # other threads go on copying
-        try:
-            operations()
-        finally:
+        with _without_garbage_collection():
+            graph.capture_begin(capture_error_mode="thread_local")  # other threads go on copying
+            try:
+                operations()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # that the capture is spoiled would hide what spoiled it
+                    graph.capture_end()
+                raise
             graph.capture_end()
         return graph.replay
 
@@ -95,6 +119,18 @@ class NvidiaGpu(Gpu):
             raise ConfigError("moving KV blocks off a GPU needs cupy; install the extra `cuda`") from None
         runtime.setDevice(self.place.index)  # each thread has a current device of its own
         return runtime
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector could free an old graph, which is not allowed during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache

@@ -1,5 +1,6 @@
 """A device with memory of its own, as far as that can be said without a driver."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...device import Device, Writer
+from ...device import Device, Download, Writer
 from .tiles import Card
-
-NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
+from .uploads import Uploader, Words
 
 
 class Gpu(Device, ABC):
     has_own_memory = True
     card: Card
     name: str
+    gathered: Words | None = None  # within `one_upload`
 
     def __init__(self) -> None:
         self._spare_staging: list[NDArray[np.uint8]] = []  # pinning is slow, so it is kept
@@ -27,7 +28,20 @@ class Gpu(Device, ABC):
         return torch.zeros(tuple(shape), dtype=dtype, device=self.place)
 
     def writer(self, tensor: Tensor) -> Writer:
-        return _Uploader(self, tensor)
+        return Uploader(self, tensor)
+
+    @contextlib.contextmanager
+    def one_upload(self) -> Iterator[None]:
+        self.gathered = words = Words()
+        try:
+            yield
+        finally:
+            self.gathered = None
+        words.send(self)
+
+    def download(self, *tensors: Tensor) -> Download:
+        copies = [self.read(tensor) for tensor in tensors]
+        return lambda: copies
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         return tensor.to("cpu", copy=True).numpy()
@@ -46,9 +60,17 @@ class Gpu(Device, ABC):
                 self.move([staging[0]], [page])
             self._spare_staging.append(staging)
 
+    @property
+    def launch_options(self) -> dict[str, bool]:
+        """No fused multiply-adds of the compiler's choosing: one formula must round alike in two kernels."""
+        return {"enable_fp_fusion": False, "CHAINED": self.chains_launches, "launch_pdl": self.chains_launches}
+
+    @property
+    def chains_launches(self) -> bool:
+        return self.card.capability >= 90
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        """Never with fused multiply-adds of the compiler's choosing: one formula must round alike in two kernels."""
-        kernel[grid](*arguments, **constants, enable_fp_fusion=False)
+        kernel[grid](*arguments, **constants, **self.launch_options)
 
     def multiply(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
         """By the vendor's library."""
@@ -65,16 +87,3 @@ class Gpu(Device, ABC):
     @abstractmethod
     def seconds(self, operations: Callable[[], None]) -> float:
         """How long they take, as part of a graph."""
-
-
-class _Uploader:
-    def __init__(self, gpu: Gpu, tensor: Tensor) -> None:
-        self._gpu, self._tensor = gpu, tensor
-
-    def __setitem__(self, index: Any, values: Any) -> None:
-        array = np.array(values, NUMPY_TYPES[self._tensor.dtype], order="C")
-        if array.size:
-            # Left to torch, a list would be uploaded by a copy that waits for the queue.
-            parts = index if isinstance(index, tuple) else (index,)
-            index = tuple(self._gpu.upload(np.array(part)) if isinstance(part, list) else part for part in parts)
-            self._tensor[index] = self._gpu.upload(array)

@@ -31,6 +31,7 @@ HELD = {
 
 class InterpretedGpu(Gpu):
     name = "interpreted"
+    chains_launches = False
     card = Card(90, 4, 227 * 1024)  # so few processors that small steps go both ways of sharing out work
 
     def __init__(self) -> None:

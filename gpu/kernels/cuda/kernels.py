@@ -15,7 +15,7 @@ from triton import cdiv, next_power_of_2
 from ....protocol.model import Experts
 from ...quantised import FP4, FP8, Quantised, Scheme
 from ...stored import Packable, read
-from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
+from ..interface import Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
 from . import attention, matmul, rope, routing, rowwise, sampling
 from .gpu import Gpu
 from .tiles import SCALED_DEPTH, attention_tile, best_matmul_tile, matmul_tiles, padded
@@ -180,6 +180,14 @@ class CudaKernels(Kernels):
         arguments = results, routes.places, routes.weights, out.shape[1], *_strided(out)
         self._by_chunks(routing.combine, out, *arguments, CHOSEN=routes.places.shape[1])
 
+    def keep_experts(self, batches: Tensor, kept: range) -> None:
+        count = len(batches)
+        self._launch(routing.keep_experts, (1,), batches, count, kept.start, len(kept), BINS=next_power_of_2(count))
+
+    def add_in_order(self, terms: Tensor, out: Tensor) -> None:
+        grid = (cdiv(len(out), CHUNK),)
+        self._launch(rowwise.add_in_order, grid, terms, len(out), out, TERMS=len(terms), CHUNK=CHUNK)
+
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
         kv_heads, dim = cache.pages.shape[1], rotations.shape[1]
         self._launch(
@@ -216,7 +224,7 @@ class CudaKernels(Kernels):
         tile = attention_tile(self.card, self.dtype.itemsize, group, wide, padded(turned) if turned else 0)
         if cache.pages.dtype == FP8 and not self.card.has_fp8:
             tile = tile._replace(num_stages=1)  # Triton fails to pipeline keys that it must convert by hand
-        longest = min(QUERY_TILE, len(queries) - len(rows.tiles) + 1)  # no tile is empty
+        longest = min(rows.longest_tile, len(queries))
         grid = len(rows.tiles), kv_heads * cdiv(longest * group, tile.LINES)
         most_apart = 2 * self.card.processors  # more programs than these fill the card without sharing out strands
         shares = min(max(2 * most_apart // math.prod(grid), 1), strands)

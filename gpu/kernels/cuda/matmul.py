@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from .chaining import await_earlier_kernels
 from .formats import widen, widen_fp4
 
 
@@ -68,12 +69,13 @@ def multiply(
     x: tensor, x_stride: tensor, x_scales: tensor, rows: tensor, batches: tensor, weight: tensor, scales: tensor,
     factors: tensor, bias: tensor, outputs: tensor, depth: tensor, out: tensor, out_stride: tensor,
     ACTIVATION: constexpr, ADD: constexpr, GROUP: constexpr, FP4: constexpr, OUTPUTS: constexpr, ROWS: constexpr,
-    DEPTH: constexpr,
+    DEPTH: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tile of rows, or expert's run; tile of outputs; head). A gated matrix's ups follow its gates.
 
     `scales`, `factors` and GROUP are a `Quantised`'s, or None. With `x_scales`, `x` is fp8.
     """
+    await_earlier_kernels(CHAINED)
     head = tl.program_id(2)
     if batches is None:
         matrix, first = head, tl.program_id(0) * ROWS
@@ -106,9 +108,10 @@ def multiply(
 @triton.jit
 def finish(
     products: tensor, bias: tensor, outputs: tensor, out: tensor, out_stride: tensor,
-    ACTIVATION: constexpr, ADD: constexpr, CHUNK: constexpr,
+    ACTIVATION: constexpr, ADD: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """What `multiply` does with its sums, for those that cuBLAS has made."""
+    await_earlier_kernels(CHAINED)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     own, inside = products + row * outputs * (1 if ACTIVATION is None else 2) + columns, columns < outputs
     sums = tl.load(own, inside).to(tl.float32)
@@ -119,8 +122,9 @@ def finish(
 @triton.jit(do_not_specialize=["seats", "positions"])
 def embed(
     tokens: tensor, tokens_stride: tensor, seats: tensor, positions: tensor, table: tensor, width: tensor,
-    scale: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr,
+    scale: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     token = tl.load(tokens + tl.load(seats + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
     values = tl.load(table + token.to(tl.int64) * width + columns, columns < width).to(tl.float32) * scale

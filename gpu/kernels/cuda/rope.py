@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from .chaining import await_earlier_kernels
 from .formats import is_finite, narrow, widen
 
 
@@ -61,9 +62,10 @@ def _store(
 @triton.jit(do_not_specialize=["seats", "positions"])
 def rotate_and_store(
     qkv: tensor, stride: tensor, rotations: tensor, seats: tensor, positions: tensor, cache: Paged,
-    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr,
+    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row, key head)."""
+    await_earlier_kernels(CHAINED)
     row, head = qkv + tl.program_id(0).to(tl.int64) * stride, tl.program_id(1)
     page, position = _slot(cache, seats, positions, BLOCK)
     _rotate(row + head * GROUP * DIM, GROUP, rotations, position, DIM)
@@ -78,7 +80,9 @@ def rotate_and_store(
 def rotate_and_store_latent(
     rotary: tensor, rotary_stride: tensor, entries: tensor, entries_stride: tensor, rotations: tensor, seats: tensor,
     positions: tensor, cache: Paged, HEADS: constexpr, RANK: constexpr, ROPE: constexpr, BLOCK: constexpr,
+    CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     page, position = _slot(cache, seats, positions, BLOCK)
     _rotate(rotary + row * rotary_stride, HEADS, rotations, position, ROPE)

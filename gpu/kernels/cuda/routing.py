@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from .chaining import await_earlier_kernels
+
 NOBODY = constexpr(2**30)
 
 
@@ -30,8 +32,9 @@ def _in_best_groups(merits: tensor, groups: tensor, GROUPS: constexpr, KEPT: con
 def choose(
     logits: tensor, bias: tensor, scale: tensor, experts: tensor, weights: tensor,
     GROUPS: constexpr, MEMBERS: constexpr, KEPT: constexpr, CHOSEN: constexpr, SIGMOID: constexpr,
-    NORMALISED: constexpr,
+    NORMALISED: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
     row = tl.program_id(0)
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     members = tl.arange(0, triton.next_power_of_2(MEMBERS))[None, :]
@@ -62,9 +65,10 @@ def choose(
 @triton.jit(do_not_specialize=["choices"])
 def sort_by_expert(
     experts: tensor, choices: tensor, places: tensor, sources: tensor, batches: tensor,
-    CHOSEN: constexpr, BINS: constexpr, CHUNK: constexpr,
+    CHOSEN: constexpr, BINS: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """A program for each expert. Each counts all the choices for itself, so none waits for another."""
+    await_earlier_kernels(CHAINED)
     expert, bins = tl.program_id(0), tl.arange(0, BINS)
     counts = tl.zeros([BINS], tl.int32)
     for start in range(0, choices, CHUNK):
@@ -88,8 +92,9 @@ def sort_by_expert(
 @triton.jit
 def combine(
     results: tensor, places: tensor, weights: tensor, width: tensor, out: tensor, out_stride: tensor,
-    CHOSEN: constexpr, CHUNK: constexpr,
+    CHOSEN: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     own, inside = out + row * out_stride + columns, columns < width
     total = tl.load(own, inside)
@@ -97,3 +102,16 @@ def combine(
         place = tl.load(places + row * CHOSEN + rank).to(tl.int64)
         total += tl.load(results + place * width + columns, inside) * tl.load(weights + row * CHOSEN + rank)
     tl.store(own, total, inside)
+
+
+@triton.jit
+def keep_experts(
+    batches: tensor, count: tensor, first: tensor, kept: tensor, BINS: constexpr, CHAINED: constexpr
+) -> None:
+    await_earlier_kernels(CHAINED)
+    at = tl.arange(0, BINS)
+    experts = tl.load(batches + 3 * at, at < count) - first
+    tl.debug_barrier()  # several threads may hold one run
+    is_foreign = (experts < 0) | (experts >= kept)
+    tl.store(batches + 3 * at, tl.where(is_foreign, 0, experts), at < count)
+    tl.store(batches + 3 * at + 2, 0, is_foreign & (at < count))

@@ -13,6 +13,7 @@ from triton.language import constexpr, tensor
 
 from ....protocol import sampling as limits
 from .. import interface, noise
+from .chaining import await_earlier_kernels
 from .formats import is_finite
 
 if TYPE_CHECKING:
@@ -211,8 +212,9 @@ def _is_close(
 def sample(
     logits: tensor, rows: tensor, vocab: tensor, seats: tensor, positions: tensor, guided: tensor, masks: tensor,
     relaxed: tensor, relaxed_delta: tensor, state: State, tokens_stride: tensor, workspace: tensor, out: tensor,
-    CHUNK: constexpr,
+    CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
     scores = workspace + tl.program_id(0).to(tl.int64) * vocab
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         seat, position, wide_row = tl.load(seats + row), tl.load(positions + row), tl.cast(row, tl.int64)
@@ -234,8 +236,9 @@ def sample(
 @triton.jit(do_not_specialize=["sampled", "seats", "positions", "firsts", "drafts", "accepted"])
 def accept(
     sampled: tensor, seats: tensor, positions: tensor, firsts: tensor, drafts: tensor, accepted: tensor, tokens: tensor,
-    tokens_stride: tensor,
+    tokens_stride: tensor, CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
     run, at = tl.program_id(0), tl.arange(0, LONGEST_RUN)
     first, drafted = tl.load(firsts + run), at < tl.load(drafts + run)
     places = tokens + tl.load(seats + first).to(tl.int64) * tokens_stride + tl.load(positions + first)
@@ -248,8 +251,9 @@ def accept(
 @triton.jit(do_not_specialize=["tokens", "top", "logprob", "rank", "top_tokens", "top_logprobs"])
 def logprobs(
     logits: tensor, vocab: tensor, tokens: tensor, top: tensor, logprob: tensor, rank: tensor, top_tokens: tensor,
-    top_logprobs: tensor, CHUNK: constexpr,
+    top_logprobs: tensor, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
     row = tl.program_id(0)
     scores, token, count = logits + row.to(tl.int64) * vocab, tl.load(tokens + row), tl.load(top + row)
     if (token < 0) | (count < 0):
