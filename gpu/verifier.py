@@ -93,11 +93,12 @@ class Verifier:
     def collect(self, sampled: Sequence[Share], shape: Shape, download: Download) -> list[Verdict]:
         """It waits even if nothing is sampled: once a step has reported, its pages may be copied."""
         picks_and_runs, *scored = download()
-        tops, tokens = picks_and_runs[TOP:PICK_FIELDS, : shape.picks].tolist()
+        tokens = picks_and_runs[TOKEN, : shape.picks].tolist()
+        firsts, _, accepted = picks_and_runs[PICK_FIELDS:, : len(sampled)].tolist()
         verdicts = []
-        for first, _, accepted in zip(*picks_and_runs[PICK_FIELDS:, : len(sampled)].tolist(), strict=True):
-            own = tuple(tokens[first : first + accepted + 1])
-            scores = as_scored(scored, first, own, tops[first]) if tops[first] >= 0 and own[0] >= 0 else None
+        for share, first, count in zip(sampled, firsts, accepted, strict=True):
+            own, top = tuple(tokens[first : first + count + 1]), share.seated.join.sampling.logprobs
+            scores = as_scored(scored, first, own, top) if top is not None and own[0] >= 0 else None
             verdicts.append((own, scores or ()))
         return verdicts
 

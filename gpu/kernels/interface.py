@@ -194,7 +194,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
-        """Apply RoPE to the queries and keys in place, and write the keys and values to the pool.
+        """Apply RoPE to the queries in place, and write the rotated keys and the values to the pool.
 
         `rotations` is [positions, head_dim]: the cosines, then the sines. An fp8 pool saturates at its limits.
         """
@@ -207,7 +207,7 @@ class Kernels(ABC):
     def rotate_and_store_latent(
         self, rotary: Tensor, entries: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache
     ) -> None:
-        """Apply RoPE in place to each head of `rotary` and to the end of each entry; write the entries to the pool."""
+        """Apply RoPE in place to each head of `rotary`. Write the entries to the pool, with RoPE on their ends."""
 
     @abstractmethod
     def latent_attention(
@@ -245,6 +245,22 @@ class Kernels(ABC):
     @abstractmethod
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a function that does what `operations` does, as cheaply as these kernels can."""
+
+    # The next two return the operand for a matrix. It is `out`, unless the kernels round it further for that matrix;
+    # then it is of use to no other, and only until the next operation.
+
+    def norm_for(self, matrix: Matrix | None, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
+        """`rms_norm` of whole rows. With no matrix, the result is `out`."""
+        self.rms_norm(x, weight, eps, out)
+        return out
+
+    def attention_for(
+        self, matrix: Matrix, qkv: Tensor, rotations: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
+    ) -> Tensor:
+        """`rotate_and_store`, and then `attention`. What is left in `qkv` may be anything."""
+        self.rotate_and_store(qkv, rotations, rows, cache)
+        self.attention(qkv[:, : out.shape[1]], scale, rows, cache, out)
+        return out
 
     def add_in_order(self, terms: Tensor, out: Tensor) -> None:
         """out = terms[0] + terms[1] + ..., from the left. `out` may be the first term. Only within `interpose`."""

@@ -17,6 +17,8 @@ from .layers import GatedMlp
 
 
 class ExpertMlp:
+    sole_reader = None  # several matrices read its input
+
     def __init__(self, ops: Kernels, weights: Weights, layer: str, spec: ModelSpec) -> None:
         assert spec.experts
         self.ops, self.activation, self.peers = ops, spec.activation, weights.peers

@@ -22,11 +22,13 @@ class Gemma3Layer:
     def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         update = buffers("update", len(hidden), hidden.shape[1])
-        attended = self.attention(self.before_attention(hidden, normed), rows, cache, buffers)
+        attended = self.attention(
+            self.before_attention.feeding(self.attention.qkv, hidden, normed), rows, cache, buffers
+        )
         with self.summing(update, buffers):
             self.ops.linear(attended, self.attention.output, update)
         self.after_attention(update, hidden, add=True)
-        gated = self.mlp(self.before_mlp(hidden, normed), buffers)
+        gated = self.mlp(self.before_mlp.feeding(self.mlp.gate_up, hidden, normed), buffers)
         with self.summing(update, buffers):
             self.ops.linear(gated, self.mlp.down, update)
         self.after_mlp(update, hidden, add=True)

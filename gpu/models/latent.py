@@ -18,6 +18,8 @@ INNER_NORM_EPS = 1e-6  # whatever config.json says of the other norms
 
 
 class LatentAttention:
+    sole_reader = None  # several matrices read its input
+
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
         assert spec.latent
         self.ops, self.rotations, self.scale = ops, rotations, spec.attention_scale

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ...protocol.model import ModelSpec
 from ..buffers import Buffers
-from ..kernels.interface import Kernels, LayerCache, Rows
+from ..kernels.interface import Kernels, LayerCache, Matrix, Rows
 from ..weights import Weights
 
 
@@ -17,6 +17,10 @@ class Norm:
         self.ops.rms_norm(x, self.weight, self.eps, out, add=add)
         return out
 
+    def feeding(self, matrix: Matrix | None, x: Tensor, out: Tensor) -> Tensor:
+        """For a result that only this matrix reads, or with None, several."""
+        return self.ops.norm_for(matrix, x, self.weight, self.eps, out)
+
 
 class Attention:
     def __init__(
@@ -25,7 +29,7 @@ class Attention:
         self.ops, self.rotations, self.scale = ops, rotations, spec.attention_scale
         self.widths = queries, keys, values = [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": values}
-        self.qkv = weights.linear(parts, inputs or spec.hidden_size, bias=spec.qkv_bias)
+        self.qkv = self.sole_reader = weights.linear(parts, inputs or spec.hidden_size, bias=spec.qkv_bias)
         self.output = weights.linear({f"{name}.o_proj": spec.hidden_size}, queries, bias=spec.output_bias)
         self.qk_norms = [Norm(ops, weights, f"{name}.{p}_norm", spec.head_dim, spec) for p in "qk" if spec.qk_norm]
 
@@ -37,16 +41,14 @@ class Attention:
         parts = qkv.split_with_sizes(self.widths, dim=1)
         for norm, part in zip(self.qk_norms, parts, strict=False):
             norm(part, part)
-        self.ops.rotate_and_store(qkv, self.rotations, rows, cache)
-        self.ops.attention(parts[0], self.scale, rows, cache, attended)
-        return attended
+        return self.ops.attention_for(self.output, qkv, self.rotations, self.scale, rows, cache, attended)
 
 
 class GatedMlp:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec) -> None:
         self.ops, self.activation = ops, spec.activation
         parts = {f"{name}.gate_proj": spec.intermediate_size, f"{name}.up_proj": spec.intermediate_size}
-        self.gate_up = weights.linear(parts, spec.hidden_size, bias=spec.mlp_bias, gated=True)
+        self.gate_up = self.sole_reader = weights.linear(parts, spec.hidden_size, bias=spec.mlp_bias, gated=True)
         self.down = weights.linear({f"{name}.down_proj": spec.hidden_size}, spec.intermediate_size, bias=spec.mlp_bias)
 
     def __call__(self, x: Tensor, buffers: Buffers) -> Tensor:

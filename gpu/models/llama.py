@@ -22,9 +22,10 @@ class LlamaLayer:
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
-        attended = self.attention(self.attention_norm(hidden, normed), rows, cache, buffers)
+        x = self.attention_norm.feeding(self.attention.sole_reader, hidden, normed)
+        attended = self.attention(x, rows, cache, buffers)
         with self.summing(hidden, buffers):
             self.ops.linear(attended, self.attention.output, hidden, add=True)
-        self.mlp_norm(hidden, normed)
+        x = self.mlp_norm.feeding(self.mlp.sole_reader, hidden, normed)
         with self.summing(hidden, buffers):
-            self.mlp.add_to(hidden, normed, buffers)
+            self.mlp.add_to(hidden, x, buffers)

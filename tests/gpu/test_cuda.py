@@ -13,10 +13,10 @@ import torch
 from actors_engine import SamplingParams
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cuda import attention
-from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.interface import LayerCache, Rows
 from actors_engine.gpu.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol.marks import Mark
+from support.cards import on_card
 from support.kernels import FP8, INTERPRETED, integers, made_up
 from support.local import PLAINEST, generate, random_prompt
 from support.quantised import quantise, save_wide_r1
@@ -26,19 +26,6 @@ HERE = Path(__file__).parent
 BF16 = torch.bfloat16
 SLOW = pytest.mark.soak if INTERPRETED else ()
 SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels", "quantised_kernels", "sampler")]
-
-
-def on_card(dtype=BF16, deterministic=True, **card):
-    """Kernels that take the card for another, and the (kernel, grid, constants) of all that they launch."""
-    gpu, launches = load_kernels("cuda", dtype, 1).device, []
-    gpu.card, launch = gpu.card._replace(**card), gpu.launch
-
-    def watched(kernel, grid, *arguments, **constants):
-        launches.append((kernel.__name__, grid, constants))
-        launch(kernel, grid, *arguments, **constants)
-
-    gpu.launch = watched
-    return CudaKernels(dtype, gpu, deterministic), launches
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="`make test-gpu` runs them itself")
@@ -72,7 +59,7 @@ def test_every_tile_of_the_matmul_gives_the_same_bits(gated):
 
     together = run(140)
     assert all(torch.equal(run(rows), together[-rows:]) for rows in (1, 40))
-    assert [constants["ROWS"] for _, _, constants in launches] == [128, 16, 64]
+    assert len({constants["ROWS"] for _, _, constants in launches}) == 3
 
 
 def attend(ops, queries, pages, start, latent, window=None):
@@ -92,7 +79,7 @@ def attend(ops, queries, pages, start, latent, window=None):
 @pytest.mark.parametrize("latent", [False, True], ids=["grouped", "latent"])
 @pytest.mark.parametrize("window", [None, 300])
 def test_strands_give_the_same_bits_apart_and_together(latent, window):
-    start = attention.STRANDS.value * attention.SPAN.value + 250  # round all strands, to the end of the next span
+    start = attention.STRANDS.value * (64 if latent else 256) + 250  # round all strands, to the end of the next span
     pages = torch.randn(start // 32 + 2, *((32, 48) if latent else (1, 2, 32 * 32))).to(BF16)
     # With no processor to spare, no step shares out its strands.
     queries, (together, few), (apart, many) = torch.randn(9, 144), on_card(processors=0), on_card(processors=100)
@@ -255,7 +242,7 @@ def test_blocks_come_back_from_the_host_tier(checkpoint, _):
     assert run.marks[Mark.HOST_HIT]
 
 
-@pytest.mark.parametrize(("capability", "names"), [(90, ["to_fp8", "multiply"]), (80, ["multiply"])])
+@pytest.mark.parametrize(("capability", "names"), [(90, ["round_to_fp8", "multiply"]), (80, ["multiply"])])
 def test_fp8_weights_get_fp8_activations_where_the_card_has_them(capability, names):
     torch.manual_seed(0)
     (ops, launches), codes = on_card(capability=capability), (100 * torch.randn(20, 200)).to(FP8)
@@ -281,7 +268,7 @@ def test_every_tile_gives_the_same_bits_with_packed_weights(scheme):
 
     together = run(70)
     assert all(torch.equal(run(rows), together[-rows:]) for rows in (1, 20))
-    assert len({(own["OUTPUTS"], own["ROWS"]) for name, _, own in launches if name == "multiply"}) == 3
+    assert len({(own["LINES"], own["ROWS"]) for name, _, own in launches if name == "multiply"}) == 3
 
 
 @pytest.mark.parametrize("form", [pytest.param(form, marks=SLOW) for form in ("nvfp4", "fp8-block")])
@@ -300,9 +287,9 @@ def test_a_quantised_deepseek_gives_the_bits_of_the_plainest_run(tmp_path, form)
 @pytest.mark.skipif(not INTERPRETED, reason="`make bench-gpu` is the real thing")
 def test_the_benchmark_of_the_kernels_runs_at_a_tiny_size(monkeypatch, capsys):
     monkeypatch.syspath_prepend(HERE.parents[1] / "benchmarks")
-    bench = runpy.run_path(str(HERE.parents[1] / "benchmarks/gpu.py"))
-    shape = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    bench = runpy.run_path(str(HERE.parents[1] / "benchmarks/gpu_kernels.py"))
+    shape = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
     shape = bench["LLAMA_8B"] | shape | {"num_attention_heads": 2, "num_key_value_heads": 1}
-    sizes = bench["Sizes"](shape, streams=2, context=32, prompt=2, output=2, beyond_cache=1)
+    sizes = bench["Sizes"](shape, streams=8, context=32, beyond_cache=1)
     bench["report_kernels"](bench["Races"](load_kernels("cuda", BF16, 1), sizes), bench["Limits"](1e9, 1e9))
-    assert capsys.readouterr().out.count("% |") == 24
+    assert capsys.readouterr().out.count("% |") == 32

@@ -229,14 +229,14 @@ def test_relaxed_acceptance_takes_nothing_that_is_banned(family):
 
 @pytest.mark.parametrize("kind", [None, *KINDS])
 def test_padding_rows_full_of_garbage_change_nothing(family, monkeypatch, kind):
-    forward, drafts = Executor.forward, {False: {}, True: {}}
+    launch, drafts = Executor.launch, {False: {}, True: {}}
 
     def watched(self, step):
         for sequence, seated in self._seated.items():
             drafts[soiling] |= {(sequence, seated.length, at): draft for at, draft in enumerate(seated.drafts)}
         if soiling:
             soil(self, step)
-        return forward(self, step)
+        return launch(self, step)
 
     def soil(self, step):
         buffers = [self._row_buffers, self._logit_buffers]
@@ -252,7 +252,7 @@ def test_padding_rows_full_of_garbage_change_nothing(family, monkeypatch, kind):
     options = {"max_batch_size": 16, "max_num_tokens": 40, "max_seq_len": 256}
     options |= {"cuda_graph_config": {"batch_sizes": [3, 16], "enable_padding": True}}
     options |= {"speculative_config": family.options(kind) if kind else None}
-    monkeypatch.setattr(Executor, "forward", watched)
+    monkeypatch.setattr(Executor, "launch", watched)
     soiling = False
     clean = generate(family.folder, jobs, **options)
     soiling = True

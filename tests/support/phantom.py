@@ -26,6 +26,7 @@ from actors_engine.protocol.messages import Grant, Join, PageCopy, Start, Step, 
 from actors_engine.protocol.sampling import Sampling
 from actors_engine.server.checkpoint import read_checkpoint
 
+from . import machine_code
 from .local import load_alone
 
 CARDS = {
@@ -63,27 +64,35 @@ class OneDevice(TorchDispatchMode):
         return function(*arguments, **keywords or {})
 
 
-class PhantomGpu(Gpu):
+class RecordingGpu(Gpu):
+    """It only notes what it is asked: "upload", "launch", "graph" or "wait"."""
+
     name, place = "phantom", torch.device("meta")
 
     def __init__(self, card):
         super().__init__()
-        self.card, self.builds, self.events = card, {}, []
-        triton.runtime.driver.set_active(Driver(card))
+        self.card, self.events = card, []
+        self.kernels_run = 0  # within graphs too
 
     def launch(self, kernel, grid, *arguments, **constants):
         assert all(0 <= size <= most for size, most in zip(grid, LARGEST_GRID, strict=False))
-        assert all(leaf.is_meta for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)), kernel
-        build = kernel.run(*arguments, **constants, **self.launch_options, grid=grid, warmup=True)
-        self.builds[build.hash] = build
         self.events.append("launch")
+        self.kernels_run += 1
 
     def upload(self, array):
+        self.events.append("upload")
         return torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, device=self.place)
 
     def read(self, tensor):
         self.wait()
-        return np.zeros(tensor.shape, np.float32 if tensor.is_floating_point() else np.int32)
+        return zeros_like(tensor)
+
+    def download(self, *tensors):
+        def arrays():
+            self.wait()
+            return [zeros_like(tensor) for tensor in tensors]
+
+        return arrays
 
     def wait(self):
         self.events.append("wait")
@@ -92,11 +101,43 @@ class PhantomGpu(Gpu):
         return 70 * 2**30
 
     def capture(self, operations):
+        events, self.events = self.events, []
         with OnlyViews():
             operations()
-        return lambda: self.events.append("graph")
+        assert set(self.events) <= {"launch"}
+        size, self.events = len(self.events), events
+        self.kernels_run -= size
+
+        def replay():
+            self.events.append("graph")
+            self.kernels_run += size
+
+        return replay
 
     def seconds(self, operations):
+        raise NotImplementedError
+
+
+def zeros_like(tensor):
+    return np.zeros(tensor.shape, np.float32 if tensor.is_floating_point() else np.int32)
+
+
+class PhantomGpu(RecordingGpu):
+    """It also compiles every launch."""
+
+    def __init__(self, card):
+        super().__init__(card)
+        self.builds = {}
+        triton.runtime.driver.set_active(Driver(card))
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        super().launch(kernel, grid)
+        assert all(leaf.is_meta for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)), kernel
+        build = kernel.run(*arguments, **constants, **self.launch_options, grid=grid, warmup=True)
+        self.builds[build.hash] = build
+
+    def seconds(self, operations):
+        """Made up, so that the vendor wins some races and loses others."""
         operations()
         return -len(self.events) * (-1) ** len(self.builds)
 
@@ -121,6 +162,22 @@ def steps(layout, proposals):
             yield Step(0, 0, (), (), tuple(grants))
 
 
+def describe(build):
+    facts = {
+        "name": build.name,
+        "shared": build.metadata.shared,
+        "instructions": sorted(set(TENSOR_CORES.findall(build.asm["ptx"]))),
+        "multiplies_fp8": bool(FP8_TENSOR_CORES.search(build.asm["ptx"])),
+        "asynchronous_loads": "cp.async" in build.asm["ptx"],
+    }
+    if facts["instructions"] and build.metadata.target.arch == 90:
+        loop = machine_code.inner_loop(machine_code.disassemble(build.asm["cubin"]))
+        facts["loads_ahead"] = machine_code.loads_ahead(loop)
+        facts["spills"] = machine_code.spills(loop)
+        facts["register_races"] = machine_code.register_races(loop)
+    return facts
+
+
 def rehearse(card, folder, options):
     gpu = PhantomGpu(CARDS[card])
     config = parse_options(EngineConfig, {"model": folder, "load_format": "dummy", "max_num_tokens": 2304}, options)
@@ -135,16 +192,7 @@ def rehearse(card, folder, options):
         if not step.joins:  # scoring a prompt comes after the wait
             assert set(gpu.events[gpu.events.index("wait") :]) == {"wait"}, "the host waited within a step"
         events.update(gpu.events)
-    builds = [
-        {
-            "name": build.name,
-            "shared": build.metadata.shared,
-            "instructions": sorted(set(TENSOR_CORES.findall(build.asm["ptx"]))),
-            "multiplies_fp8": bool(FP8_TENSOR_CORES.search(build.asm["ptx"])),
-            "asynchronous_loads": "cp.async" in build.asm["ptx"],
-        }
-        for build in gpu.builds.values()
-    ]
+    builds = [describe(build) for build in gpu.builds.values()]
     report = {"builds": builds, "compiled_late": [build["name"] for build in builds[warm:]], "graphs": events["graph"]}
     return report | {"pool_bytes": executor.pool.pages.nbytes, "shared_limit": gpu.card.shared_bytes}
 

@@ -1,10 +1,11 @@
-"""Attention over the pool: one compiled kernel for prefill, decode and drafts, grouped or latent.
+"""Attention over the pool: one kernel for prefill, decode and drafts, grouped or latent.
 
 Positions are dealt out to STRANDS strands, SPAN at a time. Each strand has a softmax of its own, and the strands are
 folded together in order. A step with work for the whole card does all that in one program. A small one shares out
 the strands, and `merge` folds them by the same formula. Neither the grid nor the workspace depends on the context.
 
-A line is one head of one row. A program has LINES of those that share a key head and a tile of rows.
+A line is one head of one row. A program has LINES of those that share a key head and a tile of rows. All sums are
+made by tensor cores, that of the softmax too, so they do not depend on how a tile is spread over threads.
 """
 
 import triton
@@ -12,13 +13,13 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .chaining import await_earlier_kernels
-from .formats import widen
-from .rope import Paged
+from .formats import Rounded, store_rounded, widen
+from .rope import Paged, Projected, rotate_and_store_row
 
-STRANDS = constexpr(16)
-SPAN = constexpr(256)
+STRANDS = constexpr(32)
 NO_PEAK = constexpr(-1e30)  # finite, so that a strand of which a row sees nothing folds in as exactly nothing
 LOG2_E = constexpr(1.4426950408889634)
+PARTIAL_TAIL = constexpr(4)  # a strand's peak and mass follow its sums, and padding keeps the next ones aligned
 
 
 @triton.jit
@@ -38,109 +39,144 @@ def _steps_before(step: tensor, strand: tensor, PER_SPAN: constexpr) -> tensor:
 
 
 @triton.jit
-def _partial(partials: tensor, strand: tensor, lines: tensor, LINES: constexpr, WIDE: constexpr) -> tensor:
-    """Where a line's strand has its sums, then its peak and its mass."""
-    program = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    return partials + ((program * STRANDS + strand) * LINES + lines) * (WIDE + 4)
+def _partial(partials: tensor, line: tensor, strand: tensor, DIM: constexpr) -> tensor:
+    """Where a strand of one of the step's lines has its sums, then its peak and its mass."""
+    return partials + (line * STRANDS + strand) * (DIM + PARTIAL_TAIL)
 
 
-@triton.jit(do_not_specialize=["seats", "positions", "tiles", "window", "earliest"])
+@triton.jit
+def _pages(table: tensor, first: tensor, highest: tensor, STEP: constexpr, BLOCK: constexpr) -> tensor:
+    """The page of each position of a step. They are read one by one: Triton can then load keys steps ahead."""
+    pages = tl.load(table + first // BLOCK)
+    if STEP > BLOCK:
+        blocks = tl.arange(0, STEP) // BLOCK
+        for block in tl.static_range(1, STEP // BLOCK):
+            pages = tl.where(
+                blocks == block, tl.load(table + tl.minimum(first // BLOCK + block, highest // BLOCK)), pages
+            )
+        pages = tl.max_constancy(pages, BLOCK)
+    return pages.to(tl.int64)
+
+
+@triton.jit(
+    do_not_specialize=["seats", "positions", "tiles", "window", "earliest", "fewest_lines", "most_lines", "stores"]
+)
 def attend(
     queries: tensor, query_stride: tensor, rotary: tensor, rotary_stride: tensor, scale: tensor,
-    seats: tensor, positions: tensor, tiles: tensor, cache: Paged, window: tensor, earliest: tensor,
-    partials: tensor, out: tensor, out_stride: tensor,
+    projected: Projected, stores: tensor, seats: tensor, positions: tensor, tiles: tensor, fewest_lines: tensor,
+    most_lines: tensor, cache: Paged, window: tensor, earliest: tensor, partials: tensor, out: tensor,
+    out_stride: tensor,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, ROPE: constexpr, WIDE_ROPE: constexpr,
-    BLOCK: constexpr, LINES: constexpr, STEP: constexpr, CHAINED: constexpr,
+    BLOCK: constexpr, SPAN: constexpr, MATH: constexpr, LINES: constexpr, STEP: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tile of rows; its lines and key head; share of the strands). `rotary` is None unless latent."""
+    """The grid is (tile of rows, its lines and key head; share of the strands). `rotary` is None unless latent, and
+    `window` if every row sees all before it.
+
+    Tiles of rows with fewer than `fewest_lines` or more than `most_lines` are left to another launch. With `stores`,
+    a program first makes its tile's queries, keys and values from `projected`. Several may write the same ones.
+    """
     await_earlier_kernels(CHAINED)
-    dtype: constexpr = out.dtype.element_ty
-    first_row, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
-    kv_head, first_line = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * LINES
-    if first_line >= count * GROUP:
+    per_tile = KV_HEADS * tl.cdiv(most_lines, LINES)
+    tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
+    first_row, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    kv_head, first_line = part % KV_HEADS, part // KV_HEADS * LINES
+    if (first_line >= count * GROUP) | (count * GROUP < fewest_lines) | (count * GROUP > most_lines):
         return
-    lines, dims = tl.arange(0, LINES)[:, None], tl.arange(0, WIDE)
-    real = first_line + lines < count * GROUP
-    within = tl.minimum((first_line + lines) // GROUP, count - 1)
-    rows, heads = (first_row + within).to(tl.int64), kv_head * GROUP + (first_line + lines) % GROUP
+    start = tl.load(positions + first_row)
+    table = cache.tables + tl.load(seats + first_row).to(tl.int64) * cache.table_stride
+    lowest, highest = tl.zeros([], tl.int32), start + count - 1
+    if window is not None:
+        lowest = tl.maximum(start + 1 - window, earliest)
+    strands = tl.minimum(highest // SPAN + 1, STRANDS)
+    if tl.program_id(1) >= strands:
+        return
+    if projected is not None:
+        for row in tl.range(first_row, first_row + count * stores, num_stages=1):
+            rotate_and_store_row(
+                projected, queries, query_stride, row, kv_head, seats, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
+            )
+        tl.debug_barrier()
+
+    lines, dims = first_line + tl.arange(0, LINES)[:, None], tl.arange(0, WIDE)
+    real = lines < count * GROUP
+    within = tl.minimum(lines // GROUP, count - 1)
+    rows, heads = (first_row + within).to(tl.int64), kv_head * GROUP + lines % GROUP
     columns, inside = heads * DIM + dims[None, :], real & (dims[None, :] < DIM)
-    query = tl.load(queries + rows * query_stride + columns, inside, other=0.0).to(dtype)
+    query = tl.load(queries + rows * query_stride + columns, inside, other=0.0).to(MATH)
     if rotary is not None:
         turns = tl.arange(0, WIDE_ROPE)[None, :]
         turned = tl.load(rotary + rows * rotary_stride + heads * ROPE + turns, real & (turns < ROPE), other=0.0)
-        turned = turned.to(dtype)
-
-    table = cache.tables + tl.load(seats + first_row).to(tl.int64) * cache.table_stride
-    start = tl.load(positions + first_row)
-    lowest, highest = tl.maximum(start + 1 - window, earliest), start + count - 1
+        turned = turned.to(MATH)
     newest = start + within
-    oldest = tl.maximum(newest + 1 - window, earliest)
 
     all_peak, all_mass = tl.full([LINES, 1], NO_PEAK, tl.float32), tl.zeros([LINES, 1], tl.float32)
     all_sums = tl.zeros([LINES, WIDE], tl.float32)
+    ones = tl.full([STEP, 16], 1, tl.float32).to(MATH)
     PER_SPAN: constexpr = SPAN // STEP
-    for strand in range(tl.program_id(2), tl.minimum(highest // SPAN + 1, STRANDS), tl.num_programs(2)):
-        peak, mass = tl.full([LINES, 1], NO_PEAK, tl.float32), tl.zeros([LINES, 1], tl.float32)
+    for strand in range(tl.program_id(1), strands, tl.num_programs(1)):
+        peak, masses = tl.full([LINES, 1], NO_PEAK, tl.float32), tl.zeros([LINES, 16], tl.float32)
         sums = tl.zeros([LINES, WIDE], tl.float32)
         begin = _steps_before(lowest // STEP, strand, PER_SPAN)
         for step in range(begin, _steps_before(highest // STEP + 1, strand, PER_SPAN)):
             others = step // PER_SPAN * (STRANDS - 1) + strand  # spans before this step that are not the strand's
-            at = others * SPAN + step * STEP + tl.arange(0, STEP)
-            page = tl.load(table + tl.minimum(at // BLOCK, highest // BLOCK)).to(tl.int64) * cache.page_stride
-            written = ((at >= lowest) & (at <= highest))[:, None]
+            first = others * SPAN + step * STEP
+            at = first + tl.arange(0, STEP)
+            slot = tl.arange(0, STEP) % BLOCK if STEP >= BLOCK else first % BLOCK + tl.arange(0, STEP)
+            page = cache.pages + _pages(table, first, highest, STEP, BLOCK) * cache.page_stride
+            written, seen = at[:, None] <= highest, at[None, :] <= newest
+            if window is not None:
+                written &= at[:, None] >= lowest
+                seen &= at[None, :] >= tl.maximum(newest + 1 - window, earliest)
             if rotary is None:
                 # Keys are read whole, which keeps the loads wide: a score that is not seen is replaced below.
-                own = cache.pages + page + kv_head * 2 * BLOCK * DIM
-                keys = tl.load((own + at % BLOCK)[None, :] + dims[:, None] * BLOCK, dims[:, None] < DIM, other=0.0)
-                scores = tl.dot(query, widen(keys, dtype), input_precision="ieee")
-                slots = (own + (BLOCK + at % BLOCK) * DIM)[:, None]
-                values = widen(tl.load(slots + dims[None, :], written & (dims[None, :] < DIM), other=0.0), dtype)
+                own = page + kv_head * 2 * BLOCK * DIM
+                keys = tl.load((own + slot)[None, :] + dims[:, None] * BLOCK, dims[:, None] < DIM, other=0.0)
+                scores = tl.dot(query, widen(keys, MATH), input_precision="ieee")
+                entries = (own + (BLOCK + slot) * DIM)[:, None]
+                values = widen(tl.load(entries + dims[None, :], written & (dims[None, :] < DIM), other=0.0), MATH)
             else:
-                slots = (cache.pages + page + at % BLOCK * (DIM + ROPE))[:, None]
-                values = widen(tl.load(slots + dims[None, :], written & (dims[None, :] < DIM), other=0.0), dtype)
-                keys = widen(tl.load(slots + DIM + turns, written & (turns < ROPE), other=0.0), dtype)
+                entries = (page + slot * (DIM + ROPE))[:, None]
+                values = widen(tl.load(entries + dims[None, :], written & (dims[None, :] < DIM), other=0.0), MATH)
+                keys = widen(tl.load(entries + DIM + turns, written & (turns < ROPE), other=0.0), MATH)
                 scores = tl.dot(query, tl.trans(values), input_precision="ieee")
                 scores = tl.dot(turned, tl.trans(keys), scores, "ieee")
-            seen = (at[None, :] >= oldest) & (at[None, :] <= newest)
             scores = tl.where(seen, scores * (scale * LOG2_E), -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-            share, weights = tl.exp2(peak - higher), tl.exp2(scores - higher)
-            peak, mass = higher, mass * share + tl.sum(weights, 1, keep_dims=True)
-            sums = tl.dot(weights.to(dtype), values, sums * share, "ieee")
-        if tl.num_programs(2) == 1:
+            share, weights = tl.exp2(peak - higher), tl.exp2(scores - higher).to(MATH)
+            peak, masses = higher, tl.dot(weights, ones, masses * share, "ieee")
+            sums = tl.dot(weights, values, sums * share, "ieee")
+        mass = tl.max(masses, 1, keep_dims=True)  # they are all the same
+        if tl.num_programs(1) == 1:
             all_peak, all_mass, all_sums = _fold(all_peak, all_mass, all_sums, peak, mass, sums)
         else:
-            partial = _partial(partials, strand, lines, LINES, WIDE)
-            tl.store(partial + dims[None, :], sums, real)
-            tl.store(partial + WIDE, peak, real)
-            tl.store(partial + WIDE + 1, mass, real)
-    if tl.num_programs(2) == 1:
-        tl.store(out + rows * out_stride + columns, tl.div_rn(all_sums, all_mass).to(dtype), inside)
+            partial = _partial(partials, rows * (KV_HEADS * GROUP) + heads, strand, DIM)
+            tl.store(partial + dims[None, :], sums, inside)
+            tl.store(partial + DIM, peak, real)
+            tl.store(partial + DIM + 1, mass, real)
+    if tl.num_programs(1) == 1:
+        result = all_sums * tl.div_rn(1.0, all_mass)
+        tl.store(out + rows * out_stride + columns, result.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["positions", "tiles"])
+@triton.jit(do_not_specialize=["positions"])
 def merge(
-    positions: tensor, tiles: tensor, partials: tensor, out: tensor, out_stride: tensor,
-    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, LINES: constexpr, AT_ONCE: constexpr,
-    CHAINED: constexpr,
+    positions: tensor, partials: tensor, out: tensor, out_stride: tensor, rounded: Rounded,
+    HEADS: constexpr, DIM: constexpr, SPAN: constexpr, SCALED: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
-    """The grid is that of `attend`, but its last axis shares out the lines."""
+    """The grid is (row, chunk of its columns). With `rounded`, the results go there, SCALED columns to a scale."""
     await_earlier_kernels(CHAINED)
-    first_row, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
-    kv_head, first_line = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * LINES
-    if first_line + tl.program_id(2) * AT_ONCE >= count * GROUP:
-        return
-    lines, dims = tl.program_id(2) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, WIDE)[None, :]
-    real, highest = first_line + lines < count * GROUP, tl.load(positions + first_row) + count - 1
-    peak, mass = tl.full([AT_ONCE, 1], NO_PEAK, tl.float32), tl.zeros([AT_ONCE, 1], tl.float32)
-    sums = tl.zeros([AT_ONCE, WIDE], tl.float32)
-    for strand in tl.range(tl.minimum(highest // SPAN + 1, STRANDS), loop_unroll_factor=4):
-        partial = _partial(partials, strand, lines, LINES, WIDE)
-        own_peak, own_mass = tl.load(partial + WIDE, real, other=0.0), tl.load(partial + WIDE + 1, real, other=1.0)
-        peak, mass, sums = _fold(peak, mass, sums, own_peak, own_mass, tl.load(partial + dims, real, other=0.0))
-    rows, heads = (
-        (first_row + (first_line + lines) // GROUP).to(tl.int64),
-        kv_head * GROUP + (first_line + lines) % GROUP,
-    )
-    result = tl.div_rn(sums, mass).to(out.dtype.element_ty)
-    tl.store(out + rows * out_stride + heads * DIM + dims, result, real & (dims < DIM))
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    columns = first + tl.arange(0, CHUNK)
+    inside = columns < HEADS * DIM
+    peak, mass = tl.full([CHUNK], NO_PEAK, tl.float32), tl.zeros([CHUNK], tl.float32)
+    sums = tl.zeros([CHUNK], tl.float32)
+    for strand in tl.range(tl.minimum(tl.load(positions + row) // SPAN + 1, STRANDS), loop_unroll_factor=4):
+        partial = _partial(partials, row * HEADS + columns // DIM, strand, DIM)
+        own_peak, own_mass = tl.load(partial + DIM, inside, other=0.0), tl.load(partial + DIM + 1, inside, other=1.0)
+        own_sums = tl.load(partial + columns % DIM, inside, other=0.0)
+        peak, mass, sums = _fold(peak, mass, sums, own_peak, own_mass, own_sums)
+    result = (sums * tl.div_rn(1.0, mass)).to(out.dtype.element_ty)
+    if rounded is None:
+        tl.store(out + row * out_stride + columns, result, inside)
+    else:
+        store_rounded(result, rounded, row, first, HEADS * DIM, SCALED)

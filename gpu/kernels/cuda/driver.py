@@ -77,7 +77,7 @@ class NvidiaGpu(Gpu):
             graph.capture_end()
         return graph.replay
 
-    def seconds(self, operations: Callable[[], None]) -> float:
+    def seconds(self, operations: Callable[[], object]) -> float:
         def repeated() -> None:
             for _ in range(TIMED_RUNS):
                 operations()

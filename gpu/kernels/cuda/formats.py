@@ -1,11 +1,21 @@
 """Numbers as memory holds them. Cards before sm_89 lack fp8: there it comes as uint8, and is converted here."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 FP8_LIMIT = constexpr(448.0)
 FP8_NAN = constexpr(0x7F)
+
+
+class Rounded(NamedTuple):
+    """Activations in fp8, for a matmul with fp8 weights."""
+
+    codes: tensor  # [rows, width]
+    scales: tensor  # [groups of columns, rows], with room for a whole tile beyond the last row
+    scales_stride: tensor
 
 
 @triton.jit
@@ -43,3 +53,18 @@ def narrow(x: tensor, dtype: constexpr) -> tensor:
 @triton.jit
 def is_finite(x: tensor) -> tensor:
     return tl.abs(x) < float("inf")
+
+
+@triton.jit
+def store_rounded(
+    values: tensor, rounded: Rounded, row: tensor, first: tensor, width: tensor, SCALED: constexpr
+) -> None:
+    """Part of a row, from column `first` on, with zeros as padding. The largest of each SCALED goes to the limit."""
+    GROUPS: constexpr = values.shape[0] // SCALED
+    grouped = values.to(tl.float32).reshape(GROUPS, SCALED)
+    groups = first // SCALED + tl.arange(0, GROUPS)[:, None]
+    columns = groups * SCALED + tl.arange(0, SCALED)[None, :]
+    scales = tl.maximum(tl.max(tl.abs(grouped), 1, keep_dims=True), 1e-20) * (1 / FP8_LIMIT)
+    codes = narrow(grouped * tl.div_rn(1.0, scales), rounded.codes.dtype.element_ty)
+    tl.store(rounded.codes + row * width + columns, codes, columns < width)
+    tl.store(rounded.scales + groups * rounded.scales_stride + row, scales, groups * SCALED < width)

@@ -85,5 +85,5 @@ class Gpu(Device, ABC):
         """A graph of operations that have run before, and so neither compile nor allocate. They do not run now."""
 
     @abstractmethod
-    def seconds(self, operations: Callable[[], None]) -> float:
+    def seconds(self, operations: Callable[[], object]) -> float:
         """How long they take, as part of a graph."""

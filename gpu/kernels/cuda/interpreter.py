@@ -64,7 +64,7 @@ class InterpretedGpu(Gpu):
         else:
             self._graph.append(launch)
 
-    def seconds(self, operations: Callable[[], None]) -> float:
+    def seconds(self, operations: Callable[[], object]) -> float:
         began = time.perf_counter()
         operations()
         return time.perf_counter() - began

@@ -1,169 +1,95 @@
 """The operations, as launches of the Triton kernels."""
 
 import contextlib
-import math
+import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
+import msgspec
 import torch
 import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ....protocol.model import Experts
-from ...quantised import FP4, FP8, Quantised, Scheme
-from ...stored import Packable, read
+from ...stored import Packable
 from ..interface import Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
-from . import attention, matmul, rope, routing, rowwise, sampling
+from . import rope, routing, rowwise, sampling
+from .attending import Attending, Queries
 from .gpu import Gpu
-from .tiles import SCALED_DEPTH, attention_tile, best_matmul_tile, matmul_tiles, padded
-from .vendor import Vendor
+from .launcher import CHUNK, Launcher, strided, warps_for
+from .products import Epilogue, Products, Rounding
+from .tiles import Table, Tiles, read_table
 
-CHUNK = 1024  # columns to a program, where nothing is added across them
 VOCABULARY_CHUNK = 4096
-MERGED_AT_ONCE = 4
-NO_WINDOW = 2**30
-
-
-@dataclass(frozen=True)
-class Scaled(Matrix):
-    """A `Quantised`, on the device."""
-
-    scheme: Scheme
-    scales: Tensor
-    factors: Tensor
 
 
 class CudaKernels(Kernels):
     device: Gpu
 
-    def __init__(self, dtype: torch.dtype, gpu: Gpu, deterministic: bool = True) -> None:
+    def __init__(self, dtype: torch.dtype, gpu: Gpu, deterministic: bool = True, table: Table | None = None) -> None:
         self.device, self.card, self.dtype, self.operand_dtype = gpu, gpu.card, dtype, dtype
-        self.arithmetic = f"cuda, {gpu.name}, Triton {triton.__version__}" + ", cuBLAS" * (not deterministic)
-        self._vendor = None if deterministic else Vendor(gpu, dtype)
-        # By name and size, which no batch changes: graphs keep the address.
-        self._workspace = cache(lambda name, size, dtype=torch.float32: gpu.zeros([size], dtype))
-        self._warming_up = False
-        self._launches = 0
+        table = table or read_table(gpu.card)
+        tiles_digest = zlib.crc32(msgspec.json.encode(table))
+        self.arithmetic = f"cuda, {gpu.name}, Triton {triton.__version__}, tiles {tiles_digest:08x}"
+        if not deterministic:
+            self.arithmetic += ", cuBLAS"
+        tiles = Tiles(gpu.card, table)
+        self._launch = Launcher(gpu)
+        self._products = Products(self._launch, dtype, tiles, deterministic)
+        self._attending = Attending(self._launch, dtype, tiles)
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
-        for index in range(count):
-            matrix = read(weight(index))
-            parts = matrix.tensors if isinstance(matrix, Quantised) else (self.device.put(matrix).to(self.dtype),)
-            if index == 0:
-                stacks = [self.device.zeros([count, *part.shape], part.dtype) for part in parts]
-            for stack, part in zip(stacks, parts, strict=True):
-                stack[index] = self.device.put(part)
-        outputs = matrix.shape[0] // (1 + gated)
-        if isinstance(matrix, Tensor):
-            return Matrix(stacks[0], None, outputs)
-        codes, scales, factors = map(self._as_card_takes, stacks)
-        return Scaled(codes, None, outputs, matrix.scheme, scales, factors)
+        return self._products.pack_stack(count, weight, gated)
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
-        matrix = super()._single(stack, None if bias is None else self.device.put(bias), gated)
-        if self._vendor and not isinstance(matrix, Scaled):
-            activation = "silu" if gated else None
-            self._vendor.race(
-                matrix.weight,
-                gated,
-                lambda x, out, by_vendor: self._dense(x, matrix, out, activation, False, by_vendor),
-            )
+        matrix = super()._single(stack, None if bias is None else self._products.lines(bias, gated), gated)
+        self._products.race_the_vendor(matrix, gated)
         return matrix
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        ids = *_strided(tokens), rows.seats, rows.positions
-        self._by_chunks(matmul.embed, out, *ids, table.weight, out.shape[1], float(scale), *_strided(out))
+        ids = *strided(tokens), rows.seats, rows.positions
+        self._launch.by_chunks(rowwise.embed, out, *ids, table.weight, out.shape[1], float(scale), *strided(out))
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        self._by_chunks(rowwise.gather, out, *_strided(x), indices, out.shape[1], *_strided(out))
+        self._launch.by_chunks(rowwise.gather, out, *strided(x), indices, out.shape[1], *strided(out))
 
     def copy(self, x: Tensor, out: Tensor) -> None:
-        self._by_chunks(rowwise.gather, out, *_strided(x), None, out.shape[1], *_strided(out))
+        self._launch.by_chunks(rowwise.gather, out, *strided(x), None, out.shape[1], *strided(out))
 
     def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
-        self._by_chunks(rowwise.spread, out, *_strided(logits), columns, out.shape[1], *_strided(out))
+        self._launch.by_chunks(rowwise.spread, out, *strided(logits), columns, out.shape[1], *strided(out))
 
     def advance(self, cursors: Tensor, by: Tensor) -> None:
-        self._by_chunks(rowwise.advance, cursors, *_strided(cursors), by, len(by))
+        self._launch.by_chunks(rowwise.advance, cursors, *strided(cursors), by, len(by))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
+        self._norm(x, weight, eps, out, add, None)
+
+    def norm_for(self, matrix: Matrix | None, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
+        rounding = self._products.rounding(matrix, out)
+        self._norm(x, weight, eps, out, False, rounding)
+        return rounding.target.codes if rounding else out
+
+    def _norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, add: bool, rounding: Rounding | None) -> None:
         size = next_power_of_2(len(weight))
         self._launch(
-            rowwise.rms_norm, (len(x), x.shape[1] // len(weight)), *_strided(x), weight, len(weight), float(eps),
-            *_strided(out), ADD=add, SIZE=size, num_warps=min(max(size // 512, 1), 16),
+            rowwise.rms_norm, (len(x), x.shape[1] // len(weight)), *strided(x), weight, len(weight), float(eps),
+            *strided(out), rounding and rounding.target, ADD=add, SIZE=size, SCALED=rounding and rounding.group,
+            num_warps=warps_for(size),
         )  # fmt: skip
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
     ) -> None:
-        self._linear(x, matrix, out, None, add, batches)
+        self._products.linear(x, matrix, out, Epilogue(add=add), batches)
 
     def gated_linear(
         self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
-        self._linear(x, matrix, out, activation, False, batches)
+        self._products.linear(x, matrix, out, Epilogue(activation), batches)
 
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
-        self._multiply(x, stack, out, None, False, heads=len(stack.weight))
-
-    def _linear(
-        self, x: Tensor, matrix: Matrix, out: Tensor, activation: str | None, add: bool, batches: Tensor | None
-    ) -> None:
-        if self._vendor and batches is None and not isinstance(matrix, Scaled):
-            by_vendor = self._vendor.wins(matrix.weight, bool(activation), len(x))
-            if self._warming_up:
-                self._dense(x[:0], matrix, out[:0], activation, add, not by_vendor)
-            self._dense(x, matrix, out, activation, add, by_vendor)
-        else:
-            self._multiply(x, matrix, out, activation, add, batches)
-
-    def _dense(
-        self, x: Tensor, matrix: Matrix, out: Tensor, activation: str | None, add: bool, by_vendor: bool
-    ) -> None:
-        def finish(products: Tensor, own: Tensor) -> None:
-            arguments = products, matrix.bias, matrix.outputs, *_strided(own)
-            self._by_chunks(matmul.finish, own, *arguments, ACTIVATION=activation, ADD=add)
-
-        if self._vendor and by_vendor:
-            self._vendor.multiply(x, matrix.weight, out, finish)
-        else:
-            self._multiply(x, matrix, out, activation, add)
-
-    def _multiply(
-        self, x: Tensor, matrix: Matrix, out: Tensor, activation: str | None, add: bool,
-        batches: Tensor | None = None, heads: int = 1,
-    ) -> None:  # fmt: skip
-        assert x.dtype == self.operand_dtype
-        rows, scheme = len(x), matrix.scheme if isinstance(matrix, Scaled) else None
-        scales, x_scales = (matrix.scales, matrix.factors) if isinstance(matrix, Scaled) else (None, None), None
-        if scheme and self._multiplies_in_fp8(scheme) and heads == 1:
-            x, x_scales = self._to_fp8(x)
-        tiles = matmul_tiles(self.card, self.dtype.itemsize, bool(activation), scheme)
-        runs = 1 if batches is None else min(rows, len(batches))
-        best = best_matmul_tile(self.card, tiles, cdiv(rows, runs), matrix.outputs, runs * heads)
-        for tile in tiles if self._warming_up else [best]:
-            programs = cdiv(rows, tile.ROWS) if batches is None else runs
-            self._launch(
-                matmul.multiply, (programs if tile is best else 0, cdiv(matrix.outputs, tile.OUTPUTS), heads),
-                *_strided(x), x_scales, rows, batches, matrix.weight, *scales, matrix.bias, matrix.outputs,
-                x.shape[1] // heads, *_strided(out), ACTIVATION=activation, ADD=add, GROUP=scheme and scheme.group,
-                FP4=bool(scheme and scheme.codes == FP4), **tile._asdict(),
-            )  # fmt: skip
-
-    def _multiplies_in_fp8(self, scheme: Scheme) -> bool:
-        return scheme.codes == FP8 and scheme.group >= SCALED_DEPTH and self.card.has_fp8 and self.dtype.itemsize == 2
-
-    def _to_fp8(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row has a scale for each step of the matmul. The results have room for the whole buffer of `x`."""
-        (rows, depth), steps = x.shape, cdiv(x.shape[1], SCALED_DEPTH)
-        capacity = x.untyped_storage().nbytes() // (depth * x.element_size())
-        codes = self._workspace("codes", capacity * depth, FP8)[: rows * depth].view(rows, depth)
-        scales = self._workspace("scales", capacity * steps)
-        self._by_chunks(rowwise.to_fp8, x, *_strided(x), depth, codes, scales, GROUP=SCALED_DEPTH)
-        return codes, scales
+        self._products.multiply(x, stack, out, Epilogue(), heads=len(stack.weight))
 
     def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
         self._launch(
@@ -177,8 +103,8 @@ class CudaKernels(Kernels):
         )  # fmt: skip
 
     def combine(self, results: Tensor, routes: Routes, out: Tensor) -> None:
-        arguments = results, routes.places, routes.weights, out.shape[1], *_strided(out)
-        self._by_chunks(routing.combine, out, *arguments, CHOSEN=routes.places.shape[1])
+        arguments = results, routes.places, routes.weights, out.shape[1], *strided(out)
+        self._launch.by_chunks(routing.combine, out, *arguments, CHOSEN=routes.places.shape[1])
 
     def keep_experts(self, batches: Tensor, kept: range) -> None:
         count = len(batches)
@@ -189,72 +115,53 @@ class CudaKernels(Kernels):
         self._launch(rowwise.add_in_order, grid, terms, len(out), out, TERMS=len(terms), CHUNK=CHUNK)
 
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
-        kv_heads, dim = cache.pages.shape[1], rotations.shape[1]
-        self._launch(
-            rope.rotate_and_store, (len(qkv), kv_heads), *_strided(qkv), rotations, rows.seats, rows.positions,
-            self._paged(cache), KV_HEADS=kv_heads, GROUP=qkv.shape[1] // (kv_heads * dim) - 2, DIM=dim,
-            BLOCK=cache.block,
-        )  # fmt: skip
+        self._attending.rotate_and_store(rope.Projected(*strided(qkv), rotations), rows, cache, qkv)
 
     def rotate_and_store_latent(
         self, rotary: Tensor, entries: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache
     ) -> None:
         turned = rotations.shape[1]
         self._launch(
-            rope.rotate_and_store_latent, (len(entries),), *_strided(rotary), *_strided(entries), rotations, rows.seats,
-            rows.positions, self._paged(cache), HEADS=rotary.shape[1] // turned, RANK=entries.shape[1] - turned,
-            ROPE=turned, BLOCK=cache.block, num_warps=8,
+            rope.rotate_and_store_latent, (len(entries),), *strided(rotary), *strided(entries), rotations, rows.seats,
+            rows.positions, self._attending.paged(cache), HEADS=rotary.shape[1] // turned,
+            RANK=entries.shape[1] - turned, ROPE=turned, BLOCK=cache.block, num_warps=8,
         )  # fmt: skip
 
     def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
-        self._attend(queries, None, scale, rows, cache, out, cache.pages.shape[1], cache.pages.shape[3] // cache.block)
+        kv_heads, dim = cache.pages.shape[1], cache.pages.shape[3] // cache.block
+        self._attending.attend(Queries(queries, scale, kv_heads, dim), rows, cache, out)
+
+    def attention_for(
+        self, matrix: Matrix, qkv: Tensor, rotations: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
+    ) -> Tensor:
+        rotated = self._launch.scratch("queries", out, out.shape[1], self._attending.math(cache))
+        projected = rope.Projected(*strided(qkv), rotations)
+        queries = Queries(rotated, scale, cache.pages.shape[1], rotations.shape[1], projected=projected)
+        rounding = self._products.rounding(matrix, out)
+        was_rounded = self._attending.attend(queries, rows, cache, out, rounding)
+        if rounding and (not was_rounded or self._launch.warming_up):
+            self._products.round(out[:0] if was_rounded else out, rounding)
+        return rounding.target.codes if rounding else out
 
     def latent_attention(
         self, absorbed: Tensor, rotary: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
     ) -> None:
         heads = (absorbed.shape[1] + rotary.shape[1]) // cache.pages.shape[2]
-        self._attend(absorbed, rotary, scale, rows, cache, out, 1, absorbed.shape[1] // heads)
-
-    def _attend(
-        self, queries: Tensor, rotary: Tensor | None, scale: float, rows: Rows, cache: LayerCache, out: Tensor,
-        kv_heads: int, dim: int,
-    ) -> None:  # fmt: skip
-        group, wide, strands = queries.shape[1] // (kv_heads * dim), padded(dim), attention.STRANDS.value
-        turned = 0 if rotary is None else rotary.shape[1] // group
-        tile = attention_tile(self.card, self.dtype.itemsize, group, wide, padded(turned) if turned else 0)
-        if cache.pages.dtype == FP8 and not self.card.has_fp8:
-            tile = tile._replace(num_stages=1)  # Triton fails to pipeline keys that it must convert by hand
-        longest = min(rows.longest_tile, len(queries))
-        grid = len(rows.tiles), kv_heads * cdiv(longest * group, tile.LINES)
-        most_apart = 2 * self.card.processors  # more programs than these fill the card without sharing out strands
-        shares = min(max(2 * most_apart // math.prod(grid), 1), strands)
-        partials = self._workspace("partials", most_apart * strands * tile.LINES * (wide + 4))
-        shape = {"KV_HEADS": kv_heads, "GROUP": group, "DIM": dim, "WIDE": wide}
-        self._launch(
-            attention.attend, (*grid, shares), *_strided(queries), rotary, 0 if rotary is None else rotary.stride(0),
-            float(scale), rows.seats, rows.positions, rows.tiles, self._paged(cache), cache.window or NO_WINDOW,
-            cache.first, partials, *_strided(out), ROPE=turned, WIDE_ROPE=padded(turned), BLOCK=cache.block,
-            **shape, **tile._asdict(),
-        )  # fmt: skip
-        if shares > 1 or self._warming_up:
-            lines = min(longest * group, tile.LINES) if shares > 1 else 0
-            self._launch(
-                attention.merge, (*grid, cdiv(lines, MERGED_AT_ONCE)), rows.positions, rows.tiles, partials,
-                *_strided(out), **shape, LINES=tile.LINES, AT_ONCE=MERGED_AT_ONCE,
-            )  # fmt: skip
+        self._attending.attend(Queries(absorbed, scale, 1, absorbed.shape[1] // heads, rotary), rows, cache, out)
 
     def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
         self._launch(
             sampling.sample, (min(rows, self.card.processors),), logits, rows, vocab, picks.seats, picks.positions,
             picks.guided, picks.masks, picks.relaxed, float(picks.relaxed_delta), sampling.State(**vars(state)),
-            state.tokens.stride(0), self._workspace("scores", self.card.processors * vocab), out, **_sweep(vocab),
+            state.tokens.stride(0), self._launch.workspace("scores", self.card.processors * vocab), out,
+            **_sweep(vocab),
         )  # fmt: skip
 
     def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
         self._launch(
             sampling.accept, (len(runs.firsts),), sampled, picks.seats, picks.positions, runs.firsts, runs.drafts,
-            runs.accepted, *_strided(tokens), num_warps=1,
+            runs.accepted, *strided(tokens), num_warps=1,
         )  # fmt: skip
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
@@ -271,38 +178,21 @@ class CudaKernels(Kernels):
             if runs == 2:
                 graph = self.device.capture(operations)
             graph()
-            self._launches += 1
+            self._launch.count += 1
 
         return replay
 
     @contextlib.contextmanager
     def warming_up(self) -> Iterator[None]:
         """The variants that this batch does not need are launched on an empty grid, which compiles and loads them."""
-        self._warming_up = True
+        self._launch.warming_up = True
         try:
             yield
         finally:
-            self._warming_up = False
+            self._launch.warming_up = False
 
     def progress(self) -> int:
-        return self._launches
-
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        self.device.launch(kernel, grid, *arguments, **constants)
-        self._launches += 1
-
-    def _by_chunks(self, kernel: Any, out: Tensor, *arguments: Any, **constants: Any) -> None:
-        self._launch(kernel, (len(out), cdiv(out.shape[1], CHUNK)), *arguments, **constants, CHUNK=CHUNK)
-
-    def _paged(self, cache: LayerCache) -> rope.Paged:
-        return rope.Paged(*_strided(self._as_card_takes(cache.pages)), *_strided(cache.tables))
-
-    def _as_card_takes(self, tensor: Tensor) -> Tensor:
-        return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.card.has_fp8 else tensor
-
-
-def _strided(rows: Tensor) -> tuple[Tensor, int]:
-    return rows, rows.stride(0)
+        return self._launch.count
 
 
 def _sweep(vocab: int) -> dict[str, int]:

@@ -2,7 +2,12 @@
 
 The weights are the left operand. That puts the rows on the side of the instruction whose length is free, so one row
 and a thousand go through the same kind of instruction, and a single row wastes little of it.
+
+A line is a row of the weights. In a gated matrix, the lines of gates and of ups take turns, PAIRED at a time. A tensor
+core then leaves an output's gate and its up in the same thread.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,33 +16,50 @@ from triton.language import constexpr, tensor
 from .chaining import await_earlier_kernels
 from .formats import widen, widen_fp4
 
+PAIRED = constexpr(8)
+BAND = constexpr(2048)  # rows that go through all the weights together, and stay in the L2 cache meanwhile
+
+
+class Scales(NamedTuple):
+    """All are None for plain weights."""
+
+    groups: tensor  # of a `Quantised`
+    factors: tensor
+    rows: tensor  # of a `Rounded`, or None if the activations are not in fp8
+    rows_stride: tensor
+
 
 @triton.jit
-def _step(
-    sums: tensor, values: tensor, value_scales: tensor, weight: tensor, scales: tensor, lines: tensor, real: tensor,
-    at: tensor, depth: tensor, GROUP: constexpr, FP4: constexpr,
+def _read(
+    source: tensor, stride: tensor, first: tensor, end: tensor, at: tensor, depth: tensor,
+    COUNT: constexpr, DEPTH: constexpr, BULK: constexpr,
 ) -> tensor:  # fmt: skip
-    """Add the products of these lines of the matrix, from `at` on. Codes reach the tensor cores exactly."""
-    DEPTH: constexpr = values.shape[0]
-    if FP4:  # a code times its fp8 scale has six bits
-        pairs, groups = (
-            (at // 2 + tl.arange(0, DEPTH // 2))[None, :],
-            (at // GROUP + tl.arange(0, DEPTH // GROUP))[None, :],
-        )
-        codes = widen_fp4(tl.load(weight + lines * (depth // 2) + pairs, real & (pairs < depth // 2), other=0))
-        own = tl.load(scales + lines * tl.cdiv(depth, GROUP) + groups, real & (groups * GROUP < depth), other=0.0)
-        scaled = codes.reshape(lines.shape[0], DEPTH // GROUP, GROUP) * widen(own, tl.float16)[:, :, None]
-        sums = tl.dot(scaled.reshape(lines.shape[0], DEPTH).to(values.dtype), values, sums, "ieee")
+    """A block of a matrix, with zeros beyond its depth. With BULK, `source` is a descriptor for the copy engine."""
+    if BULK:
+        block = source.load([first, at])
     else:
-        inputs = at + tl.arange(0, DEPTH)[None, :]
-        codes = tl.load(weight + lines * depth + inputs, real & (inputs < depth), other=0.0)
-        if GROUP is None:
-            sums = tl.dot(codes, values, sums, "ieee")
-        else:
-            own = tl.load(scales + lines * tl.cdiv(depth, GROUP) + at // GROUP, real, other=0.0)
-            products = tl.dot(widen(codes, values.dtype), values, input_precision="ieee")
-            sums += products * (own if value_scales is None else own * value_scales)
-    return sums
+        lines = first + tl.arange(0, COUNT)[:, None]
+        columns = at + tl.arange(0, DEPTH)[None, :]
+        block = tl.load(source + lines.to(tl.int64) * stride + columns, (lines < end) & (columns < depth), other=0.0)
+    return block
+
+
+@triton.jit
+def _read_fp4(
+    weight: tensor, scales: tensor, first: tensor, end: tensor, at: tensor, depth: tensor,
+    LINES: constexpr, DEPTH: constexpr, GROUP: constexpr, BULK: constexpr,
+) -> tensor:  # fmt: skip
+    """Times their fp8 scales. Such a product has six bits, so it is exact."""
+    pairs = _read(weight, depth // 2, first, end, at // 2, depth // 2, LINES, DEPTH // 2, BULK)
+    groups = tl.cdiv(depth, GROUP)
+    own = _read(scales, groups, first, end, at // GROUP, groups, LINES, DEPTH // GROUP, False)
+    scaled = widen_fp4(pairs).reshape(LINES, DEPTH // GROUP, GROUP) * widen(own, tl.float16)[:, :, None]
+    return scaled.reshape(LINES, DEPTH)
+
+
+@triton.jit
+def _add_scaled(sums: tensor, products: tensor, scale: tensor) -> tensor:
+    return tl.fma(products, tl.broadcast_to(scale, sums.shape), sums)
 
 
 @triton.jit
@@ -50,82 +72,117 @@ def _activate(gate: tensor, ACTIVATION: constexpr) -> tensor:
 
 @triton.jit
 def _finish(
-    sums: tensor, ups: tensor, bias: tensor, columns: tensor, outputs: tensor, places: tensor, mask: tensor,
+    sums: tensor, bias: tensor, first_line: tensor, outputs: tensor, out_rows: tensor, real_rows: tensor,
     ACTIVATION: constexpr, ADD: constexpr,
 ) -> None:  # fmt: skip
+    """`sums` is [lines, rows]. `out_rows` points to each row's first output."""
+    LINES: constexpr = sums.shape[0]
+    ROWS: constexpr = sums.shape[1]
+    columns = first_line + tl.arange(0, LINES)[:, None]
     if bias is not None:
-        sums += tl.load(bias + columns, columns < outputs)
-        if ACTIVATION is not None:
-            ups += tl.load(bias + outputs + columns, columns < outputs)
+        lines = outputs if ACTIVATION is None else 2 * PAIRED * tl.cdiv(outputs, PAIRED)
+        sums += tl.load(bias + columns, columns < lines)
     if ACTIVATION is not None:
-        sums = _activate(sums, ACTIVATION) * ups
-    if ADD:
-        sums += tl.load(places, mask)
-    tl.store(places, sums.to(places.dtype.element_ty), mask)
+        gates, ups = sums.reshape(LINES // (2 * PAIRED), 2, PAIRED, ROWS).permute(0, 2, 3, 1).split()
+        sums = (_activate(gates, ACTIVATION) * ups).reshape(LINES // 2, ROWS)
+        columns = first_line // (2 * PAIRED) * PAIRED + tl.arange(0, LINES // 2)[:, None]
+        columns = tl.max_contiguous(tl.multiple_of(columns, [LINES // 2, 1]), [LINES // 2, 1])
+    places, mask = out_rows + columns, real_rows & (columns < outputs)
+    if ADD:  # no other program adds to these places, but this way nothing is loaded or waited for
+        tl.atomic_add(places, sums, mask, sem="relaxed")
+    else:
+        tl.store(places, sums.to(places.dtype.element_ty), mask)
+
+
+@triton.jit
+def _place_in_bands(rows: tensor, lines: tensor, ROWS: constexpr, LINES: constexpr) -> tuple[tensor, tensor]:
+    """This program's first row and first line. Neighbours have the same lines."""
+    TALL: constexpr = BAND // ROWS
+    per_band = TALL * tl.cdiv(lines, LINES)
+    above, within = tl.program_id(0) // per_band * TALL, tl.program_id(0) % per_band
+    height = tl.minimum(tl.cdiv(rows, ROWS) - above, TALL)
+    return (above + within % height) * ROWS, within // height * LINES
+
+
+@triton.jit
+def _prefetch(weight: tensor, first: tensor, end: tensor, width: tensor, LINES: constexpr, BYTES: constexpr) -> None:
+    """Ask the L2 cache for the start of each line, so that memory is busy while earlier kernels end."""
+    CACHE_LINE: constexpr = 128
+    EACH: constexpr = 8 * CACHE_LINE // weight.dtype.element_ty.primitive_bitwidth
+    lines = tl.minimum(first + tl.arange(0, LINES), end - 1).to(tl.int64)
+    columns = tl.minimum(tl.arange(0, BYTES // CACHE_LINE) * EACH, width - 1)
+    places = weight + lines[:, None] * width + columns[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [places], tl.int32, False, 1)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
-    x: tensor, x_stride: tensor, x_scales: tensor, rows: tensor, batches: tensor, weight: tensor, scales: tensor,
-    factors: tensor, bias: tensor, outputs: tensor, depth: tensor, out: tensor, out_stride: tensor,
-    ACTIVATION: constexpr, ADD: constexpr, GROUP: constexpr, FP4: constexpr, OUTPUTS: constexpr, ROWS: constexpr,
-    DEPTH: constexpr, CHAINED: constexpr,
+    x: tensor, x_stride: tensor, rows: tensor, batches: tensor, weight: tensor, weight_address: tensor, scales: Scales,
+    bias: tensor, lines: tensor, outputs: tensor, depth: tensor, out: tensor, out_stride: tensor,
+    ACTIVATION: constexpr, ADD: constexpr, GROUP: constexpr, FP4: constexpr,
+    LINES: constexpr, ROWS: constexpr, DEPTH: constexpr, BULK: constexpr, PREFETCH: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tile of rows, or expert's run; tile of outputs; head). A gated matrix's ups follow its gates.
+    """The grid is (tile, head), or with `batches`, (tile of lines, expert's run).
 
-    `scales`, `factors` and GROUP are a `Quantised`'s, or None. With `x_scales`, `x` is fp8.
+    GROUP is how many columns share a scale. It is None if there are no scales, or if fp8 meets fp8 with one scale for
+    each line and each row, which can be applied after the loop.
     """
-    await_earlier_kernels(CHAINED)
-    head = tl.program_id(2)
     if batches is None:
-        matrix, first = head, tl.program_id(0) * ROWS
-        end = tl.minimum(first + ROWS, rows)
+        matrix = tl.program_id(1)
+        first_row, first_line = _place_in_bands(rows, lines, ROWS, LINES)
+        end_row = tl.minimum(first_row + ROWS, rows)
+        if CHAINED and PREFETCH:
+            width = depth // 2 if FP4 else depth
+            _prefetch(weight_address, matrix * lines + first_line, (matrix + 1) * lines, width, LINES, PREFETCH)
+        await_earlier_kernels(CHAINED)
+        if not BULK:
+            x += matrix * depth
+        out += matrix * outputs
     else:
-        batch = batches + 3 * tl.program_id(0)
-        matrix, first = tl.load(batch), tl.load(batch + 1)
-        end = first + tl.load(batch + 2)
-    columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
-    lines, real = (matrix * outputs * (1 if ACTIVATION is None else 2) + columns).to(tl.int64), columns < outputs
-    for start in range(first, end, ROWS):
-        own = (start + tl.arange(0, ROWS)[None, :]).to(tl.int64)
-        sums, ups = tl.zeros([OUTPUTS, ROWS], tl.float32), tl.zeros([OUTPUTS, ROWS], tl.float32)
+        await_earlier_kernels(CHAINED)
+        batch = batches + 3 * tl.program_id(1)
+        matrix, first_row = tl.load(batch), tl.load(batch + 1)
+        first_line, end_row = tl.program_id(0) * LINES, first_row + tl.load(batch + 2)
+
+    first, end = matrix * lines + first_line, (matrix + 1) * lines  # among the lines of the whole stack
+    own_lines = tl.minimum(first + tl.arange(0, LINES)[:, None], end - 1).to(tl.int64)
+    for start in range(first_row, end_row, ROWS):
+        own_rows = (start + tl.arange(0, ROWS)[None, :]).to(tl.int64)
+        real_rows = own_rows < end_row
+        sums = tl.zeros([LINES, ROWS], tl.float32)
         for at in range(0, depth, DEPTH):
-            down, value_scales = at + tl.arange(0, DEPTH)[:, None], x_scales
-            values = tl.load(x + own * x_stride + head * depth + down, (own < end) & (down < depth), other=0.0)
-            if x_scales is not None:
-                value_scales = tl.load(x_scales + own * tl.cdiv(depth, DEPTH) + at // DEPTH, own < end, other=0.0)
-            sums = _step(sums, values, value_scales, weight, scales, lines, real, at, depth, GROUP, FP4)
-            if ACTIVATION is not None:
-                ups = _step(ups, values, value_scales, weight, scales, lines + outputs, real, at, depth, GROUP, FP4)
-        if factors is not None:
-            sums *= tl.load(factors + lines, real)
-            if ACTIVATION is not None:
-                ups *= tl.load(factors + lines + outputs, real)
-        places = out + own * out_stride + head * outputs + columns
-        _finish(sums, ups, bias, columns, outputs, places, (own < end) & real, ACTIVATION, ADD)
+            values = _read(x, x_stride, start, end_row, at, depth, ROWS, DEPTH, BULK).T
+            if GROUP is None:
+                sums = tl.dot(_read(weight, depth, first, end, at, depth, LINES, DEPTH, BULK), values, sums, "ieee")
+            elif FP4:
+                codes = _read_fp4(weight, scales.groups, first, end, at, depth, LINES, DEPTH, GROUP, BULK)
+                # Scaling each step's products waits for them. Otherwise, on sm_90, ptxas lets the next step's
+                # weights overwrite the registers that the tensor cores are still reading.
+                products = tl.dot(codes.to(values.dtype), values, input_precision="ieee")
+                sums = _add_scaled(sums, products, tl.load(scales.factors + own_lines))
+            else:
+                codes = _read(weight, depth, first, end, at, depth, LINES, DEPTH, BULK)
+                scale = tl.load(scales.groups + own_lines * tl.cdiv(depth, GROUP) + at // GROUP)
+                if scales.rows is not None:
+                    scale *= tl.load(scales.rows + at // GROUP * scales.rows_stride + own_rows)
+                sums = _add_scaled(sums, tl.dot(widen(codes, values.dtype), values, input_precision="ieee"), scale)
+        if scales.factors is not None and not FP4:
+            factors = tl.load(scales.factors + own_lines)
+            if GROUP is None:
+                factors *= tl.load(scales.groups + own_lines)
+                sums *= tl.load(scales.rows + own_rows)
+            sums *= factors
+        _finish(sums, bias, first_line, outputs, out + own_rows * out_stride, real_rows, ACTIVATION, ADD)
 
 
 @triton.jit
 def finish(
-    products: tensor, bias: tensor, outputs: tensor, out: tensor, out_stride: tensor,
+    products: tensor, bias: tensor, lines: tensor, outputs: tensor, out: tensor, out_stride: tensor,
     ACTIVATION: constexpr, ADD: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """What `multiply` does with its sums, for those that cuBLAS has made."""
     await_earlier_kernels(CHAINED)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    own, inside = products + row * outputs * (1 if ACTIVATION is None else 2) + columns, columns < outputs
-    sums = tl.load(own, inside).to(tl.float32)
-    ups = sums if ACTIVATION is None else tl.load(own + outputs, inside).to(tl.float32)
-    _finish(sums, ups, bias, columns, outputs, out + row * out_stride + columns, inside, ACTIVATION, ADD)
-
-
-@triton.jit(do_not_specialize=["seats", "positions"])
-def embed(
-    tokens: tensor, tokens_stride: tensor, seats: tensor, positions: tensor, table: tensor, width: tensor,
-    scale: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr, CHAINED: constexpr,
-) -> None:  # fmt: skip
-    await_earlier_kernels(CHAINED)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    token = tl.load(tokens + tl.load(seats + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
-    values = tl.load(table + token.to(tl.int64) * width + columns, columns < width).to(tl.float32) * scale
-    tl.store(out + row * out_stride + columns, values, columns < width)
+    row, first_line = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    own_lines = first_line + tl.arange(0, CHUNK)[:, None]
+    sums = tl.load(products + row * lines + own_lines, own_lines < lines).to(tl.float32)
+    _finish(sums, bias, first_line, outputs, out + row * out_stride, True, ACTIVATION, ADD)

@@ -23,29 +23,39 @@ class Paged(NamedTuple):
     table_stride: tensor
 
 
+class Projected(NamedTuple):
+    """A step's queries, keys and values before RoPE."""
+
+    qkv: tensor
+    qkv_stride: tensor
+    rotations: tensor
+
+
 @triton.jit
-def _slot(cache: Paged, seats: tensor, positions: tensor, BLOCK: constexpr) -> tuple[tensor, tensor]:
-    """The page of this program's row, and its position."""
-    seat, position = tl.load(seats + tl.program_id(0)), tl.load(positions + tl.program_id(0))
+def _slot(cache: Paged, row: tensor, seats: tensor, positions: tensor, BLOCK: constexpr) -> tuple[tensor, tensor]:
+    """The row's page, and its position."""
+    seat, position = tl.load(seats + row), tl.load(positions + row)
     page = tl.load(cache.tables + seat.to(tl.int64) * cache.table_stride + position // BLOCK)
     return cache.pages + page.to(tl.int64) * cache.page_stride, position
 
 
 @triton.jit
-def _rotate(x: tensor, HEADS: constexpr, rotations: tensor, position: tensor, DIM: constexpr) -> tensor:
-    """In place. Returns the heads, with zeros as padding."""
+def _rotated(x: tensor, HEADS: constexpr, rotations: tensor, position: tensor, DIM: constexpr) -> tensor:
+    """The heads at `x`, with zeros as padding."""
     HALF: constexpr = DIM // 2
-    heads, dims = (
-        tl.arange(0, triton.next_power_of_2(HEADS))[:, None],
-        tl.arange(0, triton.next_power_of_2(DIM))[None, :],
-    )
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     inside, angles = (heads < HEADS) & (dims < DIM), rotations + position.to(tl.int64) * DIM + dims % HALF
     own = tl.load(x + heads * DIM + dims, inside, other=0.0)
     partner = tl.load(x + heads * DIM + (dims + HALF) % DIM, inside, other=0.0)
-    rotated = own * tl.load(angles) + tl.where(dims < HALF, -partner, partner) * tl.load(angles + HALF)
-    tl.debug_barrier()  # another thread's partner is about to be overwritten
-    tl.store(x + heads * DIM + dims, rotated, inside)
-    return rotated
+    return own * tl.load(angles) + tl.where(dims < HALF, -partner, partner) * tl.load(angles + HALF)
+
+
+@triton.jit
+def _put(rotated: tensor, out: tensor, HEADS: constexpr, DIM: constexpr) -> None:
+    heads, dims = tl.arange(0, rotated.shape[0])[:, None], tl.arange(0, rotated.shape[1])[None, :]
+    tl.debug_barrier()  # in place, another thread's partner is about to be overwritten
+    tl.store(out + heads * DIM + dims, rotated.to(out.dtype.element_ty), (heads < HEADS) & (dims < DIM))
 
 
 @triton.jit
@@ -59,21 +69,34 @@ def _store(
     tl.store(value_places, narrow(tl.where(sound, values, 0.0), dtype), tl.arange(0, values.shape[0]) < VALUES)
 
 
+@triton.jit
+def rotate_and_store_row(
+    projected: Projected, rotated: tensor, rotated_stride: tensor, row: tensor, head: tensor, seats: tensor,
+    positions: tensor, cache: Paged, KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    """For one key head. Its queries go to `rotated`, which may be where they are now."""
+    qkv = projected.qkv + tl.cast(row, tl.int64) * projected.qkv_stride
+    page, position = _slot(cache, row, seats, positions, BLOCK)
+    dims, slot = tl.arange(0, triton.next_power_of_2(DIM)), position % BLOCK
+    queries = _rotated(qkv + head * GROUP * DIM, GROUP, projected.rotations, position, DIM)
+    key = _rotated(qkv + (KV_HEADS * GROUP + head) * DIM, 1, projected.rotations, position, DIM)
+    value = tl.load(qkv + (KV_HEADS * (GROUP + 1) + head) * DIM + dims, dims < DIM, other=0.0)
+    _put(queries, rotated + tl.cast(row, tl.int64) * rotated_stride + head * GROUP * DIM, GROUP, DIM)
+    keys = page + head * 2 * BLOCK * DIM
+    _store(key, keys + dims[None, :] * BLOCK + slot, DIM, value, keys + (BLOCK + slot) * DIM + dims, DIM)
+
+
 @triton.jit(do_not_specialize=["seats", "positions"])
 def rotate_and_store(
-    qkv: tensor, stride: tensor, rotations: tensor, seats: tensor, positions: tensor, cache: Paged,
+    projected: Projected, rotated: tensor, rotated_stride: tensor, seats: tensor, positions: tensor, cache: Paged,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row, key head)."""
     await_earlier_kernels(CHAINED)
-    row, head = qkv + tl.program_id(0).to(tl.int64) * stride, tl.program_id(1)
-    page, position = _slot(cache, seats, positions, BLOCK)
-    _rotate(row + head * GROUP * DIM, GROUP, rotations, position, DIM)
-    key = _rotate(row + (KV_HEADS * GROUP + head) * DIM, 1, rotations, position, DIM)
-    dims, slot = tl.arange(0, triton.next_power_of_2(DIM)), position % BLOCK
-    value = tl.load(row + (KV_HEADS * (GROUP + 1) + head) * DIM + dims, dims < DIM, other=0.0)
-    keys = page + head * 2 * BLOCK * DIM
-    _store(key, keys + dims[None, :] * BLOCK + slot, DIM, value, keys + (BLOCK + slot) * DIM + dims, DIM)
+    row, head = tl.program_id(0), tl.program_id(1)
+    rotate_and_store_row(
+        projected, rotated, rotated_stride, row, head, seats, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
+    )
 
 
 @triton.jit(do_not_specialize=["seats", "positions"])
@@ -84,9 +107,10 @@ def rotate_and_store_latent(
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
-    page, position = _slot(cache, seats, positions, BLOCK)
-    _rotate(rotary + row * rotary_stride, HEADS, rotations, position, ROPE)
-    key = _rotate(entries + row * entries_stride + RANK, 1, rotations, position, ROPE)
+    page, position = _slot(cache, row, seats, positions, BLOCK)
+    queries = rotary + row * rotary_stride
+    _put(_rotated(queries, HEADS, rotations, position, ROPE), queries, HEADS, ROPE)
+    key = _rotated(entries + row * entries_stride + RANK, 1, rotations, position, ROPE)
     dims, slot = tl.arange(0, triton.next_power_of_2(RANK)), page + position % BLOCK * (RANK + ROPE)
     value = tl.load(entries + row * entries_stride + dims, dims < RANK, other=0.0)
     _store(key, slot + RANK + tl.arange(0, key.shape[1])[None, :], ROPE, value, slot + dims, RANK)

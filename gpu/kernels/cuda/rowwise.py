@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 from .. import interface
 from .chaining import await_earlier_kernels
-from .formats import FP8_LIMIT, narrow
+from .formats import Rounded, store_rounded
 
 BANNED = constexpr(interface.BANNED)
 
@@ -14,18 +14,22 @@ BANNED = constexpr(interface.BANNED)
 @triton.jit
 def rms_norm(
     x: tensor, x_stride: tensor, weight: tensor, size: tensor, eps: tensor, out: tensor, out_stride: tensor,
-    ADD: constexpr, SIZE: constexpr, CHAINED: constexpr,
+    rounded: Rounded, ADD: constexpr, SIZE: constexpr, SCALED: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (row, run of `size` columns)."""
-    await_earlier_kernels(CHAINED)
+    """The grid is (row, run of `size` columns). With `rounded`, whole rows go there, SCALED columns to a scale."""
     row, within = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
     columns, inside = tl.program_id(1) * size + within, within < size
+    weights = tl.load(weight + within, inside, other=0.0)
+    await_earlier_kernels(CHAINED)
     values = tl.load(x + row * x_stride + columns, inside, other=0.0)
-    normed = values * tl.rsqrt(tl.sum(values * values) / size + eps) * tl.load(weight + within, inside)
+    normed = values * tl.rsqrt(tl.sum(values * values) / size + eps) * weights
     places = out + row * out_stride + columns
     if ADD:
         normed += tl.load(places, inside)
-    tl.store(places, normed.to(out.dtype.element_ty), inside)
+    if rounded is None:
+        tl.store(places, normed.to(out.dtype.element_ty), inside)
+    else:
+        store_rounded(normed.to(out.dtype.element_ty), rounded, row, 0, size, min(SCALED, SIZE))
 
 
 @triton.jit(do_not_specialize=["indices"])
@@ -74,24 +78,19 @@ def advance(cursors: tensor, stride: tensor, by: tensor, width: tensor, CHUNK: c
 
 
 @triton.jit
-def to_fp8(
+def round_to_fp8(
     x: tensor,
     x_stride: tensor,
     width: tensor,
-    codes: tensor,
-    scales: tensor,
-    GROUP: constexpr,
+    rounded: Rounded,
+    SCALED: constexpr,
     CHUNK: constexpr,
     CHAINED: constexpr,
 ) -> None:
-    """With each group's largest value at the limit."""
     await_earlier_kernels(CHAINED)
-    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
-    columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    values = tl.load(x + row * x_stride + columns, columns < width, other=0.0).to(tl.float32)
-    own = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / FP8_LIMIT
-    tl.store(codes + row * width + columns, narrow(values / own[:, None], codes.dtype.element_ty), columns < width)
-    tl.store(scales + row * tl.cdiv(width, GROUP) + groups, own, groups * GROUP < width)
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    columns = first + tl.arange(0, CHUNK)
+    store_rounded(tl.load(x + row * x_stride + columns, columns < width, other=0.0), rounded, row, first, width, SCALED)
 
 
 @triton.jit(do_not_specialize=["terms", "length", "out"])
@@ -104,3 +103,15 @@ def add_in_order(
     for term in tl.static_range(1, TERMS):
         total += tl.load(terms + term * length + at, at < length)
     tl.store(out + at, total, at < length)
+
+
+@triton.jit(do_not_specialize=["seats", "positions"])
+def embed(
+    tokens: tensor, tokens_stride: tensor, seats: tensor, positions: tensor, table: tensor, width: tensor,
+    scale: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr, CHAINED: constexpr,
+) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    token = tl.load(tokens + tl.load(seats + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
+    values = tl.load(table + token.to(tl.int64) * width + columns, columns < width).to(tl.float32) * scale
+    tl.store(out + row * out_stride + columns, values, columns < width)
