@@ -102,7 +102,7 @@ class Supervisor(Core):
                 self._owed -= 1
                 if self._owed:
                     return  # nor does this
-            case m.Loading():
+            case m.Loading() | m.Warned():
                 self.send(Address.CLIENTS, word)
             case m.Ready():
                 self._welcome(word)

@@ -10,10 +10,11 @@ from msgspec import structs
 from ..protocol.config import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.layout import KvLayout, plan_layout
-from ..protocol.messages import Grant, Join, Loading, Start, Step, TableEdit
+from ..protocol.messages import Grant, Join, Loading, Start, Step, TableEdit, Warned
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import Sampling
 from .blueprint import Blueprint
+from .check.first_start import check_at_first_start
 from .executor import Executor
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
@@ -23,10 +24,12 @@ from .parallel.world import World
 from .stage import Setting, Stage
 
 
-def load_stage(start: Start, report: Callable[[Loading], None], world: World) -> Stage:
+def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: World) -> Stage:
     spec, config, shard = start.model, start.config, world.shard
     kernels = _load_kernels(spec, config, world)
     device, on_gpu = kernels.device, kernels.device.place.type == "cuda"
+    if on_gpu and not start.layout:  # a replacement must compute as its predecessor did, which was checked
+        check_at_first_start(start, kernels, lambda: _load_kernels(start.model, config, world), report)
     peers = TensorPeers(shard, kernels, world.layer_mates(on_gpu)) if shard.tensor.count > 1 else Peers(shard)
     pipeline = world.pipeline(on_gpu) if shard.stage.count > 1 else None
     blueprint = Blueprint(spec, config, kernels, peers, report)

@@ -89,6 +89,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     deterministic: Annotated[
         bool, doc("If off, a GPU uses cuBLAS where that is faster, which waives the same-bits promise.")
     ] = True
+    allow_failed_kernel_check: Annotated[
+        bool, doc("Start with a warning even if the check at a GPU's first start finds a kernel's results wrong.")
+    ] = False
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, doc("Threads for the kernels. Unset: one for each usable core.")
     ] = None

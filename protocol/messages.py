@@ -395,6 +395,12 @@ class Loading(Message, frozen=True):
     total: int
 
 
+class Warned(Message, frozen=True):
+    """For the user's log, which the runner's stderr may not reach."""
+
+    text: str
+
+
 class Ready(Message, frozen=True):
     layout: KvLayout
     arithmetic: str = ""  # the same for runners that round alike
@@ -426,7 +432,7 @@ class Exited(Message, frozen=True):
 
 
 ToRunner = Start | Step | Sample | Swap | Lend | Pull | Cancel | Probe | Note | StepDone
-FromRunner = Loading | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred | Alive | Note
+FromRunner = Loading | Warned | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred | Alive | Note
 
 
 class Heard(Message, frozen=True):

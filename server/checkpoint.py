@@ -67,6 +67,17 @@ def read_checkpoint(
     return structs.replace(model.fetch(), drafter=draft_spec and within_windows(draft_spec, model.spec)), folder
 
 
+def read_spec(config: EngineConfig) -> ModelSpec:
+    """The model's shapes, dtype and quantisation. Neither its weights nor its tokenizer need exist."""
+    name = config.model
+    raw = _read_config(find_folder(name, config.revision, ["config.json"], OTHER_TOOLS_FILES), name)
+    if is_foreign(raw):
+        raise ConfigError(f"{name} runs through transformers' code, so its config does not tell its shapes; omit MODEL")
+    hub = parse_hub_config(raw, name)
+    spec = _with_options(model_spec(hub, _dtype(hub, config), ()), config)
+    return structs.replace(spec, quantization=parse_quantization(raw.get("quantization_config"), name))
+
+
 def _read_model(config: EngineConfig) -> Checkpoint:
     name = config.model
     if config.tokenizer:
@@ -79,8 +90,7 @@ def _read_model(config: EngineConfig) -> Checkpoint:
         refuse_an_adapter(name, folder)
     raw = _read_config(folder, name)
     hub = parse_foreign_config(raw, config) if is_foreign(raw) else parse_hub_config(raw, name)
-    stored = hub.dtype or hub.torch_dtype
-    dtype = cast(Dtype, stored if stored in get_args(Dtype) else "float32") if config.dtype == "auto" else config.dtype
+    dtype = _dtype(hub, config)
     end_tokens, unused_defaults = _read_generation_config(folder, hub)
     if isinstance(hub, ForeignConfig):
         spec = foreign_spec(hub, dtype, end_tokens)
@@ -92,6 +102,11 @@ def _read_model(config: EngineConfig) -> Checkpoint:
         ignored = ignored_in_config(raw, hub, spec)
     model = _checkpoint(name, folder, raw, _with_options(spec, config), ignored, config)
     return model._replace(ignored=model.ignored | {"generation_config.json": unused_defaults})
+
+
+def _dtype(hub: HubConfig | ForeignConfig, config: EngineConfig) -> Dtype:
+    stored = hub.dtype or hub.torch_dtype
+    return cast(Dtype, stored if stored in get_args(Dtype) else "float32") if config.dtype == "auto" else config.dtype
 
 
 def _with_options(spec: ModelSpec, config: EngineConfig) -> ModelSpec:

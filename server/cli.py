@@ -13,6 +13,7 @@ from msgspec import structs
 from ..protocol.config import ChatConfig, EngineConfig, ServerConfig
 from ..protocol.errors import EngineError
 from .bench.command import bench
+from .check import check
 from .files import decode_text
 from .options import Command, engine_flags, flags_of, read_options
 
@@ -138,6 +139,7 @@ def _serve(runtime: "Front", options: ServerConfig) -> None:
 
 
 commands.add_command(bench)
+commands.add_command(check)
 
 
 def main() -> None:

@@ -157,6 +157,8 @@ class Runtime(Front):
         match message:
             case m.Loading() if not self._answered.is_set():
                 self._display.show(message)
+            case m.Warned(text):
+                log.warning("%s", text)
             case m.RunnerUp():
                 if self._answered.is_set():
                     log.warning("a new runner has taken over")

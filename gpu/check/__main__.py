@@ -1,0 +1,36 @@
+"""The process behind `actors-engine check`. It reads the options and the model's spec from stdin."""
+
+import signal
+import sys
+
+import msgspec
+
+from ...protocol.config import EngineConfig
+from ...protocol.errors import EngineError
+from ...protocol.model import ModelSpec
+
+CANNOT_CHECK = 1
+FAILED = 3
+
+
+def main() -> int:
+    # Ctrl-C or a closed pipe ends it without a traceback, even while torch is being imported.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    config, spec = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=tuple[EngineConfig, ModelSpec | None])
+
+    import torch
+
+    from .command import check_and_report
+
+    try:
+        return 0 if check_and_report(config, spec) else FAILED
+    except torch.OutOfMemoryError:
+        print("error: the GPU has too little free memory for the check; stop what else runs on it", file=sys.stderr)
+    except EngineError as error:
+        print(f"error: {error}", file=sys.stderr)
+    return CANNOT_CHECK
+
+
+if __name__ == "__main__":
+    sys.exit(main())

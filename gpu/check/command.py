@@ -1,0 +1,40 @@
+"""The full check, from the versions to the speeds."""
+
+import torch
+
+from ...protocol.config import EngineConfig
+from ...protocol.model import ModelSpec
+from ...protocol.parallel import Shard
+from ..kernels import load_kernels
+from ..limits import usable_cores
+from . import report, speeds
+from .effort import ON_A_CPU, ON_A_GPU
+from .shapes import default_shapes, model_shapes
+from .suite import list_checks, promises_same_bits, run_check
+from .versions import describe_device, nvidia_driver, versions
+
+DEFAULT_DTYPE = "bfloat16"
+
+
+def check_and_report(config: EngineConfig, spec: ModelSpec | None) -> bool:
+    """Returns whether all is well. Without a `spec`, the shapes are the default ones."""
+    dtype = spec.dtype if spec else DEFAULT_DTYPE if config.dtype == "auto" else config.dtype
+    threads = config.num_threads or usable_cores()
+    ops = load_kernels(config.kernels, getattr(torch, dtype), threads, config.device, config.deterministic)
+    on_gpu = ops.device.place.type == "cuda"
+    shapes = model_shapes(spec, config, Shard.of_rank(0, config)) if spec else default_shapes(config, on_gpu)
+
+    setup = versions() | {"Device": describe_device(ops.device)}
+    setup |= {"Driver": nvidia_driver()} if on_gpu else {"Threads": str(threads)}
+    setup |= {"Kernels": ops.arithmetic, "Shapes": config.model if spec else "the default ones", "dtype": dtype}
+    report.print_setup(setup)
+
+    promised = promises_same_bits(config)
+    checks = list_checks(ops, shapes, ON_A_GPU if on_gpu else ON_A_CPU)
+    findings = report.print_findings((run_check(*check, promised) for check in checks.items()), promised)
+    report.print_verdict(findings, promised)
+
+    if all(finding.comparison for finding in findings):  # after a fault, a GPU runs nothing more
+        sizes = speeds.GPU_SIZES if on_gpu else speeds.CPU_SIZES
+        report.print_speeds(speeds.measure_limits(ops, sizes, threads), speeds.time_kernels(ops, shapes, sizes))
+    return not any(finding.wrong or finding.broken for finding in findings)

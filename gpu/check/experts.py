@@ -1,0 +1,74 @@
+"""The case of a mixture of experts: routing, the experts' matmuls, and the sum of their results."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...protocol.model import Experts
+from ..kernels.interface import Kernels, Routes
+from ..quantised import Scheme
+from .comparison import tolerance
+from .dense import DISTINCT_OUTPUTS
+from .inputs import Inputs, to_device, unwritten
+from .rowwise import DISTINCT_ROWS, RowwiseCase, every_row
+from .shapes import Shapes
+
+# A real layer's experts take gigabytes. These are as many and are routed alike, but are narrower.
+MOST_HIDDEN_SIZE = 384
+MOST_EXPERT_SIZE = 256
+
+
+def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Scheme | None) -> RowwiseCase:
+    experts = shapes.experts
+    assert experts
+    width = min(shapes.hidden_size, MOST_HIDDEN_SIZE)
+    size = min(experts.size, MOST_EXPERT_SIZE)
+    inputs = Inputs(ops.dtype)
+    gate_ups = inputs.weight(DISTINCT_OUTPUTS, width, scheme)
+    downs = inputs.weight(DISTINCT_OUTPUTS, size, scheme)
+    gate_up_outputs = inputs.integers(DISTINCT_OUTPUTS, experts.count, 2 * size)
+    down_outputs = inputs.integers(DISTINCT_OUTPUTS, experts.count, width)
+    x = inputs.activations(DISTINCT_ROWS, width)
+    residual = inputs.normal(DISTINCT_ROWS, width) / 100
+    # They are given, not computed, so that rounding cannot change a row's choice.
+    logits = inputs.normal(DISTINCT_ROWS, experts.count)
+    bias = inputs.normal(experts.count) / 10 if experts.scoring == "sigmoid" else torch.zeros(experts.count)
+
+    def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
+        device = kernels.device
+        gate_up = kernels.pack_stack(experts.count, lambda expert: gate_ups[gate_up_outputs[expert]], gated=True)
+        down = kernels.pack_stack(experts.count, lambda expert: downs[down_outputs[expert]])
+        own_x, own_residual, own_logits, own_bias = (to_device(device, own) for own in (x, residual, logits, bias))
+
+        def run(rows: Tensor) -> Tensor:
+            choices = len(rows) * experts.chosen
+            routes = _empty_routes(kernels, experts, len(rows))
+            gathered = unwritten(device, [choices, width], kernels.operand_dtype)
+            gated = unwritten(device, [choices, size], kernels.operand_dtype)
+            results = unwritten(device, [choices, width], torch.float32)
+            out = to_device(device, own_residual[rows])
+
+            kernels.route(to_device(device, own_logits[rows]), own_bias, experts, routes)
+            kernels.gather(to_device(device, own_x[rows], kernels.operand_dtype), routes.sources, gathered)
+            kernels.gated_linear(gathered, gate_up, shapes.activation, gated, batches=routes.batches)
+            kernels.linear(gated, down, results, batches=routes.batches)
+            kernels.combine(results, routes, out)
+            return out
+
+        return run
+
+    return RowwiseCase(
+        prepare(ops), prepare(reference)(every_row()), 2 * tolerance(ops, scheme), experts.chosen * width
+    )
+
+
+def _empty_routes(ops: Kernels, experts: Experts, rows: int) -> Routes:
+    zeros = ops.device.zeros
+    return Routes(
+        experts=zeros([rows, experts.chosen], torch.int32),
+        weights=zeros([rows, experts.chosen], torch.float32),
+        places=zeros([rows, experts.chosen], torch.int32),
+        sources=zeros([rows * experts.chosen], torch.int32),
+        batches=zeros([experts.count, 3], torch.int32),
+    )

@@ -1,0 +1,58 @@
+"""Random inputs. They are made on the host, so that the reference gets the same ones, and are the same in every run."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..device import Device
+from ..quantised import FP4, FP8, Quantised, Scheme, Weight, unpack
+
+
+class Inputs:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return low + (high - low) * torch.rand(shape, generator=self._generator)
+
+    def integers(self, end: int, *shape: int) -> Tensor:
+        return torch.randint(end, shape, generator=self._generator)
+
+    def permutation(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self._generator)
+
+    def activations(self, rows: int, width: int) -> Tensor:
+        """Exact in the model's dtype. Rows differ in size, so that a scale which they share would show."""
+        return (self.normal(rows, width) * self.uniform(0.5, 2, rows, 1)).to(self._dtype).float()
+
+    def weight(self, outputs: int, inputs: int, scheme: Scheme | None) -> Weight:
+        """Its products are about as large as its inputs."""
+        if not scheme or inputs % scheme.per_byte:
+            return (self.normal(outputs, inputs) * inputs**-0.5).to(self._dtype)
+        if scheme.codes == FP4:
+            codes = self.integers(256, outputs, inputs // 2)
+        elif scheme.codes == FP8:
+            codes = (self.normal(outputs, inputs) * 100).clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
+        else:
+            codes = self.integers(255, outputs, inputs) - 127
+        codes = codes.to(scheme.codes)
+        scales = self.uniform(0.5, 2, outputs, -(-inputs // scheme.group)).to(scheme.scales)
+        lengths = unpack(Quantised(scheme, codes, scales, torch.ones(outputs))).norm(dim=1)
+        return Quantised(scheme, codes, scales, self.uniform(0.7, 1.4, outputs) / lengths)
+
+
+def to_device(device: Device, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy in the device's own kind of buffer, beyond whose end a CPU's vector loads may run."""
+    return device.zeros(tensor.shape, dtype or tensor.dtype).copy_(device.put(tensor))
+
+
+def unwritten(device: Device, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """All its bits are set. That is NaN in every floating-point format, so a value that no kernel wrote stands out."""
+    tensor = device.zeros(shape, dtype)
+    tensor.view(torch.uint8).fill_(255)
+    return tensor

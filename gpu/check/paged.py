@@ -1,0 +1,122 @@
+"""One attention layer with a KV cache of its own, and random sequences to run through it."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..batch import RowBuffer, Shape
+from ..kernels.interface import QUERY_TILE, Kernels, LayerCache, Rows
+from .inputs import Inputs, to_device, unwritten
+from .shapes import Heads, LatentHeads
+
+PADDING_SEAT = 0
+CHECKED_SEAT = 1
+DISTINCT_QUERIES = 61
+SCORE_SPREAD = 2.0  # a few positions then have most of the weight, so that a wrong one shows
+TABLE_ALIGNMENT = 16  # that of the engine's tables; Triton would compile anew for another
+
+
+class Span(NamedTuple):
+    seat: int
+    start: int
+    end: int
+
+
+class Step(NamedTuple):
+    """Its keys and values are in the cache. `attend` fills `out`."""
+
+    attend: Callable[[], None]
+    out: Tensor
+
+
+class RandomSequence:
+    """Once rotated, its keys and values are exact in the cache's dtype, so right kernels all store the same ones."""
+
+    def __init__(self, heads: Heads, length: int, cache_dtype: torch.dtype) -> None:
+        inputs = Inputs(cache_dtype)
+        self.heads = heads
+        self.cache_dtype = cache_dtype
+        if isinstance(heads, LatentHeads):
+            self.key_dim = heads.kv_rank + heads.rope_dim
+            self.value_dim = heads.kv_rank
+            self.entries = inputs.normal(length, self.key_dim).to(cache_dtype).float()
+            rotated = self.entries[:, None, heads.kv_rank :]
+        else:
+            self.key_dim = self.value_dim = heads.head_dim
+            self.entries = inputs.normal(length, 2 * heads.kv_heads * heads.head_dim).to(cache_dtype).float()
+            rotated = self.entries.unflatten(1, (-1, heads.head_dim))[:, : heads.kv_heads]
+        angles = inputs.uniform(0, math.tau, length, rotated.shape[2] // 2)
+        self.rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.queries = inputs.normal(DISTINCT_QUERIES, heads.heads * self.key_dim) * SCORE_SPREAD
+        _rotate_back(rotated, angles[:, None])
+
+
+def _rotate_back(keys: Tensor, angles: Tensor) -> None:
+    low, high = keys.chunk(2, dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    keys.copy_(torch.cat([low * cos + high * sin, high * cos - low * sin], dim=-1))
+
+
+class PagedLayer:
+    """The checked seat holds the sequence. Each other seat holds its entries from another starting point."""
+
+    def __init__(
+        self, ops: Kernels, sequence: RandomSequence, lengths: Sequence[int], block: int, window: int | None
+    ) -> None:
+        """`lengths` are those of the checked seat and of the seats after it."""
+        self._ops = ops
+        self._sequence = sequence
+        self._entries = ops.device.put(sequence.entries)
+        self._queries = ops.device.put(sequence.queries)
+        self._rotations = to_device(ops.device, sequence.rotations)
+
+        heads = sequence.heads
+        tables = _scattered_tables([-(-length // block) for length in (2, *lengths)])
+        page = (
+            [block, sequence.key_dim] if isinstance(heads, LatentHeads) else [heads.kv_heads, 2, block * heads.head_dim]
+        )
+        pages = unwritten(ops.device, [int(tables.max()) + 1, *page], sequence.cache_dtype)
+        self._cache = LayerCache(pages, to_device(ops.device, tables), block, window)
+
+    def store(self, spans: Sequence[Span], padding: int = 0) -> Step:
+        """With so many rows and tiles of padding."""
+        ops, cache, heads = self._ops, self._cache, self._sequence.heads
+        rows = self._rows(spans, padding)
+        seats, positions = rows.seats.long(), rows.positions.long()
+        entries = self._entries[(positions + 7 * (seats - CHECKED_SEAT)) % len(self._entries)]
+        queries = self._queries[positions % DISTINCT_QUERIES]
+        scale = self._sequence.key_dim**-0.5
+        out = unwritten(ops.device, [len(seats), heads.heads * self._sequence.value_dim], ops.operand_dtype)
+        if isinstance(heads, LatentHeads):
+            absorbed = to_device(ops.device, queries[:, : out.shape[1]])
+            rotary = to_device(ops.device, queries[:, out.shape[1] :])
+            ops.rotate_and_store_latent(rotary, to_device(ops.device, entries), self._rotations, rows, cache)
+            return Step(partial(ops.latent_attention, absorbed, rotary, scale, rows, cache, out), out)
+        qkv = to_device(ops.device, torch.cat([queries, entries], dim=1))
+        ops.rotate_and_store(qkv, self._rotations, rows, cache)
+        return Step(partial(ops.attention, qkv[:, : out.shape[1]], scale, rows, cache, out), out)
+
+    def run(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
+        step = self.store(spans, padding)
+        step.attend()
+        return step.out
+
+    def _rows(self, spans: Sequence[Span], padding: int) -> Rows:
+        rows = sum(span.end - span.start for span in spans) + padding
+        tiles = sum(-(-(span.end - span.start) // QUERY_TILE) for span in spans) + padding
+        buffer = RowBuffer(self._ops.device, -(-rows // TABLE_ALIGNMENT) * TABLE_ALIGNMENT, PADDING_SEAT)
+        return buffer.view(buffer.fill(spans, Shape(rows, tiles, picks=0, runs=0)))
+
+
+def _scattered_tables(blocks: list[int]) -> Tensor:
+    """For seats with so many blocks each. Page 0 is nobody's, and is what the rest of a table names."""
+    width = -(-max(blocks) // TABLE_ALIGNMENT) * TABLE_ALIGNMENT
+    tables = torch.zeros(len(blocks), width, dtype=torch.int32)
+    pages = 1 + Inputs(torch.float32).permutation(sum(blocks))
+    for table, own in zip(tables, pages.split(blocks), strict=True):
+        table[: len(own)] = own
+    return tables
