@@ -14,6 +14,7 @@ from .shapes import Heads
 
 CHUNKS = (3, 100, 1, 37, 2, 256, 7, 16, 300)
 NEIGHBOUR_LENGTH = 300
+NEIGHBOUR_CHUNK = 21
 PADDING = 3
 
 
@@ -45,8 +46,9 @@ def check_attention(
     seats = range(CHECKED_SEAT + 1, CHECKED_SEAT + 1 + effort.neighbours)
     ends = [neighbour_length - 3 * seat % neighbour_length for seat in seats]
     decoding = [Span(seat, end - 1, end) for seat, end in zip(seats, ends, strict=True)]
-    prefilling = [Span(seats[0], neighbour_length // 2, neighbour_length)]
-    for how, others in {"alone": [], "beside other decodes": decoding, "beside a prefill": prefilling}.items():
+    prefilling = [Span(seats[0], neighbour_length - NEIGHBOUR_CHUNK, neighbour_length)]
+    companies: dict[str, list[Span]] = {"alone": [], "beside other decodes": decoding, "beside a prefill": prefilling}
+    for how, others in companies.items():
         decoded = _decode(empty_layer(ops, len(others)), positions, others)
         comparison.against_reference(device, decoded, expected)
         comparison.against_itself(device, decoded, whole[telling], f"decoded {how}")

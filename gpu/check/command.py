@@ -37,4 +37,4 @@ def check_and_report(config: EngineConfig, spec: ModelSpec | None) -> bool:
     if all(finding.comparison for finding in findings):  # after a fault, a GPU runs nothing more
         sizes = speeds.GPU_SIZES if on_gpu else speeds.CPU_SIZES
         report.print_speeds(speeds.measure_limits(ops, sizes, threads), speeds.time_kernels(ops, shapes, sizes))
-    return not any(finding.wrong or finding.broken for finding in findings)
+    return not any(finding.failed for finding in findings)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Kernels, Matrix
-from ..quantised import Scheme
 from .comparison import tolerance
 from .inputs import Inputs, to_device, unwritten
-from .rowwise import DISTINCT_ROWS, RowwiseCase, every_row
+from .rowwise import DISTINCT_ROWS, RowwiseCase
 from .shapes import LatentHeads, Projection
 
 DISTINCT_OUTPUTS = 251
@@ -19,10 +18,10 @@ NORM_EPS = 1e-5
 class RandomProjection:
     """Its outputs are random draws from a few distinct ones, so the reference has little to do at any size."""
 
-    def __init__(self, inputs: Inputs, projection: Projection, scheme: Scheme | None) -> None:
+    def __init__(self, inputs: Inputs, projection: Projection) -> None:
         self._projection = projection
         count = DISTINCT_OUTPUTS * (2 if projection.activation else 1)
-        self._weight = inputs.weight(count, projection.inputs, scheme)
+        self._weight = inputs.weight(count, projection.inputs, projection.scheme)
         self._bias = inputs.normal(count) / 2
         self.outputs = inputs.integers(DISTINCT_OUTPUTS, projection.outputs)  # which distinct one each is
 
@@ -45,9 +44,9 @@ def project(ops: Kernels, projection: Projection, x: Tensor, matrix: Matrix, out
         ops.linear(x, matrix, out, add=projection.add)
 
 
-def linear_case(ops: Kernels, reference: Kernels, projection: Projection, scheme: Scheme | None) -> RowwiseCase:
+def linear_case(ops: Kernels, reference: Kernels, projection: Projection) -> RowwiseCase:
     inputs = Inputs(ops.dtype)
-    weights = RandomProjection(inputs, projection, scheme)
+    weights = RandomProjection(inputs, projection)
     x = inputs.activations(DISTINCT_ROWS, projection.inputs)
     residual = inputs.normal(DISTINCT_ROWS, DISTINCT_OUTPUTS) / 2
 
@@ -66,10 +65,10 @@ def linear_case(ops: Kernels, reference: Kernels, projection: Projection, scheme
 
         return run
 
-    expected = prepare(reference, torch.arange(DISTINCT_OUTPUTS))(every_row())[:, weights.outputs]
+    expected = prepare(reference, torch.arange(DISTINCT_OUTPUTS))(torch.arange(DISTINCT_ROWS))[:, weights.outputs]
     matmuls = 2 if projection.activation else 1
     width = max(projection.inputs, projection.outputs)
-    return RowwiseCase(prepare(ops, weights.outputs), expected, matmuls * tolerance(ops, scheme), width)
+    return RowwiseCase(prepare(ops, weights.outputs), expected, matmuls * tolerance(ops, projection.scheme), width)
 
 
 def per_head_case(ops: Kernels, reference: Kernels, heads: LatentHeads) -> RowwiseCase:
@@ -89,7 +88,8 @@ def per_head_case(ops: Kernels, reference: Kernels, heads: LatentHeads) -> Rowwi
 
         return run
 
-    return RowwiseCase(prepare(ops), prepare(reference)(every_row()), tolerance(ops), x.shape[1])
+    expected = prepare(reference)(torch.arange(DISTINCT_ROWS))
+    return RowwiseCase(prepare(ops), expected, tolerance(ops), x.shape[1])
 
 
 def norm_case(ops: Kernels, reference: Kernels, size: int, heads: int) -> RowwiseCase:
@@ -112,4 +112,5 @@ def norm_case(ops: Kernels, reference: Kernels, size: int, heads: int) -> Rowwis
 
         return run
 
-    return RowwiseCase(prepare(ops), prepare(reference)(every_row()), tolerance(ops), x.shape[1])
+    expected = prepare(reference)(torch.arange(DISTINCT_ROWS))
+    return RowwiseCase(prepare(ops), expected, tolerance(ops), x.shape[1])

@@ -11,7 +11,7 @@ from ..quantised import Scheme
 from .comparison import tolerance
 from .dense import DISTINCT_OUTPUTS
 from .inputs import Inputs, to_device, unwritten
-from .rowwise import DISTINCT_ROWS, RowwiseCase, every_row
+from .rowwise import DISTINCT_ROWS, RowwiseCase
 from .shapes import Shapes
 
 # A real layer's experts take gigabytes. These are as many and are routed alike, but are narrower.
@@ -58,9 +58,8 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
 
         return run
 
-    return RowwiseCase(
-        prepare(ops), prepare(reference)(every_row()), 2 * tolerance(ops, scheme), experts.chosen * width
-    )
+    expected = prepare(reference)(torch.arange(DISTINCT_ROWS))
+    return RowwiseCase(prepare(ops), expected, 2 * tolerance(ops, scheme), experts.chosen * width)
 
 
 def _empty_routes(ops: Kernels, experts: Experts, rows: int) -> Routes:

@@ -37,7 +37,7 @@ def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Ke
     command = "`actors-engine check`" if spec.foreign else f"`actors-engine check {config.model}`"
     if findings is None:
         report(Warned(f"the GPU has too little free memory to check its kernels; run {command} when it has more"))
-    elif any(finding.wrong or finding.broken for finding in findings):
+    elif any(finding.failed for finding in findings):
         _complain(findings, f"run {command} with the same options and report its output", config, report)
     else:
         # It is empty, so ranks that write it at once cannot spoil it. Without it, the next start checks again.
@@ -65,7 +65,7 @@ def _run(ops: Kernels, shapes: Shapes, config: EngineConfig, report: Report) -> 
             report(Loading("Checking kernels", len(findings), len(checks)))
             findings.append(run_check(name, check, promises_same_bits(config)))
     except torch.OutOfMemoryError:
-        return findings if any(finding.wrong or finding.broken for finding in findings) else None
+        return findings if any(finding.failed for finding in findings) else None
     return findings
 
 

@@ -40,7 +40,3 @@ def check_rows(ops: Kernels, case: RowwiseCase, effort: Effort) -> Comparison:
         comparison.against_reference(device, batch, expected[rows])
         comparison.against_itself(device, batch, alone[rows], f"in a batch of {size}")
     return comparison
-
-
-def every_row(count: int = DISTINCT_ROWS) -> Tensor:
-    return torch.arange(count)

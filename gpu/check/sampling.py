@@ -11,7 +11,7 @@ from ..kernels.interface import Kernels, Picks
 from ..sampler import Sampler, ScoreBuffer
 from .comparison import FLOAT32_TOLERANCE
 from .inputs import Inputs, to_device, unwritten
-from .rowwise import DISTINCT_ROWS, RowwiseCase, every_row
+from .rowwise import DISTINCT_ROWS, RowwiseCase
 
 PROMPT_LENGTH = 4
 POSITION = 8
@@ -44,7 +44,7 @@ def sample_case(ops: Kernels, reference: Kernels, vocab_size: int) -> RowwiseCas
     settings = _settings(best)
     logits = shared + inputs.normal(len(settings), vocab_size) / 100
     history = tuple(reversed(best))  # the very best were generated, and the next best are the prompt
-    guided = every_row(len(settings)) == 0
+    guided = torch.arange(len(settings)) == 0
     masks = (inputs.integers(2**32, len(settings), -(-vocab_size // 32)) - 2**31).int()
     masks[:, best[0] // 32] = 0
 
@@ -69,7 +69,8 @@ def sample_case(ops: Kernels, reference: Kernels, vocab_size: int) -> RowwiseCas
 
         return run
 
-    return RowwiseCase(prepare(ops), prepare(reference)(every_row(len(settings))), 0.0, vocab_size)
+    expected = prepare(reference)(torch.arange(len(settings)))
+    return RowwiseCase(prepare(ops), expected, 0.0, vocab_size)
 
 
 def logprobs_case(ops: Kernels, reference: Kernels, vocab_size: int, ranks: bool) -> RowwiseCase:
@@ -95,4 +96,5 @@ def logprobs_case(ops: Kernels, reference: Kernels, vocab_size: int, ranks: bool
 
         return run
 
-    return RowwiseCase(prepare(ops), prepare(reference)(every_row()), 0.0 if ranks else FLOAT32_TOLERANCE, vocab_size)
+    expected = prepare(reference)(torch.arange(DISTINCT_ROWS))
+    return RowwiseCase(prepare(ops), expected, 0.0 if ranks else FLOAT32_TOLERANCE, vocab_size)

@@ -1,5 +1,6 @@
 """What is checked: the shapes and formats of one model, or default ones that have something of every family."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Projection(NamedTuple):
     bias: bool = False
     add: bool = False
     activation: str | None = None  # with one, it is gated
+    scheme: Scheme | None = None
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,10 @@ class Shapes:
     attention: tuple[Heads, ...]
     experts: Experts | None
     normed_head_dim: int | None  # if queries and keys are normalised
-    lm_head: Projection
-    lm_head_scheme: Scheme | None = None
-    schemes: tuple[Scheme | None, ...] = (None,)  # of the projections; None is plain
-    expert_schemes: tuple[Scheme | None, ...] = (None,)
-    fp8_kv_cache: tuple[bool, ...] = (False,)
-    windowed: tuple[bool, ...] = (False,)
-    tokens_per_block: int = 32
+    expert_schemes: tuple[Scheme | None, ...]  # None is plain
+    fp8_kv_cache: tuple[bool, ...]  # attention is checked with each of these,
+    windowed: tuple[bool, ...]  # and each of these
+    tokens_per_block: int
 
 
 def model_shapes(whole: ModelSpec, config: EngineConfig, shard: Shard) -> Shapes:
@@ -76,22 +75,24 @@ def model_shapes(whole: ModelSpec, config: EngineConfig, shard: Shard) -> Shapes
     if mlp_size := _mlp_size(spec):
         projections.append(Projection(mlp_size, spec.hidden_size, spec.mlp_bias, activation=spec.activation))
         projections.append(Projection(spec.hidden_size, mlp_size, spec.mlp_bias, add=True))
+    lm_head = Projection(spec.vocab_size // shard.tensor.count, spec.hidden_size, scheme=unquantised)
     return Shapes(
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
         activation=spec.activation,
-        projections=tuple(projections),
+        projections=(*_in_schemes(projections, schemes), lm_head),
         attention=(heads,),
         experts=spec.experts,
         normed_head_dim=spec.head_dim if spec.qk_norm else None,
-        lm_head=Projection(spec.vocab_size // shard.tensor.count, spec.hidden_size),
-        lm_head_scheme=unquantised,
-        schemes=schemes,
         expert_schemes=schemes,
         fp8_kv_cache=(config.kv_cache_config.dtype == "fp8",),
         windowed=tuple(sorted({window is not None for window in spec.windows})),
         tokens_per_block=config.kv_cache_config.tokens_per_block,
     )
+
+
+def _in_schemes(projections: Sequence[Projection], schemes: Iterable[Scheme | None]) -> list[Projection]:
+    return [projection._replace(scheme=scheme) for scheme in schemes for projection in projections]
 
 
 def _declared_schemes(spec: ModelSpec) -> tuple[Scheme, ...]:
@@ -116,20 +117,19 @@ def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
         hidden_size, mlp_size, vocab_size = 768, 2048, 16000
         grouped = GroupedHeads(heads=12, kv_heads=4, head_dim=64)
         latent = LatentHeads(heads=8, kv_rank=128, rope_dim=32, value_dim=64)
+    qkv = Projection((grouped.heads + 2 * grouped.kv_heads) * grouped.head_dim, hidden_size)
+    gate_up = Projection(mlp_size, hidden_size, activation="silu")
+    down = Projection(hidden_size, mlp_size, bias=True, add=True)
+    # Each is compiled once for each tile. A quantised `qkv` would show nothing that a quantised `down` does not.
+    mlps = _in_schemes([gate_up, down], [None, *SCHEMES.values()])
     return Shapes(
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         activation="silu",
-        projections=(
-            Projection((grouped.heads + 2 * grouped.kv_heads) * grouped.head_dim, hidden_size, bias=True),
-            Projection(mlp_size, hidden_size, activation="silu"),
-            Projection(hidden_size, mlp_size, add=True),
-        ),
+        projections=(qkv, *mlps, Projection(vocab_size, hidden_size)),
         attention=(grouped, latent),
         experts=Experts(count=32, chosen=4, size=256, scoring="sigmoid", groups=4, kept_groups=2, scale=2.5),
         normed_head_dim=grouped.head_dim,
-        lm_head=Projection(vocab_size, hidden_size),
-        schemes=(None, *SCHEMES.values()),
         expert_schemes=(None, FP8_BY_BLOCK),
         fp8_kv_cache=(False, True),
         windowed=(False, True),
@@ -143,12 +143,10 @@ def foreign_shapes(config: EngineConfig) -> Shapes:
     scheme = INT8 if config.quantization == "int8" else None
     return replace(
         shapes,
-        projections=shapes.projections[:1],
+        projections=(shapes.projections[0]._replace(scheme=scheme),),
         attention=shapes.attention[:1],
         experts=None,
         normed_head_dim=None,
-        lm_head_scheme=scheme,
-        schemes=(scheme,),
         fp8_kv_cache=(config.kv_cache_config.dtype == "fp8",),
     )
 
@@ -163,7 +161,7 @@ def describe_weights(scheme: Scheme | None) -> str:
 
 def describe_projection(projection: Projection) -> str:
     kernel = "gated_linear" if projection.activation else "linear with add" if projection.add else "linear"
-    return f"{kernel}, {projection.inputs} to {projection.outputs}"
+    return f"{kernel}, {projection.inputs} to {projection.outputs}, {describe_weights(projection.scheme)}"
 
 
 def describe_heads(heads: Heads) -> str:

@@ -10,11 +10,10 @@ import torch
 
 from ..device import Device
 from ..kernels.interface import Kernels, Matrix
-from ..quantised import Scheme
 from .dense import RandomProjection, project, result_dtype
 from .inputs import Inputs, to_device
 from .paged import CHECKED_SEAT, PagedLayer, RandomSequence, Span
-from .shapes import Heads, Projection, Shapes, describe_heads, describe_projection, describe_weights, kv_cache_dtype
+from .shapes import Heads, Projection, Shapes, describe_heads, describe_projection, kv_cache_dtype
 
 if TYPE_CHECKING:
     from ..kernels.cuda.gpu import Gpu
@@ -67,21 +66,22 @@ def measure_limits(ops: Kernels, sizes: Sizes, threads: int) -> Limits:
 
 
 def time_kernels(ops: Kernels, shapes: Shapes, sizes: Sizes) -> Iterator[Timing]:
-    gated_first = max(shapes.projections, key=lambda projection: bool(projection.activation))
-    for scheme in shapes.schemes:
-        yield from _time_matmul(ops, gated_first, scheme, sizes)
+    gated = [projection for projection in shapes.projections if projection.activation]  # a layer's largest
+    for projection in gated or shapes.projections[:1]:
+        yield from _time_matmul(ops, projection, sizes)
     for heads in shapes.attention:
         for fp8 in shapes.fp8_kv_cache:
             yield from _time_attention(ops, heads, fp8, shapes.tokens_per_block, sizes)
 
 
-def _time_matmul(ops: Kernels, projection: Projection, scheme: Scheme | None, sizes: Sizes) -> Iterator[Timing]:
+def _time_matmul(ops: Kernels, projection: Projection, sizes: Sizes) -> Iterator[Timing]:
     inputs = Inputs(ops.dtype)
+    scheme = projection.scheme
     outputs = projection.outputs * (2 if projection.activation else 1)
     count = outputs * projection.inputs
     nbytes = scheme.nbytes(outputs, projection.inputs) if scheme else count * ops.dtype.itemsize
     # As in a model, a matrix has left the caches before its turn comes again.
-    weights = RandomProjection(inputs, projection, scheme)
+    weights = RandomProjection(inputs, projection)
     copies = [weights.pack(ops, weights.outputs) for _ in range(min(-(-sizes.beyond_caches // nbytes), MOST_COPIES))]
     x = to_device(ops.device, inputs.activations(max(sizes.rows), projection.inputs), ops.operand_dtype)
     out = ops.device.zeros([len(x), projection.outputs], result_dtype(ops, projection))
@@ -93,7 +93,7 @@ def _time_matmul(ops: Kernels, projection: Projection, scheme: Scheme | None, si
     for rows in sizes.rows:
         matrices = copies[:2] if rows == max(sizes.rows) else copies  # with so many rows, memory does not bind
         seconds = _kernel_seconds(ops, partial(multiply, rows, matrices)) / len(matrices)
-        name = f"{describe_projection(projection)}, {describe_weights(scheme)}, batch of {rows}"
+        name = f"{describe_projection(projection)}, batch of {rows}"
         yield Timing(name, seconds, nbytes, 2 * rows * count)
 
 

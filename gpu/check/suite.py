@@ -30,6 +30,10 @@ class Finding(NamedTuple):
     wrong: str | None  # what is wrong with its results
     broken: str | None  # when it gave other bits
 
+    @property
+    def failed(self) -> bool:
+        return bool(self.wrong or self.broken)
+
 
 def promises_same_bits(config: EngineConfig) -> bool:
     return config.deterministic and config.kernels != "reference"
@@ -51,9 +55,8 @@ def list_checks(ops: Kernels, shapes: Shapes, effort: Effort) -> dict[str, Check
 
 
 def _rowwise_cases(shapes: Shapes) -> Iterator[tuple[str, Callable[..., RowwiseCase]]]:
-    for scheme, projection in [*product(shapes.schemes, shapes.projections), (shapes.lm_head_scheme, shapes.lm_head)]:
-        name = f"{describe_projection(projection)}, {describe_weights(scheme)}"
-        yield name, partial(linear_case, projection=projection, scheme=scheme)
+    for projection in shapes.projections:
+        yield describe_projection(projection), partial(linear_case, projection=projection)
     for heads in shapes.attention:
         if isinstance(heads, LatentHeads):
             yield f"linear_per_head, {heads.kv_rank} to {heads.value_dim}", partial(per_head_case, heads=heads)
