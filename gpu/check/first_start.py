@@ -31,8 +31,6 @@ def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Ke
     if os.path.exists(passed):  # which, unlike Path's, is false for a folder that may not be read
         return
     findings = _run(load_spare(), shapes, config, report)
-    gc.collect()
-    ops.device.free_bytes()  # which hands the memory back
 
     command = "`actors-engine check`" if spec.foreign else f"`actors-engine check {config.model}`"
     if findings is None:
@@ -44,6 +42,10 @@ def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Ke
         with contextlib.suppress(OSError):
             passed.parent.mkdir(parents=True, exist_ok=True)
             passed.touch()
+
+    # Last, because after a kernel's fault this raises too, and would not name the kernel.
+    gc.collect()
+    ops.device.free_bytes()  # which hands the memory back
 
 
 def _record_of_a_pass(ops: Kernels, shapes: Shapes, config: EngineConfig) -> Path:
@@ -71,7 +73,7 @@ def _run(ops: Kernels, shapes: Shapes, config: EngineConfig, report: Report) -> 
 
 def _complain(findings: list[Finding], remedy: str, config: EngineConfig, report: Report) -> None:
     if wrong := [finding for finding in findings if finding.wrong]:
-        cause = f"{_name(wrong)} gives wrong results on this GPU ({wrong[0].wrong}); {remedy}"
+        cause = f"{_name(wrong)} fails its check on this GPU ({wrong[0].wrong}); {remedy}"
         if not config.allow_failed_kernel_check:
             raise ConfigError(f"{cause}, or set allow_failed_kernel_check to start anyway")
         report(Warned(cause))

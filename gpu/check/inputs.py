@@ -1,5 +1,6 @@
 """Random inputs. They are made on the host, so that the reference gets the same ones, and are the same in every run."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -33,7 +34,7 @@ class Inputs:
     def weight(self, outputs: int, inputs: int, scheme: Scheme | None) -> Weight:
         """Its products are about as large as its inputs."""
         if not scheme or inputs % scheme.per_byte:
-            return (self.normal(outputs, inputs) * inputs**-0.5).to(self._dtype)
+            return (self.normal(outputs, inputs) / math.sqrt(inputs)).to(self._dtype)
         if scheme.codes == FP4:
             codes = self.integers(256, outputs, inputs // 2)
         elif scheme.codes == FP8:

@@ -26,12 +26,17 @@ class Sizes(NamedTuple):
     beyond_caches: int  # bytes, so many that reading them in turn is reading memory
     square: int  # the side of torch's matmul
     rows: tuple[int, ...]  # of our matmuls
+    most_rows_bound_by_memory: int  # beyond so many, it hardly matters whether a matrix is in a cache
     context: int
     sequences: int  # that decode together
 
 
-GPU_SIZES = Sizes(beyond_caches=2**29, square=8192, rows=(1, 64, 2048), context=4096, sequences=64)
-CPU_SIZES = Sizes(beyond_caches=2**27, square=1536, rows=(1, 16, 256), context=1024, sequences=64)
+GPU_SIZES = Sizes(
+    beyond_caches=2**29, square=8192, rows=(1, 64, 2048), most_rows_bound_by_memory=256, context=4096, sequences=64
+)
+CPU_SIZES = Sizes(
+    beyond_caches=2**27, square=1024, rows=(1, 16, 256), most_rows_bound_by_memory=4, context=1024, sequences=32
+)
 
 
 class Limits(NamedTuple):
@@ -91,7 +96,7 @@ def _time_matmul(ops: Kernels, projection: Projection, sizes: Sizes) -> Iterator
             project(ops, projection, x[:rows], matrix, out[:rows])
 
     for rows in sizes.rows:
-        matrices = copies[:2] if rows == max(sizes.rows) else copies  # with so many rows, memory does not bind
+        matrices = copies if rows <= sizes.most_rows_bound_by_memory else copies[:2]
         seconds = _kernel_seconds(ops, partial(multiply, rows, matrices)) / len(matrices)
         name = f"{describe_projection(projection)}, batch of {rows}"
         yield Timing(name, seconds, nbytes, 2 * rows * count)

@@ -60,8 +60,9 @@ CONFIG = {
 @pytest.fixture(autouse=True)
 def records(tmp_path, monkeypatch):
     """Where passes are remembered."""
+    monkeypatch.setattr(first_start, "gc", SimpleNamespace(collect=lambda: None))  # slow, among all the tests' objects
     monkeypatch.setattr(first_start, "cache_home", lambda: tmp_path / "cache")
-    monkeypatch.setattr(first_start, "AT_THE_FIRST_START", EFFORT)
+    monkeypatch.setattr(first_start, "AT_THE_FIRST_START", EFFORT._replace(context=40))
     return tmp_path / "cache/checks"
 
 
@@ -263,7 +264,7 @@ def test_the_command_needs_only_a_config(start):
 def test_the_report_names_what_failed(start, monkeypatch, capsys, fault, deterministic, passes, line):
     monkeypatch.setattr(command, "load_kernels", lambda *_: planted("linear", fault))
     monkeypatch.setattr(command, "ON_A_CPU", EFFORT)
-    monkeypatch.setattr(speeds, "CPU_SIZES", speeds.Sizes(2**16, 32, (1, 2), 32, 2))
+    monkeypatch.setattr(speeds, "CPU_SIZES", speeds.CPU_SIZES._replace(beyond_caches=2**16, square=32, context=32))
     message = start(deterministic=deterministic)
     assert command.check_and_report(message.config, message.model) == passes
     assert line in capsys.readouterr().out
@@ -292,7 +293,7 @@ def test_a_wrong_kernel_stops_the_start_unless_that_is_allowed(start, records):
     with pytest.raises(ConfigError, match=r"`linear, 128 to 256, .*`actors-engine check .*allow_failed_kernel_check"):
         start_with(start(), "linear", drops_the_last_inputs)
     _, [warning] = start_with(start(allow_failed_kernel_check=True), "linear", drops_the_last_inputs)
-    assert "wrong results" in warning
+    assert "fails its check" in warning
     assert not records.exists()
 
 
@@ -312,7 +313,8 @@ def test_too_little_memory_is_neither_a_pass_nor_a_failure(start, records):
     assert not records.exists()
 
 
-def test_the_spare_kernels_are_gone_before_memory_is_handed_back(start):
+def test_the_spare_kernels_are_gone_before_memory_is_handed_back(start, monkeypatch):
+    monkeypatch.setattr(first_start, "gc", gc)
     spares, alive = [], []
 
     def load_spare():
@@ -322,7 +324,6 @@ def test_the_spare_kernels_are_gone_before_memory_is_handed_back(start):
 
     ops = planted()
     ops.device = SimpleNamespace(place=ops.device.place, free_bytes=lambda: alive.append(spares[0]() is not None))
-    gc.collect()
     first_start.check_at_first_start(start(), ops, load_spare, lambda _: None)
     assert alive == [False]
 
