@@ -1,5 +1,6 @@
 """The process behind `actors-engine check`. It reads the options and the model's spec from stdin."""
 
+import os
 import signal
 import sys
 
@@ -33,4 +34,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # All output has been flushed. If Python shut down while a kernel thread freed a tensor, the process would abort.
+    os._exit(main())
