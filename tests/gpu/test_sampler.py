@@ -66,6 +66,20 @@ def test_every_pair_of_options_agrees_with_the_reference_in_a_mixed_batch(allowe
     assert len(set(tokens)) >= min(30, len(allowed or range(VOCAB)))
 
 
+@pytest.mark.skipif(TESTED != "cuda", reason="only these kernels cut a row into chunks")
+def test_a_row_in_several_chunks_gets_the_plain_token(monkeypatch):
+    monkeypatch.setattr("actors_engine.gpu.kernels.cuda.kernels.VOCABULARY_CHUNK", 128)
+    settings = [{name: value} for name, values in EXTREMES.items() for value in values]
+    settings += [{"top_k": k, "top_p": 0.8, "temperature": 3.0} for k in (5, 60, 200)]
+    samplings = [
+        Sampling(**{"seed": seed, "temperature": 1.0, "stop_tokens": (9, 1002)} | own)
+        for seed, own in enumerate(settings)
+    ]
+    logits = (torch.randn(len(samplings), VOCAB, generator=torch.Generator().manual_seed(0)) * 16).round() / 8  # ties
+    logits[:, list(HISTORY)] += 5
+    assert sample(TESTED, logits, samplings) == sample("reference", logits, samplings)
+
+
 @pytest.mark.parametrize(
     ("options", "weights"),
     [

@@ -107,8 +107,7 @@ class Attending:
         return min(max(tiles.warps_per_processor * self._launch.gpu.card.processors // warps, 1), STRANDS)
 
     def _partials(self) -> Tensor:
-        partials: Tensor = self._launch.workspace("partials", PARTIALS * self._launch.gpu.card.processors)
-        return partials
+        return self._launch.workspace("partials", PARTIALS * self._launch.gpu.card.processors)
 
     def _merge(self, queries: Queries, rows: Rows, span: int, out: Tensor, rounding: Rounding | None) -> None:
         chunk = max(MERGED_AT_ONCE, rounding.group if rounding else 0)

@@ -151,11 +151,21 @@ class CudaKernels(Kernels):
 
     def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
+        sweep, own = _sweep(vocab), sampling.State(**vars(state))
+        chunks = cdiv(vocab, sweep["CHUNK"])
+        scores = self._launch.scratch("scores", logits, vocab, torch.float32)
+        summaries = self._launch.scratch("summaries", logits, sampling.SUMMARY_FIELDS.value * chunks, torch.float32)
+        places, history_stride = (vocab, picks.seats, picks.positions), state.tokens.stride(0)
         self._launch(
-            sampling.sample, (min(rows, self.card.processors),), logits, rows, vocab, picks.seats, picks.positions,
-            picks.guided, picks.masks, picks.relaxed, float(picks.relaxed_delta), sampling.State(**vars(state)),
-            state.tokens.stride(0), self._launch.workspace("scores", self.card.processors * vocab), out,
-            **_sweep(vocab),
+            sampling.adjust, (rows, chunks), logits, *places, picks.guided, picks.masks, own, history_stride, scores,
+            summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks,
+        )  # fmt: skip
+        self._launch(
+            sampling.draw, (rows, chunks), *places, own, scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks
+        )
+        self._launch(
+            sampling.choose, (rows,), *places, picks.relaxed, float(picks.relaxed_delta), own, history_stride, scores,
+            summaries, out, CHUNKS=chunks, **sweep,
         )  # fmt: skip
 
     def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:

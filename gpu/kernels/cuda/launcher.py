@@ -1,11 +1,11 @@
 """What all the operations share: the card, scratch memory, and a count of launches."""
 
-from functools import cache
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from ...quantised import FP8
 from .gpu import Gpu
@@ -18,8 +18,7 @@ class Launcher:
         self.gpu = gpu
         self.warming_up = False  # variants that a batch does not need are then launched on an empty grid
         self.count = 0
-        # By name and size, which no batch changes: graphs keep the address.
-        self.workspace = cache(lambda name, size, dtype=torch.float32: gpu.zeros([size], dtype))
+        self._workspaces = defaultdict[tuple[str, torch.dtype], list[Tensor]](list)
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         self.gpu.launch(kernel, grid, *arguments, **constants)
@@ -29,11 +28,17 @@ class Launcher:
         """A program for each chunk of each row of `like`."""
         self(kernel, (len(like), cdiv(like.shape[1], CHUNK)), *arguments, **constants, CHUNK=CHUNK)
 
+    def workspace(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The first of this name that is large enough. None is ever freed, since graphs keep its address."""
+        own = self._workspaces[name, dtype]
+        if not own or len(own[-1]) < size:
+            own.append(self.gpu.zeros([max(size, 2 * len(own[-1])) if own else size], dtype))
+        return next(workspace for workspace in own if len(workspace) >= size)
+
     def scratch(self, name: str, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         """As many rows as `like` has, from a workspace with room for all the rows of its buffer."""
         capacity = like.untyped_storage().nbytes() // (like.shape[1] * like.element_size())
-        whole: Tensor = self.workspace(name, next_power_of_2(capacity) * width, dtype)
-        return whole[: len(like) * width].view(len(like), width)
+        return self.workspace(name, capacity * width, dtype)[: len(like) * width].view(len(like), width)
 
     def as_card_takes(self, tensor: Tensor) -> Tensor:
         return tensor.view(torch.uint8) if tensor.dtype == FP8 and not self.gpu.card.has_fp8 else tensor

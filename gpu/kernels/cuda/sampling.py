@@ -1,6 +1,7 @@
-"""The sampler and log-probabilities, a row at a time to a program. Nothing sorts the vocabulary.
+"""The sampler and log-probabilities.
 
-A program's threads hand scores to each other through its row of the workspace, hence the barriers.
+A row's work is spread over fixed chunks of the vocabulary. `adjust` and `draw` leave a summary of each, from which
+`choose` takes the token. A program's threads hand scores to each other through memory, hence the barriers.
 """
 
 from collections import namedtuple
@@ -15,6 +16,7 @@ from ....protocol import sampling as limits
 from .. import interface, noise
 from .chaining import await_earlier_kernels
 from .formats import is_finite
+from .sweeps import NEVER, NOBODY, below_best, best_after, count_above, mass_above, read, winner
 
 if TYPE_CHECKING:
     State = interface.SamplerState
@@ -26,66 +28,8 @@ BIASES, BANS, TOP = map(constexpr, (limits.MAX_LOGIT_BIASES, limits.MAX_STOP_TOK
 POSITION_STRIDE = constexpr(noise.POSITION_STRIDE)
 SCRAMBLE_FIRST, SCRAMBLE_SECOND = constexpr(noise.SCRAMBLE_FIRST), constexpr(noise.SCRAMBLE_SECOND)
 LONGEST_RUN = constexpr(interface.QUERY_TILE)
-NEVER = constexpr(-float("inf"))
-NOBODY = constexpr(2**30)
-
-
-@triton.jit
-def _read(scores: tensor, start: tensor, vocab: tensor, CHUNK: constexpr) -> tuple[tensor, tensor]:
-    tokens = start + tl.arange(0, CHUNK)
-    return tokens, tl.load(scores + tokens, tokens < vocab, other=NEVER)
-
-
-@triton.jit
-def _winner(peaks: tensor, holders: tensor) -> tuple[tensor, tensor]:
-    """From each lane's best score and its token. Of equals, the first."""
-    peak = tl.max(peaks)
-    return peak, tl.min(tl.where(peaks == peak, holders, NOBODY))
-
-
-@triton.jit
-def _best_after(scores: tensor, vocab: tensor, level: tensor, token: tensor, CHUNK: constexpr) -> tuple[tensor, tensor]:
-    """The score and the token that rank next after these."""
-    peaks, holders = tl.full([CHUNK], NEVER, tl.float32), tl.zeros([CHUNK], tl.int32)
-    for start in range(0, vocab, CHUNK):
-        tokens, values = _read(scores, start, vocab, CHUNK)
-        better = (values > peaks) & ((values < level) | ((values == level) & (tokens > token)))
-        peaks, holders = tl.where(better, values, peaks), tl.where(better, tokens, holders)
-    peak, holder = _winner(peaks, holders)
-    return peak, holder
-
-
-@triton.jit
-def _count_above(scores: tensor, vocab: tensor, level: tensor, CHUNK: constexpr) -> tensor:
-    counts = tl.zeros([CHUNK], tl.int32)
-    for start in range(0, vocab, CHUNK):
-        counts += (_read(scores, start, vocab, CHUNK)[1] > level).to(tl.int32)
-    return tl.sum(counts)
-
-
-@triton.jit
-def _mass_above(scores: tensor, vocab: tensor, level: tensor, peak: tensor, CHUNK: constexpr) -> tensor:
-    masses = tl.zeros([CHUNK], tl.float32)
-    for start in range(0, vocab, CHUNK):
-        values = _read(scores, start, vocab, CHUNK)[1]
-        masses += tl.where(values > level, tl.exp(values - peak), 0.0)
-    return tl.sum(masses)
-
-
-@triton.jit
-def _negative(bits: tensor) -> tensor:
-    return -bits.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _below_best(scores: tensor, vocab: tensor, k: tensor, CHUNK: constexpr) -> tensor:
-    """A level with just the k best above it, and their ties. No score is positive, so their bits can be bisected."""
-    low, high = tl.full([], 1, tl.int32), tl.full([], 0x7F800000, tl.int32)
-    while low < high:
-        middle = low + (high - low) // 2
-        count = _count_above(scores, vocab, _negative(middle), CHUNK)
-        low, high = tl.where(count > k, low, middle + (count < k)), tl.where(count < k, high, middle)
-    return _negative(high)
+SUMMARY_FIELDS = constexpr(5)
+PEAK, BEST, MASS, NOISY_PEAK, DRAWN = map(constexpr, range(5))  # BEST is -1 if a logit is not finite
 
 
 @triton.jit
@@ -96,103 +40,158 @@ def _scramble(x: tensor) -> tensor:
 
 
 @triton.jit
-def _noisy_best(scores: tensor, vocab: tensor, level: tensor, least: tensor, key: tensor, CHUNK: constexpr) -> tensor:
-    peaks, holders = tl.full([CHUNK], NEVER, tl.float32), tl.zeros([CHUNK], tl.int32)
-    for start in range(0, vocab, CHUNK):
-        tokens, values = _read(scores, start, vocab, CHUNK)
-        bits = _scramble(_scramble(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
-        noisy = values - tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
-        better = (values > level) & (values >= least) & (noisy > peaks)
-        peaks, holders = tl.where(better, noisy, peaks), tl.where(better, tokens, holders)
-    return _winner(peaks, holders)[1]
-
-
-@triton.jit
-def _draw(
-    scores: tensor, vocab: tensor, peak: tensor, state: State, seat: tensor, position: tensor, CHUNK: constexpr
-) -> tensor:
-    temperature, top_k, top_p = (
-        tl.load(state.temperature + seat),
-        tl.load(state.top_k + seat),
-        tl.load(state.top_p + seat),
-    )
-    tl.debug_barrier()
-    for start in range(0, vocab, CHUNK):
-        tokens, values = _read(scores, start, vocab, CHUNK)
-        tl.store(scores + tokens, tl.div_rn(values - peak, temperature), tokens < vocab)
-    tl.debug_barrier()
-    level, nucleus = tl.full([], NEVER, tl.float32), tl.zeros([], tl.float32)
-    if top_k > 0:
-        level = _below_best(scores, vocab, top_k, CHUNK)
-    if top_p < 1:
-        nucleus = top_p * _mass_above(scores, vocab, level, 0.0, CHUNK)
-    least = tl.log(tl.load(state.min_p + seat))
+def _with_noise(values: tensor, tokens: tensor, state: State, seat: tensor, position: tensor) -> tensor:
+    """Of scores relative to the best one. Those below min_p get NEVER."""
     key = tl.load(state.noise_key + seat) + position.to(tl.int64) * POSITION_STRIDE
-    # If the winner lies outside the nucleus, so does all that is no likelier. Strike those out and look again.
-    token, again = tl.zeros([], tl.int32), tl.full([], True, tl.int1)
-    while again:
-        token = _noisy_best(scores, vocab, level, least, key, CHUNK)
-        score = tl.load(scores + token)
-        again = (top_p < 1) & (score < 0) & (score > level)
-        if again:
-            again = _mass_above(scores, vocab, score, 0.0, CHUNK) >= nucleus
-        level = score
-    return token
+    bits = _scramble(_scramble(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
+    noisy = values - tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
+    return tl.where(values >= tl.log(tl.load(state.min_p + seat)), noisy, NEVER)
 
 
 @triton.jit
-def _tally(tally: tensor, vocab: tensor, history: tensor, prompt: tensor, length: tensor, CHUNK: constexpr) -> None:
-    """0 for a token that has not occurred, else 1 more than it was generated. Small integers add up in any order."""
+def _summary(summaries: tensor, row: tensor, field: constexpr, CHUNKS: constexpr) -> tensor:
+    """Where a row's chunks have this field. Tokens are held as floats, which is exact."""
+    return summaries + (row * SUMMARY_FIELDS + field) * CHUNKS
+
+
+@triton.jit
+def _over_chunks(summaries: tensor, row: tensor, field: constexpr, other: constexpr, CHUNKS: constexpr) -> tensor:
+    chunks = tl.arange(0, triton.next_power_of_2(CHUNKS))
+    return tl.load(_summary(summaries, row, field, CHUNKS) + chunks, chunks < CHUNKS, other=other)
+
+
+@triton.jit
+def _tally(
+    tally: tensor, first: tensor, vocab: tensor, history: tensor, prompt: tensor, length: tensor, CHUNK: constexpr
+) -> None:
+    """For one chunk: 0 for a token that has not occurred, else 1 more than it was generated."""
     lanes = tl.arange(0, CHUNK)
-    for start in range(0, vocab, CHUNK):
-        tl.store(tally + start + lanes, 0.0, start + lanes < vocab)
+    tl.store(tally + first + lanes, 0.0, first + lanes < vocab)
     tl.debug_barrier()
     for start in range(0, length, CHUNK):
-        inside = start + lanes < length
-        tl.store(tally + tl.load(history + start + lanes, inside, other=0), 1.0, inside)
+        tokens = tl.load(history + start + lanes, start + lanes < length, other=-CHUNK)
+        tl.store(tally + tokens, 1.0, tokens // CHUNK == first // CHUNK)
     tl.debug_barrier()
     for start in range(prompt, length, CHUNK):
-        inside = start + lanes < length
-        tl.atomic_add(tally + tl.load(history + start + lanes, inside, other=0), 1.0, inside)
+        tokens = tl.load(history + start + lanes, start + lanes < length, other=-CHUNK)
+        tl.atomic_add(tally + tokens, 1.0, tokens // CHUNK == first // CHUNK)  # small integers add up in any order
     tl.debug_barrier()
 
 
 @triton.jit
-def _adjust(
-    logits: tensor, vocab: tensor, state: State, seat: tensor, history: tensor, position: tensor, mask: tensor,
-    guided: tensor, scores: tensor, CHUNK: constexpr,
-) -> tensor:  # fmt: skip
-    """Fill `scores` with the logits after penalties, biases, bans and the mask. False if a logit is not finite."""
-    penalties = state.penalties + 3 * seat
-    repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
-    penalised = (repetition != 1) | (presence != 0) | (frequency != 0)
-    if penalised:
-        _tally(scores, vocab, history, tl.load(state.prompt_length + seat), position, CHUNK)
-    sound = tl.full([CHUNK], 1, tl.int32)
-    for start in range(0, vocab, CHUNK):
-        tokens, values = _read(logits, start, vocab, CHUNK)
-        sound &= (is_finite(values) | (tokens >= vocab)).to(tl.int32)
-        if penalised:
-            tally = _read(scores, start, vocab, CHUNK)[1]
-            repeated = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
-            values = tl.where(tally > 0, repeated, values) - tl.where(
-                tally > 1, frequency * (tally - 1) + presence, 0.0
-            )
-        if guided:
-            words = tl.load(mask + tokens // 32, tokens < vocab)
-            values = tl.where(words >> tokens % 32 & 1 == 1, values, NEVER)
-        tl.store(scores + tokens, values, tokens < vocab)
+def _bias_and_ban(scores: tensor, state: State, seat: tensor, position: tensor, CHUNK: constexpr) -> None:
+    """Those tokens that lie in this program's chunk."""
     tl.debug_barrier()
-    listed = tl.arange(0, BIASES) < tl.load(state.bias_count + seat)
-    biased = scores + tl.load(state.bias_tokens + seat * BIASES + tl.arange(0, BIASES), listed, other=0)
-    biases = tl.load(state.bias_values + seat * BIASES + tl.arange(0, BIASES), listed)
-    tl.store(biased, tl.load(biased, listed) + biases, listed)
+    at = tl.arange(0, BIASES)
+    tokens = tl.load(state.bias_tokens + seat * BIASES + at, at < tl.load(state.bias_count + seat), other=-CHUNK)
+    own = tokens // CHUNK == tl.program_id(1)
+    tl.store(scores + tokens, tl.load(scores + tokens, own) + tl.load(state.bias_values + seat * BIASES + at, own), own)
     tl.debug_barrier()
     banning = (tl.arange(0, BANS) < tl.load(state.ban_count + seat)) & (position < tl.load(state.ban_until + seat))
-    banned = scores + tl.load(state.ban_tokens + seat * BANS + tl.arange(0, BANS), banning, other=0)
-    tl.store(banned, tl.minimum(tl.load(banned, banning), BANNED), banning)  # what is masked stays so
+    banned = tl.load(state.ban_tokens + seat * BANS + tl.arange(0, BANS), banning, other=-CHUNK)
+    banning = banned // CHUNK == tl.program_id(1)
+    tl.store(scores + banned, tl.minimum(tl.load(scores + banned, banning), BANNED), banning)  # the masked stay so
     tl.debug_barrier()
-    return tl.min(sound) == 1
+
+
+@triton.jit(do_not_specialize=["seats", "positions", "guided", "masks"])
+def adjust(
+    logits: tensor, vocab: tensor, seats: tensor, positions: tensor, guided: tensor, masks: tensor, state: State,
+    tokens_stride: tensor, all_scores: tensor, summaries: tensor, CHUNK: constexpr, CHUNKS: constexpr,
+    CHAINED: constexpr,
+) -> None:  # fmt: skip
+    """The grid is (row, chunk). The scores are the logits after penalties, the mask, biases and bans."""
+    await_earlier_kernels(CHAINED)
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    seat, position, scores = tl.load(seats + row), tl.load(positions + row), all_scores + row * vocab
+    tokens, values = read(logits + row * vocab, chunk * CHUNK, vocab, CHUNK)
+    sound = tl.min((is_finite(values) | (tokens >= vocab)).to(tl.int32)) == 1
+
+    penalties = state.penalties + 3 * seat
+    repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
+    if (repetition != 1) | (presence != 0) | (frequency != 0):
+        history = state.tokens + seat.to(tl.int64) * tokens_stride
+        _tally(scores, chunk * CHUNK, vocab, history, tl.load(state.prompt_length + seat), position, CHUNK)
+        tally = read(scores, chunk * CHUNK, vocab, CHUNK)[1]
+        repeated = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
+        values = tl.where(tally > 0, repeated, values) - tl.where(tally > 1, frequency * (tally - 1) + presence, 0.0)
+        tl.debug_barrier()
+    if tl.load(guided + row) != 0:
+        words = tl.load(masks + row * tl.cdiv(vocab, 32) + tokens // 32, tokens < vocab)
+        values = tl.where(words >> tokens % 32 & 1 == 1, values, NEVER)
+    tl.store(scores + tokens, values, tokens < vocab)
+    if (tl.load(state.bias_count + seat) > 0) | (position < tl.load(state.ban_until + seat)):
+        _bias_and_ban(scores, state, seat, position, CHUNK)
+        values = read(scores, chunk * CHUNK, vocab, CHUNK)[1]
+
+    peak, best = winner(values, tokens)
+    tl.store(_summary(summaries, row, PEAK, CHUNKS) + chunk, peak)
+    tl.store(_summary(summaries, row, BEST, CHUNKS) + chunk, tl.where(sound, best, -1).to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["seats", "positions"])
+def draw(
+    vocab: tensor, seats: tensor, positions: tensor, state: State, all_scores: tensor, summaries: tensor,
+    CHUNK: constexpr, CHUNKS: constexpr, CHAINED: constexpr,
+) -> None:  # fmt: skip
+    """The grid is (row, chunk). Each chunk's mass and its winner under noise, as if there were no top_k or top_p."""
+    await_earlier_kernels(CHAINED)
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    seat = tl.load(seats + row)
+    temperature = tl.load(state.temperature + seat)
+    if temperature > 0:
+        tokens, values = read(all_scores + row * vocab, chunk * CHUNK, vocab, CHUNK)
+        values = tl.div_rn(values - tl.max(_over_chunks(summaries, row, PEAK, NEVER, CHUNKS)), temperature)
+        noisy, drawn = winner(_with_noise(values, tokens, state, seat, tl.load(positions + row)), tokens)
+        tl.store(_summary(summaries, row, MASS, CHUNKS) + chunk, tl.sum(tl.exp(values)))
+        tl.store(_summary(summaries, row, NOISY_PEAK, CHUNKS) + chunk, noisy)
+        tl.store(_summary(summaries, row, DRAWN, CHUNKS) + chunk, drawn.to(tl.float32))
+
+
+@triton.jit
+def _draw_above(
+    scores: tensor, vocab: tensor, level: tensor, state: State, seat: tensor, position: tensor, CHUNK: constexpr
+) -> tensor:
+    peaks, holders = tl.full([CHUNK], NEVER, tl.float32), tl.zeros([CHUNK], tl.int32)
+    for start in range(0, vocab, CHUNK):
+        tokens, values = read(scores, start, vocab, CHUNK)
+        noisy = _with_noise(values, tokens, state, seat, position)
+        better = (values > level) & (noisy > peaks)
+        peaks, holders = tl.where(better, noisy, peaks), tl.where(better, tokens, holders)
+    return winner(peaks, holders)[1]
+
+
+@triton.jit
+def _cut_off(
+    token: tensor, scores: tensor, vocab: tensor, peak: tensor, mass: tensor, state: State, seat: tensor,
+    position: tensor, CHUNK: constexpr,
+) -> tensor:  # fmt: skip
+    """The drawn token if top_k and top_p let it pass, and otherwise the winner among those that they do."""
+    temperature = tl.load(state.temperature + seat)
+    top_k, top_p = tl.load(state.top_k + seat), tl.load(state.top_p + seat)
+    tl.debug_barrier()
+    for start in range(0, vocab, CHUNK):
+        tokens, values = read(scores, start, vocab, CHUNK)
+        tl.store(scores + tokens, tl.div_rn(values - peak, temperature), tokens < vocab)
+    tl.debug_barrier()
+    level = tl.full([], NEVER, tl.float32)
+    if top_k > 0:
+        level = below_best(scores, vocab, top_k, CHUNK)
+        if top_p < 1:
+            mass = mass_above(scores, vocab, level, 0.0, CHUNK)
+        if tl.load(scores + token) <= level:
+            token = _draw_above(scores, vocab, level, state, seat, position, CHUNK)
+    # If the winner lies outside the nucleus, so does all that is no likelier. Strike those out and look again.
+    again = top_p < 1
+    while again:
+        score = tl.load(scores + token)
+        again = (score < 0) & (score > level)
+        if again:
+            again = mass_above(scores, vocab, score, 0.0, CHUNK) >= top_p * mass
+        if again:
+            level = score
+            token = _draw_above(scores, vocab, level, state, seat, position, CHUNK)
+    return token
 
 
 @triton.jit
@@ -204,33 +203,37 @@ def _is_close(
     listed = at < tl.load(state.bias_count + seat)
     own = tl.load(state.bias_tokens + seat * BIASES + at, listed, other=-1) == draft
     bias = tl.min(tl.load(state.bias_values + seat * BIASES + at, own, other=0.0))
-    near = 1 - tl.exp(score - peak) <= delta * _mass_above(scores, vocab, NEVER, peak, CHUNK)
-    return (score > BANNED) & (bias > BANNING_BIAS) & near & (_count_above(scores, vocab, score, CHUNK) < top_k)
+    near = 1 - tl.exp(score - peak) <= delta * mass_above(scores, vocab, NEVER, peak, CHUNK)
+    return (score > BANNED) & (bias > BANNING_BIAS) & near & (count_above(scores, vocab, score, CHUNK) < top_k)
 
 
-@triton.jit(do_not_specialize=["rows", "seats", "positions", "guided", "masks", "relaxed", "out"])
-def sample(
-    logits: tensor, rows: tensor, vocab: tensor, seats: tensor, positions: tensor, guided: tensor, masks: tensor,
-    relaxed: tensor, relaxed_delta: tensor, state: State, tokens_stride: tensor, workspace: tensor, out: tensor,
-    CHUNK: constexpr, CHAINED: constexpr,
+@triton.jit(do_not_specialize=["seats", "positions", "relaxed", "out"])
+def choose(
+    vocab: tensor, seats: tensor, positions: tensor, relaxed: tensor, relaxed_delta: tensor, state: State,
+    tokens_stride: tensor, all_scores: tensor, summaries: tensor, out: tensor, CHUNK: constexpr, CHUNKS: constexpr,
+    CHAINED: constexpr,
 ) -> None:  # fmt: skip
+    """A program for each row. It reads the scores again only for top_k, top_p and relaxed acceptance."""
     await_earlier_kernels(CHAINED)
-    scores = workspace + tl.program_id(0).to(tl.int64) * vocab
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        seat, position, wide_row = tl.load(seats + row), tl.load(positions + row), tl.cast(row, tl.int64)
-        history, mask = state.tokens + seat.to(tl.int64) * tokens_stride, masks + wide_row * tl.cdiv(vocab, 32)
-        masked, token = tl.load(guided + row) != 0, tl.full([], -1, tl.int32)
-        if _adjust(logits + wide_row * vocab, vocab, state, seat, history, position, mask, masked, scores, CHUNK):
-            peak, token = _best_after(scores, vocab, float("inf"), -1, CHUNK)
-            top_k, taken = tl.load(relaxed + row), tl.full([], False, tl.int1)
-            if top_k > 0:
-                draft = tl.load(history + position)
-                taken = _is_close(scores, vocab, peak, draft, top_k, relaxed_delta, state, seat, CHUNK)
-                token = tl.where(taken, draft, token)
-            if ~taken & (tl.load(state.temperature + seat) > 0):
-                token = _draw(scores, vocab, peak, state, seat, position, CHUNK)
-        tl.store(out + row, token)
-        tl.debug_barrier()
+    row = tl.program_id(0).to(tl.int64)
+    seat, position, scores = tl.load(seats + row), tl.load(positions + row), all_scores + row * vocab
+    bests = _over_chunks(summaries, row, BEST, NOBODY, CHUNKS).to(tl.int32)
+    if tl.min(bests) < 0:
+        tl.store(out + row, -1)
+        return
+    peak, token = winner(_over_chunks(summaries, row, PEAK, NEVER, CHUNKS), bests)
+    among, taken = tl.load(relaxed + row), tl.full([], False, tl.int1)
+    if among > 0:
+        draft = tl.load(state.tokens + seat.to(tl.int64) * tokens_stride + position)
+        taken = _is_close(scores, vocab, peak, draft, among, relaxed_delta, state, seat, CHUNK)
+        token = tl.where(taken, draft, token)
+    if ~taken & (tl.load(state.temperature + seat) > 0) & (peak > NEVER):
+        drawn = _over_chunks(summaries, row, DRAWN, NOBODY, CHUNKS).to(tl.int32)
+        token = winner(_over_chunks(summaries, row, NOISY_PEAK, NEVER, CHUNKS), drawn)[1]
+        if (tl.load(state.top_k + seat) > 0) | (tl.load(state.top_p + seat) < 1):
+            mass = tl.sum(_over_chunks(summaries, row, MASS, 0.0, CHUNKS))
+            token = _cut_off(token, scores, vocab, peak, mass, state, seat, position, CHUNK)
+    tl.store(out + row, token)
 
 
 @triton.jit(do_not_specialize=["sampled", "seats", "positions", "firsts", "drafts", "accepted"])
@@ -258,15 +261,15 @@ def logprobs(
     scores, token, count = logits + row.to(tl.int64) * vocab, tl.load(tokens + row), tl.load(top + row)
     if (token < 0) | (count < 0):
         return
-    if _count_above(scores, vocab, NEVER, CHUNK) < vocab:  # NaN is above nothing, and +inf spoils the sum below
+    if count_above(scores, vocab, NEVER, CHUNK) < vocab:  # NaN is above nothing, and +inf spoils the sum below
         tl.store(logprob + row, float("nan"))
         return
-    peak, best = _best_after(scores, vocab, float("inf"), -1, CHUNK)
-    normaliser, own, level = tl.log(_mass_above(scores, vocab, NEVER, peak, CHUNK)), tl.load(scores + token), peak
+    peak, best = best_after(scores, vocab, float("inf"), -1, CHUNK)
+    normaliser, own, level = tl.log(mass_above(scores, vocab, NEVER, peak, CHUNK)), tl.load(scores + token), peak
     tl.store(logprob + row, own - peak - normaliser)
-    tl.store(rank + row, 1 + _count_above(scores, vocab, own, CHUNK))
+    tl.store(rank + row, 1 + count_above(scores, vocab, own, CHUNK))
     for place in range(count):
         if place > 0:
-            level, best = _best_after(scores, vocab, level, best, CHUNK)
+            level, best = best_after(scores, vocab, level, best, CHUNK)
         tl.store(top_tokens + row * TOP + place, best)
         tl.store(top_logprobs + row * TOP + place, level - peak - normaliser)
