@@ -41,3 +41,12 @@ def family(tmp_path_factory):
 def cluster_secret():
     """So that no test writes one into the user's home."""
     os.environ["ACTORS_ENGINE_CLUSTER_SECRET"] = "known to all the tests"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_check_at_a_first_start():
+    """On a card, each tiny model would go through it, and leave a record in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ["TRITON_INTERPRET"] != "1":
+            patch.setattr("actors_engine.gpu.loading.check_at_first_start", lambda *_: None)
+        yield

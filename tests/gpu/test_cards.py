@@ -37,6 +37,7 @@ MODELS |= {
     for name, base, declared, options in [
         ("nvfp4", "deepseek", NVFP4, {"quantization": "int8"}),
         ("fp8", "llama", BLOCK_FP8, {}),
+        ("fp8 by row", "llama", {"quant_method": "modelopt", "quant_algo": "FP8"}, FP8),
     ]
 }
 CASES = [
@@ -67,8 +68,12 @@ def test_every_kernel_fits_and_no_step_compiles_or_waits(card, model, options, t
     matmuls, attentions = ([b for b in report["builds"] if b["name"] == name] for name in ("multiply", "attend"))
     assert attentions and all(build["instructions"] for build in attentions)
     assert {tuple(build["instructions"]) for build in matmuls} in ({(kind,)} for kind in KINDS)  # one for all tiles
-    assert any(build["multiplies_fp8"] for build in matmuls) == (model == "fp8" and card != "sm_80")
+    assert any(build["multiplies_fp8"] for build in matmuls) == (model.startswith("fp8") and card != "sm_80")
     assert all(build["asynchronous_loads"] for build in matmuls)
+    if card == "sm_90":
+        assert not [build for build in matmuls + attentions if build["register_races"]]
+    if card == "sm_90" and shape["model_type"] == "llama":
+        assert not [build for build in matmuls + attentions if build["spills"] or not build["loads_ahead"]]
 
 
 KINDS = "mma.sync", "wgmma.mma_async", "tcgen05.mma"
