@@ -4,7 +4,7 @@ PROMPT ?= Why is the sky blue? Answer in three sentences.
 export MODEL PROMPT
 BIN := .venv/bin
 
-.PHONY: install run test test-gpu lint simulate soak bench bench-gpu docs lock
+.PHONY: install run test lint simulate soak bench docs lock
 
 install: .venv/installed
 
@@ -20,18 +20,7 @@ run: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The lock file's torch may be built for CPUs, so a GPU gets an environment of its own.
-.venv-gpu/installed: pyproject.toml
-	test -x .venv-gpu/bin/pip || $(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install --quiet --editable '.[cuda,test]'
-	touch $@
-
-test-gpu: .venv-gpu/installed
-	TRITON_INTERPRET=0 TESTED_KERNELS=cuda .venv-gpu/bin/pytest --numprocesses 4 -k 'not real_model' \
-		$(addprefix tests/gpu/test_,$(addsuffix .py,cuda kernels sparse_kernels quantised_kernels sampler same_bits speculation))
-
-bench-gpu: .venv-gpu/installed
-	.venv-gpu/bin/python benchmarks/gpu.py $(ARGS)
+include gpu.mk
 
 # The root is the package, so mypy must reach it under the package's name.
 lint: install
