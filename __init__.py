@@ -6,8 +6,7 @@ The names below are the public API. Everything in the subpackages may change.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
-from .protocol.sections import (
+from .protocol.config.sections import (
     CacheTransceiverConfig,
     CapacitySchedulerPolicy,
     ContextChunkingPolicy,
@@ -20,15 +19,16 @@ from .protocol.sections import (
     NGramDecodingConfig,
     SchedulerConfig,
 )
+from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
 
 if TYPE_CHECKING:
-    from .server.background import GenerationResult
     from .server.cluster.tickets import DisaggregatedParams
-    from .server.engine import Engine
-    from .server.guided import GuidedDecodingParams
-    from .server.llm import LLM
-    from .server.outputs import CompletionOutput, Logprob, RequestOutput
-    from .server.params import SamplingParams
+    from .server.engine.guided import GuidedDecodingParams
+    from .server.engine.params import SamplingParams
+    from .server.python.background import GenerationResult
+    from .server.python.engine import Engine
+    from .server.python.llm import LLM
+    from .server.python.outputs import CompletionOutput, Logprob, RequestOutput
 
 __all__ = [
     "LLM",
@@ -61,14 +61,14 @@ __all__ = [
 # Imported on first use: worker processes import this package too, and need none of the server.
 _IN_SERVER = {
     "DisaggregatedParams": "cluster.tickets",
-    "Engine": "engine",
-    "GenerationResult": "background",
-    "GuidedDecodingParams": "guided",
-    "LLM": "llm",
-    "CompletionOutput": "outputs",
-    "Logprob": "outputs",
-    "RequestOutput": "outputs",
-    "SamplingParams": "params",
+    "Engine": "python.engine",
+    "GenerationResult": "python.background",
+    "GuidedDecodingParams": "engine.guided",
+    "LLM": "python.llm",
+    "CompletionOutput": "python.outputs",
+    "Logprob": "python.outputs",
+    "RequestOutput": "python.outputs",
+    "SamplingParams": "engine.params",
 }
 
 

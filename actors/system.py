@@ -6,11 +6,11 @@ from collections.abc import Callable
 import trio
 from msgspec import structs
 
-from ..protocol.cluster import RouterConfig
-from ..protocol.config import EngineConfig
-from ..protocol.grammar import Vocabulary
+from ..protocol.config.engine import EngineConfig
+from ..protocol.config.router import RouterConfig
 from ..protocol.marks import Mark
 from ..protocol.messages import Address, Message
+from ..protocol.messages.grammar import Vocabulary
 from ..protocol.model import ModelSpec
 from .cache import CacheManager
 from .clients import Clients
@@ -18,11 +18,11 @@ from .cluster.router import Router
 from .cluster.transfers import Transfers
 from .core import Core, Hosts, Inbox, Post, serve
 from .grammar.guide import Guide
-from .output import Output, TokenBytes
-from .scheduler import Scheduler
+from .output.output import Output, TokenBytes
+from .scheduler.scheduler import Scheduler
 from .statistics import RouterStatistics, Statistics
-from .supervisor import Supervisor
 from .tracer import Tracer
+from .workers.supervisor import Supervisor
 
 INBOX_SIZE = 256
 MOST_ROUTED = 2**16  # open sequences; a router takes no more than its servers would, either

@@ -21,9 +21,9 @@ from servers import ENGINE, engine_command, running
 
 from actors_engine.actors.cluster.courier import Courier
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.config import EngineConfig
-from actors_engine.server.bench.client import Client
-from actors_engine.server.bench.workloads import synthetic
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.server.cli.bench.client import Client
+from actors_engine.server.cli.bench.workloads import synthetic
 
 PAGE_BYTES, PAGES = 737_280, 256  # 8,192 tokens of SmolLM2-135M
 BLOCKS = tuple(m.BlockPages(index, 0, (index,)) for index in range(PAGES))

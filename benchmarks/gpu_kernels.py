@@ -9,11 +9,11 @@ from shapes import LLAMA_8B
 from torch import Tensor
 from torch.nn import functional
 
-from actors_engine.gpu.batch import RowBuffer, Shape
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.interface import LayerCache, Picks, Rows
-from actors_engine.gpu.quantised import FP4, FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
-from actors_engine.gpu.sampler import Sampler
+from actors_engine.gpu.step.batch import RowBuffer, Shape
+from actors_engine.gpu.step.sampler import Sampler
+from actors_engine.gpu.weights.quantised import FP4, FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
 
 BF16, BLOCK = torch.bfloat16, 32
 FORMATS = {"bf16": None, "fp8": FP8_BY_ROW, "int8": INT8, "NVFP4": NVFP4}

@@ -16,7 +16,6 @@ from gpu_kernels import BF16, BLOCK, Sizes, random_weight, weight_bytes
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from actors_engine.gpu.batch import RowBuffer, Shape
 from actors_engine.gpu.kernels.cuda.driver import NvidiaGpu
 from actors_engine.gpu.kernels.cuda.gpu import Gpu
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
@@ -34,7 +33,8 @@ from actors_engine.gpu.kernels.cuda.tiles import (
 )
 from actors_engine.gpu.kernels.interface import LayerCache, Matrix
 from actors_engine.gpu.limits import usable_cores
-from actors_engine.gpu.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4
+from actors_engine.gpu.step.batch import RowBuffer, Shape
+from actors_engine.gpu.weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4
 
 SCHEMES = {
     Operands.HALF: None,

@@ -24,13 +24,14 @@ from servers import running
 from shapes import LLAMA_8B, write_checkpoint
 
 from actors_engine.actors.core import Inbox, Post
-from actors_engine.actors.process import HOSTS
-from actors_engine.actors.wire import Unframer, frame
+from actors_engine.actors.workers.process import HOSTS
+from actors_engine.actors.workers.wire import Unframer, frame
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.config import EngineConfig, ServerConfig
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.protocol.layout import plan_layout
+from actors_engine.server.engine.runtime import Runtime
 from actors_engine.server.http.serving import serve
-from actors_engine.server.runtime import Runtime
 
 STREAMS, CONTEXT = 256, 4096
 STEPS, STREAMED_TOKENS = 512, 2048

@@ -11,8 +11,8 @@ from actors_engine.gpu.kernels.cpu.target import LANES, X86
 from actors_engine.gpu.kernels.cpu.team import Program, Team
 from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.memory import lazy_zeros
-from actors_engine.protocol.config import EngineConfig
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.server.checkpoint.reading import read_checkpoint
 
 TASKS, FLOATS, LINKS, CHAINS = 256, 2**19, 10**5, 10  # the last three for each task
 

@@ -8,9 +8,9 @@ import random
 import sys
 from typing import NamedTuple
 
-from actors_engine.server.bench.client import Client
-from actors_engine.server.bench.report import summarise
-from actors_engine.server.bench.workloads import synthetic
+from actors_engine.server.cli.bench.client import Client
+from actors_engine.server.cli.bench.report import summarise
+from actors_engine.server.cli.bench.workloads import synthetic
 
 
 class Workload(NamedTuple):

@@ -9,8 +9,6 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from actors_engine.gpu.batch import Extent, Shape
-from actors_engine.gpu.executor import Executor
 from actors_engine.gpu.kernels.cpu.jit import Kernel, Launch
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
 from actors_engine.gpu.kernels.cpu.team import Program
@@ -18,11 +16,13 @@ from actors_engine.gpu.kernels.interface import QUERY_TILE
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.board import Board
 from actors_engine.gpu.parallel.world import World
-from actors_engine.gpu.stage import Stage
+from actors_engine.gpu.step.batch import Extent, Shape
+from actors_engine.gpu.step.executor import Executor
+from actors_engine.gpu.step.stage import Stage
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.config import EngineConfig
+from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.sampling import Sampling
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.server.checkpoint.reading import read_checkpoint
 
 STEPS = {  # sequences, the tokens that each has, and its rows
     "1 stream at 96 tokens": (1, 96, 1),

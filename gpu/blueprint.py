@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from ..protocol.config import EngineConfig
+from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.messages import Loading
 from ..protocol.model import ModelSpec
@@ -15,9 +15,9 @@ from .kernels.weighing import Weighing
 from .models.decoder import Decoder
 from .parallel.peers import Peers
 from .parallel.slices import Slices
-from .random_weights import RandomWeights
-from .unread_tensors import account_for
-from .weights import Weights
+from .weights.random_weights import RandomWeights
+from .weights.tensors import Weights
+from .weights.unread_tensors import account_for
 
 LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
 

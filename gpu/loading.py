@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from msgspec import structs
 
-from ..protocol.config import EngineConfig
+from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.layout import KvLayout, plan_layout
 from ..protocol.messages import Grant, Join, Loading, Start, Step, TableEdit, Warned
@@ -15,13 +15,13 @@ from ..protocol.model import ModelSpec
 from ..protocol.sampling import Sampling
 from .blueprint import Blueprint
 from .check.first_start import check_at_first_start
-from .executor import Executor
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
 from .limits import free_memory, usable_cores
 from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
-from .stage import Setting, Stage
+from .step.executor import Executor
+from .step.stage import Setting, Stage
 
 
 def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: World) -> Stage:

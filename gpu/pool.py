@@ -6,7 +6,7 @@ from operator import attrgetter
 import numpy as np
 import torch
 
-from ..protocol.config import EngineConfig
+from ..protocol.config.engine import EngineConfig
 from ..protocol.layout import KvLayout, pieces
 from ..protocol.messages import BlockPages, PageCopy, Swap, TableEdit
 from ..protocol.model import ModelSpec

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
-from .config import EngineConfig, KvCacheConfig
+from .config.engine import EngineConfig, KvCacheConfig
 from .errors import ConfigError
 from .model import ModelSpec
 from .parallel import Shard

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct, structs
 
-from .config import EngineConfig
+from .config.engine import EngineConfig
 from .errors import ConfigError
 from .model import ModelSpec
 

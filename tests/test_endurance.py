@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from actors_engine import SamplingParams
-from actors_engine.server.guided import GuidedDecodingParams
+from actors_engine.server.engine.guided import GuidedDecodingParams
 from support import SMOLLM
 from support.local import PLAINEST, generate
 from support.processes import Server, eventually, worker_of

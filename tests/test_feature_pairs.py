@@ -13,7 +13,7 @@ from msgspec import structs
 
 from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from support.cluster import all_blocks_return, routed
 from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
 from support.grammar_workers import IN_PROCESS

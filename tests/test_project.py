@@ -19,7 +19,7 @@ MAY_NOT_USE = {"protocol": {"trio", "torch"}, "gpu": {"trio"}, "actors": {"torch
 def test_imports_point_one_way(part):
     for path in (ROOT / part).rglob("*.py"):
         own = path.relative_to(ROOT)
-        allowed = MAY_IMPORT[part] | ({"gpu"} if own == Path("actors/runner.py") else set())
+        allowed = MAY_IMPORT[part] | ({"gpu"} if own == Path("actors/workers/runner.py") else set())
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == len(own.parts):
                 assert node.module.split(".")[0] in allowed, own

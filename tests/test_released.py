@@ -4,8 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from actors_engine.server.cli.options import read_options
 from actors_engine.server.cluster.router_file import read_router_file
-from actors_engine.server.options import read_options
 from support import SMOLLM
 from support.processes import COMMAND
 from support.surface import RELEASED, surface

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec import structs
 
 from ...protocol import messages as m
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.marks import Mark
 from ...protocol.messages import Address
 from ..core import Core

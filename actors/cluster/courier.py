@@ -18,10 +18,10 @@ import xxhash
 from msgspec import Struct
 
 from ...protocol import messages as m
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError, first_line
-from ..wire import HEADER
-from ..worker import start_thread
+from ..workers.wire import HEADER
+from ..workers.worker import start_thread
 from .trust import NONCE_BYTES, PROOF_BYTES, prove
 
 SILENCE = 5.0  # seconds after which a peer is given up

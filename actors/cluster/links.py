@@ -12,10 +12,10 @@ from typing import Protocol
 import trio
 from msgspec import structs
 
-from ...protocol import cluster as c
 from ...protocol import messages as m
 from ...protocol.errors import EngineError
 from ...protocol.messages import Address
+from ...protocol.messages import cluster as c
 from ..clients import Clients
 from ..core import Inbox, Post
 

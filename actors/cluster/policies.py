@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 
-from ...protocol.cluster import Policy, Profile, Role, Status
+from ...protocol.config.router import Policy, Role
 from ...protocol.messages import Submit
+from ...protocol.messages.cluster import Profile, Status
 
 
 @dataclass(eq=False)

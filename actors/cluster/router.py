@@ -13,13 +13,14 @@ from operator import attrgetter
 from msgspec import structs
 from sortedcontainers import SortedKeyList
 
-from ...protocol import cluster as c
 from ...protocol import messages as m
+from ...protocol.config.router import Role, RouterConfig
 from ...protocol.marks import Mark
 from ...protocol.messages import Address, Ending
+from ...protocol.messages import cluster as c
 from ...protocol.sampling import Scored
 from ..core import Core
-from ..sequence import MOST_RECENTLY_ENDED, Progress
+from ..scheduler.sequence import MOST_RECENTLY_ENDED, Progress
 from .policies import Chooser, Server
 
 PING_INTERVAL = 1.0
@@ -61,7 +62,7 @@ class Journey:
 
 
 class Router(Core):
-    def __init__(self, config: c.RouterConfig, name: str) -> None:
+    def __init__(self, config: RouterConfig, name: str) -> None:
         """`name` tells its leases from those of any other router."""
         super().__init__()
         self.config, self._name = config, name
@@ -295,12 +296,12 @@ class Router(Core):
         for leg in sorted(server.legs):
             self._lose_leg(self.legs[leg], cause)
 
-    def _choose(self, role: c.Role, leg: m.Submit) -> Server | None:
+    def _choose(self, role: Role, leg: m.Submit) -> Server | None:
         sibling = self._chosen.get(role) if leg.sampling.choice and not leg.generated else None
         self._chosen[role] = self._choosers[role].choose(self._of_role(role), leg, sibling)
         return self._chosen[role]
 
-    def _of_role(self, role: c.Role) -> list[Server]:
+    def _of_role(self, role: Role) -> list[Server]:
         return [server for server in self.servers.values() if server.role == role]
 
     def _remember(self, server: Server, leg: m.Submit) -> None:

@@ -6,7 +6,7 @@ A deadline only asks the runner to stop. The blocks go back when the runner says
 import math
 
 from ...protocol import messages as m
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.marks import Mark
 from ...protocol.messages import Address
 from ..core import Core

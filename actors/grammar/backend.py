@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from ...protocol.constraints import Grammar
-from ...protocol.grammar import StartWorker
-from ..spelling import Spelling
+from ...protocol.messages.grammar import StartWorker
+from ..output.token_bytes import Spelling
 
 MOST_WHITESPACE = 20  # characters between two tokens of JSON; without a limit, small models write nothing else
 

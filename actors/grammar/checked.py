@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...protocol.constraints import Grammar
-from ..spelling import Spelling
+from ..output.token_bytes import Spelling
 from .backend import Backend, GrammarError, Matcher
 from .dialects import Validator, translate
 

@@ -10,10 +10,10 @@ import signal
 
 import msgspec
 
-from ...protocol import grammar as g
 from ...protocol.constraints import Grammar
-from ..wire import Line
-from ..worker import connect_to_parent, die_with_parent, limit_memory
+from ...protocol.messages import grammar as g
+from ..workers.wire import Line
+from ..workers.worker import connect_to_parent, die_with_parent, limit_memory
 from .backend import Backend, GrammarError, load_backend
 
 MOST_SECONDS = 10

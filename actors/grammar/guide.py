@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ...protocol import grammar as g
 from ...protocol import messages as m
+from ...protocol.constraints import Grammar
 from ...protocol.marks import Mark
 from ...protocol.messages import Address, Ending
+from ...protocol.messages import grammar as g
 from ..core import Core
 
 MASK_PATIENCE = 0.25  # how long a step waits for its masks, from when the step before it reported
@@ -35,7 +36,7 @@ class Stage(Enum):
 @dataclass(eq=False)
 class Entry:
     id: int
-    grammar: m.Grammar
+    grammar: Grammar
     stage: Stage = Stage.QUEUED
     due: float = math.inf  # while a worker has it in hand
     users: int = 0
@@ -65,7 +66,7 @@ class Guide(Core):
         super().__init__()
         self._backend, self._vocabulary = backend, vocabulary
         self.sequences: dict[int, Guided] = {}
-        self.entries: OrderedDict[m.Grammar, Entry] = OrderedDict()  # least recently used first
+        self.entries: OrderedDict[Grammar, Entry] = OrderedDict()  # least recently used first
         self.compiler, self.matcher = Worker(Address.COMPILER), Worker(Address.MATCHER)
         self._ids = itertools.count(1)  # of grammars, and the workers' epochs
         self._unloaded: dict[int, Entry] = {}

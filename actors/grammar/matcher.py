@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...protocol import grammar as g
 from ...protocol.errors import first_line
 from ...protocol.messages import Ending
-from ..wire import Line
-from ..worker import connect_to_parent, limit_memory, or_die
+from ...protocol.messages import grammar as g
+from ..workers.wire import Line
+from ..workers.worker import connect_to_parent, limit_memory, or_die
 from .backend import Backend, GrammarError, Matcher, load_backend
 
 MOST_BYTES = 8 * 2**30

@@ -6,7 +6,7 @@ import sys
 
 import msgspec
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import EngineError
 from ...protocol.model import ModelSpec
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.model import ModelSpec
 from ...protocol.parallel import Shard
 from ..kernels import load_kernels

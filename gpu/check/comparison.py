@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..device import Device
 from ..kernels.interface import Kernels
-from ..quantised import FP8, Scheme
+from ..weights.quantised import FP8, Scheme
 
 FLOAT32_TOLERANCE = 1e-4  # for sums in another order; TF32 is beyond it
 FP8_TOLERANCE = 0.06  # rounding activations to fp8 costs 3 to 4%

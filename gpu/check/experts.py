@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...protocol.model import Experts
 from ..kernels.interface import Kernels, Routes
-from ..quantised import Scheme
+from ..weights.quantised import Scheme
 from .comparison import tolerance
 from .dense import DISTINCT_OUTPUTS
 from .inputs import Inputs, to_device, unwritten

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
 from ...protocol.home import cache_home
 from ...protocol.messages import Loading, Start, Warned

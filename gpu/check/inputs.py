@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..device import Device
-from ..quantised import FP4, FP8, Quantised, Scheme, Weight, unpack
+from ..weights.quantised import FP4, FP8, Quantised, Scheme, Weight, unpack
 
 
 class Inputs:

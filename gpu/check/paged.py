@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..batch import RowBuffer, Shape
 from ..kernels.interface import QUERY_TILE, Kernels, LayerCache, Rows
+from ..step.batch import RowBuffer, Shape
 from .inputs import Inputs, to_device, unwritten
 from .shapes import Heads, LatentHeads
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...protocol.messages import Join
 from ...protocol.sampling import MAX_TOP_LOGPROBS, Sampling
 from ..kernels.interface import Kernels, Picks
-from ..sampler import Sampler, ScoreBuffer
+from ..step.sampler import Sampler, ScoreBuffer
 from .comparison import FLOAT32_TOLERANCE
 from .inputs import Inputs, to_device, unwritten
 from .rowwise import DISTINCT_ROWS, RowwiseCase

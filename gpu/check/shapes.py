@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.model import Experts, ModelSpec
 from ...protocol.parallel import Shard
-from ..quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Scheme
+from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Scheme
 
 SCHEMES = {"int8": INT8, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW, "nvfp4": NVFP4}
 

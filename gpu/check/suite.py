@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import first_line
 from ..kernels.interface import Kernels
 from ..kernels.reference import ReferenceKernels

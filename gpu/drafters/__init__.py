@@ -1,6 +1,6 @@
 """Drafters guess a sequence's next tokens. A wrong guess costs time, and nothing else."""
 
-from ...protocol.speculation import SpeculativeConfig
+from ...protocol.config.speculation import SpeculativeConfig
 from .interface import Bench, Drafter, DraftModel
 from .loop import ModelDrafter
 from .ngram import NGramDrafter

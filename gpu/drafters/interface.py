@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...protocol.model import ModelSpec
-from ..batch import Buckets, Seated, Shape, Share
-from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows, SamplerState
+from ..step.batch import Buckets, Seated, Shape, Share
+from ..step.buffers import Buffers
 
 
 class Bench(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import PADDING_POSITION, Extent, Recordings, RowBuffer, Shape, Share
-from ..buffers import Buffers
 from ..kernels.interface import Picks, Rows, Runs
+from ..step.batch import PADDING_POSITION, Extent, Recordings, RowBuffer, Shape, Share
+from ..step.buffers import Buffers
 from .interface import Bench, Drafter, DraftModel
 
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ...protocol.model import ModelSpec
-from ..buffers import Buffers
 from ..kernels.interface import LayerCache, Matrix, Rows
 from ..models.decoder import Decoder, are_equal, padded
 from ..models.layers import Attention, GatedMlp, Norm
 from ..models.llama import LlamaLayer
 from ..models.rope import rotation_table
-from ..weights import Weights
+from ..step.buffers import Buffers
+from ..weights.tensors import Weights
 from .interface import DraftModel
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...protocol.speculation import SpeculativeConfig
-from ..batch import Seated, Share
+from ...protocol.config.speculation import SpeculativeConfig
+from ..step.batch import Seated, Share
 from .interface import Bench, Drafter
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...protocol.model import Experts
 from ..device import Device
-from ..stored import Packable
+from ..weights.stored import Packable
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other

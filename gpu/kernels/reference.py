@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...protocol.model import Experts
-from ..quantised import unpack
-from ..stored import Packable, read
+from ..weights.quantised import unpack
+from ..weights.stored import Packable, read
 from .interface import (
     BANNED,
     BANNING_BIAS,

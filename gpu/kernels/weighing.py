@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..stored import Packable, Stored
+from ..weights.stored import Packable, Stored
 from .interface import Matrix
 from .reference import ReferenceKernels
 

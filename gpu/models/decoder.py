@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ...protocol.model import ModelSpec
-from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
-from ..quantised import unpack
-from ..stored import Stored
-from ..weights import Weights
+from ..step.buffers import Buffers
+from ..weights.quantised import unpack
+from ..weights.stored import Stored
+from ..weights.tensors import Weights
 from .gemma3 import Gemma3Layer
 from .layers import Norm
 from .llama import LlamaLayer

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ...protocol.model import ModelSpec
-from ..buffers import Buffers
 from ..kernels.interface import Kernels, Matrix, Routes
-from ..stored import Stored
-from ..weights import Weights
+from ..step.buffers import Buffers
+from ..weights.stored import Stored
+from ..weights.tensors import Weights
 from .layers import GatedMlp
 
 

@@ -14,13 +14,13 @@ import transformers
 from msgspec import structs
 from torch import Tensor, nn
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError, first_line
 from ...protocol.model import ModelSpec
-from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
-from ..quantised import INT8, Weight, to_int8
-from ..unread_tensors import log_unread, refuse_peft_names
+from ..step.buffers import Buffers
+from ..weights.quantised import INT8, Weight, to_int8
+from ..weights.unread_tensors import log_unread, refuse_peft_names
 from .decoder import Decoder
 from .foreign_skeleton import build_skeleton
 from .foreign_survey import Halves, survey

@@ -9,9 +9,9 @@ from msgspec import structs
 from torch import Tensor
 
 from ...protocol.model import Latent, ModelSpec
-from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
-from ..weights import Weights
+from ..step.buffers import Buffers
+from ..weights.tensors import Weights
 from .layers import Norm
 
 INNER_NORM_EPS = 1e-6  # whatever config.json says of the other norms

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from ...protocol.model import ModelSpec
-from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows
-from ..weights import Weights
+from ..step.buffers import Buffers
+from ..weights.tensors import Weights
 from .experts import ExpertMlp
 from .latent import LatentAttention
 from .layers import Attention, GatedMlp, Norm

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...protocol.parallel import Cut
 from ..kernels.interface import Kernels
-from ..stored import Stored
-from ..weights import Weights
+from ..weights.stored import Stored
+from ..weights.tensors import Weights
 from .peers import Peers
 
 WHOLE = Cut()

@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.parallel import Shard
 from .board import Board
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from ...protocol.errors import RequestError
-from ..params import Handling, SamplingParams
-from ..requests import convert
+from ..engine.params import Handling, SamplingParams
+from ..engine.requests import convert
 
 Json = dict[str, Any]
 AnyBody = TypeVar("AnyBody", bound=Struct)

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ...protocol.errors import PromptTooLongError, RequestError
-from ..json_size import MAX_ELEMENTS, check_elements, check_size, is_deeper_than, measure
+from ..engine.json_size import MAX_ELEMENTS, check_elements, check_size, is_deeper_than, measure
 from . import json_slices
 
 MAX_BODY_BYTES = 32 * 2**20

@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from ..abandoning import stop_if_abandoned
-from ..text_size import MAX_TEXT_BYTES
+from ..engine.abandoning import stop_if_abandoned
+from ..engine.text_size import MAX_TEXT_BYTES
 
 SLICE_BYTES = 2**17
 LONGEST_CHARACTER = 12  # in bytes: a surrogate pair, escaped

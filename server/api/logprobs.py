@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ...protocol.sampling import Scored
-from ..tokenizer import Tokenizer
+from ..engine.tokenizer import Tokenizer
 from .bodies import Json
 from .encoding import JsonArray
 

@@ -11,14 +11,14 @@ import trio
 from msgspec import structs
 
 from ...actors.clients import Stream
-from ...actors.parts import Part, PartReader
+from ...actors.output.parts import Part, PartReader
 from ...protocol.constraints import THOUGHT_ENDS
 from ...protocol.errors import EngineError, GenerationError, RequestError
 from ...protocol.messages import Delta, Ending
 from ...protocol.sampling import Scored
-from ..guided import PARAM
-from ..metrics import Usage
-from ..requests import Request
+from ..engine.guided import PARAM
+from ..engine.metrics import Usage
+from ..engine.requests import Request
 from .bodies import Json
 from .encoding import Pieces, encode_in_pieces, writes
 from .logprobs import LogprobWriter

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from .chat import read_chat
-from .completions import read_completion
-from .messages import read_messages
+from .anthropic.messages import read_messages
+from .openai.chat import read_chat
+from .openai.completions import read_completion
+from .openai.responses import read_response
 from .reply import Reply
-from .responses import read_response
 from .service import Service
 
 READERS: dict[str, Callable[[Service, bytes], Reply]] = {

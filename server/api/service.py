@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...protocol.config import ChatConfig
+from ...protocol.config.server import ChatConfig
 from ...protocol.constraints import AFTER_THOUGHT, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
 from ...protocol.errors import RequestError
-from ..abandoning import stoppable
-from ..front import Front, log
-from ..guided import PARAM, GuidedDecodingParams
-from ..metrics import Metrics
-from ..params import SamplingParams
-from ..requests import Prompt, Request, convert
+from ..engine.abandoning import stoppable
+from ..engine.front import Front, log
+from ..engine.guided import PARAM, GuidedDecodingParams
+from ..engine.metrics import Metrics
+from ..engine.params import SamplingParams
+from ..engine.requests import Prompt, Request, convert
 from .bodies import Body, Json, TemplateBody
-from .prompts import Prompter
-from .turn_size import check_turn
-from .turns import Turn
+from .chat.prompts import Prompter
+from .chat.turn_size import check_turn
+from .chat.turns import Turn
 
 TAIL = 16  # tokens of a prompt that say whether it ends in a thought
 

@@ -8,8 +8,8 @@ import trio
 import trio_websocket
 
 from ...actors.cluster.links import LinkLostError
-from ...protocol.cluster import FromServer
-from ..front import sole_error
+from ...protocol.messages.cluster import FromServer
+from ..engine.front import sole_error
 from .handshake import MOST_MESSAGE_BYTES, PATH, Link
 
 CONNECT_TIMEOUT = 5.0

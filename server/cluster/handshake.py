@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from ...actors.cluster.links import LinkLostError
 from ...actors.cluster.trust import NONCE_BYTES, prove
-from ...protocol.cluster import VERSION, Profile
 from ...protocol.errors import ConfigError, first_line
+from ...protocol.messages.cluster import VERSION, Profile
 
 PATH = "/cluster/link"
 PATIENCE = 60.0

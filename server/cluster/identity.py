@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import structs
 
-from ...protocol.config import EngineConfig
+from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
 from ...protocol.home import cache_home
 from ...protocol.layout import KvLayout

@@ -6,10 +6,10 @@ import quart
 from msgspec import structs
 
 from ...actors.cluster.links import LinkLostError, Relay
-from ...protocol import cluster as c
-from ...protocol.config import ChatConfig, ServerConfig
-from ..front import in_thread
-from ..runtime import Runtime
+from ...protocol.config.server import ChatConfig, ServerConfig
+from ...protocol.messages import cluster as c
+from ..engine.front import in_thread
+from ..engine.runtime import Runtime
 from .handshake import PATH, Link, TokenizerFiles, welcome_router
 from .identity import find_secret, identify_blocks
 from .tickets import EVERY_ADDRESS

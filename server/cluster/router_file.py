@@ -5,12 +5,13 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...protocol.cluster import RouterConfig
-from ...protocol.config import EngineConfig, ServerConfig
+from ...protocol.config.engine import EngineConfig
+from ...protocol.config.options import check_options
+from ...protocol.config.router import RouterConfig
+from ...protocol.config.server import ServerConfig
 from ...protocol.errors import ConfigError
-from ...protocol.options import check_options
-from ..front import log
-from ..options import FOREIGN, OPTIONS, read_yaml
+from ..cli.options import FOREIGN, OPTIONS, read_yaml
+from ..engine.front import log
 
 HOST = re.compile(r"[\w.:%-]+")
 SECTIONS = {"context_servers": "context", "generation_servers": "generation"}

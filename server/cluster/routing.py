@@ -12,13 +12,14 @@ from msgspec import structs
 from ...actors.cluster.links import LinkLostError, host_links
 from ...actors.statistics import RouterStatistics
 from ...actors.system import MOST_ROUTED, RouterSystem
-from ...protocol import cluster as c
-from ...protocol.config import ChatConfig
+from ...protocol.config.router import RouterConfig
+from ...protocol.config.server import ChatConfig
 from ...protocol.errors import ConfigError, UnavailableError
 from ...protocol.messages import Address
-from ..front import Front, in_thread, log, sole_error
-from ..requests import Gate, Limits
-from ..tokenizer import Tokenizer
+from ...protocol.messages import cluster as c
+from ..engine.front import Front, in_thread, log, sole_error
+from ..engine.requests import Gate, Limits
+from ..engine.tokenizer import Tokenizer
 from .dialling import Dial, dial
 from .handshake import Link, TokenizerFiles, greet_server
 from .identity import find_secret
@@ -27,7 +28,7 @@ from .identity import find_secret
 class RouterRuntime(Front):
     system: RouterSystem
 
-    def __init__(self, config: c.RouterConfig, secret: str | None, dial: Dial = dial) -> None:
+    def __init__(self, config: RouterConfig, secret: str | None, dial: Dial = dial) -> None:
         super().__init__("the servers have not answered yet")
         self.config, self._dial = config, dial
         self._hosts = [urlsplit(url).hostname or "" for url, _ in config.servers]

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Struct, structs
 
 from ...actors.cluster.trust import PROOF_BYTES, prove
-from ...protocol.cluster import VERSION, first_difference
 from ...protocol.errors import RequestError
 from ...protocol.messages import Source, Submit
+from ...protocol.messages.cluster import VERSION, first_difference
 
 PARAM = "disaggregated_params"
 EVERY_ADDRESS = ("0.0.0.0", "::")

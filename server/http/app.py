@@ -12,18 +12,18 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from ...protocol.config import ServerConfig
+from ...protocol.config.server import ServerConfig
 from ...protocol.errors import EngineError, GenerationError, UnavailableError
-from ..api import tokens
+from ..api.anthropic.messages import count_tokens
 from ..api.bodies import Json
 from ..api.encoding import PIECE_BYTES, Pieces, encode_in_pieces, writes
 from ..api.errors import StatusError, error_body, status_of
-from ..api.messages import count_tokens
+from ..api.openai import tokens
+from ..api.openai.responses import StreamedRefusal
 from ..api.reply import Reply
-from ..api.responses import StreamedRefusal
 from ..api.routes import READERS
 from ..api.service import Service
-from ..metrics import iteration_record
+from ..engine.metrics import iteration_record
 from . import live
 from .access import allow_origins, require_key
 from .exchanges import EXCHANGE, Exchange

@@ -6,8 +6,8 @@ from typing import TypeVar
 import trio
 
 from ...protocol.errors import OverloadedError, UnavailableError
-from ..abandoning import cpu_time_limit
-from ..front import in_thread
+from ..engine.abandoning import cpu_time_limit
+from ..engine.front import in_thread
 
 Result = TypeVar("Result")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import quart
 
 from ...actors.cluster.router import Journey
-from ...actors.sequence import Progress, Sequence
+from ...actors.scheduler.sequence import Progress, Sequence
 from ...actors.system import RouterSystem, System
 from ...protocol.errors import UnavailableError
 from ...protocol.lifecycle import State

@@ -13,12 +13,12 @@ from collections.abc import AsyncIterator
 import hypercorn
 import trio
 
-from ...protocol.config import ServerConfig
+from ...protocol.config.server import ServerConfig
 from ...protocol.errors import ConfigError, UnavailableError
 from ..api.service import Service
 from ..cluster.member import Member
-from ..front import Front, log, sole_error
-from ..runtime import Runtime
+from ..engine.front import Front, log, sole_error
+from ..engine.runtime import Runtime
 from .app import create_app
 from .connections import Connections, claim_descriptors, listen
 from .exchanges import Exchanges

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from actors_engine import ConfigError, SamplingParams
-from actors_engine.actors import supervisor
+from actors_engine.actors.workers import supervisor
 from actors_engine.gpu import loading
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.marks import Mark

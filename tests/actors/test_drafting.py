@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors_engine.actors.drafting import Drafting
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.actors.scheduler.drafting import Drafting
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.messages import RunnerUp
 
 

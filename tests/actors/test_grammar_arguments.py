@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from actors_engine.actors.grammar import any_order, budget
 from actors_engine.protocol.constraints import CALL_FORMATS, Grammar
-from actors_engine.server.api.turns import Function, Turn
+from actors_engine.server.api.chat.turns import Function, Turn
 from support import schemas
 from support.grammar_writer import Writer
 

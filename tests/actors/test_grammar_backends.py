@@ -7,9 +7,9 @@ import pytest
 from actors_engine import GuidedDecodingParams
 from actors_engine.actors.grammar.backend import GrammarError, load_backend
 from actors_engine.actors.grammar.matcher import Matchers
-from actors_engine.actors.spelling import Spelling
-from actors_engine.protocol import grammar as g
-from actors_engine.server.guided import read_grammar
+from actors_engine.actors.output.token_bytes import Spelling
+from actors_engine.protocol.messages import grammar as g
+from actors_engine.server.engine.guided import read_grammar
 from support import tiny
 
 

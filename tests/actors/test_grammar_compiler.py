@@ -8,14 +8,15 @@ import pytest
 SCRIPT = """
 import os, time
 from actors_engine.actors.grammar import compiler
-from actors_engine.protocol import grammar as g, messages as m
+from actors_engine.protocol.constraints import Grammar
+from actors_engine.protocol.messages import grammar as g
 
 class Backend:
     def compile(self, grammar):
         {behaviour}
 
 compiler.MOST_SECONDS = 1
-fork = compiler.Fork(Backend(), g.Compile(1, m.Grammar("regex", "a")))
+fork = compiler.Fork(Backend(), g.Compile(1, Grammar("regex", "a")))
 while not (outcome := fork.read()):
     pass
 print(outcome)

@@ -10,7 +10,7 @@ from actors_engine.actors.grammar.backend import GrammarError
 from actors_engine.actors.grammar.dialects import Validator, translate
 from actors_engine.actors.grammar.schema import read_schema
 from actors_engine.protocol.constraints import Grammar
-from actors_engine.server.api.turns import Function, Turn
+from actors_engine.server.api.chat.turns import Function, Turn
 from support import schemas
 from support.grammar_writer import Writer
 

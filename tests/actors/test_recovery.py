@@ -20,9 +20,9 @@ import trio.testing
 from safetensors.torch import load_file, save_file
 
 from actors_engine import SamplingParams
-from actors_engine.actors.supervisor import MOST_FAILED_STARTS
+from actors_engine.actors.workers.supervisor import MOST_FAILED_STARTS
 from actors_engine.protocol.marks import Mark
-from actors_engine.server.params import Handling
+from actors_engine.server.engine.params import Handling
 from simulation.invariants import audit
 from support import SMOLLM
 from support.local import generate, local_runtime, random_prompt

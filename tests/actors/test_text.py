@@ -3,8 +3,8 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors_engine.actors.output import Output
-from actors_engine.actors.text import TextCutter
+from actors_engine.actors.output.output import Output
+from actors_engine.actors.output.text import TextCutter
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.sampling import Sampling
 

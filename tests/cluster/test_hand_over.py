@@ -13,9 +13,9 @@ from msgspec import structs
 from actors_engine import ConfigError, DisaggregatedParams, GuidedDecodingParams, RequestError, SamplingParams
 from actors_engine.actors.cluster import courier
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.cluster import VERSION
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
+from actors_engine.protocol.messages.cluster import VERSION
 from actors_engine.server.cluster import handshake
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, local_runtime, random_prompt

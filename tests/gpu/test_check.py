@@ -12,7 +12,7 @@ import torch
 from msgspec import structs
 
 from actors_engine import ConfigError
-from actors_engine.actors.wire import Unframer, frame
+from actors_engine.actors.workers.wire import Unframer, frame
 from actors_engine.gpu import loading
 from actors_engine.gpu.check import command, first_start, speeds
 from actors_engine.gpu.check.effort import Effort
@@ -20,12 +20,12 @@ from actors_engine.gpu.check.shapes import GroupedHeads, LatentHeads, Projection
 from actors_engine.gpu.check.suite import list_checks, run_check
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
-from actors_engine.gpu.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised
+from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.model import Experts
 from actors_engine.protocol.parallel import Shard
-from actors_engine.server.checkpoint import read_spec
+from actors_engine.server.checkpoint.reading import read_spec
 from support.local import LocalRunner, load_alone, local_runtime
 from support.processes import COMMAND
 

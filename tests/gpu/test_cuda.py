@@ -14,7 +14,7 @@ from actors_engine import SamplingParams
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cuda import attention
 from actors_engine.gpu.kernels.interface import LayerCache, Rows
-from actors_engine.gpu.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
+from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol.marks import Mark
 from support.cards import on_card
 from support.kernels import FP8, INTERPRETED, integers, made_up

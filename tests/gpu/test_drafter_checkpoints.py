@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
-from actors_engine.protocol.config import EngineConfig, parse_options
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import tiny
 from support.drafts import watch_drafts
 from support.edited import ignored_lines, with_config

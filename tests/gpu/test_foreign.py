@@ -13,9 +13,9 @@ from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.models.foreign import ForeignDecoder
 from actors_engine.gpu.models.foreign_skeleton import find_obstacle
 from actors_engine.gpu.parallel.peers import Peers
-from actors_engine.gpu.quantised import INT8
+from actors_engine.gpu.weights.quantised import INT8
 from actors_engine.protocol.marks import Mark
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import oracle, tiny
 from support.edited import ignored_lines, with_config
 from support.local import PLAINEST, generate, random_prompt

@@ -9,16 +9,16 @@ import torch
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
-from actors_engine.gpu import weights as reading
 from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.models.decoder import Decoder
-from actors_engine.gpu.quantised import FP8, INT8, Quantised, to_int8, unpack
-from actors_engine.gpu.random_weights import RandomWeights
-from actors_engine.gpu.stored import Stored
-from actors_engine.gpu.weights import Weights
-from actors_engine.protocol.config import EngineConfig
+from actors_engine.gpu.weights import tensors as reading
+from actors_engine.gpu.weights.quantised import FP8, INT8, Quantised, to_int8, unpack
+from actors_engine.gpu.weights.random_weights import RandomWeights
+from actors_engine.gpu.weights.stored import Stored
+from actors_engine.gpu.weights.tensors import Weights
+from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.marks import Mark
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import oracle
 from support.local import PLAINEST, generate, random_prompt
 from support.quantised import FORMATS, compressed, modelopt, quantise, rewritten, save_nvfp4_r1, tensors_of

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from actors_engine.gpu.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, unpack
+from actors_engine.gpu.weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, unpack
 from support.kernels import TESTED, assert_close, both, integers, made_up
 
 NAMED = {"int8": INT8, "nvfp4": NVFP4, "block": FP8_BY_BLOCK, "row": FP8_BY_ROW, "cut": Scheme(FP8, 32)}

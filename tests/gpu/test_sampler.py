@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from actors_engine.gpu.kernels.interface import Picks, Runs
-from actors_engine.gpu.sampler import Sampler
+from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.protocol.messages import Join
 from actors_engine.protocol.sampling import Sampling
 from support.kernels import TESTED, both

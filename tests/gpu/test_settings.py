@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
-from actors_engine.protocol.config import EngineConfig
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import oracle, tiny
 from support.edited import ignored_lines, with_config
 from support.local import generate, random_prompt

@@ -12,8 +12,8 @@ import yaml
 from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
 from actors_engine.gpu.drafters.loop import ModelDrafter
 from actors_engine.gpu.drafters.ngram import continuation
-from actors_engine.gpu.executor import Executor
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.gpu.step.executor import Executor
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from support import tiny
 from support.drafts import watch_drafts

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 
 from actors_engine import SamplingParams
-from actors_engine.actors import runner
+from actors_engine.actors.workers import runner
 from actors_engine.gpu import loading
-from actors_engine.gpu.executor import Executor
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.gpu.step.executor import Executor
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.messages import Grant, Join, Start, Step, TableEdit
 from actors_engine.protocol.sampling import Sampling
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support.local import generate, load_alone
 from support.phantom import CARDS, RecordingGpu
 

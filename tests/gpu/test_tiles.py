@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from actors_engine.gpu.batch import RowBuffer, Shape
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cuda.tiles import (
     TIMED_ROWS,
@@ -15,7 +14,8 @@ from actors_engine.gpu.kernels.cuda.tiles import (
     read_table,
 )
 from actors_engine.gpu.kernels.interface import LayerCache
-from actors_engine.gpu.quantised import FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, unpack
+from actors_engine.gpu.step.batch import RowBuffer, Shape
+from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, unpack
 from support.cards import names, on_card
 from support.kernels import FP8, INTERPRETED, integers, made_up
 from support.shuttle import Shuttle

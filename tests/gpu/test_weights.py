@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
 from actors_engine.gpu.kernels.weighing import Weighing
-from actors_engine.gpu.quantised import unpack
-from actors_engine.gpu.weights import Weights
-from actors_engine.protocol.config import EngineConfig
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.gpu.weights.quantised import unpack
+from actors_engine.gpu.weights.tensors import Weights
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support.kernels import FP8
 from support.local import generate, random_prompt
 from support.quantised import quantise, rewritten, tensors_of

@@ -9,14 +9,14 @@ import torch
 import transformers
 
 from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
-from actors_engine.gpu import weights
 from actors_engine.gpu.blueprint import Blueprint
 from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.parallel import peers
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.gpu.weights import tensors as weights
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.parallel import Shard
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import oracle
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, generate, local_runtime, random_prompt

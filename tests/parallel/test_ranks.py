@@ -14,7 +14,7 @@ import psutil
 import pytest
 import trio
 
-from actors_engine.actors.ranks.ray_cluster import accept_with_proof, connect_with_proof
+from actors_engine.actors.workers.ranks.ray_cluster import accept_with_proof, connect_with_proof
 from support import SMOLLM
 from support.processes import COMMAND, Server, eventually, free_port, is_gone, workers_of
 from support.thousand_chats import CLIENTS, after_a_thousand_chats

@@ -4,7 +4,7 @@ import pytest
 
 import actors_engine
 from actors_engine import ConfigError, KvCacheConfig
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.layout import plan_layout
 from simulation.scenario import plain_scenario
 

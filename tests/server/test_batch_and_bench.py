@@ -8,7 +8,7 @@ import pytest
 from msgspec import Raw
 
 from actors_engine import ConfigError
-from actors_engine.server.batch import Output, Row, read_input
+from actors_engine.server.cli.batch import Output, Row, read_input
 from support import tiny
 from support.processes import COMMAND, eventually
 

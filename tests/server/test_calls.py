@@ -7,11 +7,11 @@ import jsonschema
 import pytest
 
 from actors_engine.actors.grammar.backend import GrammarError
-from actors_engine.actors.parts import PartReader
-from actors_engine.actors.text import TextCutter
+from actors_engine.actors.output.parts import PartReader
+from actors_engine.actors.output.text import TextCutter
 from actors_engine.protocol.constraints import CALL_FORMATS, MARKERS, Grammar, Thought
 from actors_engine.protocol.messages import TextOptions
-from actors_engine.server.api.turns import Function, Turn
+from actors_engine.server.api.chat.turns import Function, Turn
 from support.grammar_writer import Writer
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 30}}, "required": ["city"]}

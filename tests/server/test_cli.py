@@ -8,7 +8,7 @@ import click
 import pytest
 
 from actors_engine import ConfigError
-from actors_engine.server.options import Command, engine_flags, read_options
+from actors_engine.server.cli.options import Command, engine_flags, read_options
 from support import SMOLLM
 from support.processes import COMMAND, eventually, is_gone, runner_of
 

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from actors_engine.server.api.turns import UNSEEN
+from actors_engine.server.api.chat.turns import UNSEEN
 from support import oracle, schemas
 
 

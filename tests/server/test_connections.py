@@ -79,7 +79,7 @@ def test_a_log_that_nobody_reads_holds_up_neither_requests_nor_the_exit(checkpoi
 
 
 def test_a_full_log_drops_lines_and_says_how_many(monkeypatch):
-    from actors_engine.server import log_queue
+    from actors_engine.server.cli import log_queue
 
     monkeypatch.setattr(log_queue, "MOST_LINES", 10)
     reading, writing = os.pipe()

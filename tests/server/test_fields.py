@@ -8,8 +8,10 @@ import threading
 
 import pytest
 
-from actors_engine.server.api import bodies, chat, completions, decoding, messages, responses, responses_input
-from actors_engine.server.api.formats import Guidance
+from actors_engine.server.api import bodies, decoding
+from actors_engine.server.api.anthropic import messages
+from actors_engine.server.api.openai import chat, completions, responses, responses_input
+from actors_engine.server.api.openai.formats import Guidance
 from support import tiny
 
 HELLO = [{"role": "user", "content": "Hi"}]

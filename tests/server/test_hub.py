@@ -10,9 +10,9 @@ import transformers
 import trio
 
 from actors_engine import ConfigError
-from actors_engine.protocol.config import EngineConfig, parse_options
-from actors_engine.server.checkpoint import read_checkpoint
-from actors_engine.server.tokenizer import load_tokenizer
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
+from actors_engine.server.checkpoint.reading import read_checkpoint
+from actors_engine.server.engine.tokenizer import load_tokenizer
 from support import tiny
 from support.edited import with_config
 from support.hub import local_hub

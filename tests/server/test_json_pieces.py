@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors_engine.server import json_size
 from actors_engine.server.api import encoding, json_slices
 from actors_engine.server.api.encoding import JsonArray, JsonString, encode_in_pieces
+from actors_engine.server.engine import json_size
 
 TEXT = st.text('a"\\[]{},:\0é😀', max_size=6)
 VALUE = st.recursive(

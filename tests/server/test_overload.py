@@ -9,9 +9,9 @@ import trio.testing
 
 from actors_engine.actors import clients
 from actors_engine.protocol.messages import Delta
-from actors_engine.server.abandoning import stop_if_abandoned
 from actors_engine.server.api import reply
 from actors_engine.server.api.routes import READERS
+from actors_engine.server.engine.abandoning import stop_if_abandoned
 from actors_engine.server.http import intake, uploads
 from support.in_process import raw_request, request_head, served
 

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from actors_engine import RequestError
-from actors_engine.protocol.config import ChatConfig
+from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.constraints import CALL_FORMATS
 from actors_engine.server.api.bodies import TemplateBody
-from actors_engine.server.api.prompts import Prompter, detect_call_format
+from actors_engine.server.api.chat.prompts import Prompter, detect_call_format
+from actors_engine.server.api.chat.turns import Call, Function, Message, Turn
 from actors_engine.server.api.service import Service
-from actors_engine.server.api.turns import Call, Function, Message, Turn
-from actors_engine.server.tokenizer import Tokenizer
+from actors_engine.server.engine.tokenizer import Tokenizer
 from support import tiny
 
 CALLS = [Call("call_1", "look", '{"at": "é"}'), Call("call_2", "wait", "{}")]

@@ -9,8 +9,8 @@ import pytest
 import trio
 
 from actors_engine import RequestError
-from actors_engine.actors.text import TextCutter
-from actors_engine.protocol.config import ChatConfig
+from actors_engine.actors.output.text import TextCutter
+from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.messages import TextOptions
 from actors_engine.server.api.routes import READERS
 from actors_engine.server.api.service import Service

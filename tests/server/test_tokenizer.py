@@ -9,7 +9,7 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, t
 from tokenizers import Tokenizer as Backend
 
 from actors_engine import ConfigError, RequestError
-from actors_engine.server.tokenizer import Tokenizer, load_tokenizer
+from actors_engine.server.engine.tokenizer import Tokenizer, load_tokenizer
 from support import SMOLLM, tiny
 
 CHAT = [{"role": "user", "content": "Is 17 prime? ¿Sí? 😀"}, {"role": "assistant", "content": "Yes."}] * 2
@@ -92,6 +92,6 @@ def kinds_of_tokenizer(smollm):
 @given(runs=st.lists(st.tuples(st.sampled_from(PIECES), st.sampled_from([1, 2, 7, 100, 900])), min_size=5, max_size=30))
 def test_a_text_that_is_tokenised_in_windows_gets_the_tokens_of_the_whole(kinds_of_tokenizer, runs):
     text = "".join(piece * count for piece, count in runs)
-    with mock.patch.multiple("actors_engine.server.long_texts", WINDOW=1024, OVERLAP=512, COMPARED=32):
+    with mock.patch.multiple("actors_engine.server.engine.long_texts", WINDOW=1024, OVERLAP=512, COMPARED=32):
         for tokenizer in kinds_of_tokenizer:
             assert tokenizer.encode(text, True) == tokenizer.wrapped.backend_tokenizer.encode(text).ids

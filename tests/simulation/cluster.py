@@ -9,10 +9,10 @@ import trio
 
 from actors_engine.actors.cluster.links import LinkLostError, Relay, host_links
 from actors_engine.actors.system import RouterSystem
-from actors_engine.protocol import cluster as c
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.config import ChatConfig
+from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.marks import Mark
+from actors_engine.protocol.messages import cluster as c
 
 from .couriers import Network
 from .invariants import one_ending

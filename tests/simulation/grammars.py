@@ -9,8 +9,8 @@ import trio
 from actors_engine.actors.grammar.backend import GrammarError
 from actors_engine.actors.grammar.compiler import compile_or_refuse
 from actors_engine.actors.grammar.matcher import Matchers
-from actors_engine.protocol import grammar as g
 from actors_engine.protocol import messages as m
+from actors_engine.protocol.messages import grammar as g
 
 from .scenario import FATAL, UNSOUND, VOCAB
 

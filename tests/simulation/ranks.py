@@ -4,7 +4,7 @@ import math
 
 import trio
 
-from actors_engine.actors.ranks.group import host_group
+from actors_engine.actors.workers.ranks.group import host_group
 from actors_engine.protocol import messages as m
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from actors_engine.protocol.cluster import RouterConfig
-from actors_engine.protocol.config import CacheTransceiverConfig, EngineConfig, parse_options
+from actors_engine.protocol.config.engine import CacheTransceiverConfig, EngineConfig, parse_options
+from actors_engine.protocol.config.router import RouterConfig
+from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.layout import KvLayout, plan_layout
-from actors_engine.protocol.messages import Grammar, Submit, TextOptions
+from actors_engine.protocol.messages import Submit, TextOptions
 from actors_engine.protocol.model import ModelSpec
 from actors_engine.protocol.sampling import Sampling
 

@@ -7,9 +7,10 @@ import pytest
 import trio
 
 from actors_engine.actors.tracer import Tracer
+from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.errors import OverloadedError
 from actors_engine.protocol.marks import Mark
-from actors_engine.protocol.messages import Grammar, Submit
+from actors_engine.protocol.messages import Submit
 from actors_engine.protocol.sampling import Sampling
 from simulation.scenario import BROKEN, POISONOUS, Client, plain_scenario
 from simulation.world import World
@@ -256,7 +257,7 @@ async def test_a_larger_batch_drafts_less_and_beyond_max_concurrency_not_at_all(
 
 
 async def test_a_step_is_offered_only_so_many_tokens_of_prompts(autojump_clock, monkeypatch):
-    monkeypatch.setattr("actors_engine.actors.scheduler.MOST_NEWCOMER_TOKENS", 10)
+    monkeypatch.setattr("actors_engine.actors.scheduler.scheduler.MOST_NEWCOMER_TOKENS", 10)
     async with World(plain_scenario()).started() as world:
         await visit_all(world, [client(length=5, cache_salt=str(salt)) for salt in range(8)])
         assert max(len(step.joins) for step in world.runners.steps) == 2

@@ -19,11 +19,11 @@ from actors_engine.actors.clients import Stream
 from actors_engine.actors.cluster.router import Router
 from actors_engine.actors.grammar.guide import Guide
 from actors_engine.actors.grammar.matcher import Matchers
-from actors_engine.actors.output import Output
-from actors_engine.actors.ranks.group import Group
-from actors_engine.actors.scheduler import Scheduler
-from actors_engine.actors.sequence import Sequence
-from actors_engine.actors.supervisor import Supervisor
+from actors_engine.actors.output.output import Output
+from actors_engine.actors.scheduler.scheduler import Scheduler
+from actors_engine.actors.scheduler.sequence import Sequence
+from actors_engine.actors.workers.ranks.group import Group
+from actors_engine.actors.workers.supervisor import Supervisor
 from actors_engine.protocol.marks import Mark
 from simulation.seeds import draw, simulate
 

@@ -5,12 +5,13 @@ import math
 
 import trio
 
-from actors_engine.protocol.cluster import FromServer, RouterConfig, ToServer
-from actors_engine.protocol.config import ServerConfig
+from actors_engine.protocol.config.router import RouterConfig
+from actors_engine.protocol.config.server import ServerConfig
+from actors_engine.protocol.messages.cluster import FromServer, ToServer
 from actors_engine.server.cluster.handshake import Link
 from actors_engine.server.cluster.member import Member
 from actors_engine.server.cluster.routing import RouterRuntime
-from actors_engine.server.front import sole_error
+from actors_engine.server.engine.front import sole_error
 
 from .local import local_runtime
 

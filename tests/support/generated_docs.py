@@ -6,10 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from actors_engine.protocol.config import EngineConfig, ServerConfig
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.protocol.config.options import describe, flatten
+from actors_engine.protocol.config.server import ServerConfig
+from actors_engine.protocol.config.trtllm import LACKING, MEANINGLESS
 from actors_engine.protocol.lifecycle import NEXT, State
-from actors_engine.protocol.options import describe, flatten
-from actors_engine.protocol.spellings import LACKING, MEANINGLESS
 
 from . import features
 

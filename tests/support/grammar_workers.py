@@ -3,8 +3,8 @@
 from actors_engine.actors.grammar.backend import load_backend
 from actors_engine.actors.grammar.compiler import compile_or_refuse
 from actors_engine.actors.grammar.matcher import Matchers
-from actors_engine.protocol import grammar as g
 from actors_engine.protocol import messages as m
+from actors_engine.protocol.messages import grammar as g
 
 
 async def host(inbox, post):

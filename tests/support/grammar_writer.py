@@ -1,9 +1,9 @@
 """Text written under a real grammar back end, without a model."""
 
 from actors_engine.actors.grammar.backend import load_backend
-from actors_engine.actors.spelling import Spelling
-from actors_engine.protocol import grammar as g
+from actors_engine.actors.output.token_bytes import Spelling
 from actors_engine.protocol.constraints import MARKERS
+from actors_engine.protocol.messages import grammar as g
 
 from . import tiny
 

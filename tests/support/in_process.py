@@ -8,7 +8,7 @@ import httpx
 import hypercorn
 import trio
 
-from actors_engine.protocol.config import ServerConfig
+from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.server.api.service import Service
 from actors_engine.server.http.app import create_app
 from actors_engine.server.http.connections import Connections, listen

@@ -8,7 +8,7 @@ from hypothesis import Phase, settings
 
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import QUERY_TILE, Rows
-from actors_engine.gpu.quantised import FP4, Quantised
+from actors_engine.gpu.weights.quantised import FP4, Quantised
 
 from .shuttle import Shuttle
 

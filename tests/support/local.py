@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import trio
 
 from actors_engine.actors.cluster.courier import Courier
-from actors_engine.gpu.fingerprint import CheckpointFiles
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.world import World
+from actors_engine.gpu.weights.fingerprint import CheckpointFiles
 from actors_engine.protocol import messages as m
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.errors import EngineError
-from actors_engine.server.outputs import RequestOutput
-from actors_engine.server.params import Handling
-from actors_engine.server.runtime import Runtime
+from actors_engine.server.engine.params import Handling
+from actors_engine.server.engine.runtime import Runtime
+from actors_engine.server.python.outputs import RequestOutput
 
 from .kernels import TESTED
 from .order import repeatable_trio

@@ -21,10 +21,10 @@ from actors_engine.gpu import loading
 from actors_engine.gpu.kernels.cuda.gpu import Gpu
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.cuda.tiles import Card
-from actors_engine.protocol.config import EngineConfig, parse_options
+from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.messages import Grant, Join, PageCopy, Start, Step, TableEdit
 from actors_engine.protocol.sampling import Sampling
-from actors_engine.server.checkpoint import read_checkpoint
+from actors_engine.server.checkpoint.reading import read_checkpoint
 
 from . import machine_code
 from .local import load_alone

@@ -6,10 +6,10 @@ import threading
 
 import trio
 
-from actors_engine.actors import runner
-from actors_engine.actors.process import RUNNER, Process
-from actors_engine.actors.ranks.group import host_group
-from actors_engine.actors.wire import Line
+from actors_engine.actors.workers import runner
+from actors_engine.actors.workers.process import RUNNER, Process
+from actors_engine.actors.workers.ranks.group import host_group
+from actors_engine.actors.workers.wire import Line
 from actors_engine.protocol import messages as m
 
 

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 import msgspec
 
 import actors_engine
-from actors_engine.protocol.config import EngineConfig, ServerConfig
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.protocol.config.options import describe, flatten
+from actors_engine.protocol.config.server import ServerConfig
+from actors_engine.protocol.config.trtllm import FOREIGN_NAMES
 from actors_engine.protocol.messages import Submit
-from actors_engine.protocol.options import describe, flatten
-from actors_engine.protocol.spellings import FOREIGN_NAMES
-from actors_engine.server.cli import commands
+from actors_engine.server.cli.main import commands
+from actors_engine.server.engine.requests import Request
 from actors_engine.server.http.app import create_app
-from actors_engine.server.requests import Request
 
 RELEASED = Path(__file__).parents[1] / "released/surface.txt"
 PROTOCOLS = ("__init__", "__enter__", "__aenter__", "__await__", "__iter__", "__aiter__")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ....protocol.model import Experts
 from ...memory import Arena
-from ...quantised import Quantised
-from ...stored import Packable, read
+from ...weights.quantised import Quantised
+from ...weights.stored import Packable, read
 from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
 from . import attention, drafts, latent, matmul, packed, routing, rowwise, sampling, squeezed
 from .jit import Argument, Kernel, Launch

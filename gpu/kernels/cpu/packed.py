@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...quantised import FP4, FP8, Quantised
+from ...weights.quantised import FP4, FP8, Quantised
 from .simd import F16, F32, FP4_PAIR, FP8_OVER_HALF, I8, I16, INT8, Builder, Value, lanes_of
 from .target import LANES, PANEL
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
-from ...quantised import FP8
+from ...weights.quantised import FP8
 from ..interface import QUERY_TILE, LayerCache, Rows
 from . import attention, rope
 from .launcher import Launcher, strided, warps_for

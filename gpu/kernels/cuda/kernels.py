@@ -11,7 +11,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ....protocol.model import Experts
-from ...stored import Packable
+from ...weights.stored import Packable
 from ..interface import Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
 from . import rope, routing, rowwise, sampling
 from .attending import Attending, Queries

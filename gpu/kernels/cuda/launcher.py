@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from ...quantised import FP8
+from ...weights.quantised import FP8
 from .gpu import Gpu
 
 CHUNK = 1024  # columns to a program, where nothing is added across them

@@ -9,8 +9,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...quantised import FP4, FP8, WHOLE_ROW, Quantised, Scheme
-from ...stored import Packable, read
+from ...weights.quantised import FP4, FP8, WHOLE_ROW, Quantised, Scheme
+from ...weights.stored import Packable, read
 from ..interface import Matrix
 from . import matmul, rowwise
 from .formats import Rounded

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 from triton import cdiv, next_power_of_2
 
-from ...quantised import FP8
+from ...weights.quantised import FP8
 from ..interface import QUERY_TILE, LayerCache
 
 TABLES = Path(__file__).with_name("tables")

@@ -1,0 +1,1 @@
+"""The output actor, which turns tokens into text."""

@@ -1,0 +1,79 @@
+"""How many drafts each sequence is worth. Whatever this decides, the tokens stay the same."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...protocol.config.engine import EngineConfig
+from ...protocol.marks import Mark
+from ...protocol.messages import Delta, Grant, RunnerUp, Wish
+
+if TYPE_CHECKING:
+    from .sequence import Sequence
+
+# A step takes as long to read the weights as to compute this many rows.
+CPU_ROWS, GPU_ROWS = 12, 128
+DRAFT_COST = {"NGram": 0.0, "MTP": 0.1, "Eagle3": 0.1, "DraftTarget": 0.35}  # of making one, in steps
+FORGETTING = 0.9  # what is left of a sequence's record after a step that checks drafts
+FORGIVING = 0.98  # and of its misses after one that checks none
+
+
+class Drafts:
+    """One sequence's drafts in flight, and how they have fared. It starts out hopeful, and gets so again in a pause."""
+
+    def __init__(self) -> None:
+        self.proposals = 0  # the most that the runner will have for the next step
+        self._rows: list[int] = []  # granted to drafts, in each step in flight that samples the sequence
+        self._hits = self._misses = 0.0
+
+    @property
+    def chance(self) -> float:
+        """That a draft is accepted, if the one before it is."""
+        return (self._hits + 2) / (self._hits + 2 + self._misses)
+
+    def plan(self, grant: Grant) -> None:
+        self.proposals = grant.proposals
+        self._rows.append(grant.drafts)
+
+    def report(self, delta: Delta) -> int:
+        """Returns how many of the step's rows were granted in vain."""
+        if delta.drafted:
+            self._hits = self._hits * FORGETTING + delta.accepted
+            self._misses = self._misses * FORGETTING + (delta.accepted < delta.drafted)
+        else:
+            self._misses *= FORGIVING
+        return self._rows.pop(0) - delta.accepted
+
+    def drop(self) -> None:
+        """The sequence starts over."""
+        self.proposals, self._rows = 0, []
+
+
+class Drafting:
+    def __init__(self, config: EngineConfig, mark: Callable[[Mark], None]) -> None:
+        self._config, self._mark = config.speculative_config, mark
+        self._cost = DRAFT_COST[str(self._config.decoding_type)]
+        self._rows_per_step = CPU_ROWS
+
+    def suit(self, runner: RunnerUp) -> None:
+        self._rows_per_step = GPU_ROWS if runner.arithmetic.startswith("cuda") else CPU_ROWS
+
+    def wishes(self, candidates: "list[Sequence]", budget: int) -> dict[int, Wish]:
+        batch = sum(sequence.runs for sequence in candidates) or len(candidates)
+        if batch > (self._config.max_concurrency or batch):
+            self._mark(Mark.BATCH_TOO_LARGE_TO_DRAFT)
+            return {}
+        most = min(self._config.most_drafts, max(budget // batch - 1, 1))  # so that the budget goes round
+        # A row costs the whole batch 1 / (rows_per_step + batch) of its time, which a draft's chance must make up for.
+        least_chance = self._cost + (1 - self._cost) * batch / (self._rows_per_step + batch)
+        wishes = {}
+        for sequence in candidates:
+            assert sequence.drafts
+            ready, chance = sequence.drafts.proposals, sequence.drafts.chance  # the nth draft's is its nth power
+            count = most if chance**most >= least_chance else int(math.log(least_chance, chance))
+            if count or ready:
+                end = sequence.known if sequence.runs else len(sequence.tokens)
+                wishes[sequence.id] = Wish(end, min(ready, most), count, sequence.max_length - 1)
+            else:
+                self._mark(Mark.DRAFTING_PAUSED)
+        return wishes

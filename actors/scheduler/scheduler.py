@@ -1,0 +1,350 @@
+"""The scheduler: who runs in each step, and when a sequence ends.
+
+It counts tokens. A sequence has known tokens and planned ones, and a step gives each some of the difference, so
+prefill, a chunk, decode and the check of drafts are one case. One step's life:
+
+    Reserve ─▶ cache ─▶ Reserved;  Step ─▶ runner ─▶ StepDone;  Settle ─▶ cache,  Deltas ─▶ output
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import structs
+from sortedcontainers import SortedKeyList
+
+from ...protocol import messages as m
+from ...protocol.config.engine import EngineConfig
+from ...protocol.lifecycle import NEXT, Event, State
+from ...protocol.marks import Mark
+from ...protocol.messages import Address, Ending
+from ..core import Core
+from ..statistics import Tally
+from .drafting import Drafting, Drafts
+from .sequence import MOST_RECENTLY_ENDED, Progress, Sequence
+
+MOST_NEWCOMERS = 64  # offered to one step, so that its cost does not grow with the queue
+MOST_NEWCOMER_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
+MOST_STRIKES = 3
+
+
+class InFlight(NamedTuple):
+    step: int
+    sequences: dict[int, Sequence]
+    unasked: list[Sequence]  # the guided ones that it samples, until their masks have been asked for
+    grants: list[m.Grant]
+
+
+class Scheduler(Core):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.sequences: dict[int, Sequence] = {}  # all that have not ended
+        self.waiting = SortedKeyList(key=attrgetter("rank"))
+        self.running = SortedKeyList(key=attrgetter("rank"))
+        self.suspects = SortedKeyList(key=attrgetter("rank"))  # were in a step when its runner was lost
+        self.deadlines = SortedKeyList(key=attrgetter("deadline", "id"))
+        self.in_flight: deque[InFlight] = deque()
+        self.steps = 0
+        self.tally = Tally()
+        self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
+
+        self._drafting = Drafting(config, self.mark) if config.speculative_config.decoding_type else None
+        self._epoch: int | None = None  # of the runner, while there is one
+        self._budget = 0  # tokens in a step, which depends on the runner's device
+        self._failure: Ending | None = None  # once there will never be one
+        self._offer: InFlight | None = None  # the step that the cache is finding blocks for
+        self._worth_planning = False
+        self._leaves: list[int] = []
+        self._deltas: defaultdict[Address, list[m.Delta]] = defaultdict(list)
+
+    @property
+    def deadline(self) -> float:
+        return self.deadlines[0].deadline if self.deadlines else math.inf
+
+    def progress(self, sequence: Sequence) -> Progress:
+        prompt = len(sequence.submit.prompt)
+        computed = min(self._computed(sequence), prompt)
+        return Progress(sequence.id, prompt, min(sequence.cached, computed), computed, len(sequence.generated))
+
+    def _computed(self, sequence: Sequence) -> int:
+        """The rows of steps in flight are planned, but not computed yet."""
+        for flight in self.in_flight:
+            if sequence.id in flight.sequences and sequence.is_in(flight.step):
+                return next(grant.start for grant in flight.grants if grant.sequence == sequence.id)
+        return sequence.planned if sequence.runs else 0
+
+    def receive(self, message: m.Message) -> None:
+        # Only a reservation that came back empty leaves things as they were.
+        self._worth_planning |= not isinstance(message, m.Reserved) or bool(message.grants)
+        match message:
+            case m.Submit():
+                self._submit(message)
+            case m.Abort() if message.sequence in self.sequences:
+                self._end(self.sequences[message.sequence], message.ending)
+            case m.Abort():
+                self.mark(Mark.ABORT_AFTER_END)
+            case m.MaskReady() if message.sequence in self.sequences:
+                self._resume(self.sequences[message.sequence])
+            case m.MaskReady():
+                pass
+            case m.Tick():
+                self._expire()
+            case m.Reserved():
+                self._launch(message)
+            case m.StepDone():
+                self._trace(message)
+                self._digest(message)
+            case m.Swapped() | m.Transferred() | m.Recall():  # by way of us: they may let someone run
+                self.send(Address.CACHE, message)
+            case m.RunnerUp(epoch, layout):
+                self._epoch = epoch
+                self._budget = layout.tokens_per_step
+                if self._drafting:
+                    self._drafting.suit(message)
+                self.send(Address.CACHE, message)
+            case m.RunnerLost(cause):
+                self._trace(message)
+                self._recover(cause)
+            case m.Failed(cause):
+                self._failure = Ending("error", cause, elsewhere=True)
+                for sequence in list(self.sequences.values()):
+                    self._end(sequence, self._failure)
+            case _:
+                raise TypeError(message)
+        self._plan()
+        for address, deltas in self._deltas.items():
+            self.send(address, m.Deltas(tuple(deltas)))
+        self._deltas.clear()
+        self._ask_for_masks()
+
+    # The step.
+
+    def _plan(self) -> None:
+        busy = self._offer or len(self.in_flight) >= self.config.steps_in_flight
+        if busy or self._epoch is None or not self._worth_planning:
+            return
+        self._worth_planning = False
+        # Suspects go one at a time, until each has shown that it can run.
+        candidates = [self.suspects[0]] if self.suspects else [*self.running, *self._first_in_line()]
+        if self.config.pipeline_parallel_size > 1:
+            candidates = self._one_stages_share(candidates)
+        wants = tuple([m.Want(s.id, s.known) for s in candidates if s.runs and s.wants_rows])
+        newcomers = tuple([self._newcomer(s) for s in candidates if not s.runs and s.state is State.WAITING])
+        if wants or newcomers:
+            self.steps += 1
+            self._offer = InFlight(self.steps, {s.id: s for s in candidates}, unasked=[], grants=[])
+            wishes = self._drafting.wishes(candidates, self._budget) if self._drafting else None
+            self.send(Address.CACHE, m.Reserve(self.steps, self._budget, wants, newcomers, wishes))
+
+    def _first_in_line(self) -> Iterator[Sequence]:
+        seats = min(self.config.max_batch_size - len(self.running), MOST_NEWCOMERS)
+        tokens = 0
+        for sequence in islice(self.waiting, seats):
+            yield sequence
+            tokens += len(sequence.tokens)
+            if tokens >= MOST_NEWCOMER_TOKENS:
+                return
+
+    def _one_stages_share(self, candidates: list[Sequence]) -> list[Sequence]:
+        """The first stage cannot go on from a token before the last has sampled it. So others fill the gap."""
+        share = -(-len(self.running) // self.config.pipeline_parallel_size)
+        ready = (s for s in candidates if s.runs and s.wants_rows and not s.awaits_a_token)
+        return [*islice(ready, share), *(s for s in candidates if s.state is State.WAITING)]
+
+    def _newcomer(self, sequence: Sequence) -> m.Newcomer:
+        cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        claim = sequence.max_length - 1 if cautious else len(sequence.tokens)  # the last token is never computed
+        whole = not self.config.enable_chunked_prefill and not sequence.generated
+        salt, lease, source = sequence.submit.cache_salt, sequence.submit.lease, sequence.source
+        return m.Newcomer(sequence.id, sequence.tokens, claim, sequence.reusable, salt, whole, lease, source)
+
+    def _launch(self, reserved: m.Reserved) -> None:
+        if not self._offer or self._offer.step != reserved.step:
+            self.mark(Mark.RESERVATION_FOR_LOST_RUNNER)
+            return
+        assert self._epoch is not None
+        step, offered, masked, grants = self._offer
+        self._offer = None
+        joins = []
+        for grant in reserved.grants:
+            if not (sequence := offered.get(grant.sequence)):  # it was set aside for a late mask
+                continue
+            if not sequence.runs:
+                if self._move(sequence, Event.ADMIT) is State.DONE:
+                    self.mark(Mark.GRANT_AFTER_END)
+                    continue
+                joins.append(sequence.join(step, grant.start, self.now))
+                self.tally.admitted(len(sequence.tokens), grant.start)
+            if sequence.plan(grant) and sequence.submit.grammar:
+                masked.append(sequence)
+            grants.append(grant)
+        if grants:
+            granted = {grant.sequence: offered[grant.sequence] for grant in grants}
+            self.in_flight.append(InFlight(step, granted, masked, grants))
+            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), bool(masked))
+            self.send(Address.SUPERVISOR, plan)
+            self._trace(plan)
+            self._leaves.clear()
+        elif reserved.grants:
+            self.send(Address.CACHE, m.Settle(step))
+        if reserved.starved in offered:
+            self._make_room(offered[reserved.starved])
+
+    def _make_room(self, starved: Sequence) -> None:
+        """Preempt the last in rank. One that is last itself keeps its blocks and waits, and so does a newcomer."""
+        if starved in self.suspects:
+            victim = next((s for s in reversed(self.running) if s is not starved), None)
+        else:
+            victim = self.running[-1] if starved.state is State.RUNNING else None
+        if victim and victim is not starved:
+            self.mark(Mark.PREEMPTED)
+            self._move(victim, Event.PREEMPT)
+            self.send(Address.CACHE, m.Release(victim.id))
+            self._worth_planning = True
+
+    def _digest(self, done: m.StepDone) -> None:
+        step, sequences, _, _ = self.in_flight.popleft()
+        assert step == done.step
+        self.tally.stepped(done.seconds)
+        if self.config.enable_iter_perf_stats:
+            self.send(Address.CLIENTS, m.Stepped(self.tally.steps, done.seconds))
+        for broken in done.broken:
+            self.mark(Mark.BROKEN_LOGITS)
+            self._end(sequences[broken], Ending("error", "the model's logits are NaN or infinite; try another dtype"))
+        for unmasked in done.unmasked:
+            if sequences[unmasked].is_in(step):
+                self._set_aside(sequences[unmasked])
+        self.send(Address.CACHE, m.Settle(step, done.deltas))
+        suspected = bool(self.suspects)
+        for delta in done.deltas:
+            sequence = sequences[delta.sequence]
+            if sequence.is_in(step):
+                if suspected and delta.tokens:
+                    self.suspects.discard(sequence)
+                self._accept(sequence, delta)
+            elif self._move(sequence, Event.RESULT) is State.DONE:
+                self.mark(Mark.RESULT_AFTER_END)
+            else:
+                self.mark(Mark.RESULT_AFTER_PREEMPTION)
+
+    def _accept(self, sequence: Sequence, delta: m.Delta) -> None:
+        if not sequence.answered:
+            sequence.answered = True
+            delta = structs.replace(delta, cached_tokens=sequence.cached, queued=sequence.queued)
+        if delta.prompt_logprobs:
+            sequence.score_from += len(delta.prompt_logprobs)
+        if delta.tokens and sequence.drafts:
+            sequence.take_back(sequence.drafts.report(delta))
+        before = len(sequence.generated)
+        for token in delta.tokens:
+            if ending := sequence.accept(token):
+                if (count := len(sequence.generated) - before) < len(delta.tokens):
+                    self.mark(Mark.ENDED_AMONG_DRAFTS)
+                self._end(sequence, ending, delta.cut(count))
+                return
+        self._emit(sequence, delta)
+
+    def _emit(self, sequence: Sequence, delta: m.Delta) -> None:
+        for address in sequence.followers:
+            self._deltas[address].append(delta)
+
+    # Masks.
+
+    def _ask_for_masks(self) -> None:
+        if self.in_flight and self.in_flight[0].unasked:
+            assert self._epoch is not None
+            step, _, unasked, _ = self.in_flight[0]
+            self.send(Address.GUIDE, m.MasksWanted(self._epoch, step, tuple(s.id for s in unasked if s.is_in(step))))
+            unasked.clear()
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        """Its mask was late, and the others did not wait. As after a preemption, its row is computed again."""
+        self.mark(Mark.MASK_LATE)
+        self._move(sequence, Event.MASK_LATE)
+        self.send(Address.CACHE, m.Release(sequence.id))
+        self.send(Address.GUIDE, m.AwaitMask(sequence.id))
+        if self._offer:
+            self._offer.sequences.pop(sequence.id, None)
+
+    def _resume(self, sequence: Sequence) -> None:
+        self._move(sequence, Event.MASK_READY)
+        if not sequence.joined_at:
+            self._emit(sequence, m.Delta(sequence.id))
+
+    # Arriving, ending, and starting over.
+
+    def _submit(self, submit: m.Submit) -> None:
+        sequence = self.sequences[submit.sequence] = Sequence(submit, self.now, Drafts() if self._drafting else None)
+        if sequence.state is State.WAITING:
+            self.waiting.add(sequence)
+        self.deadlines.add(sequence)
+        self._trace(m.Moved(sequence.id, None, sequence.state, self.now))
+        for address in sequence.followers:
+            self.send(address, submit)
+        if self._failure:
+            self._end(sequence, self._failure)
+
+    def _expire(self) -> None:
+        while self.deadline <= self.now:
+            self.mark(Mark.DEADLINE_PASSED)
+            self._end(self.deadlines[0], Ending("timeout"))
+
+    def _recover(self, cause: str) -> None:
+        begun = islice(self.in_flight, self.config.pipeline_parallel_size)  # a step for each stage
+        failed = {id: sequence for step in begun for id, sequence in step.sequences.items()}.values()
+        for sequence in list(self.running):
+            self._move(sequence, Event.RUNNER_LOST)
+        for sequence in failed:
+            if sequence.state is not State.DONE and sequence not in self.suspects:
+                self.mark(Mark.RETRIED_ALONE)
+                self.suspects.add(sequence)
+            sequence.strikes += len(failed) == 1
+            if sequence.strikes == MOST_STRIKES:
+                self.mark(Mark.STRUCK_OUT)
+                self._end(sequence, Ending("error", f"the runner failed {MOST_STRIKES} times on this request: {cause}"))
+        self._epoch = self._offer = None
+        self.in_flight.clear()
+        self._leaves.clear()
+
+    def _end(self, sequence: Sequence, ending: Ending, last: m.Delta | None = None) -> None:
+        """The one way out. It drops only the sequence's own hold on its blocks; steps in flight keep theirs."""
+        before = sequence.state
+        progress = self.progress(sequence)
+        self._move(sequence, Event.END)
+        if before is State.DONE:
+            return
+        self.recently_ended.appendleft(progress)
+        if before is State.WAITING:
+            self.mark(Mark.ENDED_WHILE_WAITING)
+        del self.sequences[sequence.id]
+        self.deadlines.remove(sequence)
+        self.suspects.discard(sequence)
+        self.send(Address.CACHE, m.Release(sequence.id))  # also if it waits: it may just have been offered
+        self._emit(sequence, structs.replace(last or m.Delta(sequence.id), ending=ending))
+
+    def _move(self, sequence: Sequence, event: Event) -> State:
+        """The only place where a state changes, and with it the queue that a sequence is in."""
+        before, after = sequence.state, NEXT[sequence.state][event]
+        if after is before:
+            return after
+        sequence.state, sequence.runs = after, after is State.RUNNING
+        if before is State.RUNNING:
+            self.running.remove(sequence)
+            self._leaves.append(sequence.id)
+        elif before is State.WAITING:
+            self.waiting.remove(sequence)
+        if after is State.RUNNING:
+            self.running.add(sequence)
+        elif after is State.WAITING:
+            sequence.rewind()
+            self.waiting.add(sequence)
+        self._trace(m.Moved(sequence.id, event, after, self.now))
+        return after
+
+    def _trace(self, message: m.Message) -> None:
+        if self.config.trace:
+            self.send(Address.TRACER, message)

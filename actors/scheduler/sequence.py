@@ -1,0 +1,107 @@
+"""The scheduler's record of one sequence: all that is needed to run it again from nothing."""
+
+import math
+from typing import NamedTuple
+
+from ...protocol.lifecycle import State
+from ...protocol.messages import Address, Ending, Grant, Join, Source, Submit
+from .drafting import Drafts
+
+# A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
+HEAD_START = 60.0
+MOST_RECENTLY_ENDED = 8  # whose progress is kept for the live page
+
+
+class Progress(NamedTuple):
+    """How far a sequence has come, in tokens."""
+
+    id: int
+    prompt: int
+    cached: int  # of the prompt
+    computed: int  # of the prompt, the cached ones included
+    generated: int
+
+
+class Sequence:
+    def __init__(self, submit: Submit, now: float, drafts: Drafts | None) -> None:
+        self.id = submit.sequence
+        self.submit = submit
+        self.state = State.PREPARING if submit.grammar else State.WAITING
+        self.runs = False  # whether that is RUNNING: an enum is slow to look up, and each step asks often
+        self.followers = (Address.OUTPUT, Address.GUIDE) if submit.grammar else (Address.OUTPUT,)
+        self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
+        self.deadline = now + submit.timeout if submit.timeout else math.inf
+        self.max_length = len(submit.prompt) + submit.max_tokens
+        self.tokens = submit.prompt + submit.generated  # as of the last time that it had to wait
+        self.generated = list(submit.generated)
+        # The first prompt position that still lacks its logprob.
+        self.score_from = len(submit.prompt) if submit.sampling.prompt_logprobs is None else 1
+        self.cached = 0  # prompt tokens that the cache had when it first ran
+        self.arrived, self.queued = now, 0.0
+        self.answered = False  # by any step
+        self.strikes = 0  # runners lost to steps that held only this sequence, since its last token
+        self.drafts = drafts
+
+        # While it runs, and counting the steps in flight with all their drafts: planned <= known <= max_length.
+        self.planned = 0
+        self.known = 0
+        self.joined_at = 0  # the step
+
+    @property
+    def wants_rows(self) -> bool:
+        return self.planned < self.known < self.max_length
+
+    @property
+    def awaits_a_token(self) -> bool:
+        return self.known > len(self.submit.prompt) + len(self.generated)
+
+    @property
+    def reusable(self) -> int:
+        return (self.score_from if self.score_from < len(self.submit.prompt) else len(self.tokens)) - 1
+
+    @property
+    def source(self) -> Source | None:
+        """Its lease is spent by the time that it has run. Logprobs of the prompt need its logits, not its blocks."""
+        return None if self.joined_at or self.reusable < len(self.tokens) - 1 else self.submit.source
+
+    def join(self, step: int, cached: int, now: float) -> Join:
+        if not self.joined_at:
+            self.cached, self.queued = cached, now - self.arrived
+        self.planned, self.known, self.joined_at = cached, len(self.tokens), step
+        return Join(
+            self.id,
+            self.tokens,
+            len(self.submit.prompt),
+            self.submit.sampling,
+            self.score_from,
+            bool(self.submit.grammar),
+        )
+
+    def plan(self, grant: Grant) -> bool:
+        """Returns whether the runner will sample a token. It goes on from that before we learn which."""
+        self.planned += grant.end - grant.start  # not `grant.end`: a step may have reported since it was asked for
+        if samples := self.planned >= self.known:
+            self.known = self.planned + 1
+            if self.drafts:
+                self.drafts.plan(grant)
+        return samples
+
+    def take_back(self, rows: int) -> None:
+        """They were planned for drafts that did not come true."""
+        self.planned, self.known = self.planned - rows, self.known - rows
+
+    def is_in(self, step: int) -> bool:
+        """Whether a step that it was given still counts: it has not ended or had to start over since."""
+        return self.runs and step >= self.joined_at
+
+    def rewind(self) -> None:
+        self.tokens = (*self.submit.prompt, *self.generated)
+        if self.drafts:
+            self.drafts.drop()
+
+    def accept(self, token: int) -> Ending | None:
+        self.generated.append(token)
+        self.strikes = 0
+        if token in self.submit.sampling.stop_tokens:
+            return Ending("stop", token)
+        return Ending("length") if len(self.generated) == self.submit.max_tokens else None

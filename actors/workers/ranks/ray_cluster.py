@@ -1,0 +1,144 @@
+"""Ranks on a Ray cluster. Ray finds them a place and tells us of their end; all else goes over our own line.
+
+A task on the rank's host calls back, both ends prove a secret that is made for this one start, and the task hands the
+connection to a runner's process.
+"""
+
+import contextlib
+import hmac
+import logging
+import secrets
+import socket
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import trio
+
+from ....protocol.config.engine import EngineConfig
+from ....protocol.errors import ConfigError, first_line
+from ...cluster.trust import NONCE_BYTES, PROOF_BYTES, prove
+from ..process import EXIT_GRACE, KILL_GRACE, RUNNER, Hear, Process, describe_exit, spawn
+from .group import MakeRank
+
+PLACING_TIMEOUT = 60.0
+GREETING_TIMEOUT = 10.0
+
+
+@contextlib.contextmanager
+def on_a_ray_cluster(config: EngineConfig) -> Iterator[MakeRank]:
+    """Holds the ranks' places for as long as the engine runs, so that a restart finds them free. Entering blocks."""
+    try:
+        import ray
+    except ImportError:
+        raise ConfigError("orchestrator_type ray needs Ray; install the extra `ray`") from None
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            try:
+                ray.init("auto", logging_level=logging.ERROR)
+            except (ConnectionError, ValueError) as error:
+                raise ConfigError(f"found no Ray cluster ({first_line(error)}); run `ray start` on this host") from None
+            stack.callback(ray.shutdown)
+        host, bundles = ray.util.get_node_ip_address(), _bundles(config, ray.cluster_resources())
+        if config.cache_transceiver_config.backend:  # peers look for the leader's blocks at this server's address
+            bundles[-1] = bundles[-1] | {f"node:{host}": 0.001}
+        places = ray.util.placement_group(bundles, "PACK")
+        stack.callback(ray.util.remove_placement_group, places)
+        if not places.wait(PLACING_TIMEOUT):
+            raise ConfigError(f"the Ray cluster has no room for {config.ranks} ranks now; see `ray status`")
+        nodes = ray.util.placement_group_table(places)["bundles_to_node_id"]
+        leaders = nodes[len(bundles) - 1]
+        order = sorted(nodes, key=lambda at: (nodes[at] == leaders, nodes[at], at))  # a stage's ranks are neighbours
+
+        def task(at: int) -> Any:
+            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(places, at)
+            needs = {"num_cpus": bundles[at].get("CPU", 0), "num_gpus": bundles[at].get("GPU", 0)}
+            return ray.remote(scheduling_strategy=strategy, max_retries=0, **needs)(_be_a_rank)
+
+        yield lambda rank: RayProcess(ray, task(order[rank]), host)
+
+
+def _bundles(config: EngineConfig, resources: dict[str, float]) -> list[dict[str, float]]:
+    on_gpus = config.device != "cpu" and config.kernels in ("auto", "cuda") and "GPU" in resources
+    kind, each = ("GPU", 1) if on_gpus or config.device == "cuda" else ("CPU", config.num_threads or 1)
+    if (count := int(resources.get(kind, 0))) < each * config.ranks:
+        raise ConfigError(
+            f"{config.ranks} ranks need {each * config.ranks} {kind}s, but the Ray cluster has {count}; "
+            "add nodes, or lower tp_size or pp_size"
+        )
+    return [{kind: each}] * config.ranks
+
+
+class RayProcess(Process):
+    def __init__(self, ray: Any, task: Any, host: str) -> None:
+        super().__init__(RUNNER)
+        self._ray, self._task, self._host = ray, task, host
+        self._secret = secrets.token_hex(32)
+
+    async def run(self, hear: Hear) -> str:
+        (listener,) = await trio.open_tcp_listeners(0, host=self._host)
+        running = self._task.remote(self._host, listener.socket.getsockname()[1], self._secret)
+
+        async def talk() -> None:
+            await self.converse(await accept_with_proof(listener, self._secret), hear)
+            self._life.relative_deadline = EXIT_GRACE
+
+        ending = "lost its connection"
+        try:
+            with self._life, listener.socket:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(talk)
+                    ending = await self._ending(running)
+                    self._life.relative_deadline = EXIT_GRACE  # for its last words
+            return ending
+        finally:
+            self._ray.cancel(running, force=True)
+            with trio.move_on_after(KILL_GRACE, shield=True):
+                await self._ending(running)
+
+    async def _ending(self, running: Any) -> str:
+        try:
+            return describe_exit(await trio.to_thread.run_sync(partial(self._ray.get, running), abandon_on_cancel=True))
+        except self._ray.exceptions.RayError as error:
+            return f"was lost on the Ray cluster ({first_line(error)})"
+
+
+async def accept_with_proof(listener: trio.SocketListener, secret: str) -> trio.SocketStream:
+    """The first caller that knows the secret. Others cannot hold it up."""
+
+    async def challenge(stream: trio.SocketStream) -> None:
+        nonce, answer = secrets.token_bytes(NONCE_BYTES), b""
+        try:
+            with trio.move_on_after(GREETING_TIMEOUT), contextlib.suppress(trio.BrokenResourceError):
+                await stream.send_all(nonce)
+                while (rest := PROOF_BYTES + NONCE_BYTES - len(answer)) and (more := await stream.receive_some(rest)):
+                    answer += more
+                if hmac.compare_digest(answer[:PROOF_BYTES], prove(secret, "rank", nonce)):
+                    await stream.send_all(prove(secret, "front", answer[PROOF_BYTES:]))
+                    proven.append(stream)
+                    nursery.cancel_scope.cancel()
+        finally:
+            if stream not in proven:
+                stream.socket.close()
+
+    proven: list[trio.SocketStream] = []
+    async with listener, trio.open_nursery() as nursery:
+        while True:
+            nursery.start_soon(challenge, await listener.accept())
+    return proven[0]
+
+
+def connect_with_proof(host: str, port: int, secret: str) -> socket.socket:
+    line, nonce = socket.create_connection((host, port)), secrets.token_bytes(NONCE_BYTES)
+    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    line.sendall(prove(secret, "rank", line.recv(NONCE_BYTES, socket.MSG_WAITALL)) + nonce)
+    if not hmac.compare_digest(line.recv(PROOF_BYTES, socket.MSG_WAITALL), prove(secret, "front", nonce)):
+        line.close()
+        raise ConnectionError(f"{host} port {port} does not know the secret")
+    return line
+
+
+def _be_a_rank(host: str, port: int, secret: str) -> int:
+    with connect_with_proof(host, port, secret) as line:
+        process = spawn(RUNNER.module, line)
+    return process.wait()

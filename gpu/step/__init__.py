@@ -1,0 +1,1 @@
+"""One step on a device: its batch, its forward pass and its sampling."""

@@ -1,0 +1,162 @@
+"""A step as the kernels see it: rows in buffers that never move, in one of a few shapes that are recorded once.
+
+Padding is rows of a tensor and nothing more. They all have one spare seat, whose table names one spare page, and
+nothing that keeps a sequence's state ever hears of them.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
+
+import torch
+
+from ...protocol.config.engine import EngineConfig
+from ...protocol.layout import KvLayout
+from ...protocol.messages import Join
+from ..device import Device
+from ..kernels.interface import QUERY_TILE, Kernels, Rows
+
+PADDING_POSITION = 1  # the first that every layer has: a drafter's may lack position 0
+RECORDINGS = 128  # shapes that stay recorded, besides the buckets
+ROUNDING_STEP = 64  # rows, of which a tile of the matmul has at least as many
+
+
+@dataclass
+class Seated:
+    seat: int
+    length: int  # of the tokens known so far
+    join: Join
+    since: int  # the step
+    drafts: tuple[int, ...] = ()  # for the next step to check
+    thinking: bool = False
+
+
+@dataclass(slots=True)
+class Share:
+    """One sequence's rows in a step. The last of them hold its drafts."""
+
+    seated: Seated
+    first_row: int
+    start: int
+    end: int
+    drafts: tuple[int, ...]
+    sampled: bool
+    proposals: int  # drafts to make for the next step
+
+
+class Shape(NamedTuple):
+    rows: int
+    tiles: int
+    picks: int  # rows that are sampled
+    runs: int  # sequences that are sampled
+    bucket: bool = False
+
+
+class Extent(NamedTuple):
+    """All that the launches of a forward pass depend on."""
+
+    rows: int
+    tiles: int
+    longest_tile: int
+
+
+class Buckets:
+    """The shapes to which steps are padded.
+
+    A step in which all decode has a bucket's shape if it has so many sequences, with equally many rows. On a GPU, where
+    a graph saves more than padding costs, every other step is rounded up too, so that its shape comes again.
+    """
+
+    def __init__(self, config: EngineConfig, layout: KvLayout, on_gpu: bool) -> None:
+        graphs = config.cuda_graph_config
+        self.sizes = graphs.buckets(config.max_batch_size)
+        self.padding_seat = config.max_batch_size
+        self._pads_decode = on_gpu if graphs.enable_padding is None else graphs.enable_padding
+        self._pads_all = self._pads_decode and on_gpu and graphs.enabled
+        widest = 1 + config.speculative_config.most_drafts
+        self.most_rows = max(layout.tokens_per_step, max(self.sizes, default=0) * widest)
+        self.most_picks = min(config.max_batch_size * widest, self.most_rows)
+        self._most_runs = min(config.max_batch_size, self.most_picks)
+
+    def shape(self, shares: Sequence[Share]) -> Shape:
+        counts = [share.end - share.start for share in shares]
+        widths = [1 + len(share.drafts) for share in shares if share.sampled]
+        all_decode = counts == widths
+        tiles = len(counts) if all_decode else sum(-(-count // QUERY_TILE) for count in counts)
+        exact = Shape(sum(counts), tiles, sum(widths), len(widths))
+        if shares and all_decode and (at := bisect_left(self.sizes, len(shares))) < len(self.sizes):
+            size = self.sizes[at]
+            rows = size * max(widths)
+            return Shape(rows, size, rows, size, bucket=True) if self._pads_decode or rows == exact.rows else exact
+        return self._rounded(exact) if shares and self._pads_all else exact
+
+    def _rounded(self, exact: Shape) -> Shape:
+        """Tiles of padding are empty, and cost next to nothing. A run of padding needs a pick."""
+        rows = min(round_up(exact.rows), self.most_rows)
+        tiles = min(power_of_two(exact.tiles), rows)
+        runs = min(round_up(exact.runs), self._most_runs, exact.runs + self.most_picks - exact.picks)
+        picks = min(round_up(exact.picks + runs - exact.runs), self.most_picks)
+        return Shape(rows, tiles, picks, runs)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is not below `count`. 0 stays 0."""
+    return count and 1 << (count - 1).bit_length()
+
+
+def round_up(count: int) -> int:
+    """To a power of two up to 64, to a multiple of 64 up to 1,024, and beyond that by at most an eighth."""
+    ceiling = power_of_two(count)
+    if ceiling <= ROUNDING_STEP:
+        return ceiling
+    step = max(ROUNDING_STEP, ceiling // 16)
+    return -(-count // step) * step
+
+
+class Recordings:
+    """Runs `operations(*sizes)` from a recording. It keeps those of all buckets, and the latest of the rest."""
+
+    def __init__(self, ops: Kernels, buckets: Buckets, operations: Callable[..., None], eager: bool = False) -> None:
+        """`eager` operations use torch between the kernels, so they cannot be recorded."""
+        eager |= ops.device.has_own_memory and not buckets.sizes  # no CUDA graphs
+
+        def record(*sizes: int | Extent) -> Callable[[], None]:
+            run = partial(operations, *sizes)
+            return run if eager else ops.record(run)
+
+        self._buckets, self._others = cache(record), lru_cache(RECORDINGS)(record)
+
+    def replay(self, shape: Shape, *sizes: int | Extent) -> None:
+        (self._buckets if shape.bucket else self._others)(*sizes)()
+
+
+class RowBuffer:
+    def __init__(self, device: Device, capacity: int, padding_seat: int) -> None:
+        self._rows = device.zeros([2, capacity], torch.int32)  # seat, position
+        self._tiles = device.zeros([capacity, 2], torch.int32)
+        self._device, self._padding_seat = device, padding_seat
+
+    def fill(self, spans: Iterable[tuple[int, int, int]], shape: Shape) -> Extent:
+        """From each span's seat, start and end, padded if `shape` is larger."""
+        seats: list[int] = []
+        positions: list[int] = []
+        tiles: list[tuple[int, int]] = []
+        for seat, start, end in spans:
+            first, count = len(seats), end - start
+            seats += [seat] * count
+            positions += range(start, end)
+            for at in range(0, count, QUERY_TILE):
+                tiles.append((first + at, min(QUERY_TILE, count - at)))
+        longest_tile = power_of_two(max(length for _, length in tiles))
+        tiles += [(0, 0)] * (shape.tiles - len(tiles))
+        positions += [PADDING_POSITION] * (shape.rows - len(seats))
+        seats += [self._padding_seat] * (shape.rows - len(seats))
+        self._device.writer(self._rows)[:, : len(seats)] = seats, positions
+        self._device.writer(self._tiles)[: len(tiles)] = tiles
+        return Extent(len(seats), len(tiles), longest_tile)
+
+    def view(self, extent: Extent) -> Rows:
+        seats, positions = self._rows[:, : extent.rows]
+        return Rows(seats, positions, self._tiles[: extent.tiles], extent.longest_tile)

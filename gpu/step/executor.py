@@ -1,0 +1,131 @@
+"""The stage that has the logits. It samples, checks drafts and makes new ones, and reads the results only once."""
+
+from collections.abc import Container, Mapping, Sequence
+
+from torch import Tensor
+
+from ...protocol.messages import Delta, StepDone
+from ...protocol.sampling import Scored
+from ..drafters import Bench, DraftModel, make_drafter
+from ..models.decoder import Decoder
+from .batch import Extent, Recordings, Seated, Shape, Share
+from .buffers import Buffers
+from .stage import Collect, Launched, Setting, Stage
+from .verifier import Verdict, Verifier
+
+SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
+
+
+class Executor(Stage):
+    def __init__(self, model: Decoder, draft_model: DraftModel | None, setting: Setting) -> None:
+        super().__init__(model, setting)
+        buckets, state, vocab_size = self._buckets, self._sampler.state, model.spec.vocab_size
+        self._logit_buffers = Buffers(self.ops.device, max(buckets.most_picks, SCORED_AT_ONCE))
+        self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.spec.foreign)
+        self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config.speculative_config)
+        hidden, caches = self._hidden(buckets.most_rows), self.pool.draft_layers
+        bench = Bench(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, caches)
+        self.drafter = make_drafter(setting.config.speculative_config, draft_model, bench)
+
+    @property
+    def launches_ahead(self) -> bool:
+        """With drafts, the next step's rows depend on how many of them this one accepts."""
+        return super().launches_ahead and not self.drafter
+
+    def sample(self, launched: Launched, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+        _, shares, sampled, shape = launched
+        self._verifier.launch(sampled, shape, masks)
+        if self.drafter and shares:
+            self.drafter.launch(shares, shape)
+        download = self._verifier.download(sampled)
+        for share in sampled:
+            share.seated.length += 1  # whichever token it gets
+        # This does wait, but only for a request that asks for it. The next step would overwrite the hidden states.
+        prompt_scores = {
+            share.first_row: self._score_prompt(share)
+            for share in shares
+            if share.start < share.seated.join.prompt_length
+        }
+
+        def collect() -> StepDone:
+            verdicts = self._verifier.collect(sampled, shape, download)
+            self._take_drafts(sampled, verdicts)
+            return self._report(launched, verdicts, prompt_scores, masks)
+
+        return collect
+
+    def _report(
+        self, launched: Launched, verdicts: list[Verdict], prompt_scores: Mapping[int, tuple[Scored, ...] | None],
+        masked: Container[int],
+    ) -> StepDone:  # fmt: skip
+        step, shares, _, shape = launched
+        deltas, broken, unmasked, upcoming = [], [], [], iter(verdicts)
+        for share in shares:
+            join = share.seated.join
+            tokens, scores = next(upcoming) if share.sampled else ((), ())
+            scored_prompt = prompt_scores.get(share.first_row, ())
+            if tokens and join.guided and join.sequence not in masked:
+                unmasked.append(join.sequence)
+            elif scored_prompt is None or -1 in tokens:
+                broken.append(join.sequence)
+            elif tokens or scored_prompt:
+                delta = Delta(
+                    join.sequence, tokens, scores, scored_prompt, drafted=len(share.drafts), accepted=len(tokens[1:]),
+                    proposed=share.seated.drafts if join.guided or self._pipeline else (),
+                )  # fmt: skip
+                deltas.append(delta)
+        return StepDone(step, tuple(deltas), tuple(broken), tuple(unmasked), shape.runs if shape.bucket else 0)
+
+    def _seat(self, seated: Seated) -> None:
+        super()._seat(seated)
+        self._verifier.follow(seated, seated.join.tokens)
+        if self.drafter:
+            self.drafter.seat(seated)
+
+    def _lay_out(self, launched: Launched) -> Extent:
+        self._verifier.lay_out(launched.sampled, launched.shape)
+        return super()._lay_out(launched)
+
+    def _run(self, shape: Shape, extent: Extent) -> None:
+        super()._run(shape, extent)
+        if shape.picks:
+            self._logit_passes.replay(shape, shape.picks)
+
+    def _forward_pass(self, extent: Extent) -> None:
+        super()._forward_pass(extent)
+        for layer, states in self._relayed(extent.rows, self._layers.start).items():
+            self.ops.copy(states, self._taps(extent.rows)[layer])
+
+    def _logit_pass(self, picks: int) -> None:
+        """For the rows that are sampled. It is recorded by itself, so that fewer shapes of the forward pass are."""
+        picked = self._logit_buffers("picked", picks, self.model.spec.hidden_size)
+        self.ops.gather(self._hidden(self._buckets.most_rows), self._verifier.rows[:picks], picked)
+        self.model.logits(picked, self._verifier.logits[:picks], self._logit_buffers)
+
+    def _taps(self, rows: int) -> Mapping[int, Tensor]:
+        return self.drafter.taps(rows) if self.drafter else {}
+
+    def _take_drafts(self, sampled: list[Share], verdicts: list[Verdict]) -> None:
+        """Those that were accepted, and the new ones."""
+        if not self.drafter:
+            return
+        with self.ops.device.one_upload():
+            for run, (share, (tokens, _)) in enumerate(zip(sampled, verdicts, strict=True)):
+                share.seated.length += len(tokens) - 1
+                self._verifier.follow(share.seated, tokens)
+                share.seated.drafts = self.drafter.collect(run, share, tokens)
+
+    def _score_prompt(self, share: Share) -> tuple[Scored, ...] | None:
+        """The logprobs of the prompt tokens that these rows predict. None if any logits were not finite."""
+        join = share.seated.join
+        end = min(share.end + 1, join.prompt_length)
+        scores: list[Scored] = []
+        for position in range(max(share.start + 1, join.score_from), end, SCORED_AT_ONCE):
+            tokens = join.tokens[position : min(position + SCORED_AT_ONCE, end)]
+            row = share.first_row + position - 1 - share.start
+            logits = self._logit_buffers("logits", len(tokens), self.model.spec.vocab_size)
+            self.model.logits(self._hidden(row + len(tokens))[row:], logits, self._logit_buffers)
+            if (scored := self._sampler.score(logits, tokens, join.sampling.prompt_logprobs or 0)) is None:
+                return None
+            scores += scored
+        return tuple(scores)

@@ -1,0 +1,95 @@
+"""Each seat's tokens and sampling parameters, and the log-probabilities that are reported."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...protocol.messages import Join
+from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Scored
+from ..device import Device
+from ..kernels.interface import Kernels, SamplerState, Scores
+from ..kernels.noise import noise_key
+
+
+class Sampler:
+    def __init__(self, ops: Kernels, seats: int, max_seq_len: int) -> None:
+        def integers(*shape: int) -> Tensor:
+            return ops.device.zeros(shape, torch.int32)
+
+        def floats(*shape: int) -> Tensor:
+            return ops.device.zeros(shape, torch.float32)
+
+        self._ops = ops
+        self.state = SamplerState(
+            tokens=integers(seats, max_seq_len),
+            prompt_length=integers(seats),
+            noise_key=ops.device.zeros([seats], torch.int64),
+            temperature=floats(seats),
+            top_k=integers(seats),
+            top_p=floats(seats),
+            min_p=floats(seats),
+            penalties=floats(seats, 3),
+            bias_count=integers(seats),
+            bias_tokens=integers(seats, MAX_LOGIT_BIASES),
+            bias_values=floats(seats, MAX_LOGIT_BIASES),
+            ban_count=integers(seats),
+            ban_tokens=integers(seats, MAX_STOP_TOKENS),
+            ban_until=integers(seats),
+        )
+
+    def seat(self, seat: int, join: Join) -> None:
+        sampling = join.sampling
+        settings: dict[str, float | Sequence[float]] = {
+            "tokens": join.tokens,
+            "prompt_length": join.prompt_length,
+            "noise_key": noise_key(sampling.seed, sampling.choice),
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "penalties": (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
+            "bias_count": len(sampling.logit_bias),
+            "bias_tokens": [token for token, _ in sampling.logit_bias],
+            "bias_values": [value for _, value in sampling.logit_bias],
+            "ban_count": len(sampling.stop_tokens),
+            "ban_tokens": sampling.stop_tokens,
+            "ban_until": join.prompt_length + sampling.min_tokens,
+        }
+        for name, value in settings.items():
+            place = (seat, slice(len(value))) if isinstance(value, Sequence) else seat
+            self._ops.device.writer(getattr(self.state, name))[place] = value
+
+    def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> tuple[Scored, ...] | None:
+        device, rows = self._ops.device, len(tokens)
+        scores, asked = ScoreBuffer(device, rows), device.zeros([2, rows], torch.int32)
+        device.writer(asked)[:] = tokens, [top] * rows
+        self._ops.logprobs(logits, asked[0], asked[1], scores.tensors)
+        return as_scored(scores.read(rows), 0, tokens, top)
+
+
+class ScoreBuffer:
+    def __init__(self, device: Device, rows: int) -> None:
+        one, best, zeros = [rows], [rows, MAX_TOP_LOGPROBS], device.zeros
+        self._device = device
+        self.tensors = Scores(
+            zeros(one, torch.float32), zeros(one, torch.int32), zeros(best, torch.int32), zeros(best, torch.float32)
+        )
+
+    def read(self, rows: int) -> list[NDArray[Any]]:
+        return [self._device.read(column[:rows]) for column in vars(self.tensors).values()]
+
+
+def as_scored(
+    columns: Sequence[NDArray[Any]], first: int, tokens: Sequence[int], top: int
+) -> tuple[Scored, ...] | None:
+    """A row for each token. None if any logits were not finite."""
+    own = (column[first : first + len(tokens)].tolist() for column in columns)
+    scores = tuple(
+        Scored(token, logprob, rank, tuple(zip(best[:top], values[:top], strict=True)))
+        for token, logprob, rank, best, values in zip(tokens, *own, strict=True)
+    )
+    return None if any(math.isnan(score.logprob) for score in scores) else scores

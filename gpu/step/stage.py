@@ -1,0 +1,156 @@
+"""Runs a model's layers as the scheduler's plans say. It holds nothing that the scheduler could not send again.
+
+The host writes a step's rows to buffers, and the kernels replay recordings. In a pipeline, all stages but the last are
+just this; the last one, or the only one, is an `Executor`.
+
+A step has three parts. `launch` queues its forward pass and `sample` the rest, and neither waits for the device.
+`sample` returns the third, which waits for the results and collects them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...protocol.config.engine import EngineConfig
+from ...protocol.layout import KvLayout
+from ...protocol.messages import Grant, Step, StepDone
+from ...protocol.model import ModelSpec
+from ...protocol.parallel import Shard
+from ..models.decoder import Decoder
+from ..parallel.world import Circle
+from ..pool import KvPool
+from .batch import Buckets, Extent, Recordings, RowBuffer, Seated, Shape, Share
+from .buffers import Buffers
+from .sampler import Sampler
+
+Collect = Callable[[], StepDone]
+
+
+class Setting(NamedTuple):
+    spec: ModelSpec  # of the whole model
+    config: EngineConfig
+    layout: KvLayout
+    shard: Shard
+    pipeline: Circle | None
+
+
+class Launched(NamedTuple):
+    """A step between its forward pass and its sampling."""
+
+    step: int
+    shares: list[Share]
+    sampled: list[Share]
+    shape: Shape
+
+
+class Stage:
+    def __init__(self, model: Decoder, setting: Setting) -> None:
+        spec, config, layout, shard, self._pipeline = setting
+        self.model, self.ops, self.layout, self._place = model, model.ops, layout, shard.stage
+        self._layers, self._captured = shard.stage.of(spec.layers), spec.drafter.captured_layers if spec.drafter else ()
+        self.arithmetic = model.ops.arithmetic  # equal exactly where two runners round alike
+        if config.tensor_parallel_size > 1:
+            self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
+        device = model.ops.device
+        buckets = Buckets(config, layout, on_gpu=device.has_own_memory and not spec.foreign)
+        self.pool = KvPool(device, spec, layout, config, shard)
+        self._seated: dict[int, Seated] = {}
+        self._free_seats = list(reversed(range(config.max_batch_size)))
+
+        self._buckets = buckets
+        self._rows = RowBuffer(device, buckets.most_rows, buckets.padding_seat)
+        self._row_buffers = Buffers(device, buckets.most_rows)
+        self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=spec.foreign)
+        self._sampler = Sampler(self.ops, buckets.padding_seat + 1, layout.max_seq_len)
+
+    @property
+    def launches_ahead(self) -> bool:
+        """Whether the next step may be launched, though not sampled, while another thread collects this one."""
+        return self.ops.device.has_own_memory
+
+    def launch(self, step: Step) -> Launched:
+        with self.ops.device.one_upload():
+            self._apply_changes(step)
+            shares = self._share_out(step.grants)
+            sampled = [share for share in shares if share.sampled]
+            launched = Launched(step.step, shares, sampled, self._buckets.shape(shares))
+            if not shares:
+                return launched
+            extent = self._lay_out(launched)
+        self._run(launched.shape, extent)
+        return launched
+
+    def sample(self, launched: Launched, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+        download = self.ops.device.download()
+
+        def collect() -> StepDone:
+            download()  # once a step has reported, its pages may be copied
+            return StepDone(launched.step, ())
+
+        return collect
+
+    def catch_up(self, done: StepDone) -> None:
+        """With the tokens and drafts that the last stage has made."""
+        for delta in done.deltas:
+            if delta.tokens and (seated := self._seated.get(delta.sequence)) and seated.since <= done.step:
+                news, tokens = delta.tokens + delta.proposed, self.ops.device.writer(self._sampler.state.tokens)
+                tokens[seated.seat, seated.length : seated.length + len(news)] = news
+                seated.length, seated.drafts = seated.length + len(delta.tokens), delta.proposed
+
+    def leave(self, sequence: int) -> None:
+        self._free_seats.append(self._seated.pop(sequence).seat)
+
+    def _apply_changes(self, step: Step) -> None:
+        for sequence in step.leaves:
+            self.leave(sequence)
+        for join in step.joins:
+            self._seat(Seated(self._free_seats.pop(), len(join.tokens), join, step.step))
+        for grant in step.grants:
+            for edit in grant.edits:
+                self.pool.edit(self._seated[grant.sequence].seat, edit)
+            for copy in grant.copies:
+                self.pool.copy(copy)
+
+    def _seat(self, seated: Seated) -> None:
+        self._seated[seated.join.sequence] = seated
+        self._sampler.seat(seated.seat, seated.join)
+
+    def _share_out(self, grants: Sequence[Grant]) -> list[Share]:
+        shares, row = [], 0
+        for grant in grants:
+            seated = self._seated[grant.sequence]
+            start, end = grant.known_rows(seated.length)
+            if start < end:
+                drafts, sampled = seated.drafts[: grant.drafts], end == seated.length
+                shares.append(Share(seated, row, start, end + len(drafts), drafts, sampled, grant.proposals))
+                row += end + len(drafts) - start
+        return shares
+
+    def _lay_out(self, launched: Launched) -> Extent:
+        spans = ((share.seated.seat, share.start, share.end) for share in launched.shares)
+        return self._rows.fill(spans, launched.shape)
+
+    def _run(self, shape: Shape, extent: Extent) -> None:
+        if self._pipeline and self._place.index > 0:
+            for states in (self._hidden(shape.rows), *self._relayed(shape.rows, self._layers.start).values()):
+                self._pipeline.receive(states, self._place.index - 1)
+        self._forward_passes.replay(shape, extent)
+        if self._pipeline and self._place.index + 1 < self._place.count:
+            for states in (self._hidden(shape.rows), *self._relayed(shape.rows, self._layers.stop).values()):
+                self._pipeline.send(states, self._place.index + 1)
+
+    def _forward_pass(self, extent: Extent) -> None:
+        rows, batch, tokens = extent.rows, self._rows.view(extent), self._sampler.state.tokens
+        self.model.forward(tokens, batch, self.pool.layers, self._hidden(rows), self._row_buffers, self._taps(rows))
+
+    def _taps(self, rows: int) -> Mapping[int, Tensor]:
+        return self._relayed(rows, self._layers.stop)
+
+    def _relayed(self, rows: int, end: int) -> dict[int, Tensor]:
+        """The outputs of those layers before `end` that the drafter reads, on their way to the last stage."""
+        size = self.model.spec.hidden_size
+        return {layer: self._row_buffers(f"after {layer}", rows, size) for layer in self._captured if layer < end}
+
+    def _hidden(self, rows: int) -> Tensor:
+        return self._row_buffers("hidden", rows, self.model.spec.hidden_size)

@@ -1,0 +1,100 @@
+"""A digest of every byte of a runner's weights, by which its replacement and its peers are checked."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from ...protocol.errors import ConfigError, first_line
+from ...protocol.messages import Fingerprint, Loading
+from ...protocol.model import ModelSpec
+from ..limits import usable_cores
+from ..parallel.world import World
+
+# What transformers reads beside the weights, each time that it loads a model.
+LOADER_FILES = "config.json", "adapter_config.json", "model.safetensors.index.json", "*.py"
+BYTES_AT_ONCE = 2**24
+
+
+class CheckpointFiles:
+    """Made before the weights are loaded, so that a file that is written to meanwhile does not go unnoticed."""
+
+    def __init__(self, model: ModelSpec) -> None:
+        self._files = {
+            "weights": model.weight_files,
+            "drafter": model.drafter.weight_files if model.drafter else (),
+            "code": _loader_files(model),
+        }
+        self._versions = self._current_versions()
+
+    def fingerprint(self, world: World, report: Callable[[Loading], None]) -> Fingerprint:
+        """The ranks of a host share the work. A digest is a sum, so it does not matter who adds which tensor."""
+        shares = {part: files[world.index_on_host :: world.on_this_host] for part, files in self._files.items()}
+        own = {part: f"{_digest(files, report):x}" for part, files in shares.items()}
+        for file, version in self._current_versions().items():
+            if version != self._versions[file]:
+                raise ConfigError(f"{file} was changed while it was being loaded; start again once it is complete")
+
+        sums = {host: Counter[str]() for host in world.hosts}
+        for host, digests in zip(world.hosts, world.ask_all(own), strict=True):
+            sums[host].update({part: int(digest, 16) for part, digest in digests.items()})
+        first, *others = sums
+        for other in others:
+            if sums[other] != sums[first]:
+                raise ConfigError(f"the hosts {first} and {other} have different copies of the checkpoint")
+        return Fingerprint(**{part: f"{total % 2**128:032x}" for part, total in sums[first].items()})
+
+    def _current_versions(self) -> dict[str, object]:
+        return {file: _version(file) for files in self._files.values() for file in files}
+
+
+def _loader_files(model: ModelSpec) -> tuple[str, ...]:
+    if not model.foreign:
+        return ()
+    folder = Path(model.weight_files[0]).parent
+    return tuple(sorted(str(path) for pattern in LOADER_FILES for path in folder.glob(pattern)))
+
+
+def _version(file: str) -> object:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None  # the loader says what is missing
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(files: Sequence[str], report: Callable[[Loading], None]) -> int:
+    total = 0
+    for done, file in enumerate(files):
+        report(Loading("Fingerprinting weights", done, len(files)))
+        try:
+            total += _digest_tensors(file) if file.endswith(".safetensors") else _digest_bytes(file)
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"cannot read {file} ({first_line(error)})") from None
+    return total
+
+
+def _digest_tensors(file: str) -> int:
+    """Tensor by tensor, so that it makes no difference how a checkpoint is cut into files."""
+
+    def digest(name: str) -> int:
+        tensor = shard.get_tensor(name)
+        hasher = xxhash.xxh3_128(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return hasher.intdigest()
+
+    with safe_open(file, "pt") as shard, ThreadPoolExecutor(usable_cores()) as pool:
+        return sum(pool.map(digest, shard.keys()))
+
+
+def _digest_bytes(file: str) -> int:
+    hasher = xxhash.xxh3_128(Path(file).name.encode())
+    with open(file, "rb") as source:
+        while data := source.read(BYTES_AT_ONCE):
+            hasher.update(data)
+    return hasher.intdigest()

@@ -1,0 +1,142 @@
+"""A checkpoint's tensors, by name. What a matrix's tensors are says how it is quantised, whatever config.json lists."""
+
+import copy
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ...protocol.errors import ConfigError
+from ...protocol.model import FP4_GROUP, FP8_BLOCK
+from ..kernels.interface import Kernels, Matrix
+from ..parallel.peers import Peers
+from .files import DAMAGED, Entry, list_tensors
+from .quantised import FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Scheme, Weight
+from .stored import Source, Stored
+from .unread_tensors import refuse_peft_names
+
+# Of a multimodal checkpoint we read the text model, under the names that it would have by itself.
+TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
+FLOATS = "BF16", "F16", "F32", "F64"
+
+
+class Weights:
+    peers = Peers()  # that have the rest of what is read from here
+
+    def __init__(
+        self, files: Sequence[str], kernels: Kernels, report: Callable[[int, int], None], int8: bool = False
+    ) -> None:
+        """`report` hears how many matrices have been read, and how many have been asked for."""
+        self._kernels, self._report, self._int8 = kernels, report, int8
+        self._entries = {TEXT_PREFIX.sub(r"\1", own.name): own for file in files for own in list_tensors(file)}
+        self._wanted = set[str]()  # tensors of any kind
+        self._asked, self._read = set[object](), set[object]()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    @property
+    def unread(self) -> dict[str, Entry]:
+        """The tensors that nobody has asked for."""
+        return {name: entry for name, entry in self._entries.items() if name not in self._wanted}
+
+    def packed_by(self, kernels: Kernels) -> Self:
+        other = copy.copy(self)
+        other._kernels = kernels
+        return other
+
+    def tensor(self, name: str, size: int) -> Tensor:
+        """Of one dimension, as it is in the file."""
+        return self._entry(name, size).read()
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self._kernels.device.put(self.tensor(name, size).to(torch.float32, copy=True))
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Stored:
+        return Stored.of(self._source(name, outputs, inputs), self._kernels.dtype, self._int8)
+
+    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int], Stored]:
+        """Each matrix of a tensor that has `count` of them."""
+        return lambda at: Stored.of(self._source(name, outputs, inputs, count, at), self._kernels.dtype, self._int8)
+
+    def joined(self, parts: dict[str, int], inputs: int, *, bias: bool = False) -> tuple[Stored, Tensor | None]:
+        """The named layers, each with so many outputs, as one weight and one bias."""
+        weights = [self.matrix(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
+        biases = [self.vector(f"{name}.bias", outputs) for name, outputs in parts.items() if bias]
+        return Stored.cat(*weights), torch.cat(biases) if bias else None
+
+    def linear(self, parts: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
+        pack = self._kernels.pack_gated if gated else self._kernels.pack
+        return pack(*self.joined(parts, inputs, bias=bias))
+
+    def _entry(self, name: str, *shape: int) -> Entry:
+        if not (entry := self._entries.get(name)):
+            refuse_peft_names("the checkpoint", self._entries)
+            raise ConfigError(f"tensor {name} is missing: {DAMAGED}")
+        self._wanted.add(name)
+        if shape and entry.shape != shape:
+            raise ConfigError(
+                f"{entry} has shape {list(entry.shape)}, but config.json implies {list(shape)}; "
+                "use the config.json that belongs to these weights"
+            )
+        return entry
+
+    def _source(self, name: str, outputs: int, inputs: int, count: int = 0, at: int = 0) -> Source:
+        stacked, index = ((count,), (at,)) if count else ((), ())
+        entry = self._entry(name)
+        scheme: Scheme | None = None
+        read: Callable[[slice, slice], Weight] = partial(entry.read, *index)
+        if entry.dtype == "U8" and not count and f"{name}_scale_2" in self:
+            scales, factor = self._entry(f"{name}_scale", outputs, inputs // FP4_GROUP), self._entry(f"{name}_scale_2")
+            if scales.dtype != "F8_E4M3" or math.prod(factor.shape) != 1 or inputs % FP4_GROUP:
+                raise ConfigError(f"{entry} is not NVFP4, with an fp8 scale for every {FP4_GROUP} and one for all")
+            scheme, read = NVFP4, partial(_read_nvfp4, entry, scales, factor)
+        elif entry.dtype == "F8_E4M3":
+            scales = self._entry(f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale")
+            grid = _grid(scales, scales.shape[len(index) :], outputs, inputs)
+            scheme = FP8_BY_BLOCK if grid[1] > 1 else FP8_BY_ROW
+            read = partial(_read_fp8, scheme, entry, scales, grid, index)
+        elif entry.dtype not in FLOATS:
+            raise ConfigError(f"{entry} is quantised ({entry.dtype}), but not as NVFP4 or fp8; use a 16-bit checkpoint")
+        self._entry(name, *stacked, outputs, inputs // (scheme.per_byte if scheme else 1))
+        self._asked.add((name, at))
+
+        def counted(rows: slice, columns: slice) -> Weight:
+            self._read.add((name, at))
+            self._report(len(self._read), len(self._asked))
+            return read(rows, columns)
+
+        return Source(outputs, inputs, scheme, counted)
+
+
+def _read_nvfp4(entry: Entry, scales: Entry, factor: Entry, rows: slice, columns: slice) -> Quantised:
+    codes, own = (
+        e.read(rows, slice(columns.start // n, columns.stop // n)) for e, n in [(entry, 2), (scales, FP4_GROUP)]
+    )
+    return Quantised(NVFP4, codes, own, factor.read().float().reshape(1).expand(len(codes)))
+
+
+def _grid(scales: Entry, shape: tuple[int, ...], outputs: int, inputs: int) -> tuple[int, int]:
+    """How many scales an fp8 matrix has, down and across. Writers differ in the dimensions of size 1 that they add."""
+    for grid in [(1, 1), (outputs, 1), (-(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK))]:
+        if scales.dtype in FLOATS and [n for n in shape if n > 1] == [n for n in grid if n > 1]:
+            return grid
+    raise ConfigError(
+        f"{scales} is {scales.dtype} of shape {list(scales.shape)}; an fp8 matrix of {outputs} by {inputs} needs a "
+        f"floating-point scale for all of it, for each row, or for each block of {FP8_BLOCK} by {FP8_BLOCK}"
+    )
+
+
+def _read_fp8(
+    scheme: Scheme, entry: Entry, scales: Entry, grid: tuple[int, int], index: tuple[int, ...], rows: slice,
+    columns: slice,
+) -> Quantised:  # fmt: skip
+    outputs = entry.shape[-2]
+    height = 1 if grid[0] == outputs else outputs if grid[0] == 1 else FP8_BLOCK
+    groups = slice(columns.start // scheme.group, -(-columns.stop // scheme.group))
+    own = scales.read()[index].float().reshape(grid)[torch.arange(outputs)[rows] // height, groups]
+    return Quantised(scheme, entry.read(*index, rows, columns), own, torch.ones(len(own)))

@@ -1,0 +1,1 @@
+"""The options behind flags, YAML and Python."""

@@ -1,0 +1,117 @@
+"""TensorRT-LLM's other options: earlier names for ours, those that mean nothing here, and those that we lack."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import ConfigError
+from .options import dotted
+
+log = logging.getLogger("actors_engine")
+
+RENAMED = {
+    "hf_revision": "revision",
+    "kv_cache_dtype": "kv_cache_config.dtype",
+    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
+    "cuda_graph_max_batch_size": "cuda_graph_config.max_batch_size",
+    "cuda_graph_padding_enabled": "cuda_graph_config.enable_padding",
+    "cuda_graph_config.padding_enabled": "cuda_graph_config.enable_padding",
+    "speculative_config.num_nextn_predict_layers": "speculative_config.max_draft_len",
+    "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
+    "tp_size": "tensor_parallel_size",
+    "pp_size": "pipeline_parallel_size",
+    "ep_size": "moe_expert_parallel_size",
+    "cp_size": "context_parallel_size",
+    "cluster_size": "moe_cluster_parallel_size",
+}
+RESPELLED_VALUES = {
+    "speculative_config.decoding_type": {"Eagle": "Eagle3", "Draft_Target": "DraftTarget"},
+    "cache_transceiver_config.backend": {name.lower(): name for name in ("DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI")},
+    "dtype": {"half": "float16", "float": "float32"},
+    "load_format": {"AUTO": "auto", "DUMMY": "dummy"},
+}
+
+# They tune what we do not have, and change no result. A section's name stands for all its options.
+MEANINGLESS = (
+    *("allreduce_strategy", "attn_backend", "moe_backend", "moe_config", "sampler_type", "enable_trtllm_sampler"),
+    *("enable_autotuner", "autotuner_enabled", "enable_min_latency", "torch_compile_config", "torch_compile_enabled"),
+    *("attention_dp_config", "enable_lm_head_tp_in_adp", "gpus_per_node", "enable_layerwise_nvtx_marker"),
+    *("batch_wait_timeout_ms", "batch_wait_timeout_iters", "batch_wait_max_tokens_ratio", "stream_interval"),
+    *("num_postprocess_workers", "postprocess_tokenizer_dir", "input_processor_workers", "media_load_workers"),
+    *("print_iter_log", "enable_iter_req_stats", "iter_stats_max_iterations", "request_stats_max_iterations"),
+    *("return_perf_metrics", "perf_metrics_max_requests", "otlp_traces_endpoint", "telemetry", "no_telemetry"),
+    *("garbage_collection_gen0_threshold", "fail_fast_on_attention_window_too_large", "max_input_len"),
+    *("skip_tokenizer_init", "tokenizer_mode", "reasoning_parser"),
+    *("kv_cache_config.copy_on_partial_reuse", "kv_cache_config.onboard_blocks", "kv_cache_config.use_uvm"),
+    *("kv_cache_config.event_buffer_max_size", "kv_cache_config.secondary_offload_min_priority"),
+    *("cache_transceiver_config.max_tokens_in_buffer", "cache_transceiver_config.max_num_tokens"),
+    *("scheduler_config.context_chunking_policy", "scheduler_config.dynamic_batch_config"),
+    *("speculative_config.use_mtp_vanilla", "speculative_config.eagle3_one_model"),
+    *("speculative_config.is_keep_all", "speculative_config.is_use_oldest", "speculative_config.is_public_pool"),
+)
+
+# Features that we lack, each with the one value that does not ask for it. Null never does.
+LACKING: dict[str, Any] = {
+    "backend": "pytorch",
+    "batching_type": "INFLIGHT",
+    "checkpoint_format": "HF",
+    **dict.fromkeys(["context_parallel_size", "moe_cluster_parallel_size", "max_beam_width"], 1),
+    **dict.fromkeys(["enable_attention_dp", "enable_lora", "gather_generation_logits", "mm_encoder_only"], False),
+    **dict.fromkeys(["force_dynamic_quantization", "grpc"], False),
+    **dict.fromkeys(["lora_config", "peft_cache_config", "quant_config", "build_config", "decoding_config"]),
+    **dict.fromkeys(["cp_config", "sparse_attention_config", "kv_connector_config"]),
+    **dict.fromkeys(
+        ["custom_tokenizer", "tokenizer_revision", "custom_module_dirs", "middleware", "post_processor_hook"]
+    ),
+    **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri"]),
+    "kv_cache_config.sink_token_length": 0,
+}
+INSTEAD = {"enable_attention_dp": "; tp_size divides attention by heads, and a router spreads requests over replicas"}
+
+OLD_SECTION = "pytorch_backend_config"
+FOREIGN_NAMES = (*RENAMED, *MEANINGLESS, *LACKING, OLD_SECTION, "enable_overlap_scheduler", "use_cuda_graph")
+
+
+def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """What one option, by its dotted name, says in our terms."""
+    if name.startswith(f"{OLD_SECTION}."):  # it holds options of the top level, sections too
+        for option in dotted({name.removeprefix(f"{OLD_SECTION}."): value}):
+            yield from _respell(*option)
+    elif name != OLD_SECTION or value not in (None, {}):
+        yield from _respell(name, value)
+
+
+def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
+    name = RENAMED.get(given, given)
+    names = name, name.partition(".")[0]
+    if any(own in MEANINGLESS for own in names):
+        if value is not None:
+            log.warning("option %s has no meaning here, and is ignored", given)
+    elif lacking := next((own for own in names if own in LACKING), None):
+        harmless = LACKING[lacking]
+        if value not in (None, {}) and str(value).lower() != str(harmless).lower():
+            remedy = "remove it" if harmless is None else f"remove it, or set it to {harmless}"
+            remedy += INSTEAD.get(lacking, "")
+            raise ConfigError(f"option {given} is {value}, which is not supported; {remedy}")
+    elif name == "enable_overlap_scheduler":
+        yield "disable_overlap_scheduler", not _truth(name, value)
+    elif name == "use_cuda_graph" or (name, value) == ("cuda_graph_config", None):
+        if value is None or not _truth(name, value):
+            yield "cuda_graph_config.enabled", False
+    elif (name, value) == ("scheduler_config.capacity_scheduler_policy", "STATIC_BATCH"):
+        log.warning("option %s: batching is always in flight here, so STATIC_BATCH is GUARANTEED_NO_EVICT", given)
+        yield name, "GUARANTEED_NO_EVICT"
+    elif name in ("moe_expert_parallel_size", "moe_tensor_parallel_size") and str(value) == "-1":
+        yield name, None
+    elif name == "dtype" or isinstance(value, str):
+        text = str(value).removeprefix("torch.") if name == "dtype" else value
+        yield name, RESPELLED_VALUES.get(name, {}).get(text, text)
+    elif value is not None or name != "guided_decoding_backend":  # there, null turns grammars off
+        yield name, value
+
+
+def _truth(name: str, value: Any) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ConfigError(f"option {name}: must be true or false")
+    return str(value).lower() == "true"

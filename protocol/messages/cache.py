@@ -1,0 +1,88 @@
+"""What passes between the scheduler and the cache manager."""
+
+from .base import Message, Part
+from .request import Delta, Source
+
+
+class Want(Part, frozen=True):
+    sequence: int
+    end: int  # it would like to compute up to this position
+
+
+class Newcomer(Part, frozen=True):
+    sequence: int
+    tokens: tuple[int, ...]
+    claim: int  # admit it only if there will be room for this many positions
+    reusable: int  # how many of its tokens may come from the cache: the logits of the others are needed
+    salt: str = ""
+    whole: bool = False  # its tokens may not be cut into chunks
+    lease: str | None = None
+    source: Source | None = None
+
+
+class Wish(Part, frozen=True):
+    """What a sequence would like for speculation, if its rows get as far as `after`."""
+
+    after: int
+    drafts: int  # to check in this step, a row each
+    proposals: int  # drafts to make for the next
+    limit: int  # no row lies at this position or beyond
+
+
+class Reserve(Message, frozen=True):
+    """Share out a step's budget of tokens, in this order, and find blocks for them."""
+
+    step: int
+    budget: int
+    wants: tuple[Want, ...]
+    newcomers: tuple[Newcomer, ...]
+    wishes: dict[int, Wish] | None = None  # by sequence
+
+
+class TableEdit(Part, frozen=True):
+    group: int
+    first_block: int
+    pages: tuple[int, ...]  # block after block
+
+
+class PageCopy(Part, frozen=True):
+    source: tuple[int, ...]
+    target: tuple[int, ...]
+
+
+class Grant(Part, frozen=True):
+    """A sequence's rows in a step, and the blocks that are new in its table. A newcomer's may have no rows.
+
+    Its positions are the latest possible: they hold if all drafts in the steps before it are accepted.
+    """
+
+    sequence: int
+    start: int
+    end: int
+    edits: tuple[TableEdit, ...] = ()
+    copies: tuple[PageCopy, ...] = ()  # to be made before the rows are computed
+    drafts: int = 0  # so many of the rows, at their end, are there to check drafts
+    proposals: int = 0  # the most drafts to make for the next step; the blocks reach that far beyond `end`
+
+    def known_rows(self, length: int) -> tuple[int, int]:
+        """Where the rows that hold no drafts really start and end, for a sequence that has this many tokens."""
+        return min(self.start, length - 1), min(self.end - self.drafts, length)
+
+
+class Reserved(Message, frozen=True):
+    """If anything was granted, the step holds those sequences' blocks until it is settled."""
+
+    step: int
+    grants: tuple[Grant, ...]
+    starved: int | None = None  # the sequence at which the pool ran out, unless waiting will bring blocks back
+
+
+class Settle(Message, frozen=True):
+    """The step has reported, or was never run."""
+
+    step: int
+    deltas: tuple[Delta, ...] = ()
+
+
+class Release(Message, frozen=True):
+    sequence: int

@@ -1,0 +1,99 @@
+"""What passes between the clients, the scheduler and the output actor."""
+
+from typing import Literal
+
+from msgspec import structs
+
+from ..constraints import Grammar
+from ..lifecycle import Event, State
+from ..sampling import Sampling, Scored
+from .base import Message, Part
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
+
+
+class Ending(Part, frozen=True):
+    reason: FinishReason
+    cause: str | int | None = None  # the stop string, the stop token or the error
+    refused: bool = False  # the error lies in the request itself
+    elsewhere: bool = False  # it lies in this server, and another may go on
+
+
+class TextOptions(Part, frozen=True):
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+
+
+class Source(Part, frozen=True):
+    """Where the blocks of a sequence's first tokens can be pulled."""
+
+    host: str
+    port: int
+    lease: str
+    length: int
+
+
+class Submit(Message, frozen=True):
+    sequence: int
+    prompt: tuple[int, ...]
+    max_tokens: int  # already cut to the context
+    sampling: Sampling = Sampling()
+    text: TextOptions = TextOptions()
+    priority: float = 0.5
+    timeout: float | None = None
+    cache_salt: str = ""
+    grammar: Grammar | None = None
+    generated: tuple[int, ...] = ()  # on other servers; they count towards `max_tokens`
+    lease: str | None = None  # the name under which its blocks are kept for another server, once its token is there
+    source: Source | None = None
+
+
+class Abort(Message, frozen=True):
+    sequence: int
+    ending: Ending
+
+
+class Delta(Part, frozen=True):
+    """What is new about a sequence. The scheduler leaves `text` empty, and the output fills it in.
+
+    One with nothing in it says that the sequence's grammar has been accepted.
+    """
+
+    sequence: int
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[Scored, ...] = ()
+    prompt_logprobs: tuple[Scored, ...] = ()
+    text: str = ""
+    ending: Ending | None = None
+    cached_tokens: int = 0  # of the prompt; only in the first delta
+    queued: float = 0.0  # seconds until it first ran; likewise
+    drafted: int = 0  # tokens that were checked
+    accepted: int = 0  # of `tokens`, those that took no step of their own
+    proposed: tuple[int, ...] = ()  # for the guide and earlier stages: the drafts that the next step may check
+
+    def cut(self, count: int) -> "Delta":
+        """One step's delta, up to a token that ends the sequence. Drafts beyond the end count neither way."""
+        if count == len(self.tokens):
+            return self
+        tokens, logprobs = self.tokens[:count], self.logprobs[:count]
+        return structs.replace(self, tokens=tokens, logprobs=logprobs, drafted=count - 1, accepted=count - 1)
+
+
+class Deltas(Message, frozen=True):
+    deltas: tuple[Delta, ...]
+
+
+class Moved(Message, frozen=True):
+    sequence: int
+    event: Event | None  # None on arrival
+    state: State
+    time: float
+
+
+class Stepped(Message, frozen=True):
+    """For the statistics: a step has reported."""
+
+    steps: int  # so far
+    seconds: float

@@ -1,0 +1,83 @@
+"""What passes between the scheduler and the runner, by way of the supervisor."""
+
+from ..layout import KvLayout
+from ..sampling import Sampling
+from .base import Message, Part
+from .cache import Grant, PageCopy
+from .request import Delta
+
+
+class Join(Part, frozen=True):
+    sequence: int
+    tokens: tuple[int, ...]
+    prompt_length: int
+    sampling: Sampling
+    score_from: int  # the first prompt position whose logprob is still wanted
+    guided: bool = False
+
+
+class Step(Message, frozen=True):
+    """A plan carries only changes. A sequence is sampled when its rows reach the last token that it has."""
+
+    epoch: int
+    step: int
+    leaves: tuple[int, ...]
+    joins: tuple[Join, ...]
+    grants: tuple[Grant, ...]
+    masked: bool = False  # after the forward pass, wait for a `Sample`
+
+
+class Sample(Message, frozen=True):
+    epoch: int
+    step: int
+    masks: dict[int, tuple[bytes, ...]]  # by sequence and row: a bit for each token, least significant first
+
+
+class StepDone(Message, frozen=True):
+    step: int
+    deltas: tuple[Delta, ...]
+    broken: tuple[int, ...] = ()  # sequences whose logits were not finite
+    unmasked: tuple[int, ...] = ()  # guided sequences that got no mask, and so no token
+    bucket: int = 0  # the size of batch that it ran as, if it had a bucket's shape
+    seconds: float = 0.0
+
+
+class Swap(Message, frozen=True):
+    """From the cache manager: copies between the pool and the host tier, to be made beside the steps."""
+
+    epoch: int
+    swap: int
+    saves: tuple[PageCopy, ...]
+    fetches: tuple[PageCopy, ...]
+
+
+class Swapped(Message, frozen=True):
+    swap: int
+
+
+class Fingerprint(Part, frozen=True):
+    """Digests of all that a runner has read from the checkpoints."""
+
+    weights: str = ""
+    drafter: str = ""
+    code: str = ""  # and the configuration, of a model that transformers loads
+
+
+class RunnerUp(Message, frozen=True):
+    """A new runner, with an empty pool."""
+
+    epoch: int
+    layout: KvLayout
+    arithmetic: str = ""
+    kv_port: int = 0
+    fingerprint: Fingerprint = Fingerprint()
+
+
+class RunnerLost(Message, frozen=True):
+    cause: str
+
+
+class Failed(Message, frozen=True):
+    """From a runner: it cannot start. From the supervisor: there will be no other runner."""
+
+    cause: str

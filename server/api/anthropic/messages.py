@@ -1,0 +1,274 @@
+"""POST /v1/messages and /v1/messages/count_tokens: Anthropic's API."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct, field
+
+from ....actors.output.parts import Part
+from ....protocol.errors import EngineError, RequestError
+from ...engine.guided import PARAM, GuidedDecodingParams
+from ..bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
+from ..chat.turns import UNSEEN, Call, Function, Message, Turn
+from ..decoding import read_fields
+from ..encoding import Pieces
+from ..errors import anthropic_error
+from ..reply import PartsReply, Reply
+from ..service import Job, Service
+
+HINTS = ("cache_control", "inference_geo", "speed", "diagnostics")
+HARMLESS = {"n": 1, "mcp_servers": []}
+NAMES = {PARAM: "output_config", "prompt": "messages", "stop": "stop_sequences"}
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # differs in every request, and would defeat the cache
+LINE_BREAK = re.compile(r"\n\s*")  # in JSON, never within a string
+SIGNATURE = "unsigned"  # clients send a thought back only if it has one
+DELTAS = {
+    "thought": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class Block(Struct, tag_field="type"):
+    pass
+
+
+class Text(Block, tag="text"):
+    text: str
+
+
+class Thinking(Block, tag="thinking"):
+    thinking: str
+
+
+class RedactedThinking(Block, tag="redacted_thinking"):
+    pass
+
+
+class ToolUse(Block, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+
+
+class Image(Block, tag="image"):
+    pass
+
+
+class Document(Block, tag="document"):
+    pass
+
+
+class ToolReference(Block, tag="tool_reference"):
+    """Announces a deferred tool. Here the model sees all of them from the start."""
+
+
+class ToolResult(Block, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[Text | Image | Document | ToolReference] | None = None
+    is_error: bool | None = False
+
+
+class ServerToolUse(Block, tag="server_tool_use"):
+    pass
+
+
+class WebSearchResult(Block, tag="web_search_tool_result"):
+    pass
+
+
+class ToolSearchResult(Block, tag="tool_search_tool_result"):
+    pass
+
+
+Hosted = ServerToolUse | WebSearchResult | ToolSearchResult | ToolReference  # in a history that began elsewhere
+
+
+def _text(content: str | Iterable[Block] | None) -> str:
+    if isinstance(content, str):
+        return content
+    shown = (block for block in content or () if isinstance(block, Text | Image | Document))
+    return "\n".join(block.text if isinstance(block, Text) else UNSEEN for block in shown)
+
+
+def _system_text(system: str | list[Text] | None) -> str:
+    texts = [system] if isinstance(system, str) else [block.text for block in system or ()]
+    return "\n".join(filter(None, (BILLING_LINE.sub("", text) for text in texts)))
+
+
+class Said(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Text | Thinking | RedactedThinking | ToolUse | ToolResult | Hosted]
+
+    def read(self) -> list[Message]:
+        own, results = Message(self.role, _text(self.content)), []
+        for block in self.content if isinstance(self.content, list) else ():
+            match block:
+                case Thinking(text):
+                    own.thought += text
+                case ToolUse(id, name, arguments):
+                    own.calls.append(Call(id, name, json.dumps(arguments, ensure_ascii=False)))
+                case ToolResult(id, content, is_error):
+                    results.append(Message("tool", "Error: " * bool(is_error) + _text(content), call_id=id))
+        return [*results, own] if own.text or not results else results
+
+
+class Tool(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = False
+
+
+class ThinkingOptions(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+
+
+class OutputFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class OutputOptions(Struct, forbid_unknown_fields=True):
+    format: OutputFormat | None = None
+    effort: str | None = None
+    task_budget: Json | None = None
+
+
+class ContextManagement(Struct):
+    edits: list[Json] = []
+
+    def __post_init__(self) -> None:
+        if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in self.edits):
+            raise ValueError("the history is never edited here; only `keep: all` is supported")
+
+
+class MessagesBody(TemplateBody, kw_only=True):
+    messages: Annotated[list[Said], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[Text] | None = None
+    stop_sequences: list[str] | None = None
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    thinking: ThinkingOptions | None = None
+    output_config: OutputOptions = field(default_factory=OutputOptions)
+    output_format: OutputFormat | None = None  # its earlier place
+    context_management: ContextManagement | None = None
+
+    def turn(self, service: Service) -> Turn:
+        system = [Message("system", text)] if (text := _system_text(self.system)) else []
+        messages = system + [message for said in self.messages for message in said.read()]
+        tools = [tool for tool in self.tools if tool.type in (None, "custom")]
+        if len(tools) < len(self.tools):
+            service.ignore("a hosted tool")
+        if self.output_config.effort or self.output_config.task_budget:
+            service.ignore("a level of effort or verbosity")
+        choice, last = self.tool_choice, messages[-1]
+        return Turn(
+            messages,
+            [Function(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
+            choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            only=[choice.name] if choice.type == "tool" else None,
+            parallel=not choice.disable_parallel_tool_use and choice.type != "tool",
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            continues=last.role == "assistant" and bool(last.text) and not last.calls,
+        )
+
+
+class MessagesReply(PartsReply):
+    ID_PREFIX = "msg_"
+
+    def __init__(self, service: Service, job: Job) -> None:
+        super().__init__(service, job, NAMES)
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": service.name}
+
+    async def body(self) -> Json:
+        content = [self._block(part, part.text) for part in self.choices[0].reader.parts]
+        return self._head | {"content": content, **self._stop(), "usage": self._usage()}
+
+    def opening(self) -> Iterable[Json]:
+        unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        yield {"type": "message_start", "message": self._head | unfinished}
+
+    def begin(self, part: Part) -> Iterable[Json]:
+        yield {"type": "content_block_start", "index": part.index, "content_block": self._block(part, "")}
+
+    def extend(self, part: Part, text: str) -> Iterable[Json]:
+        kind, name = DELTAS[part.kind]
+        yield {"type": "content_block_delta", "index": part.index, "delta": {"type": kind, name: text}}
+
+    def end(self, part: Part) -> Iterable[Json]:
+        if part.kind == "thought":
+            delta = {"type": "signature_delta", "signature": SIGNATURE}
+            yield {"type": "content_block_delta", "index": part.index, "delta": delta}
+        yield {"type": "content_block_stop", "index": part.index}
+
+    def closing(self) -> Pieces:
+        last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        return self.frame(last) + self.frame({"type": "message_stop"})
+
+    def failure(self, error: EngineError) -> Pieces:
+        return self.frame(anthropic_error(error))
+
+    def keep_alive(self) -> Pieces:
+        return self.frame({"type": "ping"})
+
+    def _block(self, part: Part, text: str) -> Json:
+        if part.kind == "thought":
+            return {"type": "thinking", "thinking": text, "signature": text and SIGNATURE}
+        if part.kind == "text":
+            return {"type": "text", "text": text}
+        arguments = Raw(LINE_BREAK.sub("", text).encode()) if text and part.closed else {}
+        return {"type": "tool_use", "id": self.call_id(self.choices[0], part), "name": part.name, "input": arguments}
+
+    def _stop(self) -> Json:
+        (choice,) = self.choices
+        if choice.finish_reason == "stop" and isinstance(choice.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
+        is_full = len(choice.request.prompt) + len(choice.tokens) == self.service.runtime.gate.max_seq_len
+        reasons = {"stop": "end_turn", "tool_calls": "tool_use"}
+        reason = reasons.get(choice.finish_reason or "", "model_context_window_exceeded" if is_full else "max_tokens")
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        return {
+            "input_tokens": self.usage.prompt - self.usage.cached,
+            "cache_read_input_tokens": self.usage.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.usage.generated,
+        }
+
+
+def _read(data: bytes) -> tuple[Json, MessagesBody]:
+    fields = read_fields(data, HINTS, HARMLESS)
+    if "thread" in fields:  # on this code, the client sends the whole history instead
+        raise RequestError("thread is not supported, as nothing is stored", "thread", "thread_unsupported_request")
+    return split_fields(fields, MessagesBody)
+
+
+def read_messages(service: Service, data: bytes) -> Reply:
+    sampling, body = _read(data)
+    if body.stop_sequences:
+        sampling["stop"] = body.stop_sequences
+    form = body.output_config.format or body.output_format
+    guided = GuidedDecodingParams(json=form.schema) if form else None
+    with naming(NAMES):
+        job = service.answer(body.turn(service), body, sampling, guided)
+    return MessagesReply(service, job)
+
+
+def count_tokens(service: Service, data: bytes) -> Json:
+    _, body = _read(data)
+    with naming(NAMES):
+        prompt = service.render(body.turn(service), body)
+        return {"input_tokens": sum(map(len, service.runtime.tokenizer.encode_in_parts(prompt, False)))}

@@ -1,0 +1,1 @@
+"""What all chat APIs share: a conversation, and the prompt that is made from it."""

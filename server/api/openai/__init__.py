@@ -1,0 +1,1 @@
+"""OpenAI's APIs, and vLLM's additions to them."""

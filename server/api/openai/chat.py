@@ -1,0 +1,202 @@
+"""POST /v1/chat/completions"""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from ....actors.output.parts import Part
+from ....protocol.errors import RequestError
+from ....protocol.messages import Delta
+from ...engine.guided import PARAM
+from ...engine.params import TopCount
+from ..bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
+from ..chat.turns import UNSEEN, Call, Function, Message, Turn
+from ..decoding import read_fields
+from ..logprobs import ChatLogprobs
+from ..reply import Choice, News, Reply
+from ..service import Job, Service
+from .chunks import ChunkedReply, StreamOptions
+from .formats import Guidance
+
+FIELDS = {"thought": "reasoning_content", "text": "content"}
+HARMLESS = {"echo": False, "modalities": ["text"], "functions": [], "function_call": "none"}
+
+
+class ContentPart(Struct):
+    type: Literal["text", "refusal", "image_url", "input_audio", "file"]
+    text: str = ""
+    refusal: str = ""
+
+    @property
+    def is_text(self) -> bool:
+        return self.type in ("text", "refusal")
+
+    def read(self) -> str:
+        return self.text or self.refusal if self.is_text else UNSEEN
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class EarlierCall(Struct):
+    function: CalledFunction
+    id: str | None = None
+
+    def read(self) -> Call:
+        given = self.function.arguments or {}
+        return Call(self.id or "", self.function.name, given if isinstance(given, str) else json.dumps(given))
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs `content`")
+        if self.role != "tool" and isinstance(self.content, list) and not all(part.is_text for part in self.content):
+            raise ValueError("only text is supported, not images, audio or files")
+
+    def read(self) -> Message:
+        content = self.content or ""
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            content if isinstance(content, str) else "\n".join(part.read() for part in content),
+            self.reasoning_content or self.reasoning or "",
+            [call.read() for call in self.tool_calls or ()],
+            self.tool_call_id,
+            self.name,
+        )
+
+
+class ChatTool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[ChatTool]
+
+
+class ToolChoice(Struct, forbid_unknown_fields=True):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"it lacks `{self.type}`")
+
+
+class ChatBody(TemplateBody, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(max_length=MAX_MESSAGES)] = []
+    prompt_token_ids: list[int] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
+    tools: list[ChatTool] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    web_search_options: Any = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    documents: list[Json] | None = None
+
+    def turn(self) -> Turn:
+        if not self.messages and (self.prompt_token_ids is None or self.continue_final_message):
+            raise RequestError("messages must hold at least one message", "messages")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("continue_final_message rules out add_generation_prompt", "add_generation_prompt")
+        options = {"documents": self.documents, "add_generation_prompt": self.add_generation_prompt}
+        turn = Turn(
+            [message.read() for message in self.messages],
+            [tool.function for tool in self.tools],
+            parallel=self.parallel_tool_calls,
+            thinking=False if self.reasoning_effort == "none" else None,
+            continues=self.continue_final_message,
+            template_options={name: value for name, value in options.items() if value is not None},
+        )
+        match self.tool_choice:
+            case ToolChoice("allowed_tools", _, AllowedTools(mode, tools)):
+                turn.choice, turn.only = mode, [tool.function.name for tool in tools]
+            case ToolChoice(_, Function(name)):
+                turn.choice, turn.only, turn.parallel = "required", [name], False
+            case str():
+                turn.choice = self.tool_choice
+        return turn
+
+
+class ChatReply(ChunkedReply):
+    ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, service: Service, job: Job, names: dict[str, str | None], body: ChatBody) -> None:
+        super().__init__(service, job, names, body.stream_options)
+        for choice in self.choices if body.logprobs else ():
+            choice.logprobs = ChatLogprobs(service.runtime.tokenizer)
+
+    def opening(self) -> Iterable[Json]:
+        delta = {"role": "assistant", "content": None if self.job.calls else ""}
+        for choice in self.choices:
+            yield self.chunk({"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None})
+
+    def whole_choice(self, choice: Choice) -> Json:
+        parts = choice.reader.parts
+        calls = [self._call(choice, part, part.text) for part in parts if part.kind == "call"]
+        message: Json = {"role": "assistant", "content": ""}
+        if calls:
+            message |= {"content": None, "tool_calls": calls}
+        message |= {FIELDS[part.kind]: part.text for part in parts if part.kind != "call"}
+        return {"message": message, "logprobs": choice.logprobs and choice.logprobs.take()}
+
+    def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json:
+        fields: Json = {}
+        calls: dict[int, Json] = {}
+        for part, text in news:
+            if part.kind != "call":
+                fields[FIELDS[part.kind]] = fields.get(FIELDS[part.kind], "") + text
+                continue
+            index = sum(earlier.kind == "call" for earlier in choice.reader.parts[: part.index])
+            call = {"function": {"arguments": ""}} if text else self._call(choice, part, "")
+            calls.setdefault(index, {"index": index, **call})["function"]["arguments"] += text
+            fields["tool_calls"] = list(calls.values())
+        has_calls = any(part.kind == "call" for part in choice.reader.parts)
+        if not fields and (not self.job.calls or (delta.ending and not has_calls)):
+            fields["content"] = ""
+        return {"delta": fields, "logprobs": choice.logprobs and choice.logprobs.take()}
+
+    def _call(self, choice: Choice, part: Part, arguments: str) -> Json:
+        function = {"name": part.name, "arguments": arguments}
+        return {"id": self.call_id(choice, part), "type": "function", "function": function}
+
+
+def read_chat(service: Service, data: bytes) -> Reply:
+    fields = read_fields(data, harmless=HARMLESS)
+    source, guided = Guidance.take_from(fields)
+    sampling, body = split_fields(fields, ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    if body.reasoning_effort not in (None, "none") or body.verbosity:
+        service.ignore("a level of effort or verbosity")
+    if body.web_search_options is not None:
+        service.ignore("a hosted tool")
+    sampling["max_tokens"] = body.max_completion_tokens or sampling["max_tokens"]
+    sampling["logprobs"] = body.top_logprobs if body.logprobs else None
+    names = {PARAM: source, "prompt": "messages" if body.prompt_token_ids is None else "prompt_token_ids"}
+    with naming(names):
+        job = service.answer(body.turn(), body, sampling, guided, body.prompt_token_ids)
+    return ChatReply(service, job, names, body)

@@ -1,0 +1,93 @@
+"""What OpenAI's completions and chat share: choices, in one body or in chunks, and the usage."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+from msgspec import Struct
+
+from ....protocol.errors import EngineError
+from ....protocol.messages import Delta
+from ..bodies import ENCODED_STATE, Json
+from ..encoding import JsonArray, Pieces, encode_in_pieces
+from ..errors import openai_error
+from ..reply import Choice, News, Reply
+from ..service import Job, Service
+
+DONE = b"data: [DONE]\n\n"
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+    include_obfuscation: bool | None = False  # a hint
+
+
+class ChunkedReply(Reply):
+    WHOLE: ClassVar[str]
+    CHUNK: ClassVar[str]
+
+    def __init__(self, service: Service, job: Job, names: Mapping[str, str | None], options: StreamOptions) -> None:
+        super().__init__(service, job, names)
+        self._options = options
+        self._head = {"id": self.id, "object": self.CHUNK, "created": self.created, "model": service.name}
+        self._wants_ids = not job.requests[0].submits[0].text.detokenize
+
+    @abstractmethod
+    def whole_choice(self, choice: Choice) -> Json: ...
+
+    @abstractmethod
+    def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json: ...
+
+    async def body(self) -> Json:
+        choices = JsonArray()
+        for choice in self.choices:
+            choices.extend([self._finished(choice, self.whole_choice(choice), choice.tokens)])
+            await self.give_way()
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+
+    def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]:
+        if news or delta.logprobs or delta.ending or (self._wants_ids and delta.tokens):
+            yield self.chunk(self._finished(choice, self.choice_chunk(choice, delta, news), delta.tokens))
+
+    def chunk(self, choice: Json) -> Json:
+        usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}
+        return {**self._head, "choices": [choice], **usage}
+
+    def closing(self) -> Pieces:
+        last = self._head | {"choices": [], "usage": self._usage()}
+        return [*self.frame(last), DONE] if self._options.include_usage else [DONE]
+
+    def failure(self, error: EngineError) -> Pieces:
+        return [*self.frame(openai_error(error)), DONE]
+
+    def keep_alive(self) -> Pieces:
+        return [b": keep-alive\n\n"]
+
+    def frame(self, event: Json) -> Pieces:
+        return [b"data: ", *encode_in_pieces(event), b"\n\n"]
+
+    def _finished(self, choice: Choice, fields: Json, tokens: Iterable[int]) -> Json:
+        fields = {"index": choice.index, **fields, "finish_reason": choice.finish_reason}
+        if self._wants_ids:
+            fields["token_ids"] = list(tokens)
+        if choice.ending:
+            per_step = len(choice.tokens) / max(len(choice.tokens) - choice.accepted, 1)
+            fields |= {"stop_reason": choice.stop_reason, "avg_decoded_tokens_per_iter": per_step}
+            if ticket := choice.request.ticket:
+                fields["disaggregated_params"] = {
+                    "request_type": ticket.request_type,
+                    "first_gen_tokens": list(choice.tokens),
+                    ENCODED_STATE: ticket.opaque_state,
+                }
+        return fields
+
+    def _usage(self) -> Json:
+        usage = self.usage
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.generated,
+            "total_tokens": usage.prompt + usage.generated,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.thought_tokens},
+        }

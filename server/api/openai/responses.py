@@ -1,0 +1,172 @@
+"""POST /v1/responses. Nothing is stored, so each request brings its whole history."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterable
+
+from ....actors.output.parts import Part
+from ....protocol.errors import EngineError, PromptTooLongError, RequestError
+from ...engine.guided import PARAM
+from ..bodies import Json, naming, split_fields
+from ..decoding import read_fields
+from ..encoding import JsonValue, Pieces
+from ..reply import PartsReply, Reply
+from ..service import Job, Service
+from .responses_input import Offered, ResponsesBody, spell_out
+
+HINTS = ("stream_options", "max_tool_calls")
+HARMLESS = {"background": False, "truncation": "disabled", "top_logprobs": 0, "n": 1, "context_management": []}
+NAMES = {PARAM: "text", "prompt": "input", "messages": "input"}
+ECHOED: Json = {
+    **dict.fromkeys(["instructions", "max_output_tokens", "reasoning"]),
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "text": {"format": {"type": "text"}},
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+}
+ITEM_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+CONTENT_TYPES = {"text": "output_text", "thought": "reasoning_text"}
+
+
+class ResponsesReply(PartsReply):
+    ID_PREFIX = "resp_"
+
+    def __init__(self, service: Service, job: Job, fields: Json, offered: list[Offered]) -> None:
+        super().__init__(service, job, NAMES)
+        self._offered = {tool.function.name: tool for tool in offered}
+        self._numbers = itertools.count()
+        self._head = {"id": self.id, "object": "response", "created_at": self.created, "model": service.name}
+        self._head |= {name: JsonValue(fields.get(name, default)) for name, default in ECHOED.items()}
+        self._head["store"] = False
+
+    async def body(self) -> Json:
+        return self._finished()
+
+    def _finished(self) -> Json:
+        (choice,), usage = self.choices, self.usage
+        is_whole = choice.finish_reason in ("stop", "tool_calls")
+        return self._response("completed" if is_whole else "incomplete") | {
+            "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
+            "output": [self._item(part, done=True) for part in choice.reader.parts],
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.generated,
+                "output_tokens_details": {"reasoning_tokens": choice.thought_tokens},
+                "total_tokens": usage.prompt + usage.generated,
+            },
+        }
+
+    def opening(self) -> Iterable[Json]:
+        return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
+
+    def begin(self, part: Part) -> Iterable[Json]:
+        yield self._event("output_item.added", output_index=part.index, item=self._item(part, done=False))
+        if part.kind != "call":
+            yield self._about(part, "content_part.added", part=_content(part, ""))
+
+    def extend(self, part: Part, text: str) -> Iterable[Json]:
+        if part.kind != "call":
+            yield self._about(part, f"{CONTENT_TYPES[part.kind]}.delta", delta=text, logprobs=[])
+        elif not self._offered[part.name].is_custom:
+            yield self._about(part, "function_call_arguments.delta", delta=text)
+
+    def end(self, part: Part) -> Iterable[Json]:
+        item = self._item(part, done=True)
+        if part.kind != "call":
+            yield self._about(part, f"{CONTENT_TYPES[part.kind]}.done", text=part.text, logprobs=[])
+            yield self._about(part, "content_part.done", part=_content(part, part.text))
+        elif self._offered[part.name].is_custom:
+            yield self._about(part, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._about(part, "custom_tool_call_input.done", input=item["input"])
+        else:
+            yield self._about(part, "function_call_arguments.done", name=item["name"], arguments=part.text)
+        yield self._event("output_item.done", output_index=part.index, item=item)
+
+    def closing(self) -> Pieces:
+        response = self._finished()
+        return self.frame(self._event(response["status"], response=response))
+
+    def failure(self, error: EngineError) -> Pieces:
+        code = (error.code or "invalid_prompt") if isinstance(error, RequestError) else "server_error"
+        response = self._response("failed") | {"error": {"code": code, "message": str(error)}}
+        return self.frame(self._event("failed", response=response))
+
+    def keep_alive(self) -> Pieces:
+        """An event, since clients' idle timers do not see comments."""
+        return self.frame(self._event("in_progress", response=self._response("in_progress")))
+
+    def _response(self, status: str) -> Json:
+        return self._head | {"status": status, "error": None, "incomplete_details": None, "output": [], "usage": None}
+
+    def _item(self, part: Part, done: bool) -> Json:
+        choice = self.choices[0]
+        is_cut = part is choice.reader.parts[-1] and choice.finish_reason not in (None, "stop", "tool_calls")
+        status = "in_progress" if not done else "incomplete" if is_cut and not part.closed else "completed"
+        item = {"id": self._item_id(part), "status": status}
+        if part.kind != "call":
+            own = (
+                {"type": "message", "role": "assistant"}
+                if part.kind == "text"
+                else {"type": "reasoning", "summary": []}
+            )
+            return item | own | {"content": [_content(part, part.text)] if done else []}
+        tool, text = self._offered[part.name], part.text if done else ""
+        item |= {"call_id": self.call_id(choice, part), "name": tool.name}
+        item |= {"namespace": tool.namespace} if tool.namespace else {}
+        if tool.is_custom:
+            return item | {"type": "custom_tool_call", "input": _custom_input(text)}
+        return item | {"type": "function_call", "arguments": text}
+
+    def _item_id(self, part: Part) -> str:
+        return f"{ITEM_PREFIXES[part.kind]}_{self.id[-32:]}_{part.index}"
+
+    def _about(self, subject: Part, kind: str, /, **fields: object) -> Json:
+        where = {"item_id": self._item_id(subject), "output_index": subject.index}
+        return self._event(kind, **where, **({} if subject.kind == "call" else {"content_index": 0}), **fields)
+
+    def _event(self, kind: str, /, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+class StreamedRefusal(Exception):
+    """A refusal that a streaming client expects as an event."""
+
+    def __init__(self, error: RequestError, frames: Pieces) -> None:
+        self.error, self.frames = error, frames
+
+
+def _content(part: Part, text: str) -> Json:
+    return {"type": CONTENT_TYPES[part.kind], "text": text} | ({"annotations": []} if part.kind == "text" else {})
+
+
+def _custom_input(arguments: str) -> str:
+    with contextlib.suppress(ValueError, KeyError):
+        return str(json.loads(arguments)["input"])
+    return ""  # the call was cut short
+
+
+def read_response(service: Service, data: bytes) -> Reply:
+    fields = read_fields(data, HINTS, HARMLESS)
+    for name in fields.keys() & {"previous_response_id", "conversation"}:
+        raise RequestError(f"{name} is not supported, as nothing is stored; send the history in input", name)
+    sampling, body = split_fields(fields | {"input": spell_out(fields.get("input"))}, ResponsesBody)
+    if "message.output_text.logprobs" in body.include:
+        raise RequestError("logprobs are not supported here; use /v1/chat/completions", "include")
+    if body.reasoning.effort not in (None, "none") or body.text.verbosity:
+        service.ignore("a level of effort or verbosity")
+    sampling["max_tokens"] = body.max_output_tokens or sampling["max_tokens"]
+    offered = body.offered(service)
+    fields |= sampling | {"max_output_tokens": body.max_output_tokens, "parallel_tool_calls": body.parallel_tool_calls}
+    try:
+        with naming(NAMES):
+            job = service.answer(body.turn(offered), body, sampling, body.guided())
+    except PromptTooLongError as error:
+        if not body.stream:
+            raise
+        reply = ResponsesReply(service, Job([], streamed=True), fields, offered)
+        raise StreamedRefusal(error, reply.frame_all(reply.opening()) + reply.failure(error)) from None
+    return ResponsesReply(service, job, fields, offered)

@@ -1,0 +1,240 @@
+"""The body of OpenAI's Responses API, as a turn."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from ....protocol.errors import RequestError
+from ...engine.guided import GuidedDecodingParams
+from ..bodies import MAX_MESSAGES, Json, TemplateBody
+from ..chat.turns import UNSEEN, Call, Function, Message, Turn
+from ..service import Service
+
+NAMESPACE_SEPARATOR = "__"
+
+
+class TextPart(Struct):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+
+class OutputPart(Struct):
+    type: Literal["input_text", "output_text", "text", "input_image", "input_file"]
+    text: str = ""
+
+    def read(self) -> str:
+        return self.text if self.type.endswith("text") else UNSEEN
+
+
+def _text(content: str | list[TextPart] | None) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content or ())
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}{NAMESPACE_SEPARATOR}{name}" if namespace else name
+
+
+class Item(Struct, tag_field="type"):
+    pass
+
+
+class Said(Item, tag="message"):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+
+
+class Reasoned(Item, tag="reasoning"):
+    content: list[TextPart] | None = None
+    summary: list[TextPart] | None = None
+
+
+class Called(Item, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+    namespace: str | None = None
+
+
+class CalledCustom(Item, tag="custom_tool_call"):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class Returned(Item, tag="function_call_output"):
+    call_id: str
+    output: str | list[OutputPart]
+
+
+class ReturnedCustom(Returned, tag="custom_tool_call_output"):
+    pass
+
+
+class Tool(Struct):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: Json | None = None  # of a custom tool's input
+    tools: "list[Tool] | None" = None  # of a namespace
+
+    def __post_init__(self) -> None:
+        if self.name is None and self.type in ("function", "custom", "namespace"):
+            raise ValueError(f"a {self.type} tool needs a `name`")
+
+
+class MoreTools(Item, tag="additional_tools"):
+    tools: list[Tool]
+
+
+class FoundTools(MoreTools, tag="tool_search_output"):
+    pass
+
+
+class SearchedTools(Item, tag="tool_search_call"):
+    pass
+
+
+class SearchedWeb(Item, tag="web_search_call"):
+    """A hosted tool's trace, in a history that began elsewhere. It holds no result."""
+
+
+AnyItem = Said | Reasoned | Called | CalledCustom | Returned | ReturnedCustom
+AnyAside = MoreTools | FoundTools | SearchedTools | SearchedWeb
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = []
+
+
+class TextFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Json | None = None
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct, forbid_unknown_fields=True):
+    format: TextFormat | None = None
+    verbosity: str | None = None
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+
+
+@dataclass
+class Offered:
+    """A tool as the client knows it."""
+
+    function: Function
+    name: str
+    namespace: str | None
+    is_custom: bool
+
+
+class ResponsesBody(TemplateBody, kw_only=True):
+    input: Annotated[list[AnyItem | AnyAside], Meta(max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = field(default_factory=TextOptions)
+    reasoning: Reasoning = field(default_factory=Reasoning)
+    include: list[str] = []
+
+    def guided(self) -> GuidedDecodingParams | None:
+        if not (own := self.text.format) or own.type == "text":
+            return None
+        return GuidedDecodingParams(json_object=True) if own.schema is None else GuidedDecodingParams(json=own.schema)
+
+    def offered(self, service: Service) -> list[Offered]:
+        """A tool that an item brings replaces one of the same name."""
+        brought = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
+        later = {tool.function.name: tool for tool in _offer(service, brought)}
+        return [later.pop(tool.function.name, tool) for tool in _offer(service, self.tools)] + list(later.values())
+
+    def turn(self, offered: list[Offered]) -> Turn:
+        turn = Turn(self._messages(), [tool.function for tool in offered], parallel=self.parallel_tool_calls)
+        turn.thinking = False if self.reasoning.effort == "none" else None
+        match self.tool_choice:
+            case ToolChoice("allowed_tools", mode=mode, tools=tools):
+                turn.choice, turn.only = mode, [tool.name for tool in tools if tool.name]
+            case ToolChoice(_, name, namespace):
+                turn.choice, turn.only, turn.parallel = "required", [_full_name(namespace, name)], False
+            case str():
+                turn.choice = self.tool_choice
+        return turn
+
+    def _messages(self) -> list[Message]:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+
+        def assistants(*, unless: Any = lambda _: False) -> Message:
+            """The items of one turn make one message."""
+            if not messages or messages[-1].role != "assistant" or unless(messages[-1]):
+                messages.append(Message("assistant"))
+            return messages[-1]
+
+        for item in self.input:
+            match item:
+                case Said("assistant", content):
+                    assistants(unless=lambda last: last.text).text = _text(content)
+                case Said(role, content):
+                    messages.append(Message("user" if role == "user" else "system", _text(content)))
+                case Reasoned(content, summary):
+                    assistants(unless=lambda last: last.text or last.calls).thought += _text(content or summary)
+                case Called(id, name, arguments, namespace):
+                    assistants().calls.append(Call(id, _full_name(namespace, name), arguments))
+                case CalledCustom(id, name, text, namespace):
+                    arguments = msgspec.json.encode({"input": text}).decode()
+                    assistants().calls.append(Call(id, _full_name(namespace, name), arguments))
+                case Returned(id, output):
+                    text = output if isinstance(output, str) else "\n".join(part.read() for part in output)
+                    messages.append(Message("tool", text, call_id=id))
+        if not messages:
+            raise RequestError("input must hold at least one message", "input")
+        return messages
+
+
+def spell_out(given: Any) -> Any:
+    """The short forms of `input`: plain text, and messages without a type."""
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    return [{"type": "message"} | i if isinstance(i, dict) else i for i in items] if isinstance(items, list) else items
+
+
+def _offer(service: Service, tools: list[Tool], namespace: str | None = None) -> list[Offered]:
+    """Models know only functions, under one name each. A custom tool is a function of one string."""
+    offered = []
+    for tool in tools:
+        name = tool.name or ""
+        function = Function(_full_name(namespace, name), tool.description, tool.parameters, tool.strict)
+        if tool.type == "namespace":
+            offered += _offer(service, tool.tools or [], _full_name(namespace, name))
+        elif tool.type in ("function", "custom"):
+            if tool.type == "custom":
+                function.parameters = _input_schema(service, tool.format or {})
+            offered.append(Offered(function, name, namespace, tool.type == "custom"))
+        else:
+            service.ignore("a hosted tool")
+    return offered
+
+
+def _input_schema(service: Service, form: Json) -> Json:
+    text = {"type": "string"}
+    if form.get("syntax") == "regex":
+        text["pattern"] = f"^(?:{form.get('definition')})$"
+    elif form.get("type") == "grammar":
+        service.ignore("a custom tool's Lark grammar to be enforced")
+        text["description"] = f"Text in this grammar:\n{form.get('definition')}"
+    return {"type": "object", "properties": {"input": text}, "required": ["input"]}

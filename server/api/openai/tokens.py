@@ -1,0 +1,64 @@
+"""POST /tokenize and /detokenize, and GET /tokenizer_info, as vLLM has them."""
+
+from msgspec import Struct
+
+from ...engine.requests import convert
+from ..bodies import Json, naming
+from ..decoding import read_fields
+from ..encoding import JsonArray, JsonString
+from ..service import Service
+from .chat import ChatBody
+
+
+class Options(Struct, kw_only=True, forbid_unknown_fields=True):
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class TextBody(Struct, forbid_unknown_fields=True):
+    prompt: str
+
+
+class TokensBody(Struct, forbid_unknown_fields=True):
+    tokens: list[int]
+    skip_special_tokens: bool = False
+
+
+def tokenize(service: Service, data: bytes) -> Json:
+    fields, tokenizer = read_fields(data), service.runtime.tokenizer
+    options = convert({name: fields.pop(name) for name in Options.__struct_fields__ if name in fields}, Options)
+    if is_chat := "messages" in fields:
+        chat = convert(fields, ChatBody)
+        with naming({"prompt": "messages"}):
+            text = service.render(chat.turn(), chat)
+    else:
+        text = convert(fields, TextBody).prompt
+    add_special_tokens = not is_chat if options.add_special_tokens is None else options.add_special_tokens
+    count = 0
+    tokens = JsonArray()
+    spellings = JsonArray() if options.return_token_strs else None
+    with naming({"prompt": "messages"} if is_chat else {}):
+        for part in tokenizer.encode_in_parts(text, add_special_tokens):
+            count += len(part)
+            tokens.extend(part)
+            if spellings:
+                spellings.extend(tokenizer.wrapped.convert_ids_to_tokens(part))
+    limit = service.runtime.gate.max_seq_len
+    return {"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": spellings}
+
+
+def detokenize(service: Service, data: bytes) -> Json:
+    body = convert(read_fields(data), TokensBody)
+    tokens = service.runtime.gate.token_ids(body.tokens, "tokens")
+    with naming({"prompt": "tokens"}):
+        return {"prompt": JsonString(service.runtime.tokenizer.decode(tokens, body.skip_special_tokens))}
+
+
+def tokenizer_info(service: Service) -> Json:
+    tokenizer = service.runtime.tokenizer
+    special = {name: getattr(tokenizer.wrapped, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
+    return special | {
+        "tokenizer_class": type(tokenizer.wrapped).__name__,
+        "chat_template": tokenizer.chat_template,
+        "model_max_length": service.runtime.gate.max_seq_len,
+    }

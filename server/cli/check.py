@@ -1,0 +1,43 @@
+"""`actors-engine check`. The kernels need torch, so they are checked in another process, which prints the report."""
+
+import os
+import signal
+import subprocess
+import sys
+from typing import Any
+
+import click
+import msgspec
+
+from ...protocol.errors import EngineError
+from .options import Command, engine_flags, read_options
+
+CHECKER = "actors_engine.gpu.check"
+NO_MODEL = "none"  # the options must name one
+
+
+@click.command(cls=Command)
+@click.argument("model", required=False)
+@engine_flags
+def check(model: str | None, **flags: Any) -> int:
+    """Check this device's kernels against the reference ones, test the same-bits promise, and print speeds.
+
+    MODEL is a name on the Hugging Face hub, or a folder. Only its config is read, for its shapes, dtype and
+    quantisation. Without it, default shapes are checked in every format. The report is Markdown, for a bug report.
+    """
+    config, _ = read_options(NO_MODEL if model is None else model, flags)
+
+    from ...actors.workers.process import describe_exit
+    from ..checkpoint.reading import read_spec
+
+    spec = None if model is None else read_spec(config)
+    status = subprocess.run(
+        [sys.executable, "-P", "-m", CHECKER],
+        input=msgspec.msgpack.encode((config, spec)),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+    ).returncode
+    if status == -signal.SIGPIPE:  # whoever read the report has had enough
+        return 1
+    if status < 0:
+        raise EngineError(f"the check {describe_exit(status)}")
+    return status

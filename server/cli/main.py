@@ -1,0 +1,167 @@
+"""The `actors-engine` command. Heavy imports wait until a command needs them, so that help and errors are quick."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+from msgspec import structs
+
+from ...protocol.config.engine import EngineConfig
+from ...protocol.config.server import ChatConfig, ServerConfig
+from ...protocol.errors import EngineError
+from ..files import decode_text
+from .bench.command import bench
+from .check import check
+from .options import Command, engine_flags, flags_of, read_options
+
+if TYPE_CHECKING:
+    from ..engine.front import Front
+
+log = logging.getLogger("actors_engine")
+LOG_LEVELS = {"trace": "DEBUG", "verbose": "DEBUG", "internal_error": "ERROR"}
+SOME_FAILED = 3
+SETTINGS = {"token_normalize_func": lambda name: name.replace("-", "_"), "help_option_names": ["-h", "--help"]}
+
+
+@click.group(context_settings=SETTINGS | {"max_content_width": 120})
+@click.version_option(package_name="actors-engine")
+def commands() -> None:
+    """An LLM inference engine that gives the same tokens, bit for bit, whatever else is going on."""
+
+
+@commands.command(cls=Command)
+@click.argument("model")
+@click.argument("prompt", required=False)
+@click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
+@click.option("--temperature", type=float, metavar="X", help="0, the default, is greedy.")
+@click.option("--max_tokens", type=int, metavar="N", help="The longest answer. Default: 1024.")
+@click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable.")
+@click.option("--input", "source", metavar="FILE", help="Requests in OpenAI's batch format, one to a line.")
+@click.option("--output", "target", metavar="FILE", help="For their results. A run goes on from what is there.")
+@flags_of(ChatConfig)
+@engine_flags
+def run(model: str, prompt: str | None, raw: bool, source: str | None, target: str | None, **flags: Any) -> int:
+    """Answer PROMPT, what is piped in, or a file of requests. On a terminal without any, hold a chat.
+
+    MODEL is a name on the Hugging Face hub, or a folder.
+    """
+    sampling = {name: flags[name] for name in ("temperature", "max_tokens", "seed") if flags[name] is not None}
+    config, options = read_options(model, flags)
+    if source is None and target is None:
+        given = [name for name in ChatConfig.__struct_fields__ if flags[name] is not None]
+        if for_files := [name for name in given if name != "allow_control_tokens"]:
+            raise click.UsageError(f"--{for_files[0]} applies only with --input")
+        _converse(config, options, prompt, raw, {"temperature": 0.0, "max_tokens": 1024} | sampling)
+        return 0
+    if source is None or target is None:
+        raise click.UsageError("--input and --output go together")
+    if prompt is not None or raw or sampling:
+        raise click.UsageError("with --input, each line has its own prompt and sampling parameters")
+
+    import trio
+
+    from ..engine.runtime import Runtime
+    from .batch import run_batch
+
+    return SOME_FAILED if trio.run(run_batch, Runtime(config), options, source, target) else 0
+
+
+def _converse(
+    config: EngineConfig, options: ChatConfig, prompt: str | None, raw: bool, sampling: dict[str, Any]
+) -> None:
+    if prompt == "-" or (prompt is None and not os.isatty(0)):
+        prompt = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "the piped prompt")
+        prompt = prompt if raw else prompt.strip()
+    if prompt == "":
+        raise click.UsageError("the prompt is empty; give it as an argument, or pipe it in")
+
+    from ..engine.params import SamplingParams
+    from ..engine.requests import convert
+    from ..python.llm import LLM
+    from .terminal import Conversation
+
+    params = convert(sampling, SamplingParams)
+    with LLM(**structs.asdict(config)) as llm:
+        conversation = Conversation(llm, params, raw, options.allow_control_tokens)
+        if prompt is None:
+            conversation.chat()
+        else:
+            conversation.answer(prompt)
+
+
+@commands.command(cls=Command)
+@click.argument("model")
+@flags_of(ServerConfig)
+@engine_flags
+def serve(model: str, **flags: Any) -> None:
+    """Serve OpenAI's and Anthropic's APIs.
+
+    MODEL is a name on the Hugging Face hub, or a folder.
+    """
+    config, options = read_options(model, flags)
+
+    from ..engine.runtime import Runtime
+
+    _serve(Runtime(config), options)
+
+
+@commands.command()
+@click.option("-c", "--config_file", "--config", "file", required=True, metavar="FILE", help="The servers, in YAML.")
+@click.option("-t", "--server_start_timeout", metavar="X", help="Seconds to wait for them at the start. Default: 180.")
+@click.option("-r", "--request_timeout", metavar="X", help="Seconds that a request waits for one. Default: 180.")
+@click.option("-l", "--log_level", metavar="LEVEL", help="As for `serve`.")
+def disaggregated(file: str, **flags: str | None) -> None:
+    """Serve the same APIs as a router before context and generation servers, or before replicas."""
+    from ..cluster.router_file import read_router_file
+
+    config, options, secret = read_router_file(file, {name: text for name, text in flags.items() if text is not None})
+
+    from ..cluster.routing import RouterRuntime
+
+    _serve(RouterRuntime(config, secret), options)
+
+
+def _serve(runtime: "Front", options: ServerConfig) -> None:
+    import trio
+
+    from ..http import serving
+    from .log_queue import log_through_a_queue
+
+    log.setLevel(LOG_LEVELS.get(options.log_level, options.log_level.upper()))
+    queued = log_through_a_queue()
+    try:
+        trio.run(serving.serve, runtime, options)
+    finally:
+        queued.flush()  # before the last word, if that is an error
+
+
+commands.add_command(bench)
+commands.add_command(check)
+
+
+def main() -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    with contextlib.suppress(AttributeError):  # a terminal that cannot show a character gets a question mark
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        sys.exit(commands(standalone_mode=False, prog_name="actors-engine"))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        print(f"error: {error.format_message()} (see --help)", file=sys.stderr)
+        sys.exit(2)
+    except EngineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except OSError as error:  # a full disk under stdout, say
+        print(f"error: {error}", file=sys.stderr)
+        os._exit(1)
+    except (click.Abort, KeyboardInterrupt):
+        sys.stdout.flush()
+        os._exit(128 + signal.SIGINT)  # the engine has stopped; a download's threads would keep us waiting

@@ -1,0 +1,76 @@
+"""`actors-engine run`: one answer, or a chat. Text goes to stdout, and all else to stderr."""
+
+import contextlib
+import sys
+import time
+
+from msgspec import structs
+
+from ...protocol.errors import RequestError
+from ..engine.params import SamplingParams
+from ..python.llm import LLM
+
+
+class Conversation:
+    def __init__(self, llm: LLM, params: SamplingParams, raw: bool, allow_control_tokens: bool) -> None:
+        self._llm, self._raw = llm, raw
+        self._params = structs.replace(params, add_special_tokens=raw)  # a chat template writes its own
+        self._tokenizer = llm._runtime.tokenizer
+        control = self._tokenizer.control_tokens(self._tokenizer.chat_template or "")
+        self._escaper = None if allow_control_tokens else control.from_users
+        self._history: list[dict[str, str]] = []
+        if not raw and not self._tokenizer.has_chat_template:
+            raise RequestError(
+                "this model has no chat template; add --raw for plain completion, or give --chat_template"
+            )
+
+    def answer(self, text: str) -> None:
+        content = self._escaper.text(text) if self._escaper else text
+        messages = [*self._history, {"role": "user", "content": content}]
+        began = time.perf_counter()
+        result = self._llm.generate_async(
+            text if self._raw else self._tokenizer.render_chat(messages), self._params, True
+        )
+        output, first = result.outputs[0], None
+        try:
+            for _ in result:
+                first = first or (time.perf_counter(), output.length)
+                print(output.text_diff, end="", flush=True)
+        finally:
+            result.abort()
+            self._history = [*messages, {"role": "assistant", "content": output.text}]
+            print(flush=True)
+        assert first
+        cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
+        figures = [
+            f"{len(result.prompt_token_ids)} prompt tokens{cached} in {first[0] - began:.2f} s",
+            f"{output.length} generated",
+        ]
+        if output.length > first[1]:
+            figures[-1] += f" at {(output.length - first[1]) / (time.perf_counter() - first[0]):.1f} tokens/s"
+        if output.finish_reason == "length":
+            figures.append(
+                "cut off by --max_tokens" if output.length == self._params.max_tokens else "the context is full"
+            )
+        print(f"[{'; '.join(figures)}]", file=sys.stderr)
+
+    def chat(self) -> None:
+        with contextlib.suppress(ImportError):
+            import readline
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # lines that are pasted together are one turn
+        print("Ctrl-C stops an answer, /clear forgets the chat, and Ctrl-D leaves.", file=sys.stderr)
+        while True:
+            try:
+                text = input(">>> ")
+                if text.strip() == "/clear":
+                    self._history = []
+                elif text.strip():
+                    self.answer(text)
+            except EOFError:
+                print()
+                return
+            except KeyboardInterrupt:
+                print()
+            except RequestError as error:
+                print(f"error: {error} (/clear starts a new chat)", file=sys.stderr)

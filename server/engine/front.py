@@ -1,0 +1,92 @@
+"""What every way in needs of whatever stands behind it: an engine, or a router with its servers."""
+
+import contextlib
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import trio
+
+from ...actors.clients import Stream
+from ...actors.statistics import RouterStatistics, Statistics
+from ...actors.system import Wiring
+from ...protocol.config.server import ChatConfig
+from ...protocol.errors import UnavailableError
+from ...protocol.messages import Submit
+from .requests import Gate
+from .tokenizer import Tokenizer
+
+log = logging.getLogger("actors_engine")
+in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+
+
+class Front(ABC):
+    # Once it is open:
+    system: Wiring
+    tokenizer: Tokenizer
+    gate: Gate
+
+    def __init__(self, refusal: str) -> None:
+        self.refusal: str | None = refusal  # why requests are not taken
+        self.failure: str | None = None
+        self.failed = trio.Event()
+        self._turn = trio.StrictFIFOLock()
+
+    @abstractmethod
+    def open(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Enters when requests can be taken. On leaving, nothing of it is left."""
+
+    @abstractmethod
+    def chat_options(self, given: ChatConfig) -> ChatConfig:
+        """With those filled in that follow from the model, its name among them."""
+
+    @abstractmethod
+    def check_health(self) -> None:
+        """Raises if requests could make no progress now."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def statistics(self) -> Statistics | RouterStatistics: ...
+
+    def take_records(self) -> Sequence[Statistics | RouterStatistics]:
+        return [self.statistics()]
+
+    @property
+    def has_opened(self) -> bool:
+        return hasattr(self, "gate")
+
+    def check_open(self) -> None:
+        if self.refusal:
+            raise UnavailableError(self.refusal)
+
+    def check_has_opened(self) -> None:
+        """A server that drains is still worth watching."""
+        if not self.has_opened:
+            self.check_open()
+
+    def submit(self, submits: Sequence[Submit]) -> Stream:
+        self.check_open()
+        return self.system.clients.open(submits)
+
+    async def submit_in_turn(self, submits: Sequence[Submit]) -> Stream:
+        """If the queue is full, wait for room."""
+        async with self._turn:
+            await self.system.clients.wait_for_room(len(submits))
+            return self.submit(submits)
+
+
+@contextlib.contextmanager
+def sole_error() -> Iterator[None]:
+    """Nurseries wrap every error in a group. Callers should catch a lone one as what it is."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if error is group:
+            raise
+        raise error from error.__cause__

@@ -1,0 +1,156 @@
+"""Metrics, under TensorRT-LLM's names so that its dashboards keep working."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import structs
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ...actors.statistics import RouterStatistics, Statistics
+from ...protocol.messages import Delta
+from .front import Front
+
+Readings = dict[str, tuple[str, float]]  # by name: the help text and the value
+SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+LABELS = ("model_name", "engine_type")
+ENGINE_TYPE = "actors-engine"
+HISTOGRAMS = {
+    "e2e_request_latency": "From a request's arrival to its end.",
+    "time_to_first_token": "From a request's arrival to its first token.",
+    "time_per_output_token": "A request's mean time for each token after the first.",
+    "request_queue_time": "From a request's entry into the queue to its first step.",
+}
+COUNTERS = {  # by the field of `Usage`
+    "prompt": ("prompt", "Tokens of prompts."),
+    "cached": ("prompt_cached", "Tokens of prompts that came from the cache."),
+    "generated": ("generation", "Tokens that were generated."),
+    "drafted": ("spec_decode_num_draft", "Draft tokens that were checked."),
+    "accepted": ("spec_decode_num_accepted", "Draft tokens that were accepted."),
+}
+
+
+@dataclass
+class Usage:
+    """What one exchange has taken, over all its choices."""
+
+    prompt: int
+    cached: int = 0
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    queued: float = 0.0
+    began: float = field(default_factory=time.monotonic)
+    first_token: float | None = None  # seconds after it began
+    endings: list[str] = field(default_factory=list)
+
+    def count(self, delta: Delta, first_choice: bool) -> None:
+        if first_choice:  # a prompt counts once, however many choices it has
+            self.cached += delta.cached_tokens
+        if delta.tokens and self.first_token is None:
+            self.first_token, self.queued = time.monotonic() - self.began, delta.queued
+        self.generated += len(delta.tokens)
+        self.drafted += delta.drafted
+        self.accepted += delta.accepted
+
+    def __str__(self) -> str:
+        first = "" if self.first_token is None else f" first_token={self.first_token:.3f}s"
+        drafts = f" drafted={self.drafted} accepted={self.accepted}" if self.drafted else ""
+        tokens = f"prompt={self.prompt} cached={self.cached} generated={self.generated}"
+        return f"{tokens}{drafts}{first} finish={','.join(sorted(set(self.endings))) or 'refused'}"
+
+
+class Metrics:
+    def __init__(self, runtime: Front, model: str) -> None:
+        self._runtime, self._labels = runtime, (model, ENGINE_TYPE)
+        registry = self._registry = CollectorRegistry()
+        self._finished = Counter(
+            "trtllm_request_success", "Choices that have ended.", (*LABELS, "finished_reason"), registry=registry
+        )
+
+        def labelled(kind: Any, name: str, text: str, **options: Any) -> Any:
+            return kind(f"trtllm_{name}", text, LABELS, registry=registry, **options).labels(*self._labels)
+
+        self._seconds = {
+            name: labelled(Histogram, f"{name}_seconds", text, buckets=SECONDS) for name, text in HISTOGRAMS.items()
+        }
+        self._tokens = {own: labelled(Counter, f"{name}_tokens", text) for own, (name, text) in COUNTERS.items()}
+        registry.register(self)
+
+    def record(self, usage: Usage) -> None:
+        seconds = time.monotonic() - usage.began
+        for reason in usage.endings:
+            self._finished.labels(*self._labels, reason).inc()
+        for name, counter in self._tokens.items():
+            counter.inc(getattr(usage, name))
+        self._seconds["e2e_request_latency"].observe(seconds)
+        if usage.first_token is not None:
+            self._seconds["time_to_first_token"].observe(usage.first_token)
+            self._seconds["request_queue_time"].observe(usage.queued)
+            if (later := usage.generated / len(usage.endings) - 1) > 0:
+                self._seconds["time_per_output_token"].observe((seconds - usage.first_token) / later)
+
+    def as_text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        """What is read off the engine at each scrape."""
+        now = self._runtime.statistics()
+        gauges, counters = _of_engine(now) if isinstance(now, Statistics) else _of_router(now)
+        gauges["num_requests_running"] = "Sequences that run.", now.running
+        gauges["num_requests_waiting"] = "Sequences that wait.", now.waiting
+        for kind, readings in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for name, (text, value) in readings.items():
+                family = kind(f"trtllm_{name}", text, labels=LABELS)
+                family.add_metric(self._labels, value)
+                yield family
+
+
+def _of_engine(now: Statistics) -> tuple[Readings, Readings]:
+    return {
+        "kv_cache_hit_rate": ("The share of admitted tokens that were cached.", now.tally.hit_rate),
+        "kv_cache_utilization": ("The share of blocks in use.", now.used_blocks / max(now.blocks, 1)),
+    }, {
+        "iterations": ("Steps.", now.tally.steps),
+        "preemptions": ("Sequences that gave up their blocks.", now.preemptions),
+        "kv_cache_evictions": ("Cached blocks that made way.", now.evictions),
+        "runner_restarts": ("Runners that replaced another.", now.restarts),
+        "kv_transfer_sent_bytes": ("Of blocks that other servers pulled.", now.traffic.sent_bytes),
+        "kv_transfer_received_bytes": ("Of blocks that were pulled from others.", now.traffic.received_bytes),
+        "kv_transfer_failures": ("Pulls that failed.", now.traffic.failed_pulls),
+    }
+
+
+def _of_router(now: RouterStatistics) -> tuple[Readings, Readings]:
+    return {
+        "router_servers_up": ("Servers that are linked.", sum(load is not None for load in now.servers.values()))
+    }, {
+        "router_handed_over": ("Sequences that went from a context server to a generation server.", now.handed_over),
+        "router_context_skipped": ("Those whose generation server had most of the prompt.", now.context_skipped),
+        "router_context_given_up": ("Those whose context server was lost or slow.", now.context_given_up),
+        "router_resumed": ("Those that went on after losing their generation server.", now.resumed),
+    }
+
+
+def iteration_record(now: Statistics | RouterStatistics) -> dict[str, Any]:
+    """As TensorRT-LLM's `/metrics` and `get_stats` have it."""
+    if isinstance(now, RouterStatistics):
+        return structs.asdict(now)
+    return {
+        "iter": now.tally.steps,
+        "iterLatencyMS": now.tally.last_step_seconds * 1000,
+        "gpuMemUsage": now.pool_bytes,
+        "numActiveRequests": now.running,
+        "numQueuedRequests": now.waiting,
+        "kvCacheStats": {
+            "maxNumBlocks": now.blocks,
+            "freeNumBlocks": now.blocks - now.used_blocks,
+            "usedNumBlocks": now.used_blocks,
+            "tokensPerBlock": now.tokens_per_block,
+            "reusedBlocks": now.tally.reused_tokens // now.tokens_per_block,
+            "missedBlocks": -(-now.tally.missed_tokens // now.tokens_per_block),
+            "cacheHitRate": now.tally.hit_rate,
+        },
+    }

@@ -1,0 +1,88 @@
+"""What a caller may ask of one request. The limits here hold for every way in."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+from ..cluster.tickets import DisaggregatedParams
+from .guided import GuidedDecodingParams
+
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+Biases = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LOGIT_BIASES)]
+
+
+class SamplingParams(Struct, kw_only=True):
+    """How to generate. With `temperature`, `top_k`, `top_p` and `min_p` all unset, decoding is greedy."""
+
+    max_tokens: Annotated[int, Meta(ge=1)] | None = 32
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    seed: int | None = None
+
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Biases | None = None
+
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: list[int] | None = None
+    end_id: int | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+
+    bad: Stop | Annotated[list[Stop], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    bad_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+
+    guided_decoding: GuidedDecodingParams | None = None
+
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=1)] | None = None
+
+    # TensorRT-LLM's. These only matter to features that are refused:
+    pad_id: int | None = None
+    length_penalty: float | None = None
+    early_stopping: int | bool | None = None
+    spaces_between_special_tokens: bool = True
+    return_perf_metrics: bool = False
+    # And these are refused if they ask for anything:
+    best_of: int | None = None
+    use_beam_search: bool = False
+    logits_processor: Any = None
+    embedding_bias: Any = None
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+
+
+UNSUPPORTED = {
+    "use_beam_search": "sample with n instead",
+    "logits_processor": "use logit_bias or guided decoding",
+    "embedding_bias": "use logit_bias",
+    "return_context_logits": "ask for the prompt's logprobs",
+    "return_generation_logits": "ask for logprobs",
+}
+
+
+class Handling(Struct):
+    """How the engine treats a request. None of it changes a token."""
+
+    priority: Fraction = 0.5
+    timeout: Annotated[float, Meta(gt=0, le=10**7)] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    disaggregated_params: DisaggregatedParams | None = None

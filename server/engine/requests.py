@@ -1,0 +1,286 @@
+"""The one gate that every request passes: what comes out is immutable, and safe to put into a batch."""
+
+import operator
+import re
+import secrets
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, structs
+
+from ...protocol.config.engine import EngineConfig
+from ...protocol.constraints import Calls, Grammar, Thought
+from ...protocol.errors import PromptTooLongError, RequestError, shorten
+from ...protocol.layout import KvLayout
+from ...protocol.messages import Submit, TextOptions
+from ...protocol.model import ModelSpec
+from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
+from ..cluster.tickets import PARAM as HAND_OVER
+from ..cluster.tickets import DisaggregatedParams, TicketOffice
+from .abandoning import stop_if_abandoned
+from .guided import GuidedDecodingParams, read_grammar
+from .params import UNSUPPORTED, Handling, SamplingParams
+from .tokenizer import Tokenizer
+
+BAN = -1e30  # a bias that no logit makes up for
+IDS_AT_ONCE = 2**16  # checked in one call, during which no other thread runs
+GREEDY_BELOW = 1e-5  # a temperature
+MOST_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Checked = TypeVar("Checked", bound=Struct)
+
+
+@dataclass(frozen=True)
+class Request:
+    text: str | None
+    submits: tuple[Submit, ...]  # one for each choice
+    end_tokens: frozenset[int]  # the stop tokens that the caller did not name
+    ticket: DisaggregatedParams | None = None  # for the caller, if it hands the request over itself
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.submits[0].prompt
+
+
+def convert(fields: Mapping[str, Any], kind: type[Checked]) -> Checked:
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, path = shorten(str(error)).partition(" - at ")
+        where = "".join(re.findall(r"`\$\.([^`]*)`", path))
+        name = re.match(r"\w*", where or "".join(re.findall(r"field `([^`]*)`", problem)))
+        raise RequestError(f"{where}: {problem}" if where else problem, name[0] or None if name else None) from None
+
+
+def _check(given: Checked) -> Checked:
+    """A struct does not check what Python code puts into it."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, GuidedDecodingParams | DisaggregatedParams):  # a schema is left as it is
+            return structs.asdict(value)
+        if isinstance(value, Mapping):
+            return {plain(key): plain(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple | set):
+            return [plain(inner) for inner in value]
+        return value.tolist() if hasattr(value, "tolist") else value  # numpy and torch
+
+    return convert(plain(structs.asdict(given)), type(given))
+
+
+def _refuse_unsupported(params: SamplingParams) -> None:
+    for name, remedy in UNSUPPORTED.items():
+        if (value := getattr(params, name)) is not None and value is not False:
+            raise RequestError(f"{name} is not supported; {remedy}", name)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_seq_len: int
+    max_prompt: int  # without chunking, what one step computes
+    capacity: int  # in open sequences
+    set_by_cache: bool = False  # `max_seq_len` is all that the cache holds
+
+    @classmethod
+    def of_engine(cls, config: EngineConfig, layout: KvLayout) -> "Limits":
+        max_prompt = layout.max_seq_len if config.enable_chunked_prefill else layout.tokens_per_step
+        return cls(layout.max_seq_len, max_prompt, config.max_open_sequences, not config.max_seq_len)
+
+
+@dataclass(frozen=True)
+class Gate:
+    model: ModelSpec
+    limits: Limits
+    tokenizer: Tokenizer
+    office: TicketOffice | None = None
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.limits.max_seq_len
+
+    def admit(self, prompt: Prompt, params: SamplingParams | None, handling: Handling) -> Request:
+        return self.admit_all([prompt], params, handling)[0]
+
+    def admit_all(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams | None,
+        handling: Handling,
+        calls: Calls | None = None,
+        thought: Thought | None = None,
+    ) -> list[Request]:
+        """A request for each prompt. What they share is checked once."""
+        if not isinstance(params := params or SamplingParams(), SamplingParams):
+            raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
+        _refuse_unsupported(params)
+        params, handling = _check(params), _check(handling)
+        if params.best_of not in (None, params.n):
+            raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
+        if params.n > self.limits.capacity:
+            raise RequestError(f"n is {params.n}, but the queue holds {self.limits.capacity} sequences", "n")
+        if params.max_tokens and (params.min_tokens or 0) > params.max_tokens:
+            raise RequestError(
+                f"min_tokens ({params.min_tokens}) exceeds max_tokens ({params.max_tokens})", "min_tokens"
+            )
+
+        named = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
+        ends = self._end_tokens(params) - named
+        sampling = self._sampling(params, sorted(named | ends))
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
+        if stops and not params.detokenize:
+            raise RequestError("stop strings need detokenize=True", "stop")
+        text = TextOptions(
+            tuple(filter(None, stops)), params.include_stop_str_in_output, params.skip_special_tokens, params.detokenize
+        )
+        grammar = read_grammar(params.guided_decoding) if params.guided_decoding else None
+        if grammar or calls or (thought and thought.budget is not None):
+            grammar = structs.replace(grammar or Grammar("text", ""), calls=calls, thought=thought)
+        if grammar and not self.end_tokens:
+            raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
+        salt = handling.cache_salt or ""
+        shared = Submit(0, (), 0, sampling, text, handling.priority, handling.timeout, salt, grammar)
+        requests = (self._request(prompt, params, shared, frozenset(ends)) for prompt in prompts)
+        return [self._hand_over(own, handling.disaggregated_params, params.seed is not None) for own in requests]
+
+    def _request(self, prompt: Prompt, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]) -> Request:
+        stop_if_abandoned()
+        if isinstance(prompt, Mapping):
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        tokens, is_whole = self._tokenize(prompt, params)
+        max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
+        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        sampling = structs.replace(shared.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
+        first = structs.replace(shared, prompt=tokens, max_tokens=max_tokens, sampling=sampling)
+        # The choices share a prompt, so only the first scores it.
+        others = (structs.replace(sampling, choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
+        submits = first, *(structs.replace(first, sampling=own) for own in others)
+        return Request(prompt if isinstance(prompt, str) and is_whole else None, submits, end_tokens)
+
+    def _hand_over(self, request: Request, given: DisaggregatedParams | None, is_seeded: bool) -> Request:
+        if not given or given.request_type in (None, "context_and_generation"):
+            return request
+        if not self.office:
+            raise RequestError(
+                f"{given.request_type} needs an engine with cache_transceiver_config; a router hands over by itself",
+                HAND_OVER,
+            )
+        if given.request_type == "generation_only":
+            return replace(request, submits=self.office.redeem(request.submits, given.opaque_state, is_seeded))
+        submits, ticket = self.office.issue(request.submits)
+        return replace(request, submits=submits, ticket=ticket)
+
+    def _tokenize(self, prompt: Any, params: SamplingParams) -> tuple[tuple[int, ...], bool]:
+        """The tokens, and whether none were cut off."""
+        kept = params.truncate_prompt_tokens
+        if isinstance(prompt, str):
+            if not kept and len(prompt) > MOST_CHARACTERS_PER_TOKEN * self.max_seq_len:
+                raise self._too_long(f"{len(prompt)} characters", len(prompt) // MOST_CHARACTERS_PER_TOKEN)
+            parts: Iterable[Any] = self.tokenizer.encode_in_parts(prompt, params.add_special_tokens)
+        else:
+            parts = [prompt]
+        count = 0
+        last: deque[int] = deque(maxlen=min(kept or self.max_seq_len, self.max_seq_len))
+        for part in parts:
+            ids = self.token_ids(part, "prompt")
+            count += len(ids)
+            last.extend(ids[-self.max_seq_len :])
+        length = min(count, kept or count)
+        if not length:
+            raise RequestError("the prompt is empty; give at least one token", "prompt")
+        if length >= self.max_seq_len:
+            raise self._too_long(f"{length} tokens", length)
+        tokens = tuple(last)
+        if len(tokens) > self.limits.max_prompt:
+            raise PromptTooLongError(
+                f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.limits.max_prompt}; "
+                "raise that, or turn enable_chunked_prefill on",
+                len(tokens),
+                self.limits.max_prompt,
+            )
+        return tokens, length == count
+
+    @cached_property
+    def _shared_ids(self) -> list[int]:
+        """One object for each token id. With objects of their own, prompts would take five times the memory."""
+        return list(range(self.model.vocab_size))
+
+    def _too_long(self, size: str, tokens: int) -> RequestError:
+        if self.max_seq_len == self.model.max_positions:
+            limit, remedy = "the model's context", ""
+        elif not self.limits.set_by_cache:
+            limit, remedy = "max_seq_len", " or raise max_seq_len"
+        else:
+            limit, remedy = "the KV cache's capacity", " or enlarge the cache in kv_cache_config"
+        message = f"the prompt has {size}, but {limit} is {self.max_seq_len} tokens, the answer included; shorten it"
+        return PromptTooLongError(message + remedy, tokens, self.max_seq_len - 1)
+
+    def token_ids(self, given: Any, name: str) -> list[int]:
+        tokens: list[int] = []
+        try:
+            if isinstance(given, bytes):
+                raise TypeError
+            indices = map(operator.index, given)
+            while part := list(islice(indices, IDS_AT_ONCE)):
+                if not 0 <= min(part) <= max(part) < self.model.vocab_size:
+                    stray = min(part) if min(part) < 0 else max(part)
+                    last = self.model.vocab_size - 1
+                    raise RequestError(f"{name} holds the token id {stray}, outside 0 to {last}", name)
+                tokens += map(self._shared_ids.__getitem__, part)
+        except TypeError:
+            raise RequestError(f"{name} must be text or a list of token ids", name) from None
+        return tokens
+
+    def _end_tokens(self, params: SamplingParams) -> set[int]:
+        if params.ignore_eos:
+            return set()
+        if params.end_id is not None:
+            return set(self.token_ids([params.end_id], "end_id"))
+        return set(self.end_tokens)
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        own = self.tokenizer.end_token
+        return tuple(
+            sorted({*self.model.end_tokens, *([own] if own is not None and own < self.model.vocab_size else [])})
+        )
+
+    def _sampling(self, params: SamplingParams, stop_tokens: list[int]) -> Sampling:
+        """Without the seed and `min_tokens`, which each prompt has for itself."""
+        if len(stop_tokens) > (most := min(MAX_STOP_TOKENS, self.model.vocab_size - 1)):
+            raise RequestError(f"there are {len(stop_tokens)} stop tokens; the limit is {most}", "stop_token_ids")
+        unset = params.top_k is None and params.top_p is None and params.min_p is None
+        temperature = (0.0 if unset else 1.0) if params.temperature is None else params.temperature
+        greedy = temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p == 0
+        vocab = self.model.vocab_size
+        return Sampling(
+            temperature=0.0 if greedy else temperature,
+            top_k=params.top_k if params.top_k and 0 < params.top_k < vocab else 0,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
+            logit_bias=self._biases(params),
+            stop_tokens=tuple(stop_tokens),
+            logprobs=params.logprobs and min(params.logprobs, vocab),
+            prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab),
+        )
+
+    def _biases(self, params: SamplingParams) -> tuple[tuple[int, float], ...]:
+        self.token_ids(params.logit_bias or (), "logit_bias")
+        banned = self.token_ids(params.bad_token_ids or (), "bad_token_ids")
+        for word in [params.bad] if isinstance(params.bad, str) else params.bad or ():
+            if len(tokens := self.token_ids(self.tokenizer.encode(word, False), "bad")) != 1:
+                raise RequestError(f"bad holds {word!r}, which is {len(tokens)} tokens; only single ones work", "bad")
+            banned += tokens
+        biases = (params.logit_bias or {}) | dict.fromkeys(banned, BAN)
+        if len(biases) > MAX_LOGIT_BIASES or len(set(banned)) == self.model.vocab_size:
+            raise RequestError(
+                f"too many tokens are banned or biased; the limit is {MAX_LOGIT_BIASES}", "bad_token_ids"
+            )
+        return tuple(biases.items())

@@ -1,0 +1,102 @@
+"""The engine for trio programs."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, Self
+
+import trio
+
+from ...actors.clients import Stream
+from ...protocol.errors import UnavailableError
+from ..cluster.tickets import DisaggregatedParams
+from ..engine.front import in_thread
+from ..engine.params import Handling, SamplingParams
+from ..engine.requests import Prompt
+from ..engine.runtime import Runtime
+from .outputs import RequestOutput
+
+
+class Engine:
+    """Takes the same arguments as `LLM`, and runs in the caller's own trio loop.
+
+    async with Engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+        output = await engine.generate("The capital of France is")
+    """
+
+    def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **options: Any) -> None:
+        self._runtime = Runtime.from_arguments(model, tokenizer, options)
+        self._runtime.refusal = "the engine has not been started; use `async with`"
+        self._running: contextlib.AbstractAsyncContextManager[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if not trio.lowlevel.in_trio_task():
+            raise UnavailableError("Engine runs only under trio; with asyncio, use LLM and its generate_async")
+        if self._running:
+            raise UnavailableError("an Engine can be entered only once; make another")
+        self._running = self._runtime.open()
+        await self._running.__aenter__()
+        return self
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        assert self._running
+        return await self._running.__aexit__(*error)
+
+    @property
+    def tokenizer(self) -> Any:
+        """A fast tokenizer of transformers, once the engine has started."""
+        self._runtime.check_has_opened()
+        return self._runtime.tokenizer.wrapped
+
+    async def generate(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
+    ) -> RequestOutput:
+        """Complete one prompt. Cancelling the call aborts the request."""
+        async with self.stream(
+            inputs,
+            sampling_params,
+            priority=priority,
+            timeout=timeout,
+            cache_salt=cache_salt,
+            disaggregated_params=disaggregated_params,
+        ) as outputs:
+            async for output in outputs:  # noqa: B007
+                pass
+        return output
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
+    ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
+        """Iterate over the output as it grows. Leaving the block aborts what is left."""
+        self._runtime.check_open()
+        handling = Handling(priority, timeout, cache_salt, disaggregated_params)
+        request = await in_thread(self._runtime.gate.admit, inputs, sampling_params, handling)
+        stream = await self._runtime.submit_in_turn(request.submits)
+        try:
+            async with contextlib.aclosing(_grow(RequestOutput(request), stream)) as outputs:
+                yield outputs
+        finally:
+            stream.abort()
+
+
+async def _grow(output: RequestOutput, stream: Stream) -> AsyncGenerator[RequestOutput, None]:
+    async for news in stream:
+        output._begin_turn()
+        output._fold(news)
+        output._raise_if_failed()
+        yield output

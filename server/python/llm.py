@@ -1,0 +1,198 @@
+"""The engine for plain Python, asyncio and notebooks, in the shape of TensorRT-LLM's `LLM`."""
+
+import contextlib
+import copy
+import os
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeAlias, TypeVar, overload
+
+from ...protocol.errors import EngineError, RequestError
+from ..cluster.tickets import DisaggregatedParams
+from ..engine.front import log
+from ..engine.metrics import iteration_record
+from ..engine.params import Handling, SamplingParams
+from ..engine.progress import request_bar
+from ..engine.requests import Prompt, Request
+from ..engine.runtime import Runtime
+from .background import EngineThread, GenerationResult
+from .outputs import RequestOutput
+
+Params = TypeVar("Params")
+OneOrEach: TypeAlias = Params | Sequence[Params] | None
+# TensorRT-LLM's: the arguments of `LLM` after the tokenizer, and those of a request that must be None here.
+POSITIONAL = "tokenizer_mode", "skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "dtype", "revision"
+LACKING = "lora_request", "prompt_adapter_request", "kv_cache_retention_config"
+
+
+class LLM:
+    """Loads a model and returns when it is ready. The options are those of docs/options.md.
+
+    `tokenizer` is a hub name, a folder, or a tokenizer object. The engine shuts down on `shutdown()`, on leaving a
+    `with` block, when this object is collected, or at exit.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, *more: Any, **options: Any) -> None:
+        if len(more) > len(POSITIONAL):
+            raise TypeError(f"LLM takes at most {2 + len(POSITIONAL)} positional arguments")
+        options = dict(**dict(zip(POSITIONAL, more, strict=False)), **options)
+        self._runtime = Runtime.from_arguments(model, tokenizer, options)
+        self._engine = EngineThread(self._runtime)
+        self._stop = weakref.finalize(self, self._engine.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        self._stop()
+
+    @property
+    def tokenizer(self) -> Any:
+        """A fast tokenizer of transformers."""
+        return self._runtime.tokenizer.wrapped
+
+    def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
+        """The records that `/metrics` gives. They are at hand, so `timeout` is ignored."""
+        return list(map(iteration_record, self._runtime.take_records()))
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        inputs: Prompt,
+        sampling_params: OneOrEach[SamplingParams] = None,
+        use_tqdm: bool = True,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        disaggregated_params: OneOrEach[DisaggregatedParams] = None,
+        **lacking: None,
+    ) -> RequestOutput: ...
+
+    @overload
+    def generate(
+        self,
+        inputs: Sequence[Prompt],
+        sampling_params: OneOrEach[SamplingParams] = None,
+        use_tqdm: bool = True,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        disaggregated_params: OneOrEach[DisaggregatedParams] = None,
+        **lacking: None,
+    ) -> list[RequestOutput]: ...
+
+    def generate(
+        self,
+        inputs: Any,
+        sampling_params: OneOrEach[SamplingParams] = None,
+        use_tqdm: bool = True,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        disaggregated_params: OneOrEach[DisaggregatedParams] = None,
+        **lacking: None,
+    ) -> RequestOutput | list[RequestOutput]:
+        """Complete one prompt, or a list of them. Nothing starts unless all are valid.
+
+        If one of a list fails, it has the finish reason `error`, and the others go on.
+        """
+        _refuse(lacking)
+        prompts = [inputs] if _is_one_prompt(inputs) else list(inputs)
+        params = _for_each(prompts, sampling_params, "sampling_params")
+        hand_overs = _for_each(prompts, disaggregated_params, "disaggregated_params")
+        self._runtime.check_open()
+        requests = [
+            self._runtime.gate.admit(prompt, own, Handling(priority, timeout, cache_salt, hand_over))
+            for prompt, own, hand_over in zip(prompts, params, hand_overs, strict=True)
+        ]
+        results: list[GenerationResult] = []
+        try:
+            results += (self._start(request, streaming=False) for request in requests)
+            _wait_for_all(results, use_tqdm)
+        except BaseException:
+            for result in results:
+                result.abort()
+            raise
+        if _is_one_prompt(inputs):
+            return copy.copy(results[0].result())
+        for index, result in enumerate(results):
+            try:
+                result.result()
+            except EngineError as error:
+                log.warning("prompt %d failed: %s", index, error)
+        return list(map(copy.copy, results))
+
+    def generate_async(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        priority: float = 0.5,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
+        **lacking: None,
+    ) -> GenerationResult:
+        """Start one prompt, and return at once.
+
+        `priority` is from 0 to 1, higher first. After `timeout` seconds the request ends with what it has.
+        Only requests with the same `cache_salt` reuse each other's blocks.
+        """
+        _refuse(lacking)
+        self._runtime.check_open()
+        handling = Handling(priority, timeout, cache_salt, disaggregated_params)
+        return self._start(self._runtime.gate.admit(inputs, sampling_params, handling), streaming)
+
+    def _start(self, request: Request, streaming: bool) -> GenerationResult:
+        result = GenerationResult(request, streaming, self._engine, self)
+        self._engine.submit(request, result)
+        return result
+
+
+def _for_each(prompts: list[Prompt], given: OneOrEach[Params], name: str) -> Sequence[Params | None]:
+    if not isinstance(given, Sequence):
+        return [given] * len(prompts)
+    if len(given) != len(prompts):
+        raise RequestError(f"there are {len(given)} {name} for {len(prompts)} prompts", name)
+    return given
+
+
+def _refuse(arguments: Mapping[str, object]) -> None:
+    for name, value in arguments.items():
+        if name not in LACKING:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is not None:
+            raise RequestError(f"{name} is not supported; leave it out", name)
+
+
+def _is_one_prompt(inputs: Any) -> bool:
+    if isinstance(inputs, str | Mapping) or not hasattr(inputs, "__iter__"):
+        return True
+    if hasattr(inputs, "ndim"):  # numpy and torch
+        return bool(inputs.ndim == 1) and not isinstance(next(iter(inputs), None), str)
+    return (
+        isinstance(inputs, Sequence)
+        and len(inputs) > 0
+        and hasattr(inputs[0], "__index__")
+        and not hasattr(inputs[0], "__len__")
+    )
+
+
+def _wait_for_all(results: list[GenerationResult], show: bool) -> None:
+    began, pending = time.monotonic(), results
+    with request_bar(len(results), show) as bar:
+        while pending:
+            with contextlib.suppress(TimeoutError, EngineError):
+                pending[-1].result(None if bar.disable else 0.25)
+            pending = [result for result in pending if not result.done]
+            tokens = sum(output.length for result in results for output in result.outputs)
+            bar.update(len(results) - len(pending) - bar.n)
+            bar.set_postfix_str(f"{tokens / (time.monotonic() - began):.0f} tokens/s")

@@ -1,0 +1,121 @@
+"""Results for Python callers: a request's stream of deltas, folded."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from ...protocol.errors import GenerationError, RequestError
+from ...protocol.messages import Delta, FinishReason
+from ...protocol.sampling import Scored
+from ..cluster.tickets import DisaggregatedParams
+from ..engine.requests import Request
+
+_request_ids = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 is the most likely
+
+
+def _by_token(scored: Scored) -> dict[int, Logprob]:
+    """The token itself comes first."""
+    best = {
+        token: Logprob(logprob, rank) for rank, (token, logprob) in enumerate(scored.top, 1) if token != scored.token
+    }
+    return {scored.token: Logprob(scored.logprob, scored.rank)} | best
+
+
+@dataclass
+class CompletionOutput:
+    """One choice. In a stream it grows, and the `_diff` fields hold what the last turn added."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, Logprob]] | None = None
+    prompt_logprobs: list[dict[int, Logprob]] | None = None  # from the prompt's second token on
+    cumulative_logprob: float | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    generation_logits: ClassVar[None] = None  # asking for them is refused
+    disaggregated_params: DisaggregatedParams | None = field(default=None, repr=False, compare=False)
+    _seen_text: int = field(default=0, repr=False, compare=False)
+    _seen_tokens: int = field(default=0, repr=False, compare=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def text_diff(self) -> str:
+        return self.text[self._seen_text :]
+
+    @property
+    def token_ids_diff(self) -> list[int]:
+        return self.token_ids[self._seen_tokens :]
+
+    @property
+    def logprobs_diff(self) -> list[dict[int, Logprob]]:
+        return (self.logprobs or [])[self._seen_tokens :]
+
+
+class RequestOutput:
+    """A prompt and its choices."""
+
+    context_logits = None  # asking for them is refused
+
+    def __init__(self, request: Request) -> None:
+        self.request_id = next(_request_ids)
+        self.prompt = request.text
+        self.prompt_token_ids = list(request.prompt)
+        self.outputs = [CompletionOutput(index) for index in range(len(request.submits))]
+        self.cached_tokens = 0  # of the prompt, that did not have to be computed
+        self.disaggregated_params = self.outputs[0].disaggregated_params = request.ticket
+        self._refused = False
+        self._end_tokens = request.end_tokens
+        sampling = request.submits[0].sampling
+        prompt_logprobs: list[dict[int, Logprob]] = []
+        for output in self.outputs:
+            if sampling.logprobs is not None:
+                output.logprobs, output.cumulative_logprob = [], 0.0
+            if sampling.prompt_logprobs is not None:
+                output.prompt_logprobs = prompt_logprobs
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.outputs)
+
+    def __repr__(self) -> str:
+        return f"RequestOutput(request_id={self.request_id}, prompt={self.prompt!r}, outputs={self.outputs})"
+
+    def _begin_turn(self) -> None:
+        for output in self.outputs:
+            output._seen_text, output._seen_tokens = len(output.text), len(output.token_ids)
+
+    def _fold(self, news: Iterable[tuple[int, Delta]]) -> None:
+        for choice, delta in news:
+            output = self.outputs[choice]
+            self.cached_tokens += delta.cached_tokens if choice == 0 else 0
+            output.text += delta.text
+            output.token_ids += delta.tokens
+            if output.disaggregated_params:
+                output.disaggregated_params.first_gen_tokens = output.token_ids
+            if output.logprobs is not None:
+                output.logprobs += map(_by_token, delta.logprobs)
+            for scored in delta.logprobs:  # one by one, so that the sum does not depend on how they were grouped
+                output.cumulative_logprob = (output.cumulative_logprob or 0.0) + scored.logprob
+            if output.prompt_logprobs is not None:
+                output.prompt_logprobs += map(_by_token, delta.prompt_logprobs)
+            if ending := delta.ending:
+                output.stop_reason = None if ending.cause in self._end_tokens else ending.cause
+                self._refused |= ending.refused
+                output.finish_reason = ending.reason
+
+    def _raise_if_failed(self) -> None:
+        for output in self.outputs:
+            if output.finish_reason == "error":
+                cause = str(output.stop_reason)
+                raise RequestError(cause, "guided_decoding") if self._refused else GenerationError(cause)
