@@ -28,7 +28,8 @@ class Core(ABC):
     def handle(self, message: Message, now: float) -> list[tuple[Address, Message]]:
         self.now = now
         self.receive(message)
-        sent, self._outbox = self._outbox, []
+        sent = self._outbox
+        self._outbox = []
         return sent
 
     @abstractmethod

@@ -100,7 +100,8 @@ class System(Wiring):
 
     def statistics(self) -> Statistics:
         """Once a runner has been up."""
-        scheduler, pool = self.scheduler, self.cache.pool
+        scheduler = self.scheduler
+        pool = self.cache.pool
         return Statistics(
             tally=structs.replace(scheduler.tally),
             traffic=structs.replace(self.transfers.traffic),
@@ -120,7 +121,8 @@ class RouterSystem(Wiring):
     """What looks like an engine to its clients, but has servers in place of a runner."""
 
     def __init__(self, config: RouterConfig, name: str, token_bytes: TokenBytes) -> None:
-        self.router, self.output = Router(config, name), Output(token_bytes)
+        self.router = Router(config, name)
+        self.output = Output(token_bytes)
         super().__init__({Address.SCHEDULER: self.router, Address.OUTPUT: self.output}, MOST_ROUTED, lambda _: None)
 
     def statistics(self) -> RouterStatistics:

@@ -1,12 +1,16 @@
 """Speeds as bars, each workload's relative to its fastest peer."""
 
 COLOURS = "#1f6feb", "#8c959f", "#afb8c1", "#d4a72c"
-LEFT, WIDTH, BAR = 190, 420, 18
+LEFT = 190
+WIDTH = 420
+BAR = 18
 
 
 def chart(names: list[str], seconds: dict[str, list[float]]) -> str:
     speeds = {workload: [min(own[1:]) / time for time in own] for workload, own in seconds.items()}
-    scale, y, shapes = WIDTH / max(map(max, speeds.values())), 12, []
+    scale = WIDTH / max(map(max, speeds.values()))
+    y = 12
+    shapes = []
     for workload, own in speeds.items():
         shapes.append(f'<text x="10" y="{y + 13}" font-weight="bold">{workload}</text>')
         for name, colour, speed in zip(names, (*COLOURS[: len(names) - 1], COLOURS[-1]), own, strict=True):

@@ -33,7 +33,8 @@ def main() -> None:
             name: partial(seconds_for, port=port) for name, port in ports.items()
         }
         contestants["OpenVINO"] = stack.enter_context(openvino_peer.running(arguments.model))
-        limits, medians = Limits(arguments.model), {}
+        limits = Limits(arguments.model)
+        medians = {}
         print(f"{arguments.model} on {binding.get_host_cpu_name()}, {limits}")
         print(f"The median and the range of {arguments.rounds} rounds; times are in seconds\n")
         print(f"| Workload | {' | '.join(contestants)} | Ratio to the fastest | Share of the limit |")

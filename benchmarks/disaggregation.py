@@ -44,7 +44,8 @@ class Pool:
 def lend(parent: Connection) -> None:
     """Gives the same bytes both ways, as often as it is asked."""
     pool = Pool()
-    courier, plain = Courier(pool, CONFIG, lambda _: None), socket.create_server((HOST, 0))
+    courier = Courier(pool, CONFIG, lambda _: None)
+    plain = socket.create_server((HOST, 0))
     parent.send((courier.port, plain.getsockname()[1]))
     while True:
         courier.obey(m.Lend(1, parent.recv(), BLOCKS))
@@ -56,8 +57,11 @@ def transfer(rounds: int) -> None:
     ours, theirs = multiprocessing.Pipe()
     lender = multiprocessing.Process(target=lend, args=[theirs], daemon=True)
     lender.start()
-    pool, words, (kv_port, plain_port) = Pool(), SimpleQueue[m.Transferred](), ours.recv()
-    courier, seconds = Courier(pool, CONFIG, words.put), []
+    pool = Pool()
+    words = SimpleQueue[m.Transferred]()
+    (kv_port, plain_port) = ours.recv()
+    courier = Courier(pool, CONFIG, words.put)
+    seconds = []
     for lease in map(str, range(rounds)):
         ours.send(lease)
         began = time.perf_counter()
@@ -74,7 +78,8 @@ def transfer(rounds: int) -> None:
 
 def gaps_under_long_prompts(port: int) -> tuple[float, float, float]:
     """A stream's median and worst gap, and the long prompts' mean time to their first token."""
-    client, rng = Client(f"{HOST}:{port}"), random.Random()
+    client = Client(f"{HOST}:{port}")
+    rng = random.Random()
     with ThreadPoolExecutor() as threads:
         stream = threads.submit(client.time, "any", synthetic(1, 0, 32, 400, True, rng)[0])
         time.sleep(1)

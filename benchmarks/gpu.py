@@ -17,7 +17,8 @@ USUAL_PARTS = ["kernels", "engine", "load"]
 def run(part: str) -> None:
     ops = load_kernels("cuda", BF16, 1, "cuda")
     assert isinstance(ops, CudaKernels)
-    races, limits = Races(ops, Sizes()), card_limits(ops)
+    races = Races(ops, Sizes())
+    limits = card_limits(ops)
     torch.cuda.empty_cache()
     match part:
         case "tiles":

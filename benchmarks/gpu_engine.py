@@ -54,7 +54,8 @@ def prefill_rate(llm: LLM) -> float:
 
 def decode_rate(llm: LLM, streams: int) -> float:
     """From how much longer DECODED more tokens take. The first round fills the cache, and captures the graphs."""
-    prompts, few = random_prompts(streams), 8
+    prompts = random_prompts(streams)
+    few = 8
     seconds(llm, prompts, few)
     shorter = min(seconds(llm, prompts, few) for _ in range(2))
     return streams * DECODED / (seconds(llm, prompts, few + DECODED) - shorter)

@@ -15,7 +15,8 @@ from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.gpu.weights.quantised import FP4, FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
 
-BF16, BLOCK = torch.bfloat16, 32
+BF16 = torch.bfloat16
+BLOCK = 32
 FORMATS = {"bf16": None, "fp8": FP8_BY_ROW, "int8": INT8, "NVFP4": NVFP4}
 
 
@@ -58,9 +59,14 @@ def weight_bytes(scheme: Scheme | None, outputs: int, inputs: int) -> int:
 
 class Races:
     def __init__(self, ops: CudaKernels, sizes: Sizes) -> None:
-        self.ops, self.sizes, model = ops, sizes, sizes.model
-        self.hidden, self.inner, self.vocab = model["hidden_size"], model["intermediate_size"], model["vocab_size"]
-        self.heads, self.kv_heads = model["num_attention_heads"], model["num_key_value_heads"]
+        self.ops = ops
+        self.sizes = sizes
+        model = sizes.model
+        self.hidden = model["hidden_size"]
+        self.inner = model["intermediate_size"]
+        self.vocab = model["vocab_size"]
+        self.heads = model["num_attention_heads"]
+        self.kv_heads = model["num_key_value_heads"]
         self.dim = self.hidden // self.heads
         self.qkv = self.hidden + 2 * self.kv_heads * self.dim
         self.layer_shapes = {
@@ -76,7 +82,8 @@ class Races:
         return int(self.sizes.model["num_hidden_layers"] * layer + weight_bytes(None, self.vocab, self.hidden))
 
     def __iter__(self) -> Iterator[Race]:
-        streams, context = self.sizes.streams, self.sizes.context
+        streams = self.sizes.streams
+        context = self.sizes.context
         for form in FORMATS:
             yield from (self.layer(form, rows) for rows in (1, streams // 8, streams, context))
         for pool in (BF16, FP8):
@@ -90,13 +97,16 @@ class Races:
 
     def layer(self, form: str, rows: int) -> Race:
         """A layer's four matmuls. torch multiplies in bf16, whatever the format."""
-        ops, scheme, place = self.ops, FORMATS[form], self.ops.device.place
+        ops = self.ops
+        scheme = FORMATS[form]
+        place = self.ops.device.place
         moved = sum(weight_bytes(scheme, *shape) for shape in self.layer_shapes.values())
         copies = -(-self.sizes.beyond_cache // moved)
         ours: list[Callable[[], object]] = []
         torchs: list[Callable[[], object]] = []
         for name, (outputs, inputs) in list(self.layer_shapes.items()) * copies:
-            x, weight = self.random(rows, inputs, dtype=BF16), random_weight(scheme, outputs, inputs, place)
+            x = self.random(rows, inputs, dtype=BF16)
+            weight = random_weight(scheme, outputs, inputs, place)
             torchs.append(partial(functional.linear, x, self.random(outputs, inputs, dtype=BF16)))
             if name == "gate and up":
                 out = self.random(rows, self.inner, dtype=BF16)
@@ -111,17 +121,22 @@ class Races:
 
     def step(self, pool: torch.dtype, sequences: int, each: int) -> tuple[Rows, LayerCache]:
         """The last rows of sequences that fill the context."""
-        device, context = self.ops.device, self.sizes.context
-        buffer, spans = RowBuffer(device, sequences * each, 0), [(s, context - each, context) for s in range(sequences)]
+        device = self.ops.device
+        context = self.sizes.context
+        buffer = RowBuffer(device, sequences * each, 0)
+        spans = [(s, context - each, context) for s in range(sequences)]
         tables = device.put(torch.randperm(sequences * context // BLOCK, dtype=torch.int32).view(sequences, -1))
         pages = self.random(tables.numel(), self.kv_heads, 2, BLOCK * self.dim, dtype=BF16).to(pool)
         return buffer.view(buffer.fill(spans, Shape(0, 0, 0, 0))), LayerCache(pages, tables, BLOCK, None)
 
     def attention(self, pool: torch.dtype, sequences: int, each: int) -> Race:
         """Ours includes RoPE and the write to the pool. torch's keys and values are contiguous, and in bf16."""
-        (rows, cache), context = self.step(pool, sequences, each), self.sizes.context
-        qkv, out = self.random(sequences * each, self.qkv), self.random(sequences * each, self.hidden, dtype=BF16)
-        rotations, reader = self.random(context, self.dim).clamp(-0.7, 0.7), self.ops.pack(out[:1])
+        (rows, cache) = self.step(pool, sequences, each)
+        context = self.sizes.context
+        qkv = self.random(sequences * each, self.qkv)
+        out = self.random(sequences * each, self.hidden, dtype=BF16)
+        rotations = self.random(context, self.dim).clamp(-0.7, 0.7)
+        reader = self.ops.pack(out[:1])
         query = self.random(sequences, self.heads, each, self.dim, dtype=BF16)
         keys, values = cache.pages.to(BF16).view(2, sequences, self.kv_heads, context, self.dim)
         return Race(
@@ -133,7 +148,8 @@ class Races:
         )
 
     def norm(self, rows: int) -> Race:
-        x, weight = self.random(rows, self.hidden), self.random(self.hidden)
+        x = self.random(rows, self.hidden)
+        weight = self.random(self.hidden)
         out = x.to(BF16)
         return Race(
             f"norm, {rows} rows",
@@ -143,7 +159,8 @@ class Races:
         )
 
     def sample(self, rows: int, style: dict[str, float]) -> Race:
-        state, logits = Sampler(self.ops, 1, 1).state, 4 * self.random(rows, self.vocab)
+        state = Sampler(self.ops, 1, 1).state
+        logits = 4 * self.random(rows, self.vocab)
         state.penalties[:, 0].fill_(1)
         for setting, value in ({"top_p": 1.0} | style).items():
             getattr(state, setting).fill_(value)
@@ -163,7 +180,8 @@ class Races:
 
 def card_limits(ops: CudaKernels) -> Limits:
     """As measured: a large copy, counting what it reads and what it writes, and a large product by cuBLAS."""
-    device, card = ops.device, torch.cuda.get_device_properties()
+    device = ops.device
+    card = torch.cuda.get_device_properties()
     source, target = device.zeros([2, 2**30], torch.uint8)
     square, product = torch.randn(2, 8192, 8192, dtype=BF16, device=device.place)
     limits = Limits(

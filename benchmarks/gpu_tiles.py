@@ -75,9 +75,11 @@ SHORT_TILES = {32: [(1, 3), (1, 5), (2, 5)], 64: [(2, 3), (2, 5), (4, 3), (4, 5)
 TALL_TILES = [(4, 3), (4, 5)]
 SPANS = (128, 256)
 WARPS_PER_PROCESSOR = (8, 16, 32, 128)
-KV_HEADS, GROUP = 8, 4
+KV_HEADS = 8
+GROUP = 4
 STREAMS = {1: 1, 32: 1, 128: 2, 448: 4}  # how much each counts
-PREFILL, PREFILL_COUNTS = 2048, 1
+PREFILL = 2048
+PREFILL_COUNTS = 1
 
 
 class Layer(NamedTuple):
@@ -115,8 +117,11 @@ class Product:
     """A norm and a matmul, as in a layer, with enough copies of the weights to overflow the L2 cache."""
 
     def __init__(self, gpu: Gpu, operands: Operands, lines: int, layer: Layer, copies: int, rows: int) -> None:
-        self._gpu, self._operands, self._kind = gpu, operands, layer.kind
-        ops, gated = CudaKernels(BF16, gpu), layer.kind == "gated"
+        self._gpu = gpu
+        self._operands = operands
+        self._kind = layer.kind
+        ops = CudaKernels(BF16, gpu)
+        gated = layer.kind == "gated"
         pack = ops.pack_gated if gated else ops.pack
         self._matrices = [pack(random_weight(SCHEMES[operands], lines, layer.depth, gpu.place)) for _ in range(copies)]
         self._x = torch.randn(rows, layer.depth, device=gpu.place)
@@ -174,7 +179,8 @@ class Attention:
     def _step(self, ops: CudaKernels, spans: list[tuple[int, int, int]], first: int) -> Callable[[], Tensor]:
         buffer = RowBuffer(self._gpu, PREFILL, 0)
         rows = buffer.view(buffer.fill(spans, Shape(0, 0, 0, 0)))
-        qkv, out = self._qkv[first:][: len(rows.seats)], self._out[: len(rows.seats)]
+        qkv = self._qkv[first:][: len(rows.seats)]
+        out = self._out[: len(rows.seats)]
         reader = Matrix(out, None, 0)
         return partial(ops.attention_for, reader, qkv, self._rotations, TIMED_HEAD**-0.5, rows, self.cache, out)
 

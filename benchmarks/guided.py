@@ -6,7 +6,9 @@ import time
 
 from actors_engine import LLM, GuidedDecodingParams, SamplingParams
 
-STREAMS, TOKENS, ROUNDS = 16, 128, 9
+STREAMS = 16
+TOKENS = 128
+ROUNDS = 9
 PERSON = {
     "type": "object",
     "properties": {

@@ -33,8 +33,10 @@ from actors_engine.protocol.layout import plan_layout
 from actors_engine.server.engine.runtime import Runtime
 from actors_engine.server.http.serving import serve
 
-STREAMS, CONTEXT = 256, 4096
-STEPS, STREAMED_TOKENS = 512, 2048
+STREAMS = 256
+CONTEXT = 4096
+STEPS = 512
+STREAMED_TOKENS = 2048
 VOCAB = LLAMA_8B["vocab_size"]
 
 
@@ -65,8 +67,10 @@ class InstantRunner(Stopwatch):
         self._prompts: dict[int, int] = {}
 
     async def __call__(self, inbox: Inbox, post: Post) -> None:
-        unframer, answer = Unframer(m.FromRunner), self.timed("runner", self._answer)
-        write, read = self.timed("wire", frame), self.timed("wire", lambda data: list(unframer.feed(data)))
+        unframer = Unframer(m.FromRunner)
+        answer = self.timed("runner", self._answer)
+        write = self.timed("wire", frame)
+        read = self.timed("wire", lambda data: list(unframer.feed(data)))
         async for order in inbox:
             assert isinstance(order, m.Start | m.Step)
             write(order)
@@ -100,7 +104,8 @@ async def steps(folder: str) -> None:
         await clients.wait_until_idle()
     costs = {name: spent / (len(runner.laps) - 1) / 1e6 for name, spent in (runner.laps[-1] - runner.laps[0]).items()}
     costs["trio"] = costs.pop("all") - sum(costs.values())
-    text, _ = costs.pop("output") + costs.pop("delivery"), costs.pop("runner")
+    text = costs.pop("output") + costs.pop("delivery")
+    _ = costs.pop("runner")
     parts = ", ".join(f"{name} {cost:.2f}" for name, cost in costs.items())
     print(f"A step for {STREAMS} requests of {CONTEXT} tokens: {sum(costs.values()):.2f} ms of scheduling and messages")
     print(f"  ({parts}), and then {text:.2f} ms to make text and hand it to the streams")
@@ -110,7 +115,8 @@ def streams(folder: str) -> None:
     """The client only notes when bytes arrive, and reads them afterwards."""
     received: list[list[tuple[float, bytes]]] = [[] for _ in range(STREAMS)]
     with running(lambda port: [sys.executable, __file__, "--serve", folder, str(port)]) as port:
-        selector, began = selectors.DefaultSelector(), time.monotonic()
+        selector = selectors.DefaultSelector()
+        began = time.monotonic()
         for pieces in received:
             body = json.dumps(
                 {"prompt": random.sample(range(VOCAB), 32), "max_tokens": STREAMED_TOKENS, "stream": True}

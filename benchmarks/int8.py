@@ -37,5 +37,6 @@ if arguments.only != "perplexity":
             cells = " | ".join(f"{max(own):.1f} ({min(own):.1f})" for own in rates)
             print(f"| `{name}` | {cells} | {int8 / wide:.2f}x | {int8 / peer:.2f}x |", flush=True)
 if arguments.only != "speed":
-    before, after = perplexity(model), perplexity(model, quantization="int8")
+    before = perplexity(model)
+    after = perplexity(model, quantization="int8")
     print(f"\nPerplexity: {before:.3f} in bfloat16, {after:.3f} in int8 ({after / before - 1:+.2%})")

@@ -93,7 +93,8 @@ def timing(events: Generator[None]) -> Iterator[Callable[[], float]]:
                 break
 
     next(events)
-    times, enough = [time.perf_counter()], threading.Event()
+    times = [time.perf_counter()]
+    enough = threading.Event()
     thread = threading.Thread(target=follow)
     thread.start()
     yield lambda: max(later - earlier for earlier, later in itertools.pairwise(times))

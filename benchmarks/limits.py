@@ -20,7 +20,9 @@ TASKS, FLOATS, LINKS, CHAINS = 256, 2**19, 10**5, 10  # the last three for each 
 @Kernel
 def _read(task: int, scratch: Ptr, memory: Ptr) -> None:
     """Four streams at once, which is faster than one."""
-    start, apart, total = memory + task * FLOATS, FLOATS // 4, splat(0.0)
+    start = memory + task * FLOATS
+    apart = FLOATS // 4
+    total = splat(0.0)
     for at in range(0, apart, LANES):
         own = start + at
         total = total + ((load(own) + load(own + apart)) + (load(own + 2 * apart) + load(own + 3 * apart)))
@@ -30,11 +32,27 @@ def _read(task: int, scratch: Ptr, memory: Ptr) -> None:
 @Kernel
 def _multiply(_task: int, scratch: Ptr, x: float) -> None:
     """Enough independent chains to keep every unit busy, and nothing else."""
-    a, b, c, d, e = splat(x), splat(x + 1), splat(x + 2), splat(x + 3), splat(x + 4)
-    f, g, h, i, j = -a, -b, -c, -d, -e
+    a = splat(x)
+    b = splat(x + 1)
+    c = splat(x + 2)
+    d = splat(x + 3)
+    e = splat(x + 4)
+    f = -a
+    g = -b
+    h = -c
+    i = -d
+    j = -e
     for _ in range(LINKS):
-        a, b, c, d, e = fma(a, x, x), fma(b, x, x), fma(c, x, x), fma(d, x, x), fma(e, x, x)
-        f, g, h, i, j = fma(f, x, x), fma(g, x, x), fma(h, x, x), fma(i, x, x), fma(j, x, x)
+        a = fma(a, x, x)
+        b = fma(b, x, x)
+        c = fma(c, x, x)
+        d = fma(d, x, x)
+        e = fma(e, x, x)
+        f = fma(f, x, x)
+        g = fma(g, x, x)
+        h = fma(h, x, x)
+        i = fma(i, x, x)
+        j = fma(j, x, x)
     store(scratch, a + b + c + d + e + f + g + h + i + j)
 
 
@@ -47,7 +65,8 @@ class Limits:
         self._body = spec.layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
         self._head = spec.vocab_size * spec.hidden_size
         self._weight_bytes = 1.5 if X86 and spec.dtype == "bfloat16" else 2  # as the kernels hold them
-        team, memory = Team(usable_cores()), lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
+        team = Team(usable_cores())
+        memory = lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
 
         def best(launch: Launch) -> float:
             return min(timeit.repeat(lambda: team.run(Program([launch])), number=1, repeat=30))
@@ -60,7 +79,8 @@ class Limits:
 
     def seconds_for(self, work: Workload) -> float:
         """Prompts are bound by arithmetic, and each step of decoding by that or by memory."""
-        spec, prompt = self._spec, work.shared + work.own
+        spec = self._spec
+        prompt = work.shared + work.own
 
         def flops(tokens: int, context: float) -> float:
             return tokens * (2 * self._body + 4 * spec.layers * spec.heads * spec.head_dim * context)

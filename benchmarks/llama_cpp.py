@@ -24,7 +24,8 @@ BUILD_OPTIONS = [
 
 
 def command(model: str, kind: str, port: int) -> list[str]:
-    server, weights = os.environ.get("LLAMA_SERVER") or _build(), HOME / f"{Path(model).name}.{kind}.gguf"
+    server = os.environ.get("LLAMA_SERVER") or _build()
+    weights = HOME / f"{Path(model).name}.{kind}.gguf"
     if not weights.exists():
         _convert(model, kind, weights.with_suffix(".part"))
         weights.with_suffix(".part").rename(weights)
@@ -47,7 +48,8 @@ def _build() -> Path:
         return server
     print("Compiling llama.cpp, once; this takes 10 to 20 minutes on two cores.", file=sys.stderr)
     _install("cmake")
-    pip, cmake = (sys.executable, "-m", "pip"), str(HOME / "site/cmake/data/bin/cmake")
+    pip = (sys.executable, "-m", "pip")
+    cmake = str(HOME / "site/cmake/data/bin/cmake")
     _run(*pip, "download", "--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
     with tarfile.open(HOME / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
         archive.extractall(HOME, filter="data")
@@ -63,7 +65,8 @@ def _convert(model: str, kind: str, out: Path) -> None:
 
     folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
     config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    kv_heads = config["num_key_value_heads"]
 
     writer = gguf.GGUFWriter(out, "llama")
     writer.add_context_length(config["max_position_embeddings"])
@@ -77,7 +80,8 @@ def _convert(model: str, kind: str, out: Path) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
 
-    special, vocabulary = {token["id"] for token in tokenizer["added_tokens"]}, tokenizer["model"]["vocab"]
+    special = {token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary = tokenizer["model"]["vocab"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))

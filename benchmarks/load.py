@@ -37,7 +37,8 @@ def seconds_for(work: Workload, port: int) -> float:
 
 
 def _run(work: Workload, port: int, tries: int = 3) -> float:
-    client, rng = Client(f"127.0.0.1:{port}"), random.Random()
+    client = Client(f"127.0.0.1:{port}")
+    rng = random.Random()
     orders = synthetic(work.requests, work.shared, work.own, work.output, True, rng)
     summary = summarise(client.run("any", orders, math.inf, work.streams, rng))
     if summary["failed"] and tries > 1 and all(HALF_A_CHARACTER in error for error in summary["errors"]):

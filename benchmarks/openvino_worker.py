@@ -17,9 +17,11 @@ def drawn(count: int) -> list[int]:
 
 
 def seconds_for(requests: int, streams: int, shared: int, own: int, output: int) -> float:
-    prefix, options = drawn(shared), genai.GenerationConfig(max_new_tokens=output, ignore_eos=True, do_sample=False)
+    prefix = drawn(shared)
+    options = genai.GenerationConfig(max_new_tokens=output, ignore_eos=True, do_sample=False)
     waiting = [openvino.Tensor(np.array([prefix + drawn(own)])) for _ in range(requests)]
-    began, handles = time.perf_counter(), list[Any]()
+    began = time.perf_counter()
+    handles = list[Any]()
     while waiting or handles:
         handles += [
             pipeline.add_request(next(numbers), waiting.pop(), options)
@@ -33,8 +35,11 @@ def seconds_for(requests: int, streams: int, shared: int, own: int, output: int)
 
 
 if __name__ == "__main__":
-    scheduler, numbers = genai.SchedulerConfig(), itertools.count()
-    scheduler.cache_size, scheduler.enable_prefix_caching, scheduler.max_num_batched_tokens = 2, True, 512
+    scheduler = genai.SchedulerConfig()
+    numbers = itertools.count()
+    scheduler.cache_size = 2
+    scheduler.enable_prefix_caching = True
+    scheduler.max_num_batched_tokens = 512
     has_bf16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     precision = {"KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16"}
     pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", precision)

@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from actors_engine import LLM, SamplingParams
 
-PIECES, LENGTH = 16, 1024
+PIECES = 16
+LENGTH = 1024
 
 
 def perplexity(model: str, **options: Any) -> float:

@@ -55,7 +55,8 @@ def main() -> None:
 
 
 def _overhear_launches() -> defaultdict[str, list[Launch]]:
-    launches, launch = defaultdict[str, list[Launch]](list), Kernel.__call__
+    launches = defaultdict[str, list[Launch]](list)
+    launch = Kernel.__call__
 
     def overheard(kernel: Kernel, *arguments: Any, **options: Any) -> Launch:
         launches[PARTS.get(kernel.function.__name__, "Other")].append(made := launch(kernel, *arguments, **options))
@@ -66,7 +67,8 @@ def _overhear_launches() -> defaultdict[str, list[Launch]]:
 
 
 def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
-    length, blocks = known + rows, stage.layout.blocks(known + rows)
+    length = known + rows
+    blocks = stage.layout.blocks(known + rows)
     joins = tuple(m.Join(own, (5,) * length, length, Sampling(), length) for own in range(sequences))
     tables = (m.TableEdit(0, 0, tuple(range(own * blocks, (own + 1) * blocks))) for own in range(sequences))
     grants = tuple(m.Grant(own, known, length, (table,)) for own, table in enumerate(tables))
@@ -79,7 +81,8 @@ def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
 
 
 def _in_turns(operations: list[Callable[[], object]]) -> list[float]:
-    rounds, end = [], time.perf_counter() + SECONDS
+    rounds = []
+    end = time.perf_counter() + SECONDS
     while time.perf_counter() < end:
         rounds.append([timeit.timeit(operation, number=1) for operation in operations])
     return [median(own) for own in zip(*rounds, strict=True)]

@@ -31,9 +31,14 @@ class Blueprint:
                 return RandomWeights(own.quantization, ops, int8)
             return Weights(own.weight_files, ops, lambda *counts: report(Loading("Loading weights", *counts)), int8)
 
-        kind, int8 = str(config.speculative_config.decoding_type), config.quantization == "int8"
-        self._spec, self._ops, self._kind, self._shard = peers.shard.narrow(spec), ops, kind, peers.shard
-        self._whole_spec, self._config = spec, config
+        kind = str(config.speculative_config.decoding_type)
+        int8 = config.quantization == "int8"
+        self._spec = peers.shard.narrow(spec)
+        self._ops = ops
+        self._kind = kind
+        self._shard = peers.shard
+        self._whole_spec = spec
+        self._config = config
         self._whole = open_weights(spec)
         if kind == "MTP" and spec.weight_files and f"model.layers.{spec.layers}.eh_proj.weight" not in self._whole:
             raise ConfigError(
@@ -60,7 +65,8 @@ class Blueprint:
         return self._build(self._ops, positions)
 
     def _build(self, ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
-        model, drafter = Decoder(ops, self._weights.packed_by(ops), self._spec, positions), self._spec.drafter
+        model = Decoder(ops, self._weights.packed_by(ops), self._spec, positions)
+        drafter = self._spec.drafter
         if not drafter or not self._shard.is_last:
             return model, None
         return model, DRAFT_MODELS[self._kind](model, self._draft_weights.packed_by(ops), drafter, positions)

@@ -25,15 +25,19 @@ from .step.stage import Setting, Stage
 
 
 def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: World) -> Stage:
-    spec, config, shard = start.model, start.config, world.shard
+    spec = start.model
+    config = start.config
+    shard = world.shard
     kernels = _load_kernels(spec, config, world)
-    device, on_gpu = kernels.device, kernels.device.place.type == "cuda"
+    device = kernels.device
+    on_gpu = kernels.device.place.type == "cuda"
     if on_gpu and not start.layout:  # a replacement must compute as its predecessor did, which was checked
         check_at_first_start(start, kernels, lambda: _load_kernels(start.model, config, world), report)
     peers = TensorPeers(shard, kernels, world.layer_mates(on_gpu)) if shard.tensor.count > 1 else Peers(shard)
     pipeline = world.pipeline(on_gpu) if shard.stage.count > 1 else None
     blueprint = Blueprint(spec, config, kernels, peers, report)
-    needed, host_share = blueprint.weigh(), free_memory() // world.on_this_host
+    needed = blueprint.weigh()
+    host_share = free_memory() // world.on_this_host
     if needed > (free := device.free_bytes() if device.has_own_memory else host_share):
         raise ConfigError(
             f"the weights need {needed / 2**30:.1f} GiB{' on each rank' * (config.ranks > 1)}, but only "

@@ -41,5 +41,6 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             self._rest = lazy_zeros([max(size, self.CHUNK)], torch.uint8, huge_pages=True)
-        taken, self._rest = self._rest[:size], self._rest[-(-size // 64) * 64 :]
+        taken = self._rest[:size]
+        self._rest = self._rest[-(-size // 64) * 64 :]
         return taken.view(dtype).view(tuple(shape))

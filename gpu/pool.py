@@ -33,7 +33,8 @@ class KvPool:
         self.draft_layers: list[LayerCache] = []
         owners = shard.narrow(spec).cached_layers
         for piece in sorted(pieces(spec, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
-            own, window = owners[piece.layer][0], layout.groups[piece.group].window
+            own = owners[piece.layer][0]
+            window = layout.groups[piece.group].window
             shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)
             pages = self.pages.narrow(1, piece.in_own // dtype.itemsize, block * own.kv_width).unflatten(1, shape)
             cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=int(own.reads_states))

@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-THOUGHT_BEGINS, THOUGHT_ENDS = "<think>", "</think>"
+THOUGHT_BEGINS = "<think>"
+THOUGHT_ENDS = "</think>"
 AFTER_THOUGHT = "\n\n"
 
 

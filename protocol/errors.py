@@ -24,7 +24,8 @@ class RequestError(EngineError, ValueError):
 class PromptTooLongError(RequestError):
     def __init__(self, message: str, tokens: int, limit: int) -> None:
         super().__init__(message, "prompt", "context_length_exceeded")
-        self.tokens, self.limit = tokens, limit
+        self.tokens = tokens
+        self.limit = limit
 
     def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
         return type(self), (str(self), self.tokens, self.limit)

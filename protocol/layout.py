@@ -111,7 +111,8 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
     )
     limit = "free_gpu_memory_fraction"
     if cache.max_tokens and (pages := layout.blocks(cache.max_tokens) * pages_per_block) <= layout.pages:
-        layout, limit = structs.replace(layout, pages=pages), "max_tokens"
+        layout = structs.replace(layout, pages=pages)
+        limit = "max_tokens"
 
     # A sequence's last token is never computed, which leaves its slot to the drafter.
     fits = bisect_right(range(1, longest + 1), layout.pages, key=lambda length: layout.need(length - layout.lookahead))
@@ -126,7 +127,8 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
 
 
 def pieces(model: ModelSpec, cache: KvCacheConfig, groups: Sequence[Group], shard: Shard) -> Iterator[Piece]:
-    whole, narrowed = model.cached_layers, shard.narrow(model).cached_layers
+    whole = model.cached_layers
+    narrowed = shard.narrow(model).cached_layers
     own = {*shard.stage.of(model.layers), *range(model.layers, len(whole) if shard.is_last else 0)}
     for number, group in enumerate(groups):
         used = [0] * group.pages_per_block
@@ -145,10 +147,13 @@ def _block_bytes(model: ModelSpec, cache: KvCacheConfig) -> int:
 
 def _pack(window: int | None, sizes: dict[int, int], page_bytes: int) -> Group:
     """Layers of one size fill their pages exactly. A drafter's may differ, and leave a rest."""
-    places, page, used = [], 0, 0
+    places = []
+    page = 0
+    used = 0
     for size in sizes.values():
         if used + size > page_bytes:
-            page, used = page + 1, 0
+            page = page + 1
+            used = 0
         places.append((page, used))
         used += size
     return Group(window, tuple(sizes), tuple(places), page + 1)

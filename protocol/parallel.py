@@ -53,7 +53,9 @@ class Shard(Struct, frozen=True):
 
     def narrow(self, spec: ModelSpec) -> ModelSpec:
         """The model as this rank's layers see it: with fewer heads, and narrower MLPs."""
-        parts, experts, drafter = self.tensor.count, spec.experts, spec.drafter
+        parts = self.tensor.count
+        experts = spec.experts
+        drafter = spec.drafter
         if experts:
             size = experts.size // self.expert_tensor.count
             experts = structs.replace(experts, size=size, shared_size=experts.shared_size // parts)
@@ -73,7 +75,9 @@ def is_divided(drafter: ModelSpec) -> bool:
 
 
 def check_division(spec: ModelSpec, config: EngineConfig) -> None:
-    tensor, sets, experts = config.tensor_parallel_size, config.expert_sets, spec.experts
+    tensor = config.tensor_parallel_size
+    sets = config.expert_sets
+    experts = spec.experts
     if config.ranks == sets == 1 and config.moe_tensor_parallel_size in (None, 1):
         return
     if spec.foreign:

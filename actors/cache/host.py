@@ -21,7 +21,8 @@ class Passage(NamedTuple):
 
 class HostTier:
     def __init__(self, device: Pool, epoch: int) -> None:
-        self.device, self.pool = device, Pool(device.layout, HOST)
+        self.device = device
+        self.pool = Pool(device.layout, HOST)
         self.swaps: dict[int, list[Passage]] = {}
         self._epoch = epoch
         self._unsent: list[Passage] = []

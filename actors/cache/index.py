@@ -21,7 +21,8 @@ class Node:
     __slots__ = ("blocks", "children", "parent", "pins", "tokens")
 
     def __init__(self, parent: "Node | None", tokens: tuple[Any, ...], groups: int) -> None:
-        self.parent, self.tokens = parent, tokens
+        self.parent = parent
+        self.tokens = tokens
         self.children: list[Node] = []  # sorted, so that those with a common beginning are neighbours
         self.blocks: list[list[Block | None]] = [[None] * groups, [None] * groups]  # by tier and group
         self.pins = 0  # tables that go on from here
@@ -40,11 +41,13 @@ class Node:
     def closest(self, tokens: tuple[int, ...]) -> "tuple[Node | None, int]":
         """Of the children that have all their blocks, the one that shares most of these tokens, and how many."""
         at = bisect_left(self.children, tokens, key=_tokens_of)
-        best, most = None, 0
+        best = None
+        most = 0
         for side in (range(at, len(self.children)), range(at - 1, -1, -1)):
             nearest = (self.children[index] for index in islice(side, MOST_NEIGHBOURS))
             if (node := next(filter(Node.is_whole, nearest), None)) and (shared := _shared(node.tokens, tokens)) > most:
-                best, most = node, shared
+                best = node
+                most = shared
         return best, most
 
     def block(self, group: int) -> Block | None:
@@ -93,7 +96,8 @@ class Hit(NamedTuple):
 
 class PrefixIndex:
     def __init__(self, layout: KvLayout, partial: bool) -> None:
-        self.layout, self.partial = layout, partial
+        self.layout = layout
+        self.partial = partial
         self.top = Node(None, (), len(layout.groups))  # its children are the salts, each with a tree of its own
 
     def root(self, salt: str) -> Node:
@@ -101,7 +105,9 @@ class PrefixIndex:
 
     def walk(self, salt: str, tokens: tuple[int, ...]) -> list[Node]:
         """The nodes of these tokens, as far as there are any, whichever blocks they have."""
-        nodes, node, size = [], self.top.child((salt,)), self.layout.tokens_per_block
+        nodes = []
+        node = self.top.child((salt,))
+        size = self.layout.tokens_per_block
         for at in range(0, len(tokens), size):
             run = tokens[at : at + size]
             longer, shared = node.closest(run) if node and len(run) < size else (None, 0)
@@ -115,16 +121,20 @@ class PrefixIndex:
 
         A drafter's slots run one ahead of the model's, so with one, a hit ends a token before its match does.
         """
-        layout, size, ahead = self.layout, self.layout.tokens_per_block, self.layout.lookahead
+        layout = self.layout
+        size = self.layout.tokens_per_block
+        ahead = self.layout.lookahead
         unwindowed = [number for number, group in enumerate(layout.groups) if not group.window]
         nodes: list[Node] = []
-        length, node = 0, self.top.child((salt,))
+        length = 0
+        node = self.top.child((salt,))
         while node:
             run = tokens[length : min(length + size, limit + ahead)]
             child = node.child(run) if len(run) == size else None
             if child and all(map(child.block, unwindowed)) and (not ahead or self._can_copy(length)):
                 nodes.append(child)
-                length, node = length + size, child
+                length = length + size
+                node = child
                 continue
             if (self.partial or to_the_token) and self._can_copy(length):
                 child, shared = node.closest(run)

@@ -24,14 +24,18 @@ class Loan:
 
 class Loans:
     def __init__(self, pool: Pool, index: PrefixIndex, epoch: int) -> None:
-        self.pool, self.layout, self.index, self._epoch = pool, pool.layout, index, epoch
+        self.pool = pool
+        self.layout = pool.layout
+        self.index = index
+        self._epoch = epoch
         self.open: dict[str, Loan] = {}
         self.settled: set[int] = set()  # waiting sequences that have had their one try
         self._numbers = itertools.count()
 
     def lend(self, table: Table) -> m.Lend:
         """The table's own blocks: the index may lack some, or hold another's in their place."""
-        lease, length = table.newcomer.lease, len(table.newcomer.tokens)
+        lease = table.newcomer.lease
+        length = len(table.newcomer.tokens)
         assert lease
         blocks = {(index, group): table.blocks[group][index - table.end_block] for index, group in self._places(length)}
         for block in blocks.values():
@@ -59,7 +63,8 @@ class Loans:
         assert newcomer.source
         for block in present.values():
             self.pool.hold(block)
-        new, name = {place: self.pool.allocate(place[1]) for place in missing}, f"{self._epoch}/{next(self._numbers)}"
+        new = {place: self.pool.allocate(place[1]) for place in missing}
+        name = f"{self._epoch}/{next(self._numbers)}"
         if new:
             self.open[name] = Loan(dict(sorted((present | new).items())), newcomer)
         self.settled.add(newcomer.sequence)
@@ -87,7 +92,8 @@ class Loans:
             return
         if loan.borrower and not done.failure:
             assert loan.borrower.source
-            tokens, size = loan.borrower.tokens[: loan.borrower.source.length], self.layout.tokens_per_block
+            tokens = loan.borrower.tokens[: loan.borrower.source.length]
+            size = self.layout.tokens_per_block
             node = self.index.root(loan.borrower.salt)
             for at in range(self.layout.blocks(len(tokens))):
                 node = node.grow(tokens[at * size : (at + 1) * size])

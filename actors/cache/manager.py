@@ -42,7 +42,8 @@ class CacheManager(Core):
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__()
-        self.config, self.options = config, config.kv_cache_config
+        self.config = config
+        self.options = config.kv_cache_config
         self.tables: dict[int, Table] = {}
         self.steps: dict[int, Reservation] = {}
         self._has_pool = False
@@ -68,7 +69,9 @@ class CacheManager(Core):
             case m.RunnerUp(epoch, layout):  # all that the last runner held is gone
                 if self.config.cache_transceiver_config.backend:
                     self.send(Address.TRANSFERS, message)
-                self.pool, self.tables, self.steps = Pool(layout, DEVICE), {}, {}
+                self.pool = Pool(layout, DEVICE)
+                self.tables = {}
+                self.steps = {}
                 self.index = PrefixIndex(layout, self.options.enable_partial_reuse)
                 self.host, self.loans = HostTier(self.pool, epoch), Loans(self.pool, self.index, epoch)
                 self._has_pool = True
@@ -81,7 +84,8 @@ class CacheManager(Core):
     # A step.
 
     def _reserve(self, reserve: m.Reserve) -> None:
-        step, starved = Reservation(reserve.budget), None
+        step = Reservation(reserve.budget)
+        starved = None
         for want in reserve.wants:
             table = self.tables[want.sequence]
             if table.awaited or not step.budget:
@@ -145,7 +149,8 @@ class CacheManager(Core):
         )
 
     def _settle(self, settle: m.Settle) -> None:
-        step, sampled = self.steps.pop(settle.step), {delta.sequence: delta.tokens for delta in settle.deltas}
+        step = self.steps.pop(settle.step)
+        sampled = {delta.sequence: delta.tokens for delta in settle.deltas}
         for table, grant in step.grants:
             if not table.released:  # else its rows may have been left out of the step
                 if table.commit(grant, sampled.get(grant.sequence, ())):
@@ -182,7 +187,8 @@ class CacheManager(Core):
     # Admission.
 
     def _admit(self, step: Reservation, newcomer: m.Newcomer) -> Verdict:
-        layout, reuse = self.pool.layout, self.options.enable_block_reuse
+        layout = self.pool.layout
+        reuse = self.options.enable_block_reuse
         if pulled := newcomer.source:
             # Even without reuse, what is pulled goes through the index, under a salt that no other prompt has.
             newcomer = newcomer if reuse else structs.replace(newcomer, salt=pulled.lease)
@@ -191,7 +197,8 @@ class CacheManager(Core):
         hit = Hit(0, [])
         if reuse or pulled:
             hit = self.index.find(newcomer.salt, newcomer.tokens, newcomer.reusable, to_the_token=bool(pulled))
-        found, whole = list(hit.blocks(layout)), hit.length // layout.tokens_per_block
+        found = list(hit.blocks(layout))
+        whole = hit.length // layout.tokens_per_block
         if reuse and self._is_being_computed(newcomer, hit.length):
             self.mark(Mark.WAITED_FOR_A_TWIN)
             return Verdict.LATER
@@ -218,7 +225,8 @@ class CacheManager(Core):
 
     def _seat(self, step: Reservation, newcomer: m.Newcomer, hit: Hit, found: list[tuple[int, Block]]) -> None:
         """Whole blocks on the device are shared. The others are copied into blocks of the newcomer's own."""
-        whole, copies = hit.length // self.pool.layout.tokens_per_block, []
+        whole = hit.length // self.pool.layout.tokens_per_block
+        copies = []
         path = [self.index.root(newcomer.salt), *hit.nodes[:whole]] if self.options.enable_block_reuse else []
         table = self.tables[newcomer.sequence] = Table(self.pool, newcomer, hit.length, path)
         self.loans.settled.discard(newcomer.sequence)
@@ -255,7 +263,9 @@ class CacheManager(Core):
         """Whether every claim can be met together, with room for one chunk to pass through the windows."""
         if not self.tables:
             return True
-        layout, tables, pages = self.pool.layout, self.tables.values(), 0
+        layout = self.pool.layout
+        tables = self.tables.values()
+        pages = 0
         for number, group in enumerate(layout.groups):
             own = layout.group_need(group, newcomer.claim)
             pages += own + sum(layout.group_need(group, max(t.newcomer.claim, t.reserved)) for t in tables)

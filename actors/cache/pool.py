@@ -9,7 +9,8 @@ from ...protocol.layout import KvLayout
 if TYPE_CHECKING:
     from .index import Node
 
-DEVICE, HOST = 0, 1
+DEVICE = 0
+HOST = 1
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +30,8 @@ class Pool:
     """
 
     def __init__(self, layout: KvLayout, tier: int) -> None:
-        self.layout, self.tier = layout, tier
+        self.layout = layout
+        self.tier = tier
         self.size = layout.host_pages if tier == HOST else layout.pages
         self.held = [0] * len(layout.groups)  # pages, by group
         self.unsaved: OrderedDict[Block, None] = OrderedDict()

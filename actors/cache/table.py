@@ -12,7 +12,9 @@ class Table:
     """Held by its sequence and by each step in flight. The blocks go back when the last of them lets go."""
 
     def __init__(self, pool: Pool, newcomer: Newcomer, start: int, path: list[Node]) -> None:
-        self.pool, self.layout, self.newcomer = pool, pool.layout, newcomer
+        self.pool = pool
+        self.layout = pool.layout
+        self.newcomer = newcomer
         self.tokens = list(newcomer.tokens)
         self.holders = 1
         self.released = False  # by its sequence
@@ -39,13 +41,16 @@ class Table:
         return (self.end_block + affordable) * self.layout.tokens_per_block - self.layout.lookahead
 
     def extend(self, end: int, proposals: int = 0) -> tuple[TableEdit, ...]:
-        self.reserved, horizon = end, end + (proposals or self.layout.lookahead)
+        self.reserved = end
+        horizon = end + (proposals or self.layout.lookahead)
         if horizon > self.horizon:
             self.horizon = horizon
         if end <= self.prepared and not proposals:
             return ()
-        first, last = self.end_block, self.layout.blocks(self.horizon)
-        self.end_block, self.prepared = last, last * self.layout.tokens_per_block - self.layout.lookahead
+        first = self.end_block
+        last = self.layout.blocks(self.horizon)
+        self.end_block = last
+        self.prepared = last * self.layout.tokens_per_block - self.layout.lookahead
         if self._edited == last:
             return ()
         edits = []

@@ -29,7 +29,8 @@ LEASE_DELAY = 2.0  # a pull can overtake the news of its lease
 ACCEPT_PAUSE = 0.1  # after a failure, which would most likely come again at once
 MOST_CALLERS = 256
 MOST_ORDER_BYTES = 2**22
-GRANTED, REFUSED = b"+", b"-"
+GRANTED = b"+"
+REFUSED = b"-"
 
 
 class Pages(Protocol):
@@ -46,7 +47,9 @@ class Order(Struct, array_like=True):
 
 class Courier:
     def __init__(self, pool: Pages, config: EngineConfig, say: Callable[[m.Transferred], None]) -> None:
-        options, self._pool, self._say = config.cache_transceiver_config, pool, say
+        options = config.cache_transceiver_config
+        self._pool = pool
+        self._say = say
         self._secret = config.cluster_secret or ""
         self._changed = threading.Condition()
         self._open: dict[str, m.Lend | m.Pull] = {}
@@ -77,9 +80,12 @@ class Courier:
                 self._finish(order.name, "it was cancelled, or timed out")
 
     def _pull(self, pull: m.Pull) -> None:
-        source, blocks = pull.source, pull.blocks
+        source = pull.source
+        blocks = pull.blocks
         order = Order(source.lease, [(block.index, block.group) for block in blocks], secrets.token_bytes(NONCE_BYTES))
-        received, checksum, body = 0, xxhash.xxh3_128(), msgspec.msgpack.encode(order)
+        received = 0
+        checksum = xxhash.xxh3_128()
+        body = msgspec.msgpack.encode(order)
         try:
             with socket.create_connection((source.host, source.port), SILENCE) as peer:
                 if not self._begin(pull.name, peer):
@@ -125,7 +131,8 @@ class Courier:
 
     def _read_order(self, peer: socket.socket) -> Order | None:
         peer.sendall(nonce := secrets.token_bytes(NONCE_BYTES))
-        proof, (size,) = _receive(peer, PROOF_BYTES), HEADER.unpack(_receive(peer, HEADER.size))
+        proof = _receive(peer, PROOF_BYTES)
+        (size,) = HEADER.unpack(_receive(peer, HEADER.size))
         body = _receive(peer, size) if size <= MOST_ORDER_BYTES else b""
         if hmac.compare_digest(proof, prove(self._secret, "pull", nonce, body)):
             with contextlib.suppress(msgspec.DecodeError):
@@ -133,7 +140,9 @@ class Courier:
         return None
 
     def _send(self, peer: socket.socket, order: Order, held: dict[tuple[int, int], m.BlockPages]) -> None:
-        sent, checksum, failure = 0, xxhash.xxh3_128(), None
+        sent = 0
+        checksum = xxhash.xxh3_128()
+        failure = None
         try:
             blocks = [held[place] for place in order.places]
             peer.sendall(GRANTED)

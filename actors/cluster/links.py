@@ -110,7 +110,8 @@ class Relay:
     """A server's end: the router's legs are sequences like any other, and their deltas go back together."""
 
     def __init__(self, clients: Clients, status: Callable[[], c.Status]) -> None:
-        self._clients, self._status = clients, status
+        self._clients = clients
+        self._status = status
         self._sequences: dict[int, int] = {}  # by leg
         self._legs: dict[int, int] = {}  # by sequence
         self._unsent: list[m.Delta] = []
@@ -153,12 +154,15 @@ class Relay:
         with contextlib.suppress(EngineError):
             if self._status().accepting:
                 (sequence,) = self._clients.start([leg], self)
-                self._sequences[leg.sequence], self._legs[sequence] = sequence, leg.sequence
+                self._sequences[leg.sequence] = sequence
+                self._legs[sequence] = leg.sequence
         return leg.sequence in self._sequences
 
     async def _write(self, connection: Connection) -> None:
         while True:
-            self._news, deltas, self._unsent = trio.Event(), self._unsent, []
+            self._news = trio.Event()
+            deltas = self._unsent
+            self._unsent = []
             if (status := self._status()) != self._told:
                 self._told = status
                 await connection.send(status)

@@ -60,7 +60,8 @@ def block_hashes(before: int, tokens: Sequence[int], size: int) -> list[int]:
 
 class Chooser:
     def __init__(self, policy: Policy) -> None:
-        self.policy, self._turns = policy, 0
+        self.policy = policy
+        self._turns = 0
         # The choices of a request come one after the other, and their prompt is hashed once.
         self._last_prompt: tuple[object, ...] = ()
         self._its_hashes: list[int] = []

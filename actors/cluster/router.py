@@ -57,7 +57,8 @@ class Journey:
         """What is left to do. Text and the timeout are the router's own business."""
         submit = self.submit
         sampling = structs.replace(submit.sampling, prompt_logprobs=None) if self.generated else submit.sampling
-        text, generated = m.TextOptions(detokenize=False), tuple(self.generated)
+        text = m.TextOptions(detokenize=False)
+        generated = tuple(self.generated)
         return structs.replace(submit, sampling=sampling, text=text, timeout=None, generated=generated)
 
 
@@ -65,7 +66,8 @@ class Router(Core):
     def __init__(self, config: RouterConfig, name: str) -> None:
         """`name` tells its leases from those of any other router."""
         super().__init__()
-        self.config, self._name = config, name
+        self.config = config
+        self._name = name
         self.servers: dict[int, Server] = {}  # by epoch
         self.journeys: dict[int, Journey] = {}  # by sequence
         self.legs: dict[int, Journey] = {}
@@ -123,7 +125,8 @@ class Router(Core):
         context = self._needs_context(destination, rest) and self._choose("CONTEXT", first_token)
         self._remember(destination, rest)
         if context:
-            journey.destination, journey.lease = destination, (context, f"{self._name}/{next(self._leg_ids)}")
+            journey.destination = destination
+            journey.lease = (context, f"{self._name}/{next(self._leg_ids)}")
             destination.expected += 1
             self._remember(context, rest)
             self._begin_leg(journey, context, structs.replace(first_token, lease=journey.lease[1]))
@@ -133,14 +136,16 @@ class Router(Core):
 
     def _needs_context(self, destination: Server, rest: m.Submit) -> bool:
         cached = destination.cached(self._choosers["GENERATION"].hashes(rest, destination.profile.tokens_per_block))
-        uncached, limit = len(rest.prompt) + len(rest.generated) - cached, self.config.max_local_prefill_length
+        uncached = len(rest.prompt) + len(rest.generated) - cached
+        limit = self.config.max_local_prefill_length
         if has_most := bool(cached) and uncached <= (min(cached, LOCAL_PREFILL) if limit is None else limit):
             self.mark(Mark.CONTEXT_SKIPPED)
         return not has_most
 
     def _hand_over(self, journey: Journey, source: m.Source | None) -> None:
         """The context leg is over. Without a source, the generation server computes the prompt itself."""
-        destination, rest = journey.destination, structs.replace(journey.rest(), source=source)
+        destination = journey.destination
+        rest = structs.replace(journey.rest(), source=source)
         self._leave(journey, keep_lease=source is not None)
         self.mark(Mark.HANDED_OVER if source else Mark.CONTEXT_GIVEN_UP)
         able = self._of_role("GENERATION")
@@ -151,7 +156,9 @@ class Router(Core):
             self._strand(journey)
 
     def _begin_leg(self, journey: Journey, server: Server, submit: m.Submit) -> None:
-        journey.leg, journey.server, journey.scores = next(self._leg_ids), server, []
+        journey.leg = next(self._leg_ids)
+        journey.server = server
+        journey.scores = []
         self.legs[journey.leg] = journey
         server.legs.add(journey.leg)
         self._be_patient(journey, self.config.request_timeout if journey.destination else math.inf)
@@ -176,7 +183,8 @@ class Router(Core):
             journey.lease = None
 
     def _follow(self, journey: Journey, server: Server, delta: m.Delta) -> None:
-        ending, submit = delta.ending, journey.submit
+        ending = delta.ending
+        submit = journey.submit
         if ending:
             server.legs.remove(journey.leg)
         if ending and ending.elsewhere:

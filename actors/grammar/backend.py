@@ -42,7 +42,8 @@ def load_backend(start: StartWorker) -> Backend:
     from .llguidance_backend import LlGuidance
     from .replies import Replies
 
-    tokenizer, ends = Tokenizer.from_str(start.vocabulary.tokenizer), start.vocabulary.end_tokens
+    tokenizer = Tokenizer.from_str(start.vocabulary.tokenizer)
+    ends = start.vocabulary.end_tokens
     spelling = Spelling(tokenizer)
     # Special tokens stand for no text, and are never allowed. Other added tokens are text like any.
     tokens = [spelling.token_bytes(token, True) for token in range(start.vocabulary.size)]

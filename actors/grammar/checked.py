@@ -29,7 +29,10 @@ EXACT = json.JSONDecoder(
 
 class CheckedMatcher:
     def __init__(self, inner: Matcher, validator: Any, spelling: Spelling, text: bytes = b"") -> None:
-        self._inner, self._validator, self._spelling, self._text = inner, validator, spelling, bytearray(text)
+        self._inner = inner
+        self._validator = validator
+        self._spelling = spelling
+        self._text = bytearray(text)
 
     def copy(self) -> "CheckedMatcher":
         return CheckedMatcher(self._inner.copy(), self._validator, self._spelling, bytes(self._text))
@@ -58,7 +61,8 @@ class CheckedMatcher:
 
 class Checked:
     def __init__(self, inner: Backend, spelling: Spelling) -> None:
-        self._inner, self._spelling = inner, spelling
+        self._inner = inner
+        self._spelling = spelling
 
     def compile(self, grammar: Grammar) -> str:
         if grammar.kind == "structural_tag":

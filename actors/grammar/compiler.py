@@ -54,10 +54,12 @@ def seconds_allowed(grammar: Grammar) -> int:
 
 class Fork:
     def __init__(self, backend: Backend, order: g.Compile) -> None:
-        self.order, self._answer = order, bytearray()
+        self.order = order
+        self._answer = bytearray()
         self._seconds = seconds_allowed(order.grammar)
         self.pipe, theirs = os.pipe()
-        parent, self._pid = os.getpid(), os.fork()
+        parent = os.getpid()
+        self._pid = os.fork()
         if not self._pid:
             try:
                 die_with_parent(parent)

@@ -40,7 +40,8 @@ Rules = dict[str, Choice]
 
 
 def read_ebnf(text: str) -> Rules:
-    tokens, rules = _tokens(text)[::-1], {}
+    tokens = _tokens(text)[::-1]
+    rules = {}
 
     def choice() -> Choice:
         sequences: list[list[Node]] = [[]]
@@ -103,7 +104,8 @@ def character_class(node: Characters) -> str:
 
 
 def _tokens(text: str) -> list[str]:
-    tokens, at = [], 0
+    tokens = []
+    at = 0
     while (match := TOKEN.match(text, at)) and match["token"]:
         tokens.append(match["token"])
         at = match.end()
@@ -117,7 +119,8 @@ def _atom(token: str) -> Node:
     if token[0] == '"':
         return Choice([[Characters([(code, code)]) for code in map(_code, CHARACTER.findall(token[1:-1]))]])
     if token[0] == "[":
-        parts, ranges = CHARACTER.findall(token[1:-1].removeprefix("^")), []
+        parts = CHARACTER.findall(token[1:-1].removeprefix("^"))
+        ranges = []
         while parts:
             count = 3 if len(parts) >= 3 and parts[1] == "-" else 1
             ranges.append((_code(parts[0]), _code(parts[count - 1])))

@@ -41,7 +41,8 @@ def clean_json_strings(opened: bytes, data: bytes) -> bytes | None:
 
 class Guard:
     def __init__(self, tokens: list[bytes], step: Callable[[bytes, bytes], bytes | None], *usual: bytes) -> None:
-        self._tokens, self._step = tokens, step
+        self._tokens = tokens
+        self._step = step
         self.allowed = lru_cache(1024)(self._allowed)
         for state in usual:
             self.allowed(state)

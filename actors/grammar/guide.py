@@ -64,10 +64,12 @@ class Worker:
 class Guide(Core):
     def __init__(self, backend: str, vocabulary: Callable[[], g.Vocabulary]) -> None:
         super().__init__()
-        self._backend, self._vocabulary = backend, vocabulary
+        self._backend = backend
+        self._vocabulary = vocabulary
         self.sequences: dict[int, Guided] = {}
         self.entries: OrderedDict[Grammar, Entry] = OrderedDict()  # least recently used first
-        self.compiler, self.matcher = Worker(Address.COMPILER), Worker(Address.MATCHER)
+        self.compiler = Worker(Address.COMPILER)
+        self.matcher = Worker(Address.MATCHER)
         self._ids = itertools.count(1)  # of grammars, and the workers' epochs
         self._unloaded: dict[int, Entry] = {}
         self._stale: dict[int, Guided] = {}  # those that need a mask, and have not been sent for one
@@ -90,7 +92,8 @@ class Guide(Core):
                 for delta in deltas:
                     self._follow(delta)
             case m.MasksWanted():
-                self._wanted, self._patience_ends = message, self.now + MASK_PATIENCE
+                self._wanted = message
+                self._patience_ends = self.now + MASK_PATIENCE
             case m.AwaitMask(sequence) if guided := self.sequences.get(sequence):
                 guided.awaited = True
                 self._release(guided)
@@ -141,7 +144,8 @@ class Guide(Core):
         self._close(guided)
 
     def _close(self, guided: Guided) -> None:
-        sequence, entry = guided.submit.sequence, guided.entry
+        sequence = guided.submit.sequence
+        entry = guided.entry
         del self.sequences[sequence]
         self._stale.pop(sequence, None)
         if guided.fed is not None:
@@ -163,14 +167,16 @@ class Guide(Core):
         if all(row.mask for row in rows) or self.now >= self._patience_ends:
             masks = {row.submit.sequence: row.mask for row in rows if row.mask}
             self.send(Address.SUPERVISOR, m.Sample(self._wanted.epoch, self._wanted.step, masks))
-            self._wanted, self._patience_ends = None, math.inf
+            self._wanted = None
+            self._patience_ends = math.inf
 
     # Workers.
 
     def _compile(self) -> None:
         queued = [entry for entry in self._unloaded.values() if entry.stage is Stage.QUEUED]
         for entry in queued[: MOST_AT_ONCE - (len(self._unloaded) - len(queued))]:
-            entry.stage, entry.due = Stage.COMPILING, self.now + WORKER_TIMEOUT
+            entry.stage = Stage.COMPILING
+            entry.due = self.now + WORKER_TIMEOUT
             self._start(self.matcher)  # so that the two start side by side
             self._tell(self.compiler, g.Compile(entry.id, entry.grammar))
 
@@ -189,19 +195,23 @@ class Guide(Core):
             feeds.append(g.Feed(submit.sequence, tuple(guided.tokens[guided.fed or 0 :]), opening, guided.drafts))
             guided.fed = len(guided.tokens)
             del self._stale[submit.sequence]
-        self._batch, self._batch_due = [feed.sequence for feed in feeds], self.now + MASK_TIMEOUT
+        self._batch = [feed.sequence for feed in feeds]
+        self._batch_due = self.now + MASK_TIMEOUT
         self._tell(self.matcher, g.Advance(tuple(feeds), tuple(self._closed), tuple(self._forgotten)))
-        self._closed, self._forgotten = [], []
+        self._closed = []
+        self._forgotten = []
 
     def _hear(self, worker: Worker, word: m.Message) -> None:
         match word:
             case g.Compiled(id):
                 entry = self._unloaded[id]
-                entry.stage, entry.due = Stage.LOADING, self.now + WORKER_TIMEOUT
+                entry.stage = Stage.LOADING
+                entry.due = self.now + WORKER_TIMEOUT
                 self._tell(self.matcher, word)
             case g.Loaded(id):
                 entry = self._unloaded.pop(id)
-                entry.stage, entry.strikes = Stage.LOADED, 0
+                entry.stage = Stage.LOADED
+                entry.strikes = 0
                 for unused in [entry for entry in self.entries.values() if not entry.users][:-MOST_CACHED]:
                     if unused.stage is Stage.LOADED:
                         self._forget(unused)
@@ -225,7 +235,8 @@ class Guide(Core):
         else:
             if len(mask.bits) <= len(guided.drafts):
                 self.mark(Mark.DRAFT_FORBIDDEN)
-            guided.mask, guided.strikes = mask.bits, 0
+            guided.mask = mask.bits
+            guided.strikes = 0
             self._release(guided)
 
     def _lose(self, worker: Worker, cause: str) -> None:
@@ -233,9 +244,13 @@ class Guide(Core):
         ending = Ending("error", f"the grammar workers failed {MOST_STRIKES} times on this request: {cause}")
         self.send(Address.CLIENTS, g.WorkerLost(cause))
         worker.epoch = None
-        in_hand, beside_a_batch = self._in_hand(worker), worker is self.matcher and bool(self._batch)
+        in_hand = self._in_hand(worker)
+        beside_a_batch = worker is self.matcher and bool(self._batch)
         if worker is self.matcher:
-            batch, self._batch, self._closed, self._forgotten = self._batch or [], None, [], []
+            batch = self._batch or []
+            self._batch = None
+            self._closed = []
+            self._forgotten = []
             for sequence, guided in self.sequences.items():
                 guided.fed = None
                 if not guided.mask:
@@ -264,7 +279,8 @@ class Guide(Core):
         return [entry for entry in self._unloaded.values() if entry.stage is stage]
 
     def _requeue(self, entry: Entry) -> None:
-        entry.stage, self._unloaded[entry.id] = Stage.QUEUED, entry
+        entry.stage = Stage.QUEUED
+        self._unloaded[entry.id] = entry
         if not entry.users:
             self._forget(entry)
 

@@ -74,7 +74,8 @@ class Tokens:
         self._single_bytes = {data[0]: token for token, data in enumerate(tokens) if len(data) == 1}
         self._markers = {data: [token] for token, data in enumerate(tokens) if MARKER.fullmatch(data)}
         # It tokenises forced text, from the middle of an output: no special tokens, and no space in front.
-        self._tokenizer, self._lead = tokenizer, tokenizer.encode("\x02", add_special_tokens=False).ids
+        self._tokenizer = tokenizer
+        self._lead = tokenizer.encode("\x02", add_special_tokens=False).ids
         tokenizer.encode_special_tokens = True
 
     def __call__(self, data: bytes) -> list[int]:

@@ -73,7 +73,8 @@ class Matchers:
 
     def _allowed(self, matcher: Matcher, stop_tokens: tuple[int, ...]) -> bytes:
         """Empty if nothing is."""
-        bits, complete = matcher.allowed()[: len(self._text_tokens)] & self._text_tokens, matcher.is_complete()
+        bits = matcher.allowed()[: len(self._text_tokens)] & self._text_tokens
+        complete = matcher.is_complete()
         # The grammar governs every stop token: they are allowed exactly where the output may end.
         for token in stop_tokens:
             bit = 1 << token % 8

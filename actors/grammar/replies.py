@@ -37,10 +37,13 @@ class Replies:
     """Tools always go to llguidance: an agent brings dozens, and it compiles each in a few milliseconds."""
 
     def __init__(self, answers: Checked, tools: LlGuidance, lexicon: Lexicon) -> None:
-        self._answers, self._tools, self._lexicon = answers, tools, lexicon
+        self._answers = answers
+        self._tools = tools
+        self._lexicon = lexicon
 
     def compile(self, grammar: Grammar) -> str:
-        calls, answer = grammar.calls, None if grammar.kind == "text" else self._answers.compile(grammar)
+        calls = grammar.calls
+        answer = None if grammar.kind == "text" else self._answers.compile(grammar)
         arguments = [self._compile_arguments(tool, calls) for tool in calls.tools] if calls else []
         return msgspec.json.encode(Plan(grammar.thought, calls, arguments, answer)).decode()
 
@@ -76,7 +79,8 @@ class Replies:
         return StagedMatcher(self._with_thought(plan.thought, first) if plan.thought else first)
 
     def _with_calls(self, calls: Calls, arguments: list[str], answer: Stage) -> Stage:
-        form, lexicon = CALL_FORMATS[calls.format], self._lexicon
+        form = CALL_FORMATS[calls.format]
+        lexicon = self._lexicon
         fresh = {}
         for tool, compiled in zip(calls.tools, arguments, strict=True):
             matcher = self._tools.load(compiled)

@@ -78,7 +78,8 @@ class OneOf(Stage):
     otherwise: Stage | None = None
 
     def after(self, token: int) -> Stage:
-        data, other = self.lexicon.tokens[token], self.otherwise
+        data = self.lexicon.tokens[token]
+        other = self.otherwise
         ways = {text[len(data) :]: then for text, then in self.ways.items() if text.startswith(data)}
         if b"" in ways:
             return ways[b""]()

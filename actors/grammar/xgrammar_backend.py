@@ -158,10 +158,8 @@ def _schema(given: Any) -> Schema:
 
 
 def _unenforced(part: Schema) -> str | None:
-    typed, alone = (
-        sorted(part.keys() & TYPE_OF_KEYWORD.keys()),
-        [keyword for keyword in STANDS_ALONE if keyword in part],
-    )
+    typed = sorted(part.keys() & TYPE_OF_KEYWORD.keys())
+    alone = [keyword for keyword in STANDS_ALONE if keyword in part]
     kinds = part.get("type", [])
     kinds = set(kinds) if isinstance(kinds, list) else {kinds}
     values = [part["const"]] if "const" in part else part.get("enum", [])

@@ -57,7 +57,9 @@ class Output(Core):
         return written
 
     def _add_text(self, reply: Reply, delta: m.Delta) -> m.Delta:
-        options, sampling, text = reply.submit.text, reply.submit.sampling, ""
+        options = reply.submit.text
+        sampling = reply.submit.sampling
+        text = ""
         for count, token in enumerate(delta.tokens, 1):
             reply.length += 1
             if options.include_stop or token not in sampling.stop_tokens:

@@ -44,16 +44,22 @@ class PartReader:
         """If the answer is `constrained`, no call can follow it."""
         self.parts: list[Part] = []
         self.has_thought = False
-        self._thought, self._calls, self._constrained = thought, calls, constrained
+        self._thought = thought
+        self._calls = calls
+        self._constrained = constrained
         self._state: State = self._opening if thought else self._body
-        self._held, self._final = "", False
+        self._held = ""
+        self._final = False
         self._news: list[tuple[Part, str]] = []
-        self._depth, self._in_string = 0, False
+        self._depth = 0
+        self._in_string = False
         self._calls_are_due = bool(calls and calls.required)
 
     def feed(self, text: str, final: bool = False) -> list[tuple[Part, str]]:
         """What has been added to which part. A call begins with an empty addition."""
-        self._held, self._final, self._news = self._held + text, final, []
+        self._held = self._held + text
+        self._final = final
+        self._news = []
         while state := self._state():
             self._state = state
         return self._news
@@ -155,7 +161,8 @@ class PartReader:
         return at >= 0
 
     def _take(self, count: int, kind: Kind) -> None:
-        text, self._held = self._held[:count], self._held[count:]
+        text = self._held[:count]
+        self._held = self._held[count:]
         if text:
             if not self.parts or self.parts[-1].kind != kind:
                 self.parts.append(Part(len(self.parts), kind))

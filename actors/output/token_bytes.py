@@ -20,7 +20,8 @@ class Spelling:
         self._added = self._backend.get_added_tokens_decoder()
         self._special = {token for token, own in self._added.items() if own.special and own.content not in MARKERS}
         decoder = repr(self._backend.decoder)
-        self._byte_level, self._byte_fallback = "ByteLevel" in decoder, "ByteFallback" in decoder
+        self._byte_level = "ByteLevel" in decoder
+        self._byte_fallback = "ByteFallback" in decoder
 
     @property
     def special_texts(self) -> list[str]:

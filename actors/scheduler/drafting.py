@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from .sequence import Sequence
 
 # A step takes as long to read the weights as to compute this many rows.
-CPU_ROWS, GPU_ROWS = 12, 128
+CPU_ROWS = 12
+GPU_ROWS = 128
 DRAFT_COST = {"NGram": 0.0, "MTP": 0.1, "Eagle3": 0.1, "DraftTarget": 0.35}  # of making one, in steps
 FORGETTING = 0.9  # what is left of a sequence's record after a step that checks drafts
 FORGIVING = 0.98  # and of its misses after one that checks none
@@ -46,12 +47,14 @@ class Drafts:
 
     def drop(self) -> None:
         """The sequence starts over."""
-        self.proposals, self._rows = 0, []
+        self.proposals = 0
+        self._rows = []
 
 
 class Drafting:
     def __init__(self, config: EngineConfig, mark: Callable[[Mark], None]) -> None:
-        self._config, self._mark = config.speculative_config, mark
+        self._config = config.speculative_config
+        self._mark = mark
         self._cost = DRAFT_COST[str(self._config.decoding_type)]
         self._rows_per_step = CPU_ROWS
 

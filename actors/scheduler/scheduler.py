@@ -159,7 +159,9 @@ class Scheduler(Core):
         cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
         claim = sequence.max_length - 1 if cautious else len(sequence.tokens)  # the last token is never computed
         whole = not self.config.enable_chunked_prefill and not sequence.generated
-        salt, lease, source = sequence.submit.cache_salt, sequence.submit.lease, sequence.source
+        salt = sequence.submit.cache_salt
+        lease = sequence.submit.lease
+        source = sequence.source
         return m.Newcomer(sequence.id, sequence.tokens, claim, sequence.reusable, salt, whole, lease, source)
 
     def _launch(self, reserved: m.Reserved) -> None:
@@ -328,10 +330,12 @@ class Scheduler(Core):
 
     def _move(self, sequence: Sequence, event: Event) -> State:
         """The only place where a state changes, and with it the queue that a sequence is in."""
-        before, after = sequence.state, NEXT[sequence.state][event]
+        before = sequence.state
+        after = NEXT[sequence.state][event]
         if after is before:
             return after
-        sequence.state, sequence.runs = after, after is State.RUNNING
+        sequence.state = after
+        sequence.runs = after is State.RUNNING
         if before is State.RUNNING:
             self.running.remove(sequence)
             self._leaves.append(sequence.id)

@@ -37,7 +37,8 @@ class Sequence:
         # The first prompt position that still lacks its logprob.
         self.score_from = len(submit.prompt) if submit.sampling.prompt_logprobs is None else 1
         self.cached = 0  # prompt tokens that the cache had when it first ran
-        self.arrived, self.queued = now, 0.0
+        self.arrived = now
+        self.queued = 0.0
         self.answered = False  # by any step
         self.strikes = 0  # runners lost to steps that held only this sequence, since its last token
         self.drafts = drafts
@@ -66,7 +67,8 @@ class Sequence:
 
     def join(self, step: int, cached: int, now: float) -> Join:
         if not self.joined_at:
-            self.cached, self.queued = cached, now - self.arrived
+            self.cached = cached
+            self.queued = now - self.arrived
         self.planned, self.known, self.joined_at = cached, len(self.tokens), step
         return Join(
             self.id,
@@ -88,7 +90,8 @@ class Sequence:
 
     def take_back(self, rows: int) -> None:
         """They were planned for drafts that did not come true."""
-        self.planned, self.known = self.planned - rows, self.known - rows
+        self.planned = self.planned - rows
+        self.known = self.known - rows
 
     def is_in(self, step: int) -> bool:
         """Whether a step that it was given still counts: it has not ended or had to start over since."""

@@ -64,7 +64,9 @@ class Orders:
     """The steps in their order. Swaps start as they arrive, and a step's masks are kept until it asks for them."""
 
     def __init__(self, line: Line, receive: Receive, copy: Callable[[m.Swap], Iterator[None]]) -> None:
-        self._line, self._receive, self._copy = line, receive, copy
+        self._line = line
+        self._receive = receive
+        self._copy = copy
         self._steps: deque[m.Step | m.StepDone] = deque()
         self._masks: dict[int, dict[int, tuple[bytes, ...]]] = {}
         self._copier = ThreadPoolExecutor(1, "swaps")
@@ -129,7 +131,8 @@ def _open_transfers(stage: "Stage", start: m.Start, world: "World", line: Line) 
 
 def run(line: Line) -> None:
     start: m.Start = line.receive()
-    config, lends = start.config, start.config.cache_transceiver_config.backend
+    config = start.config
+    lends = start.config.cache_transceiver_config.backend
     pulse = Pulse(line, config.stall_timeout)
     try:
         with pulse.watching(_own_cpu_time()):

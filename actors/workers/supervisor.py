@@ -29,7 +29,8 @@ class Phase(Enum):
 class Supervisor(Core):
     def __init__(self, model: ModelSpec, config: EngineConfig) -> None:
         super().__init__()
-        self.model, self.config = model, config
+        self.model = model
+        self.config = config
         self.phase = Phase.ABSENT
         self.epoch = 0
         self._first: m.Ready | None = None  # what the first runner said of itself; each later one must be like it
@@ -70,7 +71,8 @@ class Supervisor(Core):
                 self.mark(Mark.OLD_EPOCH_IGNORED)
             case m.Tick() if self.phase is Phase.ABSENT:
                 self.epoch += 1
-                self.phase, self._cause = Phase.STARTING, None
+                self.phase = Phase.STARTING
+                self._cause = None
                 layout = self._first.layout if self._first else None
                 self.send(Address.RUNNER, m.Start(self.epoch, self.model, self.config, layout))
                 self._watch()
@@ -150,7 +152,9 @@ class Supervisor(Core):
             self._announce(m.RunnerLost(cause))
         else:
             self._failed_starts += 1
-        self.phase, self._cause, self._owed = Phase.DYING, cause, 0
+        self.phase = Phase.DYING
+        self._cause = cause
+        self._owed = 0
         self.send(Address.RUNNER, m.Kill(self.epoch))
 
     def _exited(self, cause: str) -> None:
@@ -164,11 +168,13 @@ class Supervisor(Core):
         else:
             if self._failed_starts:
                 self.mark(Mark.RESTART_FAILED)
-            self.phase, self._next_check = Phase.ABSENT, self.now + self._failed_starts * RESTART_DELAY
+            self.phase = Phase.ABSENT
+            self._next_check = self.now + self._failed_starts * RESTART_DELAY
 
     def _give_up(self, cause: str) -> None:
         self.mark(Mark.GAVE_UP)
-        self.phase, self._next_check = Phase.GIVEN_UP, math.inf
+        self.phase = Phase.GIVEN_UP
+        self._next_check = math.inf
         self._announce(m.Failed(cause))
 
     def _announce(self, message: m.Message) -> None:

@@ -38,7 +38,8 @@ def die_with_parent(parent: int) -> None:
 
 def limit_memory(more: int) -> None:
     """To so many bytes beyond what the process has now. It leaves no core file if that kills it."""
-    limit, ceiling = psutil.Process().memory_info().vms + more, resource.getrlimit(resource.RLIMIT_AS)[1]
+    limit = psutil.Process().memory_info().vms + more
+    ceiling = resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(
         resource.RLIMIT_AS, (limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling), ceiling)
     )

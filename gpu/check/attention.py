@@ -21,7 +21,8 @@ PADDING = 3
 def check_attention(
     ops: Kernels, reference: Kernels, heads: Heads, cache_dtype: torch.dtype, block: int, windowed: bool, effort: Effort
 ) -> Comparison:
-    device, length = ops.device, effort.context
+    device = ops.device
+    length = effort.context
     sequence = RandomSequence(heads, length, cache_dtype)
     positions = _telling_positions(effort)
     neighbour_length = min(NEIGHBOUR_LENGTH, length)
@@ -64,7 +65,8 @@ def _telling_positions(effort: Effort) -> list[int]:
 
 
 def _chunks(length: int) -> Iterator[Span]:
-    start, sizes = 0, cycle(CHUNKS)
+    start = 0
+    sizes = cycle(CHUNKS)
     while start < length:
         end = min(start + next(sizes), length)
         yield Span(CHECKED_SEAT, start, end)

@@ -25,7 +25,8 @@ Report = Callable[[Loading | Warned], None]
 
 def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Kernels], report: Report) -> None:
     """It runs on a spare set of kernels like `ops`, so that all their workspaces go with them."""
-    spec, config = start.model, start.config
+    spec = start.model
+    config = start.config
     shapes = foreign_shapes(config) if spec.foreign else model_shapes(spec, config, Shard.of_rank(start.rank, config))
     passed = _record_of_a_pass(ops, shapes, config)
     if os.path.exists(passed):  # which, unlike Path's, is false for a folder that may not be read

@@ -57,7 +57,8 @@ class RandomSequence:
 
 def _rotate_back(keys: Tensor, angles: Tensor) -> None:
     low, high = keys.chunk(2, dim=-1)
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     keys.copy_(torch.cat([low * cos + high * sin, high * cos - low * sin], dim=-1))
 
 
@@ -84,9 +85,12 @@ class PagedLayer:
 
     def store(self, spans: Sequence[Span], padding: int = 0) -> Step:
         """With so many rows and tiles of padding."""
-        ops, cache, heads = self._ops, self._cache, self._sequence.heads
+        ops = self._ops
+        cache = self._cache
+        heads = self._sequence.heads
         rows = self._rows(spans, padding)
-        seats, positions = rows.seats.long(), rows.positions.long()
+        seats = rows.seats.long()
+        positions = rows.positions.long()
         entries = self._entries[(positions + 7 * (seats - CHECKED_SEAT)) % len(self._entries)]
         queries = self._queries[positions % DISTINCT_QUERIES]
         scale = self._sequence.key_dim**-0.5

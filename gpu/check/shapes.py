@@ -110,11 +110,15 @@ def _mlp_size(spec: ModelSpec) -> int:
 def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
     """A GPU gets the sizes of Llama-3.1-8B, and DeepSeek's attention as one of eight ranks has it."""
     if on_gpu:
-        hidden_size, mlp_size, vocab_size = 4096, 14336, 128256
+        hidden_size = 4096
+        mlp_size = 14336
+        vocab_size = 128256
         grouped = GroupedHeads(heads=32, kv_heads=8, head_dim=128)
         latent = LatentHeads(heads=16, kv_rank=512, rope_dim=64, value_dim=128)
     else:
-        hidden_size, mlp_size, vocab_size = 768, 2048, 16000
+        hidden_size = 768
+        mlp_size = 2048
+        vocab_size = 16000
         grouped = GroupedHeads(heads=12, kv_heads=4, head_dim=64)
         latent = LatentHeads(heads=8, kv_rank=128, rope_dim=32, value_dim=64)
     qkv = Projection((grouped.heads + 2 * grouped.kv_heads) * grouped.head_dim, hidden_size)

@@ -19,12 +19,16 @@ from .interface import Bench, Drafter, DraftModel
 
 class ModelDrafter(Drafter):
     def __init__(self, model: DraftModel, most_drafts: int, bench: Bench) -> None:
-        self._model, self._bench, self._ops = model, bench, bench.ops
+        self._model = model
+        self._bench = bench
+        self._ops = bench.ops
         device = self._device = bench.ops.device
         seats = self._padding_seat = bench.buckets.padding_seat
         rows = bench.buckets.most_rows + seats  # a sequence's first span may be a row longer than the target's
-        self._rows, self._row_buffers = RowBuffer(device, rows, self._padding_seat), Buffers(device, rows)
-        self._caught_up, self._draft_buffers = self._hidden(self._row_buffers, rows), Buffers(device, seats)
+        self._rows = RowBuffer(device, rows, self._padding_seat)
+        self._row_buffers = Buffers(device, rows)
+        self._caught_up = self._hidden(self._row_buffers, rows)
+        self._draft_buffers = Buffers(device, seats)
         self._catch_ups = Recordings(self._ops, bench.buckets, self._catch_up)
         self._draftings = Recordings(self._ops, bench.buckets, self._draft)
 
@@ -33,7 +37,8 @@ class ModelDrafter(Drafter):
         self._cursors = device.zeros([1 + 2 * most_drafts, seats], torch.int32)
         self._seats = device.zeros([most_drafts, seats], torch.int32)
         self._drafts = device.zeros([most_drafts, seats], torch.int32)
-        self._each, self._zeros = device.put(torch.arange(seats, dtype=torch.int32)), device.zeros([seats], torch.int32)
+        self._each = device.put(torch.arange(seats, dtype=torch.int32))
+        self._zeros = device.zeros([seats], torch.int32)
         self._tiles = torch.stack([self._each, torch.ones_like(self._each)], dim=1)
 
     def taps(self, rows: int) -> Mapping[int, Tensor]:
@@ -57,14 +62,17 @@ class ModelDrafter(Drafter):
 
     def _lay_out(self, shares: Sequence[Share], spans: Sequence[tuple[int, int, int]], depth: int, runs: int) -> None:
         """Once a sequence has all its drafts, its column goes on as padding."""
-        cursors, seats = np.empty((1 + 2 * depth, runs), np.int32), np.empty((depth, runs), np.int32)
+        cursors = np.empty((1 + 2 * depth, runs), np.int32)
+        seats = np.empty((depth, runs), np.int32)
         cursors[0], cursors[1:], seats[:] = 0, PADDING_POSITION, self._padding_seat
         row = run = 0
         for share, (seat, start, end) in zip(shares, spans, strict=True):
             if share.sampled:
-                length, count = share.seated.length, share.proposals
+                length = share.seated.length
+                count = share.proposals
                 positions = (length + at + step for at in range(count) for step in (0, 1))
-                cursors[: 1 + 2 * count, run], seats[:count, run] = (row + length - start, *positions), seat
+                cursors[: 1 + 2 * count, run] = (row + length - start, *positions)
+                seats[:count, run] = seat
                 run += 1
             row += end - start
         self._device.writer(self._cursors)[: len(cursors), :runs] = cursors
@@ -76,14 +84,20 @@ class ModelDrafter(Drafter):
         return tuple(max(draft, 0) for draft in self._drafted[: share.proposals, run].tolist())
 
     def _catch_up(self, extent: Extent) -> None:
-        bench, hidden = self._bench, self._caught_up[: extent.rows]
+        bench = self._bench
+        hidden = self._caught_up[: extent.rows]
         self._model.inherit(bench.hidden[: extent.rows], hidden, self._row_buffers)
         self._model.forward(bench.state.tokens, self._rows.view(extent), bench.caches, hidden, self._row_buffers)
 
     def _draft(self, number: int, runs: int) -> None:
-        ops, bench, buffers = self._ops, self._bench, self._draft_buffers
-        seats, cursors, drafts = self._seats[number, :runs], self._cursors[:, :runs], self._drafts[number, :runs]
-        hidden, logits = self._hidden(buffers, runs), buffers("logits", runs, bench.vocab_size)
+        ops = self._ops
+        bench = self._bench
+        buffers = self._draft_buffers
+        seats = self._seats[number, :runs]
+        cursors = self._cursors[:, :runs]
+        drafts = self._drafts[number, :runs]
+        hidden = self._hidden(buffers, runs)
+        logits = buffers("logits", runs, bench.vocab_size)
         if number:
             rows = Rows(seats, cursors[1 + 2 * number], self._tiles[:runs], longest_tile=1)
             self._model.forward(bench.state.tokens, rows, bench.caches, hidden, buffers)

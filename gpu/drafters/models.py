@@ -21,8 +21,12 @@ class Mtp(DraftModel):
     """A layer like the target's, stored after its last. It reads and makes states that have passed the final norm."""
 
     def __init__(self, target: Decoder, weights: Weights, spec: ModelSpec, positions: int) -> None:
-        ops, size, name = target.ops, spec.hidden_size, f"model.layers.{target.spec.layers}"
-        self.ops, self.target, self.spec = ops, target, spec
+        ops = target.ops
+        size = spec.hidden_size
+        name = f"model.layers.{target.spec.layers}"
+        self.ops = ops
+        self.target = target
+        self.spec = spec
         self.embedding_norm, self.state_norm, self.norm = (
             Norm(ops, weights, f"{name}.{part}", size, spec) for part in ("enorm", "hnorm", "shared_head.norm")
         )
@@ -55,11 +59,16 @@ class Eagle3(DraftModel):
 
     def __init__(self, target: Decoder, weights: Weights, spec: ModelSpec, positions: int) -> None:
         assert spec.eagle
-        ops, size = target.ops, spec.hidden_size
-        self.ops, self.target, self.spec, self.eagle = ops, target, spec, spec.eagle
+        ops = target.ops
+        size = spec.hidden_size
+        self.ops = ops
+        self.target = target
+        self.spec = spec
+        self.eagle = spec.eagle
         self.embedding, self.embedding_scale = _eagle_embedding(target, weights, spec)
 
-        captured, captured_size = len(spec.captured_layers), target.spec.hidden_size
+        captured = len(spec.captured_layers)
+        captured_size = target.spec.hidden_size
         self.captured_width = captured * captured_size
         self.joint_norm = None
         if self.eagle.norm_before_fc:

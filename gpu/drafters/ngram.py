@@ -30,7 +30,8 @@ def continuation(text: str, most: int, longest: int) -> str:
     The guess reaches as far ahead as the two places agree backwards: a chance match of one word is worth one draft,
     and a passage that is being copied is worth them all.
     """
-    size, end = 0, len(text) - 1
+    size = 0
+    end = len(text) - 1
     while most and size < longest and (start := text.rfind(text[-size - 1 :], 0, end)) >= 0:
         size += 1
         end = start + size  # a longer match ends no later, so all these searches make one pass

@@ -146,7 +146,8 @@ class ReferenceKernels(Kernels):
 
     def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
         for row, (seat, position) in enumerate(zip(picks.seats.tolist(), picks.positions.tolist(), strict=True)):
-            scores, draft = _adjust(logits[row], state, seat, position), int(state.tokens[seat, position])
+            scores = _adjust(logits[row], state, seat, position)
+            draft = int(state.tokens[seat, position])
             if picks.guided[row]:
                 tokens = torch.arange(len(scores))
                 scores[picks.masks[row, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
@@ -162,9 +163,11 @@ class ReferenceKernels(Kernels):
 
     def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
         for run, (first, drafts) in enumerate(zip(runs.firsts.tolist(), runs.drafts.tolist(), strict=True)):
-            own, places = sampled[first : first + drafts + 1], tokens[picks.seats[first], picks.positions[first] :]
+            own = sampled[first : first + drafts + 1]
+            places = tokens[picks.seats[first], picks.positions[first] :]
             count = int(((own[:-1] == places[:drafts]) & (own[1:] >= 0)).cumprod(0).sum())
-            runs.accepted[run], places[count] = count, own[count].clamp(min=0)
+            runs.accepted[run] = count
+            places[count] = own[count].clamp(min=0)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
         for row, (token, count) in enumerate(zip(tokens.tolist(), top.tolist(), strict=True)):
@@ -229,7 +232,8 @@ def _adjust(logits: Tensor, state: SamplerState, seat: int, position: int) -> Te
 
 
 def _is_close(scores: Tensor, draft: int, top_k: int, delta: float, state: SamplerState, seat: int) -> bool:
-    biases, probabilities = state.bias_count[seat], scores.softmax(-1)
+    biases = state.bias_count[seat]
+    probabilities = scores.softmax(-1)
     ruled_out = state.bias_tokens[seat, :biases][state.bias_values[seat, :biases] <= BANNING_BIAS]
     if scores[draft] <= BANNED or draft in ruled_out:
         return False

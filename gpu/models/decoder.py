@@ -35,7 +35,9 @@ class Decoder:
 
     def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int, tokens: int = 0) -> None:
         """It can embed all ids below `tokens`, even if its own vocabulary is smaller."""
-        self.ops, self.spec, self.peers = ops, spec, weights.peers
+        self.ops = ops
+        self.spec = spec
+        self.peers = weights.peers
         beyond = f"model.layers.{spec.layers}"
         if f"{beyond}.input_layernorm.weight" in weights and f"{beyond}.enorm.weight" not in weights:  # not MTP's
             raise ConfigError(f"the weights have more than the {spec.layers} layers of config.json; correct it")
@@ -49,7 +51,8 @@ class Decoder:
         if embeds := 0 in self.layers or bool(is_last and spec.drafter and spec.drafter.reads_states):
             self.embedding = ops.pack(padded(table, tokens).plain)
         if is_last:
-            self.norm, head = Norm(ops, weights, "model.norm", spec.hidden_size, spec), _head(weights, spec, table)
+            self.norm = Norm(ops, weights, "model.norm", spec.hidden_size, spec)
+            head = _head(weights, spec, table)
             held_once = embeds and head is table and not head.scheme and self.peers.shard.tensor.count == 1
             self.head = self.embedding if held_once else ops.pack(head[self.peers.vocabulary(spec.vocab_size)])
 

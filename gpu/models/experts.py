@@ -21,11 +21,15 @@ class ExpertMlp:
 
     def __init__(self, ops: Kernels, weights: Weights, layer: str, spec: ModelSpec) -> None:
         assert spec.experts
-        self.ops, self.activation, self.peers = ops, spec.activation, weights.peers
+        self.ops = ops
+        self.activation = spec.activation
+        self.peers = weights.peers
         self.experts = experts = spec.experts
-        name, projections = f"{layer}.mlp", ("gate_proj", "up_proj", "down_proj")
+        name = f"{layer}.mlp"
+        projections = ("gate_proj", "up_proj", "down_proj")
         if f"{layer}.block_sparse_moe.gate.weight" in weights:  # as Mistral names them
-            name, projections = f"{layer}.block_sparse_moe", ("w1", "w3", "w2")
+            name = f"{layer}.block_sparse_moe"
+            projections = ("w1", "w3", "w2")
         self.router = ops.pack(weights.matrix(f"{name}.gate.weight", experts.count, spec.hidden_size).plain)
         self.bias = ops.device.put(torch.zeros(experts.count))
         if experts.scoring == "sigmoid":
@@ -37,7 +41,9 @@ class ExpertMlp:
             self.shared = GatedMlp(ops, weights, f"{name}.shared_experts", wide)
 
     def _load(self, weights: Weights, name: str, projections: tuple[str, ...], width: int) -> tuple[Matrix, Matrix]:
-        count, size, (gate, up, down) = self.experts.count, self.experts.size, projections
+        count = self.experts.count
+        size = self.experts.size
+        (gate, up, down) = projections
 
         def apart(*parts: str, outputs: int, inputs: int) -> Callable[[int], Stored]:
             return lambda expert: weights.joined({f"{name}.{expert}.{part}": outputs for part in parts}, inputs)[0]
@@ -46,7 +52,8 @@ class ExpertMlp:
             gate_ups = weights.stack(f"{name}.gate_up_proj", count, 2 * size, width)
             downs = weights.stack(f"{name}.down_proj", count, width, size)
         else:
-            gate_ups, downs = apart(gate, up, outputs=size, inputs=width), apart(down, outputs=width, inputs=size)
+            gate_ups = apart(gate, up, outputs=size, inputs=width)
+            downs = apart(down, outputs=width, inputs=size)
         own = self.peers.shard.experts.of(count)
         if any(len({stack(expert).scheme for expert in own}) > 1 for stack in (gate_ups, downs)):
             raise ConfigError(f"{name} are not all quantised alike; use a checkpoint in which a layer's experts are")
@@ -54,7 +61,9 @@ class ExpertMlp:
         return pack(lambda at: gate_ups(own[at]), gated=True), pack(lambda at: downs(own[at]))
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
-        ops, (rows, width), chosen = self.ops, x.shape, self.experts.chosen
+        ops = self.ops
+        (rows, width) = x.shape
+        chosen = self.experts.chosen
 
         def per_choice(name: str, size: int, dtype: torch.dtype) -> Tensor:
             return buffers(name, rows, chosen * size, dtype).view(-1, size)

@@ -32,7 +32,8 @@ class ForeignDecoder(Decoder):
             self._halves = Halves(_load(ops, Path(spec.weight_files[0]).parent, config))
             found = survey(self._halves, spec, ops.operand_dtype)
         is_overridden = config.kv_cache_config.max_attention_window and found.layers == spec.layers
-        self.ops, self.spec = ops, structs.replace(found, windows=spec.windows) if is_overridden else found
+        self.ops = ops
+        self.spec = structs.replace(found, windows=spec.windows) if is_overridden else found
         shape = config.max_seq_len or spec.max_positions, found.head_dim // 2
         self._no_rotation = ops.device.put(torch.cat([torch.ones(shape), torch.zeros(shape)], dim=1))
 
@@ -41,13 +42,15 @@ class ForeignDecoder(Decoder):
         taps: Mapping[int, Tensor] | None = None,
     ) -> None:  # fmt: skip
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, _: object) -> Tensor:
-            qkv, cache = torch.cat([query, key, value], dim=1).flatten(1), next(upcoming)
+            qkv = torch.cat([query, key, value], dim=1).flatten(1)
+            cache = next(upcoming)
             attended = qkv.new_zeros(query.shape, dtype=self.ops.operand_dtype).flatten(1)
             self.ops.rotate_and_store(qkv, self._no_rotation, rows, cache)
             self.ops.attention(qkv[:, : attended.shape[1]], scale, rows, cache, attended)
             return attended.float().view(query.shape)
 
-        upcoming, positions = iter(caches), rows.positions.long()
+        upcoming = iter(caches)
+        positions = rows.positions.long()
         hidden.copy_(self._halves.body(tokens[rows.seats.long(), positions].long(), positions, attend))
 
     def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
@@ -57,7 +60,8 @@ class ForeignDecoder(Decoder):
 class Linear(nn.Module):
     def __init__(self, ops: Kernels, weight: Weight, bias: Tensor | None) -> None:
         super().__init__()
-        self._ops, self._matrix = ops, ops.pack(weight, None if bias is None else bias.float())
+        self._ops = ops
+        self._matrix = ops.pack(weight, None if bias is None else bias.float())
         self.weight = ops.device.put(torch.empty(0))  # models ask it for their dtype and device
 
     def forward(self, x: Tensor) -> Tensor:

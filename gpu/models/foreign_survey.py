@@ -79,7 +79,8 @@ class Halves:
         self.trial = torch.arange(len(SHUFFLE), device=self.place)
         self.expected: Tensor = model(input_ids=self.trial[None] + 1, use_cache=False).logits[0]  # while it is whole
         model.set_attn_implementation(OURS)
-        self._model, self._body = model, model.get_decoder().forward
+        self._model = model
+        self._body = model.get_decoder().forward
         self._output: Any = None
         model.get_decoder().forward = lambda *_, **__: self._output
 
@@ -94,7 +95,8 @@ class Halves:
 
 def survey(halves: Halves, spec: ModelSpec, operand_dtype: torch.dtype) -> ModelSpec:
     """A short text with its rows shuffled must give the logits that the untouched model gave for it."""
-    positions, layers = halves.trial[SHUFFLE], Layers(spec.max_positions)
+    positions = halves.trial[SHUFFLE]
+    layers = Layers(spec.max_positions)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> Tensor:
         layers.note(query, key, value, scale, mask)
@@ -104,7 +106,8 @@ def survey(halves: Halves, spec: ModelSpec, operand_dtype: torch.dtype) -> Model
 
     states = halves.body(positions + 1, positions, attend)
     kv_heads, head_dim = layers.check()
-    logits, expected = halves.head(states), halves.expected[positions]
+    logits = halves.head(states)
+    expected = halves.expected[positions]
     if not (logits - expected).square().mean().sqrt() <= TOLERANCES[operand_dtype] * expected.std():
         raise UnfitError("its logits change with our attention and positions, so it would be computed wrongly")
     windows = tuple(layers.windows)
@@ -116,7 +119,8 @@ def _window(mask: Mask | None, context: int) -> int | None:
         return None
     if isinstance(mask, Tensor):
         raise UnfitError("its layers make attention masks of their own, which our attention cannot follow")
-    keys, zero = torch.arange(context), torch.tensor(0)
+    keys = torch.arange(context)
+    zero = torch.tensor(0)
     queries = keys[[0, context // 2, -2, -1], None]
     seen = mask(zero, zero, queries, keys)
     window = int(seen[-1].sum())

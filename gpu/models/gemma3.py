@@ -11,7 +11,8 @@ from .layers import Attention, GatedMlp, Norm
 
 class Gemma3Layer:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
-        self.ops, self.summing = ops, weights.peers.summing
+        self.ops = ops
+        self.summing = weights.peers.summing
         self.attention = Attention(ops, weights, f"{name}.self_attn", spec, rotations)
         self.mlp = GatedMlp(ops, weights, f"{name}.mlp", spec)
         self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (

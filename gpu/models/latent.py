@@ -22,9 +22,12 @@ class LatentAttention:
 
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
         assert spec.latent
-        self.ops, self.rotations, self.scale = ops, rotations, spec.attention_scale
+        self.ops = ops
+        self.rotations = rotations
+        self.scale = spec.attention_scale
         self.latent, self.heads = latent, heads = spec.latent, spec.heads
-        plain_dim, inner = spec.head_dim - latent.rope_dim, structs.replace(spec, norm_eps=INNER_NORM_EPS)
+        plain_dim = spec.head_dim - latent.rope_dim
+        inner = structs.replace(spec, norm_eps=INNER_NORM_EPS)
 
         # One product compresses a row into its entry and, if the model does that, its queries.
         parts = {f"{name}.q_a_proj": latent.query_rank} if latent.query_rank else {}
@@ -52,8 +55,11 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> Tensor:
         """Returns the heads' results, to go through `output`."""
-        ops, count, operand = self.ops, len(x), self.ops.operand_dtype
-        query_rank, kv_rank = self.latent.query_rank, self.latent.kv_rank
+        ops = self.ops
+        count = len(x)
+        operand = self.ops.operand_dtype
+        query_rank = self.latent.query_rank
+        kv_rank = self.latent.kv_rank
         compressed = buffers("compressed", count, self.compress.outputs)
         plain = buffers("plain queries", count, self.plain_queries.outputs, operand)
         rotary = buffers("rotary queries", count, self.rotary_queries.outputs)

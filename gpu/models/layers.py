@@ -10,7 +10,8 @@ from ..weights.tensors import Weights
 
 class Norm:
     def __init__(self, ops: Kernels, weights: Weights, name: str, size: int, spec: ModelSpec) -> None:
-        self.ops, self.eps = ops, spec.norm_eps
+        self.ops = ops
+        self.eps = spec.norm_eps
         self.weight = weights.vector(f"{name}.weight", size) + spec.norm_offset
 
     def __call__(self, x: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
@@ -26,7 +27,9 @@ class Attention:
     def __init__(
         self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor, inputs: int = 0
     ) -> None:
-        self.ops, self.rotations, self.scale = ops, rotations, spec.attention_scale
+        self.ops = ops
+        self.rotations = rotations
+        self.scale = spec.attention_scale
         self.widths = queries, keys, values = [n * spec.head_dim for n in (spec.heads, spec.kv_heads, spec.kv_heads)]
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": values}
         self.qkv = self.sole_reader = weights.linear(parts, inputs or spec.hidden_size, bias=spec.qkv_bias)
@@ -46,7 +49,8 @@ class Attention:
 
 class GatedMlp:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec) -> None:
-        self.ops, self.activation = ops, spec.activation
+        self.ops = ops
+        self.activation = spec.activation
         parts = {f"{name}.gate_proj": spec.intermediate_size, f"{name}.up_proj": spec.intermediate_size}
         self.gate_up = self.sole_reader = weights.linear(parts, spec.hidden_size, bias=spec.mlp_bias, gated=True)
         self.down = weights.linear({f"{name}.down_proj": spec.hidden_size}, spec.intermediate_size, bias=spec.mlp_bias)

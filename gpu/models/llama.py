@@ -13,7 +13,8 @@ from .layers import Attention, GatedMlp, Norm
 
 class LlamaLayer:
     def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
-        self.ops, self.summing = ops, weights.peers.summing
+        self.ops = ops
+        self.summing = weights.peers.summing
         self.attention_norm = Norm(ops, weights, f"{name}.input_layernorm", spec.hidden_size, spec)
         attention = LatentAttention if spec.latent else Attention
         self.attention = attention(ops, weights, f"{name}.self_attn", spec, rotations)

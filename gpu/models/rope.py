@@ -33,10 +33,13 @@ def _yarn_ramp(rope: YarnRope, head_dim: int) -> Tensor:
     def pair_that_turns(times: float) -> float:
         return head_dim / 2 * math.log(rope.original_max_position_embeddings / (times * math.tau), rope.rope_theta)
 
-    low, high = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+    low = pair_that_turns(rope.beta_fast)
+    high = pair_that_turns(rope.beta_slow)
     if rope.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_dim - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, head_dim - 1)
     return ((torch.arange(head_dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
 
 

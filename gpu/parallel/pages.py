@@ -27,14 +27,19 @@ Bytes = NDArray[np.uint8]
 
 class WholePages:
     def __init__(self, pool: KvPool, world: World, spec: ModelSpec, layout: KvLayout) -> None:
-        config, self._pool, self._world, self._layout = world.config, pool, world, layout
-        self._circle, self._leader = world.circle("pages", range(config.ranks), on_gpu=False), config.ranks - 1
+        config = world.config
+        self._pool = pool
+        self._world = world
+        self._layout = layout
+        self._circle = world.circle("pages", range(config.ranks), on_gpu=False)
+        self._leader = config.ranks - 1
         self._pieces = [
             tuple(pieces(spec, config.kv_cache_config, layout.groups, Shard.of_rank(rank, config)))
             for rank in range(config.ranks)
         ]
         self._sources = {own: rank for rank, own in enumerate(self._pieces)}.values()  # one of those that are alike
-        self._numbers, self._turn = itertools.count(), threading.Lock()
+        self._numbers = itertools.count()
+        self._turn = threading.Lock()
 
     def serve_the_leader(self) -> None:
         for number in self._numbers:

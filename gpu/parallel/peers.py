@@ -46,7 +46,9 @@ class Peers:
 class TensorPeers(Peers):
     def __init__(self, shard: Shard, ops: Kernels, circle: "Circle") -> None:
         super().__init__(shard)
-        self._ops, self._circle, self._count = ops, circle, shard.tensor.count
+        self._ops = ops
+        self._circle = circle
+        self._count = shard.tensor.count
         self._scratch = ops.device.zeros([SCRATCH], torch.float32)
 
     @contextlib.contextmanager

@@ -21,8 +21,12 @@ WHOLE = Cut()
 
 class Slices(Weights):
     def __init__(self, whole: Weights, kernels: Kernels, peers: Peers, kv_heads: int) -> None:
-        self._whole, self._kernels, self.peers, self._kv_heads = whole, kernels, peers, kv_heads
-        heads, expert = peers.shard.tensor, peers.shard.expert_tensor
+        self._whole = whole
+        self._kernels = kernels
+        self.peers = peers
+        self._kv_heads = kv_heads
+        heads = peers.shard.tensor
+        expert = peers.shard.expert_tensor
         self._cuts = {  # of the rows and of the columns; the first that matches
             r"\.experts\.\d+\.(gate_proj|up_proj|w1|w3)\.": (expert, WHOLE),
             r"\.experts\.\d+\.(down_proj|w2)\.": (WHOLE, expert),
@@ -52,7 +56,8 @@ class Slices(Weights):
         if name.endswith("down_proj"):
             downs = self._whole.stack(name, count, outputs, inputs * cut.count)
             return lambda at: downs(at)[:, _part(cut, inputs)]
-        both, size = self._whole.stack(name, count, outputs * cut.count, inputs), outputs // 2
+        both = self._whole.stack(name, count, outputs * cut.count, inputs)
+        size = outputs // 2
         return lambda at: Stored.cat(both(at)[_part(cut, size)], both(at)[size * cut.count :][_part(cut, size)])
 
     def _cuts_of(self, name: str) -> tuple[Cut, Cut]:

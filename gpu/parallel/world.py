@@ -24,13 +24,18 @@ class World:
     """`address` is one at which the other ranks can reach this host."""
 
     def __init__(self, config: EngineConfig, rank: int, board: Board, address: str) -> None:
-        self.config, self.rank, self.board, self._address = config, rank, board, address
-        self.shard, self._round = Shard.of_rank(rank, config), 0
+        self.config = config
+        self.rank = rank
+        self.board = board
+        self._address = address
+        self.shard = Shard.of_rank(rank, config)
+        self._round = 0
         places = self.ask_all([socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")])
         self.hosts: list[str] = [host for host, _ in places]  # by rank
         self.on_this_host = self.hosts.count(self.hosts[rank])
         self.index_on_host = self.hosts[:rank].count(self.hosts[rank])
-        self.device_index, self.devices_needed = places[:rank].count(places[rank]), places.count(places[rank])
+        self.device_index = places[:rank].count(places[rank])
+        self.devices_needed = places.count(places[rank])
 
     def ask_all(self, own: Any) -> list[Any]:
         """Each rank's answer to the same question. It waits for the slowest."""
@@ -57,7 +62,8 @@ class World:
         else:
             kind = distributed.ProcessGroupGloo
             options = kind._Options()
-            options._devices, options._threads = [kind.create_device(hostname=self._address)], 1
+            options._devices = [kind.create_device(hostname=self._address)]
+            options._threads = 1
         options._timeout = NEVER
         return Circle(kind(store, ranks.index(self.rank), len(ranks), options))
 

@@ -126,7 +126,8 @@ class Recordings:
             run = partial(operations, *sizes)
             return run if eager else ops.record(run)
 
-        self._buckets, self._others = cache(record), lru_cache(RECORDINGS)(record)
+        self._buckets = cache(record)
+        self._others = lru_cache(RECORDINGS)(record)
 
     def replay(self, shape: Shape, *sizes: int | Extent) -> None:
         (self._buckets if shape.bucket else self._others)(*sizes)()
@@ -136,7 +137,8 @@ class RowBuffer:
     def __init__(self, device: Device, capacity: int, padding_seat: int) -> None:
         self._rows = device.zeros([2, capacity], torch.int32)  # seat, position
         self._tiles = device.zeros([capacity, 2], torch.int32)
-        self._device, self._padding_seat = device, padding_seat
+        self._device = device
+        self._padding_seat = padding_seat
 
     def fill(self, spans: Iterable[tuple[int, int, int]], shape: Shape) -> Extent:
         """From each span's seat, start and end, padded if `shape` is larger."""
@@ -144,7 +146,8 @@ class RowBuffer:
         positions: list[int] = []
         tiles: list[tuple[int, int]] = []
         for seat, start, end in spans:
-            first, count = len(seats), end - start
+            first = len(seats)
+            count = end - start
             seats += [seat] * count
             positions += range(start, end)
             for at in range(0, count, QUERY_TILE):

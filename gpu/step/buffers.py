@@ -8,7 +8,8 @@ from ..device import Device
 
 class Buffers:
     def __init__(self, device: Device, capacity: int) -> None:
-        self._device, self._capacity = device, capacity
+        self._device = device
+        self._capacity = capacity
         self._tensors: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
     def __call__(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -19,11 +19,14 @@ SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 class Executor(Stage):
     def __init__(self, model: Decoder, draft_model: DraftModel | None, setting: Setting) -> None:
         super().__init__(model, setting)
-        buckets, state, vocab_size = self._buckets, self._sampler.state, model.spec.vocab_size
+        buckets = self._buckets
+        state = self._sampler.state
+        vocab_size = model.spec.vocab_size
         self._logit_buffers = Buffers(self.ops.device, max(buckets.most_picks, SCORED_AT_ONCE))
         self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.spec.foreign)
         self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config.speculative_config)
-        hidden, caches = self._hidden(buckets.most_rows), self.pool.draft_layers
+        hidden = self._hidden(buckets.most_rows)
+        caches = self.pool.draft_layers
         bench = Bench(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, caches)
         self.drafter = make_drafter(setting.config.speculative_config, draft_model, bench)
 
@@ -59,7 +62,10 @@ class Executor(Stage):
         masked: Container[int],
     ) -> StepDone:  # fmt: skip
         step, shares, _, shape = launched
-        deltas, broken, unmasked, upcoming = [], [], [], iter(verdicts)
+        deltas = []
+        broken = []
+        unmasked = []
+        upcoming = iter(verdicts)
         for share in shares:
             join = share.seated.join
             tokens, scores = next(upcoming) if share.sampled else ((), ())

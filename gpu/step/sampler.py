@@ -64,8 +64,10 @@ class Sampler:
             self._ops.device.writer(getattr(self.state, name))[place] = value
 
     def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> tuple[Scored, ...] | None:
-        device, rows = self._ops.device, len(tokens)
-        scores, asked = ScoreBuffer(device, rows), device.zeros([2, rows], torch.int32)
+        device = self._ops.device
+        rows = len(tokens)
+        scores = ScoreBuffer(device, rows)
+        asked = device.zeros([2, rows], torch.int32)
         device.writer(asked)[:] = tokens, [top] * rows
         self._ops.logprobs(logits, asked[0], asked[1], scores.tensors)
         return as_scored(scores.read(rows), 0, tokens, top)
@@ -73,7 +75,9 @@ class Sampler:
 
 class ScoreBuffer:
     def __init__(self, device: Device, rows: int) -> None:
-        one, best, zeros = [rows], [rows, MAX_TOP_LOGPROBS], device.zeros
+        one = [rows]
+        best = [rows, MAX_TOP_LOGPROBS]
+        zeros = device.zeros
         self._device = device
         self.tensors = Scores(
             zeros(one, torch.float32), zeros(one, torch.int32), zeros(best, torch.int32), zeros(best, torch.float32)

@@ -47,8 +47,12 @@ class Launched(NamedTuple):
 class Stage:
     def __init__(self, model: Decoder, setting: Setting) -> None:
         spec, config, layout, shard, self._pipeline = setting
-        self.model, self.ops, self.layout, self._place = model, model.ops, layout, shard.stage
-        self._layers, self._captured = shard.stage.of(spec.layers), spec.drafter.captured_layers if spec.drafter else ()
+        self.model = model
+        self.ops = model.ops
+        self.layout = layout
+        self._place = shard.stage
+        self._layers = shard.stage.of(spec.layers)
+        self._captured = spec.drafter.captured_layers if spec.drafter else ()
         self.arithmetic = model.ops.arithmetic  # equal exactly where two runners round alike
         if config.tensor_parallel_size > 1:
             self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
@@ -94,9 +98,11 @@ class Stage:
         """With the tokens and drafts that the last stage has made."""
         for delta in done.deltas:
             if delta.tokens and (seated := self._seated.get(delta.sequence)) and seated.since <= done.step:
-                news, tokens = delta.tokens + delta.proposed, self.ops.device.writer(self._sampler.state.tokens)
+                news = delta.tokens + delta.proposed
+                tokens = self.ops.device.writer(self._sampler.state.tokens)
                 tokens[seated.seat, seated.length : seated.length + len(news)] = news
-                seated.length, seated.drafts = seated.length + len(delta.tokens), delta.proposed
+                seated.length = seated.length + len(delta.tokens)
+                seated.drafts = delta.proposed
 
     def leave(self, sequence: int) -> None:
         self._free_seats.append(self._seated.pop(sequence).seat)
@@ -117,12 +123,14 @@ class Stage:
         self._sampler.seat(seated.seat, seated.join)
 
     def _share_out(self, grants: Sequence[Grant]) -> list[Share]:
-        shares, row = [], 0
+        shares = []
+        row = 0
         for grant in grants:
             seated = self._seated[grant.sequence]
             start, end = grant.known_rows(seated.length)
             if start < end:
-                drafts, sampled = seated.drafts[: grant.drafts], end == seated.length
+                drafts = seated.drafts[: grant.drafts]
+                sampled = end == seated.length
                 shares.append(Share(seated, row, start, end + len(drafts), drafts, sampled, grant.proposals))
                 row += end + len(drafts) - start
         return shares
@@ -141,7 +149,9 @@ class Stage:
                 self._pipeline.send(states, self._place.index + 1)
 
     def _forward_pass(self, extent: Extent) -> None:
-        rows, batch, tokens = extent.rows, self._rows.view(extent), self._sampler.state.tokens
+        rows = extent.rows
+        batch = self._rows.view(extent)
+        tokens = self._sampler.state.tokens
         self.model.forward(tokens, batch, self.pool.layers, self._hidden(rows), self._row_buffers, self._taps(rows))
 
     def _taps(self, rows: int) -> Mapping[int, Tensor]:

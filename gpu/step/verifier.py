@@ -16,7 +16,8 @@ from ..kernels.interface import Kernels, Picks, Runs, SamplerState
 from .batch import PADDING_POSITION, Buckets, Recordings, Seated, Shape, Share
 from .sampler import ScoreBuffer, as_scored
 
-PICK_FIELDS, RUN_FIELDS = 7, 3
+PICK_FIELDS = 7
+RUN_FIELDS = 3
 ROW, SEAT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(PICK_FIELDS)
 FIRST, DRAFTS, ACCEPTED = range(RUN_FIELDS)
 
@@ -29,7 +30,9 @@ class Verifier:
     def __init__(
         self, ops: Kernels, state: SamplerState, vocab_size: int, buckets: Buckets, config: SpeculativeConfig
     ) -> None:
-        self._ops, self._state, self._padding_seat = ops, state, buckets.padding_seat
+        self._ops = ops
+        self._state = state
+        self._padding_seat = buckets.padding_seat
         self._relaxed = config if config.use_relaxed_acceptance_for_thinking else None
         self.logits = ops.device.zeros([buckets.most_picks, vocab_size], torch.float32)
         self._picks_and_runs = ops.device.zeros([PICK_FIELDS + RUN_FIELDS, buckets.most_picks], torch.int32)
@@ -44,9 +47,11 @@ class Verifier:
         picks: list[tuple[int, ...]] = []
         runs = []
         for share in sampled:
-            seated, wanted = share.seated, share.seated.join.sampling.logprobs
+            seated = share.seated
+            wanted = share.seated.join.sampling.logprobs
             runs.append((len(picks), len(share.drafts)))
-            before, top = share.first_row - share.start - 1, -1 if wanted is None else wanted
+            before = share.first_row - share.start - 1
+            top = -1 if wanted is None else wanted
             for position in range(seated.length, share.end + 1):
                 relaxed = self._tolerance(share, position - seated.length) if self._relaxed else 0
                 picks.append((before + position, seated.seat, position, 0, relaxed, top))
@@ -64,21 +69,26 @@ class Verifier:
             self._recordings.replay(shape, shape.picks, shape.runs)
 
     def _mask(self, sampled: Sequence[Share], masks: Mapping[int, Sequence[bytes]]) -> None:
-        first, drafts, picks, words = 0, [], list[int](), list[bytes]()
+        first = 0
+        drafts = []
+        picks = list[int]()
+        words = list[bytes]()
         for share in sampled:
             own = masks.get(share.seated.join.sequence, ())[: 1 + len(share.drafts)]
             drafts.append(len(own) - 1 if own else len(share.drafts))  # the grammar does not go on after the others
             picks += range(first, first + len(own))
             words += own
             first += 1 + len(share.drafts)
-        writer, width = self._ops.device.writer, self._masks.shape[1]
+        writer = self._ops.device.writer
+        width = self._masks.shape[1]
         writer(self._runs)[DRAFTS, : len(drafts)] = drafts
         if picks:
             writer(self._picks)[GUIDED, picks] = True
             writer(self._masks)[picks] = [np.frombuffer(bits, np.int32, width) for bits in words]
 
     def _verify(self, count: int, runs: int) -> None:
-        columns, logits = self._picks[:, :count], self.logits[:count]
+        columns = self._picks[:, :count]
+        logits = self.logits[:count]
         delta = self._relaxed.relaxed_delta if self._relaxed else 0.0
         picks = Picks(columns[SEAT], columns[POSITION], columns[GUIDED], self._masks, columns[RELAXED], float(delta))
         self._ops.sample(logits, picks, self._state, columns[TOKEN])
@@ -97,7 +107,8 @@ class Verifier:
         firsts, _, accepted = picks_and_runs[PICK_FIELDS:, : len(sampled)].tolist()
         verdicts = []
         for share, first, count in zip(sampled, firsts, accepted, strict=True):
-            own, top = tuple(tokens[first : first + count + 1]), share.seated.join.sampling.logprobs
+            own = tuple(tokens[first : first + count + 1])
+            top = share.seated.join.sampling.logprobs
             scores = as_scored(scored, first, own, top) if top is not None and own[0] >= 0 else None
             verdicts.append((own, scores or ()))
         return verdicts
@@ -117,5 +128,6 @@ class Verifier:
 
 def is_thinking(config: SpeculativeConfig, tokens: Sequence[int], before: bool) -> bool:
     """The last marker decides."""
-    begin, end = config.begin_thinking_phase_token, config.end_thinking_phase_token
+    begin = config.begin_thinking_phase_token
+    end = config.end_thinking_phase_token
     return next((token == begin for token in reversed(tokens) if token in (begin, end)), before)

@@ -40,7 +40,8 @@ class Scheme(NamedTuple):
 
 
 NVFP4 = Scheme(FP4, FP4_GROUP)
-FP8_BY_BLOCK, FP8_BY_ROW = Scheme(FP8, FP8_BLOCK), Scheme(FP8, WHOLE_ROW)
+FP8_BY_BLOCK = Scheme(FP8, FP8_BLOCK)
+FP8_BY_ROW = Scheme(FP8, WHOLE_ROW)
 INT8 = Scheme(torch.int8, 64)  # heads are multiples of this, so a rank's share is quantised as the whole would be
 
 

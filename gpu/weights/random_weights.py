@@ -21,7 +21,8 @@ NORM = re.compile(r"norm(\.\d+)?\.weight$")
 class RandomWeights(Weights):
     def __init__(self, quantization: Quantization | None, kernels: Kernels, int8: bool = False) -> None:
         super().__init__((), kernels, lambda done, total: None, int8)
-        self._quantization, self._place = quantization, kernels.device.place
+        self._quantization = quantization
+        self._place = kernels.device.place
         by_module = quantization.by_module if quantization else ()
         self._by_module = {TEXT_PREFIX.sub(r"\1", module): scheme for module, scheme in by_module}
 

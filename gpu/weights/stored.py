@@ -40,7 +40,8 @@ class Stored:
     @staticmethod
     def cat(*parts: "Stored") -> "Stored":
         """Row after row."""
-        sources, rows = list[Source](), []
+        sources = list[Source]()
+        rows = []
         for part in parts:
             assert part.columns == parts[0].columns and not part.transposed
             rows.append(part.rows + sum(source.outputs for source in sources))
@@ -89,7 +90,8 @@ class Stored:
         weight = join(list(self._read_runs(slice(first, end))))
         if self._uncut_scheme == INT8:
             weight = to_int8(unpack(weight))
-        start, stop = self.columns.start - first, self.columns.stop - first
+        start = self.columns.start - first
+        stop = self.columns.stop - first
         if isinstance(weight, Quantised) and (scheme := self.scheme):
             return weight.columns(start, stop, scheme)
         plain = unpack(weight)[:, start:stop]

@@ -31,10 +31,13 @@ class Weights:
         self, files: Sequence[str], kernels: Kernels, report: Callable[[int, int], None], int8: bool = False
     ) -> None:
         """`report` hears how many matrices have been read, and how many have been asked for."""
-        self._kernels, self._report, self._int8 = kernels, report, int8
+        self._kernels = kernels
+        self._report = report
+        self._int8 = int8
         self._entries = {TEXT_PREFIX.sub(r"\1", own.name): own for file in files for own in list_tensors(file)}
         self._wanted = set[str]()  # tensors of any kind
-        self._asked, self._read = set[object](), set[object]()
+        self._asked = set[object]()
+        self._read = set[object]()
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -91,10 +94,12 @@ class Weights:
         scheme: Scheme | None = None
         read: Callable[[slice, slice], Weight] = partial(entry.read, *index)
         if entry.dtype == "U8" and not count and f"{name}_scale_2" in self:
-            scales, factor = self._entry(f"{name}_scale", outputs, inputs // FP4_GROUP), self._entry(f"{name}_scale_2")
+            scales = self._entry(f"{name}_scale", outputs, inputs // FP4_GROUP)
+            factor = self._entry(f"{name}_scale_2")
             if scales.dtype != "F8_E4M3" or math.prod(factor.shape) != 1 or inputs % FP4_GROUP:
                 raise ConfigError(f"{entry} is not NVFP4, with an fp8 scale for every {FP4_GROUP} and one for all")
-            scheme, read = NVFP4, partial(_read_nvfp4, entry, scales, factor)
+            scheme = NVFP4
+            read = partial(_read_nvfp4, entry, scales, factor)
         elif entry.dtype == "F8_E4M3":
             scales = self._entry(f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale")
             grid = _grid(scales, scales.shape[len(index) :], outputs, inputs)

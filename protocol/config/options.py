@@ -33,7 +33,8 @@ def dotted(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def check_options(kind: type[Options], options: Mapping[str, Any], also_read: Iterable[str] = ()) -> Options:
     """`options` go by their dotted names. The names in `also_read` may be suggested too."""
-    known, nested = flatten(kind), dict[str, Any]()
+    known = flatten(kind)
+    nested = dict[str, Any]()
     for name, value in options.items():
         section, _, inner = name.rpartition(".")
         if name in known:

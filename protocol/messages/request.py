@@ -77,7 +77,8 @@ class Delta(Part, frozen=True):
         """One step's delta, up to a token that ends the sequence. Drafts beyond the end count neither way."""
         if count == len(self.tokens):
             return self
-        tokens, logprobs = self.tokens[:count], self.logprobs[:count]
+        tokens = self.tokens[:count]
+        logprobs = self.logprobs[:count]
         return structs.replace(self, tokens=tokens, logprobs=logprobs, drafted=count - 1, accepted=count - 1)
 
 

@@ -37,14 +37,16 @@ class Choice:
     """All that one sequence has said so far."""
 
     def __init__(self, index: int, request: Request, service: Service, job: Job) -> None:
-        self.index, self.request = index, request
+        self.index = index
+        self.request = request
         self.reader = PartReader(job.thought, job.calls, job.constrained)
         self.tokens = array("I")
         self.logprobs: LogprobWriter | None = None
         self.accepted = 0
         self.ending: Ending | None = None
         self._token_bytes = service.runtime.tokenizer.token_bytes
-        self._thought_tokens, self._thought_tail = 0, b"" if job.thought else None
+        self._thought_tokens = 0
+        self._thought_tail = b"" if job.thought else None
 
     def take(self, delta: Delta) -> News:
         self.tokens.extend(delta.tokens)
@@ -78,8 +80,11 @@ class Reply(ABC):
 
     def __init__(self, service: Service, job: Job, names: Mapping[str, str | None]) -> None:
         """`names` are the body's own for the fields that errors speak of."""
-        self.service, self.job, self._names = service, job, names
-        self.id, self.created = f"{self.ID_PREFIX}{uuid.uuid4().hex}", int(time.time())
+        self.service = service
+        self.job = job
+        self._names = names
+        self.id = f"{self.ID_PREFIX}{uuid.uuid4().hex}"
+        self.created = int(time.time())
         owners = [request for request in job.requests for _ in request.submits]
         self.choices = [Choice(index, request, service, job) for index, request in enumerate(owners)]
         self.usage = Usage(prompt=sum(len(request.prompt) for request in job.requests))
@@ -118,7 +123,8 @@ class Reply(ABC):
 
     async def start(self, in_turn: bool = False) -> None:
         """Raises what can be known before the first token. `close` must follow, whatever happens."""
-        runtime, submits = self.service.runtime, [own for request in self.job.requests for own in request.submits]
+        runtime = self.service.runtime
+        submits = [own for request in self.job.requests for own in request.submits]
         self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
         self._stream.most_unread = MAX_UNREAD_VALUES
         try:
@@ -143,13 +149,15 @@ class Reply(ABC):
     async def frames(self, patience: float) -> AsyncIterator[bytes]:
         """All that has gathered goes into one write. After `patience` seconds without any, a keep-alive does."""
         assert self._stream
-        frames, due = self.frame_all(self.opening()), trio.current_time() + patience
+        frames = self.frame_all(self.opening())
+        due = trio.current_time() + patience
         try:
             while True:
                 if frames or trio.current_time() >= due:
                     for data in writes(frames or self.keep_alive()):
                         yield data
-                    frames, due = [], trio.current_time() + patience
+                    frames = []
+                    due = trio.current_time() + patience
                 deltas: list[tuple[int, Delta]] | None = []
                 with trio.move_on_at(due):
                     deltas = await anext(self._stream, None)

@@ -34,7 +34,8 @@ class Job:
 
 class Service:
     def __init__(self, runtime: Front, options: ChatConfig) -> None:
-        self.runtime, self._given = runtime, options
+        self.runtime = runtime
+        self._given = options
         self._mentioned: set[str] = set()
 
     @cached_property

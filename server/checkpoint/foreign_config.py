@@ -50,7 +50,8 @@ def is_foreign(raw: dict[str, Any]) -> bool:
 
 
 def parse_foreign_config(raw: dict[str, Any], config: EngineConfig) -> ForeignConfig:
-    architectures, name = raw.get("architectures"), config.model
+    architectures = raw.get("architectures")
+    name = config.model
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else None
     refusal = f"{name} has the architecture {architecture or raw.get('model_type')!r}, which is not supported"
     if raw.get("is_encoder_decoder") or (architecture and not architecture.endswith(("ForCausalLM", "LMHeadModel"))):

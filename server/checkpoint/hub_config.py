@@ -195,10 +195,14 @@ def parse_hub_config(raw: dict[str, Any], name: str) -> HubConfig:
 
 
 def model_spec(hub: HubConfig, dtype: Dtype, end_tokens: tuple[int, ...]) -> ModelSpec:
-    family, heads, gemma = hub.model_type, hub.num_attention_heads, hub.model_type == "gemma3_text"
-    kv_heads, head_dim = hub.num_key_value_heads or heads, hub.head_dim or hub.hidden_size // heads
+    family = hub.model_type
+    heads = hub.num_attention_heads
+    gemma = hub.model_type == "gemma3_text"
+    kv_heads = hub.num_key_value_heads or heads
+    head_dim = hub.head_dim or hub.hidden_size // heads
     if latent := _latent(hub):
-        kv_heads, head_dim = 1, hub.qk_nope_head_dim + latent.rope_dim
+        kv_heads = 1
+        head_dim = hub.qk_nope_head_dim + latent.rope_dim
     elif heads % kv_heads or head_dim % 2 or not head_dim:
         raise ConfigError(f"config.json: {heads} heads of size {head_dim} cannot share {kv_heads} KV heads; correct it")
     activation = hub.hidden_activation if gemma else hub.hidden_act
@@ -264,7 +268,9 @@ def _sharpening(hub: HubConfig, rope: AnyRope) -> float:
 
 
 def _experts(hub: HubConfig) -> Experts | None:
-    layers, count, chosen = range(hub.num_hidden_layers), hub.num_local_experts, hub.num_experts_per_tok
+    layers = range(hub.num_hidden_layers)
+    count = hub.num_local_experts
+    chosen = hub.num_experts_per_tok
     match hub.model_type:
         case "mixtral":
             experts = Experts(count=count, chosen=chosen, size=hub.intermediate_size)
@@ -302,7 +308,9 @@ def _experts(hub: HubConfig) -> Experts | None:
 
 
 def _check_routing(experts: Experts) -> None:
-    count, groups, kept = experts.count, experts.groups, experts.kept_groups
+    count = experts.count
+    groups = experts.groups
+    kept = experts.kept_groups
     if count % groups or (kept < groups and count < 2 * groups):
         raise ConfigError(f"config.json: {count} experts do not make {groups} equal groups of two or more; correct it")
     if kept > groups:
@@ -313,7 +321,8 @@ def _check_routing(experts: Experts) -> None:
 
 def _local_layers(hub: HubConfig) -> list[bool]:
     """Whether each layer has the sliding window."""
-    family, layers = hub.model_type, range(hub.num_hidden_layers)
+    family = hub.model_type
+    layers = range(hub.num_hidden_layers)
     match family:
         case "gemma3_text":
             usual = [(layer + 1) % hub.sliding_window_pattern > 0 for layer in layers]
@@ -345,7 +354,8 @@ def rope_section(hub: HubConfig, local: bool) -> dict[str, Any]:
 
 
 def _rope(hub: HubConfig, local: bool) -> AnyRope:
-    given, gemma = rope_section(hub, local), hub.model_type == "gemma3_text"
+    given = rope_section(hub, local)
+    gemma = hub.model_type == "gemma3_text"
     theta = hub.rope_local_base_freq if gemma and local else hub.rope_theta
     if hub.original_max_position_embeddings and not gemma:  # to transformers, it outranks the section's
         given["original_max_position_embeddings"] = hub.original_max_position_embeddings

@@ -58,7 +58,8 @@ def unheeded(section: Mapping[str, Any], read: Collection[str], true_anyway: Map
 
 
 def ignored_in_config(raw: dict[str, Any], hub: HubConfig, spec: ModelSpec) -> list[str]:
-    text, true_anyway = text_config(raw), _true_anyway(hub, spec)
+    text = text_config(raw)
+    true_anyway = _true_anyway(hub, spec)
     ignored = unheeded(text, {*COMMON_KEYS, *FAMILY_KEYS[spec.family]}, true_anyway)
     if text is not raw:
         ignored += unheeded(raw, {*OUTER_KEYS, *IMAGE_KEYS}, true_anyway | text)

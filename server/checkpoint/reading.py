@@ -173,7 +173,8 @@ def _read_config(folder: Path, name: str) -> dict[str, Any]:
 def _read_generation_config(folder: Path, hub: HubConfig | ForeignConfig) -> tuple[tuple[int, ...], list[str]]:
     """Returns the end tokens, and the keys that are ignored."""
     path = folder / "generation_config.json"
-    ends, ignored = None, []
+    ends = None
+    ignored = []
     if path.exists():
         ends = read_json(path, GenerationConfig).eos_token_id
         ignored = unheeded(read_json(path), GenerationConfig.__struct_fields__)

@@ -65,7 +65,9 @@ class Line(NamedTuple):
 
 
 def read_input(path: str, model: str) -> list[Line]:
-    lines, copies, names = [], Counter[bytes](), set()
+    lines = []
+    copies = Counter[bytes]()
+    names = set()
     for number, data in read_lines(path):
         copies[data] += 1
         digest = hashlib.sha256(b"%a %d %s" % (model, copies[data], data)).hexdigest()[:32]
@@ -97,7 +99,8 @@ class Output:
 
     def _resume(self, path: str, ids: set[str]) -> None:
         """Keep the rows that succeeded. The others are tried again: their lines may have been corrected."""
-        kept, lines = [], read_lines(path)
+        kept = []
+        lines = read_lines(path)
         for number, data in lines:
             try:
                 row = msgspec.json.decode(data, type=Row)
@@ -188,7 +191,8 @@ async def _interruptible() -> AsyncIterator[None]:
 
 
 async def _answer(service: Service, line: Line) -> Row:
-    entry, reply = None, None
+    entry = None
+    reply = None
     try:
         entry = _read_entry(line)
         reply = await in_thread(READERS[entry.url], service, bytes(entry.body))

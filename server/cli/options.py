@@ -98,7 +98,8 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
         raise ConfigError(f"option model is {other}, but the command names {model}; remove the option")
     of_server = [layer for layer in layers if _is_for_the_server(*layer)]
     of_engine = [layer for layer in layers if layer not in of_server]
-    config, options = parse_options(EngineConfig, *of_engine, {"model": model}), parse_options(ServerConfig, *of_server)
+    config = parse_options(EngineConfig, *of_engine, {"model": model})
+    options = parse_options(ServerConfig, *of_server)
     transfers = config.cache_transceiver_config
     transfers.backend = transfers.backend or ("DEFAULT" if options.server_role else None)
     transfers.host = transfers.host or (options.host if transfers.backend else None)

@@ -13,7 +13,8 @@ from ..python.llm import LLM
 
 class Conversation:
     def __init__(self, llm: LLM, params: SamplingParams, raw: bool, allow_control_tokens: bool) -> None:
-        self._llm, self._raw = llm, raw
+        self._llm = llm
+        self._raw = raw
         self._params = structs.replace(params, add_special_tokens=raw)  # a chat template writes its own
         self._tokenizer = llm._runtime.tokenizer
         control = self._tokenizer.control_tokens(self._tokenizer.chat_template or "")
@@ -31,7 +32,8 @@ class Conversation:
         result = self._llm.generate_async(
             text if self._raw else self._tokenizer.render_chat(messages), self._params, True
         )
-        output, first = result.outputs[0], None
+        output = result.outputs[0]
+        first = None
         try:
             for _ in result:
                 first = first or (time.perf_counter(), output.length)

@@ -46,7 +46,9 @@ class Link:
     def __init__(
         self, send: Callable[[bytes], Awaitable[None]], receive: Callable[[], Awaitable[Any]], hears: Any
     ) -> None:
-        self._send, self._receive, self._hears = send, receive, hears
+        self._send = send
+        self._receive = receive
+        self._hears = hears
 
     async def send(self, message: Struct) -> None:
         await self._send(msgspec.msgpack.encode(message))

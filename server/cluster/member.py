@@ -17,7 +17,8 @@ from .tickets import EVERY_ADDRESS
 
 class Member:
     def __init__(self, runtime: Runtime, options: ServerConfig) -> None:
-        self._runtime, self._options = runtime, options
+        self._runtime = runtime
+        self._options = options
 
     def add_route(self, app: quart.Quart) -> None:
         @app.websocket(PATH)
@@ -35,7 +36,8 @@ class Member:
         return find_secret(self._runtime.config.cluster_secret, [self._options.host])
 
     def _status(self) -> c.Status:
-        runtime, host = self._runtime, self._runtime.config.cache_transceiver_config.address
+        runtime = self._runtime
+        host = self._runtime.config.cache_transceiver_config.address
         return c.Status(
             not runtime.refusal,
             runtime.latest_runner.epoch,
@@ -44,7 +46,9 @@ class Member:
         )
 
     def _describe(self, with_tokenizer: bool) -> tuple[c.Profile, TokenizerFiles | None]:
-        runtime, config, layout = self._runtime, self._runtime.config, self._runtime.latest_runner.layout
+        runtime = self._runtime
+        config = self._runtime.config
+        layout = self._runtime.latest_runner.layout
         chat = ChatConfig(**{name: getattr(self._options, name) for name in ChatConfig.__struct_fields__})
         profile = c.Profile(
             role=self._options.server_role,

@@ -30,7 +30,8 @@ class RouterRuntime(Front):
 
     def __init__(self, config: RouterConfig, secret: str | None, dial: Dial = dial) -> None:
         super().__init__("the servers have not answered yet")
-        self.config, self._dial = config, dial
+        self.config = config
+        self._dial = dial
         self._hosts = [urlsplit(url).hostname or "" for url, _ in config.servers]
         self._secret = find_secret(secret, self._hosts)
         self._profiles: dict[int, c.Profile] = {}  # of those that have ever joined
@@ -58,14 +59,17 @@ class RouterRuntime(Front):
             await self._settled.wait()
         generators = [own for index, own in sorted(self._profiles.items()) if index < len(self.config.generation_urls)]
         if self.failure or not generators:
-            url, trouble = self.config.generation_urls[0], self._troubles.get(0)
+            url = self.config.generation_urls[0]
+            trouble = self._troubles.get(0)
             raise ConfigError(self.failure or f"no generation server has answered in time; {url}: {trouble}")
         assert self._files
         self.tokenizer = await in_thread(Tokenizer.from_parts, *structs.astuple(self._files))
-        self.chat, capacity = generators[0].chat, min(sum(own.capacity for own in generators), MOST_ROUTED)
+        self.chat = generators[0].chat
+        capacity = min(sum(own.capacity for own in generators), MOST_ROUTED)
         limits = Limits(min(own.max_seq_len for own in generators), min(own.max_prompt for own in generators), capacity)
         self.gate = Gate(generators[0].model, limits, self.tokenizer)
-        self.system.clients.limit, self.refusal = capacity, None
+        self.system.clients.limit = capacity
+        self.refusal = None
 
     def chat_options(self, given: ChatConfig) -> ChatConfig:
         """What the router's own file leaves unset is as the generation servers have it."""
@@ -122,7 +126,8 @@ class RouterRuntime(Front):
                 )
         if role == "GENERATION" and self.has_opened and profile.max_seq_len < self.gate.max_seq_len:
             log.warning("%s has max_seq_len %d, and gets no longer requests", url, profile.max_seq_len)
-        self._profiles[index], self._files = profile, self._files or files
+        self._profiles[index] = profile
+        self._files = self._files or files
         self._report(index, None)
         if len(self._profiles) == len(self._hosts):
             self._settled.set()

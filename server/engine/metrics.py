@@ -50,7 +50,8 @@ class Usage:
         if first_choice:  # a prompt counts once, however many choices it has
             self.cached += delta.cached_tokens
         if delta.tokens and self.first_token is None:
-            self.first_token, self.queued = time.monotonic() - self.began, delta.queued
+            self.first_token = time.monotonic() - self.began
+            self.queued = delta.queued
         self.generated += len(delta.tokens)
         self.drafted += delta.drafted
         self.accepted += delta.accepted
@@ -64,7 +65,8 @@ class Usage:
 
 class Metrics:
     def __init__(self, runtime: Front, model: str) -> None:
-        self._runtime, self._labels = runtime, (model, ENGINE_TYPE)
+        self._runtime = runtime
+        self._labels = (model, ENGINE_TYPE)
         registry = self._registry = CollectorRegistry()
         self._finished = Counter(
             "trtllm_request_success", "Choices that have ended.", (*LABELS, "finished_reason"), registry=registry

@@ -118,7 +118,8 @@ class Gate:
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
         _refuse_unsupported(params)
-        params, handling = _check(params), _check(handling)
+        params = _check(params)
+        handling = _check(handling)
         if params.best_of not in (None, params.n):
             raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
         if params.n > self.limits.capacity:
@@ -211,11 +212,14 @@ class Gate:
 
     def _too_long(self, size: str, tokens: int) -> RequestError:
         if self.max_seq_len == self.model.max_positions:
-            limit, remedy = "the model's context", ""
+            limit = "the model's context"
+            remedy = ""
         elif not self.limits.set_by_cache:
-            limit, remedy = "max_seq_len", " or raise max_seq_len"
+            limit = "max_seq_len"
+            remedy = " or raise max_seq_len"
         else:
-            limit, remedy = "the KV cache's capacity", " or enlarge the cache in kv_cache_config"
+            limit = "the KV cache's capacity"
+            remedy = " or enlarge the cache in kv_cache_config"
         message = f"the prompt has {size}, but {limit} is {self.max_seq_len} tokens, the answer included; shorten it"
         return PromptTooLongError(message + remedy, tokens, self.max_seq_len - 1)
 

@@ -127,7 +127,8 @@ class Runtime(Front):
 
     def _ticket_office(self) -> TicketOffice:
         assert self.config.cluster_secret
-        identity, host = self.identity | identify_blocks(self.layout), self.config.cache_transceiver_config.address
+        identity = self.identity | identify_blocks(self.layout)
+        host = self.config.cache_transceiver_config.address
         return TicketOffice(self.config.cluster_secret, identity, host, lambda: self.latest_runner.kv_port)
 
     def _vocabulary(self) -> Vocabulary:
@@ -167,7 +168,8 @@ class Runtime(Front):
                 self._answered.set()
             case m.Stepped(steps, seconds):
                 self._records.append(self.statistics())
-                self._records[-1].tally.steps, self._records[-1].tally.last_step_seconds = steps, seconds
+                self._records[-1].tally.steps = steps
+                self._records[-1].tally.last_step_seconds = seconds
             case m.RunnerLost(cause):
                 log.warning("%s; starting another", cause)
             case WorkerLost(cause):

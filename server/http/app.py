@@ -38,7 +38,8 @@ LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1
 
 
 def create_app(service: Service, options: ServerConfig) -> QuartTrio:
-    app, runtime = QuartTrio(__name__, static_folder=None), service.runtime
+    app = QuartTrio(__name__, static_folder=None)
+    runtime = service.runtime
     app.config.update(RESPONSE_TIMEOUT=None)
     intake = Intake()
     card = {"object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
@@ -144,7 +145,8 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
 
     @app.errorhandler(HTTPException)
     async def misdirected(error: HTTPException) -> quart.Response:
-        request, status = _asked(), error.code or 500
+        request = _asked()
+        status = error.code or 500
         response = await refused(StatusError(status, f"{error.name}: {request.method} {request.path}"))
         if isinstance(error, MethodNotAllowed):
             response.headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))

@@ -71,7 +71,8 @@ async def serve(runtime: Front, options: ServerConfig) -> None:
     exchanges = Exchanges(app, connections)
     if isinstance(runtime, Runtime):
         Member(runtime, options).add_route(app)
-    closing, stopping = trio.Event(), trio.CancelScope()
+    closing = trio.Event()
+    stopping = trio.CancelScope()
 
     with sole_error(), trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with trio.open_nursery() as nursery:

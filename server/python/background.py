@@ -208,7 +208,8 @@ class GenerationResult(RequestOutput):
             self._unended -= {choice for choice, delta in news if delta.ending}
             if not self._has_turn():
                 return
-            wakers, self._wakers = self._wakers, []
+            wakers = self._wakers
+            self._wakers = []
         for wake in wakers:
             with contextlib.suppress(RuntimeError):  # the waiter's loop has closed
                 wake()

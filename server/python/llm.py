@@ -187,7 +187,8 @@ def _is_one_prompt(inputs: Any) -> bool:
 
 
 def _wait_for_all(results: list[GenerationResult], show: bool) -> None:
-    began, pending = time.monotonic(), results
+    began = time.monotonic()
+    pending = results
     with request_bar(len(results), show) as bar:
         while pending:
             with contextlib.suppress(TimeoutError, EngineError):

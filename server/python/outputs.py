@@ -80,7 +80,8 @@ class RequestOutput:
         prompt_logprobs: list[dict[int, Logprob]] = []
         for output in self.outputs:
             if sampling.logprobs is not None:
-                output.logprobs, output.cumulative_logprob = [], 0.0
+                output.logprobs = []
+                output.cumulative_logprob = 0.0
             if sampling.prompt_logprobs is not None:
                 output.prompt_logprobs = prompt_logprobs
 

@@ -39,20 +39,24 @@ def replay(seed):
 
 
 def hunt(first, stride, until):
-    messages, marks, failures = 0, Counter(), []
+    messages = 0
+    marks = Counter()
+    failures = []
     for seeds, seed in enumerate(itertools.count(first, stride)):
         if time.time() > until or len(failures) == 10:
             return seeds, messages, marks, failures
         try:
             count, reached = simulate(seed)
-            messages, marks = messages + count, marks + reached
+            messages = messages + count
+            marks = marks + reached
         except Exception as error:
             failures.append(f"seed {seed}: {error!r}")
     return None
 
 
 def soak(minutes, first):
-    cores, until = os.cpu_count(), time.time() + 60 * minutes
+    cores = os.cpu_count()
+    until = time.time() + 60 * minutes
     with multiprocessing.Pool(cores) as pool:
         results = pool.starmap(hunt, [(first + core, cores, until) for core in range(cores)])
     seeds, messages, marks, failures = (sum(column[1:], column[0]) for column in zip(*results, strict=True))

@@ -26,7 +26,9 @@ class End:
     """Of a connection. What is in flight when that breaks may or may not arrive."""
 
     def __init__(self, stage):
-        self.stage, self.other, self.is_frozen = stage, None, False
+        self.stage = stage
+        self.other = None
+        self.is_frozen = False
         self.outbox, self.inbox = trio.open_memory_channel(math.inf)
 
     async def send(self, message):
@@ -73,7 +75,8 @@ class Cluster(Stage, RouterSystem):
         while True:
             self.lives.append(engine := World(self.scenario.servers[index], log, network=self.network))
             async with engine.started():
-                self.engines[index], first = engine, task_status
+                self.engines[index] = engine
+                first = task_status
                 task_status = trio.TASK_STATUS_IGNORED
                 first.started()
                 await engine.down.wait()
@@ -87,7 +90,8 @@ class Cluster(Stage, RouterSystem):
         if not (engine := self.engines.get(index)):
             raise LinkLostError
         ours, theirs = self.ends[index] = End(self), End(self)
-        ours.other, theirs.other = theirs, ours
+        ours.other = theirs
+        theirs.other = ours
 
         def status():
             return c.Status(not engine.failure, engine.latest_runner.epoch, "", engine.latest_runner.kv_port)
@@ -106,7 +110,8 @@ class Cluster(Stage, RouterSystem):
             ours.cut()
 
     def inject(self, fault):
-        engine, ends = self.engines.get(fault.server), self.ends.get(fault.server, ())
+        engine = self.engines.get(fault.server)
+        ends = self.ends.get(fault.server, ())
         if fault.worker not in ("server", "link"):
             if engine:
                 engine.inject(fault)
@@ -157,7 +162,8 @@ class Cluster(Stage, RouterSystem):
 
 
 def _profile(scenario):
-    config, layout = scenario.config, scenario.layout
+    config = scenario.config
+    layout = scenario.layout
     return c.Profile(
         role=None,
         identity={},

@@ -24,10 +24,16 @@ class Wire:
 
 class Courier:
     def __init__(self, network, life, model, epoch, say):
-        self.network, self.life, self.model, self.epoch, self._say = network, life, model, epoch, say
-        self.port, self.is_alive = len(network.couriers), True
+        self.network = network
+        self.life = life
+        self.model = model
+        self.epoch = epoch
+        self._say = say
+        self.port = len(network.couriers)
+        self.is_alive = True
         network.couriers.append(self)
-        self.open, self.moving = {}, {}
+        self.open = {}
+        self.moving = {}
         self._tasks, self._unstarted = trio.open_memory_channel(math.inf)
 
     async def run(self):
@@ -60,7 +66,9 @@ class Courier:
             self._tasks.send_nowait((self._say, m.Transferred(name, isinstance(order, m.Pull), failure)))
 
     async def _pull(self, pull):
-        rng, lender, lease = self.network.rng, self.network.couriers[pull.source.port], pull.source.lease
+        rng = self.network.rng
+        lender = self.network.couriers[pull.source.port]
+        lease = pull.source.lease
         await trio.sleep(rng.uniform(0, 0.02))
         if pull.blocks and lease not in lender.open:
             await trio.sleep(LEASE_DELAY)
@@ -72,7 +80,9 @@ class Courier:
         wire = self.moving[pull.name] = lender.moving[lease] = Wire()
         held = {(block.index, block.group): block.pages for block in lender.open[lease].blocks}
         assert all((block.index, block.group) in held for block in pull.blocks), "a lease lacks a block"
-        failure, pace, breaks = "broken", rng.choice([0.001, 0.001, 0.01, 0.2]), rng.random() < 0.1
+        failure = "broken"
+        pace = rng.choice([0.001, 0.001, 0.01, 0.2])
+        breaks = rng.random() < 0.1
         try:
             for block in pull.blocks:
                 if lender.life.frozen:

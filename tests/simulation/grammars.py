@@ -23,7 +23,8 @@ class Crash(BaseException):
 
 class HashMatcher:
     def __init__(self, state, fatal):
-        self.state, self.fatal = state, fatal
+        self.state = state
+        self.fatal = fatal
 
     def copy(self):
         return HashMatcher(self.state, self.fatal)
@@ -69,9 +70,12 @@ class GrammarWorker:
     """The host of the compiler or of the matcher."""
 
     def __init__(self, rng, history: Counter):
-        self.rng, self.history = rng, history
-        self.scope, self.frozen = trio.CancelScope(), False
-        self.compile_seconds, self.mask_seconds = [0.001, 0.05, 3], [0.0005] * 12 + [0.02, 0.5]
+        self.rng = rng
+        self.history = history
+        self.scope = trio.CancelScope()
+        self.frozen = False
+        self.compile_seconds = [0.001, 0.05, 3]
+        self.mask_seconds = [0.0005] * 12 + [0.02, 0.5]
 
     def inject(self, kind):
         self.history[f"grammar worker: {kind}"] += 1
@@ -84,7 +88,8 @@ class GrammarWorker:
             async for message in inbox:
                 if isinstance(message, m.Launch):
                     orders, unread = trio.open_memory_channel(math.inf)
-                    self.scope, self.frozen = trio.CancelScope(), False
+                    self.scope = trio.CancelScope()
+                    self.frozen = False
                     nursery.start_soon(self._live, message.epoch, self.scope, unread, post)
                 elif isinstance(message, m.Kill):
                     assert self.frozen or self.scope.cancel_called, "a healthy grammar worker was killed"

@@ -11,7 +11,8 @@ from actors_engine.protocol.messages import Address
 
 def audit(cache):
     """Count every reference anew. Returns the block of each device page that is held."""
-    steps, passages = cache.steps.values(), [passage for swap in cache.host.swaps.values() for passage in swap]
+    steps = cache.steps.values()
+    passages = [passage for swap in cache.host.swaps.values() for passage in swap]
     tables = Counter([*cache.tables.values(), *(table for step in steps for table, _ in step.grants)])
     assert all(table.holders == count for table, count in tables.items()), "a table's references are not its holders"
     assert all(t.committed <= t.reserved <= t.horizon <= t.end_block * t.layout.tokens_per_block for t in tables)
@@ -22,7 +23,8 @@ def audit(cache):
     assert all(block.holders == count for block, count in blocks.items()), "a block's references are not its holders"
     published = set()
     for pool in (cache.pool, cache.host.pool):
-        held, idle = [block for block in blocks if block.tier == pool.tier], [*pool.unsaved, *pool.evictable]
+        held = [block for block in blocks if block.tier == pool.tier]
+        idle = [*pool.unsaved, *pool.evictable]
         assert all(block.node and not block.holders for block in idle), "a block's references are not its holders"
         places = [page for block in held + idle for page in block.pages] + pool.free
         assert sorted(places) == list(range(pool.untouched)), "a page is lost, or in two places"
@@ -35,7 +37,8 @@ def audit(cache):
 
 
 def _audit_index(index, published, pins):
-    listed, nodes = set(), list(index.top.children)
+    listed = set()
+    nodes = list(index.top.children)
     for node in nodes:
         own = [block for tier in node.blocks for block in tier if block and block.node is node]
         assert node.pins == pins.get(node, 0)
@@ -54,8 +57,11 @@ def one_ending(ended, deltas):
 
 class Checker:
     def __init__(self, system, config):
-        self.system, self.config = system, config
-        self.submitted, self.aborted, self.stopping = {}, set(), set()
+        self.system = system
+        self.config = config
+        self.submitted = {}
+        self.aborted = set()
+        self.stopping = set()
         self.endings = {Address.SCHEDULER: set(), Address.OUTPUT: set()}
         self.cache_epoch = None
         self.held = {}  # the block of each device page that somebody holds

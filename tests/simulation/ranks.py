@@ -24,10 +24,15 @@ class Leader:
 
 class Follower:
     def __init__(self, rng, layout, is_early):
-        self.rng, self.layout, self.is_early = rng, layout, is_early
-        self.life, self.frozen, self.finished = trio.CancelScope(), False, 0
+        self.rng = rng
+        self.layout = layout
+        self.is_early = is_early
+        self.life = trio.CancelScope()
+        self.frozen = False
+        self.finished = 0
         outbox, self._orders = trio.open_memory_channel(math.inf)
-        self.send, self.kill = outbox.send_nowait, self.life.cancel
+        self.send = outbox.send_nowait
+        self.kill = self.life.cancel
         self._lengths = {}  # by sequence, each with the step at which it joined
 
     async def run(self, hear):
@@ -63,9 +68,12 @@ class Follower:
 
 class Ranks:
     def __init__(self, runners):
-        self.runners, self.config, self.rng = runners, runners.scenario.config, runners.rng
+        self.runners = runners
+        self.config = runners.scenario.config
+        self.rng = runners.rng
         self._orders, self._inbox = trio.open_memory_channel(math.inf)
-        self.leader, self.followers = None, {}
+        self.leader = None
+        self.followers = {}
 
     def inject(self, kind):
         if kind not in ("die", "freeze") or self.rng.random() < 0.3:

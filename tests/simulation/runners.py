@@ -26,8 +26,12 @@ class Life:
 
 class Runners:
     def __init__(self, scenario, rng, on_access, guess, network):
-        self.scenario, self.rng, self.on_access, self.guess = scenario, rng, on_access, guess
-        self.network, self.life = network, None
+        self.scenario = scenario
+        self.rng = rng
+        self.on_access = on_access
+        self.guess = guess
+        self.network = network
+        self.life = None
         self.starts_to_fail = 0
         self.changed_starts = 0  # that will find other weights on the disk
         self.history = Counter()  # of faults that took effect
@@ -95,7 +99,8 @@ class Runners:
 
         async def step(model):
             async for order in life.inbox:
-                lag, life.lagging = life.lagging * 3 * start.config.stall_timeout, False
+                lag = life.lagging * 3 * start.config.stall_timeout
+                life.lagging = False
                 await work(self.rng.uniform(0.001, 0.02) + lag)
                 sample = await life.samples.receive() if order.masked else m.Sample(order.epoch, order.step, {})
                 assert sample.step == order.step

@@ -17,9 +17,11 @@ VOCAB = 12
 PATIENT_MS = 2_000_000  # a transfer that times out even so was stuck
 BYTES_PER_SLOT = 8  # of one layer
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
-POISONOUS, BROKEN = -1, -2
+POISONOUS = -1
+BROKEN = -2
 # A grammar with one of these texts is refused, or kills every matcher that follows it.
-UNSOUND, FATAL = "unsound", "fatal"
+UNSOUND = "unsound"
+FATAL = "fatal"
 LAYOUTS = [{}] * 9 + [{"tp_size": 2}, {"pp_size": 2}, {"pp_size": 3}, {"tp_size": 2, "pp_size": 2}]
 
 
@@ -77,7 +79,8 @@ def plain_scenario(seed=0, windows=(None,), positions=96, **options):
 
 def draw_scenario(seed):
     rng = random.Random(seed)
-    block, reuse = rng.choice([1, 2, 4, 4, 8]), rng.random() < 0.85
+    block = rng.choice([1, 2, 4, 4, 8])
+    reuse = rng.random() < 0.85
     windows = rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]])
     speculation, temper = _draw_speculation(seed)
     layers = len(windows) + (speculation.get("decoding_type") == "MTP")
@@ -103,7 +106,8 @@ def draw_scenario(seed):
     )
     scenario.temper = temper
     scenario.longest_delay = rng.choice([0, 0.002, 0.03])
-    span, hostile = rng.choice([0.01, 1, 5]), rng.random() < 0.25
+    span = rng.choice([0.01, 1, 5])
+    hostile = rng.random() < 0.25
     themes = [rng.choices(range(VOCAB), k=scenario.layout.max_seq_len) for _ in range(2)]
     scenario.clients = [_draw_client(rng, scenario, themes, span, hostile) for _ in range(rng.randint(1, 16))]
     kinds = ["die", "die", "freeze", "lag", "fail to start"]
@@ -113,7 +117,8 @@ def draw_scenario(seed):
             grammar = Grammar("regex", rng.choice(["a", "b", "c", "d", "e", *[UNSOUND, FATAL] * hostile]))
             client.submits = [structs.replace(submit, grammar=grammar) for submit in client.submits]
         for _ in range(rng.choice([0, 1, 2, 4])):
-            kind, worker = rng.choice(["die", "die", "freeze"]), rng.choice(["compiler", "matcher", "matcher"])
+            kind = rng.choice(["die", "die", "freeze"])
+            worker = rng.choice(["compiler", "matcher", "matcher"])
             scenario.faults.append(Fault(rng.uniform(0, span + 2), kind, worker))
     if rng.random() < 0.03:
         scenario.faults += [Fault(0, "fail to start")] * 3 + [Fault(rng.uniform(0, span), "die")]
@@ -122,7 +127,8 @@ def draw_scenario(seed):
 
 
 def draw_cluster(seed):
-    scenario, rng = draw_scenario(seed), random.Random(f"cluster {seed}")
+    scenario = draw_scenario(seed)
+    rng = random.Random(f"cluster {seed}")
     policies = ["round_robin", "load_balancing", "kv_cache_aware", "kv_cache_aware"]
     scenario.routing = RouterConfig(
         context_urls=("context",) * rng.choice([0, 1, 1, 1, 1, 2]),
@@ -135,7 +141,8 @@ def draw_cluster(seed):
     )
     transfers = CacheTransceiverConfig(backend="DEFAULT", kv_transfer_timeout_ms=rng.choice([30, 500, PATIENT_MS]))
     for _ in scenario.routing.servers:
-        cache, reuse = scenario.config.kv_cache_config, rng.random() < 0.85
+        cache = scenario.config.kv_cache_config
+        reuse = rng.random() < 0.85
         cache = structs.replace(
             cache,
             enable_block_reuse=reuse,
@@ -172,7 +179,8 @@ def _draw_speculation(seed):
 
 
 def _draw_client(rng, scenario, themes, span, hostile):
-    longest, config = scenario.layout.max_seq_len, scenario.config
+    longest = scenario.layout.max_seq_len
+    config = scenario.config
     limit = longest - 1 if config.enable_chunked_prefill else min(longest - 1, config.max_num_tokens)
     length = rng.choice([limit, rng.randint(1, limit), *(rng.randint(1, min(limit, most)) for most in (4, 12, 12))])
     shared = rng.choice([0, length, length, rng.randint(0, length)])

@@ -21,7 +21,8 @@ class Stage:
     reuses_its_own = False
 
     def set_up(self, scenario, log):
-        self.scenario, self.log = scenario, log
+        self.scenario = scenario
+        self.log = log
         self.rng = random.Random(scenario.seed)
         self.messages = 0
         self.submits = []
@@ -92,7 +93,8 @@ class Stage:
                 break
             except OverloadedError:
                 await trio.sleep(self.rng.uniform(0.1, 1))
-        began, outcomes = trio.current_time(), [Outcome() for _ in client.submits]
+        began = trio.current_time()
+        outcomes = [Outcome() for _ in client.submits]
 
         async def abort_twice():
             await trio.sleep(client.aborts_after)
@@ -119,9 +121,11 @@ class Stage:
         return outcomes
 
     def _judge(self, client, submit, outcome, seconds):
-        plain, reason = plain_run(submit, self.scenario.layout), outcome.ending.reason
+        plain = plain_run(submit, self.scenario.layout)
+        reason = outcome.ending.reason
         if outcome.cached_tokens:
-            prefix, salt = submit.prompt[: outcome.cached_tokens], submit.cache_salt
+            prefix = submit.prompt[: outcome.cached_tokens]
+            salt = submit.cache_salt
             sources = [other for other in self.submits if other.cache_salt == salt]
             if not self.reuses_its_own:
                 sources = [other for other in sources if other is not submit]

@@ -59,12 +59,16 @@ class Outcome:
 
 def plain_run(submit, layout):
     """What the sequence gives alone, with no pool, steps or actors."""
-    columns, sampling, outcome = columns_of(layout), submit.sampling, Outcome()
+    columns = columns_of(layout)
+    sampling = submit.sampling
+    outcome = Outcome()
     histories = [[] for _ in columns]
     states = [advance(token, histories, columns) for token in submit.prompt]
     if sampling.prompt_logprobs is not None:
         outcome.prompt_logprobs = list(map(score, states, submit.prompt[1:]))
-    state, token, masks = states[-1], None, submit.grammar and plain_masks(submit)
+    state = states[-1]
+    token = None
+    masks = submit.grammar and plain_masks(submit)
     while not outcome.ending:
         try:
             mask = masks and masks.send(token)
@@ -81,7 +85,8 @@ def plain_run(submit, layout):
             break
         outcome.text += token_bytes(token, True).decode()
         if stop := max((stop for stop in submit.text.stop if outcome.text.endswith(stop)), key=len, default=None):
-            outcome.text, outcome.ending = outcome.text.removesuffix(stop), m.Ending("stop", stop)
+            outcome.text = outcome.text.removesuffix(stop)
+            outcome.ending = m.Ending("stop", stop)
         elif len(outcome.tokens) == submit.max_tokens:
             outcome.ending = m.Ending("length")
         state = advance(token, histories, columns)
@@ -100,10 +105,15 @@ class Seated:
 
 class StandIn:
     def __init__(self, layout, config, on_access, guess):
-        self.layout, self.config, self.columns = layout, config, columns_of(layout)
+        self.layout = layout
+        self.config = config
+        self.columns = columns_of(layout)
         self.on_access = on_access  # called with the slots that a grant reads, and those that it writes
         self.guess = guess  # called with a sequence, how many tokens it has generated, and how many drafts it may have
-        self.memory, self.draft_memory, self.host, self.draft_host = {}, {}, {}, {}
+        self.memory = {}
+        self.draft_memory = {}
+        self.host = {}
+        self.draft_host = {}
         self.device = self.memory, self.draft_memory
         self.seated = {}
 
@@ -112,7 +122,8 @@ class StandIn:
             del self.seated[sequence]
         for join in step.joins:
             assert join.sequence not in self.seated
-            tables, histories = [{} for _ in self.layout.groups], [[] for _ in self.columns]
+            tables = [{} for _ in self.layout.groups]
+            histories = [[] for _ in self.columns]
             self.seated[join.sequence] = Seated(join, list(join.tokens), tables, histories)
         assert len(self.seated) <= self.config.max_batch_size
         assert sum(grant.end - grant.start for grant in step.grants) <= self.config.tokens_per_step(on_gpu=False)
@@ -131,7 +142,8 @@ class StandIn:
         return m.StepDone(step.step, tuple(reported), tuple(broken), unmasked)
 
     def swap(self, swap):
-        device, host = self.device, (self.host, self.draft_host)
+        device = self.device
+        host = (self.host, self.draft_host)
         for copy in swap.saves:
             self.copy(device, host, copy)
         for copy in swap.fetches:
@@ -144,7 +156,8 @@ class StandIn:
                     target[page, slot] = source.get((original, slot), UNWRITTEN)
 
     def _compute(self, step, grant, masks):
-        seated, device = self.seated[grant.sequence], self.device
+        seated = self.seated[grant.sequence]
+        device = self.device
         for edit in grant.edits:
             count = self.layout.groups[edit.group].pages_per_block
             for at in range(0, len(edit.pages), count):
@@ -152,7 +165,8 @@ class StandIn:
         for copy in grant.copies:
             self.on_access(step.epoch, [(page, 0) for page in copy.source], [(page, 0) for page in copy.target])
             self.copy(device, device, copy)
-        join, (start, known) = seated.join, grant.known_rows(len(seated.tokens))
+        join = seated.join
+        (start, known) = grant.known_rows(len(seated.tokens))
         if start == known:
             return m.Delta(grant.sequence)
         drafts = seated.drafts[: grant.drafts]
@@ -160,7 +174,8 @@ class StandIn:
 
         wanted = range(max(start + 1, join.score_from), min(known + 1, join.prompt_length))
         prompt_scores = tuple(score(states[at - 1 - start], seated.tokens[at]) for at in wanted)
-        tokens, scores = [], []
+        tokens = []
+        scores = []
         if known == len(seated.tokens):
             rows = zip(states[known - 1 - start :], masks if masks and join.guided else repeat(None), strict=False)
             for state, mask in rows:
@@ -188,13 +203,15 @@ class StandIn:
 
     def _run_drafter(self, step, seated, start, states, horizon):
         """As MTP does: it writes one slot ahead of each row, and further on for its drafts."""
-        column, tokens = max(self.columns, key=lambda column: column[2] or math.inf), seated.tokens
+        column = max(self.columns, key=lambda column: column[2] or math.inf)
+        tokens = seated.tokens
         seated.states += [
             advance(token, seated.histories, self.columns) for token in tokens[len(seated.states) : start]
         ]
         seen = [position for position in _seen(column, start + 1) if position]
         written = range(start + 1, max(horizon, start + len(states) + 1))
-        reads, writes = self._slots(seated, column, seen), self._slots(seated, column, written)
+        reads = self._slots(seated, column, seen)
+        writes = self._slots(seated, column, written)
         self.on_access(step.epoch, reads, writes)
         expected = [entry(seated.states[position - 1], tokens[position]) for position in seen]
         assert [self.draft_memory.get(slot) for slot in reads] == expected, "the drafter read a wrong slot"

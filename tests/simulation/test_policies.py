@@ -152,7 +152,8 @@ async def test_a_steps_cost_does_not_grow_with_the_queue(autojump_clock):
         async with world.started():
             world.clients.open(client(length=40, max_tokens=50).submits * waiting)
             await trio.sleep(0.1)
-            steps, calls = len(world.runners.steps), 0
+            steps = len(world.runners.steps)
+            calls = 0
 
             def count(frame, event, _):
                 nonlocal calls
@@ -197,8 +198,10 @@ async def test_a_fetch_from_the_host_tier_holds_up_no_step(autojump_clock):
 
 async def test_a_slow_compile_or_a_late_mask_holds_up_nobody_for_long(autojump_clock):
     async with World(plain_scenario()).started() as world:
-        world.workers["compiler"].compile_seconds, world.workers["matcher"].mask_seconds = [5], [2]
-        guided, began = client(max_tokens=3, grammar=Grammar("regex", "a")), trio.current_time()
+        world.workers["compiler"].compile_seconds = [5]
+        world.workers["matcher"].mask_seconds = [2]
+        guided = client(max_tokens=3, grammar=Grammar("regex", "a"))
+        began = trio.current_time()
         (_, slow), (_, first), (_, second) = await visit_all(
             world, [guided, client(), client(max_tokens=60, arrives=6.8)]
         )
@@ -252,7 +255,8 @@ async def test_a_larger_batch_drafts_less_and_beyond_max_concurrency_not_at_all(
             results = await visit_all(world, [client(max_tokens=50, seed=seed) for seed in range(batch)])
             return sum(outcome.drafted for outcome, _ in results) / (50 * batch)
 
-    alone, crowded = await drafts_per_token(1), await drafts_per_token(32)
+    alone = await drafts_per_token(1)
+    crowded = await drafts_per_token(32)
     assert await drafts_per_token(32, max_concurrency=2) < 0.01 < crowded < alone / 2
 
 

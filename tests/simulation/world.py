@@ -27,7 +27,8 @@ class World(Stage, System):
         self.workers = {name: GrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")}
         self.workers["runner"] = Ranks(self.runners) if scenario.config.ranks > 1 else self.runners
         self.failure = self.latest_runner = None
-        self.up, self.down = trio.Event(), trio.Event()
+        self.up = trio.Event()
+        self.down = trio.Event()
         self._truths = {}
 
     def _guess(self, sequence, generated, count):

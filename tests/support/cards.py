@@ -12,8 +12,10 @@ def on_card(dtype=torch.bfloat16, deterministic=True, table=None, **card):
 
     Unless they are given a table, they use the untimed tiles.
     """
-    gpu, launches = load_kernels("cuda", dtype, 1).device, []
-    gpu.card, launch = gpu.card._replace(**card), gpu.launch
+    gpu = load_kernels("cuda", dtype, 1).device
+    launches = []
+    gpu.card = gpu.card._replace(**card)
+    launch = gpu.launch
 
     def watched(kernel, grid, *arguments, **constants):
         launches.append((kernel.__name__, grid, constants))

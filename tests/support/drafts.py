@@ -16,7 +16,10 @@ class Drafted(NamedTuple):
 
 def watch_drafts(monkeypatch):
     """Returns a list that fills as the engine drafts. Run one sequence at a time."""
-    made, seen, launch, collect = [], [], ModelDrafter.launch, ModelDrafter.collect
+    made = []
+    seen = []
+    launch = ModelDrafter.launch
+    collect = ModelDrafter.collect
 
     def watched_launch(self, *arguments):
         def replay(*sizes):

@@ -89,7 +89,8 @@ COVER = [
 
 def table():
     """For the manual."""
-    names, lines = list(FEATURES), []
+    names = list(FEATURES)
+    lines = []
     for number, name in enumerate(names, 1):
         cells = ("–" if obstacle(other, name) else "✓" for other in names[: number - 1])  # noqa: RUF001
         lines.append(" | ".join([f"| {number}. {name}", *cells]) + " |")

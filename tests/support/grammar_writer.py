@@ -15,16 +15,19 @@ class Writer:
         tokenizer = tiny.sentencepiece_tokenizer()
         tokenizer.add_tokens(['"}}\n', '":', ' {"', ">\n", "k>x", "get_", "\n\n", '{"name'])
         tokenizer.add_special_tokens(["</s>", "<other>", *MARKERS])
-        self.end, size = tokenizer.token_to_id("</s>"), tokenizer.get_vocab_size()
+        self.end = tokenizer.token_to_id("</s>")
+        size = tokenizer.get_vocab_size()
         self.vocabulary = g.Vocabulary(tokenizer.to_str(), size, (self.end,))
         self.backend = load_backend(g.StartWorker(1, backend, self.vocabulary))
         self.spelled = [Spelling(tokenizer).token_bytes(token, True) for token in range(size)]
 
     def write(self, grammar, choose):
         """`choose` gets the text so far and the allowed tokens. Returns the tokens, and whether it may end there."""
-        matcher, tokens = self.backend.load(self.backend.compile(grammar)).copy(), []
+        matcher = self.backend.load(self.backend.compile(grammar)).copy()
+        tokens = []
         while True:
-            bits, may_end = int.from_bytes(matcher.allowed(), "little"), matcher.is_complete()
+            bits = int.from_bytes(matcher.allowed(), "little")
+            may_end = matcher.is_complete()
             allowed = [token for token, data in enumerate(self.spelled) if bits >> token & 1 and token != self.end]
             if (token := choose(self.text(tokens), allowed + [self.end] * may_end)) in (None, self.end):
                 return tokens, may_end

@@ -60,7 +60,9 @@ def _digest(path):
 class Hub(ThreadingHTTPServer):
     def __init__(self, monkeypatch):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.models, self.downloads, self._monkeypatch = {}, [], monkeypatch
+        self.models = {}
+        self.downloads = []
+        self._monkeypatch = monkeypatch
 
     def publish(self, folder):
         """Returns its name."""

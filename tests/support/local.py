@@ -44,7 +44,8 @@ class LocalRunner:
     _masks: dict = field(default_factory=dict)
 
     async def __call__(self, inbox, post):
-        token, (words, unsaid) = trio.lowlevel.current_trio_token(), trio.open_memory_channel(math.inf)
+        token = trio.lowlevel.current_trio_token()
+        (words, unsaid) = trio.open_memory_channel(math.inf)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._obey, inbox, post, lambda word: token.run_sync_soon(words.send_nowait, word))
             async for word in unsaid:

@@ -38,7 +38,9 @@ def disassemble(cubin):
 
 def inner_loop(listing):
     """The shortest loop that uses tensor cores."""
-    labels, code, loops = {}, [], []
+    labels = {}
+    code = []
+    loops = []
     for line in listing.splitlines():
         if label := LABEL.match(line):
             labels[label[1]] = len(code)

@@ -67,11 +67,13 @@ class OneDevice(TorchDispatchMode):
 class RecordingGpu(Gpu):
     """It only notes what it is asked: "upload", "launch", "graph" or "wait"."""
 
-    name, place = "phantom", torch.device("meta")
+    name = "phantom"
+    place = torch.device("meta")
 
     def __init__(self, card):
         super().__init__()
-        self.card, self.events = card, []
+        self.card = card
+        self.events = []
         self.kernels_run = 0  # within graphs too
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -101,11 +103,13 @@ class RecordingGpu(Gpu):
         return 70 * 2**30
 
     def capture(self, operations):
-        events, self.events = self.events, []
+        events = self.events
+        self.events = []
         with OnlyViews():
             operations()
         assert set(self.events) <= {"launch"}
-        size, self.events = len(self.events), events
+        size = len(self.events)
+        self.events = events
         self.kernels_run -= size
 
         def replay():
@@ -144,15 +148,18 @@ class PhantomGpu(RecordingGpu):
 
 def steps(layout, proposals):
     """Prefill of every size of tile, scored and guided, with a copy; then decode, in buckets and between them."""
-    lengths, joined = {}, 0
+    lengths = {}
+    joined = 0
     for prompts in ([1], [16, 1], [40], [3, 100], [500], [2] * 120, [2] * 129):
-        joins, grants = [], []
+        joins = []
+        grants = []
         for length in prompts:
             sampling = Sampling(logprobs=2, prompt_logprobs=1, logit_bias=((1, 1.0),))
             joins.append(Join(joined, (0,) * length, length, sampling, 1 if length > 2 else length, guided=joined == 1))
             edits = tuple(TableEdit(at, 0, (0,) * group.pages_per_block) for at, group in enumerate(layout.groups))
             grants.append(Grant(joined, 0, length, edits, (PageCopy((0,), (1,)),), proposals=proposals))
-            lengths[joined], joined = length, joined + 1
+            lengths[joined] = length
+            joined = joined + 1
         yield Step(0, 0, (), tuple(joins), tuple(grants))
         for _ in range(3):
             grants = [
@@ -184,7 +191,9 @@ def rehearse(card, folder, options):
     loading.load_kernels = lambda name, dtype, *_: CudaKernels(dtype, gpu, config.deterministic)
     spec = read_checkpoint(config)[0]
     executor = load_alone(Start(0, spec, config, None))
-    warm, events, mask = len(gpu.builds), Counter(), bytes(4 * -(-spec.vocab_size // 32))
+    warm = len(gpu.builds)
+    events = Counter()
+    mask = bytes(4 * -(-spec.vocab_size // 32))
     for step in steps(executor.layout, config.speculative_config.most_drafts):
         gpu.events.clear()
         with OneDevice():

@@ -58,7 +58,9 @@ class Server:
         self._launch(port, ["serve", model, "--port", port, "--num_threads", 1, *flags], **surroundings)
 
     def _launch(self, port, arguments, descriptors=None, stderr=None):
-        self.port, self.url, self._arguments = port, f"http://127.0.0.1:{port}", arguments
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self._arguments = arguments
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         limit = ["sh", "-c", f'ulimit -n {descriptors} && exec "$@"', "sh"] if descriptors else []
         self.process = subprocess.Popen([*limit, COMMAND, *map(str, arguments)], stderr=stderr or self._log)
@@ -113,7 +115,8 @@ class Server:
 
     def raw_request(self, body):
         """A connection that has asked, and reads nothing."""
-        content, connection = json.dumps(body), socket.create_connection(("127.0.0.1", self.port))
+        content = json.dumps(body)
+        connection = socket.create_connection(("127.0.0.1", self.port))
         connection.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
         )

@@ -18,7 +18,8 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def nvfp4(weight):
-    groups, whole = weight.unflatten(1, (-1, 16)), weight.abs().max() / (6 * 448)
+    groups = weight.unflatten(1, (-1, 16))
+    whole = weight.abs().max() / (6 * 448)
     scales = (groups.abs().amax(-1) / (6 * whole)).to(FP8)
     steps = (scales.float() * whole)[..., None]
     sizes = ((groups / steps).abs()[..., None] - E2M1).abs().argmin(-1)
@@ -29,7 +30,8 @@ def nvfp4(weight):
 
 def fp8(height, width, suffix, shape=lambda scales: scales):
     def quantise(weight):
-        tall, wide = height or weight.shape[0], width or weight.shape[1]
+        tall = height or weight.shape[0]
+        wide = width or weight.shape[1]
         scales = torch.nn.functional.max_pool2d(weight.abs()[None], (tall, wide), ceil_mode=True)[0] / 448
         scales *= 1 + 3 * torch.rand(scales.shape)  # so that no two are nearly equal
         steps = scales.kron(torch.ones(tall, wide))[: weight.shape[0], : weight.shape[1]]
@@ -72,13 +74,16 @@ def rewritten(original, folder, tensors, config=None):
 def quantise(original, folder, form, chosen=r"_proj(_with_mqa)?\.weight", declared=None):
     """Writes `folder/packed` and `folder/unpacked`, and returns both."""
     torch.manual_seed(tiny.SEED)
-    (method, usual), packed, unpacked = FORMATS[form], {}, {}
+    (method, usual) = FORMATS[form]
+    packed = {}
+    unpacked = {}
     for name, tensor in sorted(tensors_of(original).items()):
         stored, unpacked[name] = method(tensor.float()) if re.search(chosen, name) else ({"": tensor}, tensor.float())
         packed |= {name + suffix: own for suffix, own in stored.items()}
         if len(stored) > 1 and "quantization" in usual:
             packed[name.replace(".weight", ".input_scale")] = torch.tensor(0.01)
-    config, declared = json.loads((original / "config.json").read_text()), declared or usual
+    config = json.loads((original / "config.json").read_text())
+    declared = declared or usual
     if "quantization" in declared:
         rewritten(original, folder / "packed", packed)
         (folder / "packed/hf_quant_config.json").write_text(json.dumps(declared))
@@ -102,7 +107,8 @@ def save_wide_r1(folder):
     """
     torch.manual_seed(tiny.SEED)
     config = transformers.AutoConfig.for_model("deepseek_v3", **R1 | {"num_hidden_layers": R1_LAYERS + 1})
-    model, size = transformers.AutoModelForCausalLM.from_config(config), R1["hidden_size"]
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    size = R1["hidden_size"]
     tiny.randomise(model, "deepseek_v3")
     model.model.embed_tokens.weight.data.normal_(0, 8)
     model.to(torch.bfloat16).save_pretrained(folder)

@@ -16,7 +16,8 @@ from actors_engine.protocol import messages as m
 class ThreadRank(Process):
     def __init__(self, steps, reports):
         super().__init__(RUNNER)
-        self._steps, self._reports = steps, reports
+        self._steps = steps
+        self._reports = reports
 
     def send(self, message):
         if isinstance(message, m.Step):
@@ -58,7 +59,9 @@ class ThreadRanks:
     """It keeps the leader's steps and reports."""
 
     def __init__(self, ranks):
-        self.steps, self.reports, self.ranks = [], [], [None] * ranks
+        self.steps = []
+        self.reports = []
+        self.ranks = [None] * ranks
 
     async def __call__(self, inbox, post):
         def make(rank):

@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 # to another. Try others with `WEIGHTS_SEED=1 make test`.
 SEED = int(os.environ.get("WEIGHTS_SEED", "0"))
 VOCAB = 331
-END, OTHER_END = 256, 257
+END = 256
+OTHER_END = 257
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}"
     "{{ '<assistant>' if add_generation_prompt }}"

@@ -19,7 +19,9 @@ from transformers.models.llama import modeling_llama as llama
 from . import tiny
 
 WORDS = ["apple ", "brick ", "cloud ", "dingo ", "fjord ", "glyph ", "hertz ", "mauve "]
-SIZE, LAYERS, CAPTURED = 44, 2, [0, 1]
+SIZE = 44
+LAYERS = 2
+CAPTURED = [0, 1]
 SHAPE = tiny.SHAPE | {"hidden_size": SIZE, "intermediate_size": 50, "max_position_embeddings": 163840}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 EXPERTS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "n_shared_experts": 1}
@@ -66,7 +68,8 @@ class DeepSeek(nn.Module):
 
     def draft(self, embedded, states):
         """Row i has token i + 1 and state i. Returns the next states, and the logits of token i + 2."""
-        model, extra = self.whole.model, self.extra
+        model = self.whole.model
+        extra = self.extra
         x = extra["eh_proj"](torch.cat([extra["enorm"](embedded), extra["hnorm"](states)], dim=-1))
         states = extra["shared_head"]["norm"](model.layers[LAYERS](x, **_surroundings(model.rotary_emb, x)))
         return states, self.whole.lm_head(states)
@@ -87,7 +90,8 @@ class Eagle3(nn.Module):
     def __init__(self, captured=CAPTURED, embeds=False, all_tokens=False, **fields):
         super().__init__()
         self.config = config = transformers.LlamaConfig(**LLAMA | fields, attn_implementation="eager")
-        self.captured, self.fields = captured, fields
+        self.captured = captured
+        self.fields = fields
         size = config.hidden_size
 
         def norm(width=size):
@@ -101,7 +105,8 @@ class Eagle3(nn.Module):
         self.midlayer = layer = llama.LlamaDecoderLayer(config, 0)
         for name in ("q_proj", "k_proj", "v_proj"):
             setattr(layer.self_attn, name, nn.Linear(2 * size, getattr(layer.self_attn, name).out_features, bias=False))
-        layer.hidden_norm, self.norm = norm(), norm()
+        layer.hidden_norm = norm()
+        self.norm = norm()
         self.lm_head = nn.Linear(size, len(known), bias=False)
         self.input_norm = norm(len(captured) * SIZE) if fields.get("norm_before_fc") else nn.Identity()
         self.fc_norm = nn.ModuleList(norm(SIZE) if fields.get("fc_norm") else nn.Identity() for _ in captured)
@@ -133,7 +138,8 @@ class Eagle3(nn.Module):
 class Family:
     def __init__(self, root):
         torch.manual_seed(tiny.SEED)
-        self.target, eagle = DeepSeek(), Eagle3()
+        self.target = DeepSeek()
+        eagle = Eagle3()
         self.plain = {"MTP": self.target, "Eagle3": eagle}
         self.small = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
         self._train(self.small)
@@ -153,7 +159,8 @@ class Family:
     def draft_logits(self, drafter, tokens, drafts):
         """For each of these drafts after these tokens, computed from nothing."""
         embed = getattr(drafter, "embed_tokens", self.target.whole.model.embed_tokens)
-        states, rows = drafter.inherit(self.target.outputs(torch.tensor([tokens[:-1]]))), []
+        states = drafter.inherit(self.target.outputs(torch.tensor([tokens[:-1]])))
+        rows = []
         for count in range(len(drafts)):
             made, logits = drafter.draft(embed(torch.tensor([[*tokens[1:], *drafts[:count]]])), states)
             states = torch.cat([states, made[:, -1:]], dim=1)
@@ -178,14 +185,16 @@ class Family:
             return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
         torch.set_num_threads(1)
-        rng, whole = random.Random(tiny.SEED), self.target.whole
+        rng = random.Random(tiny.SEED)
+        whole = self.target.whole
         spelled = [TOKENIZER.encode(word) for word in (*WORDS, *WORDS, "<think></think>")]
         optimiser = torch.optim.Adam(nn.ModuleList([*self.plain.values(), small]).parameters(), 0.01, fused=True)
         for step in range(steps):
             optimiser.param_groups[0]["lr"] = 0.015 * (1 - step / steps)
             texts = ([*chain(*rng.choices(spelled, k=20))][rng.randrange(6) :] for _ in range(8))
             tokens = torch.tensor([text[:30] for text in texts])
-            outputs, embedded = self.target.outputs(tokens), whole.model.embed_tokens(tokens)
+            outputs = self.target.outputs(tokens)
+            embedded = whole.model.embed_tokens(tokens)
             loss = surprise(whole.lm_head(self.target.inherit(outputs))[:, :-1], tokens[:, 1:])
             loss += surprise(small(tokens).logits[:, :-1], tokens[:, 1:])
             for drafter in self.plain.values():

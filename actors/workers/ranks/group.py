@@ -21,9 +21,11 @@ MakeRank = Callable[[int], Process]
 
 class Group:
     def __init__(self, config: EngineConfig, ranks: list[Process]) -> None:
-        self.ranks, self._leader = ranks, ranks[-1]
+        self.ranks = ranks
+        self._leader = ranks[-1]
         last = len(ranks) - config.tensor_parallel_size
-        self._earlier_stages, self._last_stage = ranks[:last], ranks[last:]
+        self._earlier_stages = ranks[:last]
+        self._last_stage = ranks[last:]
         self._reports: Counter[object] = Counter()  # of the work that some ranks have yet to finish
         self._leaders_word: dict[object, m.Message] = {}
         self._arithmetics: set[str] = set()

@@ -39,7 +39,8 @@ def on_a_ray_cluster(config: EngineConfig) -> Iterator[MakeRank]:
             except (ConnectionError, ValueError) as error:
                 raise ConfigError(f"found no Ray cluster ({first_line(error)}); run `ray start` on this host") from None
             stack.callback(ray.shutdown)
-        host, bundles = ray.util.get_node_ip_address(), _bundles(config, ray.cluster_resources())
+        host = ray.util.get_node_ip_address()
+        bundles = _bundles(config, ray.cluster_resources())
         if config.cache_transceiver_config.backend:  # peers look for the leader's blocks at this server's address
             bundles[-1] = bundles[-1] | {f"node:{host}": 0.001}
         places = ray.util.placement_group(bundles, "PACK")
@@ -72,7 +73,9 @@ def _bundles(config: EngineConfig, resources: dict[str, float]) -> list[dict[str
 class RayProcess(Process):
     def __init__(self, ray: Any, task: Any, host: str) -> None:
         super().__init__(RUNNER)
-        self._ray, self._task, self._host = ray, task, host
+        self._ray = ray
+        self._task = task
+        self._host = host
         self._secret = secrets.token_hex(32)
 
     async def run(self, hear: Hear) -> str:
@@ -107,7 +110,8 @@ async def accept_with_proof(listener: trio.SocketListener, secret: str) -> trio.
     """The first caller that knows the secret. Others cannot hold it up."""
 
     async def challenge(stream: trio.SocketStream) -> None:
-        nonce, answer = secrets.token_bytes(NONCE_BYTES), b""
+        nonce = secrets.token_bytes(NONCE_BYTES)
+        answer = b""
         try:
             with trio.move_on_after(GREETING_TIMEOUT), contextlib.suppress(trio.BrokenResourceError):
                 await stream.send_all(nonce)
@@ -129,7 +133,8 @@ async def accept_with_proof(listener: trio.SocketListener, secret: str) -> trio.
 
 
 def connect_with_proof(host: str, port: int, secret: str) -> socket.socket:
-    line, nonce = socket.create_connection((host, port)), secrets.token_bytes(NONCE_BYTES)
+    line = socket.create_connection((host, port))
+    nonce = secrets.token_bytes(NONCE_BYTES)
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     line.sendall(prove(secret, "rank", line.recv(NONCE_BYTES, socket.MSG_WAITALL)) + nonce)
     if not hmac.compare_digest(line.recv(PROOF_BYTES, socket.MSG_WAITALL), prove(secret, "front", nonce)):

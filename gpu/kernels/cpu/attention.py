@@ -26,7 +26,9 @@ def rotate_and_store(
     task: int, _: Ptr, qkv: Ptr, qkv_stride: int, rotations: Ptr, seats: Ptr, positions: Ptr, tiles: Ptr,
     pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, kv_heads: int, group: int, dim: int,
 ) -> None:  # fmt: skip
-    tile, head, half = task // kv_heads, task % kv_heads, dim // 2
+    tile = task // kv_heads
+    head = task % kv_heads
+    half = dim // 2
     for row in range(tiles[2 * tile], tiles[2 * tile] + tiles[2 * tile + 1]):
         position = positions[row]
         queries = qkv + (row * qkv_stride + head * group * dim)
@@ -38,7 +40,8 @@ def rotate_and_store(
             sin = load(rotations + (position * dim + half + at), left)
             for member in range(group + 1):
                 rotated = (queries + member * dim if member < group else key) + at
-                low, high = load(rotated, left), load(rotated + half, left)
+                low = load(rotated, left)
+                high = load(rotated + half, left)
                 store(rotated, low * cos - high * sin, left)
                 store(rotated + half, high * cos + low * sin, left)
         page = pages + (tables[seats[row] * table_stride + position // block] * page_stride + head * 2 * block * dim)
@@ -59,7 +62,8 @@ def _update_softmax(scores: Ptr, begin: int, end: int, running: Ptr, sums: Ptr, 
     peaks = splat(running[0])
     for at in range(aligned, end, LANES):
         peaks = maximum(load(scores + at), peaks)
-    peak, total = lane_max(peaks), splat(0.0)
+    peak = lane_max(peaks)
+    total = splat(0.0)
     for at in range(aligned, end, LANES):
         weights = exp(load(scores + at) - peak)
         store(scores + at, weights)
@@ -112,7 +116,9 @@ def absorb_span(
     common_end = max(min(end, first + 1), common_begin)
     weights = scores + -span
     for token in range(tokens):
-        own, own_begin, own_end = token * group, max(begin, first + token + 1 - window), min(end, first + token + 1)
+        own = token * group
+        own_begin = max(begin, first + token + 1 - window)
+        own_end = min(end, first + token + 1)
         if own_begin < own_end:
             for query in range(own, own + group):
                 _update_softmax(
@@ -123,7 +129,8 @@ def absorb_span(
         _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, early, paged)
     _add_values(sums, width, weights, tokens * group, (common_begin, common_end), paged)
     for token in range(tokens):
-        own, late = token * group, (common_end, min(end, first + token + 1))
+        own = token * group
+        late = (common_end, min(end, first + token + 1))
         _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, late, paged)
 
 
@@ -143,17 +150,23 @@ def attend(
     pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, group: int, dim: int, window: int,
     earliest: int, out: Ptr, out_stride: int, scale: float,
 ) -> None:  # fmt: skip
-    head, tile = task // tile_count, task % tile_count
-    row, tokens = tiles[2 * tile], tiles[2 * tile + 1]
+    head = task // tile_count
+    tile = task % tile_count
+    row = tiles[2 * tile]
+    tokens = tiles[2 * tile + 1]
     if tokens == 0:
         return
-    first, table = positions[row], tables + seats[row] * table_stride
+    first = positions[row]
+    table = tables + seats[row] * table_stride
     keys = pages + head * 2 * block * dim
     values = keys + block * dim
     paged_values = values, page_stride, table, block, dim
 
-    count, width = tokens * group, (dim + PANEL - 1) // PANEL * PANEL
-    queries, sums, scores = scratch, scratch + count * width, scratch + 2 * count * width
+    count = tokens * group
+    width = (dim + PANEL - 1) // PANEL * PANEL
+    queries = scratch
+    sums = scratch + count * width
+    scores = scratch + 2 * count * width
     running = scores + count * SCORES_STRIDE
     for query in range(count):
         source = x + ((row + query // group) * x_stride + (head * group + query % group) * dim)
@@ -163,7 +176,8 @@ def attend(
 
     oldest = max(first + 1 - window, earliest)
     for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
-        begin, end = max(span, oldest), min(span + SPAN, first + tokens)
+        begin = max(span, oldest)
+        end = min(span + SPAN, first + tokens)
         for index in range(begin // block, (end - 1) // block + 1):
             more = (index + 1) * block < end
             upcoming = keys + table[index + 1] * page_stride if more else values + table[begin // block] * page_stride

@@ -10,11 +10,14 @@ def accept(
     run: int, _: Ptr, sampled: Ptr, seats: Ptr, positions: Ptr, firsts: Ptr, drafts: Ptr, accepted: Ptr,
     tokens: Ptr, tokens_stride: int,
 ) -> None:  # fmt: skip
-    first, count = firsts[run], 0
-    own, places = sampled + first, tokens + (seats[first] * tokens_stride + positions[first])
+    first = firsts[run]
+    count = 0
+    own = sampled + first
+    places = tokens + (seats[first] * tokens_stride + positions[first])
     while count < drafts[run] and own[count] == places[count] and own[count + 1] >= 0:
         count += 1
-    accepted[run], places[count] = count, max(own[count], 0)
+    accepted[run] = count
+    places[count] = max(own[count], 0)
 
 
 @Kernel

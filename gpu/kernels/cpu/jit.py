@@ -23,7 +23,8 @@ Argument = Tensor | int | float
 
 # The C calling convention passes words and floats apart, and a function ignores those beyond its own.
 # So one call with this many of each can start any kernel.
-WORD_ARGUMENTS, FLOAT_ARGUMENTS = 26, 2
+WORD_ARGUMENTS = 26
+FLOAT_ARGUMENTS = 2
 
 
 def helper(function: Function) -> Function:

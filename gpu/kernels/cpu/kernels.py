@@ -36,19 +36,19 @@ class CpuKernels(Kernels):
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         for index in range(count):
             if isinstance(matrix := read(weight(index)), Quantised):
-                strips, tag = (
-                    packed.as_panels(matrix, partial(matmul.as_strips, gated=gated)),
-                    packed.TAGS[matrix.scheme.codes],
-                )
+                strips = packed.as_panels(matrix, partial(matmul.as_strips, gated=gated))
+                tag = packed.TAGS[matrix.scheme.codes]
             else:
                 plain = matrix.to(self.dtype)
                 if self._paired and plain.shape[1] % 2 == 0:
                     plain = matmul.pair_up(plain)
-                strips, tag = matmul.as_strips(plain, gated).transpose(2, 3), plain.dtype
+                strips = matmul.as_strips(plain, gated).transpose(2, 3)
+                tag = plain.dtype
                 # A stack's matrices would not all get the same size.
                 may_squeeze = count == 1 and self.dtype == torch.bfloat16
                 if may_squeeze and (smaller := squeezed.squeeze(strips, self._launch)) is not None:
-                    strips, tag = smaller, squeezed.TAG
+                    strips = smaller
+                    tag = squeezed.TAG
             if index == 0:
                 stack = self._arena.empty([count, *strips.shape], strips.dtype)
             stack[index] = strips
@@ -58,11 +58,15 @@ class CpuKernels(Kernels):
         return super()._single(stack, None if bias is None else matmul.as_strips(bias, gated).contiguous(), gated)
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        ids, weight, width = (tokens, tokens.stride(0), rows.seats, rows.positions), table.weight, out.shape[1]
+        ids = (tokens, tokens.stride(0), rows.seats, rows.positions)
+        weight = table.weight
+        width = out.shape[1]
         if weight.dtype == squeezed.TAG:
-            kernel, stored = matmul.embed_squeezed, (weight, weight.stride(1))
+            kernel = matmul.embed_squeezed
+            stored = (weight, weight.stride(1))
         else:
-            kernel, stored = matmul.embed, (weight.view(self.dtype), weight.element_size() // self.dtype.itemsize)
+            kernel = matmul.embed
+            stored = (weight.view(self.dtype), weight.element_size() // self.dtype.itemsize)
         self._launch(kernel(*ids, *stored, out, width, scale, tasks=len(out)))
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
@@ -104,7 +108,8 @@ class CpuKernels(Kernels):
         heads: int = 1,
     ) -> None:  # fmt: skip
         assert x.dtype == self.operand_dtype
-        rows, band = x.shape[0], matmul.band_height(x)
+        rows = x.shape[0]
+        band = matmul.band_height(x)
         strips, _, depth, _ = matrix.weight.shape[-4:]
         bias = (self._no_bias, False) if matrix.bias is None else (matrix.bias, True)
         runs = heads * -(-rows // band) if batches is None else min(rows, len(batches))
@@ -132,7 +137,8 @@ class CpuKernels(Kernels):
         self._launch(routing.combine(results, routes.places, routes.weights, chosen, out, out.shape[1], tasks=rows))
 
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
-        kv_heads, dim = cache.pages.shape[1], rotations.shape[1]
+        kv_heads = cache.pages.shape[1]
+        dim = rotations.shape[1]
         group = qkv.shape[1] // (kv_heads * dim) - 2
         launch = attention.rotate_and_store(
             qkv, qkv.stride(0), rotations, rows.seats, rows.positions, rows.tiles, *_paged(cache), kv_heads, group, dim,
@@ -141,7 +147,9 @@ class CpuKernels(Kernels):
         self._launch(launch)
 
     def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
-        kv_heads, dim, tiles = cache.pages.shape[1], cache.pages.shape[3] // cache.block, len(rows.tiles)
+        kv_heads = cache.pages.shape[1]
+        dim = cache.pages.shape[3] // cache.block
+        tiles = len(rows.tiles)
         group = queries.shape[1] // (kv_heads * dim)
         launch = attention.attend(
             queries, queries.stride(0), rows.seats, rows.positions, rows.tiles, tiles, *_paged(cache), group, dim,

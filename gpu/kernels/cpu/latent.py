@@ -23,8 +23,10 @@ def scratch_floats(tokens: int, dim: int) -> int:
 def _rotate(x: Ptr, rotation: Ptr, half: int) -> None:
     for at in range(0, half, LANES):
         left = half - at
-        cos, sin = load(rotation + at, left), load(rotation + (half + at), left)
-        low, high = load(x + at, left), load(x + (half + at), left)
+        cos = load(rotation + at, left)
+        sin = load(rotation + (half + at), left)
+        low = load(x + at, left)
+        high = load(x + (half + at), left)
         store(x + at, low * cos - high * sin, left)
         store(x + (half + at), high * cos + low * sin, left)
 
@@ -35,7 +37,9 @@ def rotate_and_store(
     positions: Ptr, pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int,
     heads: int, rank: int, rope: int,
 ) -> None:  # fmt: skip
-    position, entry, dim = positions[row], entries + row * entries_stride, rank + rope
+    position = positions[row]
+    entry = entries + row * entries_stride
+    dim = rank + rope
     for head in range(heads + 1):
         rotated = rotary + (row * rotary_stride + head * rope) if head < heads else entry + rank
         _rotate(rotated, rotations + position * rope, rope // 2)
@@ -51,18 +55,25 @@ def attend(
     heads: int, rank: int, rope: int, window: int, earliest: int, out: Ptr, out_stride: int, scale: float,
 ) -> None:  # fmt: skip
     parts = (heads + FEWEST_HEADS - 1) // FEWEST_HEADS
-    tile, part = task // parts, task % parts
-    row, tokens = tiles[2 * tile], tiles[2 * tile + 1]
+    tile = task // parts
+    part = task % parts
+    row = tiles[2 * tile]
+    tokens = tiles[2 * tile + 1]
     if tokens == 0:
         return
     share = max(PANEL // tokens, FEWEST_HEADS)
-    head, group = part * share, min(share, heads - part * share)
+    head = part * share
+    group = min(share, heads - part * share)
     if group <= 0:
         return
-    first, table, dim = positions[row], tables + seats[row] * table_stride, rank + rope
+    first = positions[row]
+    table = tables + seats[row] * table_stride
+    dim = rank + rope
 
-    count, width = tokens * group, (rank + PANEL - 1) // PANEL * PANEL
-    panels, padded = (count + PANEL - 1) // PANEL, (dim + PANEL - 1) // PANEL * PANEL
+    count = tokens * group
+    width = (rank + PANEL - 1) // PANEL * PANEL
+    panels = (count + PANEL - 1) // PANEL
+    padded = (dim + PANEL - 1) // PANEL * PANEL
     queries = scratch  # [panels, dim, PANEL]
     widened = queries + panels * dim * PANEL  # [RUN, padded]
     turned = widened + RUN * padded  # [RUN, panels * PANEL]
@@ -72,7 +83,8 @@ def attend(
     for at in range((panels - 1) * dim * PANEL, panels * dim * PANEL, LANES):
         store(queries + at, splat(0.0))  # leftovers in the spare lanes could be subnormal, and slow
     for query in range(count):
-        own_row, own_head = row + query // group, head + query % group
+        own_row = row + query // group
+        own_head = head + query % group
         column = queries + (query // PANEL * dim * PANEL + query % PANEL)
         for at in range(rank):
             column[at * PANEL] = absorbed[own_row * absorbed_stride + own_head * rank + at] * scale
@@ -82,7 +94,8 @@ def attend(
 
     oldest = max(first + 1 - window, earliest)
     for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
-        begin, end = max(span, oldest), min(span + SPAN, first + tokens)
+        begin = max(span, oldest)
+        end = min(span + SPAN, first + tokens)
         for start in range(begin, end, RUN):
             run = min(RUN, end - start)
             for index in range(run):

@@ -60,7 +60,8 @@ def _product(
     bias: Ptr, biased: int,
 ) -> tuple[int, int, int]:  # fmt: skip
     """Fill `sums` with this task's band of rows times its strip. Returns the first row, the rows and the strip."""
-    first, strip = task // strips * band, task % strips
+    first = task // strips * band
+    strip = task % strips
     count = min(band, rows - first)
     _multiply_strip(sums, x + first * x_stride, x_stride, count, weight + strip * STRIP * depth, depth)
     if biased:
@@ -91,13 +92,15 @@ def gated_linear(
     first, count, strip = _product(task, sums, x, x_stride, rows, band, weight, strips, depth, bias, biased)
     width = min(PANEL, outputs - strip * PANEL)
     for row in range(count):
-        gate, target = sums + row * STRIP, out + ((first + row) * out_stride + strip * PANEL)
+        gate = sums + row * STRIP
+        target = out + ((first + row) * out_stride + strip * PANEL)
         for at in range(0, width, LANES):
             z = load(gate + at)
             store(target + at, z * sigmoid(z * fma(z * b, z, a)) * load(gate + (PANEL + at)), width - at)
 
 
-_linear, _gated_linear = inline(linear.function), inline(gated_linear.function)
+_linear = inline(linear.function)
+_gated_linear = inline(gated_linear.function)
 
 
 @Kernel
@@ -107,7 +110,9 @@ def expert_linear(
 ) -> None:  # fmt: skip
     """A task takes all of an expert's rows through one strip, which therefore comes from memory once."""
     batch = batches + task // strips * 3
-    expert, first, rows = batch[0], batch[1], batch[2]
+    expert = batch[0]
+    first = batch[1]
+    rows = batch[2]
     for step in range((rows + band - 1) // band):
         _linear(
             step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, band,
@@ -122,7 +127,9 @@ def expert_gated_linear(
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
 ) -> None:  # fmt: skip
     batch = batches + task // strips * 3
-    expert, first, rows = batch[0], batch[1], batch[2]
+    expert = batch[0]
+    first = batch[1]
+    rows = batch[2]
     for step in range((rows + band - 1) // band):
         _gated_linear(
             step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, band,

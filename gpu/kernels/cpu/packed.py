@@ -31,7 +31,9 @@ def as_panels(weight: Quantised, as_strips: Callable[[Tensor], Tensor]) -> Tenso
         words = columns.view(torch.uint8 if columns.element_size() == 1 else torch.int32)
         return as_strips(words).transpose(2, 3).contiguous().view(torch.uint8)
 
-    scheme, lines, groups = weight.scheme, weight.codes.shape[1], weight.scales.shape[1]
+    scheme = weight.scheme
+    lines = weight.codes.shape[1]
+    groups = weight.scales.shape[1]
     group = min(scheme.group // scheme.per_byte, lines)
     missing = groups * group - lines
     codes = functional.pad(laid_out(weight.codes), (0, 0, 0, missing)).unflatten(2, (groups, group)).flatten(3)
@@ -44,7 +46,9 @@ def as_panels(weight: Quantised, as_strips: Callable[[Tensor], Tensor]) -> Tenso
 
 def decode(b: Builder, line: Value, step: int) -> list[Value]:
     """A line's codes for one step, over their unit, as two vectors."""
-    kind, halves, vectors = line.type.pointee, lanes_of(I16), []
+    kind = line.type.pointee
+    halves = lanes_of(I16)
+    vectors = []
     for at in (0, LANES):
         codes = b.load(b.bitcast(b.gep(line, [I16(at)]), lanes_of(I8).as_pointer()), align=1)
         if kind == INT8:

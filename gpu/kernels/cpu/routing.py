@@ -19,7 +19,8 @@ def _softmax(logits: Ptr, count: int, out: Ptr) -> None:
     for at in range(0, count, LANES):
         store(out + at, load(logits + at, count - at))
     store(out + count, splat(-math.inf))
-    peaks, total = splat(-math.inf), splat(0.0)
+    peaks = splat(-math.inf)
+    total = splat(0.0)
     for at in range(0, count, LANES):
         peaks = maximum(load(out + at), peaks)
     for at in range(0, count, LANES):
@@ -58,7 +59,9 @@ def choose(
     row: int, scratch: Ptr, logits: Ptr, bias: Ptr, count: int, squashed: int, groups: int, kept_groups: int,
     chosen: int, normalised: int, experts: Ptr, weights: Ptr, scale: float,
 ) -> None:  # fmt: skip
-    scores, merits, group_merits = scratch, scratch + (count + LANES), scratch + 2 * (count + LANES)
+    scores = scratch
+    merits = scratch + (count + LANES)
+    group_merits = scratch + 2 * (count + LANES)
     if squashed:
         for at in range(0, count, LANES):
             store(scores + at, sigmoid(load(logits + (row * count + at), count - at)))
@@ -97,7 +100,8 @@ def sort_by_expert(
         batch[2] += 1
     line = batches
     for expert in range(count):
-        first, rows = batches[3 * expert + 1], batches[3 * expert + 2]
+        first = batches[3 * expert + 1]
+        rows = batches[3 * expert + 2]
         batches[3 * expert + 2] = 0
         if rows:
             line[0], line[1], line[2] = expert, first, rows

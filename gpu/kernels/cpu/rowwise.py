@@ -25,7 +25,8 @@ def rms_norm(
     add: int, eps: float,
 ) -> None:  # fmt: skip
     for start in range(0, width, run):
-        source, target = x + (row * x_stride + start), out + (row * out_stride + start)
+        source = x + (row * x_stride + start)
+        target = out + (row * out_stride + start)
         squares = splat(0.0)
         for at in range(0, run, LANES):
             values = load(source + at, run - at)

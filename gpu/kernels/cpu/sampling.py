@@ -31,12 +31,14 @@ def _copy_finite(logits: Ptr, vocab: int, scores: Ptr) -> bool:
 @helper
 def _argmax(scores: Ptr, vocab: int) -> int:
     """Of equal scores, the first."""
-    best, peak = 0, scores[0]
+    best = 0
+    peak = scores[0]
     for at in range(0, vocab, LANES):
         if any_lane(load(scores + at) > peak):
             for token in range(at, at + LANES):
                 if scores[token] > peak:
-                    best, peak = token, scores[token]
+                    best = token
+                    peak = scores[token]
     return best
 
 
@@ -68,7 +70,8 @@ def _kth_largest(scores: Ptr, vocab: int, k: int, heap: Ptr) -> float:
                     child += child + 1 < k and heap[child + 1] < heap[child]
                     if heap[child] >= scores[token]:
                         break
-                    heap[parent], parent = heap[child], child
+                    heap[parent] = heap[child]
+                    parent = child
                 heap[parent] = scores[token]
     return float(heap[0])
 
@@ -88,7 +91,8 @@ def _draw(scores: Ptr, vocab: int, key: int, top_k: int, top_p: float, min_p: fl
     if min_p > 0:
         floor = max(floor, math.log(min_p))
     for at in range(0, vocab, LANES):
-        values, result = load(scores + at), splat(-math.inf)
+        values = load(scores + at)
+        result = splat(-math.inf)
         if any_lane(values >= floor):
             bits = _scramble(_scramble(count_from(at) ^ key) + (key >> 32))
             uniform = (to_floats(bits >> 9) + 0.5) * 2.0**-23
@@ -107,7 +111,9 @@ def _draw(scores: Ptr, vocab: int, key: int, top_k: int, top_p: float, min_p: fl
 def _penalise(
     logits: Ptr, history: Ptr, prompt_length: int, length: int, penalties: Ptr, scores: Ptr, counts: Ptr
 ) -> None:
-    repetition, presence, frequency = penalties[0], penalties[1], penalties[2]
+    repetition = penalties[0]
+    presence = penalties[1]
+    frequency = penalties[2]
     if repetition == 1 and presence == 0 and frequency == 0:
         return
     for at in range(length):
@@ -145,13 +151,17 @@ def sample(
     ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, relaxed: Ptr,
     out: Ptr, relaxed_delta: float,
 ) -> None:  # fmt: skip
-    seat, position = seats[row], positions[row]
-    raw, history, spare = logits + row * vocab, tokens + seat * tokens_stride, scores + (vocab // LANES + 2) * LANES
+    seat = seats[row]
+    position = positions[row]
+    raw = logits + row * vocab
+    history = tokens + seat * tokens_stride
+    spare = scores + (vocab // LANES + 2) * LANES
     if not _copy_finite(raw, vocab, scores):
         out[row] = -1
         return
     _penalise(raw, history, prompt_length[seat], position, penalties + 3 * seat, scores, spare)
-    draft, tolerance = history[position], relaxed[row]
+    draft = history[position]
+    tolerance = relaxed[row]
     for at in range(seat * bias_stride, seat * bias_stride + bias_count[seat]):
         scores[bias_tokens[at]] += bias_values[at]
         if bias_tokens[at] == draft and bias_values[at] <= BANNING_BIAS:
@@ -183,7 +193,8 @@ def logprobs(
 ) -> None:  # fmt: skip
     if top[row] < 0 or tokens[row] < 0:
         return
-    raw, shifted = logits + row * vocab, scores + (vocab // LANES + 2) * LANES
+    raw = logits + row * vocab
+    shifted = scores + (vocab // LANES + 2) * LANES
     if not _copy_finite(raw, vocab, scores):
         logprob[row] = math.nan
         return
@@ -191,8 +202,10 @@ def logprobs(
     for at in range(0, vocab, LANES):
         store(shifted + at, load(scores + at) - peak)
     normaliser = math.log(_mass_above(shifted, vocab, -math.inf, False))
-    logprob[row], rank[row] = shifted[tokens[row]] - normaliser, 1 + _count_above(scores, vocab, raw[tokens[row]])
+    logprob[row] = shifted[tokens[row]] - normaliser
+    rank[row] = 1 + _count_above(scores, vocab, raw[tokens[row]])
     for at in range(row * top_stride, row * top_stride + top[row]):
         best = _argmax(scores, vocab)
-        top_tokens[at], top_logprobs[at] = best, shifted[best] - normaliser
+        top_tokens[at] = best
+        top_logprobs[at] = shifted[best] - normaliser
         scores[best] = -math.inf

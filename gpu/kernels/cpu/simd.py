@@ -25,7 +25,8 @@ Value: TypeAlias = Any
 Emitter: TypeAlias = Callable[..., Value]
 
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
 # The codes of quantised panels. Each is a byte, under a type that tells it from the others.
 CODES = INT8, FP8_CODE, FP4_PAIR = ir.ArrayType(I8, 1), ir.VectorType(I8, 1), ir.VectorType(ir.IntType(4), 2)
 ELEMENTS = {
@@ -64,7 +65,9 @@ def lanes_of(element: Any) -> Any:
 
 register_model(Pointer)(lambda manager, t: models.PrimitiveModel(manager, t, ELEMENTS[t.element].as_pointer()))
 register_model(Vector)(lambda manager, t: models.PrimitiveModel(manager, t, lanes_of(ELEMENTS[t.element])))
-FLOATS, WORDS, MASK = Vector("float32"), Vector("int32"), Vector("bool")
+FLOATS = Vector("float32")
+WORDS = Vector("int32")
+MASK = Vector("bool")
 
 
 def define(function: Any, first: Any, result: Any, emit: Emitter) -> None:
@@ -134,7 +137,8 @@ def widen(b: Builder, stored: Value) -> Value:
         words = like(stored, I32)
         return b.bitcast(b.shl(b.zext(stored, words), words(16)), like(stored, F32))
     if element == I8:
-        halves, floats = like(stored, I16), like(stored, F32)
+        halves = like(stored, I16)
+        floats = like(stored, F32)
         bits = b.and_(b.shl(b.sext(stored, halves), halves(7)), halves(~0x4000))
         return b.fmul(b.fpext(b.bitcast(bits, like(stored, F16)), floats), floats(FP8_OVER_HALF))
     return b.fpext(stored, like(stored, F32)) if element == F16 else stored
@@ -158,7 +162,9 @@ def narrow(b: Builder, value: Value, element: Any) -> Value:
 
 def _to_fp8(b: Builder, value: Value) -> Value:
     """To the nearest, ties to even. What is too large saturates, and so does NaN."""
-    words, floats, halves = like(value, I32), like(value, F32), like(value, I16)
+    words = like(value, I32)
+    floats = like(value, F32)
+    halves = like(value, I16)
     bits = b.bitcast(value, words)
     size = b.bitcast(b.and_(bits, words(0x7FFFFFFF)), floats)
     size = b.select(b.fcmp_ordered("<", size, floats(FP8_MAX)), size, floats(FP8_MAX))

@@ -26,13 +26,16 @@ from .tile import Tile, by_shape, even_and_odd, multiply
 TAG = torch.uint32  # tells a kernel that a matrix is squeezed
 GROUP = 64  # weights
 LINE = PANEL * (1 + BF16_DOT)  # weights in a line of the restored panel
-NIBBLE_WORDS, GROUP_WORDS, TABLE_WORDS = 8, 24, 4
+NIBBLE_WORDS = 8
+GROUP_WORDS = 24
+TABLE_WORDS = 4
 NOT_LISTED = 16
 SAMPLES = 2**15  # by which the first table is chosen
 TOP_ROWS, MOST_WIDE_ROWS = TILE_ROWS * 2 // 3, TILE_ROWS // 3  # these leave registers for restoring
 BYTES = ir.VectorType(I8, 32)
 
-_as_words, _as_fours = as_pointer("int32"), as_pointer("int64")
+_as_words = as_pointer("int32")
+_as_fours = as_pointer("int64")
 _as_lines = as_pointer("int32" if BF16_DOT else "bfloat16")  # as a tile takes them
 
 
@@ -64,8 +67,10 @@ def squeeze(strips: Tensor, run: Callable[[Launch], None]) -> Tensor | None:
         return -(-(body + tables * TABLE_WORDS) // PANEL)
 
     head: int = _head_words.py_func(groups)  # type: ignore[attr-defined]
-    body, room = head + groups * GROUP_WORDS, min(groups // 2, 256)
-    panels, tables = torch.empty(2 * count, lines(room) * PANEL, dtype=torch.int32), torch.empty(2 * count).int()
+    body = head + groups * GROUP_WORDS
+    room = min(groups // 2, 256)
+    panels = torch.empty(2 * count, lines(room) * PANEL, dtype=torch.int32)
+    tables = torch.empty(2 * count).int()
     panels[:, body:], panels[:, :head] = 0, 0
     panels[:, 0], panels[:, body : body + TABLE_WORDS] = depth, commonest.to(torch.uint8).view(torch.int32)
     launch = _squeeze(
@@ -82,8 +87,11 @@ def _squeeze(
     panel: int, scratch: Ptr, strips: Ptr, strip_stride: int, panel_stride: int, line_stride: int, column_stride: int,
     groups: int, nibbles: Ptr, out: Ptr, out_stride: int, room: int, tables: Ptr,
 ) -> None:  # fmt: skip
-    source, head = strips + (panel // 2 * strip_stride + panel % 2 * panel_stride), out + panel * out_stride
-    own_nibbles, lines, weights = _as_words(scratch), _as_lines(scratch + 256), _as_fours(scratch + 256)
+    source = strips + (panel // 2 * strip_stride + panel % 2 * panel_stride)
+    head = out + panel * out_stride
+    own_nibbles = _as_words(scratch)
+    lines = _as_lines(scratch + 256)
+    weights = _as_fours(scratch + 256)
     body, count, tables[panel] = head + _head_words(groups), 1, room + 1  # unless it gets through
     for group in range(groups):
         for line in range(GROUP // LINE):
@@ -108,7 +116,8 @@ def _encode(fours: Ptr, nibbles: Ptr, out: Ptr) -> bool:
     for word in range(NIBBLE_WORDS):
         both = 0
         for half in range(2):
-            four, lows = fours[8 * half + (_place_of(4 * word) >> 2)], 0
+            four = fours[8 * half + (_place_of(4 * word) >> 2)]
+            lows = 0
             for byte in range(4):
                 nibble = nibbles[four >> 16 * byte + 8 & 255]
                 seen |= nibble
@@ -143,7 +152,9 @@ class _RestoringTile(Tile):
     """Its `right` is where the lines go, a group every `right_stride`. More arguments say where they come from."""
 
     def _chain(self, first: Value, done: Value, count: Value) -> None:
-        b, (heads, head_words, stride), lines = self.b, self.more, GROUP // LINE
+        b = self.b
+        (heads, head_words, stride) = self.more
+        lines = GROUP // LINE
         groups = b.udiv(count, I64(lines))
         with cgutils.for_range(b, groups) as loop:
             self._prefetch(loop.index, groups, self.panels * GROUP_WORDS * 4)
@@ -168,10 +179,12 @@ def _restore(b: Builder, head: Value, body: Value, groups: Value, group: Value) 
 
     own, tables = (b.gep(body, [b.mul(number, I64(GROUP_WORDS))]) for number in (group, groups))
     table = load(tables, ir.VectorType(I8, 16), b.zext(load(head, I8, b.add(group, I64(4))), I64))
-    table, both = shuffle(b, table, table, [*range(16)] * 2), load(own, BYTES, I64(0))
+    table = shuffle(b, table, table, [*range(16)] * 2)
+    both = load(own, BYTES, I64(0))
     for half in (0, 1):
         nibbles = b.lshr(both, BYTES(4)) if half else b.and_(both, BYTES(15))
-        lows, highs = load(own, BYTES, I64(1 + half)), call(b, "llvm.x86.avx2.pshuf.b", BYTES, table, nibbles)
+        lows = load(own, BYTES, I64(1 + half))
+        highs = call(b, "llvm.x86.avx2.pshuf.b", BYTES, table, nibbles)
         for start in range(0, 32, 2 * LANES):
             places = map(_place_of.py_func, range(start, start + 2 * LANES))  # type: ignore[attr-defined]
             yield b.bitcast(shuffle(b, lows, highs, [at + plane for at in places for plane in (0, 32)]), lanes_of(I32))
@@ -183,12 +196,17 @@ _restoring_tile = by_shape(_RestoringTile, TILE_ROWS, MOST_WIDE_ROWS)
 @helper
 def multiply_strip(sums: Ptr, left: Ptr, left_stride: int, rows: int, strip: Ptr, lines: int) -> None:
     """sums[rows, 2 * PANEL] = left @ two panels of so many lines each. One is restored behind the sums."""
-    panels, size, restored = _as_words(strip), lines * PANEL, _as_lines(sums + rows * 2 * PANEL)
-    depth, top, wide = panels[0], rows if rows <= TILE_ROWS else TOP_ROWS, 2 if rows <= MOST_WIDE_ROWS else 1
+    panels = _as_words(strip)
+    size = lines * PANEL
+    restored = _as_lines(sums + rows * 2 * PANEL)
+    depth = panels[0]
+    top = rows if rows <= TILE_ROWS else TOP_ROWS
+    wide = 2 if rows <= MOST_WIDE_ROWS else 1
     step = GROUP // LINE * PANEL if top < rows else 0  # lines that nobody will read may all go to one place
     pace = wide * (GROUP_WORDS * 4 + 2)
     for panel in range(0, 2, wide):
-        out, own = sums + panel * PANEL, panels + panel * size
+        out = sums + panel * PANEL
+        own = panels + panel * size
         _restoring_tile(
             top, wide, out, 2 * PANEL, left, left_stride, restored, step, 0, depth, False, own + 2 * size, pace,
             own, _head_words(depth * LINE // GROUP), size,
@@ -202,12 +220,14 @@ def multiply_strip(sums: Ptr, left: Ptr, left_stride: int, rows: int, strip: Ptr
 
 @helper
 def read_column(panel: Ptr, column: int, out: Ptr, scale: float) -> None:
-    head, packing = _as_words(panel), LINE // PANEL
+    head = _as_words(panel)
+    packing = LINE // PANEL
     groups = head[0] * LINE // GROUP
     body = head + _head_words(groups)
     for step in range(head[0] * packing):
         place = _place_of(step // packing * LINE + column * packing + step % packing)
-        group, half = body + (place >> 6) * GROUP_WORDS, place >> 5 & 1
+        group = body + (place >> 6) * GROUP_WORDS
+        half = place >> 5 & 1
         table = body + (groups * GROUP_WORDS + _byte(head + 1, place >> 6) * TABLE_WORDS)
         high = _byte(table, _byte(group, place & 31) >> 4 * half & 15)
         _as_words(out)[step] = high << 24 | _byte(group + NIBBLE_WORDS, place & 63) << 16

@@ -87,10 +87,12 @@ def _work(table: Ptr, launches: int, counters: Ptr, shares: int, thread: int, sc
     for index in range(launches):
         launch = table + index * COLUMNS
         finished = counters + index * (1 + shares) * COUNTER
-        tasks, mine = launch[TASKS], 0
+        tasks = launch[TASKS]
+        mine = 0
         for turn in range(shares):
             share = (thread + turn) % shares
-            first, end = tasks * share // shares, tasks * (share + 1) // shares
+            first = tasks * share // shares
+            end = tasks * (share + 1) // shares
             while True:
                 task = first + _fetch_add(finished + (1 + share) * COUNTER, 1)
                 if task >= end:

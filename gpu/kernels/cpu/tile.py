@@ -98,7 +98,8 @@ class Tile:
     """Writes the code for one shape of tile."""
 
     def __init__(self, b: Builder, rows: int, panels: int, *arguments: Value) -> None:
-        self.b, self.panels = b, panels
+        self.b = b
+        self.panels = panels
         self.out, self.out_stride, left, left_stride, self.right, self.right_stride, self.panel_stride = arguments[:7]
         self.depth, self.resume, self.fetch, self.fetch_step, *self.more = arguments[7:]
         self.kind = self.right.type.pointee
@@ -109,7 +110,8 @@ class Tile:
             self.lefts = [b.bitcast(start, I32.as_pointer()) for start in self.lefts]
 
     def plain(self) -> None:
-        b, split = self.b, self.kind == I16
+        b = self.b
+        split = self.kind == I16
         with b.if_then(self.resume):
             for cell, sums in self.sums.items():
                 halves = [b.load(place, align=4) for place in self._places(*cell)]
@@ -124,27 +126,32 @@ class Tile:
 
     def quantised(self) -> None:
         """The registers hold one group's sums, and `out` those of the groups before."""
-        b, zeros, sizes = self.b, lanes_of(F32)(None), self.b.bitcast(self.right, I32.as_pointer())
+        b = self.b
+        zeros = lanes_of(F32)(None)
+        sizes = self.b.bitcast(self.right, I32.as_pointer())
         scale_type, scale_lines = (I8, 1) if self.kind == FP4_PAIR else (F32, 4)
         group, lines = (b.sext(b.load(b.gep(sizes, [I64(at)])), I64) for at in (0, 1))
         for cell in self.sums:
             for place in self._places(*cell):
                 b.store(zeros, place, align=4)
         with cgutils.for_range_slice(b, I64(0), lines, group) as (done, number):
-            head, rest = b.add(b.add(done, b.mul(number, I64(scale_lines))), I64(packed.GROUPS)), b.sub(lines, done)
+            head = b.add(b.add(done, b.mul(number, I64(scale_lines))), I64(packed.GROUPS))
+            rest = b.sub(lines, done)
             self._chain(b.add(head, I64(scale_lines)), done, b.select(b.icmp_signed("<", rest, group), rest, group))
             for panel in range(self.panels):
                 scales = _load_panel(b, b.bitcast(self._line(head, panel), scale_type.as_pointer()))
                 factors = _load_panel(b, b.bitcast(self._line(I64(packed.FACTORS), panel), F32.as_pointer()))
                 for half, scale in enumerate(map(b.fmul, scales, factors)):
                     for row in range(len(self.lefts)):
-                        total, place = self.sums[row, panel][half], self._places(row, panel)[half]
+                        total = self.sums[row, panel][half]
+                        place = self._places(row, panel)[half]
                         b.store(multiply_add(b, b.load(total), scale, b.load(place, align=4)), place, align=4)
                         b.store(zeros, total)
 
     def _chain(self, first: Value, done: Value, count: Value) -> None:
         """Through `count` lines of the panels from `first` on. So many lines' worth of the left are `done`."""
-        b, steps = self.b, 2 if self.kind == FP4_PAIR else 1
+        b = self.b
+        steps = 2 if self.kind == FP4_PAIR else 1
         with cgutils.for_range(b, count) as loop:
             line = b.add(first, loop.index)
             self._prefetch(line, self.depth, self.panels * PANEL * _element_bytes(self.right))
@@ -154,7 +161,8 @@ class Tile:
 
     def _prefetch(self, turn: Value, turns: Value, size: int) -> None:
         """One turn's share of what is upcoming. A wide tile waits for memory, which serves several streams faster."""
-        b, streams = self.b, STREAMS if self.panels == 2 else 1
+        b = self.b
+        streams = STREAMS if self.panels == 2 else 1
         apart = b.udiv(b.mul(turns, self.fetch_step), I64(streams))
         step = b.udiv(b.add(self.fetch_step, I64(streams - 1)), I64(streams))
         ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(turn, step)])
@@ -164,7 +172,8 @@ class Tile:
 
     def _link(self, columns: dict[int, list[Value]], at: Value) -> None:
         """One step of the depth, for every row and these panels."""
-        b, link = self.b, dot_pairs if self.kind == I32 else multiply_add
+        b = self.b
+        link = dot_pairs if self.kind == I32 else multiply_add
         for row, left in enumerate(self.lefts):
             scalar = widen(b, b.load(b.gep(left, [at]), align=2))
             factor = broadcast(b, scalar, scalar.type)
@@ -239,7 +248,8 @@ def multiply(
     short, taller = rows // stacked, rows % stacked  # evenly, since a tile of few rows waits for its own sums
     pace = (wide * PANEL + stacked - 1) // stacked
     for panel in range(0, panels, wide):
-        row, fetch = 0, upcoming + panel * PANEL * depth
+        row = 0
+        fetch = upcoming + panel * PANEL * depth
         for number in range(stacked):
             tall = short + (number < taller)
             _tile(
@@ -247,4 +257,5 @@ def multiply(
                 left + row * left_stride, left_stride, right + panel * panel_stride, right_stride, panel_stride,
                 depth, resume, fetch, pace * _bytes_of(right),
             )  # fmt: skip
-            row, fetch = row + tall, fetch + pace * depth
+            row = row + tall
+            fetch = fetch + pace * depth

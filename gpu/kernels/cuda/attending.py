@@ -44,7 +44,9 @@ class Queries(NamedTuple):
 
 class Attending:
     def __init__(self, launch: Launcher, dtype: torch.dtype, tiles: Tiles) -> None:
-        self._launch, self._dtype, self._tiles = launch, dtype, tiles
+        self._launch = launch
+        self._dtype = dtype
+        self._tiles = tiles
 
     def math(self, cache: LayerCache) -> torch.dtype:
         """What the tensor cores take. A card widens fp8 to float16 in one instruction, and to bfloat16 in three."""
@@ -54,7 +56,8 @@ class Attending:
         return rope.Paged(*strided(self._launch.as_card_takes(cache.pages)), *strided(cache.tables))
 
     def rotate_and_store(self, projected: rope.Projected, rows: Rows, cache: LayerCache, rotated: Tensor) -> None:
-        kv_heads, dim = cache.pages.shape[1], projected.rotations.shape[1]
+        kv_heads = cache.pages.shape[1]
+        dim = projected.rotations.shape[1]
         self._launch(
             rope.rotate_and_store, (len(rotated), kv_heads), projected, *strided(rotated), rows.seats, rows.positions,
             self.paged(cache), KV_HEADS=kv_heads, GROUP=projected.qkv.shape[1] // (kv_heads * dim) - 2, DIM=dim,

@@ -27,7 +27,8 @@ def _fold(
     peak: tensor, mass: tensor, sums: tensor, other_peak: tensor, other_mass: tensor, other_sums: tensor
 ) -> tuple[tensor, tensor, tensor]:
     higher = tl.maximum(peak, other_peak)
-    share, other_share = tl.exp2(peak - higher), tl.exp2(other_peak - higher)
+    share = tl.exp2(peak - higher)
+    other_share = tl.exp2(other_peak - higher)
     return higher, mass * share + other_mass * other_share, sums * share + other_sums * other_share
 
 
@@ -77,14 +78,18 @@ def attend(
     """
     await_earlier_kernels(CHAINED)
     per_tile = KV_HEADS * tl.cdiv(most_lines, LINES)
-    tile, part = tl.program_id(0) // per_tile, tl.program_id(0) % per_tile
-    first_row, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
-    kv_head, first_line = part % KV_HEADS, part // KV_HEADS * LINES
+    tile = tl.program_id(0) // per_tile
+    part = tl.program_id(0) % per_tile
+    first_row = tl.load(tiles + 2 * tile)
+    count = tl.load(tiles + 2 * tile + 1)
+    kv_head = part % KV_HEADS
+    first_line = part // KV_HEADS * LINES
     if (first_line >= count * GROUP) | (count * GROUP < fewest_lines) | (count * GROUP > most_lines):
         return
     start = tl.load(positions + first_row)
     table = cache.tables + tl.load(seats + first_row).to(tl.int64) * cache.table_stride
-    lowest, highest = tl.zeros([], tl.int32), start + count - 1
+    lowest = tl.zeros([], tl.int32)
+    highest = start + count - 1
     if window is not None:
         lowest = tl.maximum(start + 1 - window, earliest)
     strands = tl.minimum(highest // SPAN + 1, STRANDS)
@@ -97,11 +102,14 @@ def attend(
             )
         tl.debug_barrier()
 
-    lines, dims = first_line + tl.arange(0, LINES)[:, None], tl.arange(0, WIDE)
+    lines = first_line + tl.arange(0, LINES)[:, None]
+    dims = tl.arange(0, WIDE)
     real = lines < count * GROUP
     within = tl.minimum(lines // GROUP, count - 1)
-    rows, heads = (first_row + within).to(tl.int64), kv_head * GROUP + lines % GROUP
-    columns, inside = heads * DIM + dims[None, :], real & (dims[None, :] < DIM)
+    rows = (first_row + within).to(tl.int64)
+    heads = kv_head * GROUP + lines % GROUP
+    columns = heads * DIM + dims[None, :]
+    inside = real & (dims[None, :] < DIM)
     query = tl.load(queries + rows * query_stride + columns, inside, other=0.0).to(MATH)
     if rotary is not None:
         turns = tl.arange(0, WIDE_ROPE)[None, :]
@@ -109,12 +117,14 @@ def attend(
         turned = turned.to(MATH)
     newest = start + within
 
-    all_peak, all_mass = tl.full([LINES, 1], NO_PEAK, tl.float32), tl.zeros([LINES, 1], tl.float32)
+    all_peak = tl.full([LINES, 1], NO_PEAK, tl.float32)
+    all_mass = tl.zeros([LINES, 1], tl.float32)
     all_sums = tl.zeros([LINES, WIDE], tl.float32)
     ones = tl.full([STEP, 16], 1, tl.float32).to(MATH)
     PER_SPAN: constexpr = SPAN // STEP
     for strand in range(tl.program_id(1), strands, tl.num_programs(1)):
-        peak, masses = tl.full([LINES, 1], NO_PEAK, tl.float32), tl.zeros([LINES, 16], tl.float32)
+        peak = tl.full([LINES, 1], NO_PEAK, tl.float32)
+        masses = tl.zeros([LINES, 16], tl.float32)
         sums = tl.zeros([LINES, WIDE], tl.float32)
         begin = _steps_before(lowest // STEP, strand, PER_SPAN)
         for step in range(begin, _steps_before(highest // STEP + 1, strand, PER_SPAN)):
@@ -123,7 +133,8 @@ def attend(
             at = first + tl.arange(0, STEP)
             slot = tl.arange(0, STEP) % BLOCK if STEP >= BLOCK else first % BLOCK + tl.arange(0, STEP)
             page = cache.pages + _pages(table, first, highest, STEP, BLOCK) * cache.page_stride
-            written, seen = at[:, None] <= highest, at[None, :] <= newest
+            written = at[:, None] <= highest
+            seen = at[None, :] <= newest
             if window is not None:
                 written &= at[:, None] >= lowest
                 seen &= at[None, :] >= tl.maximum(newest + 1 - window, earliest)
@@ -142,8 +153,10 @@ def attend(
                 scores = tl.dot(turned, tl.trans(keys), scores, "ieee")
             scores = tl.where(seen, scores * (scale * LOG2_E), -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-            share, weights = tl.exp2(peak - higher), tl.exp2(scores - higher).to(MATH)
-            peak, masses = higher, tl.dot(weights, ones, masses * share, "ieee")
+            share = tl.exp2(peak - higher)
+            weights = tl.exp2(scores - higher).to(MATH)
+            peak = higher
+            masses = tl.dot(weights, ones, masses * share, "ieee")
             sums = tl.dot(weights, values, sums * share, "ieee")
         mass = tl.max(masses, 1, keep_dims=True)  # they are all the same
         if tl.num_programs(1) == 1:
@@ -165,14 +178,17 @@ def merge(
 ) -> None:  # fmt: skip
     """The grid is (row, chunk of its columns). With `rounded`, the results go there, SCALED columns to a scale."""
     await_earlier_kernels(CHAINED)
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * CHUNK
     columns = first + tl.arange(0, CHUNK)
     inside = columns < HEADS * DIM
-    peak, mass = tl.full([CHUNK], NO_PEAK, tl.float32), tl.zeros([CHUNK], tl.float32)
+    peak = tl.full([CHUNK], NO_PEAK, tl.float32)
+    mass = tl.zeros([CHUNK], tl.float32)
     sums = tl.zeros([CHUNK], tl.float32)
     for strand in tl.range(tl.minimum(tl.load(positions + row) // SPAN + 1, STRANDS), loop_unroll_factor=4):
         partial = _partial(partials, row * HEADS + columns // DIM, strand, DIM)
-        own_peak, own_mass = tl.load(partial + DIM, inside, other=0.0), tl.load(partial + DIM + 1, inside, other=1.0)
+        own_peak = tl.load(partial + DIM, inside, other=0.0)
+        own_mass = tl.load(partial + DIM + 1, inside, other=1.0)
         own_sums = tl.load(partial + columns % DIM, inside, other=0.0)
         peak, mass, sums = _fold(peak, mass, sums, own_peak, own_mass, own_sums)
     result = (sums * tl.div_rn(1.0, mass)).to(out.dtype.element_ty)

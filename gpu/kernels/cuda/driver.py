@@ -83,7 +83,8 @@ class NvidiaGpu(Gpu):
                 operations()
 
         operations()
-        replay, (start, end) = self.capture(repeated), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        replay = self.capture(repeated)
+        (start, end) = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         replay()
         start.record()
         replay()
@@ -93,7 +94,8 @@ class NvidiaGpu(Gpu):
 
     def staging(self, pages: int, page_bytes: int) -> NDArray[np.uint8]:
         """Pinned through cupy, to the byte: torch would round the size up to a power of two."""
-        memory, runtime = super().staging(pages, page_bytes), self._runtime()
+        memory = super().staging(pages, page_bytes)
+        runtime = self._runtime()
         try:
             runtime.hostRegister(memory.ctypes.data, memory.nbytes, 0)
         except runtime.CUDARuntimeError as error:
@@ -106,7 +108,8 @@ class NvidiaGpu(Gpu):
 
     def move(self, sources: Sequence[Page], targets: Sequence[Page]) -> None:
         """A page is large enough to go by itself, so the copy engines gather and scatter, and no kernel competes."""
-        runtime, stream = self._runtime(), self._copies.cuda_stream
+        runtime = self._runtime()
+        stream = self._copies.cuda_stream
         for source, target in zip(sources, targets, strict=True):
             assert source.nbytes == target.nbytes
             runtime.memcpyAsync(_address(target), _address(source), source.nbytes, runtime.memcpyDefault, stream)

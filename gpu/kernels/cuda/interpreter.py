@@ -94,7 +94,9 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
 
     def create_dot(self, left: Any, right: Any, addend: Any, *precision: Any) -> Any:
         """As a tensor core goes: a few products at a time, all but exactly. numpy's order depends on the row."""
-        sums, left, right = addend.data, _values(left).double().numpy(), _values(right).double().numpy()
+        sums = addend.data
+        left = _values(left).double().numpy()
+        right = _values(right).double().numpy()
         for at in range(0, len(right), SHORTEST_DOT):
             sums = (sums + left[:, at : at + SHORTEST_DOT] @ right[at : at + SHORTEST_DOT]).astype(np.float32)
         return interpreter.TensorHandle(sums, addend.dtype.scalar)

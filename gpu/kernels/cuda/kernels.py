@@ -27,7 +27,10 @@ class CudaKernels(Kernels):
     device: Gpu
 
     def __init__(self, dtype: torch.dtype, gpu: Gpu, deterministic: bool = True, table: Table | None = None) -> None:
-        self.device, self.card, self.dtype, self.operand_dtype = gpu, gpu.card, dtype, dtype
+        self.device = gpu
+        self.card = gpu.card
+        self.dtype = dtype
+        self.operand_dtype = dtype
         table = table or read_table(gpu.card)
         tiles_digest = zlib.crc32(msgspec.json.encode(table))
         self.arithmetic = f"cuda, {gpu.name}, Triton {triton.__version__}, tiles {tiles_digest:08x}"
@@ -128,7 +131,8 @@ class CudaKernels(Kernels):
         )  # fmt: skip
 
     def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
-        kv_heads, dim = cache.pages.shape[1], cache.pages.shape[3] // cache.block
+        kv_heads = cache.pages.shape[1]
+        dim = cache.pages.shape[3] // cache.block
         self._attending.attend(Queries(queries, scale, kv_heads, dim), rows, cache, out)
 
     def attention_for(
@@ -151,11 +155,13 @@ class CudaKernels(Kernels):
 
     def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
-        sweep, own = _sweep(vocab), sampling.State(**vars(state))
+        sweep = _sweep(vocab)
+        own = sampling.State(**vars(state))
         chunks = cdiv(vocab, sweep["CHUNK"])
         scores = self._launch.scratch("scores", logits, vocab, torch.float32)
         summaries = self._launch.scratch("summaries", logits, sampling.SUMMARY_FIELDS.value * chunks, torch.float32)
-        places, history_stride = (vocab, picks.seats, picks.positions), state.tokens.stride(0)
+        places = (vocab, picks.seats, picks.positions)
+        history_stride = state.tokens.stride(0)
         self._launch(
             sampling.adjust, (rows, chunks), logits, *places, picks.guided, picks.masks, own, history_stride, scores,
             summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks,
@@ -180,7 +186,8 @@ class CudaKernels(Kernels):
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """The second run is captured. Most shapes of prefill never come again, and a graph would cost them more."""
-        runs, graph = 0, operations
+        runs = 0
+        graph = operations
 
         def replay() -> None:
             nonlocal runs, graph

@@ -87,7 +87,8 @@ def _finish(
         sums = (_activate(gates, ACTIVATION) * ups).reshape(LINES // 2, ROWS)
         columns = first_line // (2 * PAIRED) * PAIRED + tl.arange(0, LINES // 2)[:, None]
         columns = tl.max_contiguous(tl.multiple_of(columns, [LINES // 2, 1]), [LINES // 2, 1])
-    places, mask = out_rows + columns, real_rows & (columns < outputs)
+    places = out_rows + columns
+    mask = real_rows & (columns < outputs)
     if ADD:  # no other program adds to these places, but this way nothing is loaded or waited for
         tl.atomic_add(places, sums, mask, sem="relaxed")
     else:
@@ -99,7 +100,8 @@ def _place_in_bands(rows: tensor, lines: tensor, ROWS: constexpr, LINES: constex
     """This program's first row and first line. Neighbours have the same lines."""
     TALL: constexpr = BAND // ROWS
     per_band = TALL * tl.cdiv(lines, LINES)
-    above, within = tl.program_id(0) // per_band * TALL, tl.program_id(0) % per_band
+    above = tl.program_id(0) // per_band * TALL
+    within = tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(rows, ROWS) - above, TALL)
     return (above + within % height) * ROWS, within // height * LINES
 
@@ -141,8 +143,10 @@ def multiply(
     else:
         await_earlier_kernels(CHAINED)
         batch = batches + 3 * tl.program_id(1)
-        matrix, first_row = tl.load(batch), tl.load(batch + 1)
-        first_line, end_row = tl.program_id(0) * LINES, first_row + tl.load(batch + 2)
+        matrix = tl.load(batch)
+        first_row = tl.load(batch + 1)
+        first_line = tl.program_id(0) * LINES
+        end_row = first_row + tl.load(batch + 2)
 
     first, end = matrix * lines + first_line, (matrix + 1) * lines  # among the lines of the whole stack
     own_lines = tl.minimum(first + tl.arange(0, LINES)[:, None], end - 1).to(tl.int64)
@@ -182,7 +186,8 @@ def finish(
 ) -> None:  # fmt: skip
     """What `multiply` does with its sums, for those that cuBLAS has made."""
     await_earlier_kernels(CHAINED)
-    row, first_line = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    row = tl.program_id(0).to(tl.int64)
+    first_line = tl.program_id(1) * CHUNK
     own_lines = first_line + tl.arange(0, CHUNK)[:, None]
     sums = tl.load(products + row * lines + own_lines, own_lines < lines).to(tl.float32)
     _finish(sums, bias, first_line, outputs, out + row * out_stride, True, ACTIVATION, ADD)

@@ -52,7 +52,10 @@ class Epilogue(NamedTuple):
 
 class Products:
     def __init__(self, launch: Launcher, dtype: torch.dtype, tiles: Tiles, deterministic: bool) -> None:
-        self._launch, self._gpu, self._dtype, self._tiles = launch, launch.gpu, dtype, tiles
+        self._launch = launch
+        self._gpu = launch.gpu
+        self._dtype = dtype
+        self._tiles = tiles
         self._vendor = None if deterministic else Vendor(launch.gpu, dtype)
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], gated: bool) -> Matrix:
@@ -75,7 +78,8 @@ class Products:
         part = self._gpu.put(part)
         if not gated:
             return part
-        outputs, rest = len(part) // 2, part.shape[1:]
+        outputs = len(part) // 2
+        rest = part.shape[1:]
         padded = self._gpu.zeros([2, cdiv(outputs, PAIRED) * PAIRED, *rest], part.dtype)
         padded[:, :outputs] = part.reshape(2, outputs, *rest)
         return padded.view(2, -1, PAIRED, *rest).transpose(0, 1).flatten(0, 2)
@@ -140,7 +144,8 @@ class Products:
     ) -> None:
         """For as many rows as `out` has."""
         assert x.dtype in (self._dtype, FP8)
-        lines, stacked = matrix.weight.shape[-2], len(matrix.weight) if matrix.weight.dim() == 3 else 1
+        lines = matrix.weight.shape[-2]
+        stacked = len(matrix.weight) if matrix.weight.dim() == 3 else 1
         runs = 1 if batches is None else min(len(out), len(batches))
         by_rows = self._tiles.matmuls(self._operands(x, matrix), lines * min(stacked, USUAL_EXPERTS))
         best = by_rows.for_rows(cdiv(len(out), runs))
@@ -162,7 +167,9 @@ class Products:
         self, tile: MatmulTile, grid: tuple[int, int], x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue,
         batches: Tensor | None, heads: int,
     ) -> None:  # fmt: skip
-        scales, group, per_byte = matmul.Scales(None, None, None, None), None, 1
+        scales = matmul.Scales(None, None, None, None)
+        group = None
+        per_byte = 1
         if isinstance(matrix, Scaled):
             of_rows = self._scales_of(x) if x.dtype == FP8 else (None, None)
             scales = matmul.Scales(matrix.scales, matrix.factors, *of_rows)

@@ -34,7 +34,8 @@ class Projected(NamedTuple):
 @triton.jit
 def _slot(cache: Paged, row: tensor, seats: tensor, positions: tensor, BLOCK: constexpr) -> tuple[tensor, tensor]:
     """The row's page, and its position."""
-    seat, position = tl.load(seats + row), tl.load(positions + row)
+    seat = tl.load(seats + row)
+    position = tl.load(positions + row)
     page = tl.load(cache.tables + seat.to(tl.int64) * cache.table_stride + position // BLOCK)
     return cache.pages + page.to(tl.int64) * cache.page_stride, position
 
@@ -45,7 +46,8 @@ def _rotated(x: tensor, HEADS: constexpr, rotations: tensor, position: tensor, D
     HALF: constexpr = DIM // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    inside, angles = (heads < HEADS) & (dims < DIM), rotations + position.to(tl.int64) * DIM + dims % HALF
+    inside = (heads < HEADS) & (dims < DIM)
+    angles = rotations + position.to(tl.int64) * DIM + dims % HALF
     own = tl.load(x + heads * DIM + dims, inside, other=0.0)
     partner = tl.load(x + heads * DIM + (dims + HALF) % DIM, inside, other=0.0)
     return own * tl.load(angles) + tl.where(dims < HALF, -partner, partner) * tl.load(angles + HALF)
@@ -53,7 +55,8 @@ def _rotated(x: tensor, HEADS: constexpr, rotations: tensor, position: tensor, D
 
 @triton.jit
 def _put(rotated: tensor, out: tensor, HEADS: constexpr, DIM: constexpr) -> None:
-    heads, dims = tl.arange(0, rotated.shape[0])[:, None], tl.arange(0, rotated.shape[1])[None, :]
+    heads = tl.arange(0, rotated.shape[0])[:, None]
+    dims = tl.arange(0, rotated.shape[1])[None, :]
     tl.debug_barrier()  # in place, another thread's partner is about to be overwritten
     tl.store(out + heads * DIM + dims, rotated.to(out.dtype.element_ty), (heads < HEADS) & (dims < DIM))
 
@@ -77,7 +80,8 @@ def rotate_and_store_row(
     """For one key head. Its queries go to `rotated`, which may be where they are now."""
     qkv = projected.qkv + tl.cast(row, tl.int64) * projected.qkv_stride
     page, position = _slot(cache, row, seats, positions, BLOCK)
-    dims, slot = tl.arange(0, triton.next_power_of_2(DIM)), position % BLOCK
+    dims = tl.arange(0, triton.next_power_of_2(DIM))
+    slot = position % BLOCK
     queries = _rotated(qkv + head * GROUP * DIM, GROUP, projected.rotations, position, DIM)
     key = _rotated(qkv + (KV_HEADS * GROUP + head) * DIM, 1, projected.rotations, position, DIM)
     value = tl.load(qkv + (KV_HEADS * (GROUP + 1) + head) * DIM + dims, dims < DIM, other=0.0)
@@ -93,7 +97,8 @@ def rotate_and_store(
 ) -> None:  # fmt: skip
     """The grid is (row, key head)."""
     await_earlier_kernels(CHAINED)
-    row, head = tl.program_id(0), tl.program_id(1)
+    row = tl.program_id(0)
+    head = tl.program_id(1)
     rotate_and_store_row(
         projected, rotated, rotated_stride, row, head, seats, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
     )
@@ -111,6 +116,7 @@ def rotate_and_store_latent(
     queries = rotary + row * rotary_stride
     _put(_rotated(queries, HEADS, rotations, position, ROPE), queries, HEADS, ROPE)
     key = _rotated(entries + row * entries_stride + RANK, 1, rotations, position, ROPE)
-    dims, slot = tl.arange(0, triton.next_power_of_2(RANK)), page + position % BLOCK * (RANK + ROPE)
+    dims = tl.arange(0, triton.next_power_of_2(RANK))
+    slot = page + position % BLOCK * (RANK + ROPE)
     value = tl.load(entries + row * entries_stride + dims, dims < RANK, other=0.0)
     _store(key, slot + RANK + tl.arange(0, key.shape[1])[None, :], ROPE, value, slot + dims, RANK)

@@ -22,7 +22,8 @@ def _in_best_groups(merits: tensor, groups: tensor, GROUPS: constexpr, KEPT: con
     members = tl.arange(0, merits.shape[1])[None, :]
     first, place = tl.max(merits, 1, return_indices=True, keep_dims=True)
     sums = first + tl.max(tl.where(members == place, -float("inf"), merits), 1, keep_dims=True)
-    sums, free = tl.where(sums == sums, sums, -float("inf")), groups < GROUPS
+    sums = tl.where(sums == sums, sums, -float("inf"))
+    free = groups < GROUPS
     for _ in range(KEPT):
         free &= groups != _best(sums, groups, free)
     return ~free
@@ -38,7 +39,8 @@ def choose(
     row = tl.program_id(0)
     groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
     members = tl.arange(0, triton.next_power_of_2(MEMBERS))[None, :]
-    ids, free = groups * MEMBERS + members, (groups < GROUPS) & (members < MEMBERS)
+    ids = groups * MEMBERS + members
+    free = (groups < GROUPS) & (members < MEMBERS)
     scores = tl.load(logits + row.to(tl.int64) * GROUPS * MEMBERS + ids, free, other=-float("inf"))
     if SIGMOID:
         scores = 1 / (1 + tl.exp(-scores))
@@ -69,13 +71,16 @@ def sort_by_expert(
 ) -> None:  # fmt: skip
     """A program for each expert. Each counts all the choices for itself, so none waits for another."""
     await_earlier_kernels(CHAINED)
-    expert, bins = tl.program_id(0), tl.arange(0, BINS)
+    expert = tl.program_id(0)
+    bins = tl.arange(0, BINS)
     counts = tl.zeros([BINS], tl.int32)
     for start in range(0, choices, CHUNK):
         at = start + tl.arange(0, CHUNK)
         counts += tl.histogram(tl.load(experts + at, at < choices, other=0), BINS, mask=at < choices)
-    place, length = tl.sum(tl.where(bins < expert, counts, 0)), tl.sum(tl.where(bins == expert, counts, 0))
-    used, used_before = tl.sum((counts > 0).to(tl.int32)), tl.sum(((counts > 0) & (bins < expert)).to(tl.int32))
+    place = tl.sum(tl.where(bins < expert, counts, 0))
+    length = tl.sum(tl.where(bins == expert, counts, 0))
+    used = tl.sum((counts > 0).to(tl.int32))
+    used_before = tl.sum(((counts > 0) & (bins < expert)).to(tl.int32))
     batch = batches + 3 * tl.where(length > 0, used_before, used + expert - used_before)
     tl.store(batch, expert)
     tl.store(batch + 1, place)
@@ -95,8 +100,10 @@ def combine(
     CHOSEN: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    own, inside = out + row * out_stride + columns, columns < width
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    own = out + row * out_stride + columns
+    inside = columns < width
     total = tl.load(own, inside)
     for rank in tl.static_range(CHOSEN):
         place = tl.load(places + row * CHOSEN + rank).to(tl.int64)

@@ -17,8 +17,10 @@ def rms_norm(
     rounded: Rounded, ADD: constexpr, SIZE: constexpr, SCALED: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row, run of `size` columns). With `rounded`, whole rows go there, SCALED columns to a scale."""
-    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE)
-    columns, inside = tl.program_id(1) * size + within, within < size
+    row = tl.program_id(0).to(tl.int64)
+    within = tl.arange(0, SIZE)
+    columns = tl.program_id(1) * size + within
+    inside = within < size
     weights = tl.load(weight + within, inside, other=0.0)
     await_earlier_kernels(CHAINED)
     values = tl.load(x + row * x_stride + columns, inside, other=0.0)
@@ -45,7 +47,8 @@ def gather(
 ) -> None:
     """Without indices, a copy."""
     await_earlier_kernels(CHAINED)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     source = row if indices is None else tl.load(indices + row).to(tl.int64)
     values = tl.load(x + source * x_stride + columns, columns < width)
     tl.store(out + row * out_stride + columns, values.to(out.dtype.element_ty), columns < width)
@@ -63,7 +66,8 @@ def spread(
     CHAINED: constexpr,
 ) -> None:
     await_earlier_kernels(CHAINED)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     source = tl.load(sources + columns, columns < width, other=-1)
     values = tl.load(logits + row * stride + source, source >= 0, other=BANNED)
     tl.store(out + row * out_stride + columns, values, columns < width)
@@ -73,7 +77,8 @@ def spread(
 def advance(cursors: tensor, stride: tensor, by: tensor, width: tensor, CHUNK: constexpr, CHAINED: constexpr) -> None:
     await_earlier_kernels(CHAINED)
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    places, inside = cursors + tl.program_id(0) * stride + columns, columns < width
+    places = cursors + tl.program_id(0) * stride + columns
+    inside = columns < width
     tl.store(places, tl.load(places, inside) + tl.load(by + columns, inside), inside)
 
 
@@ -88,7 +93,8 @@ def round_to_fp8(
     CHAINED: constexpr,
 ) -> None:
     await_earlier_kernels(CHAINED)
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * CHUNK
     columns = first + tl.arange(0, CHUNK)
     store_rounded(tl.load(x + row * x_stride + columns, columns < width, other=0.0), rounded, row, first, width, SCALED)
 
@@ -111,7 +117,8 @@ def embed(
     scale: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     token = tl.load(tokens + tl.load(seats + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
     values = tl.load(table + token.to(tl.int64) * width + columns, columns < width).to(tl.float32) * scale
     tl.store(out + row * out_stride + columns, values, columns < width)

@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 else:  # Triton takes tuples apart, but not dataclasses
     State = namedtuple("State", [field.name for field in fields(interface.SamplerState)])
 
-BANNED, BANNING_BIAS = constexpr(interface.BANNED), constexpr(interface.BANNING_BIAS)
+BANNED = constexpr(interface.BANNED)
+BANNING_BIAS = constexpr(interface.BANNING_BIAS)
 BIASES, BANS, TOP = map(constexpr, (limits.MAX_LOGIT_BIASES, limits.MAX_STOP_TOKENS, limits.MAX_TOP_LOGPROBS))
 POSITION_STRIDE = constexpr(noise.POSITION_STRIDE)
-SCRAMBLE_FIRST, SCRAMBLE_SECOND = constexpr(noise.SCRAMBLE_FIRST), constexpr(noise.SCRAMBLE_SECOND)
+SCRAMBLE_FIRST = constexpr(noise.SCRAMBLE_FIRST)
+SCRAMBLE_SECOND = constexpr(noise.SCRAMBLE_SECOND)
 LONGEST_RUN = constexpr(interface.QUERY_TILE)
 SUMMARY_FIELDS = constexpr(5)
 PEAK, BEST, MASS, NOISY_PEAK, DRAWN = map(constexpr, range(5))  # BEST is -1 if a logit is not finite
@@ -102,13 +104,18 @@ def adjust(
 ) -> None:  # fmt: skip
     """The grid is (row, chunk). The scores are the logits after penalties, the mask, biases and bans."""
     await_earlier_kernels(CHAINED)
-    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    seat, position, scores = tl.load(seats + row), tl.load(positions + row), all_scores + row * vocab
+    row = tl.program_id(0).to(tl.int64)
+    chunk = tl.program_id(1)
+    seat = tl.load(seats + row)
+    position = tl.load(positions + row)
+    scores = all_scores + row * vocab
     tokens, values = read(logits + row * vocab, chunk * CHUNK, vocab, CHUNK)
     sound = tl.min((is_finite(values) | (tokens >= vocab)).to(tl.int32)) == 1
 
     penalties = state.penalties + 3 * seat
-    repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
+    repetition = tl.load(penalties)
+    presence = tl.load(penalties + 1)
+    frequency = tl.load(penalties + 2)
     if (repetition != 1) | (presence != 0) | (frequency != 0):
         history = state.tokens + seat.to(tl.int64) * tokens_stride
         _tally(scores, chunk * CHUNK, vocab, history, tl.load(state.prompt_length + seat), position, CHUNK)
@@ -136,7 +143,8 @@ def draw(
 ) -> None:  # fmt: skip
     """The grid is (row, chunk). Each chunk's mass and its winner under noise, as if there were no top_k or top_p."""
     await_earlier_kernels(CHAINED)
-    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    chunk = tl.program_id(1)
     seat = tl.load(seats + row)
     temperature = tl.load(state.temperature + seat)
     if temperature > 0:
@@ -152,12 +160,14 @@ def draw(
 def _draw_above(
     scores: tensor, vocab: tensor, level: tensor, state: State, seat: tensor, position: tensor, CHUNK: constexpr
 ) -> tensor:
-    peaks, holders = tl.full([CHUNK], NEVER, tl.float32), tl.zeros([CHUNK], tl.int32)
+    peaks = tl.full([CHUNK], NEVER, tl.float32)
+    holders = tl.zeros([CHUNK], tl.int32)
     for start in range(0, vocab, CHUNK):
         tokens, values = read(scores, start, vocab, CHUNK)
         noisy = _with_noise(values, tokens, state, seat, position)
         better = (values > level) & (noisy > peaks)
-        peaks, holders = tl.where(better, noisy, peaks), tl.where(better, tokens, holders)
+        peaks = tl.where(better, noisy, peaks)
+        holders = tl.where(better, tokens, holders)
     return winner(peaks, holders)[1]
 
 
@@ -168,7 +178,8 @@ def _cut_off(
 ) -> tensor:  # fmt: skip
     """The drawn token if top_k and top_p let it pass, and otherwise the winner among those that they do."""
     temperature = tl.load(state.temperature + seat)
-    top_k, top_p = tl.load(state.top_k + seat), tl.load(state.top_p + seat)
+    top_k = tl.load(state.top_k + seat)
+    top_p = tl.load(state.top_p + seat)
     tl.debug_barrier()
     for start in range(0, vocab, CHUNK):
         tokens, values = read(scores, start, vocab, CHUNK)
@@ -199,7 +210,8 @@ def _is_close(
     scores: tensor, vocab: tensor, peak: tensor, draft: tensor, top_k: tensor, delta: tensor, state: State,
     seat: tensor, CHUNK: constexpr,
 ) -> tensor:  # fmt: skip
-    score, at = tl.load(scores + draft), tl.arange(0, BIASES)
+    score = tl.load(scores + draft)
+    at = tl.arange(0, BIASES)
     listed = at < tl.load(state.bias_count + seat)
     own = tl.load(state.bias_tokens + seat * BIASES + at, listed, other=-1) == draft
     bias = tl.min(tl.load(state.bias_values + seat * BIASES + at, own, other=0.0))
@@ -216,13 +228,16 @@ def choose(
     """A program for each row. It reads the scores again only for top_k, top_p and relaxed acceptance."""
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
-    seat, position, scores = tl.load(seats + row), tl.load(positions + row), all_scores + row * vocab
+    seat = tl.load(seats + row)
+    position = tl.load(positions + row)
+    scores = all_scores + row * vocab
     bests = _over_chunks(summaries, row, BEST, NOBODY, CHUNKS).to(tl.int32)
     if tl.min(bests) < 0:
         tl.store(out + row, -1)
         return
     peak, token = winner(_over_chunks(summaries, row, PEAK, NEVER, CHUNKS), bests)
-    among, taken = tl.load(relaxed + row), tl.full([], False, tl.int1)
+    among = tl.load(relaxed + row)
+    taken = tl.full([], False, tl.int1)
     if among > 0:
         draft = tl.load(state.tokens + seat.to(tl.int64) * tokens_stride + position)
         taken = _is_close(scores, vocab, peak, draft, among, relaxed_delta, state, seat, CHUNK)
@@ -242,10 +257,13 @@ def accept(
     tokens_stride: tensor, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
-    run, at = tl.program_id(0), tl.arange(0, LONGEST_RUN)
-    first, drafted = tl.load(firsts + run), at < tl.load(drafts + run)
+    run = tl.program_id(0)
+    at = tl.arange(0, LONGEST_RUN)
+    first = tl.load(firsts + run)
+    drafted = at < tl.load(drafts + run)
     places = tokens + tl.load(seats + first).to(tl.int64) * tokens_stride + tl.load(positions + first)
-    own, following = tl.load(sampled + first + at, drafted), tl.load(sampled + first + at + 1, drafted, other=-1)
+    own = tl.load(sampled + first + at, drafted)
+    following = tl.load(sampled + first + at + 1, drafted, other=-1)
     count = tl.min(tl.where((own == tl.load(places + at, drafted)) & (following >= 0), LONGEST_RUN, at))
     tl.store(accepted + run, count)
     tl.store(places + count, tl.maximum(tl.load(sampled + first + count), 0))
@@ -258,14 +276,18 @@ def logprobs(
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0)
-    scores, token, count = logits + row.to(tl.int64) * vocab, tl.load(tokens + row), tl.load(top + row)
+    scores = logits + row.to(tl.int64) * vocab
+    token = tl.load(tokens + row)
+    count = tl.load(top + row)
     if (token < 0) | (count < 0):
         return
     if count_above(scores, vocab, NEVER, CHUNK) < vocab:  # NaN is above nothing, and +inf spoils the sum below
         tl.store(logprob + row, float("nan"))
         return
     peak, best = best_after(scores, vocab, float("inf"), -1, CHUNK)
-    normaliser, own, level = tl.log(mass_above(scores, vocab, NEVER, peak, CHUNK)), tl.load(scores + token), peak
+    normaliser = tl.log(mass_above(scores, vocab, NEVER, peak, CHUNK))
+    own = tl.load(scores + token)
+    level = peak
     tl.store(logprob + row, own - peak - normaliser)
     tl.store(rank + row, 1 + count_above(scores, vocab, own, CHUNK))
     for place in range(count):

@@ -26,11 +26,13 @@ def winner(peaks: tensor, holders: tensor) -> tuple[tensor, tensor]:
 @triton.jit
 def best_after(scores: tensor, vocab: tensor, level: tensor, token: tensor, CHUNK: constexpr) -> tuple[tensor, tensor]:
     """The score and the token that rank next after these."""
-    peaks, holders = tl.full([CHUNK], NEVER, tl.float32), tl.zeros([CHUNK], tl.int32)
+    peaks = tl.full([CHUNK], NEVER, tl.float32)
+    holders = tl.zeros([CHUNK], tl.int32)
     for start in range(0, vocab, CHUNK):
         tokens, values = read(scores, start, vocab, CHUNK)
         better = (values > peaks) & ((values < level) | ((values == level) & (tokens > token)))
-        peaks, holders = tl.where(better, values, peaks), tl.where(better, tokens, holders)
+        peaks = tl.where(better, values, peaks)
+        holders = tl.where(better, tokens, holders)
     peak, holder = winner(peaks, holders)
     return peak, holder
 
@@ -71,12 +73,14 @@ def below_best(scores: tensor, vocab: tensor, k: tensor, CHUNK: constexpr) -> te
     peaks = tl.full([CHUNK], NEVER, tl.float32)
     for start in range(0, vocab, CHUNK):
         peaks = tl.maximum(peaks, read(scores, start, vocab, CHUNK)[1])
-    low, high = tl.full([], 1, tl.int32), tl.full([], INFINITE_BITS, tl.int32)
+    low = tl.full([], 1, tl.int32)
+    high = tl.full([], INFINITE_BITS, tl.int32)
     while low < high:
         middle = low + (high - low) // 2
         low, high = _narrow_down(low, middle, high, tl.sum((peaks > _negative(middle)).to(tl.int32)), k)
 
-    low, stride = tl.full([], 1, tl.int32), tl.zeros([], tl.int32)
+    low = tl.full([], 1, tl.int32)
+    stride = tl.zeros([], tl.int32)
     while low < high:
         middle = tl.maximum(low + (high - low) // 2, high - stride)
         count = count_above(scores, vocab, _negative(middle), CHUNK)

@@ -126,7 +126,8 @@ def padded(size: int) -> int:
 
 class Tiles:
     def __init__(self, card: Card, table: Table) -> None:
-        self._card, self._table = card, table
+        self._card = card
+        self._table = table
         self.matmuls = cache(self._matmuls)
 
     def _matmuls(self, operands: Operands, lines: int) -> ByRows:
@@ -160,7 +161,8 @@ def untimed_attention_tile(card: Card, value_bytes: int, group: int, dim: int, r
     roomy = dim <= 128 and value_bytes == 2
     lines = min(64 if roomy else 64 // value_bytes, padded(QUERY_TILE * group))
     step = 64 if roomy else 32
-    query_bytes, position_bytes = (dim + rope_dim) * value_bytes, (dim + (rope_dim or dim)) * value_bytes
+    query_bytes = (dim + rope_dim) * value_bytes
+    position_bytes = (dim + (rope_dim or dim)) * value_bytes
     room = card.shared_bytes - lines * query_bytes - 8192
     if 2 * step * position_bytes > room:
         step //= 2

@@ -103,7 +103,8 @@ class Said(Struct):
     content: str | list[Text | Thinking | RedactedThinking | ToolUse | ToolResult | Hosted]
 
     def read(self) -> list[Message]:
-        own, results = Message(self.role, _text(self.content)), []
+        own = Message(self.role, _text(self.content))
+        results = []
         for block in self.content if isinstance(self.content, list) else ():
             match block:
                 case Thinking(text):
@@ -172,7 +173,8 @@ class MessagesBody(TemplateBody, kw_only=True):
             service.ignore("a hosted tool")
         if self.output_config.effort or self.output_config.task_budget:
             service.ignore("a level of effort or verbosity")
-        choice, last = self.tool_choice, messages[-1]
+        choice = self.tool_choice
+        last = messages[-1]
         return Turn(
             messages,
             [Function(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],

@@ -47,21 +47,24 @@ def detect_call_format(template: str) -> str:
 
 class Prompter:
     def __init__(self, tokenizer: Tokenizer, parser: str, template: str | None = None) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer = tokenizer
+        self._template = template
         self.source = template or tokenizer.chat_template or ""
         detected = detect_call_format(self.source)
         self.call_format = {"auto": detected, "qwen3": "hermes"}.get(parser, parser)
         self._short_ids = detected.startswith("mistral")
 
     def render(self, turn: Turn, variables: Json) -> str:
-        messages, tools = turn.messages, [] if turn.choice == "none" else turn.tools
+        messages = turn.messages
+        tools = [] if turn.choice == "none" else turn.tools
         if (documents := turn.template_options.get("documents")) and not self._shows(documents, variables):
             raise RequestError("the chat template has no place for documents; put them in a message", "documents")
         if any(message.role == "system" for message in messages[1:]) and not self._keeps_system_in_place:
             messages = _with_one_system_message(messages)
         in_our_words = bool(turn.tools) and self.has_other_call_format
         if tools and (in_our_words or not self._lists_tools):
-            messages, tools = self._with_tools_described(messages, tools), []
+            messages = self._with_tools_described(messages, tools)
+            tools = []
         options: Json = {"add_generation_prompt": not turn.continues, "continue_final_message": turn.continues}
         options |= turn.template_options | {"variables": variables}
         for chat in self._wordings(messages, in_our_words):
@@ -177,7 +180,8 @@ class Prompter:
     @cached_property
     def _loses_system_after(self) -> set[str]:
         """The roles of a last message. Mistral Nemo's template shows the system message only if that is the user's."""
-        asked, style = PROBE_CHAT[0], self._call_style or PLAIN
+        asked = PROBE_CHAT[0]
+        style = self._call_style or PLAIN
         chats = [asked], [asked, Message("assistant", "b")], PROBE_CHAT
         return {
             chat[-1].role

@@ -133,16 +133,21 @@ class ChatBody(TemplateBody, kw_only=True):
         )
         match self.tool_choice:
             case ToolChoice("allowed_tools", _, AllowedTools(mode, tools)):
-                turn.choice, turn.only = mode, [tool.function.name for tool in tools]
+                turn.choice = mode
+                turn.only = [tool.function.name for tool in tools]
             case ToolChoice(_, Function(name)):
-                turn.choice, turn.only, turn.parallel = "required", [name], False
+                turn.choice = "required"
+                turn.only = [name]
+                turn.parallel = False
             case str():
                 turn.choice = self.tool_choice
         return turn
 
 
 class ChatReply(ChunkedReply):
-    ID_PREFIX, WHOLE, CHUNK = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl-"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def __init__(self, service: Service, job: Job, names: dict[str, str | None], body: ChatBody) -> None:
         super().__init__(service, job, names, body.stream_options)

@@ -27,7 +27,9 @@ class CompletionBody(Body, kw_only=True):
 
 
 class CompletionReply(ChunkedReply):
-    ID_PREFIX, WHOLE, CHUNK = "cmpl-", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl-"
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(self, service: Service, job: Job, names: dict[str, str | None], body: CompletionBody) -> None:
         super().__init__(service, job, names, body.stream_options)

@@ -46,7 +46,8 @@ class ResponsesReply(PartsReply):
         return self._finished()
 
     def _finished(self) -> Json:
-        (choice,), usage = self.choices, self.usage
+        (choice,) = self.choices
+        usage = self.usage
         is_whole = choice.finish_reason in ("stop", "tool_calls")
         return self._response("completed" if is_whole else "incomplete") | {
             "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
@@ -114,7 +115,8 @@ class ResponsesReply(PartsReply):
                 else {"type": "reasoning", "summary": []}
             )
             return item | own | {"content": [_content(part, part.text)] if done else []}
-        tool, text = self._offered[part.name], part.text if done else ""
+        tool = self._offered[part.name]
+        text = part.text if done else ""
         item |= {"call_id": self.call_id(choice, part), "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         if tool.is_custom:
@@ -136,7 +138,8 @@ class StreamedRefusal(Exception):
     """A refusal that a streaming client expects as an event."""
 
     def __init__(self, error: RequestError, frames: Pieces) -> None:
-        self.error, self.frames = error, frames
+        self.error = error
+        self.frames = frames
 
 
 def _content(part: Part, text: str) -> Json:

@@ -170,9 +170,12 @@ class ResponsesBody(TemplateBody, kw_only=True):
         turn.thinking = False if self.reasoning.effort == "none" else None
         match self.tool_choice:
             case ToolChoice("allowed_tools", mode=mode, tools=tools):
-                turn.choice, turn.only = mode, [tool.name for tool in tools if tool.name]
+                turn.choice = mode
+                turn.only = [tool.name for tool in tools if tool.name]
             case ToolChoice(_, name, namespace):
-                turn.choice, turn.only, turn.parallel = "required", [_full_name(namespace, name)], False
+                turn.choice = "required"
+                turn.only = [_full_name(namespace, name)]
+                turn.parallel = False
             case str():
                 turn.choice = self.tool_choice
         return turn

@@ -25,7 +25,8 @@ class TokensBody(Struct, forbid_unknown_fields=True):
 
 
 def tokenize(service: Service, data: bytes) -> Json:
-    fields, tokenizer = read_fields(data), service.runtime.tokenizer
+    fields = read_fields(data)
+    tokenizer = service.runtime.tokenizer
     options = convert({name: fields.pop(name) for name in Options.__struct_fields__ if name in fields}, Options)
     if is_chat := "messages" in fields:
         chat = convert(fields, ChatBody)

@@ -37,7 +37,9 @@ class Client:
             raise ConfigError(f"{url} is not a URL: {error}") from None
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ConfigError(f"{url} is not an http or https URL")
-        self._url, self._chat, self._ignore_eos = url, chat, ignore_eos
+        self._url = url
+        self._chat = chat
+        self._ignore_eos = ignore_eos
         self._connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._base = (
             parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1") + "/v1"
@@ -55,7 +57,9 @@ class Client:
         self, model: str, orders: list[Order], rate: float, concurrency: int | None, rng: random.Random
     ) -> list[Timing]:
         """Arrivals are a Poisson process. A request's clock starts when it is sent, after any wait for a turn."""
-        turns, timings, threads = threading.Semaphore(concurrency or len(orders)), [], []
+        turns = threading.Semaphore(concurrency or len(orders))
+        timings = []
+        threads = []
 
         def send(order: Order) -> None:
             timings.append(self.time(model, order))
@@ -101,7 +105,8 @@ def _follow(response: http.client.HTTPResponse, timing: Timing) -> None:
     for line in response:
         if not line.startswith(b"data:") or b"[DONE]" in line[:13]:
             continue
-        now, chunk = time.perf_counter(), json.loads(line[5:])
+        now = time.perf_counter()
+        chunk = json.loads(line[5:])
         if "error" in chunk:
             raise ValueError(f"the stream failed: {chunk['error']!r:.300}")
         for choice in chunk.get("choices") or ():
@@ -110,7 +115,8 @@ def _follow(response: http.client.HTTPResponse, timing: Timing) -> None:
                 timing.arrivals.append(now)
             finished |= bool(choice.get("finish_reason"))
         if usage := chunk.get("usage"):
-            timing.prompt_tokens, timing.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            timing.prompt_tokens = usage["prompt_tokens"]
+            timing.output_tokens = usage["completion_tokens"]
     if not finished:
         raise ValueError("the stream ended without a finish_reason")
     timing.output_tokens = timing.output_tokens or len(timing.arrivals)  # a server that reports no usage

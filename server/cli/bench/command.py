@@ -58,7 +58,8 @@ def bench(
     from .report import as_text, summarise
     from .workloads import sharegpt, synthetic
 
-    client, rng = Client(url, api_key, chat, ignore_eos), random.Random(seed)
+    client = Client(url, api_key, chat, ignore_eos)
+    rng = random.Random(seed)
     if dataset:
         orders = sharegpt(dataset, num_prompts, output_len, rng)
     else:

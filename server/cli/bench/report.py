@@ -20,7 +20,8 @@ TITLES = {
 def summarise(timings: list[Timing]) -> dict[str, Any]:
     good = [timing for timing in timings if not timing.error]
     seconds = max(timing.ended for timing in timings) - min(timing.began for timing in timings)
-    prompt, output = sum(own.prompt_tokens for own in good), sum(own.output_tokens for own in good)
+    prompt = sum(own.prompt_tokens for own in good)
+    output = sum(own.output_tokens for own in good)
     samples = {
         "first_token_ms": [own.arrivals[0] - own.began for own in good],
         "per_token_ms": [
