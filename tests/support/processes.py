@@ -43,7 +43,7 @@ def worker_of(module, pid=None):
 def workers_of(module, pid=None, recursive=False):
     for child in psutil.Process(pid or os.getpid()).children(recursive):
         with contextlib.suppress(psutil.Error):
-            if f"actors_engine.actors.{module}" in child.cmdline():
+            if any(word.startswith("actors_engine.actors.") and word.endswith(module) for word in child.cmdline()):
                 yield child
 
 
