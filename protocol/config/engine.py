@@ -22,19 +22,39 @@ class KvCacheConfig(Struct, kw_only=True):
 
     free_gpu_memory_fraction: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        doc("The share of the memory left after loading that the cache may grow to. Unset: 0.5; on a GPU 0.9."),
+        doc(
+            "The fraction of the memory left after loading the model that the KV cache may use. If unset, it is "
+            "0.9 on a GPU and 0.5 on a CPU."
+        ),
     ] = None
-    max_tokens: Annotated[Count | None, doc("An upper limit on the cache, in tokens.")] = None
-    tokens_per_block: Annotated[Literal[1, 2, 4, 8, 16, 32, 64, 128, 256], doc("The unit of allocation.")] = 32
-    dtype: Annotated[Literal["auto", "fp8"], doc("`auto` is the model's dtype; `fp8` is one byte a value.")] = "auto"
+    max_tokens: Annotated[Count | None, doc("An upper limit on the size of the KV cache, in tokens.")] = None
+    tokens_per_block: Annotated[
+        Literal[1, 2, 4, 8, 16, 32, 64, 128, 256],
+        doc("The number of tokens in a block, which is the unit in which the KV cache is allocated."),
+    ] = 32
+    dtype: Annotated[
+        Literal["auto", "fp8"],
+        doc("The data type of the KV cache. `auto` uses the model's `dtype`, and `fp8` stores each value in one byte."),
+    ] = "auto"
     max_attention_window: Annotated[
         Annotated[list[Count], Meta(min_length=1)] | None,
-        doc("How many tokens each layer sees, in place of the model's own windows. The list repeats over the layers."),
+        doc(
+            "The sliding attention window of each layer, in tokens, in place of the model's own windows. A list "
+            "with fewer entries than the model has layers is repeated."
+        ),
     ] = None
-    enable_block_reuse: Annotated[bool, doc("Keep what was computed, for prompts that begin the same way.")] = True
-    enable_partial_reuse: Annotated[bool, doc("Reuse to the exact token, not only whole blocks.")] = True
+    enable_block_reuse: Annotated[
+        bool, doc("Enables prefix caching: a prompt that begins like an earlier one reuses its blocks.")
+    ] = True
+    enable_partial_reuse: Annotated[
+        bool, doc("Lets a prefix cache hit end at any token, and not only at the end of a block.")
+    ] = True
     host_cache_size: Annotated[
-        Annotated[int, Meta(ge=0)] | None, doc("Bytes of host memory for blocks that the cache evicts.")
+        Annotated[int, Meta(ge=0)] | None,
+        doc(
+            "The number of bytes of host memory that keep blocks evicted from the KV cache. If unset, evicted "
+            "blocks are discarded."
+        ),
     ] = None
 
 
@@ -43,7 +63,11 @@ class SchedulerConfig(Struct, kw_only=True):
 
     capacity_scheduler_policy: Annotated[
         Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"],
-        doc("Start a request once its prompt fits, and preempt if need be; or only once its `max_tokens` fit too."),
+        doc(
+            "When a waiting request may start. `MAX_UTILIZATION` starts it once its prompt fits in the KV cache, "
+            "and preempts requests if the cache runs out. `GUARANTEED_NO_EVICT` waits until its `max_tokens` fit "
+            "too."
+        ),
     ] = "MAX_UTILIZATION"
 
 
@@ -51,11 +75,28 @@ class CacheTransceiverConfig(Struct, kw_only=True):
     """How blocks move between context and generation servers."""
 
     backend: Annotated[
-        Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI"] | None, doc("Any turns transfers on, and all mean TCP.")
+        Literal["DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI"] | None,
+        doc("Setting any value enables KV transfer between servers. Every backend uses TCP."),
     ] = None
-    kv_transfer_timeout_ms: Annotated[Count, doc("How long a lease lasts, and a pull may take.")] = 60000
-    host: Annotated[str | None, doc("The address at which peers pull blocks. Unset: the server's, or loopback.")] = None
-    port: Annotated[int, Meta(ge=0, le=65535), doc("And the port; 0 takes any free one.")] = 0
+    kv_transfer_timeout_ms: Annotated[
+        Count,
+        doc(
+            "How many milliseconds a context server keeps a prompt's blocks for a generation server, and how long "
+            "their transfer may take."
+        ),
+    ] = 60000
+    host: Annotated[
+        str | None,
+        doc(
+            "The address on which other servers fetch KV blocks from this one. If unset, it is the server's "
+            "`host`, or loopback in Python."
+        ),
+    ] = None
+    port: Annotated[
+        int,
+        Meta(ge=0, le=65535),
+        doc("The port on which other servers fetch KV blocks from this one. 0 picks any free port."),
+    ] = 0
 
     @property
     def address(self) -> str:
@@ -63,63 +104,129 @@ class CacheTransceiverConfig(Struct, kw_only=True):
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1), doc("A name on the Hugging Face hub, or a folder.")]
-    revision: Annotated[str | None, doc("The branch, tag or commit of a hub model.")] = None
-    trust_remote_code: Annotated[bool, doc("Run a checkpoint's code, unless we have a file for it.")] = False
-    tokenizer: Annotated[str | None, doc("A hub name or folder to take the tokenizer from.")] = None
-    chat_template: Annotated[str | None, doc("A Jinja chat template, or a file that holds one.")] = None
+    model: Annotated[
+        str, Meta(min_length=1), doc("The model's name on the Hugging Face hub, or the folder that holds it.")
+    ]
+    revision: Annotated[str | None, doc("The branch, tag or commit to download, for a model on the hub.")] = None
+    trust_remote_code: Annotated[
+        bool,
+        doc(
+            "Allows the Python code in a checkpoint to run. It is never run for a model family that the engine "
+            "implements itself."
+        ),
+    ] = False
+    tokenizer: Annotated[
+        str | None,
+        doc("A hub name or a folder to load the tokenizer from. If unset, the model's own tokenizer is used."),
+    ] = None
+    chat_template: Annotated[
+        str | None, doc("A Jinja chat template, or a file that holds one, to use in place of the model's own.")
+    ] = None
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        doc("Of the weights and the KV cache. `auto` is the checkpoint's."),
+        doc("The data type of the weights and the KV cache. `auto` uses the checkpoint's."),
     ] = "auto"
     quantization: Annotated[
         Literal["int8"] | None,
-        doc("`int8` quantises matrices as they load. Those that are quantised already stay as they are."),
+        doc(
+            "Set this to `int8` to quantise the weight matrices as they load. Matrices that are already quantised "
+            "stay as they are."
+        ),
     ] = None
     load_format: Annotated[
-        Literal["auto", "dummy"], doc("`dummy` makes up random weights from `config.json`, for benchmarks.")
+        Literal["auto", "dummy"],
+        doc(
+            "Where the weights come from. `auto` reads the checkpoint, and `dummy` makes random weights from "
+            "`config.json`, for benchmarks."
+        ),
     ] = "auto"
     device: Annotated[
-        Literal["auto", "cpu", "cuda"], doc("`auto` is the first visible NVIDIA GPU if it can be used, else the CPU.")
+        Literal["auto", "cpu", "cuda"],
+        doc(
+            "The device that runs the model. `auto` picks the first visible NVIDIA GPU if it can be used, and "
+            "otherwise the CPU."
+        ),
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "cpu", "cuda", "reference"],
-        doc("`auto` is the device's own. `reference` is plain torch: slow, and outside the same-bits promise."),
+        doc(
+            "The set of kernels to use. `auto` picks the one made for the device. `reference` is plain torch, "
+            "which is slow and whose results can depend on the batch."
+        ),
     ] = "auto"
     deterministic: Annotated[
-        bool, doc("If off, a GPU uses cuBLAS where that is faster, which waives the same-bits promise.")
+        bool,
+        doc(
+            "Keeps results the same, bit for bit, in any batch. If false, a GPU uses cuBLAS where that is faster, "
+            "and results can depend on the batch."
+        ),
     ] = True
     allow_failed_kernel_check: Annotated[
-        bool, doc("Start with a warning even if the check at a GPU's first start finds a kernel's results wrong.")
+        bool,
+        doc(
+            "Lets the engine start, with a warning, even if the check at the first start on a GPU finds that a "
+            "kernel gives wrong results."
+        ),
     ] = False
     num_threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None, doc("Threads for the kernels. Unset: one for each usable core.")
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        doc("The number of threads that run the CPU kernels. If unset, there is one for each usable core."),
     ] = None
 
-    tensor_parallel_size: Annotated[Ranks, doc("Among how many devices each layer is divided.")] = 1
-    pipeline_parallel_size: Annotated[Ranks, doc("Into how many stages the layers are dealt.")] = 1
+    tensor_parallel_size: Annotated[
+        Ranks, doc("The number of devices among which each layer is split (tensor parallelism).")
+    ] = 1
+    pipeline_parallel_size: Annotated[
+        Ranks, doc("The number of pipeline stages into which the model's layers are split (pipeline parallelism).")
+    ] = 1
     moe_expert_parallel_size: Annotated[
-        Ranks | None, doc("Into how many sets a layer's devices deal its experts. Unset: 1, or what the next leaves.")
+        Ranks | None,
+        doc(
+            "The number of sets into which a layer's experts are split, each on devices of its own (expert "
+            "parallelism). If unset, it is `tensor_parallel_size` divided by `moe_tensor_parallel_size`, or 1 if "
+            "that is unset too."
+        ),
     ] = None
     moe_tensor_parallel_size: Annotated[
-        Ranks | None, doc("Among how many each expert is divided. The two multiply to `tensor_parallel_size`.")
+        Ranks | None,
+        doc(
+            "The number of devices among which each expert is split. Multiplied by `moe_expert_parallel_size`, it "
+            "must equal `tensor_parallel_size`."
+        ),
     ] = None
     orchestrator_type: Annotated[
-        Literal["ray"] | None, doc("`ray` places the runners on a Ray cluster. Unset: on this host.")
+        Literal["ray"] | None,
+        doc("Set this to `ray` to place the runners on a Ray cluster. If unset, they all run on this host."),
     ] = None
 
-    max_batch_size: Annotated[int, Meta(ge=1, le=16384), doc("How many sequences run at once.")] = 256
+    max_batch_size: Annotated[int, Meta(ge=1, le=16384), doc("The maximum number of sequences that run at once.")] = 256
     max_num_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=2**20)] | None,
-        doc("The most tokens that one step computes. Unset: 512; on a GPU 8,192. With chunking, at most 16,384 count."),
+        doc(
+            "The maximum number of tokens that one step computes. If unset, it is 512 on a CPU and 8,192 on a "
+            "GPU. With chunked prefill, a value above 16,384 is lowered to that."
+        ),
     ] = None
     max_seq_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,
-        doc("The longest prompt plus output. Unset: the model's context, or as much as the KV cache holds."),
+        doc(
+            "The maximum length of a prompt and its output together, in tokens. If unset, it is the model's "
+            "context length, or what the KV cache can hold if that is less."
+        ),
     ] = None
-    max_queue_size: Annotated[Count, doc("How many sequences may wait, beyond `max_batch_size`.")] = 4096
-    enable_chunked_prefill: Annotated[bool, doc("If off, a prompt must fit `max_num_tokens`.")] = True
-    disable_overlap_scheduler: Annotated[bool, doc("Plan a step only once the one before has reported.")] = False
+    max_queue_size: Annotated[
+        Count, doc("The maximum number of sequences that may wait in the queue, in addition to `max_batch_size`.")
+    ] = 4096
+    enable_chunked_prefill: Annotated[
+        bool,
+        doc(
+            "Splits the prefill of a long prompt over several steps. If false, a prompt may have at most "
+            "`max_num_tokens` tokens."
+        ),
+    ] = True
+    disable_overlap_scheduler: Annotated[
+        bool, doc("Makes the scheduler wait for each step's results before it plans the next step.")
+    ] = False
     kv_cache_config: KvCacheConfig = msgspec.field(default_factory=KvCacheConfig)
     scheduler_config: SchedulerConfig = msgspec.field(default_factory=SchedulerConfig)
     speculative_config: SpeculativeConfig = msgspec.field(default_factory=SpeculativeConfig)
@@ -127,16 +234,31 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     cache_transceiver_config: CacheTransceiverConfig = msgspec.field(default_factory=CacheTransceiverConfig)
     cluster_secret: Annotated[
         Annotated[str, Meta(min_length=16)] | None,
-        doc("By which servers know each other. Unset: `ACTORS_ENGINE_CLUSTER_SECRET`, or on loopback the user's own."),
+        doc(
+            "The shared secret with which servers and routers authenticate each other. If unset, it is read from "
+            "`ACTORS_ENGINE_CLUSTER_SECRET`; without that, servers on loopback share one that is stored in the "
+            "user's cache folder."
+        ),
     ] = None
 
     guided_decoding_backend: Annotated[
-        Literal["llguidance", "xgrammar"], doc("What enforces grammars. `xgrammar` needs the extra of that name.")
+        Literal["llguidance", "xgrammar"],
+        doc("The library that enforces JSON schemas and grammars. `xgrammar` needs the package's `xgrammar` extra."),
     ] = "llguidance"
 
-    stall_timeout: Annotated[Seconds, doc("Seconds without any progress after which the runner is replaced.")] = 30.0
-    trace: Annotated[str | None, doc("A file to write every step and change of state to, for Perfetto.")] = None
-    enable_iter_perf_stats: Annotated[bool, doc("Keep a record of each step, for `/metrics` and `get_stats`.")] = False
+    stall_timeout: Annotated[
+        Seconds, doc("The number of seconds without progress after which the runner process is replaced.")
+    ] = 30.0
+    trace: Annotated[
+        str | None,
+        doc(
+            "A file to write a trace to, for viewing in Perfetto. It records every step and every change of a "
+            "request's state."
+        ),
+    ] = None
+    enable_iter_perf_stats: Annotated[
+        bool, doc("Keeps statistics for each step, which `/metrics` and `get_stats` return.")
+    ] = False
 
     def tokens_per_step(self, on_gpu: bool) -> int:
         """A step's buffers grow with this. Longer chunks are no faster, and a large model has no room for them."""

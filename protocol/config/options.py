@@ -26,7 +26,7 @@ def dotted(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Struct | SimpleNamespace):
             value = msgspec.structs.asdict(value) if isinstance(value, Struct) else vars(value)
         if isinstance(value, Mapping) and value:
-            yield from ((f"{name}.{inner}", _plain(own)) for inner, own in value.items())
+            yield from ((f"{name}.{inner}", _plain(inner_value)) for inner, inner_value in value.items())
         else:
             yield str(name), _plain(value)
 

@@ -17,7 +17,9 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
     context_policy: Policy = "round_robin"
     generation_policy: Policy = "round_robin"
     max_local_prefill_length: Annotated[int, Meta(ge=0)] | None = None
-    max_retries: Annotated[int, Meta(ge=0), doc("How often in a row a request may lose its server.")] = 1
+    max_retries: Annotated[
+        int, Meta(ge=0), doc("How many times in a row a request may lose its server before it fails.")
+    ] = 1
     server_start_timeout: Seconds = 180.0
     request_timeout: Seconds = 180.0
 

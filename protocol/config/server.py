@@ -11,38 +11,65 @@ from .options import doc
 class ChatConfig(Struct, frozen=True, kw_only=True):
     """How the APIs read requests and replies."""
 
-    served_model_name: Annotated[str | None, doc("The name in replies. Unset: the hub name, or the folder's.")] = None
+    served_model_name: Annotated[
+        str | None,
+        doc("The model name that replies carry. If unset, it is the hub name, or the name of the model's folder."),
+    ] = None
     tool_parser: Annotated[
         Literal["auto", "hermes", "qwen3", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31"],
-        doc("How the model writes tool calls. `auto` goes by its chat template."),
+        doc("The format in which the model writes tool calls. `auto` detects it from the chat template."),
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["auto", "deepseek-r1", "qwen3"] | None, doc("Split what the model thinks from what it answers.")
+        Literal["auto", "deepseek-r1", "qwen3"] | None,
+        doc(
+            "Separates the model's reasoning from its answer in replies. `auto` does so if the chat template or "
+            "the tokenizer has `</think>`."
+        ),
     ] = None
-    allow_request_chat_template: Annotated[bool, doc("Let a request bring its own `chat_template`.")] = False
+    allow_request_chat_template: Annotated[bool, doc("Allows a request to supply its own `chat_template`.")] = False
     allow_control_tokens: Annotated[
-        bool, doc("Read `<|im_end|>` and the like in users' and tools' messages as control tokens, not as text.")
+        bool,
+        doc(
+            "Treats text such as `<|im_end|>` in user messages and tool results as control tokens, and not as "
+            "plain text."
+        ),
     ] = False
 
 
 class ServerConfig(ChatConfig, frozen=True, kw_only=True):
     host: Annotated[str, doc("The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), doc("The port to listen on; 0 takes any free one.")] = 8000
+    port: Annotated[int, Meta(ge=0, le=65535), doc("The port to listen on. 0 picks any free port.")] = 8000
     server_role: Annotated[
-        Literal["CONTEXT", "GENERATION"] | None, doc("Its part in disaggregated serving. It turns transfers on.")
+        Literal["CONTEXT", "GENERATION"] | None,
+        doc(
+            "The server's role in disaggregated serving: `CONTEXT` for prefill, or `GENERATION` for decode. "
+            "Setting it enables KV transfer."
+        ),
     ] = None
     api_key: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        doc("What clients must send. Unset: `ACTORS_ENGINE_API_KEY`, or none."),
+        doc(
+            "The API key that clients must send. If unset, it is read from `ACTORS_ENGINE_API_KEY`; without that, "
+            "no key is needed."
+        ),
     ] = None
-    ssl_certfile: Annotated[str | None, doc("A PEM certificate chain, to serve HTTPS.")] = None
-    ssl_keyfile: Annotated[str | None, doc("Its private key, unless that is in the same file.")] = None
-    allowed_origins: Annotated[list[str] | None, doc("Web origins whose pages may call the server, or `*`.")] = None
-    keep_alive_interval: Annotated[Seconds, doc("Seconds of silence after which a stream gets a keep-alive.")] = 10.0
+    ssl_certfile: Annotated[str | None, doc("A file with a PEM certificate chain. Setting it enables HTTPS.")] = None
+    ssl_keyfile: Annotated[
+        str | None, doc("A file with the certificate's private key, if that is not in `ssl_certfile`.")
+    ] = None
+    allowed_origins: Annotated[
+        list[str] | None, doc("The web origins whose pages may call the server (CORS). `*` allows every origin.")
+    ] = None
+    keep_alive_interval: Annotated[
+        Seconds, doc("The number of seconds of silence after which a stream is sent a keep-alive.")
+    ] = 10.0
     shutdown_timeout: Annotated[
-        float, Meta(ge=0, le=10**6), doc("Seconds that running requests get to finish after SIGTERM.")
+        float, Meta(ge=0, le=10**6), doc("The number of seconds that accepted requests have to finish after SIGTERM.")
     ] = 25.0
     log_level: Annotated[
         Literal["trace", "debug", "verbose", "info", "warning", "error", "internal_error"],
-        doc("`info` has a line for each request, and `debug` for each probe too."),
+        doc(
+            "How much to log. `info` writes a line for each request, and `debug` also writes one for each health "
+            "or metrics probe."
+        ),
     ] = "info"

@@ -11,7 +11,8 @@ MOST_DRAFTS = 15  # with the token before them, one tile of attention
 Token = Annotated[int, Meta(ge=0)]
 
 RELAXED = "relaxed_topk", "relaxed_delta", "begin_thinking_phase_token", "end_thinking_phase_token"
-OWN_OPTIONS = {
+# The options that only some drafters use.
+DRAFTERS_OF_OPTION = {
     "speculative_model": ("Eagle3", "DraftTarget"),
     "eagle3_layers_to_capture": ("Eagle3",),
     "max_matching_ngram_size": ("NGram",),
@@ -19,31 +20,68 @@ OWN_OPTIONS = {
 
 
 class SpeculativeConfig(Struct, kw_only=True):
-    """Who drafts tokens, and how many."""
+    """Which method drafts tokens, and how many it drafts."""
 
     decoding_type: Annotated[
-        Literal["MTP", "Eagle3", "NGram", "DraftTarget"] | None, doc("The drafter. Unset: none.")
+        Literal["MTP", "Eagle3", "NGram", "DraftTarget"] | None,
+        doc("The method that drafts tokens for speculative decoding. If unset, speculative decoding is off."),
     ] = None
     max_draft_len: Annotated[
         Annotated[int, Meta(ge=1, le=MOST_DRAFTS)] | None,
-        doc("The most drafts that a step checks for one sequence. Unset: 8 for `NGram`, else 3."),
+        doc(
+            "The maximum number of draft tokens that one step checks for a sequence. If unset, it is 8 for "
+            "`NGram` and 3 for the other methods."
+        ),
     ] = None
-    max_concurrency: Annotated[Count | None, doc("Larger batches get no drafts.")] = None
+    max_concurrency: Annotated[
+        Count | None, doc("Turns drafting off while the batch has more sequences than this.")
+    ] = None
     speculative_model: Annotated[
-        Annotated[str, Meta(min_length=1)] | None, doc("The hub name or folder of `Eagle3` or `DraftTarget`.")
+        Annotated[str, Meta(min_length=1)] | None,
+        doc("The hub name or folder of the draft model, for `Eagle3` and `DraftTarget`."),
     ] = None
     eagle3_layers_to_capture: Annotated[
         Annotated[list[int], Meta(min_length=1)] | None,
-        doc("The layers, from 0, whose outputs `Eagle3` reads. Unset: 1, L/2 - 1 and L - 4 of L."),
+        doc(
+            "The layers whose outputs `Eagle3` reads, counted from 0. If unset, the drafter's config names them, "
+            "or else they are 1, L/2 - 1 and L - 4 of a model with L layers."
+        ),
     ] = None
-    max_matching_ngram_size: Annotated[Count, doc("The longest run of tokens that `NGram` looks for.")] = 8
+    max_matching_ngram_size: Annotated[
+        Count, doc("The longest run of tokens that `NGram` tries to match earlier in the sequence.")
+    ] = 8
     use_relaxed_acceptance_for_thinking: Annotated[
-        bool, doc("While thinking, also accept drafts that are close. This changes the output.")
+        bool,
+        doc(
+            "While the model is reasoning, also accepts draft tokens that are close to the best one. This changes "
+            "the output."
+        ),
     ] = False
-    relaxed_topk: Annotated[Count, doc("A close draft is among this many of the best tokens.")] = 1
-    relaxed_delta: Annotated[float, Meta(ge=0), doc("And its probability is within this of the best's.")] = 0.0
-    begin_thinking_phase_token: Annotated[Token | None, doc("Unset: the tokenizer's `<think>`.")] = None
-    end_thinking_phase_token: Annotated[Token | None, doc("Unset: the tokenizer's `</think>`.")] = None
+    relaxed_topk: Annotated[
+        Count, doc("Relaxed acceptance takes a draft token only if it is among this many of the most likely tokens.")
+    ] = 1
+    relaxed_delta: Annotated[
+        float,
+        Meta(ge=0),
+        doc(
+            "Relaxed acceptance takes a draft token only if its probability is at most this far below that of the "
+            "most likely token."
+        ),
+    ] = 0.0
+    begin_thinking_phase_token: Annotated[
+        Token | None,
+        doc(
+            "The id of the token that begins reasoning, for relaxed acceptance. If unset, it is the tokenizer's "
+            "`<think>`."
+        ),
+    ] = None
+    end_thinking_phase_token: Annotated[
+        Token | None,
+        doc(
+            "The id of the token that ends reasoning, for relaxed acceptance. If unset, it is the tokenizer's "
+            "`</think>`."
+        ),
+    ] = None
 
     @property
     def most_drafts(self) -> int:
@@ -57,23 +95,41 @@ class SpeculativeConfig(Struct, kw_only=True):
         for name in (field.name for field in structs.fields(self) if getattr(self, field.name) != field.default):
             if not kind:
                 raise ConfigError(f"speculative_config.{name} needs a decoding_type: MTP, Eagle3, NGram or DraftTarget")
-            if kind not in OWN_OPTIONS.get(name, [kind]):
+            if kind not in DRAFTERS_OF_OPTION.get(name, [kind]):
                 raise ConfigError(f"speculative_config.{name} has no use with {kind}; remove it")
             if name in RELAXED and not self.use_relaxed_acceptance_for_thinking:
                 raise ConfigError(f"speculative_config.{name} needs use_relaxed_acceptance_for_thinking; set that too")
-        if kind in OWN_OPTIONS["speculative_model"] and not self.speculative_model:
+        if kind in DRAFTERS_OF_OPTION["speculative_model"] and not self.speculative_model:
             raise ConfigError(f"{kind} needs speculative_config.speculative_model; name a folder or a hub model")
 
 
 class CudaGraphConfig(Struct, kw_only=True):
     """The sizes of batch whose steps stay recorded, on any device."""
 
-    enabled: Annotated[bool, doc("`cuda_graph_config: null` turns this off too.")] = True
+    enabled: Annotated[
+        bool,
+        doc(
+            "Keeps a recorded step (on a GPU, a CUDA graph) for each batch size in `batch_sizes`. "
+            "`cuda_graph_config: null` has the same effect as false."
+        ),
+    ] = True
     batch_sizes: Annotated[
-        list[Count] | None, doc("The buckets. Unset: 1, 2, 4, every 8 up to 128, then powers of two.")
+        list[Count] | None,
+        doc(
+            "The batch sizes whose recorded steps are kept. If unset, they are 1, 2, 4, the multiples of 8 up to "
+            "128, and then powers of two, up to `cuda_graph_config.max_batch_size`."
+        ),
     ] = None
-    max_batch_size: Annotated[int, Meta(ge=0), doc("The largest bucket, if `batch_sizes` is unset.")] = 128
-    enable_padding: Annotated[bool | None, doc("Pad a batch up to the next bucket. Unset: only on a GPU.")] = None
+    max_batch_size: Annotated[
+        int, Meta(ge=0), doc("The largest batch size whose recorded step is kept, if `batch_sizes` is unset.")
+    ] = 128
+    enable_padding: Annotated[
+        bool | None,
+        doc(
+            "Pads a decode batch up to the next size in `batch_sizes`. If unset, padding is on for a GPU and off "
+            "for a CPU."
+        ),
+    ] = None
 
     def buckets(self, seats: int) -> list[int]:
         """In order. A size beyond the engine's `max_batch_size` stands for that."""

@@ -84,11 +84,11 @@ def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
     name = RENAMED.get(given, given)
-    names = name, name.partition(".")[0]
-    if any(own in MEANINGLESS for own in names):
+    names = name, name.partition(".")[0]  # the option, and its section
+    if any(candidate in MEANINGLESS for candidate in names):
         if value is not None:
             log.warning("option %s has no meaning here, and is ignored", given)
-    elif lacking := next((own for own in names if own in LACKING), None):
+    elif lacking := next((candidate for candidate in names if candidate in LACKING), None):
         harmless = LACKING[lacking]
         if value not in (None, {}) and str(value).lower() != str(harmless).lower():
             remedy = "remove it" if harmless is None else f"remove it, or set it to {harmless}"

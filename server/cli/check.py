@@ -20,10 +20,17 @@ NO_MODEL = "none"  # the options must name one
 @click.argument("model", required=False)
 @engine_flags
 def check(model: str | None, **flags: Any) -> int:
-    """Check this device's kernels against the reference ones, test the same-bits promise, and print speeds.
+    """Check that the kernels give right results on this device, and time them.
+
+    \b
+    Example:
+      actors-engine check HuggingFaceTB/SmolLM2-135M-Instruct
+
+    Each kernel is compared with a reference written in plain torch, and tested for giving the same bits in any batch.
+    The report is Markdown, which you can paste into a bug report.
 
     MODEL is a name on the Hugging Face hub, or a folder. Only its config is read, for its shapes, dtype and
-    quantisation. Without it, default shapes are checked in every format. The report is Markdown, for a bug report.
+    quantisation. Without MODEL, default shapes are checked in every weight format.
     """
     config, _ = read_options(NO_MODEL if model is None else model, flags)
 

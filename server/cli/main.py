@@ -36,18 +36,40 @@ def commands() -> None:
 @commands.command(cls=Command)
 @click.argument("model")
 @click.argument("prompt", required=False)
-@click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
-@click.option("--temperature", type=float, metavar="X", help="0, the default, is greedy.")
-@click.option("--max_tokens", type=int, metavar="N", help="The longest answer. Default: 1024.")
-@click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable.")
-@click.option("--input", "source", metavar="FILE", help="Requests in OpenAI's batch format, one to a line.")
-@click.option("--output", "target", metavar="FILE", help="For their results. A run goes on from what is there.")
+@click.option("--raw", is_flag=True, help="Continues the prompt as plain text, without applying the chat template.")
+@click.option(
+    "--temperature", type=float, metavar="X", help="The sampling temperature. Default: 0, which is greedy decoding."
+)
+@click.option("--max_tokens", type=int, metavar="N", help="The maximum number of tokens to generate. Default: 1024.")
+@click.option(
+    "--seed",
+    type=int,
+    metavar="N",
+    help="The random seed, which makes sampling repeatable. Default: a new one each time.",
+)
+@click.option(
+    "--input",
+    "source",
+    metavar="FILE",
+    help="A file of requests in OpenAI's batch format, one on each line. It needs --output.",
+)
+@click.option(
+    "--output",
+    "target",
+    metavar="FILE",
+    help="The file to write the results of --input to. If it already holds some, the run resumes from there.",
+)
 @flags_of(ChatConfig)
 @engine_flags
 def run(model: str, prompt: str | None, raw: bool, source: str | None, target: str | None, **flags: Any) -> int:
-    """Answer PROMPT, what is piped in, or a file of requests. On a terminal without any, hold a chat.
+    """Answer a prompt or a file of requests, or hold a chat.
 
-    MODEL is a name on the Hugging Face hub, or a folder.
+    \b
+    Example:
+      actors-engine run HuggingFaceTB/SmolLM2-135M-Instruct "Name three rivers."
+
+    MODEL is a name on the Hugging Face hub, or a folder. Without PROMPT, the prompt is read from a pipe if there is
+    one, and otherwise an interactive chat starts.
     """
     sampling = {name: flags[name] for name in ("temperature", "max_tokens", "seed") if flags[name] is not None}
     config, options = read_options(model, flags)
@@ -98,7 +120,11 @@ def _converse(
 @flags_of(ServerConfig)
 @engine_flags
 def serve(model: str, **flags: Any) -> None:
-    """Serve OpenAI's and Anthropic's APIs.
+    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs.
+
+    \b
+    Example:
+      actors-engine serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """
@@ -110,12 +136,35 @@ def serve(model: str, **flags: Any) -> None:
 
 
 @commands.command()
-@click.option("-c", "--config_file", "--config", "file", required=True, metavar="FILE", help="The servers, in YAML.")
-@click.option("-t", "--server_start_timeout", metavar="X", help="Seconds to wait for them at the start. Default: 180.")
-@click.option("-r", "--request_timeout", metavar="X", help="Seconds that a request waits for one. Default: 180.")
-@click.option("-l", "--log_level", metavar="LEVEL", help="As for `serve`.")
+@click.option(
+    "-c", "--config_file", "--config", "file", required=True, metavar="FILE", help="A YAML file that lists the servers."
+)
+@click.option(
+    "-t",
+    "--server_start_timeout",
+    metavar="X",
+    help="The number of seconds to wait for the servers at start-up. Default: 180.",
+)
+@click.option(
+    "-r",
+    "--request_timeout",
+    metavar="X",
+    help="The number of seconds that a request waits for a context server's first token, or for a generation server "
+    "to be up. Default: 180.",
+)
+@click.option(
+    "-l", "--log_level", metavar="LEVEL", help="How much to log: debug, info, warning or error. Default: info."
+)
 def disaggregated(file: str, **flags: str | None) -> None:
-    """Serve the same APIs as a router before context and generation servers, or before replicas."""
+    """Run a router in front of several servers.
+
+    \b
+    Example:
+      actors-engine disaggregated -c router.yaml
+
+    The router serves the same APIs as `serve`. It sends each request's prefill to a context server and its decode to a
+    generation server. If the file lists only generation servers, it balances requests over them as replicas.
+    """
     from ..cluster.router_file import read_router_file
 
     config, options, secret = read_router_file(file, {name: text for name, text in flags.items() if text is not None})
@@ -136,7 +185,7 @@ def _serve(runtime: "Front", options: ServerConfig) -> None:
     try:
         trio.run(serving.serve, runtime, options)
     finally:
-        queued.flush()  # before the last word, if that is an error
+        queued.flush()  # so that an error message comes after the queued lines
 
 
 commands.add_command(bench)

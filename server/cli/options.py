@@ -50,12 +50,13 @@ def flag_names(option: str) -> list[str]:
     if option == "speculative_config.max_concurrency":  # alone, it would read as a limit on requests
         return [f"--speculative_{name}"]
     if section != "kv_cache_config":
-        return [f"--{own}" for own in (name, *(short for short in SHORT_NAMES if RENAMED[short] == name))]
+        short_names = [short for short in SHORT_NAMES if RENAMED[short] == name]
+        return [f"--{spelling}" for spelling in (name, *short_names)]
     return [f"--kv_cache_{name}"] + ([] if name in ("max_tokens", "dtype") else [f"--{name}"])
 
 
-_OWN_FLAGS = {flag.removeprefix("--") for option in OPTIONS for flag in flag_names(option)}
-FOREIGN = [name for name in (*RENAMED, *MEANINGLESS, *LACKING) if "." not in name and name not in _OWN_FLAGS]
+_NATIVE_FLAGS = {flag.removeprefix("--") for option in OPTIONS for flag in flag_names(option)}
+FOREIGN = [name for name in (*RENAMED, *MEANINGLESS, *LACKING) if "." not in name and name not in _NATIVE_FLAGS]
 
 
 def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
@@ -76,8 +77,17 @@ def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
 
 
 def engine_flags(function: Function) -> Function:
-    file = click.option("--config", "--extra_llm_api_options", "file", metavar="FILE", help="A YAML file of options.")
-    sets = click.option("--set", "sets", multiple=True, metavar="NAME=VALUE", help="Any option, by its dotted name.")
+    file = click.option(
+        "--config", "--extra_llm_api_options", "file", metavar="FILE", help="A YAML file of options. Flags override it."
+    )
+    sets = click.option(
+        "--set",
+        "sets",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="Sets any option by its dotted name, as in `--set kv_cache_config.max_tokens=8192`. It overrides "
+        "flags, and may be repeated.",
+    )
     for name in FOREIGN:
         is_switch = name in FOREIGN_SWITCHES or LACKING.get(name) is False
         function = click.option(f"--{name}", metavar=SWITCH if is_switch else None, hidden=True)(function)

@@ -35,6 +35,7 @@ def options(kind):
         default = (
             "" if field.default in (None, msgspec.NODEFAULT) else f"`{msgspec.json.encode(field.default).decode()}`"
         )
+        text = text.replace("|", r"\|")  # even inside a code span, a bar would end the table's cell
         lines.append(f"| `{name}` | {default.replace(chr(34), '')} | {text} |")
     return lines
 

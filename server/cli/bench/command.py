@@ -13,22 +13,69 @@ COUNT = click.IntRange(1, 10**6)
 
 @click.command(cls=Command)
 @click.argument("url")
-@click.option("--model", help="Default: the first that the server lists.")
-@click.option("--api_key", envvar="ACTORS_ENGINE_API_KEY", help="Default: ACTORS_ENGINE_API_KEY.")
-@click.option("--chat", is_flag=True, help="Use chat completions, not plain ones.")
-@click.option("--num_prompts", type=COUNT, default=100, show_default=True, metavar="N")
+@click.option("--model", help="The model name to send in requests. Default: the first one that the server lists.")
 @click.option(
-    "--request_rate", type=click.FloatRange(0, min_open=True), metavar="X", help="A second. Default: at once."
+    "--api_key",
+    envvar="ACTORS_ENGINE_API_KEY",
+    help="The server's API key. Default: the value of ACTORS_ENGINE_API_KEY.",
 )
-@click.option("--max_concurrency", type=COUNT, metavar="N", help="Streams that are open at one time.")
-@click.option("--dataset", metavar="FILE", help="Chats in ShareGPT's format. Default: random words.")
-@click.option("--input_len", type=COUNT, metavar="N", help="Words of each made-up prompt. Default: 128.")
-@click.option("--prefix_len", type=COUNT, metavar="N", help="More words before those, the same in all.")
-@click.option("--token_ids", is_flag=True, help="Send ids from 1,000 to 29,999 for words, so that lengths are exact.")
-@click.option("--output_len", type=COUNT, metavar="N", help="Default: 128, or as long as the data set's answers.")
-@click.option("--ignore_eos", type=bool, default=True, metavar=SWITCH, help="Some servers refuse it. Default: true.")
-@click.option("--seed", type=int, metavar="N", help="Default: new prompts each time, which no cache holds.")
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@click.option("--chat", is_flag=True, help="Sends requests to /v1/chat/completions, and not to /v1/completions.")
+@click.option(
+    "--num_prompts", type=COUNT, default=100, metavar="N", help="The number of requests to send. Default: 100."
+)
+@click.option(
+    "--request_rate",
+    type=click.FloatRange(0, min_open=True),
+    metavar="X",
+    help="Requests per second, arriving as a Poisson process. Default: all requests are sent at once.",
+)
+@click.option(
+    "--max_concurrency",
+    type=COUNT,
+    metavar="N",
+    help="The maximum number of requests that are open at once. Default: no limit.",
+)
+@click.option(
+    "--dataset",
+    metavar="FILE",
+    help="A file of chats in ShareGPT's format to take prompts from. Default: prompts of random words.",
+)
+@click.option("--input_len", type=COUNT, metavar="N", help="The number of words in each random prompt. Default: 128.")
+@click.option(
+    "--prefix_len",
+    type=COUNT,
+    metavar="N",
+    help="The number of words in a prefix that is put before every random prompt, to measure prefix caching. "
+    "Default: none.",
+)
+@click.option(
+    "--token_ids",
+    is_flag=True,
+    help="Sends random token ids from 1,000 to 29,999 in place of words, so that prompt lengths are exact.",
+)
+@click.option(
+    "--output_len",
+    type=COUNT,
+    metavar="N",
+    help="The number of tokens to generate for each request. Default: 128, or with --dataset the length of each "
+    "chat's answer.",
+)
+@click.option(
+    "--ignore_eos",
+    type=bool,
+    default=True,
+    metavar=SWITCH,
+    help="Asks the server to keep generating after an end-of-sequence token. Set it to false for servers that "
+    "refuse this field. Default: true.",
+)
+@click.option(
+    "--seed",
+    type=int,
+    metavar="N",
+    help="The random seed for prompts and arrival times. Default: a new one for each run, so that no prompt is "
+    "already cached.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Prints the results as JSON.")
 def bench(
     url: str,
     model: str | None,
@@ -46,7 +93,15 @@ def bench(
     seed: int | None,
     as_json: bool,
 ) -> int:
-    """Measure any OpenAI-compatible server at URL: throughput, and the time to the first and to each later token."""
+    """Measure the throughput and latency of any OpenAI-compatible server.
+
+    \b
+    Example:
+      actors-engine bench localhost:8000 --num_prompts 32 --max_concurrency 16
+
+    It sends streamed, greedy requests to the server at URL. It reports throughput, and percentiles of the time to first
+    token (TTFT), the time per output token (TPOT), the gap between chunks and the latency of a whole request.
+    """
     if dataset and (input_len or prefix_len or token_ids):
         raise click.UsageError("--input_len, --prefix_len and --token_ids shape made-up prompts, not a --dataset")
     if chat and token_ids:
