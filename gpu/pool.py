@@ -34,9 +34,9 @@ class KvPool:
         owners = shard.narrow(spec).cached_layers
         for piece in sorted(pieces(spec, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
             own = owners[piece.layer][0]
-            window = layout.groups[piece.group].window
+            window = layout.groups[piece.group].kind.window
             shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)
-            pages = self.pages.narrow(1, piece.in_own // dtype.itemsize, block * own.kv_width).unflatten(1, shape)
+            pages = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * own.kv_width).unflatten(1, shape)
             cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=int(own.reads_states))
             (self.layers if piece.layer < spec.layers else self.draft_layers).append(cache)
 

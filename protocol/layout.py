@@ -1,8 +1,8 @@
-"""The arithmetic of the KV pool, shared by the runner that holds it and the cache manager that hands it out.
+"""The size and shape of the KV pool, shared by the runner that holds it and the cache manager that hands it out.
 
-Layers with the same attention window form a group. A block is `tokens_per_block` positions of one group's layers,
-and is made of pages. All pages have one size, so that memory moves freely between the groups. A drafter's layers
-are among them, so whatever shares, saves or moves a block does so for the drafter too.
+Layers with the same kind of cache form a group. A block is `tokens_per_block` positions of one group's layers, and is
+made of pages. All pages have one size, so that memory moves freely between the groups. A drafter's layers are among
+them, so whatever shares, saves or moves a block does so for the drafter too.
 
 Pages are the same however the model is divided among ranks. Each rank keeps its own pieces of every page.
 """
@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
+from .cache_kinds import CacheKind, Full, Paging, Window
 from .config.engine import EngineConfig, KvCacheConfig
 from .errors import ConfigError
 from .model import ModelSpec
@@ -22,36 +23,40 @@ from .parallel import Shard
 DEFAULT_MEMORY_FRACTION = 0.5  # of a host's memory, which the engine shares with everything else
 DEFAULT_GPU_FRACTION = 0.9  # the rest is for CUDA graphs
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+SHORTEST_SEQUENCE = 2  # one token of prompt, and one of output
 
 
-class Group(Struct, frozen=True):
-    window: int | None
+class LayerGroup(Struct, frozen=True):
+    kind: CacheKind
     layers: tuple[int, ...]
     places: tuple[tuple[int, int], ...]  # of each layer: which of a block's pages, and at which byte
     pages_per_block: int
 
 
-class Piece(Struct, frozen=True):
-    """A rank's KV heads of one layer. Places and sizes are in bytes."""
+class PagePiece(Struct, frozen=True):
+    """A rank's KV heads of one layer. Offsets and sizes are in bytes."""
 
     layer: int
     group: int
     page: int  # of the block
-    in_whole: int
-    in_own: int
+    whole_offset: int  # in the whole page, as it passes between servers
+    rank_offset: int  # in the part of the page that this rank keeps
     size: int
 
 
 class KvLayout(Struct, frozen=True, kw_only=True):
-    tokens_per_block: int
-    groups: tuple[Group, ...]
+    paging: Paging
+    groups: tuple[LayerGroup, ...]
     page_bytes: int
     rank_page_bytes: int  # the most of a page that one rank keeps
     pages: int
     host_pages: int
     max_seq_len: int
     tokens_per_step: int
-    lookahead: int  # 1 if a model drafts: with each row, it fills its own slot at the position after
+
+    @property
+    def tokens_per_block(self) -> int:
+        return self.paging.tokens_per_block
 
     @property
     def pages_per_block(self) -> int:
@@ -64,80 +69,77 @@ class KvLayout(Struct, frozen=True, kw_only=True):
         return self.pages // self.pages_per_block * self.tokens_per_block
 
     def blocks(self, tokens: int) -> int:
-        return -(-tokens // self.tokens_per_block)
+        return self.paging.blocks(tokens)
 
-    def first_block(self, group: Group, position: int) -> int:
-        """The oldest block that the token at this position sees."""
-        return max(position + 1 - group.window, 0) // self.tokens_per_block if group.window else 0
-
-    def group_need(self, group: Group, length: int) -> int:
-        """The most pages that a sequence holds while so many positions are computed, one at a time."""
-        blocks = self.blocks(length + self.lookahead)
-        if group.window:
-            blocks = min(blocks, self.blocks(group.window - 1 + self.lookahead) + 1)
-        return blocks * group.pages_per_block
-
-    def need(self, length: int) -> int:
-        return sum(self.group_need(group, length) for group in self.groups)
+    def most_pages(self, rows: int) -> int:
+        """The most that a sequence holds at once while so many rows are computed, one at a time."""
+        return sum(group.kind.most_blocks(self.paging, rows) * group.pages_per_block for group in self.groups)
 
 
 def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_bytes: int | None = None) -> KvLayout:
     """Size the pool, on the GPU if there is one. Whatever fits the resulting `max_seq_len` can finish in it."""
     cache = config.kv_cache_config
-    longest = config.max_seq_len or model.max_positions
-    sizes: defaultdict[int | None, dict[int, int]] = defaultdict(dict)  # by window and layer, in bytes for a block
-    for layer, (owner, window) in enumerate(model.cached_layers):
-        sizes[window if window and window < longest else None][layer] = _block_bytes(owner, cache)
-    common = math.gcd(*(sum(layers.values()) for layers in sizes.values()))
-    page_bytes = max(common, *(size for layers in sizes.values() for size in layers.values()))
-    groups = tuple(_pack(window, layers, page_bytes) for window, layers in sizes.items())
+    max_seq_len = config.max_seq_len or model.max_positions
+    groups, page_bytes = _group_layers(model, cache, max_seq_len)
     pages_per_block = sum(group.pages_per_block for group in groups)
-    firsts = (Shard.of_rank(rank, config) for rank in range(0, config.ranks, config.tensor_parallel_size))
-    own_bytes = max(piece.in_own + piece.size for shard in firsts for piece in pieces(model, cache, groups, shard))
-    host_bytes = _host_bytes(cache, own_bytes * pages_per_block, free_bytes)
-    room, usual = (
-        (free_bytes - host_bytes, DEFAULT_MEMORY_FRACTION) if gpu_bytes is None else (gpu_bytes, DEFAULT_GPU_FRACTION)
-    )
+    rank_page_bytes = _rank_page_bytes(model, config, groups)
+    host_bytes = _host_bytes(cache, rank_page_bytes * pages_per_block, free_bytes)
+    if gpu_bytes is None:
+        pool_bytes = (free_bytes - host_bytes) * (cache.free_gpu_memory_fraction or DEFAULT_MEMORY_FRACTION)
+    else:
+        pool_bytes = gpu_bytes * (cache.free_gpu_memory_fraction or DEFAULT_GPU_FRACTION)
     layout = KvLayout(
-        tokens_per_block=cache.tokens_per_block,
+        paging=Paging(cache.tokens_per_block, lookahead=1 if model.drafter else 0),
         groups=groups,
         page_bytes=page_bytes,
-        rank_page_bytes=own_bytes,
-        pages=int(room * (cache.free_gpu_memory_fraction or usual)) // own_bytes,
-        host_pages=host_bytes // own_bytes,
-        max_seq_len=longest,
+        rank_page_bytes=rank_page_bytes,
+        pages=int(pool_bytes) // rank_page_bytes,
+        host_pages=host_bytes // rank_page_bytes,
+        max_seq_len=max_seq_len,
         tokens_per_step=config.tokens_per_step(on_gpu=gpu_bytes is not None),
-        lookahead=int(bool(model.drafter)),
     )
-    limit = "free_gpu_memory_fraction"
+    limiting_option = "free_gpu_memory_fraction"
     if cache.max_tokens and (pages := layout.blocks(cache.max_tokens) * pages_per_block) <= layout.pages:
         layout = structs.replace(layout, pages=pages)
-        limit = "max_tokens"
+        limiting_option = "max_tokens"
 
-    # A sequence's last token is never computed, which leaves its slot to the drafter.
-    fits = bisect_right(range(1, longest + 1), layout.pages, key=lambda length: layout.need(length - layout.lookahead))
-    if fits < (config.max_seq_len or 2):
-        wanted = config.max_seq_len or 2
+    longest = _longest_sequence(layout)
+    wanted = config.max_seq_len or SHORTEST_SEQUENCE
+    if longest < wanted:
         raise ConfigError(
-            f"the KV cache ({_size(layout.pages * own_bytes)}) holds a sequence of {fits} tokens, but one of {wanted} "
-            f"needs {_size(layout.need(wanted) * own_bytes)}; raise kv_cache_config.{limit}"
-            + (" or lower max_seq_len" if fits >= 2 else "")
+            f"the KV cache ({_size(layout.pages * rank_page_bytes)}) holds a sequence of {longest} tokens, "
+            f"but one of {wanted} needs {_size(layout.most_pages(wanted) * rank_page_bytes)}; "
+            f"raise kv_cache_config.{limiting_option}"
+            + (" or lower max_seq_len" if longest >= SHORTEST_SEQUENCE else "")
         )
-    return structs.replace(layout, max_seq_len=fits)
+    return structs.replace(layout, max_seq_len=longest)
 
 
-def pieces(model: ModelSpec, cache: KvCacheConfig, groups: Sequence[Group], shard: Shard) -> Iterator[Piece]:
+def pieces(model: ModelSpec, cache: KvCacheConfig, groups: Sequence[LayerGroup], shard: Shard) -> Iterator[PagePiece]:
+    """What one rank keeps of each block."""
     whole = model.cached_layers
     narrowed = shard.narrow(model).cached_layers
-    own = {*shard.stage.of(model.layers), *range(model.layers, len(whole) if shard.is_last else 0)}
+    drafter_layers = range(model.layers, len(whole)) if shard.is_last else ()
+    rank_layers = {*shard.stage.of(model.layers), *drafter_layers}
     for number, group in enumerate(groups):
         used = [0] * group.pages_per_block
         for layer, (page, byte) in zip(group.layers, group.places, strict=True):
-            if layer in own:
+            if layer in rank_layers:
                 size = _block_bytes(narrowed[layer][0], cache)
                 part = shard.tensor.within(_block_bytes(whole[layer][0], cache) // size)
-                yield Piece(layer, number, page, byte + part.index * size, used[page], size)
+                yield PagePiece(layer, number, page, byte + part.index * size, used[page], size)
                 used[page] += size
+
+
+def _group_layers(model: ModelSpec, cache: KvCacheConfig, max_seq_len: int) -> tuple[tuple[LayerGroup, ...], int]:
+    """The groups, and the bytes in a page: the most that divides every group's block, but at least any one layer's."""
+    sizes: defaultdict[CacheKind, dict[int, int]] = defaultdict(dict)  # by kind and layer, in bytes for a block
+    for layer, (owner, window) in enumerate(model.cached_layers):
+        kind = Window(window) if window else Full()
+        sizes[kind.within(max_seq_len)][layer] = _block_bytes(owner, cache)
+    common = math.gcd(*(sum(layers.values()) for layers in sizes.values()))
+    page_bytes = max(common, *(size for layers in sizes.values() for size in layers.values()))
+    return tuple(_pack(kind, layers, page_bytes) for kind, layers in sizes.items()), page_bytes
 
 
 def _block_bytes(model: ModelSpec, cache: KvCacheConfig) -> int:
@@ -145,18 +147,34 @@ def _block_bytes(model: ModelSpec, cache: KvCacheConfig) -> int:
     return model.kv_width * cache.tokens_per_block * DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
 
 
-def _pack(window: int | None, sizes: dict[int, int], page_bytes: int) -> Group:
+def _pack(kind: CacheKind, sizes: dict[int, int], page_bytes: int) -> LayerGroup:
     """Layers of one size fill their pages exactly. A drafter's may differ, and leave a rest."""
     places = []
     page = 0
     used = 0
     for size in sizes.values():
         if used + size > page_bytes:
-            page = page + 1
+            page += 1
             used = 0
         places.append((page, used))
         used += size
-    return Group(window, tuple(sizes), tuple(places), page + 1)
+    return LayerGroup(kind, tuple(sizes), tuple(places), page + 1)
+
+
+def _rank_page_bytes(model: ModelSpec, config: EngineConfig, groups: Sequence[LayerGroup]) -> int:
+    """The ranks of one pipeline stage keep equally much, so the first of each stage speaks for them."""
+    shards = (Shard.of_rank(rank, config) for rank in range(0, config.ranks, config.tensor_parallel_size))
+    cache = config.kv_cache_config
+    return max(piece.rank_offset + piece.size for shard in shards for piece in pieces(model, cache, groups, shard))
+
+
+def _longest_sequence(layout: KvLayout) -> int:
+    """That can finish in the pool. Its last token is never computed, which leaves that position to a drafter."""
+
+    def pages_for(length: int) -> int:
+        return layout.most_pages(layout.paging.rows_within(length))
+
+    return bisect_right(range(1, layout.max_seq_len + 1), layout.pages, key=pages_for)
 
 
 def _host_bytes(cache: KvCacheConfig, block_bytes: int, free_bytes: int) -> int:

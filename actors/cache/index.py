@@ -6,6 +6,7 @@ names were written by steps that have reported, and never change again.
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -88,16 +89,17 @@ class Hit(NamedTuple):
     def blocks(self, layout: KvLayout) -> Iterator[tuple[int, Block]]:
         """Those that the next token will see, each with its index, in order within a group."""
         for number, group in enumerate(layout.groups):
-            for index in range(layout.first_block(group, self.length), len(self.nodes)):
+            for index in range(group.kind.first_needed_block(layout.paging, self.length), len(self.nodes)):
                 block = self.nodes[index].block(number)
                 assert block
                 yield index, block
 
 
 class PrefixIndex:
-    def __init__(self, layout: KvLayout, partial: bool) -> None:
+    def __init__(self, layout: KvLayout, partial_reuse: bool) -> None:
         self.layout = layout
-        self.partial = partial
+        self.partial = partial_reuse
+        self._gapless_groups = [number for number, group in enumerate(layout.groups) if group.kind.keeps_all_blocks]
         self.top = Node(None, (), len(layout.groups))  # its children are the salts, each with a tree of its own
 
     def root(self, salt: str) -> Node:
@@ -117,46 +119,50 @@ class PrefixIndex:
         return nodes
 
     def find(self, salt: str, tokens: tuple[int, ...], limit: int, to_the_token: bool = False) -> Hit:
-        """The longest prefix, of at most `limit` tokens, whose blocks are there for every group.
+        """The longest prefix, of at most `limit` tokens, that has the blocks which each group needs to go on."""
+        paging = self.layout.paging
+        nodes, matched = self._match(salt, tokens, paging.positions_written(limit), self.partial or to_the_token)
+        matched = self._shorten_for_all_groups(nodes, matched)
+        length = paging.rows_within(matched)
+        return Hit(length, nodes[: paging.blocks(matched)]) if length > 0 else Hit(0, [])
 
-        A drafter's slots run one ahead of the model's, so with one, a hit ends a token before its match does.
-        """
-        layout = self.layout
+    def _match(self, salt: str, tokens: tuple[int, ...], limit: int, to_the_token: bool) -> tuple[list[Node], int]:
+        """The nodes that match up to `limit` of these tokens, and how many tokens they match."""
         size = self.layout.tokens_per_block
-        ahead = self.layout.lookahead
-        unwindowed = [number for number, group in enumerate(layout.groups) if not group.window]
+        always_copies = self.layout.paging.hits_end_inside_a_block
         nodes: list[Node] = []
-        length = 0
+        matched = 0
         node = self.top.child((salt,))
         while node:
-            run = tokens[length : min(length + size, limit + ahead)]
+            run = tokens[matched : min(matched + size, limit)]
             child = node.child(run) if len(run) == size else None
-            if child and all(map(child.block, unwindowed)) and (not ahead or self._can_copy(length)):
+            if child and all(map(child.block, self._gapless_groups)) and (not always_copies or self._can_copy(matched)):
                 nodes.append(child)
-                length = length + size
+                matched += size
                 node = child
                 continue
-            if (self.partial or to_the_token) and self._can_copy(length):
+            if to_the_token and self._can_copy(matched):
                 child, shared = node.closest(run)
                 if child:
                     nodes.append(child)
-                    length += shared
+                    matched += shared
             break
-        # From the longest down: a gap in a window rules out every length that would see it.
-        while (gap := self._first_gap(nodes, length - ahead)) is not None:
-            del nodes[gap:]
-            length = gap * size
-        return Hit(length - ahead, nodes) if length > ahead else Hit(0, [])
+        return nodes, matched
+
+    def _shorten_for_all_groups(self, nodes: list[Node], matched: int) -> int:
+        """Where one group lets a hit end, another may not. So all are asked again until they agree."""
+
+        def is_cached(group: int, index: int) -> bool:
+            return nodes[index].block(group) is not None
+
+        while True:
+            before = matched
+            for number, group in enumerate(self.layout.groups):
+                matched = group.kind.longest_match(self.layout.paging, matched, partial(is_cached, number))
+            if matched == before:
+                return matched
 
     def _can_copy(self, start: int) -> bool:
         """The block in which computing goes on is copied, and the original and the copy must fit into the pool."""
         layout = self.layout
-        return layout.need(start + layout.tokens_per_block) + layout.pages_per_block <= layout.pages
-
-    def _first_gap(self, nodes: list[Node], length: int) -> int | None:
-        for number, group in enumerate(self.layout.groups):
-            if group.window:
-                for index in range(self.layout.first_block(group, length), len(nodes)):
-                    if not nodes[index].block(number):
-                        return index
-        return None
+        return layout.most_pages(start + layout.tokens_per_block) + layout.pages_per_block <= layout.pages

@@ -106,7 +106,7 @@ class Loans:
 
     def _places(self, length: int) -> list[Place]:
         """All that the last of so many tokens sees: it may have to be computed again."""
-        firsts = [self.layout.first_block(group, length - 1) for group in self.layout.groups]
+        firsts = [group.kind.first_needed_block(self.layout.paging, length - 1) for group in self.layout.groups]
         places = itertools.product(range(min(firsts), self.layout.blocks(length)), range(len(firsts)))
         return [(at, group) for at, group in places if at >= firsts[group]]
 

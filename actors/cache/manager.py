@@ -144,8 +144,11 @@ class CacheManager(Core):
             self.host.will_free_pages
             or bool(self.loans.open)
             or any(step.originals for step in steps)
-            or any(table.released or any(table.behind_window(table.reserved)) for table, _ in grants)
-            or any(grant.drafts or table.horizon > table.reserved + table.layout.lookahead for table, grant in grants)
+            or any(table.released or any(table.unneeded_from(table.reserved)) for table, _ in grants)
+            or any(
+                grant.drafts or table.horizon > table.paging.positions_written(table.reserved)
+                for table, grant in grants
+            )
         )
 
     def _settle(self, settle: m.Settle) -> None:
@@ -213,7 +216,7 @@ class CacheManager(Core):
         pools = self.pool, self.host.pool
         for _, block in found:
             pools[block.tier].hold(block)
-        first_row = layout.blocks(hit.length + 1 + layout.lookahead) - whole  # in blocks of its own
+        first_row = layout.paging.blocks_written(hit.length + 1) - whole  # in blocks of its own
         fetched = sum(len(block.pages) for index, block in found if index < whole and block.tier == HOST)
         needed = first_row * layout.pages_per_block + fetched
         self.host.save_until(needed)
@@ -260,21 +263,21 @@ class CacheManager(Core):
         )
 
     def _has_room(self, newcomer: m.Newcomer, shared: list[Block]) -> bool:
-        """Whether every claim can be met together, with room for one chunk to pass through the windows."""
+        """Whether every claim can be met together, with room for one chunk of this one's rows."""
         if not self.tables:
             return True
         layout = self.pool.layout
         tables = self.tables.values()
+        claims = [newcomer.claim, *(max(table.newcomer.claim, table.reserved) for table in tables)]
         pages = 0
         for number, group in enumerate(layout.groups):
-            own = layout.group_need(group, newcomer.claim)
-            pages += own + sum(layout.group_need(group, max(t.newcomer.claim, t.reserved)) for t in tables)
-            if group.window:  # windows slide apart, so sharing saves nothing for long
-                chunk = layout.blocks(layout.tokens_per_step) * group.pages_per_block
-                pages += min(chunk, layout.blocks(newcomer.claim) * group.pages_per_block - own)
-            else:
-                blocks = sum(len(table.blocks[number]) for table in tables) + sum(b.group == number for b in shared)
-                pages += self.pool.held[number] - blocks * group.pages_per_block
+            blocks = sum(group.kind.most_blocks(layout.paging, claim) for claim in claims)
+            blocks += group.kind.extra_blocks_for_chunk(layout.paging, newcomer.claim, layout.tokens_per_step)
+            if group.kind.keeps_all_blocks:  # a block that is shared stays so, and counts once
+                blocks -= sum(len(table.blocks[number]) for table in tables)
+                blocks -= sum(block.group == number for block in shared)
+                pages += self.pool.held[number]
+            pages += blocks * group.pages_per_block
         return pages <= layout.pages
 
     # Transfers.

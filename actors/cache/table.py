@@ -14,6 +14,7 @@ class Table:
     def __init__(self, pool: Pool, newcomer: Newcomer, start: int, path: list[Node]) -> None:
         self.pool = pool
         self.layout = pool.layout
+        self.paging = pool.layout.paging
         self.newcomer = newcomer
         self.tokens = list(newcomer.tokens)
         self.holders = 1
@@ -25,10 +26,10 @@ class Table:
         self.awaited = 0  # blocks that are still on their way from the host tier
         # For each group, the blocks from the oldest that is still seen to the one before `end_block`.
         self.blocks: list[deque[Block]] = [deque() for _ in self.layout.groups]
-        self.end_block = self.layout.blocks(start + self.layout.lookahead) if start else 0
+        self.end_block = self.paging.blocks_written(start) if start else 0
         self._edited = 0  # the runner has been told of the blocks before this index
         self.prepared = -1  # and rows up to here need no others
-        self.slides = any(group.window for group in self.layout.groups)
+        self.slides = not all(group.kind.keeps_all_blocks for group in self.layout.groups)
         # The index's root, then the node of each whole block that is committed. Empty if reuse is off.
         self.path = path
         if path:
@@ -38,11 +39,11 @@ class Table:
     def reach(self) -> int:
         """How far its rows could go with the pages that are available."""
         affordable = self.pool.available // self.layout.pages_per_block
-        return (self.end_block + affordable) * self.layout.tokens_per_block - self.layout.lookahead
+        return self.paging.rows_within_blocks(self.end_block + affordable)
 
     def extend(self, end: int, proposals: int = 0) -> tuple[TableEdit, ...]:
         self.reserved = end
-        horizon = end + (proposals or self.layout.lookahead)
+        horizon = end + proposals if proposals else self.paging.positions_written(end)
         if horizon > self.horizon:
             self.horizon = horizon
         if end <= self.prepared and not proposals:
@@ -50,7 +51,7 @@ class Table:
         first = self.end_block
         last = self.layout.blocks(self.horizon)
         self.end_block = last
-        self.prepared = last * self.layout.tokens_per_block - self.layout.lookahead
+        self.prepared = self.paging.rows_within_blocks(last)
         if self._edited == last:
             return ()
         edits = []
@@ -70,7 +71,7 @@ class Table:
             return 0
         self.reserved -= unused
         is_ahead = self.committed < self.reserved  # a later step is in flight
-        self.horizon = self.horizon - unused if is_ahead else self.reserved + self.layout.lookahead
+        self.horizon = self.horizon - unused if is_ahead else self.paging.positions_written(self.reserved)
         while self.end_block > self.layout.blocks(self.horizon):
             self._edited = self.end_block = self.end_block - 1
             self.prepared -= self.layout.tokens_per_block
@@ -96,16 +97,16 @@ class Table:
         for blocks in self.blocks:
             node.place(blocks[index - self.end_block])
 
-    def behind_window(self, position: int) -> list[int]:
+    def unneeded_from(self, position: int) -> list[int]:
         """How many of each group's blocks no token from this position on will see."""
         return [
-            self.layout.first_block(group, position) - (self.end_block - len(blocks))
+            group.kind.first_needed_block(self.paging, position) - (self.end_block - len(blocks))
             for group, blocks in zip(self.layout.groups, self.blocks, strict=True)
         ]
 
     def slide(self) -> bool:
-        """Give back the blocks that have left their window. Steps still in flight start later, and never read them."""
-        behind = self.behind_window(self.committed)
+        """Give back the blocks that no later row needs. Steps still in flight start later, and never read them."""
+        behind = self.unneeded_from(self.committed)
         for blocks, count in zip(self.blocks, behind, strict=True):
             for _ in range(count):
                 self._give_back(self.end_block - len(blocks), blocks.popleft())

@@ -93,7 +93,7 @@ class WholePages:
         firsts = itertools.accumulate((len(block.pages) for block in blocks), initial=0)
         for (block, first), piece in itertools.product(zip(blocks, firsts, strict=False), self._pieces[rank]):
             if piece.group == block.group:
-                places = (whole, piece.in_whole), (own, piece.in_own)
+                places = (whole, piece.whole_offset), (own, piece.rank_offset)
                 yield [pages[first + piece.page, at : at + piece.size] for pages, at in places]
 
     def _room_for(self, blocks: Sequence[BlockPages], page_bytes: int = 0) -> Bytes:

@@ -66,7 +66,7 @@ def identify(model: ModelSpec, fingerprint: Fingerprint, config: EngineConfig, t
 
 
 def identify_blocks(layout: KvLayout) -> dict[str, str]:
-    groups = [(group.window, group.layers) for group in layout.groups]
+    groups = [(group.kind, group.layers) for group in layout.groups]
     return {
         "tokens_per_block": str(layout.tokens_per_block),
         "windows that are shorter than max_seq_len": _digest(msgspec.msgpack.encode(groups)),

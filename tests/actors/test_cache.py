@@ -98,7 +98,7 @@ class AgainstANaiveModel(RuleBasedStateMachine):
             self.computed.add(text[: position + 2])
             for number, group in enumerate(groups):
                 for column in range(group.pages_per_block):
-                    for seen in range(max(position + 1 - (group.window or 99), 0), position + 1):
+                    for seen in range(max(position + 1 - (group.kind.window or 99), 0), position + 1):
                         slot, content = (
                             (table[number, column, seen // self.block], seen % self.block),
                             (number, column, text[: seen + 2]),

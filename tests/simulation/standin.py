@@ -21,7 +21,9 @@ def token_bytes(token, _skip_special):
 
 def columns_of(layout):
     """(group, page within the block, window) for each page that a position is written to."""
-    return [(g, page, group.window) for g, group in enumerate(layout.groups) for page in range(group.pages_per_block)]
+    return [
+        (g, page, group.kind.window) for g, group in enumerate(layout.groups) for page in range(group.pages_per_block)
+    ]
 
 
 def advance(token, histories, columns):
@@ -186,7 +188,7 @@ class StandIn:
             assert len(seated.tokens) <= self.layout.max_seq_len
             generated = len(seated.tokens) - join.prompt_length
             seated.drafts = self.guess(join.sequence, generated, grant.proposals) if grant.proposals else []
-        if self.layout.lookahead:
+        if self.layout.paging.lookahead:
             self._run_drafter(step, seated, start, states, start + len(states) + grant.proposals)
         counts = {"drafted": len(drafts), "accepted": max(len(tokens) - 1, 0), "proposed": tuple(seated.drafts)}
         return m.Delta(grant.sequence, tuple(tokens), tuple(scores), prompt_scores, **counts)

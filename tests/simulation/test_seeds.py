@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from actors_engine.actors.cache.index import Hit, PrefixIndex
+from actors_engine.actors.cache.index import Hit
 from actors_engine.actors.cache.loans import Loans
 from actors_engine.actors.cache.manager import CacheManager
 from actors_engine.actors.cache.table import Table
@@ -24,6 +24,7 @@ from actors_engine.actors.scheduler.scheduler import Scheduler
 from actors_engine.actors.scheduler.sequence import Sequence
 from actors_engine.actors.workers.ranks.group import Group
 from actors_engine.actors.workers.supervisor import Supervisor
+from actors_engine.protocol.cache_kinds import Window
 from actors_engine.protocol.marks import Mark
 from simulation.seeds import draw, simulate
 
@@ -110,9 +111,9 @@ PLANTED = {
         Hit.blocks,
         "assert block\n            yield index, block",
         "if block: yield index, block",
-        PrefixIndex._first_gap,
-        "if group.window:",
-        "if False:",
+        Window.longest_match,
+        "if gap is None:",
+        "if True:",
         "KeyError|IndexError|differs from the plain run",
     ),
     "forget to copy a partial block": (
@@ -162,7 +163,7 @@ PLANTED = {
     "give back the blocks of drafts in flight": (
         Table.commit,
         "self.horizon - unused if",
-        "self.reserved + self.layout.lookahead if",
+        "self.paging.positions_written(self.reserved) if",
         "a write to a free block|a write to a published slot|differs from the plain run|the drafter read a wrong slot",
     ),
     "let drafts move the matcher": (
