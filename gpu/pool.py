@@ -18,13 +18,13 @@ from .kernels.interface import LayerCache
 class KvPool:
     def __init__(self, device: Device, spec: ModelSpec, layout: KvLayout, config: EngineConfig, shard: Shard) -> None:
         dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, spec.dtype)
-        seats, block = config.max_batch_size + 1, layout.tokens_per_block  # the last seat and page are for padding
+        slots, block = config.max_batch_size + 1, layout.tokens_per_block  # the last slot and page are for padding
         page_bytes = layout.rank_page_bytes
         self.pages = device.zeros([layout.pages + 1, page_bytes // dtype.itemsize], dtype, huge_pages=True)
         self._device, self._bytes = device, self.pages.view(torch.uint8)
         self._host = device.staging(layout.host_pages, page_bytes) if layout.host_pages else np.empty(0, np.uint8)
         longest = layout.blocks(layout.max_seq_len)
-        tables = [device.zeros([seats, group.pages_per_block, longest], torch.int32) for group in layout.groups]
+        tables = [device.zeros([slots, group.pages_per_block, longest], torch.int32) for group in layout.groups]
         for table in tables:
             table[-1] = layout.pages
         self._tables = [(device.writer(table.transpose(1, 2)), table.shape[1]) for table in tables]
@@ -40,10 +40,10 @@ class KvPool:
             cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=int(own.reads_states))
             (self.layers if piece.layer < spec.layers else self.draft_layers).append(cache)
 
-    def edit(self, seat: int, edit: TableEdit) -> None:
+    def edit(self, slot: int, edit: TableEdit) -> None:
         table, pages_per_block = self._tables[edit.group]
         pages = np.reshape(edit.pages, (-1, pages_per_block))
-        table[seat, edit.first_block : edit.first_block + len(pages)] = pages
+        table[slot, edit.first_block : edit.first_block + len(pages)] = pages
 
     def copy(self, copy: PageCopy) -> None:
         """In its turn among the step's kernels."""

@@ -6,7 +6,7 @@ from enum import StrEnum
 class State(StrEnum):
     PREPARING = "preparing"  # a guided sequence whose next mask is not there; holds nothing
     WAITING = "waiting"  # holds nothing
-    RUNNING = "running"  # holds a seat in the runner and blocks in the cache
+    RUNNING = "running"  # holds a slot in the runner and blocks in the cache
     DONE = "done"
 
 

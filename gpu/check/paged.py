@@ -113,7 +113,7 @@ class PagedLayer:
         rows = sum(span.end - span.start for span in spans) + padding
         tiles = sum(-(-(span.end - span.start) // QUERY_TILE) for span in spans) + padding
         buffer = RowBuffer(self._ops.device, -(-rows // TABLE_ALIGNMENT) * TABLE_ALIGNMENT, PADDING_SEAT)
-        return buffer.view(buffer.fill(spans, Shape(rows, tiles, picks=0, runs=0)))
+        return buffer.view(buffer.fill(spans, Shape(rows, tiles, sample_rows=0, sampled_sequences=0)))
 
 
 def _scattered_tables(blocks: list[int]) -> Tensor:

@@ -52,7 +52,7 @@ def sample_case(ops: Kernels, reference: Kernels, vocab_size: int) -> RowwiseCas
         device = kernels.device
         sampler = Sampler(kernels, len(settings), MAX_SEQ_LEN)
         for seat, sampling in enumerate(settings):
-            sampler.seat(seat, Join(seat, history, PROMPT_LENGTH, sampling, PROMPT_LENGTH))
+            sampler.add_sequence(seat, Join(seat, history, PROMPT_LENGTH, sampling, PROMPT_LENGTH))
         own_logits, own_guided, own_masks = map(device.put, (logits, guided, masks))
 
         def run(rows: Tensor) -> Tensor:

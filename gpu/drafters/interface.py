@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ...protocol.model import ModelSpec
 from ..kernels.interface import Kernels, LayerCache, Rows, SamplerState
-from ..step.batch import Buckets, Seated, Shape, Share
+from ..step.batch import Buckets, SequenceRows, Shape, Slot
 from ..step.buffers import Buffers
 
 
-class Bench(NamedTuple):
+class DrafterContext(NamedTuple):
     """What the executor shares with its drafter."""
 
     ops: Kernels
@@ -25,23 +25,23 @@ class Bench(NamedTuple):
 
 
 class Drafter(ABC):
-    def seat(self, seated: Seated) -> None:  # noqa: B027
+    def add_sequence(self, slot: Slot) -> None:  # noqa: B027
         """A sequence has joined."""
 
     def taps(self, rows: int) -> Mapping[int, Tensor]:
         """Where the target is to leave the output of some of its layers."""
         return {}
 
-    def launch(self, shares: Sequence[Share], shape: Shape) -> None:  # noqa: B027
+    def launch(self, sequences: Sequence[SequenceRows], shape: Shape) -> None:  # noqa: B027
         """Start the kernels that follow a step's verification, without waiting for its results."""
 
     @abstractmethod
-    def collect(self, run: int, share: Share, tokens: Sequence[int]) -> tuple[int, ...]:
-        """Up to `share.proposals` drafts, to follow the tokens that the step has given its `run`th sampled sequence."""
+    def collect(self, run: int, sequence: SequenceRows, tokens: Sequence[int]) -> tuple[int, ...]:
+        """Up to `sequence.proposals` drafts, to follow the new tokens of the step's `run`th sampled sequence."""
 
 
 class DraftModel(ABC):
-    """Its slot i is made from token i and, if it reads states, from state i - 1: the target's, or else its own."""
+    """Its entry i is made from token i and, if it reads states, from state i - 1: the target's, or else its own."""
 
     spec: ModelSpec
 

@@ -1,7 +1,7 @@
 """Drafts from a model, by recordings that follow the verification without the host knowing its outcome.
 
-First the model goes over the step's rows again, one position further on, so that its slots hold what the target's
-tokens and states make of them. That happens in every step, also while nobody drafts: others will reuse these slots.
+First the model goes over the step's rows again, one position further on, so that its entries hold what the target's
+tokens and states make of them. That happens in every step, also while nobody drafts: others will reuse these entries.
 Then it goes on from each sequence's last accepted row, a draft at a time.
 """
 
@@ -12,105 +12,107 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Picks, Rows, Runs
-from ..step.batch import PADDING_POSITION, Extent, Recordings, RowBuffer, Shape, Share
+from ..step.batch import PADDING_POSITION, Extent, Recordings, RowBuffer, SequenceRows, Shape
 from ..step.buffers import Buffers
-from .interface import Bench, Drafter, DraftModel
+from .interface import Drafter, DrafterContext, DraftModel
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, model: DraftModel, most_drafts: int, bench: Bench) -> None:
+    def __init__(self, model: DraftModel, most_drafts: int, context: DrafterContext) -> None:
         self._model = model
-        self._bench = bench
-        self._ops = bench.ops
-        device = self._device = bench.ops.device
-        seats = self._padding_seat = bench.buckets.padding_seat
-        rows = bench.buckets.most_rows + seats  # a sequence's first span may be a row longer than the target's
-        self._rows = RowBuffer(device, rows, self._padding_seat)
+        self._context = context
+        self._ops = context.ops
+        device = self._device = context.ops.device
+        slots = self._padding_slot = context.buckets.padding_slot
+        rows = context.buckets.most_rows + slots  # a sequence's first span may be a row longer than the target's
+        self._rows = RowBuffer(device, rows, self._padding_slot)
         self._row_buffers = Buffers(device, rows)
         self._caught_up = self._hidden(self._row_buffers, rows)
-        self._draft_buffers = Buffers(device, seats)
-        self._catch_ups = Recordings(self._ops, bench.buckets, self._catch_up)
-        self._draftings = Recordings(self._ops, bench.buckets, self._draft)
+        self._draft_buffers = Buffers(device, slots)
+        self._catch_ups = Recordings(self._ops, context.buckets, self._catch_up)
+        self._draftings = Recordings(self._ops, context.buckets, self._draft)
 
         # A column for each sampled sequence. The host writes the cursors as if no draft were accepted: the row to go
         # on from, then for each new draft the position that it is made from and the one that it stands at.
-        self._cursors = device.zeros([1 + 2 * most_drafts, seats], torch.int32)
-        self._seats = device.zeros([most_drafts, seats], torch.int32)
-        self._drafts = device.zeros([most_drafts, seats], torch.int32)
-        self._each = device.put(torch.arange(seats, dtype=torch.int32))
-        self._zeros = device.zeros([seats], torch.int32)
+        self._cursors = device.zeros([1 + 2 * most_drafts, slots], torch.int32)
+        self._slots = device.zeros([most_drafts, slots], torch.int32)
+        self._drafts = device.zeros([most_drafts, slots], torch.int32)
+        self._each = device.put(torch.arange(slots, dtype=torch.int32))
+        self._zeros = device.zeros([slots], torch.int32)
         self._tiles = torch.stack([self._each, torch.ones_like(self._each)], dim=1)
 
     def taps(self, rows: int) -> Mapping[int, Tensor]:
         return self._model.taps(rows, self._row_buffers)
 
-    def launch(self, shares: Sequence[Share], shape: Shape) -> None:
-        spans = list(map(self._span, shares))
-        depth = max(share.proposals for share in shares)
+    def launch(self, sequences: Sequence[SequenceRows], shape: Shape) -> None:
+        spans = list(map(self._span, sequences))
+        depth = max(sequence.proposals for sequence in sequences)
         with self._device.one_upload():
             extent = self._rows.fill(spans, shape)
             if depth:
-                self._lay_out(shares, spans, depth, shape.runs)
+                self._lay_out(sequences, spans, depth, shape.sampled_sequences)
         self._catch_ups.replay(shape, extent)
         for number in range(depth):
-            self._draftings.replay(shape, number, shape.runs)
+            self._draftings.replay(shape, number, shape.sampled_sequences)
 
-    def _span(self, share: Share) -> tuple[int, int, int]:
-        """The slot at `start` is there from an earlier step or a hit. Slot 0 exists only if it takes no state."""
-        from_0 = not share.start and not self._model.spec.reads_states
-        return share.seated.seat, 0 if from_0 else share.start + 1, share.end + 1
+    def _span(self, sequence: SequenceRows) -> tuple[int, int, int]:
+        """The entry at `start` is there from an earlier step or a hit. Entry 0 exists only if it takes no state."""
+        from_0 = not sequence.start and not self._model.spec.reads_states
+        return sequence.slot.index, 0 if from_0 else sequence.start + 1, sequence.end + 1
 
-    def _lay_out(self, shares: Sequence[Share], spans: Sequence[tuple[int, int, int]], depth: int, runs: int) -> None:
+    def _lay_out(
+        self, sequences: Sequence[SequenceRows], spans: Sequence[tuple[int, int, int]], depth: int, runs: int
+    ) -> None:
         """Once a sequence has all its drafts, its column goes on as padding."""
         cursors = np.empty((1 + 2 * depth, runs), np.int32)
-        seats = np.empty((depth, runs), np.int32)
-        cursors[0], cursors[1:], seats[:] = 0, PADDING_POSITION, self._padding_seat
+        slots = np.empty((depth, runs), np.int32)
+        cursors[0], cursors[1:], slots[:] = 0, PADDING_POSITION, self._padding_slot
         row = run = 0
-        for share, (seat, start, end) in zip(shares, spans, strict=True):
-            if share.sampled:
-                length = share.seated.length
-                count = share.proposals
+        for sequence, (slot, start, end) in zip(sequences, spans, strict=True):
+            if sequence.sampled:
+                length = sequence.slot.length
+                count = sequence.proposals
                 positions = (length + at + step for at in range(count) for step in (0, 1))
                 cursors[: 1 + 2 * count, run] = (row + length - start, *positions)
-                seats[:count, run] = seat
+                slots[:count, run] = slot
                 run += 1
             row += end - start
         self._device.writer(self._cursors)[: len(cursors), :runs] = cursors
-        self._device.writer(self._seats)[:depth, :runs] = seats
+        self._device.writer(self._slots)[:depth, :runs] = slots
 
-    def collect(self, run: int, share: Share, tokens: Sequence[int]) -> tuple[int, ...]:
+    def collect(self, run: int, sequence: SequenceRows, tokens: Sequence[int]) -> tuple[int, ...]:
         if run == 0:
             self._drafted = self._device.read(self._drafts)
-        return tuple(max(draft, 0) for draft in self._drafted[: share.proposals, run].tolist())
+        return tuple(max(draft, 0) for draft in self._drafted[: sequence.proposals, run].tolist())
 
     def _catch_up(self, extent: Extent) -> None:
-        bench = self._bench
+        context = self._context
         hidden = self._caught_up[: extent.rows]
-        self._model.inherit(bench.hidden[: extent.rows], hidden, self._row_buffers)
-        self._model.forward(bench.state.tokens, self._rows.view(extent), bench.caches, hidden, self._row_buffers)
+        self._model.inherit(context.hidden[: extent.rows], hidden, self._row_buffers)
+        self._model.forward(context.state.tokens, self._rows.view(extent), context.caches, hidden, self._row_buffers)
 
     def _draft(self, number: int, runs: int) -> None:
         ops = self._ops
-        bench = self._bench
+        context = self._context
         buffers = self._draft_buffers
-        seats = self._seats[number, :runs]
+        slots = self._slots[number, :runs]
         cursors = self._cursors[:, :runs]
         drafts = self._drafts[number, :runs]
         hidden = self._hidden(buffers, runs)
-        logits = buffers("logits", runs, bench.vocab_size)
+        logits = buffers("logits", runs, context.vocab_size)
         if number:
-            rows = Rows(seats, cursors[1 + 2 * number], self._tiles[:runs], longest_tile=1)
-            self._model.forward(bench.state.tokens, rows, bench.caches, hidden, buffers)
+            rows = Rows(slots, cursors[1 + 2 * number], self._tiles[:runs], longest_tile=1)
+            self._model.forward(context.state.tokens, rows, context.caches, hidden, buffers)
         else:
-            ops.advance(cursors, bench.accepted[:runs])
+            ops.advance(cursors, context.accepted[:runs])
             ops.gather(self._caught_up, cursors[0], hidden)
         self._model.logits(hidden, logits, buffers)
         # With the target's own noise, penalties and bans, which makes the two agree far more often.
         none = self._zeros[:runs]
-        picks = Picks(seats, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
-        ops.sample(logits, picks, bench.state, drafts)
+        picks = Picks(slots, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
+        ops.sample(logits, picks, context.state, drafts)
         # A run of one pick accepts nothing, and just puts its token in place.
-        ops.accept(drafts, picks, Runs(self._each[:runs], drafts=none, accepted=none), bench.state.tokens)
+        ops.accept(drafts, picks, Runs(self._each[:runs], drafts=none, accepted=none), context.state.tokens)
 
     def _hidden(self, buffers: Buffers, rows: int) -> Tensor:
         return buffers("hidden", rows, self._model.spec.hidden_size)

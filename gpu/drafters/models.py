@@ -144,7 +144,7 @@ class Eagle3(DraftModel):
         return buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
 
 
-class Understudy(Decoder, DraftModel):
+class DraftDecoder(Decoder, DraftModel):
     """A whole model, which needs nothing from the target but its tokens. It may pad them to another size."""
 
     def __init__(self, target: Decoder, weights: Weights, spec: ModelSpec, positions: int) -> None:
@@ -163,7 +163,7 @@ class Understudy(Decoder, DraftModel):
         self.ops.spread(own, self.columns, out)
 
 
-DRAFT_MODELS: dict[str, type[Mtp | Eagle3 | Understudy]] = {"MTP": Mtp, "Eagle3": Eagle3, "DraftTarget": Understudy}
+DRAFT_MODELS: dict[str, type[Mtp | Eagle3 | DraftDecoder]] = {"MTP": Mtp, "Eagle3": Eagle3, "DraftTarget": DraftDecoder}
 
 
 def _side_by_side(embedded: Tensor, embedding_norm: Norm, hidden: Tensor, state_norm: Norm, buffers: Buffers) -> Tensor:

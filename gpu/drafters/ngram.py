@@ -3,24 +3,24 @@
 from collections.abc import Sequence
 
 from ...protocol.config.speculation import SpeculativeConfig
-from ..step.batch import Seated, Share
-from .interface import Bench, Drafter
+from ..step.batch import SequenceRows, Slot
+from .interface import Drafter, DrafterContext
 
 
 class NGramDrafter(Drafter):
-    def __init__(self, config: SpeculativeConfig, bench: Bench) -> None:
+    def __init__(self, config: SpeculativeConfig, context: DrafterContext) -> None:
         self._longest = config.max_matching_ngram_size
-        self._tokens = bench.ops.device.writer(bench.state.tokens)
-        self._texts: dict[int, str] = {}  # by seat, a character for each token: strings can be searched at C's speed
+        self._tokens = context.ops.device.writer(context.state.tokens)
+        self._texts: dict[int, str] = {}  # by slot, a character for each token: strings can be searched at C's speed
 
-    def seat(self, seated: Seated) -> None:
-        self._texts[seated.seat] = "".join(map(chr, seated.join.tokens))
+    def add_sequence(self, slot: Slot) -> None:
+        self._texts[slot.index] = "".join(map(chr, slot.join.tokens))
 
-    def collect(self, run: int, share: Share, tokens: Sequence[int]) -> tuple[int, ...]:
-        seat = share.seated.seat
-        text = self._texts[seat] = self._texts[seat] + "".join(chr(max(token, 0)) for token in tokens)
-        drafts = tuple(map(ord, continuation(text, share.proposals, self._longest)))
-        self._tokens[seat, len(text) : len(text) + len(drafts)] = drafts
+    def collect(self, run: int, sequence: SequenceRows, tokens: Sequence[int]) -> tuple[int, ...]:
+        slot = sequence.slot.index
+        text = self._texts[slot] = self._texts[slot] + "".join(chr(max(token, 0)) for token in tokens)
+        drafts = tuple(map(ord, continuation(text, sequence.proposals, self._longest)))
+        self._tokens[slot, len(text) : len(text) + len(drafts)] = drafts
         return drafts
 
 

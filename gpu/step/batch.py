@@ -1,6 +1,6 @@
 """A step as the kernels see it: rows in buffers that never move, in one of a few shapes that are recorded once.
 
-Padding is rows of a tensor and nothing more. They all have one spare seat, whose table names one spare page, and
+Padding is rows of a tensor and nothing more. They all have one spare slot, whose table names one spare page, and
 nothing that keeps a sequence's state ever hears of them.
 """
 
@@ -24,8 +24,8 @@ ROUNDING_STEP = 64  # rows, of which a tile of the matmul has at least as many
 
 
 @dataclass
-class Seated:
-    seat: int
+class Slot:
+    index: int
     length: int  # of the tokens known so far
     join: Join
     since: int  # the step
@@ -34,10 +34,10 @@ class Seated:
 
 
 @dataclass(slots=True)
-class Share:
+class SequenceRows:
     """One sequence's rows in a step. The last of them hold its drafts."""
 
-    seated: Seated
+    slot: Slot
     first_row: int
     start: int
     end: int
@@ -49,8 +49,8 @@ class Share:
 class Shape(NamedTuple):
     rows: int
     tiles: int
-    picks: int  # rows that are sampled
-    runs: int  # sequences that are sampled
+    sample_rows: int  # rows that are sampled
+    sampled_sequences: int
     bucket: bool = False
 
 
@@ -72,32 +72,36 @@ class Buckets:
     def __init__(self, config: EngineConfig, layout: KvLayout, on_gpu: bool) -> None:
         graphs = config.cuda_graph_config
         self.sizes = graphs.buckets(config.max_batch_size)
-        self.padding_seat = config.max_batch_size
+        self.padding_slot = config.max_batch_size
         self._pads_decode = on_gpu if graphs.enable_padding is None else graphs.enable_padding
         self._pads_all = self._pads_decode and on_gpu and graphs.enabled
         widest = 1 + config.speculative_config.most_drafts
         self.most_rows = max(layout.tokens_per_step, max(self.sizes, default=0) * widest)
-        self.most_picks = min(config.max_batch_size * widest, self.most_rows)
-        self._most_runs = min(config.max_batch_size, self.most_picks)
+        self.most_sample_rows = min(config.max_batch_size * widest, self.most_rows)
+        self._most_runs = min(config.max_batch_size, self.most_sample_rows)
 
-    def shape(self, shares: Sequence[Share]) -> Shape:
-        counts = [share.end - share.start for share in shares]
-        widths = [1 + len(share.drafts) for share in shares if share.sampled]
+    def shape(self, sequences: Sequence[SequenceRows]) -> Shape:
+        counts = [sequence.end - sequence.start for sequence in sequences]
+        widths = [1 + len(sequence.drafts) for sequence in sequences if sequence.sampled]
         all_decode = counts == widths
         tiles = len(counts) if all_decode else sum(-(-count // QUERY_TILE) for count in counts)
         exact = Shape(sum(counts), tiles, sum(widths), len(widths))
-        if shares and all_decode and (at := bisect_left(self.sizes, len(shares))) < len(self.sizes):
+        if sequences and all_decode and (at := bisect_left(self.sizes, len(sequences))) < len(self.sizes):
             size = self.sizes[at]
             rows = size * max(widths)
             return Shape(rows, size, rows, size, bucket=True) if self._pads_decode or rows == exact.rows else exact
-        return self._rounded(exact) if shares and self._pads_all else exact
+        return self._rounded(exact) if sequences and self._pads_all else exact
 
     def _rounded(self, exact: Shape) -> Shape:
         """Tiles of padding are empty, and cost next to nothing. A run of padding needs a pick."""
         rows = min(round_up(exact.rows), self.most_rows)
         tiles = min(power_of_two(exact.tiles), rows)
-        runs = min(round_up(exact.runs), self._most_runs, exact.runs + self.most_picks - exact.picks)
-        picks = min(round_up(exact.picks + runs - exact.runs), self.most_picks)
+        runs = min(
+            round_up(exact.sampled_sequences),
+            self._most_runs,
+            exact.sampled_sequences + self.most_sample_rows - exact.sample_rows,
+        )
+        picks = min(round_up(exact.sample_rows + runs - exact.sampled_sequences), self.most_sample_rows)
         return Shape(rows, tiles, picks, runs)
 
 
@@ -134,32 +138,32 @@ class Recordings:
 
 
 class RowBuffer:
-    def __init__(self, device: Device, capacity: int, padding_seat: int) -> None:
-        self._rows = device.zeros([2, capacity], torch.int32)  # seat, position
+    def __init__(self, device: Device, capacity: int, padding_slot: int) -> None:
+        self._rows = device.zeros([2, capacity], torch.int32)  # slot, position
         self._tiles = device.zeros([capacity, 2], torch.int32)
         self._device = device
-        self._padding_seat = padding_seat
+        self._padding_slot = padding_slot
 
     def fill(self, spans: Iterable[tuple[int, int, int]], shape: Shape) -> Extent:
-        """From each span's seat, start and end, padded if `shape` is larger."""
-        seats: list[int] = []
+        """From each span's slot, start and end, padded if `shape` is larger."""
+        slots: list[int] = []
         positions: list[int] = []
         tiles: list[tuple[int, int]] = []
-        for seat, start, end in spans:
-            first = len(seats)
+        for slot, start, end in spans:
+            first = len(slots)
             count = end - start
-            seats += [seat] * count
+            slots += [slot] * count
             positions += range(start, end)
             for at in range(0, count, QUERY_TILE):
                 tiles.append((first + at, min(QUERY_TILE, count - at)))
         longest_tile = power_of_two(max(length for _, length in tiles))
         tiles += [(0, 0)] * (shape.tiles - len(tiles))
-        positions += [PADDING_POSITION] * (shape.rows - len(seats))
-        seats += [self._padding_seat] * (shape.rows - len(seats))
-        self._device.writer(self._rows)[:, : len(seats)] = seats, positions
+        positions += [PADDING_POSITION] * (shape.rows - len(slots))
+        slots += [self._padding_slot] * (shape.rows - len(slots))
+        self._device.writer(self._rows)[:, : len(slots)] = slots, positions
         self._device.writer(self._tiles)[: len(tiles)] = tiles
-        return Extent(len(seats), len(tiles), longest_tile)
+        return Extent(len(slots), len(tiles), longest_tile)
 
     def view(self, extent: Extent) -> Rows:
-        seats, positions = self._rows[:, : extent.rows]
-        return Rows(seats, positions, self._tiles[: extent.tiles], extent.longest_tile)
+        slots, positions = self._rows[:, : extent.rows]
+        return Rows(slots, positions, self._tiles[: extent.tiles], extent.longest_tile)

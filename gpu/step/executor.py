@@ -6,11 +6,11 @@ from torch import Tensor
 
 from ...protocol.messages import Delta, StepDone
 from ...protocol.sampling import Scored
-from ..drafters import Bench, DraftModel, make_drafter
+from ..drafters import DrafterContext, DraftModel, make_drafter
 from ..models.decoder import Decoder
-from .batch import Extent, Recordings, Seated, Shape, Share
+from .batch import Extent, Recordings, SequenceRows, Shape, Slot
 from .buffers import Buffers
-from .stage import Collect, Launched, Setting, Stage
+from .stage import Collect, LaunchedStep, Setting, Stage
 from .verifier import Verdict, Verifier
 
 SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
@@ -22,32 +22,32 @@ class Executor(Stage):
         buckets = self._buckets
         state = self._sampler.state
         vocab_size = model.spec.vocab_size
-        self._logit_buffers = Buffers(self.ops.device, max(buckets.most_picks, SCORED_AT_ONCE))
+        self._logit_buffers = Buffers(self.ops.device, max(buckets.most_sample_rows, SCORED_AT_ONCE))
         self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.spec.foreign)
         self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config.speculative_config)
         hidden = self._hidden(buckets.most_rows)
         caches = self.pool.draft_layers
-        bench = Bench(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, caches)
-        self.drafter = make_drafter(setting.config.speculative_config, draft_model, bench)
+        context = DrafterContext(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, caches)
+        self.drafter = make_drafter(setting.config.speculative_config, draft_model, context)
 
     @property
     def launches_ahead(self) -> bool:
         """With drafts, the next step's rows depend on how many of them this one accepts."""
         return super().launches_ahead and not self.drafter
 
-    def sample(self, launched: Launched, masks: Mapping[int, Sequence[bytes]]) -> Collect:
-        _, shares, sampled, shape = launched
+    def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+        _, sequences, sampled, shape = launched
         self._verifier.launch(sampled, shape, masks)
-        if self.drafter and shares:
-            self.drafter.launch(shares, shape)
+        if self.drafter and sequences:
+            self.drafter.launch(sequences, shape)
         download = self._verifier.download(sampled)
-        for share in sampled:
-            share.seated.length += 1  # whichever token it gets
+        for sequence in sampled:
+            sequence.slot.length += 1  # whichever token it gets
         # This does wait, but only for a request that asks for it. The next step would overwrite the hidden states.
         prompt_scores = {
-            share.first_row: self._score_prompt(share)
-            for share in shares
-            if share.start < share.seated.join.prompt_length
+            sequence.first_row: self._score_prompt(sequence)
+            for sequence in sequences
+            if sequence.start < sequence.slot.join.prompt_length
         }
 
         def collect() -> StepDone:
@@ -58,44 +58,47 @@ class Executor(Stage):
         return collect
 
     def _report(
-        self, launched: Launched, verdicts: list[Verdict], prompt_scores: Mapping[int, tuple[Scored, ...] | None],
+        self, launched: LaunchedStep, verdicts: list[Verdict], prompt_scores: Mapping[int, tuple[Scored, ...] | None],
         masked: Container[int],
     ) -> StepDone:  # fmt: skip
-        step, shares, _, shape = launched
+        step, sequences, _, shape = launched
         deltas = []
         broken = []
         unmasked = []
         upcoming = iter(verdicts)
-        for share in shares:
-            join = share.seated.join
-            tokens, scores = next(upcoming) if share.sampled else ((), ())
-            scored_prompt = prompt_scores.get(share.first_row, ())
+        for sequence in sequences:
+            join = sequence.slot.join
+            tokens, scores = next(upcoming) if sequence.sampled else ((), ())
+            scored_prompt = prompt_scores.get(sequence.first_row, ())
             if tokens and join.guided and join.sequence not in masked:
                 unmasked.append(join.sequence)
             elif scored_prompt is None or -1 in tokens:
                 broken.append(join.sequence)
             elif tokens or scored_prompt:
                 delta = Delta(
-                    join.sequence, tokens, scores, scored_prompt, drafted=len(share.drafts), accepted=len(tokens[1:]),
-                    proposed=share.seated.drafts if join.guided or self._pipeline else (),
+                    join.sequence, tokens, scores, scored_prompt, drafted=len(sequence.drafts),
+                    accepted=len(tokens[1:]),
+                    proposed=sequence.slot.drafts if join.guided or self._pipeline else (),
                 )  # fmt: skip
                 deltas.append(delta)
-        return StepDone(step, tuple(deltas), tuple(broken), tuple(unmasked), shape.runs if shape.bucket else 0)
+        return StepDone(
+            step, tuple(deltas), tuple(broken), tuple(unmasked), shape.sampled_sequences if shape.bucket else 0
+        )
 
-    def _seat(self, seated: Seated) -> None:
-        super()._seat(seated)
-        self._verifier.follow(seated, seated.join.tokens)
+    def _add_sequence(self, slot: Slot) -> None:
+        super()._add_sequence(slot)
+        self._verifier.follow(slot, slot.join.tokens)
         if self.drafter:
-            self.drafter.seat(seated)
+            self.drafter.add_sequence(slot)
 
-    def _lay_out(self, launched: Launched) -> Extent:
+    def _lay_out(self, launched: LaunchedStep) -> Extent:
         self._verifier.lay_out(launched.sampled, launched.shape)
         return super()._lay_out(launched)
 
     def _run(self, shape: Shape, extent: Extent) -> None:
         super()._run(shape, extent)
-        if shape.picks:
-            self._logit_passes.replay(shape, shape.picks)
+        if shape.sample_rows:
+            self._logit_passes.replay(shape, shape.sample_rows)
 
     def _forward_pass(self, extent: Extent) -> None:
         super()._forward_pass(extent)
@@ -111,24 +114,24 @@ class Executor(Stage):
     def _taps(self, rows: int) -> Mapping[int, Tensor]:
         return self.drafter.taps(rows) if self.drafter else {}
 
-    def _take_drafts(self, sampled: list[Share], verdicts: list[Verdict]) -> None:
+    def _take_drafts(self, sampled: list[SequenceRows], verdicts: list[Verdict]) -> None:
         """Those that were accepted, and the new ones."""
         if not self.drafter:
             return
         with self.ops.device.one_upload():
-            for run, (share, (tokens, _)) in enumerate(zip(sampled, verdicts, strict=True)):
-                share.seated.length += len(tokens) - 1
-                self._verifier.follow(share.seated, tokens)
-                share.seated.drafts = self.drafter.collect(run, share, tokens)
+            for run, (sequence, (tokens, _)) in enumerate(zip(sampled, verdicts, strict=True)):
+                sequence.slot.length += len(tokens) - 1
+                self._verifier.follow(sequence.slot, tokens)
+                sequence.slot.drafts = self.drafter.collect(run, sequence, tokens)
 
-    def _score_prompt(self, share: Share) -> tuple[Scored, ...] | None:
+    def _score_prompt(self, sequence: SequenceRows) -> tuple[Scored, ...] | None:
         """The logprobs of the prompt tokens that these rows predict. None if any logits were not finite."""
-        join = share.seated.join
-        end = min(share.end + 1, join.prompt_length)
+        join = sequence.slot.join
+        end = min(sequence.end + 1, join.prompt_length)
         scores: list[Scored] = []
-        for position in range(max(share.start + 1, join.score_from), end, SCORED_AT_ONCE):
+        for position in range(max(sequence.start + 1, join.score_from), end, SCORED_AT_ONCE):
             tokens = join.tokens[position : min(position + SCORED_AT_ONCE, end)]
-            row = share.first_row + position - 1 - share.start
+            row = sequence.first_row + position - 1 - sequence.start
             logits = self._logit_buffers("logits", len(tokens), self.model.spec.vocab_size)
             self.model.logits(self._hidden(row + len(tokens))[row:], logits, self._logit_buffers)
             if (scored := self._sampler.score(logits, tokens, join.sampling.prompt_logprobs or 0)) is None:

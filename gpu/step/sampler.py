@@ -1,4 +1,4 @@
-"""Each seat's tokens and sampling parameters, and the log-probabilities that are reported."""
+"""Each slot's tokens and sampling parameters, and the log-probabilities that are reported."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ..kernels.noise import noise_key
 
 
 class Sampler:
-    def __init__(self, ops: Kernels, seats: int, max_seq_len: int) -> None:
+    def __init__(self, ops: Kernels, slots: int, max_seq_len: int) -> None:
         def integers(*shape: int) -> Tensor:
             return ops.device.zeros(shape, torch.int32)
 
@@ -25,23 +25,23 @@ class Sampler:
 
         self._ops = ops
         self.state = SamplerState(
-            tokens=integers(seats, max_seq_len),
-            prompt_length=integers(seats),
-            noise_key=ops.device.zeros([seats], torch.int64),
-            temperature=floats(seats),
-            top_k=integers(seats),
-            top_p=floats(seats),
-            min_p=floats(seats),
-            penalties=floats(seats, 3),
-            bias_count=integers(seats),
-            bias_tokens=integers(seats, MAX_LOGIT_BIASES),
-            bias_values=floats(seats, MAX_LOGIT_BIASES),
-            ban_count=integers(seats),
-            ban_tokens=integers(seats, MAX_STOP_TOKENS),
-            ban_until=integers(seats),
+            tokens=integers(slots, max_seq_len),
+            prompt_length=integers(slots),
+            noise_key=ops.device.zeros([slots], torch.int64),
+            temperature=floats(slots),
+            top_k=integers(slots),
+            top_p=floats(slots),
+            min_p=floats(slots),
+            penalties=floats(slots, 3),
+            bias_count=integers(slots),
+            bias_tokens=integers(slots, MAX_LOGIT_BIASES),
+            bias_values=floats(slots, MAX_LOGIT_BIASES),
+            ban_count=integers(slots),
+            ban_tokens=integers(slots, MAX_STOP_TOKENS),
+            ban_until=integers(slots),
         )
 
-    def seat(self, seat: int, join: Join) -> None:
+    def add_sequence(self, slot: int, join: Join) -> None:
         sampling = join.sampling
         settings: dict[str, float | Sequence[float]] = {
             "tokens": join.tokens,
@@ -60,7 +60,7 @@ class Sampler:
             "ban_until": join.prompt_length + sampling.min_tokens,
         }
         for name, value in settings.items():
-            place = (seat, slice(len(value))) if isinstance(value, Sequence) else seat
+            place = (slot, slice(len(value))) if isinstance(value, Sequence) else slot
             self._ops.device.writer(getattr(self.state, name))[place] = value
 
     def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> tuple[Scored, ...] | None:

@@ -20,7 +20,7 @@ from ...protocol.parallel import Shard
 from ..models.decoder import Decoder
 from ..parallel.world import Circle
 from ..pool import KvPool
-from .batch import Buckets, Extent, Recordings, RowBuffer, Seated, Shape, Share
+from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
 from .buffers import Buffers
 from .sampler import Sampler
 
@@ -35,12 +35,12 @@ class Setting(NamedTuple):
     pipeline: Circle | None
 
 
-class Launched(NamedTuple):
+class LaunchedStep(NamedTuple):
     """A step between its forward pass and its sampling."""
 
     step: int
-    shares: list[Share]
-    sampled: list[Share]
+    sequences: list[SequenceRows]
+    sampled: list[SequenceRows]
     shape: Shape
 
 
@@ -59,33 +59,33 @@ class Stage:
         device = model.ops.device
         buckets = Buckets(config, layout, on_gpu=device.has_own_memory and not spec.foreign)
         self.pool = KvPool(device, spec, layout, config, shard)
-        self._seated: dict[int, Seated] = {}
-        self._free_seats = list(reversed(range(config.max_batch_size)))
+        self._slots: dict[int, Slot] = {}
+        self._free_slots = list(reversed(range(config.max_batch_size)))
 
         self._buckets = buckets
-        self._rows = RowBuffer(device, buckets.most_rows, buckets.padding_seat)
+        self._rows = RowBuffer(device, buckets.most_rows, buckets.padding_slot)
         self._row_buffers = Buffers(device, buckets.most_rows)
         self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=spec.foreign)
-        self._sampler = Sampler(self.ops, buckets.padding_seat + 1, layout.max_seq_len)
+        self._sampler = Sampler(self.ops, buckets.padding_slot + 1, layout.max_seq_len)
 
     @property
     def launches_ahead(self) -> bool:
         """Whether the next step may be launched, though not sampled, while another thread collects this one."""
         return self.ops.device.has_own_memory
 
-    def launch(self, step: Step) -> Launched:
+    def launch(self, step: Step) -> LaunchedStep:
         with self.ops.device.one_upload():
             self._apply_changes(step)
-            shares = self._share_out(step.grants)
-            sampled = [share for share in shares if share.sampled]
-            launched = Launched(step.step, shares, sampled, self._buckets.shape(shares))
-            if not shares:
+            sequences = self._assign_rows(step.grants)
+            sampled = [sequence for sequence in sequences if sequence.sampled]
+            launched = LaunchedStep(step.step, sequences, sampled, self._buckets.shape(sequences))
+            if not sequences:
                 return launched
             extent = self._lay_out(launched)
         self._run(launched.shape, extent)
         return launched
 
-    def sample(self, launched: Launched, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+    def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
         download = self.ops.device.download()
 
         def collect() -> StepDone:
@@ -97,46 +97,46 @@ class Stage:
     def catch_up(self, done: StepDone) -> None:
         """With the tokens and drafts that the last stage has made."""
         for delta in done.deltas:
-            if delta.tokens and (seated := self._seated.get(delta.sequence)) and seated.since <= done.step:
+            if delta.tokens and (slot := self._slots.get(delta.sequence)) and slot.since <= done.step:
                 news = delta.tokens + delta.proposed
                 tokens = self.ops.device.writer(self._sampler.state.tokens)
-                tokens[seated.seat, seated.length : seated.length + len(news)] = news
-                seated.length = seated.length + len(delta.tokens)
-                seated.drafts = delta.proposed
+                tokens[slot.index, slot.length : slot.length + len(news)] = news
+                slot.length = slot.length + len(delta.tokens)
+                slot.drafts = delta.proposed
 
     def leave(self, sequence: int) -> None:
-        self._free_seats.append(self._seated.pop(sequence).seat)
+        self._free_slots.append(self._slots.pop(sequence).index)
 
     def _apply_changes(self, step: Step) -> None:
         for sequence in step.leaves:
             self.leave(sequence)
         for join in step.joins:
-            self._seat(Seated(self._free_seats.pop(), len(join.tokens), join, step.step))
+            self._add_sequence(Slot(self._free_slots.pop(), len(join.tokens), join, step.step))
         for grant in step.grants:
             for edit in grant.edits:
-                self.pool.edit(self._seated[grant.sequence].seat, edit)
+                self.pool.edit(self._slots[grant.sequence].index, edit)
             for copy in grant.copies:
                 self.pool.copy(copy)
 
-    def _seat(self, seated: Seated) -> None:
-        self._seated[seated.join.sequence] = seated
-        self._sampler.seat(seated.seat, seated.join)
+    def _add_sequence(self, slot: Slot) -> None:
+        self._slots[slot.join.sequence] = slot
+        self._sampler.add_sequence(slot.index, slot.join)
 
-    def _share_out(self, grants: Sequence[Grant]) -> list[Share]:
-        shares = []
+    def _assign_rows(self, grants: Sequence[Grant]) -> list[SequenceRows]:
+        sequences = []
         row = 0
         for grant in grants:
-            seated = self._seated[grant.sequence]
-            start, end = grant.known_rows(seated.length)
+            slot = self._slots[grant.sequence]
+            start, end = grant.known_rows(slot.length)
             if start < end:
-                drafts = seated.drafts[: grant.drafts]
-                sampled = end == seated.length
-                shares.append(Share(seated, row, start, end + len(drafts), drafts, sampled, grant.proposals))
+                drafts = slot.drafts[: grant.drafts]
+                sampled = end == slot.length
+                sequences.append(SequenceRows(slot, row, start, end + len(drafts), drafts, sampled, grant.proposals))
                 row += end + len(drafts) - start
-        return shares
+        return sequences
 
-    def _lay_out(self, launched: Launched) -> Extent:
-        spans = ((share.seated.seat, share.start, share.end) for share in launched.shares)
+    def _lay_out(self, launched: LaunchedStep) -> Extent:
+        spans = ((sequence.slot.index, sequence.start, sequence.end) for sequence in launched.sequences)
         return self._rows.fill(spans, launched.shape)
 
     def _run(self, shape: Shape, extent: Extent) -> None:

@@ -131,8 +131,8 @@ class CudaGraphConfig(Struct, kw_only=True):
         ),
     ] = None
 
-    def buckets(self, seats: int) -> list[int]:
+    def buckets(self, slots: int) -> list[int]:
         """In order. A size beyond the engine's `max_batch_size` stands for that."""
         largest = self.max_batch_size or 128  # TensorRT-LLM writes 0 for unset
         usual = [size for size in (1, 2, 4, *range(8, 128, 8), *(2**n for n in range(7, 15))) if size < largest]
-        return sorted({min(size, seats) for size in self.batch_sizes or [*usual, largest]}) if self.enabled else []
+        return sorted({min(size, slots) for size in self.batch_sizes or [*usual, largest]}) if self.enabled else []

@@ -156,7 +156,7 @@ async def run_batch(runtime: Runtime, options: ChatConfig, source: str, target: 
     return failed
 
 
-async def _work_through(service: Service, lines: list[Line], output: Output, seats: int) -> None:
+async def _work_through(service: Service, lines: list[Line], output: Output, slots: int) -> None:
     async def work() -> None:
         for line in remaining:
             row = await _answer(service, line)
@@ -169,7 +169,7 @@ async def _work_through(service: Service, lines: list[Line], output: Output, sea
     remaining = iter(lines)
     with request_bar(len(lines), True) as bar:
         async with _interruptible(), trio.open_nursery() as nursery:
-            for _ in range(2 * seats):  # so that one waits for each seat
+            for _ in range(2 * slots):  # so that one waits for each slot
                 nursery.start_soon(work)
     if service.runtime.failure:
         raise UnavailableError(service.runtime.failure)

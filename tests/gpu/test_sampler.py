@@ -29,7 +29,7 @@ def sample(kernels, logits, samplings, history=HISTORY, positions=None, allowed=
     rows = len(samplings)
     sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1)
     for seat, sampling in enumerate(samplings):
-        sampler.seat(seat, Join(seat, history, PROMPT_LENGTH, sampling, 0))
+        sampler.add_sequence(seat, Join(seat, history, PROMPT_LENGTH, sampling, 0))
     mask = bytearray(sum(1 << token for token in allowed or ()).to_bytes(128, "little"))
     columns = range(rows), positions or [len(history)] * rows, [allowed is not None] * rows
     masks, out = torch.frombuffer(mask, dtype=torch.int32).repeat(rows, 1), integers([0] * rows)

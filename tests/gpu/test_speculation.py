@@ -114,7 +114,7 @@ def test_in_bf16(family, kind):
 
 
 def test_a_model_that_drafts_for_itself_is_always_right(checkpoint):
-    """So a drafter meets the target's noise and penalties, and finds its own slots after a hit."""
+    """So a drafter meets the target's noise and penalties, and finds its cache entries after a hit."""
     model, sampled = checkpoint("gemma3"), {"temperature": 1.0, "seed": 1, "frequency_penalty": 1.0, "ignore_eos": True}
     stem = random_prompt(70)
     sampled["logit_bias"] = {stem[1]: -100}  # or the first output might lengthen the second prompt's hit
@@ -232,8 +232,8 @@ def test_padding_rows_full_of_garbage_change_nothing(family, monkeypatch, kind):
     launch, drafts = Executor.launch, {False: {}, True: {}}
 
     def watched(self, step):
-        for sequence, seated in self._seated.items():
-            drafts[soiling] |= {(sequence, seated.length, at): draft for at, draft in enumerate(seated.drafts)}
+        for sequence, slot in self._slots.items():
+            drafts[soiling] |= {(sequence, slot.length, at): draft for at, draft in enumerate(slot.drafts)}
         if soiling:
             soil(self, step)
         return launch(self, step)

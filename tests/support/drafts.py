@@ -24,16 +24,16 @@ def watch_drafts(monkeypatch):
     def watched_launch(self, *arguments):
         def replay(*sizes):
             type(self._draftings).replay(self._draftings, *sizes)
-            made.append(self._draft_buffers("logits", 1, self._bench.vocab_size)[0].clone())
+            made.append(self._draft_buffers("logits", 1, self._context.vocab_size)[0].clone())
 
         made.clear()
         self._draftings.replay = replay
         launch(self, *arguments)
 
-    def watched_collect(self, run, share, tokens):
-        if (drafts := collect(self, run, share, tokens)) and share.seated.join.sequence >= 0:
-            known = self._bench.state.tokens[share.seated.seat, : share.seated.length].tolist()
-            seen.append(Drafted(share.seated.join.sequence, known, drafts, torch.stack(made)))
+    def watched_collect(self, run, sequence, tokens):
+        if (drafts := collect(self, run, sequence, tokens)) and sequence.slot.join.sequence >= 0:
+            known = self._context.state.tokens[sequence.slot.index, : sequence.slot.length].tolist()
+            seen.append(Drafted(sequence.slot.join.sequence, known, drafts, torch.stack(made)))
         return drafts
 
     monkeypatch.setattr(ModelDrafter, "launch", watched_launch)

@@ -52,13 +52,13 @@ def assert_close(ours, expected, tolerance=2e-5):
 
 
 def scattered_tables(blocks):
-    """Seat 1 has its blocks somewhere among two more pages than it needs."""
+    """Slot 1 has its blocks somewhere among two more pages than it needs."""
     table = torch.randperm(blocks + 2, generator=torch.Generator().manual_seed(0))[:blocks].int()
     return torch.stack([table * 0, table])
 
 
 def in_chunks(length, cuts):
-    """The steps of seat 1's sequence: which of its rows each has, and their description."""
+    """The steps of slot 1's sequence: which of its rows each has, and their description."""
     for start, end in zip([0, *cuts], [*cuts, length], strict=True):
         tiles = [(at, min(QUERY_TILE, end - start - at)) for at in range(0, end - start, QUERY_TILE)]
         yield slice(start, end), Rows(integers([1] * (end - start)), integers(range(start, end)), integers(tiles))
