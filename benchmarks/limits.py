@@ -5,10 +5,10 @@ import timeit
 import torch
 from load import Workload
 
-from actors_engine.gpu.kernels.cpu.jit import Kernel, Launch
+from actors_engine.gpu.kernels.cpu.jit import Kernel, KernelCall
 from actors_engine.gpu.kernels.cpu.simd import Ptr, fma, load, splat, store
 from actors_engine.gpu.kernels.cpu.target import LANES, X86
-from actors_engine.gpu.kernels.cpu.team import Program, Team
+from actors_engine.gpu.kernels.cpu.thread_pool import Program, ThreadPool
 from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.protocol.config.engine import EngineConfig
@@ -65,11 +65,11 @@ class Limits:
         self._body = spec.layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
         self._head = spec.vocab_size * spec.hidden_size
         self._weight_bytes = 1.5 if X86 and spec.dtype == "bfloat16" else 2  # as the kernels hold them
-        team = Team(usable_cores())
+        threads = ThreadPool(usable_cores())
         memory = lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
 
-        def best(launch: Launch) -> float:
-            return min(timeit.repeat(lambda: team.run(Program([launch])), number=1, repeat=30))
+        def best(launch: KernelCall) -> float:
+            return min(timeit.repeat(lambda: threads.run(Program([launch])), number=1, repeat=30))
 
         self.bytes_per_second = memory.nbytes / best(_read(memory, tasks=TASKS, scratch=LANES))
         self.flops = 2 * TASKS * LINKS * CHAINS * LANES / best(_multiply(0.5, tasks=TASKS, scratch=LANES))

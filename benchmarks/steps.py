@@ -9,9 +9,9 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from actors_engine.gpu.kernels.cpu.jit import Kernel, Launch
+from actors_engine.gpu.kernels.cpu.jit import Kernel, KernelCall
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
-from actors_engine.gpu.kernels.cpu.team import Program
+from actors_engine.gpu.kernels.cpu.thread_pool import Program
 from actors_engine.gpu.kernels.interface import QUERY_TILE
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.board import Board
@@ -50,15 +50,15 @@ def main() -> None:
         stage.ops.record(partial(stage._forward_pass, extent))
         stage.ops.record(partial(stage._logit_pass, picks))
         parts = [Program(launches[part]) for part in ("Matmuls", "Attention", "Other")]
-        times = _in_turns([step, *(partial(stage.ops._team.run, part) for part in parts)])
+        times = _in_turns([step, *(partial(stage.ops._threads.run, part) for part in parts)])
         print(f"| {name} | {' | '.join(f'{own * 1000:.1f}' for own in times)} |", flush=True)
 
 
-def _overhear_launches() -> defaultdict[str, list[Launch]]:
-    launches = defaultdict[str, list[Launch]](list)
+def _overhear_launches() -> defaultdict[str, list[KernelCall]]:
+    launches = defaultdict[str, list[KernelCall]](list)
     launch = Kernel.__call__
 
-    def overheard(kernel: Kernel, *arguments: Any, **options: Any) -> Launch:
+    def overheard(kernel: Kernel, *arguments: Any, **options: Any) -> KernelCall:
         launches[PARTS.get(kernel.function.__name__, "Other")].append(made := launch(kernel, *arguments, **options))
         return made
 

@@ -201,7 +201,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
-        """Causal attention over the pool. Slots that a row may not see can hold anything, NaN too."""
+        """Causal attention over the pool. Positions that a row may not see can hold anything, NaN too."""
 
     @abstractmethod
     def rotate_and_store_latent(

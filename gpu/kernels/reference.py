@@ -41,7 +41,7 @@ class ReferenceKernels(Kernels):
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         matrices = (read(weight(index)) for index in range(count))
-        stack = torch.stack([own.to(self.dtype) if isinstance(own, Tensor) else unpack(own) for own in matrices])
+        stack = torch.stack([each.to(self.dtype) if isinstance(each, Tensor) else unpack(each) for each in matrices])
         return Matrix(stack, None, stack.shape[1] // 2 if gated else stack.shape[1])
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
@@ -89,11 +89,11 @@ class ReferenceKernels(Kernels):
 
     def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
         scores = logits.sigmoid() if experts.scoring == "sigmoid" else logits.softmax(-1)
-        merits = (scores + bias).unflatten(1, (experts.groups, -1))
+        biased_scores = (scores + bias).unflatten(1, (experts.groups, -1))
         if experts.kept_groups < experts.groups:
-            dropped = _best_first(merits.topk(2).values.sum(-1))[:, experts.kept_groups :]
-            merits[torch.arange(len(logits))[:, None], dropped] = -torch.inf
-        out.experts.copy_(_best_first(merits.flatten(1))[:, : experts.chosen])
+            dropped = _best_first(biased_scores.topk(2).values.sum(-1))[:, experts.kept_groups :]
+            biased_scores[torch.arange(len(logits))[:, None], dropped] = -torch.inf
+        out.experts.copy_(_best_first(biased_scores.flatten(1))[:, : experts.chosen])
         weights = scores.gather(1, out.experts.long())
         if experts.normalised:
             weights /= weights.sum(-1, keepdim=True) + 1e-20
@@ -119,10 +119,10 @@ class ReferenceKernels(Kernels):
     def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         keys, values = _keys_and_values(cache)
         kv_heads, head_dim = keys.shape[2:]
-        for row, slots in enumerate(_seen_slots(rows, cache)):
+        for row, visible in enumerate(_visible_entries(rows, cache)):
             query = queries[row].view(kv_heads, -1, head_dim)
-            weights = (torch.einsum("hgd,thd->hgt", query, keys[slots].float()) * scale).softmax(-1)
-            out[row] = torch.einsum("hgt,thd->hgd", weights, values[slots].float()).flatten()
+            weights = (torch.einsum("hgd,thd->hgt", query, keys[visible].float()) * scale).softmax(-1)
+            out[row] = torch.einsum("hgt,thd->hgd", weights, values[visible].float()).flatten()
             self._products += 1
 
     def rotate_and_store_latent(
@@ -138,8 +138,8 @@ class ReferenceKernels(Kernels):
     ) -> None:
         heads = (absorbed.shape[1] + rotary.shape[1]) // cache.pages.shape[2]
         queries = torch.cat([part.unflatten(1, (heads, -1)) for part in (absorbed, rotary)], dim=-1)
-        for row, slots in enumerate(_seen_slots(rows, cache)):
-            entries = cache.pages[slots].float()
+        for row, visible in enumerate(_visible_entries(rows, cache)):
+            entries = cache.pages[visible].float()
             weights = (queries[row] @ entries.T * scale).softmax(-1)
             out[row] = (weights @ entries[:, : absorbed.shape[1] // heads]).flatten()
             self._products += 1
@@ -163,11 +163,11 @@ class ReferenceKernels(Kernels):
 
     def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
         for run, (first, drafts) in enumerate(zip(runs.firsts.tolist(), runs.drafts.tolist(), strict=True)):
-            own = sampled[first : first + drafts + 1]
-            places = tokens[picks.seats[first], picks.positions[first] :]
-            count = int(((own[:-1] == places[:drafts]) & (own[1:] >= 0)).cumprod(0).sum())
+            targets = sampled[first : first + drafts + 1]
+            drafted = tokens[picks.seats[first], picks.positions[first] :]
+            count = int(((targets[:-1] == drafted[:drafts]) & (targets[1:] >= 0)).cumprod(0).sum())
             runs.accepted[run] = count
-            places[count] = own[count].clamp(min=0)
+            drafted[count] = targets[count].clamp(min=0)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
         for row, (token, count) in enumerate(zip(tokens.tolist(), top.tolist(), strict=True)):
@@ -203,8 +203,8 @@ def _store(pool: Tensor, values: Tensor, rows: Rows, cache: LayerCache) -> None:
     pool[cache.tables[rows.seats, rows.positions // cache.block], rows.positions % cache.block] = values.to(pool.dtype)
 
 
-def _seen_slots(rows: Rows, cache: LayerCache) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each row, the page and the slot of every position that it sees."""
+def _visible_entries(rows: Rows, cache: LayerCache) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each row, the page, and the offset in it, of every position that it sees."""
     for seat, position in zip(rows.seats.tolist(), rows.positions.tolist(), strict=True):
         seen = torch.arange(max(cache.first, position + 1 - cache.window if cache.window else 0), position + 1)
         yield cache.tables[seat, seen // cache.block], seen % cache.block

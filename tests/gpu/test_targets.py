@@ -37,10 +37,10 @@ multiply.compile((Pointer("float32"), n, left, n, right, n, n, n, n, n, types.bo
 print(*multiply.inspect_asm().values())
 """
 
-RESTORING = """
+DECOMPRESSING = """
 from numba import types
 from actors_engine.gpu.kernels.cpu.simd import Pointer
-from actors_engine.gpu.kernels.cpu.squeezed import multiply_strip
+from actors_engine.gpu.kernels.cpu.lossless import multiply_strip
 n = types.int64
 multiply_strip.compile((Pointer("float32"), Pointer("{left}"), n, n, Pointer("uint32"), n))
 print(*multiply_strip.inspect_asm().values())
@@ -59,7 +59,7 @@ def python(source, *arguments, **environment):
     ("lanes", "rows", "dot", "tests"),
     [
         (16, 12, True, ["test_kernels.py", "-k", "matmul and bf16"]),
-        *(pytest.param(16, 12, dot, ["test_squeezed.py"], marks=pytest.mark.soak) for dot in (True, False)),
+        *(pytest.param(16, 12, dot, ["test_lossless.py"], marks=pytest.mark.soak) for dot in (True, False)),
         pytest.param(16, 12, True, ["test_quantised_kernels.py"], marks=pytest.mark.soak),
         pytest.param(16, 12, True, ["test_speculation.py", "-k", "bf16"], marks=pytest.mark.soak),
         *(
@@ -101,7 +101,7 @@ def test_the_tallest_tile_keeps_its_sums_in_registers(cpu, features, left, right
     ("cpu", "features", "left", "instruction"),
     [("skylake-avx512", "+avx512f", "float32", "vfmadd"), ("znver5", "+avx512f,+avx512bf16", "bfloat16", "vdpbf16ps")],
 )
-def test_weights_are_restored_in_the_loop_that_multiplies(cpu, features, left, instruction):
-    assembly = python(RESTORING.format(left=left), NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+def test_weights_are_decompressed_in_the_loop_that_multiplies(cpu, features, left, instruction):
+    assembly = python(DECOMPRESSING.format(left=left), NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     loops = [block.split("\tj")[0] for block in assembly.split("\n.LBB")]
     assert sum("vpshufb" in loop and instruction in loop and "%zmm" in loop for loop in loops) == 12 + 4  # every shape

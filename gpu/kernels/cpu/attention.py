@@ -1,7 +1,7 @@
 """Paged attention. Prefill and decode are one kernel, so they cannot disagree.
 
 A task takes a tile of one sequence's rows and one KV head, with all the query heads that share it. It walks the
-context in spans at fixed positions, and keeps a running softmax for each query. The products may fill lanes beyond
+context in spans at fixed positions, and keeps an online softmax for each query. The products may fill lanes beyond
 a block or a head from whatever lies there; lanes never mix, and those are never used.
 """
 
@@ -45,11 +45,11 @@ def rotate_and_store(
                 store(rotated, low * cos - high * sin, left)
                 store(rotated + half, high * cos + low * sin, left)
         page = pages + (tables[seats[row] * table_stride + position // block] * page_stride + head * 2 * block * dim)
-        slot = position % block
+        offset = position % block
         for at in range(dim):
-            page[at * block + slot] = key[at]
+            page[at * block + offset] = key[at]
         for at in range(0, dim, LANES):
-            store(page + ((block + slot) * dim + at), load(value + at, dim - at), dim - at)
+            store(page + ((block + offset) * dim + at), load(value + at, dim - at), dim - at)
 
 
 @inline
@@ -59,19 +59,20 @@ def _update_softmax(scores: Ptr, begin: int, end: int, running: Ptr, sums: Ptr, 
     for unseen in range(aligned, begin):
         scores[unseen] = -math.inf
     store(scores + end, splat(-math.inf))
-    peaks = splat(running[0])
+    maxima = splat(running[0])
     for at in range(aligned, end, LANES):
-        peaks = maximum(load(scores + at), peaks)
-    peak = lane_max(peaks)
+        maxima = maximum(load(scores + at), maxima)
+    highest = lane_max(maxima)
     total = splat(0.0)
     for at in range(aligned, end, LANES):
-        weights = exp(load(scores + at) - peak)
+        weights = exp(load(scores + at) - highest)
         store(scores + at, weights)
         total = total + weights
-    decay = exp(splat(running[0] - peak))
-    running[0], running[1] = peak, lane_max(fma(decay, running[1], lane_sum(total)))
+    rescale = exp(splat(running[0] - highest))
+    running[0] = highest
+    running[1] = lane_max(fma(rescale, running[1], lane_sum(total)))
     for at in range(0, width, LANES):
-        store(sums + at, load(sums + at) * decay)
+        store(sums + at, load(sums + at) * rescale)
 
 
 @helper
@@ -84,11 +85,11 @@ def _add_values(
     while begin < end:
         index = begin // block
         count = min(end, (index + 1) * block) - begin
-        upcoming = values + table[index + 1 if begin + count < end else index] * page_stride
+        next_block = values + table[index + 1 if begin + count < end else index] * page_stride
         start = values + (table[index] * page_stride + begin % block * dim)
         multiply(
             sums, width, weights + begin, SCORES_STRIDE, start, dim, PANEL,
-            queries, width // PANEL, count, True, upcoming,
+            queries, width // PANEL, count, True, next_block,
         )  # fmt: skip
         begin += count
 
@@ -97,17 +98,18 @@ def _add_values(
 def start_softmax(sums: Ptr, width: int, running: Ptr, queries: int) -> None:
     """For each query, `sums` is its weighted values, and `running` its highest score and the sum of its weights."""
     for query in range(queries):
-        running[2 * query], running[2 * query + 1] = -math.inf, 0.0
+        running[2 * query] = -math.inf
+        running[2 * query + 1] = 0.0
     for at in range(0, queries * width, LANES):
         store(sums + at, splat(0.0))
 
 
 @inline
-def absorb_span(
+def accumulate_span(
     sums: Ptr, width: int, running: Ptr, scores: Ptr, tile: tuple[int, int, int, int], positions: tuple[int, int, int],
     paged: tuple[Ptr, int, Ptr, int, int],
 ) -> None:  # fmt: skip
-    """Take one span's scores into the running softmax of a tile's queries, `group` to a token."""
+    """Take one span's scores into the online softmax of a tile's queries, `group` to a token."""
     first, tokens, group, window = tile
     span, begin, end = positions
     # Each token's values are added in the order of their positions: first those that only it and earlier
@@ -116,22 +118,22 @@ def absorb_span(
     common_end = max(min(end, first + 1), common_begin)
     weights = scores + -span
     for token in range(tokens):
-        own = token * group
-        own_begin = max(begin, first + token + 1 - window)
-        own_end = min(end, first + token + 1)
-        if own_begin < own_end:
-            for query in range(own, own + group):
+        first_query = token * group
+        visible_begin = max(begin, first + token + 1 - window)
+        visible_end = min(end, first + token + 1)
+        if visible_begin < visible_end:
+            for query in range(first_query, first_query + group):
                 _update_softmax(
-                    scores + query * SCORES_STRIDE, own_begin - span, own_end - span,
+                    scores + query * SCORES_STRIDE, visible_begin - span, visible_end - span,
                     running + 2 * query, sums + query * width, width,
                 )  # fmt: skip
-        early = own_begin, min(own_end, common_begin)
-        _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, early, paged)
+        early = visible_begin, min(visible_end, common_begin)
+        _add_values(sums + first_query * width, width, weights + first_query * SCORES_STRIDE, group, early, paged)
     _add_values(sums, width, weights, tokens * group, (common_begin, common_end), paged)
     for token in range(tokens):
-        own = token * group
+        first_query = token * group
         late = (common_end, min(end, first + token + 1))
-        _add_values(sums + own * width, width, weights + own * SCORES_STRIDE, group, late, paged)
+        _add_values(sums + first_query * width, width, weights + first_query * SCORES_STRIDE, group, late, paged)
 
 
 @inline
@@ -180,10 +182,10 @@ def attend(
         end = min(span + SPAN, first + tokens)
         for index in range(begin // block, (end - 1) // block + 1):
             more = (index + 1) * block < end
-            upcoming = keys + table[index + 1] * page_stride if more else values + table[begin // block] * page_stride
+            next_block = keys + table[index + 1] * page_stride if more else values + table[begin // block] * page_stride
             multiply(
                 scores + (index * block - span), SCORES_STRIDE, queries, width, keys + table[index] * page_stride,
-                block, PANEL, count, (block + PANEL - 1) // PANEL, dim, False, upcoming,
+                block, PANEL, count, (block + PANEL - 1) // PANEL, dim, False, next_block,
             )  # fmt: skip
-        absorb_span(sums, width, running, scores, (first, tokens, group, window), (span, begin, end), paged_values)
+        accumulate_span(sums, width, running, scores, (first, tokens, group, window), (span, begin, end), paged_values)
     finish_softmax(sums, width, running, tokens, group, dim, out + (row * out_stride + head * group * dim), out_stride)

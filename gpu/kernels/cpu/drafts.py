@@ -12,12 +12,12 @@ def accept(
 ) -> None:  # fmt: skip
     first = firsts[run]
     count = 0
-    own = sampled + first
-    places = tokens + (seats[first] * tokens_stride + positions[first])
-    while count < drafts[run] and own[count] == places[count] and own[count + 1] >= 0:
+    targets = sampled + first
+    drafted = tokens + (seats[first] * tokens_stride + positions[first])
+    while count < drafts[run] and targets[count] == drafted[count] and targets[count + 1] >= 0:
         count += 1
     accepted[run] = count
-    places[count] = max(own[count], 0)
+    drafted[count] = max(targets[count], 0)
 
 
 @Kernel

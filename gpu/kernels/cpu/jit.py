@@ -64,16 +64,16 @@ def cache_folder() -> Path:
 def compile_native(function: Callable[..., None], *arguments: Any) -> Any:
     """The function as a C function of these argument types."""
     folder = cache_folder() / f"{function.__module__}.{function.__qualname__}"
-    seal = folder.with_name(f"{folder.name}.sha256")
+    checksum_file = folder.with_name(f"{folder.name}.sha256")
     numba.config.CACHE_DIR = str(folder)
     # Two processes that add to Numba's index at once can leave it pointing at each other's code.
     with FileLock(cache_folder() / "lock"):
         # Numba would run whatever a crash or a full disk has left there.
-        if not seal.exists() or seal.read_bytes() != _checksum(folder):
+        if not checksum_file.exists() or checksum_file.read_bytes() != _checksum(folder):
             shutil.rmtree(folder, ignore_errors=True)
         compiled = numba.cfunc(types.none(*arguments), cache=True, error_model="numpy")(function)
         if not compiled.cache_hits:
-            seal.write_bytes(_checksum(folder))
+            checksum_file.write_bytes(_checksum(folder))
     return compiled
 
 
@@ -84,7 +84,7 @@ def _checksum(folder: Path) -> bytes:
     return digest.hexdigest().encode()
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel with its arguments, ready to run as `tasks` independent calls."""
 
     address: int
@@ -102,14 +102,18 @@ class Kernel:
         self.function = function
         self._addresses: dict[tuple[object, ...], int] = {}
 
-    def __call__(self, *arguments: Argument, tasks: int, scratch: int = 0) -> Launch:
+    def __call__(self, *arguments: Argument, tasks: int, scratch: int = 0) -> KernelCall:
         kinds = tuple([value.dtype if isinstance(value, Tensor) else type(value) for value in arguments])
         if kinds not in self._addresses:
             signature = types.int64, Pointer("float32"), *map(_numba_type, kinds)
             self._addresses[kinds] = compile_native(self.function, *signature).address
-        words = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments if not isinstance(a, float)]
+        words = [_as_word(value) for value in arguments if not isinstance(value, float)]
         floats = [value for value in arguments if isinstance(value, float)]
-        return Launch(self._addresses[kinds], tasks, scratch, words, floats, arguments)
+        return KernelCall(self._addresses[kinds], tasks, scratch, words, floats, arguments)
+
+
+def _as_word(value: Tensor | int) -> int:
+    return value.data_ptr() if isinstance(value, Tensor) else value
 
 
 def _numba_type(kind: object) -> Any:

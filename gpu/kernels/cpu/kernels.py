@@ -13,10 +13,10 @@ from ...memory import Arena
 from ...weights.quantised import Quantised
 from ...weights.stored import Packable, read
 from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
-from . import attention, drafts, latent, matmul, packed, routing, rowwise, sampling, squeezed
-from .jit import Argument, Kernel, Launch
+from . import attention, drafts, latent, lossless, matmul, quantised_panels, routing, rowwise, sampling
+from .jit import Argument, Kernel, KernelCall
 from .target import BF16_DOT, LANES, PANEL
-from .team import Program, Team
+from .thread_pool import Program, ThreadPool
 
 NO_WINDOW = 2**40
 
@@ -28,16 +28,16 @@ class CpuKernels(Kernels):
         self._paired = BF16_DOT and dtype == torch.bfloat16
         self.operand_dtype = torch.bfloat16 if self._paired else torch.float32
         self.arithmetic = f"cpu, {LANES} lanes" + ", bf16 dot products" * self._paired
-        self._team = Team(threads)
+        self._threads = ThreadPool(threads)
         self._arena = Arena()
         self._no_bias = torch.empty(0)
-        self._recording: list[Launch | Callable[[], None]] | None = None
+        self._recording: list[KernelCall | Callable[[], None]] | None = None
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         for index in range(count):
             if isinstance(matrix := read(weight(index)), Quantised):
-                strips = packed.as_panels(matrix, partial(matmul.as_strips, gated=gated))
-                tag = packed.TAGS[matrix.scheme.codes]
+                strips = quantised_panels.as_panels(matrix, partial(matmul.as_strips, gated=gated))
+                tag = quantised_panels.TAGS[matrix.scheme.codes]
             else:
                 plain = matrix.to(self.dtype)
                 if self._paired and plain.shape[1] % 2 == 0:
@@ -45,10 +45,10 @@ class CpuKernels(Kernels):
                 strips = matmul.as_strips(plain, gated).transpose(2, 3)
                 tag = plain.dtype
                 # A stack's matrices would not all get the same size.
-                may_squeeze = count == 1 and self.dtype == torch.bfloat16
-                if may_squeeze and (smaller := squeezed.squeeze(strips, self._launch)) is not None:
+                may_compress = count == 1 and self.dtype == torch.bfloat16
+                if may_compress and (smaller := lossless.compress(strips, self._launch)) is not None:
                     strips = smaller
-                    tag = squeezed.TAG
+                    tag = lossless.TAG
             if index == 0:
                 stack = self._arena.empty([count, *strips.shape], strips.dtype)
             stack[index] = strips
@@ -61,8 +61,8 @@ class CpuKernels(Kernels):
         ids = (tokens, tokens.stride(0), rows.seats, rows.positions)
         weight = table.weight
         width = out.shape[1]
-        if weight.dtype == squeezed.TAG:
-            kernel = matmul.embed_squeezed
+        if weight.dtype == lossless.TAG:
+            kernel = matmul.embed_compressed
             stored = (weight, weight.stride(1))
         else:
             kernel = matmul.embed
@@ -109,13 +109,13 @@ class CpuKernels(Kernels):
     ) -> None:  # fmt: skip
         assert x.dtype == self.operand_dtype
         rows = x.shape[0]
-        band = matmul.band_height(x)
+        row_block = matmul.row_block_height(x)
         strips, _, depth, _ = matrix.weight.shape[-4:]
         bias = (self._no_bias, False) if matrix.bias is None else (matrix.bias, True)
-        runs = heads * -(-rows // band) if batches is None else min(rows, len(batches))
-        scratch = band * matmul.STRIP + x.shape[1] * PANEL // 2  # the sums, and a restored panel
+        runs = heads * -(-rows // row_block) if batches is None else min(rows, len(batches))
+        scratch = row_block * matmul.STRIP + x.shape[1] * PANEL // 2  # the sums, and a decompressed panel
         launch = kernel(
-            x, x.stride(0), rows if batches is None else batches, band, matrix.weight, strips, depth, *bias,
+            x, x.stride(0), rows if batches is None else batches, row_block, matrix.weight, strips, depth, *bias,
             out, out.stride(0), matrix.outputs, *options, tasks=runs * strips, scratch=scratch,
         )  # fmt: skip
         self._launch(launch)
@@ -213,10 +213,10 @@ class CpuKernels(Kernels):
         try:
             operations()
             parts: list[Callable[[], None]] = []
-            for is_ours, run in groupby(self._recording, lambda entry: isinstance(entry, Launch)):
+            for is_ours, run in groupby(self._recording, lambda entry: isinstance(entry, KernelCall)):
                 entries: list[Any] = list(run)
-                parts += [partial(self._team.run, Program(entries))] if is_ours else entries
-            return parts[0] if len(parts) == 1 else partial(_in_turn, parts)
+                parts += [partial(self._threads.run, Program(entries))] if is_ours else entries
+            return parts[0] if len(parts) == 1 else partial(_run_in_order, parts)
         finally:
             self._recording = None
 
@@ -224,16 +224,16 @@ class CpuKernels(Kernels):
         operation() if self._recording is None else self._recording.append(operation)
 
     def progress(self) -> int:
-        return self._team.progress()
+        return self._threads.progress()
 
-    def _launch(self, launch: Launch) -> None:
+    def _launch(self, launch: KernelCall) -> None:
         if self._recording is None:
-            self._team.run(Program([launch]))
+            self._threads.run(Program([launch]))
         else:
             self._recording.append(launch)
 
 
-def _in_turn(parts: list[Callable[[], None]]) -> None:
+def _run_in_order(parts: list[Callable[[], None]]) -> None:
     for part in parts:
         part()
 

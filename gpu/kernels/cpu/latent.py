@@ -1,10 +1,10 @@
 """Latent attention: one entry per position serves every head, as its key and as its value.
 
-The pool holds the entries as values are held, one after another. To score them as they lie, the product is turned
-round: entries are its rows and queries its lanes, and only the scores are transposed. The rest is `attention`'s.
+The pool holds the entries as values are held, one after another. To score them as they lie, the product is
+transposed: entries are its rows and queries its lanes. Only the scores are transposed back. The rest is `attention`'s.
 """
 
-from .attention import SCORES_STRIDE, SPAN, absorb_span, finish_softmax, start_softmax
+from .attention import SCORES_STRIDE, SPAN, accumulate_span, finish_softmax, start_softmax
 from .jit import Kernel, inline
 from .simd import Ptr, load, splat, store
 from .target import LANES, PANEL, TILE_ROWS
@@ -43,9 +43,9 @@ def rotate_and_store(
     for head in range(heads + 1):
         rotated = rotary + (row * rotary_stride + head * rope) if head < heads else entry + rank
         _rotate(rotated, rotations + position * rope, rope // 2)
-    slot = pages + (tables[seats[row] * table_stride + position // block] * page_stride + position % block * dim)
+    stored = pages + (tables[seats[row] * table_stride + position // block] * page_stride + position % block * dim)
     for at in range(0, dim, LANES):
-        store(slot + at, load(entry + at, dim - at), dim - at)
+        store(stored + at, load(entry + at, dim - at), dim - at)
 
 
 @Kernel
@@ -61,9 +61,9 @@ def attend(
     tokens = tiles[2 * tile + 1]
     if tokens == 0:
         return
-    share = max(PANEL // tokens, FEWEST_HEADS)
-    head = part * share
-    group = min(share, heads - part * share)
+    heads_per_task = max(PANEL // tokens, FEWEST_HEADS)
+    head = part * heads_per_task
+    group = min(heads_per_task, heads - part * heads_per_task)
     if group <= 0:
         return
     first = positions[row]
@@ -76,20 +76,20 @@ def attend(
     padded = (dim + PANEL - 1) // PANEL * PANEL
     queries = scratch  # [panels, dim, PANEL]
     widened = queries + panels * dim * PANEL  # [RUN, padded]
-    turned = widened + RUN * padded  # [RUN, panels * PANEL]
-    sums = turned + RUN * panels * PANEL
+    transposed = widened + RUN * padded  # [RUN, panels * PANEL]
+    sums = transposed + RUN * panels * PANEL
     scores = sums + count * width
     running = scores + count * SCORES_STRIDE
     for at in range((panels - 1) * dim * PANEL, panels * dim * PANEL, LANES):
         store(queries + at, splat(0.0))  # leftovers in the spare lanes could be subnormal, and slow
     for query in range(count):
-        own_row = row + query // group
-        own_head = head + query % group
+        query_row = row + query // group
+        query_head = head + query % group
         column = queries + (query // PANEL * dim * PANEL + query % PANEL)
         for at in range(rank):
-            column[at * PANEL] = absorbed[own_row * absorbed_stride + own_head * rank + at] * scale
+            column[at * PANEL] = absorbed[query_row * absorbed_stride + query_head * rank + at] * scale
         for at in range(rope):
-            column[(rank + at) * PANEL] = rotary[own_row * rotary_stride + own_head * rope + at] * scale
+            column[(rank + at) * PANEL] = rotary[query_row * rotary_stride + query_head * rope + at] * scale
     start_softmax(sums, width, running, count)
 
     oldest = max(first + 1 - window, earliest)
@@ -103,11 +103,22 @@ def attend(
                 for at in range(0, dim, LANES):
                     store(widened + (index * padded + at), load(entry + at))
             multiply(
-                turned, panels * PANEL, widened, padded, queries, PANEL, dim * PANEL, run, panels, dim, False, queries
+                transposed,
+                panels * PANEL,
+                widened,
+                padded,
+                queries,
+                PANEL,
+                dim * PANEL,
+                run,
+                panels,
+                dim,
+                False,
+                queries,
             )
             for query in range(count):
                 for index in range(run):
-                    scores[query * SCORES_STRIDE + start - span + index] = turned[index * panels * PANEL + query]
+                    scores[query * SCORES_STRIDE + start - span + index] = transposed[index * panels * PANEL + query]
         paged = pages, page_stride, table, block, dim
-        absorb_span(sums, width, running, scores, (first, tokens, group, window), (span, begin, end), paged)
+        accumulate_span(sums, width, running, scores, (first, tokens, group, window), (span, begin, end), paged)
     finish_softmax(sums, width, running, tokens, group, rank, out + (row * out_stride + head * rank), out_stride)

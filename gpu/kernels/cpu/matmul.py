@@ -1,4 +1,8 @@
-"""Linear layers. A matrix is packed once into strips of two panels, each panel as [depth, PANEL]."""
+"""Linear layers.
+
+A matrix is packed once. A panel is PANEL of its outputs, stored as [depth, PANEL], where the depth is the dimension
+that is summed over. A strip is two panels. A task multiplies one block of rows by one strip.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import squeezed
+from . import lossless
 from .functions import sigmoid
 from .jit import Kernel, by_types, inline
 from .simd import Ptr, fma, load, store
@@ -15,7 +19,7 @@ from .target import LANES, PANEL, TILE_ROWS
 from .tile import multiply
 
 STRIP = 2 * PANEL
-BAND_BYTES = 256 * 1024  # a band of rows stays in the L2 cache while all the strips pass by
+ROW_BLOCK_BYTES = 256 * 1024  # a block of rows stays in the L2 cache while all the strips pass by
 
 # Each is x * sigmoid(a * x + b * x**3), with this a and b.
 ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
@@ -31,8 +35,8 @@ def as_strips(columns: Tensor, gated: bool) -> Tensor:
     return torch.unflatten(halves[0], 0, (-1, 2, PANEL))
 
 
-def band_height(x: Tensor) -> int:
-    tiles = BAND_BYTES // (x.shape[1] * x.element_size() * TILE_ROWS)
+def row_block_height(x: Tensor) -> int:
+    tiles = ROW_BLOCK_BYTES // (x.shape[1] * x.element_size() * TILE_ROWS)
     return TILE_ROWS * min(max(tiles, 4), 16)
 
 
@@ -45,24 +49,24 @@ def _multiply_plain(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lin
     multiply(sums, STRIP, x, x_stride, strip, PANEL, PANEL * lines, rows, 2, lines, False, strip + STRIP * lines)
 
 
-def _multiply_squeezed(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> None:
-    squeezed.multiply_strip(sums, x, x_stride, rows, strip, lines)
+def _multiply_compressed(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> None:
+    lossless.multiply_strip(sums, x, x_stride, rows, strip, lines)
 
 
 @by_types
 def _multiply_strip(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> Callable[..., None]:
-    return _multiply_squeezed if f"torch.{strip.element}" == str(squeezed.TAG) else _multiply_plain
+    return _multiply_compressed if f"torch.{strip.element}" == str(lossless.TAG) else _multiply_plain
 
 
 @inline
 def _product(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
     bias: Ptr, biased: int,
 ) -> tuple[int, int, int]:  # fmt: skip
-    """Fill `sums` with this task's band of rows times its strip. Returns the first row, the rows and the strip."""
-    first = task // strips * band
+    """Fill `sums` with this task's block of rows times its strip. Returns the first row, the rows and the strip."""
+    first = task // strips * row_block
     strip = task % strips
-    count = min(band, rows - first)
+    count = min(row_block, rows - first)
     _multiply_strip(sums, x + first * x_stride, x_stride, count, weight + strip * STRIP * depth, depth)
     if biased:
         for at in range(0, count * STRIP, LANES):
@@ -72,10 +76,10 @@ def _product(
 
 @Kernel
 def linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, add: int,
 ) -> None:  # fmt: skip
-    first, count, strip = _product(task, sums, x, x_stride, rows, band, weight, strips, depth, bias, biased)
+    first, count, strip = _product(task, sums, x, x_stride, rows, row_block, weight, strips, depth, bias, biased)
     width = min(STRIP, outputs - strip * STRIP)
     for row in range(count):
         target = out + ((first + row) * out_stride + strip * STRIP)
@@ -86,10 +90,10 @@ def linear(
 
 @Kernel
 def gated_linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
 ) -> None:  # fmt: skip
-    first, count, strip = _product(task, sums, x, x_stride, rows, band, weight, strips, depth, bias, biased)
+    first, count, strip = _product(task, sums, x, x_stride, rows, row_block, weight, strips, depth, bias, biased)
     width = min(PANEL, outputs - strip * PANEL)
     for row in range(count):
         gate = sums + row * STRIP
@@ -105,7 +109,7 @@ _gated_linear = inline(gated_linear.function)
 
 @Kernel
 def expert_linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, band: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, row_block: int, weight: Ptr, strips: int, depth: int,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, add: int,
 ) -> None:  # fmt: skip
     """A task takes all of an expert's rows through one strip, which therefore comes from memory once."""
@@ -113,9 +117,9 @@ def expert_linear(
     expert = batch[0]
     first = batch[1]
     rows = batch[2]
-    for step in range((rows + band - 1) // band):
+    for step in range((rows + row_block - 1) // row_block):
         _linear(
-            step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, band,
+            step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, row_block,
             weight + expert * strips * STRIP * depth, strips, depth, bias, biased,
             out + first * out_stride, out_stride, outputs, add,
         )  # fmt: skip
@@ -123,16 +127,16 @@ def expert_linear(
 
 @Kernel
 def expert_gated_linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, band: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, row_block: int, weight: Ptr, strips: int, depth: int,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
 ) -> None:  # fmt: skip
     batch = batches + task // strips * 3
     expert = batch[0]
     first = batch[1]
     rows = batch[2]
-    for step in range((rows + band - 1) // band):
+    for step in range((rows + row_block - 1) // row_block):
         _gated_linear(
-            step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, band,
+            step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, row_block,
             weight + expert * strips * STRIP * depth, strips, depth, bias, biased,
             out + first * out_stride, out_stride, outputs, a, b,
         )  # fmt: skip
@@ -140,13 +144,13 @@ def expert_gated_linear(
 
 @Kernel
 def linear_per_head(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, band: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, inputs: int,
 ) -> None:  # fmt: skip
-    per_head = (rows + band - 1) // band * strips
+    per_head = (rows + row_block - 1) // row_block * strips
     head = task // per_head
     _linear(
-        task % per_head, sums, x + head * inputs, x_stride, rows, band, weight + head * strips * STRIP * depth,
+        task % per_head, sums, x + head * inputs, x_stride, rows, row_block, weight + head * strips * STRIP * depth,
         strips, depth, bias, biased, out + head * outputs, out_stride, outputs, 0,
     )  # fmt: skip
 
@@ -165,9 +169,9 @@ def embed(
 
 
 @Kernel
-def embed_squeezed(
+def embed_compressed(
     row: int, _: Ptr, tokens: Ptr, tokens_stride: int, seats: Ptr, positions: Ptr, table: Ptr, panel_stride: int,
     out: Ptr, width: int, scale: float,
 ) -> None:  # fmt: skip
     token = tokens[seats[row] * tokens_stride + positions[row]]
-    squeezed.read_column(table + token // PANEL * panel_stride, token % PANEL, out + row * width, scale)
+    lossless.read_column(table + token // PANEL * panel_stride, token % PANEL, out + row * width, scale)

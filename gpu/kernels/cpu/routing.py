@@ -7,7 +7,7 @@ from .jit import Kernel, inline
 from .simd import Ptr, fma, lane_max, lane_sum, load, maximum, splat, store
 from .target import LANES
 
-WORST = -1e30  # takes the place of NaN, so that any row gets valid experts. What is out of the running is -inf.
+WORST = -1e30  # takes the place of NaN, so that any row gets valid experts. Excluded experts have -inf.
 
 
 def scratch_floats(experts: int) -> int:
@@ -19,61 +19,61 @@ def _softmax(logits: Ptr, count: int, out: Ptr) -> None:
     for at in range(0, count, LANES):
         store(out + at, load(logits + at, count - at))
     store(out + count, splat(-math.inf))
-    peaks = splat(-math.inf)
+    maxima = splat(-math.inf)
     total = splat(0.0)
     for at in range(0, count, LANES):
-        peaks = maximum(load(out + at), peaks)
+        maxima = maximum(load(out + at), maxima)
     for at in range(0, count, LANES):
-        store(out + at, exp(load(out + at) - lane_max(peaks)))
+        store(out + at, exp(load(out + at) - lane_max(maxima)))
         total = total + load(out + at)
     for at in range(0, count, LANES):
         store(out + at, load(out + at) / lane_sum(total))
 
 
 @inline
-def _take_best(merits: Ptr, count: int) -> int:
+def _take_best(biased_scores: Ptr, count: int) -> int:
     best = 0
     for index in range(1, count):
-        if merits[index] > merits[best]:
+        if biased_scores[index] > biased_scores[best]:
             best = index
-    merits[best] = -math.inf
+    biased_scores[best] = -math.inf
     return best
 
 
 @inline
-def _keep_best_groups(merits: Ptr, groups: int, size: int, kept: int, group_merits: Ptr) -> None:
+def _keep_best_groups(biased_scores: Ptr, groups: int, size: int, kept: int, group_scores: Ptr) -> None:
     for group in range(groups):
         best = second = -math.inf
         for expert in range(group * size, (group + 1) * size):
-            best, second = max(best, merits[expert]), max(second, min(best, merits[expert]))
-        group_merits[group] = best + second
+            best, second = max(best, biased_scores[expert]), max(second, min(best, biased_scores[expert]))
+        group_scores[group] = best + second
     for _ in range(kept):
-        _take_best(group_merits, groups)
+        _take_best(group_scores, groups)
     for expert in range(groups * size):
-        if group_merits[expert // size] > -math.inf:
-            merits[expert] = -math.inf
+        if group_scores[expert // size] > -math.inf:
+            biased_scores[expert] = -math.inf
 
 
 @Kernel
 def choose(
-    row: int, scratch: Ptr, logits: Ptr, bias: Ptr, count: int, squashed: int, groups: int, kept_groups: int,
+    row: int, scratch: Ptr, logits: Ptr, bias: Ptr, count: int, use_sigmoid: int, groups: int, kept_groups: int,
     chosen: int, normalised: int, experts: Ptr, weights: Ptr, scale: float,
 ) -> None:  # fmt: skip
     scores = scratch
-    merits = scratch + (count + LANES)
-    group_merits = scratch + 2 * (count + LANES)
-    if squashed:
+    biased_scores = scratch + (count + LANES)
+    group_scores = scratch + 2 * (count + LANES)
+    if use_sigmoid:
         for at in range(0, count, LANES):
             store(scores + at, sigmoid(load(logits + (row * count + at), count - at)))
     else:
         _softmax(logits + row * count, count, scores)
     for at in range(0, count, LANES):
-        store(merits + at, maximum(load(scores + at) + load(bias + at, count - at), WORST))
+        store(biased_scores + at, maximum(load(scores + at) + load(bias + at, count - at), WORST))
     if kept_groups < groups:
-        _keep_best_groups(merits, groups, count // groups, kept_groups, group_merits)
+        _keep_best_groups(biased_scores, groups, count // groups, kept_groups, group_scores)
     total = 1e-20  # every sigmoid may be zero
     for choice in range(row * chosen, (row + 1) * chosen):
-        experts[choice] = _take_best(merits, count)
+        experts[choice] = _take_best(biased_scores, count)
         total += scores[experts[choice]]
     for choice in range(row * chosen, (row + 1) * chosen):
         weights[choice] = scores[experts[choice]] * (scale / total if normalised else scale)
@@ -104,7 +104,9 @@ def sort_by_expert(
         rows = batches[3 * expert + 2]
         batches[3 * expert + 2] = 0
         if rows:
-            line[0], line[1], line[2] = expert, first, rows
+            line[0] = expert
+            line[1] = first
+            line[2] = rows
             line = line + 3
 
 

@@ -9,7 +9,7 @@ from .jit import Kernel, helper, inline
 from .simd import Ptr, Vec, any_lane, count_from, lane_sum, load, splat, splat_word, store, to_floats, where
 from .target import LANES
 
-FORBIDDEN = BANNED / 2  # however that was rounded
+BANNED_BELOW = BANNED / 2  # however that was rounded
 
 
 def scratch_floats(vocab: int) -> int:
@@ -19,26 +19,26 @@ def scratch_floats(vocab: int) -> int:
 @helper
 def _copy_finite(logits: Ptr, vocab: int, scores: Ptr) -> bool:
     """Copy a row, padded to whole vectors with tokens that never win. False if it holds NaN or an infinity."""
-    poison = splat(0.0)
+    nan_if_infinite = splat(0.0)
     for at in range(0, vocab, LANES):
         values = load(logits + at, vocab - at)
         store(scores + at, values)
-        poison = poison + values * 0.0
+        nan_if_infinite = nan_if_infinite + values * 0.0
     store(scores + vocab, splat(-math.inf))
-    return bool(lane_sum(poison) == 0)
+    return bool(lane_sum(nan_if_infinite) == 0)
 
 
 @helper
 def _argmax(scores: Ptr, vocab: int) -> int:
     """Of equal scores, the first."""
     best = 0
-    peak = scores[0]
+    highest = scores[0]
     for at in range(0, vocab, LANES):
-        if any_lane(load(scores + at) > peak):
+        if any_lane(load(scores + at) > highest):
             for token in range(at, at + LANES):
-                if scores[token] > peak:
+                if scores[token] > highest:
                     best = token
-                    peak = scores[token]
+                    highest = scores[token]
     return best
 
 
@@ -63,7 +63,7 @@ def _kth_largest(scores: Ptr, vocab: int, k: int, heap: Ptr) -> float:
         if not any_lane(load(scores + start) > heap[0]):
             continue
         for token in range(start, start + LANES):
-            if scores[token] > heap[0]:  # replace the least of the k best, and let the newcomer sink
+            if scores[token] > heap[0]:  # replace the least of the k best, and sift the new score down
                 parent = 0
                 while 2 * parent + 1 < k:
                     child = 2 * parent + 1
@@ -86,17 +86,17 @@ def _scramble(x: Vec) -> Vec:
 @helper
 def _draw(scores: Ptr, vocab: int, key: int, top_k: int, top_p: float, min_p: float, noisy: Ptr) -> int:
     """`scores` are already scaled, with a maximum of zero."""
-    floor = _kth_largest(scores, vocab, top_k, noisy) if top_k else -math.inf
-    nucleus = top_p * _mass_above(scores, vocab, floor, True) if top_p < 1 else math.inf
+    cutoff = _kth_largest(scores, vocab, top_k, noisy) if top_k else -math.inf
+    nucleus = top_p * _mass_above(scores, vocab, cutoff, True) if top_p < 1 else math.inf
     if min_p > 0:
-        floor = max(floor, math.log(min_p))
+        cutoff = max(cutoff, math.log(min_p))
     for at in range(0, vocab, LANES):
         values = load(scores + at)
         result = splat(-math.inf)
-        if any_lane(values >= floor):
+        if any_lane(values >= cutoff):
             bits = _scramble(_scramble(count_from(at) ^ key) + (key >> 32))
             uniform = (to_floats(bits >> 9) + 0.5) * 2.0**-23
-            result = where(values >= floor, values - log(-log(uniform)), result)
+            result = where(values >= cutoff, values - log(-log(uniform)), result)
         store(noisy + at, result)
     # If the winner lies outside the nucleus, so does all that is no likelier. Strike those out and look again.
     while True:
@@ -135,11 +135,11 @@ def _count_above(scores: Ptr, vocab: int, level: float) -> int:
 
 
 @helper
-def _is_close(scores: Ptr, vocab: int, draft: int, peak: float, top_k: int, delta: float, shifted: Ptr) -> bool:
-    if scores[draft] <= FORBIDDEN or _count_above(scores, vocab, scores[draft]) >= top_k:
+def _is_close(scores: Ptr, vocab: int, draft: int, highest: float, top_k: int, delta: float, shifted: Ptr) -> bool:
+    if scores[draft] <= BANNED_BELOW or _count_above(scores, vocab, scores[draft]) >= top_k:
         return False
     for at in range(0, vocab, LANES):
-        store(shifted + at, load(scores + at) - peak)
+        store(shifted + at, load(scores + at) - highest)
     return bool(1 - math.exp(shifted[draft]) <= delta * _mass_above(shifted, vocab, -math.inf, False))
 
 
@@ -175,12 +175,12 @@ def sample(
             allowed = splat_word(mask[at // 32]) >> count_from(at % 32) & 1
             store(scores + at, where(allowed == 1, load(scores + at), -math.inf))
     token = _argmax(scores, vocab)
-    peak = scores[token]
-    if tolerance and _is_close(scores, vocab, draft, peak, tolerance, relaxed_delta, spare):
+    highest = scores[token]
+    if tolerance and _is_close(scores, vocab, draft, highest, tolerance, relaxed_delta, spare):
         token = draft
     elif temperature[seat] > 0:
         for at in range(0, vocab, LANES):
-            store(scores + at, (load(scores + at) - peak) / temperature[seat])
+            store(scores + at, (load(scores + at) - highest) / temperature[seat])
         key = noise_key[seat] + position * POSITION_STRIDE
         token = _draw(scores, vocab, key, top_k[seat], top_p[seat], min_p[seat], spare)
     out[row] = token
@@ -198,9 +198,9 @@ def logprobs(
     if not _copy_finite(raw, vocab, scores):
         logprob[row] = math.nan
         return
-    peak = scores[_argmax(scores, vocab)]
+    highest = scores[_argmax(scores, vocab)]
     for at in range(0, vocab, LANES):
-        store(shifted + at, load(scores + at) - peak)
+        store(shifted + at, load(scores + at) - highest)
     normaliser = math.log(_mass_above(shifted, vocab, -math.inf, False))
     logprob[row] = shifted[tokens[row]] - normaliser
     rank[row] = 1 + _count_above(scores, vocab, raw[tokens[row]])

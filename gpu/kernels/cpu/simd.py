@@ -118,8 +118,8 @@ def like(value: Value, element: Any) -> Any:
     return lanes_of(element) if isinstance(value.type, ir.VectorType) else element
 
 
-def shuffle(b: Builder, left: Value, right: Value, picks: list[int]) -> Value:
-    return b.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(picks)), picks))
+def shuffle(b: Builder, left: Value, right: Value, indices: list[int]) -> Value:
+    return b.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(indices)), indices))
 
 
 def broadcast(b: Builder, value: Value, element: Any = F32) -> Value:

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from . import packed
+from . import quantised_panels
 from .jit import helper
 from .simd import (
     CODES,
@@ -57,7 +57,7 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 
 def dot_pairs(b: Builder, left: Value, right: Value, addend: Value) -> Value:
-    """Two links of the chain in one instruction: each word of the operands is a pair of bfloat16."""
+    """Two multiply-adds in one instruction: each word of the operands is a pair of bfloat16."""
     pairs = ir.VectorType(_BFloat(), 2 * LANES)
     return call(
         b, "llvm.x86.avx512bf16.dpbf16ps.512", addend.type, addend, b.bitcast(left, pairs), b.bitcast(right, pairs)
@@ -74,7 +74,7 @@ def _load_panel(b: Builder, line: Value, step: int = 0) -> list[Value]:
     Plain bfloat16 comes as the even and the odd columns, since that takes one instruction each.
     """
     if line.type.pointee in CODES:
-        return packed.decode(b, line, step)
+        return quantised_panels.decode(b, line, step)
     if line.type.pointee != I16:
         return [widen(b, b.load(vector_at(b, b.gep(line, [I64(at)])), align=1)) for at in (0, LANES)]
     return even_and_odd(b, b.load(b.bitcast(line, lanes_of(I32).as_pointer()), align=1))
@@ -135,12 +135,12 @@ class Tile:
             for place in self._places(*cell):
                 b.store(zeros, place, align=4)
         with cgutils.for_range_slice(b, I64(0), lines, group) as (done, number):
-            head = b.add(b.add(done, b.mul(number, I64(scale_lines))), I64(packed.GROUPS))
+            head = b.add(b.add(done, b.mul(number, I64(scale_lines))), I64(quantised_panels.GROUPS))
             rest = b.sub(lines, done)
             self._chain(b.add(head, I64(scale_lines)), done, b.select(b.icmp_signed("<", rest, group), rest, group))
             for panel in range(self.panels):
                 scales = _load_panel(b, b.bitcast(self._line(head, panel), scale_type.as_pointer()))
-                factors = _load_panel(b, b.bitcast(self._line(I64(packed.FACTORS), panel), F32.as_pointer()))
+                factors = _load_panel(b, b.bitcast(self._line(I64(quantised_panels.FACTORS), panel), F32.as_pointer()))
                 for half, scale in enumerate(map(b.fmul, scales, factors)):
                     for row in range(len(self.lefts)):
                         total = self.sums[row, panel][half]
@@ -157,29 +157,29 @@ class Tile:
             self._prefetch(line, self.depth, self.panels * PANEL * _element_bytes(self.right))
             for step in range(steps):
                 columns = {panel: _load_panel(b, self._line(line, panel), step) for panel in range(self.panels)}
-                self._link(columns, b.add(b.mul(b.add(done, loop.index), I64(steps)), I64(step)))
+                self._multiply_step(columns, b.add(b.mul(b.add(done, loop.index), I64(steps)), I64(step)))
 
-    def _prefetch(self, turn: Value, turns: Value, size: int) -> None:
-        """One turn's share of what is upcoming. A wide tile waits for memory, which serves several streams faster."""
+    def _prefetch(self, iteration: Value, iterations: Value, size: int) -> None:
+        """One iteration's share of the next panels. Memory serves a wide tile faster as several streams."""
         b = self.b
         streams = STREAMS if self.panels == 2 else 1
-        apart = b.udiv(b.mul(turns, self.fetch_step), I64(streams))
+        apart = b.udiv(b.mul(iterations, self.fetch_step), I64(streams))
         step = b.udiv(b.add(self.fetch_step, I64(streams - 1)), I64(streams))
-        ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(turn, step)])
+        ahead = b.gep(b.bitcast(self.fetch, cgutils.voidptr_t), [b.mul(iteration, step)])
         for stream, offset in product(range(streams), range(0, size // streams, CACHE_LINE)):
             place = b.gep(ahead, [b.add(b.mul(apart, I64(stream)), I64(offset))])
             call(b, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))
 
-    def _link(self, columns: dict[int, list[Value]], at: Value) -> None:
+    def _multiply_step(self, columns: dict[int, list[Value]], at: Value) -> None:
         """One step of the depth, for every row and these panels."""
         b = self.b
-        link = dot_pairs if self.kind == I32 else multiply_add
+        accumulate = dot_pairs if self.kind == I32 else multiply_add
         for row, left in enumerate(self.lefts):
             scalar = widen(b, b.load(b.gep(left, [at]), align=2))
             factor = broadcast(b, scalar, scalar.type)
             for panel, halves in columns.items():
                 for half, total in zip(halves, self.sums[row, panel], strict=True):
-                    b.store(link(b, half, factor, b.load(total)), total)
+                    b.store(accumulate(b, half, factor, b.load(total)), total)
 
     def _line(self, line: Value, panel: int) -> Value:
         b = self.b
@@ -215,7 +215,7 @@ def by_shape(kind: type[Tile], most_rows: int, most_wide_rows: int) -> Callable[
                 block = b.append_basic_block(f"tile{tall}x{wide}")
                 shapes.add_case(I64(wide * TILE_ROWS + tall), block)
                 b.position_at_end(block)
-                b.call(_tile_function(kind, b.module, tall, wide, [own.type for own in arguments]), arguments)
+                b.call(_tile_function(kind, b.module, tall, wide, [value.type for value in arguments]), arguments)
                 b.branch(done)
         b.position_at_end(done)
 
@@ -233,29 +233,30 @@ def _bytes_of(_: Builder, pointer: Value) -> Value:
 @helper
 def multiply(
     out: Ptr, out_stride: int, left: Ptr, left_stride: int, right: Ptr, right_stride: int, panel_stride: int,
-    rows: int, panels: int, depth: int, resume: bool, upcoming: Ptr,
+    rows: int, panels: int, depth: int, resume: bool, next_panels: Ptr,
 ) -> None:  # fmt: skip
     """out[rows, panels * PANEL] = left[rows, depth] @ right[depth, panels * PANEL], or with `resume`, += it.
 
     Resuming continues each chain, so a product may be cut anywhere along its depth. If `right` points to int32,
     each word holds two steps of the depth, which is then counted in words. Meanwhile as many bytes as `right` has
-    are fetched from `upcoming`, at an even pace, so that the next product does not wait for memory.
+    are fetched from `next_panels`, at an even pace, so that the next product does not wait for memory.
 
     Quantised panels are counted in lines, and can be neither cut nor resumed.
     """
     wide = 2 if rows <= WIDE_TILE_ROWS and panels % 2 == 0 else 1
-    stacked = (rows + TILE_ROWS - 1) // TILE_ROWS
-    short, taller = rows // stacked, rows % stacked  # evenly, since a tile of few rows waits for its own sums
-    pace = (wide * PANEL + stacked - 1) // stacked
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    # The rows are divided evenly, since a tile of few rows is bound by the latency of its multiply-adds.
+    short, taller = rows // tiles, rows % tiles
+    prefetch_step = (wide * PANEL + tiles - 1) // tiles
     for panel in range(0, panels, wide):
         row = 0
-        fetch = upcoming + panel * PANEL * depth
-        for number in range(stacked):
+        fetch = next_panels + panel * PANEL * depth
+        for number in range(tiles):
             tall = short + (number < taller)
             _tile(
                 tall, wide, out + (row * out_stride + panel * PANEL), out_stride,
                 left + row * left_stride, left_stride, right + panel * panel_stride, right_stride, panel_stride,
-                depth, resume, fetch, pace * _bytes_of(right),
+                depth, resume, fetch, prefetch_step * _bytes_of(right),
             )  # fmt: skip
             row = row + tall
-            fetch = fetch + pace * depth
+            fetch = fetch + prefetch_step * depth

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from actors_engine.gpu.kernels import load_kernels
-from actors_engine.gpu.kernels.cpu import squeezed
+from actors_engine.gpu.kernels.cpu import lossless
 from actors_engine.gpu.kernels.interface import Rows
 from support.kernels import integers
 
-pytestmark = pytest.mark.skipif(not squeezed.X86, reason="only x86 squeezes")
+pytestmark = pytest.mark.skipif(not lossless.X86, reason="only x86 compresses")
 DEPTH = 192
 
 
@@ -32,9 +32,9 @@ def weight():
 def test_every_number_of_rows_gives_the_bits_of_plain_weights(ops, weight, gated, monkeypatch):
     pack, bias = ops.pack_gated if gated else ops.pack, torch.randn(len(weight))
     small = pack(weight, bias)
-    monkeypatch.setattr(squeezed, "squeeze", lambda *_: None)
+    monkeypatch.setattr(lossless, "compress", lambda *_: None)
     plain = pack(weight, bias)
-    assert small.weight.dtype == squeezed.TAG != plain.weight.dtype
+    assert small.weight.dtype == lossless.TAG != plain.weight.dtype
 
     def run(x, matrix):
         out = torch.empty(len(x), matrix.outputs)
@@ -49,7 +49,7 @@ def test_every_number_of_rows_gives_the_bits_of_plain_weights(ops, weight, gated
 @pytest.mark.parametrize("transposed", [False, True])
 def test_every_weight_is_read_back(ops, weight, transposed):
     table, count = ops.pack(weight[:64].T.contiguous().T if transposed else weight), 64 if transposed else len(weight)
-    assert table.weight.dtype == squeezed.TAG
+    assert table.weight.dtype == lossless.TAG
     rows, out = Rows(integers([0] * count), integers(range(count)), None), torch.empty(count, DEPTH)
     ops.embed(integers([range(count)]), rows, table, 1.0, out)
     assert torch.equal(out.view(torch.int32), weight[:count].float().view(torch.int32))
@@ -66,4 +66,4 @@ def test_weights_that_do_not_fit_stay_plain(ops, weight, trouble):
         weight[:16, :2] = 4.0 ** torch.arange(32).view(16, 2)
     else:
         weight = torch.ones_like(weight) * 4.0 ** (torch.arange(DEPTH) // 4 - 24).bfloat16()
-    assert ops.pack(weight).weight.dtype != squeezed.TAG
+    assert ops.pack(weight).weight.dtype != lossless.TAG

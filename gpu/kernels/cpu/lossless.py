@@ -1,4 +1,4 @@
-"""bfloat16 panels in twelve bits a weight, without loss. One stream waits for memory, so a quarter less is felt.
+"""bfloat16 panels in twelve bits a weight, without loss. Decoding is bound by memory, so it gets faster.
 
 A weight's high byte is its sign and most of its exponent. A group of 64 weights has no more than sixteen different
 ones, so a nibble picks each from a table, and all groups but one in a hundred can share the first table. A panel is:
@@ -8,7 +8,7 @@ ones, so a nibble picks each from a table, and all groups but one in a hundred c
     each group   its nibbles, then its low bytes
     the tables
 
-The first tile to pass over a panel restores it while it multiplies, and leaves it in the cache for those below.
+The first tile to pass over a panel decompresses it while it multiplies, and leaves it in the cache for those below.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,20 +18,22 @@ from llvmlite import ir
 from numba.core import cgutils
 from torch import Tensor
 
-from .jit import Kernel, Launch, helper, inline
+from .jit import Kernel, KernelCall, helper, inline
 from .simd import I8, I16, I32, I64, Builder, Ptr, Value, as_pointer, call, lanes_of, shuffle
 from .target import BF16_DOT, LANES, PANEL, TILE_ROWS, X86
 from .tile import Tile, by_shape, even_and_odd, multiply
 
-TAG = torch.uint32  # tells a kernel that a matrix is squeezed
+TAG = torch.uint32  # tells a kernel that a matrix is compressed
 GROUP = 64  # weights
-LINE = PANEL * (1 + BF16_DOT)  # weights in a line of the restored panel
+LINE = PANEL * (1 + BF16_DOT)  # weights in a line of the decompressed panel
 NIBBLE_WORDS = 8
 GROUP_WORDS = 24
 TABLE_WORDS = 4
 NOT_LISTED = 16
 SAMPLES = 2**15  # by which the first table is chosen
-TOP_ROWS, MOST_WIDE_ROWS = TILE_ROWS * 2 // 3, TILE_ROWS // 3  # these leave registers for restoring
+# Tiles of these heights leave registers for decompressing.
+TOP_ROWS = TILE_ROWS * 2 // 3
+MOST_WIDE_ROWS = TILE_ROWS // 3
 BYTES = ir.VectorType(I8, 32)
 
 _as_words = as_pointer("int32")
@@ -50,10 +52,10 @@ def _place_of(weight: int) -> int:
     return weight & ~24 | weight >> 1 & 8 | weight << 1 & 16
 
 
-# Squeezing.
+# Compressing.
 
 
-def squeeze(strips: Tensor, run: Callable[[Launch], None]) -> Tensor | None:
+def compress(strips: Tensor, run: Callable[[KernelCall], None]) -> Tensor | None:
     """[strips, 2, depth, PANEL] of bfloat16, or of pairs. None if they would not get smaller."""
     count, _, depth, _ = strips.shape
     groups, rest = divmod(depth * LINE, GROUP)
@@ -68,31 +70,35 @@ def squeeze(strips: Tensor, run: Callable[[Launch], None]) -> Tensor | None:
 
     head: int = _head_words.py_func(groups)  # type: ignore[attr-defined]
     body = head + groups * GROUP_WORDS
-    room = min(groups // 2, 256)
-    panels = torch.empty(2 * count, lines(room) * PANEL, dtype=torch.int32)
+    max_tables = min(groups // 2, 256)
+    panels = torch.empty(2 * count, lines(max_tables) * PANEL, dtype=torch.int32)
     tables = torch.empty(2 * count).int()
-    panels[:, body:], panels[:, :head] = 0, 0
-    panels[:, 0], panels[:, body : body + TABLE_WORDS] = depth, commonest.to(torch.uint8).view(torch.int32)
-    launch = _squeeze(
-        strips, *strips.stride(), groups, nibbles, panels, panels.stride(0), room, tables,
+    panels[:, :head] = 0
+    panels[:, 0] = depth
+    panels[:, body:] = 0
+    panels[:, body : body + TABLE_WORDS] = commonest.to(torch.uint8).view(torch.int32)
+    launch = _compress(
+        strips, *strips.stride(), groups, nibbles, panels, panels.stride(0), max_tables, tables,
         tasks=len(panels), scratch=256 + GROUP // 2,
     )  # fmt: skip
     run(launch)
     most = int(tables.max())
-    return panels.view(count, 2, -1, PANEL)[:, :, : lines(most)] if most <= room else None
+    return panels.view(count, 2, -1, PANEL)[:, :, : lines(most)] if most <= max_tables else None
 
 
 @Kernel
-def _squeeze(
+def _compress(
     panel: int, scratch: Ptr, strips: Ptr, strip_stride: int, panel_stride: int, line_stride: int, column_stride: int,
-    groups: int, nibbles: Ptr, out: Ptr, out_stride: int, room: int, tables: Ptr,
+    groups: int, nibbles: Ptr, out: Ptr, out_stride: int, max_tables: int, tables: Ptr,
 ) -> None:  # fmt: skip
     source = strips + (panel // 2 * strip_stride + panel % 2 * panel_stride)
     head = out + panel * out_stride
-    own_nibbles = _as_words(scratch)
+    group_nibbles = _as_words(scratch)
     lines = _as_lines(scratch + 256)
     weights = _as_fours(scratch + 256)
-    body, count, tables[panel] = head + _head_words(groups), 1, room + 1  # unless it gets through
+    body = head + _head_words(groups)
+    count = 1
+    tables[panel] = max_tables + 1  # marks the panel as not fitting, until its last group is encoded
     for group in range(groups):
         for line in range(GROUP // LINE):
             for column in range(PANEL):
@@ -101,9 +107,9 @@ def _squeeze(
         target = body + group * GROUP_WORDS
         if not _encode(weights, nibbles, target):
             table = body + (groups * GROUP_WORDS + count * TABLE_WORDS)
-            if count == room or not _tabulate(weights, own_nibbles, table):
+            if count == max_tables or not _tabulate(weights, group_nibbles, table):
                 return
-            _encode(weights, own_nibbles, target)
+            _encode(weights, group_nibbles, target)
             head[1 + (group >> 2)] |= count << 8 * (group & 3)
             count += 1
     tables[panel] = count
@@ -145,22 +151,22 @@ def _tabulate(fours: Ptr, nibbles: Ptr, table: Ptr) -> bool:
     return True
 
 
-# Restoring.
+# Decompressing.
 
 
-class _RestoringTile(Tile):
+class _DecompressingTile(Tile):
     """Its `right` is where the lines go, a group every `right_stride`. More arguments say where they come from."""
 
     def _chain(self, first: Value, done: Value, count: Value) -> None:
         b = self.b
-        (heads, head_words, stride) = self.more
+        heads, head_words, stride = self.more
         lines = GROUP // LINE
         groups = b.udiv(count, I64(lines))
         with cgutils.for_range(b, groups) as loop:
             self._prefetch(loop.index, groups, self.panels * GROUP_WORDS * 4)
             for panel in range(self.panels):
                 head = b.gep(heads, [b.mul(stride, I64(panel))])
-                vectors = _restore(b, head, b.gep(head, [head_words]), groups, loop.index)
+                vectors = _decompress(b, head, b.gep(head, [head_words]), groups, loop.index)
                 targets = b.bitcast(self._line(loop.index, panel), lanes_of(I32).as_pointer())
                 for line in range(lines):
                     words = [next(vectors) for _ in range(LINE // PANEL)]
@@ -168,53 +174,54 @@ class _RestoringTile(Tile):
                         if self.panels == 1:  # a wide tile has none below it
                             b.store(vector, b.gep(targets, [I64(at)]), align=1)
                     columns = even_and_odd(b, words[0]) if self.kind == I16 else words
-                    self._link({panel: columns}, b.add(b.mul(loop.index, I64(lines)), I64(line)))
+                    self._multiply_step({panel: columns}, b.add(b.mul(loop.index, I64(lines)), I64(line)))
 
 
-def _restore(b: Builder, head: Value, body: Value, groups: Value, group: Value) -> Iterator[Value]:
-    """A group as vectors of words. Lazily, so that the code restores a half only when the one before is spent."""
+def _decompress(b: Builder, head: Value, body: Value, groups: Value, group: Value) -> Iterator[Value]:
+    """A group as vectors of words. Lazily, so that the code decompresses a half only when the one before is spent."""
 
     def load(words: Value, kind: Value, index: Value) -> Value:
         return b.load(b.gep(b.bitcast(words, kind.as_pointer()), [index]), align=1)
 
-    own, tables = (b.gep(body, [b.mul(number, I64(GROUP_WORDS))]) for number in (group, groups))
+    encoded = b.gep(body, [b.mul(group, I64(GROUP_WORDS))])
+    tables = b.gep(body, [b.mul(groups, I64(GROUP_WORDS))])
     table = load(tables, ir.VectorType(I8, 16), b.zext(load(head, I8, b.add(group, I64(4))), I64))
     table = shuffle(b, table, table, [*range(16)] * 2)
-    both = load(own, BYTES, I64(0))
+    both = load(encoded, BYTES, I64(0))
     for half in (0, 1):
         nibbles = b.lshr(both, BYTES(4)) if half else b.and_(both, BYTES(15))
-        lows = load(own, BYTES, I64(1 + half))
+        lows = load(encoded, BYTES, I64(1 + half))
         highs = call(b, "llvm.x86.avx2.pshuf.b", BYTES, table, nibbles)
         for start in range(0, 32, 2 * LANES):
             places = map(_place_of.py_func, range(start, start + 2 * LANES))  # type: ignore[attr-defined]
             yield b.bitcast(shuffle(b, lows, highs, [at + plane for at in places for plane in (0, 32)]), lanes_of(I32))
 
 
-_restoring_tile = by_shape(_RestoringTile, TILE_ROWS, MOST_WIDE_ROWS)
+_decompressing_tile = by_shape(_DecompressingTile, TILE_ROWS, MOST_WIDE_ROWS)
 
 
 @helper
 def multiply_strip(sums: Ptr, left: Ptr, left_stride: int, rows: int, strip: Ptr, lines: int) -> None:
-    """sums[rows, 2 * PANEL] = left @ two panels of so many lines each. One is restored behind the sums."""
+    """sums[rows, 2 * PANEL] = left @ two panels of so many lines each. One is decompressed behind the sums."""
     panels = _as_words(strip)
     size = lines * PANEL
-    restored = _as_lines(sums + rows * 2 * PANEL)
+    decompressed = _as_lines(sums + rows * 2 * PANEL)
     depth = panels[0]
     top = rows if rows <= TILE_ROWS else TOP_ROWS
     wide = 2 if rows <= MOST_WIDE_ROWS else 1
     step = GROUP // LINE * PANEL if top < rows else 0  # lines that nobody will read may all go to one place
-    pace = wide * (GROUP_WORDS * 4 + 2)
+    prefetch_step = wide * (GROUP_WORDS * 4 + 2)
     for panel in range(0, 2, wide):
         out = sums + panel * PANEL
-        own = panels + panel * size
-        _restoring_tile(
-            top, wide, out, 2 * PANEL, left, left_stride, restored, step, 0, depth, False, own + 2 * size, pace,
-            own, _head_words(depth * LINE // GROUP), size,
+        head = panels + panel * size
+        _decompressing_tile(
+            top, wide, out, 2 * PANEL, left, left_stride, decompressed, step, 0, depth, False,
+            head + 2 * size, prefetch_step, head, _head_words(depth * LINE // GROUP), size,
         )  # fmt: skip
         if top < rows:
             multiply(
-                out + top * 2 * PANEL, 2 * PANEL, left + top * left_stride, left_stride, restored, PANEL, 0,
-                rows - top, 1, depth, False, _as_lines(own + 3 * size),
+                out + top * 2 * PANEL, 2 * PANEL, left + top * left_stride, left_stride, decompressed, PANEL, 0,
+                rows - top, 1, depth, False, _as_lines(head + 3 * size),
             )  # fmt: skip
 
 

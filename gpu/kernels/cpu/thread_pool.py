@@ -1,7 +1,7 @@
 """The threads that run kernels. A whole step is one native call on each, with no Python between its launches.
 
 Each thread starts on its own share of a launch's tasks, which keeps its reads of the weights sequential, and then
-takes what is left of the others'. No thread is ever waited for unless it holds a task, so a core that the rest of
+steals what is left of the others'. No thread is ever waited for unless it holds a task, so a core that the rest of
 the machine needs slows a step down by no more than its share.
 """
 
@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from .jit import FLOAT_ARGUMENTS, WORD_ARGUMENTS, Launch, compile_native
+from .jit import FLOAT_ARGUMENTS, WORD_ARGUMENTS, KernelCall, compile_native
 from .simd import F32, I32, I64, Builder, Pointer, Ptr, Value, call, primitive
 from .target import X86
 
@@ -23,16 +23,18 @@ ADDRESS, TASKS, WORDS = 0, 1, 2  # the columns of a program's table
 FLOATS = WORDS + WORD_ARGUMENTS
 COLUMNS = FLOATS + FLOAT_ARGUMENTS
 
-COUNTER = 8  # words from one counter to the next, so that each has its own cache line
-MOST_SHARES = 8  # every thread looks at every share, so beyond this many they share shares
+COUNTER_STRIDE = 8  # words from one counter to the next, so that each has its own cache line
+MOST_SHARES = 8  # every thread looks at every share, so beyond this many, several threads start on one
 SPINS_BEFORE_SLEEP = 4000
 
 
 class Program:
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    """Kernel calls that run one after another, as a table that native code reads."""
+
+    def __init__(self, launches: Sequence[KernelCall]) -> None:
         self._arguments = [launch.arguments for launch in launches]
         self.scratch = max(launch.scratch for launch in launches)
-        self.widest = max(launch.tasks for launch in launches)
+        self.most_tasks = max(launch.tasks for launch in launches)
         self.table = np.zeros((len(launches), COLUMNS), np.int64)
         for row, launch in zip(self.table, launches, strict=True):
             assert len(launch.words) <= WORD_ARGUMENTS
@@ -41,7 +43,7 @@ class Program:
                 row[FLOATS:].view(np.float64)[: len(launch.floats)] = launch.floats
 
 
-class Team:
+class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         words = Pointer("int64")
@@ -50,27 +52,27 @@ class Team:
         self._scratch = [np.empty(0, np.float32) for _ in range(threads)]
         self._counters: NDArray[np.int64] = np.zeros(0, np.int64)
         self._runs = 0
-        self._orders: list[SimpleQueue[tuple[Program, NDArray[np.int64]]]] = [SimpleQueue() for _ in range(threads - 1)]
+        self._queues: list[SimpleQueue[tuple[Program, NDArray[np.int64]]]] = [SimpleQueue() for _ in range(threads - 1)]
         for thread in range(1, threads):
-            threading.Thread(target=self._help, args=(thread,), name=f"kernels-{thread}", daemon=True).start()
+            threading.Thread(target=self._serve, args=(thread,), name=f"kernels-{thread}", daemon=True).start()
 
     def run(self, program: Program) -> None:
-        # Fresh counters, so a helper that wakes after the run has ended finds all taken, and leaves.
-        threads = min(self.threads, program.widest)
-        self._counters = np.zeros((len(program.table), 1 + min(threads, MOST_SHARES), COUNTER), np.int64)
+        # Fresh counters, so a thread that wakes after the run has ended finds all taken, and leaves.
+        threads = min(self.threads, program.most_tasks)
+        self._counters = np.zeros((len(program.table), 1 + min(threads, MOST_SHARES), COUNTER_STRIDE), np.int64)
         self._runs += 1
-        for orders in self._orders[: max(threads - 1, 0)]:
-            orders.put((program, self._counters))
-        self._take_part(program, self._counters, 0)
+        for queue in self._queues[: max(threads - 1, 0)]:
+            queue.put((program, self._counters))
+        self._run_tasks(program, self._counters, 0)
 
     def progress(self) -> int:
         return (self._runs << 32) + int(self._counters.sum())
 
-    def _help(self, thread: int) -> None:
+    def _serve(self, thread: int) -> None:
         while True:
-            self._take_part(*self._orders[thread - 1].get(), thread)
+            self._run_tasks(*self._queues[thread - 1].get(), thread)
 
-    def _take_part(self, program: Program, counters: NDArray[np.int64], thread: int) -> None:
+    def _run_tasks(self, program: Program, counters: NDArray[np.int64], thread: int) -> None:
         if len(self._scratch[thread]) < program.scratch + 16:
             self._scratch[thread] = np.zeros(program.scratch + 16, np.float32)
         scratch = (self._scratch[thread].ctypes.data + 63) // 64 * 64
@@ -86,25 +88,25 @@ def _callable(address: int) -> Callable[..., None]:
 def _work(table: Ptr, launches: int, counters: Ptr, shares: int, thread: int, scratch: int) -> None:
     for index in range(launches):
         launch = table + index * COLUMNS
-        finished = counters + index * (1 + shares) * COUNTER
+        finished = counters + index * (1 + shares) * COUNTER_STRIDE
         tasks = launch[TASKS]
-        mine = 0
+        completed = 0
         for turn in range(shares):
             share = (thread + turn) % shares
             first = tasks * share // shares
             end = tasks * (share + 1) // shares
             while True:
-                task = first + _fetch_add(finished + (1 + share) * COUNTER, 1)
+                task = first + _fetch_add(finished + (1 + share) * COUNTER_STRIDE, 1)
                 if task >= end:
                     break
                 _start(launch, task, scratch)
-                mine += 1
-        if mine:
-            _fetch_add(finished, mine)
+                completed += 1
+        if completed:
+            _fetch_add(finished, completed)
         spins = 0
-        while _observe(finished) < tasks:
+        while _load_acquire(finished) < tasks:
             spins += 1
-            _relax(spins > SPINS_BEFORE_SLEEP)
+            _pause(spins > SPINS_BEFORE_SLEEP)
 
 
 @primitive(Pointer, types.none)
@@ -122,12 +124,12 @@ def _fetch_add(b: Builder, counter: Value, amount: Value) -> Value:
 
 
 @primitive(Pointer, types.int64)
-def _observe(b: Builder, counter: Value) -> Value:
+def _load_acquire(b: Builder, counter: Value) -> Value:
     return b.load_atomic(counter, "acquire", 8)
 
 
 @primitive(types.Boolean, types.none)
-def _relax(b: Builder, long_wait: Value) -> None:
+def _pause(b: Builder, long_wait: Value) -> None:
     """A long wait means that a task's thread has lost its core. Sleeping offers it this one."""
     with b.if_else(long_wait) as (sleep, spin):
         with sleep:
