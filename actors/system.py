@@ -127,10 +127,10 @@ class RouterSystem(Wiring):
 
     def statistics(self) -> RouterStatistics:
         router = self.router
-        loads = {server.index: len(server.legs) for server in router.servers.values()}
+        loads = {server.index: len(server.subrequests) for server in router.servers.values()}
         return RouterStatistics(
-            running=len(router.legs),
-            waiting=len(router.stranded),
+            running=len(router.subrequests),
+            waiting=len(router.waiting),
             servers={url: loads.get(index) for index, (url, _) in enumerate(router.config.servers)},
             handed_over=router.marks[Mark.HANDED_OVER],
             context_skipped=router.marks[Mark.CONTEXT_SKIPPED],

@@ -19,7 +19,7 @@ from queue import SimpleQueue
 import numpy as np
 from servers import ENGINE, engine_command, running
 
-from actors_engine.actors.cluster.courier import Courier
+from actors_engine.actors.cluster.kv_transport import KvTransport
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.server.cli.bench.client import Client
@@ -44,11 +44,11 @@ class Pool:
 def lend(parent: Connection) -> None:
     """Gives the same bytes both ways, as often as it is asked."""
     pool = Pool()
-    courier = Courier(pool, CONFIG, lambda _: None)
+    kv_transport = KvTransport(pool, CONFIG)
     plain = socket.create_server((HOST, 0))
-    parent.send((courier.port, plain.getsockname()[1]))
+    parent.send((kv_transport.port, plain.getsockname()[1]))
     while True:
-        courier.obey(m.Lend(1, parent.recv(), BLOCKS))
+        kv_transport.begin(m.Lend(1, parent.recv(), BLOCKS), lambda _: None)
         with plain.accept()[0] as peer:
             peer.sendall(pool.pages.data.cast("B"))
 
@@ -58,9 +58,9 @@ def transfer(rounds: int) -> None:
     lender = multiprocessing.Process(target=lend, args=[theirs], daemon=True)
     lender.start()
     pool = Pool()
-    words = SimpleQueue[m.Transferred]()
+    results = SimpleQueue[m.Transferred]()
     (kv_port, plain_port) = ours.recv()
-    courier = Courier(pool, CONFIG, words.put)
+    kv_transport = KvTransport(pool, CONFIG)
     seconds = []
     for lease in map(str, range(rounds)):
         ours.send(lease)
@@ -68,8 +68,8 @@ def transfer(rounds: int) -> None:
         with socket.create_connection((HOST, plain_port)) as peer:
             assert peer.recv_into(pool.pages.data.cast("B"), flags=socket.MSG_WAITALL) == pool.pages.size
         between = time.perf_counter()
-        courier.obey(m.Pull(1, lease, m.Source(HOST, kv_port, lease, 0), BLOCKS))
-        assert words.get().received == pool.pages.size
+        kv_transport.begin(m.Pull(1, lease, m.Source(HOST, kv_port, lease, 0), BLOCKS), results.put)
+        assert results.get().received == pool.pages.size
         seconds.append((between - began, time.perf_counter() - between))
     lender.kill()
     plain, pulled = (pool.pages.size / statistics.median(own) / 1e9 for own in zip(*seconds, strict=True))

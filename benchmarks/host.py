@@ -25,7 +25,7 @@ from shapes import LLAMA_8B, write_checkpoint
 
 from actors_engine.actors.core import Inbox, Post
 from actors_engine.actors.workers.process import HOSTS
-from actors_engine.actors.workers.wire import Unframer, frame
+from actors_engine.actors.workers.wire import FrameDecoder, frame
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.config.server import ServerConfig
@@ -67,24 +67,27 @@ class InstantRunner(Stopwatch):
         self._prompts: dict[int, int] = {}
 
     async def __call__(self, inbox: Inbox, post: Post) -> None:
-        unframer = Unframer(m.FromRunner)
+        decoder = FrameDecoder(m.FromRunner)
         answer = self.timed("runner", self._answer)
         write = self.timed("wire", frame)
-        read = self.timed("wire", lambda data: list(unframer.feed(data)))
-        async for order in inbox:
-            assert isinstance(order, m.Start | m.Step)
-            write(order)
-            await post(m.Address.SUPERVISOR, m.Heard(order.epoch, *read(answer(order))))
+        read = self.timed("wire", lambda data: list(decoder.feed(data)))
+        async for message in inbox:
+            write(message)
+            await post(m.Address.SUPERVISOR, m.Incoming(1, *read(answer(message))))
 
-    def _answer(self, order: m.Start | m.Step) -> bytes:
-        if isinstance(order, m.Start):
-            return frame(m.Ready(plan_layout(order.model, order.config, 2**39)))
-        self._prompts |= {join.sequence: len(join.tokens) for join in order.joins}
+    def _answer(self, message: m.Message) -> bytes:
+        if isinstance(message, m.Start):
+            return frame(m.Ready(plan_layout(message.model, message.config, 2**39)))
+        assert isinstance(message, m.RunnerRequest)
+        step = message.body
+        assert isinstance(step, m.Step)
+        self._prompts |= {join.sequence: len(join.tokens) for join in step.joins}
         token = (as_token(time.monotonic()),)
-        deltas = tuple(m.Delta(own.sequence, token) for own in order.grants if own.end >= self._prompts[own.sequence])
+        sampled = [grant for grant in step.grants if grant.end >= self._prompts[grant.sequence]]
+        deltas = tuple(m.Delta(grant.sequence, token) for grant in sampled)
         if len(deltas) == STREAMS:
             self.laps.append(self.spent + Counter(all=time.thread_time_ns()))
-        return frame(m.StepDone(order.step, deltas))
+        return frame(m.RunnerReply(message.id, m.StepDone(step.step, deltas)))
 
 
 def runtime_for(folder: str, runner: InstantRunner) -> Runtime:

@@ -72,8 +72,8 @@ class Mark(StrEnum):
     CONTEXT_SKIPPED = auto()
     CONTEXT_GIVEN_UP = auto()
     RESUMED_ELSEWHERE = auto()
-    LEG_DECLINED = auto()
-    STRANDED = auto()
+    SUBREQUEST_DECLINED = auto()
+    WAITED_FOR_A_SERVER = auto()
     OUT_OF_RETRIES = auto()
     SERVER_SILENT = auto()
 

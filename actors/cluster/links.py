@@ -20,7 +20,7 @@ from ..clients import Clients
 from ..core import Inbox, Post
 
 RECONNECT_DELAY = 0.5
-REMEMBERED_LEGS = 16
+REMEMBERED_SUBREQUESTS = 16
 
 
 class LinkLostError(Exception):
@@ -36,13 +36,13 @@ class Connection(Protocol):
 Connect = Callable[[int], AbstractAsyncContextManager[tuple[Connection, c.Joined]]]
 
 
-class RecentLegs:
+class RecentSubRequests:
     """Each end of a link keeps these, so that what the choices of a request share is sent and held only once."""
 
     def __init__(self) -> None:
-        self._recent: deque[m.Submit] = deque(maxlen=REMEMBERED_LEGS)
+        self._recent: deque[m.Submit] = deque(maxlen=REMEMBERED_SUBREQUESTS)
 
-    def pack(self, submit: m.Submit) -> c.Leg:
+    def pack(self, submit: m.Submit) -> c.SubRequest:
         prompt_of = grammar_of = None
         for age, earlier in enumerate(self._recent):
             if earlier.prompt is submit.prompt:
@@ -52,14 +52,14 @@ class RecentLegs:
         self._recent.appendleft(submit)
         prompt = submit.prompt if prompt_of is None else ()
         grammar = submit.grammar if grammar_of is None else None
-        return c.Leg(structs.replace(submit, prompt=prompt, grammar=grammar), prompt_of, grammar_of)
+        return c.SubRequest(structs.replace(submit, prompt=prompt, grammar=grammar), prompt_of, grammar_of)
 
-    def unpack(self, leg: c.Leg) -> m.Submit:
-        submit = leg.submit
-        if leg.prompt_of is not None:
-            submit = structs.replace(submit, prompt=self._recent[leg.prompt_of].prompt)
-        if leg.grammar_of is not None:
-            submit = structs.replace(submit, grammar=self._recent[leg.grammar_of].grammar)
+    def unpack(self, subrequest: c.SubRequest) -> m.Submit:
+        submit = subrequest.submit
+        if subrequest.prompt_of is not None:
+            submit = structs.replace(submit, prompt=self._recent[subrequest.prompt_of].prompt)
+        if subrequest.grammar_of is not None:
+            submit = structs.replace(submit, grammar=self._recent[subrequest.grammar_of].grammar)
         self._recent.appendleft(submit)
         return submit
 
@@ -69,26 +69,26 @@ async def host_links(servers: int, connect: Connect, inbox: Inbox, post: Post) -
     links: dict[int, tuple[trio.MemorySendChannel[m.Message], trio.CancelScope]] = {}
     epochs = itertools.count(1)
 
-    async def keep(server: int) -> None:
+    async def keep_linked(server: int) -> None:
         while True:
             epoch = next(epochs)
             with contextlib.suppress(LinkLostError):
                 async with connect(server) as (connection, joined):
-                    await carry(epoch, connection, joined)
+                    await exchange_messages(epoch, connection, joined)
             if links.pop(epoch, None):
-                await post(Address.SCHEDULER, m.Heard(epoch, m.Exited("the connection to it broke")))
+                await post(Address.SCHEDULER, m.Incoming(epoch, m.Exited("the connection to it broke")))
             await trio.sleep(RECONNECT_DELAY)
 
-    async def carry(epoch: int, connection: Connection, joined: c.Joined) -> None:
+    async def exchange_messages(epoch: int, connection: Connection, joined: c.Joined) -> None:
         async def write() -> None:
-            legs = RecentLegs()
+            subrequests = RecentSubRequests()
             async for message in unsent:
-                await connection.send(legs.pack(message) if isinstance(message, m.Submit) else message)
+                await connection.send(subrequests.pack(message) if isinstance(message, m.Submit) else message)
 
         async def read() -> None:
-            await post(Address.SCHEDULER, m.Heard(epoch, joined))
+            await post(Address.SCHEDULER, m.Incoming(epoch, joined))
             while True:
-                await post(Address.SCHEDULER, m.Heard(epoch, await connection.receive()))
+                await post(Address.SCHEDULER, m.Incoming(epoch, await connection.receive()))
 
         outbox, unsent = trio.open_memory_channel[m.Message](math.inf)
         links[epoch] = outbox, (scope := trio.CancelScope())
@@ -97,74 +97,74 @@ async def host_links(servers: int, connect: Connect, inbox: Inbox, post: Post) -
 
     async with trio.open_nursery() as nursery:
         for server in range(servers):
-            nursery.start_soon(keep, server)
-        async for order in inbox:
-            match order:
-                case c.Tell(epoch, message) if epoch in links:
+            nursery.start_soon(keep_linked, server)
+        async for message in inbox:
+            match message:
+                case c.Outgoing(epoch, message) if epoch in links:
                     links[epoch][0].send_nowait(message)
                 case m.Kill(epoch) if epoch in links:
                     links[epoch][1].cancel()
 
 
 class Relay:
-    """A server's end: the router's legs are sequences like any other, and their deltas go back together."""
+    """A server's end: the router's subrequests are sequences like any other, and their deltas go back together."""
 
     def __init__(self, clients: Clients, status: Callable[[], c.Status]) -> None:
         self._clients = clients
         self._status = status
-        self._sequences: dict[int, int] = {}  # by leg
-        self._legs: dict[int, int] = {}  # by sequence
+        self._sequences: dict[int, int] = {}  # by subrequest
+        self._subrequests: dict[int, int] = {}  # by sequence
         self._unsent: list[m.Delta] = []
-        self._told: c.Status | None = None
+        self._last_sent_status: c.Status | None = None
         self._news = trio.Event()
 
     async def run(self, connection: Connection) -> None:
         try:
             await _until_lost(partial(self._write, connection), partial(self._read, connection))
         finally:
-            for sequence in sorted(self._legs):
+            for sequence in sorted(self._subrequests):
                 self._clients.tell_scheduler(m.Abort(sequence, m.Ending("cancelled")))
 
     def put(self, delta: m.Delta) -> bool:
-        leg = self._legs[delta.sequence]
+        subrequest = self._subrequests[delta.sequence]
         if delta.ending:
-            del self._legs[delta.sequence], self._sequences[leg]
-        self._unsent.append(structs.replace(delta, sequence=leg, proposed=()))
+            del self._subrequests[delta.sequence], self._sequences[subrequest]
+        self._unsent.append(structs.replace(delta, sequence=subrequest, proposed=()))
         return len(self._unsent) == 1
 
     def wake(self) -> None:
         self._news.set()
 
     async def _read(self, connection: Connection) -> None:
-        legs = RecentLegs()
+        subrequests = RecentSubRequests()
         while True:
-            match order := await connection.receive():
-                case c.Leg(submit):
-                    if not self._submit(legs.unpack(order)):
+            match message := await connection.receive():
+                case c.SubRequest(submit):
+                    if not self._submit(subrequests.unpack(message)):
                         await connection.send(c.Declined(submit.sequence))
-                case m.Abort(leg, ending) if leg in self._sequences:
-                    self._clients.tell_scheduler(m.Abort(self._sequences[leg], ending))
+                case m.Abort(subrequest, ending) if subrequest in self._sequences:
+                    self._clients.tell_scheduler(m.Abort(self._sequences[subrequest], ending))
                 case m.Recall():
-                    self._clients.tell_scheduler(order)
+                    self._clients.tell_scheduler(message)
                 case c.Ping():
-                    self._told = None
+                    self._last_sent_status = None
                     self.wake()
 
-    def _submit(self, leg: m.Submit) -> bool:
+    def _submit(self, subrequest: m.Submit) -> bool:
         with contextlib.suppress(EngineError):
             if self._status().accepting:
-                (sequence,) = self._clients.start([leg], self)
-                self._sequences[leg.sequence] = sequence
-                self._legs[sequence] = leg.sequence
-        return leg.sequence in self._sequences
+                (sequence,) = self._clients.start([subrequest], self)
+                self._sequences[subrequest.sequence] = sequence
+                self._subrequests[sequence] = subrequest.sequence
+        return subrequest.sequence in self._sequences
 
     async def _write(self, connection: Connection) -> None:
         while True:
             self._news = trio.Event()
             deltas = self._unsent
             self._unsent = []
-            if (status := self._status()) != self._told:
-                self._told = status
+            if (status := self._status()) != self._last_sent_status:
+                self._last_sent_status = status
                 await connection.send(status)
             if deltas:
                 await connection.send(m.Deltas(tuple(deltas)))

@@ -8,37 +8,37 @@ from itertools import accumulate, takewhile
 from ...protocol.config.router import Policy, Role
 from ...protocol.messages import Submit
 from ...protocol.messages.cluster import Profile, Status
+from ..workers.watchdog import Watchdog
 
 
 @dataclass(eq=False)
-class Server:
+class RemoteServer:
     """One link's life. A server that comes back is a new one."""
 
     index: int
-    epoch: int
     role: Role
     host: str
     profile: Profile
     status: Status | None = None
-    legs: set[int] = field(default_factory=set)  # that it runs
+    subrequests: set[int] = field(default_factory=set)  # that it runs
     expected: int = 0  # sequences that will come to it from a context server
-    silent_checks: int = 0
+    watchdog: Watchdog = field(default_factory=Watchdog)
     last_turn: int = 0
     # The blocks that it was sent, least recently used first. A guess: if it is wrong, more is moved or computed.
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
     @property
     def load(self) -> int:
-        return len(self.legs) + self.expected
+        return len(self.subrequests) + self.expected
 
     @property
     def is_accepting(self) -> bool:
         return bool(self.status and self.status.accepting)
 
-    def takes(self, leg: Submit) -> bool:
+    def takes(self, subrequest: Submit) -> bool:
         profile = self.profile
-        fits_a_step = bool(leg.generated) or len(leg.prompt) <= profile.max_prompt
-        fits = fits_a_step and len(leg.prompt) + leg.max_tokens <= profile.max_seq_len
+        fits_a_step = bool(subrequest.generated) or len(subrequest.prompt) <= profile.max_prompt
+        fits = fits_a_step and len(subrequest.prompt) + subrequest.max_tokens <= profile.max_seq_len
         return fits and self.is_accepting and self.load < profile.capacity
 
     def cached(self, hashes: list[int]) -> int:
@@ -58,7 +58,7 @@ def block_hashes(before: int, tokens: Sequence[int], size: int) -> list[int]:
     return list(accumulate(blocks, lambda before, block: hash((before, block)), initial=before))[1:]
 
 
-class Chooser:
+class LoadBalancer:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._turns = 0
@@ -66,32 +66,37 @@ class Chooser:
         self._last_prompt: tuple[object, ...] = ()
         self._its_hashes: list[int] = []
 
-    def choose(self, servers: list[Server], leg: Submit, sibling: Server | None) -> Server | None:
+    def choose(
+        self, servers: list[RemoteServer], subrequest: Submit, sibling: RemoteServer | None
+    ) -> RemoteServer | None:
         """The choices of one request stay together, to share their prompt. Of equals, the one that waited longest."""
-        if sibling in (able := [server for server in servers if server.takes(leg)]):
+        if sibling in (able := [server for server in servers if server.takes(subrequest)]):
             return sibling
         if not able:
             return None
         sizes = {server.profile.tokens_per_block for server in able}
-        hashes = {size: self.hashes(leg, size) for size in sizes}
+        hashes = {size: self.hashes(subrequest, size) for size in sizes}
 
-        def cost(server: Server) -> float:
+        def cost(server: RemoteServer) -> float:
             if self.policy == "round_robin":
                 return 0
             cached = server.cached(hashes[server.profile.tokens_per_block])
-            return server.load / server.profile.max_batch_size - cached / (len(leg.prompt) + len(leg.generated))
+            return server.load / server.profile.max_batch_size - cached / (
+                len(subrequest.prompt) + len(subrequest.generated)
+            )
 
         chosen = min(able, key=lambda server: (cost(server), server.last_turn, server.index))
-        self._turns = chosen.last_turn = self._turns + 1
+        self._turns += 1
+        chosen.last_turn = self._turns
         return chosen
 
-    def hashes(self, leg: Submit, size: int) -> list[int]:
+    def hashes(self, subrequest: Submit, size: int) -> list[int]:
         if self.policy != "kv_cache_aware":
             return []
-        salt = hash(leg.cache_salt)
-        if (salt, size, leg.prompt) != self._last_prompt:
-            self._last_prompt = salt, size, leg.prompt
-            self._its_hashes = block_hashes(salt, leg.prompt, size)
+        salt = hash(subrequest.cache_salt)
+        if (salt, size, subrequest.prompt) != self._last_prompt:
+            self._last_prompt = salt, size, subrequest.prompt
+            self._its_hashes = block_hashes(salt, subrequest.prompt, size)
         whole = self._its_hashes
-        rest = leg.prompt[len(whole) * size :] + leg.generated
-        return whole + block_hashes(whole[-1] if whole else salt, rest, size)
+        remaining = subrequest.prompt[len(whole) * size :] + subrequest.generated
+        return whole + block_hashes(whole[-1] if whole else salt, remaining, size)

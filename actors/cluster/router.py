@@ -1,7 +1,7 @@
 """The router stands where an engine has its scheduler, and has servers do the work.
 
-A sequence travels in legs: one token on a context server, which leases its blocks, then the rest on a generation
-server, which pulls them. Each leg is submitted with the tokens so far, so whatever breaks one, the next goes on.
+A sequence is sent on as subrequests: one token on a context server, which leases its blocks, then the rest on a
+generation server, which pulls them. Each carries the tokens so far, so whatever breaks one, the next goes on.
 """
 
 import itertools
@@ -9,6 +9,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from msgspec import structs
 from sortedcontainers import SortedKeyList
@@ -21,30 +22,40 @@ from ...protocol.messages import cluster as c
 from ...protocol.sampling import Scored
 from ..core import Core
 from ..scheduler.sequence import MOST_RECENTLY_ENDED, Progress
-from .policies import Chooser, Server
+from ..workers.watchdog import Attempts
+from .policies import LoadBalancer, RemoteServer
 
 PING_INTERVAL = 1.0
-MOST_SILENT_CHECKS = 5  # counted, not timed, so that a pause of this process is not held against a server
+PING_CHECKS = 6  # a silent server is pinged five times, and given up at the next check
+ANY_MESSAGE = "any message"  # the watchdog's one key
 LOCAL_PREFILL = 128  # tokens, unless the configuration says otherwise
 
 
+class RemoteLease(NamedTuple):
+    """The blocks that a context server keeps for a generation server to pull."""
+
+    server: RemoteServer
+    name: str
+
+
 @dataclass(eq=False)
-class Journey:
+class RoutedSequence:
     submit: m.Submit
     expires: float
+    attempts: Attempts  # one fails with a generation server; a token starts the count again
     generated: list[int] = field(default_factory=list)
-    scores: list[Scored] = field(default_factory=list)  # of the prompt; held until a leg has got through all of it
-    leg: int = 0
-    server: Server | None = None  # of the leg; None while it waits for one
-    destination: Server | None = None  # during a context leg
-    lease: tuple[Server, str] | None = None
-    impatient_at: float = math.inf  # with the context server, or with waiting for any server
-    losses: int = 0  # of generation servers, since its last token
+    # The prompt's logprobs, which are held until a subrequest has got through all of it.
+    scores: list[Scored] = field(default_factory=list)
+    subrequest: int = 0
+    server: RemoteServer | None = None  # of the subrequest; None while it waits for one
+    destination: RemoteServer | None = None  # during a context subrequest
+    lease: RemoteLease | None = None
+    gives_up_at: float = math.inf  # with the context server, or with waiting for any server
     answered: bool = False
 
     @property
     def deadline(self) -> tuple[float, int]:
-        return min(self.expires, self.impatient_at), self.submit.sequence
+        return min(self.expires, self.gives_up_at), self.submit.sequence
 
     @property
     def progress(self) -> Progress:
@@ -53,7 +64,7 @@ class Journey:
         computed = prompt if self.generated else 0
         return Progress(self.submit.sequence, prompt, cached=0, computed=computed, generated=len(self.generated))
 
-    def rest(self) -> m.Submit:
+    def remaining(self) -> m.Submit:
         """What is left to do. Text and the timeout are the router's own business."""
         submit = self.submit
         sampling = structs.replace(submit.sampling, prompt_logprobs=None) if self.generated else submit.sampling
@@ -68,260 +79,277 @@ class Router(Core):
         super().__init__()
         self.config = config
         self._name = name
-        self.servers: dict[int, Server] = {}  # by epoch
-        self.journeys: dict[int, Journey] = {}  # by sequence
-        self.legs: dict[int, Journey] = {}
-        self.stranded: dict[Journey, None] = {}  # that no generation server can take
+        self.servers: dict[int, RemoteServer] = {}  # by epoch
+        self.sequences: dict[int, RoutedSequence] = {}  # by sequence
+        self.subrequests: dict[int, RoutedSequence] = {}
+        self.waiting: dict[RoutedSequence, None] = {}  # that no generation server can take
         self.deadlines = SortedKeyList(key=attrgetter("deadline"))
         self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
-        self._choosers = {"CONTEXT": Chooser(config.context_policy), "GENERATION": Chooser(config.generation_policy)}
-        self._chosen: dict[str, Server | None] = {}  # last, by role
-        self._leg_ids = itertools.count(1)
-        self._next_check = math.inf
+        self._balancers = {
+            "CONTEXT": LoadBalancer(config.context_policy),
+            "GENERATION": LoadBalancer(config.generation_policy),
+        }
+        self._chosen: dict[str, RemoteServer | None] = {}  # last, by role
+        self._subrequest_ids = itertools.count(1)
         self._deltas: list[m.Delta] = []
 
     @property
     def deadline(self) -> float:
-        return min(self._next_check, self.deadlines[0].deadline[0] if self.deadlines else math.inf)
+        first_expiry = self.deadlines[0].deadline[0] if self.deadlines else math.inf
+        return min([first_expiry, *(server.watchdog.deadline for server in self.servers.values())])
 
     def receive(self, message: m.Message) -> None:
         match message:
             case m.Submit(sequence):
-                journey = self.journeys[sequence] = Journey(message, self.now + (message.timeout or math.inf))
-                self.deadlines.add(journey)
+                expires = self.now + (message.timeout or math.inf)
+                routed = RoutedSequence(message, expires, Attempts(self.config.max_retries + 1))
+                self.sequences[sequence] = routed
+                self.deadlines.add(routed)
                 self.send(Address.OUTPUT, message)
-                self._set_out(journey)
-            case m.Abort(sequence, ending) if sequence in self.journeys:
-                self._end(self.journeys[sequence], m.Delta(sequence, ending=ending))
-            case m.Heard(epoch, c.Joined(index, profile, host)):
-                self.servers[epoch] = Server(index, epoch, self.config.servers[index][1], host, profile)
-            case m.Heard(epoch, word) if epoch in self.servers:
-                self._hear(self.servers[epoch], word)
-            case m.Abort() | m.Heard():
+                self._dispatch(routed)
+            case m.Abort(sequence, ending) if sequence in self.sequences:
+                self._end(self.sequences[sequence], m.Delta(sequence, ending=ending))
+            case m.Incoming(epoch, c.Joined() as joined):
+                self._on_joined(epoch, joined)
+            case m.Incoming(epoch) if epoch in self.servers:
+                self._on_server_message(self.servers[epoch], message.message)
+            case m.Abort() | m.Incoming():
                 pass
             case m.Tick():
                 self._expire()
-                if self._next_check <= self.now:
-                    self._check_servers()
+                for server in list(self.servers.values()):
+                    if server.watchdog.deadline <= self.now:
+                        self._check(server)
             case _:
                 raise TypeError(message)
-        while self.stranded and self._set_out(next(iter(self.stranded))):
+        while self.waiting and self._dispatch(next(iter(self.waiting))):
             pass
-        if self._next_check == math.inf and any(map(_is_awaited, self.servers.values())):
-            self._next_check = self.now + PING_INTERVAL
         if self._deltas:
             self.send(Address.OUTPUT, m.Deltas(tuple(self._deltas)))
             self._deltas = []
 
-    # Legs.
+    # Subrequests.
 
-    def _set_out(self, journey: Journey) -> bool:
-        rest = journey.rest()
-        if not (destination := self._choose("GENERATION", rest)):
-            self._strand(journey)
+    def _dispatch(self, routed: RoutedSequence) -> bool:
+        remaining = routed.remaining()
+        if not (destination := self._choose("GENERATION", remaining)):
+            self._wait_for_a_server(routed)
             return False
-        self.stranded.pop(journey, None)
-        first_token = structs.replace(rest, max_tokens=len(rest.generated) + 1)
-        context = self._needs_context(destination, rest) and self._choose("CONTEXT", first_token)
-        self._remember(destination, rest)
+        self.waiting.pop(routed, None)
+        first_token = structs.replace(remaining, max_tokens=len(remaining.generated) + 1)
+        context = self._needs_context(destination, remaining) and self._choose("CONTEXT", first_token)
+        self._remember(destination, remaining)
         if context:
-            journey.destination = destination
-            journey.lease = (context, f"{self._name}/{next(self._leg_ids)}")
+            routed.destination = destination
+            routed.lease = RemoteLease(context, f"{self._name}/{next(self._subrequest_ids)}")
             destination.expected += 1
-            self._remember(context, rest)
-            self._begin_leg(journey, context, structs.replace(first_token, lease=journey.lease[1]))
+            self._remember(context, remaining)
+            self._send_subrequest(routed, context, structs.replace(first_token, lease=routed.lease.name))
         else:
-            self._begin_leg(journey, destination, rest)
+            self._send_subrequest(routed, destination, remaining)
         return True
 
-    def _needs_context(self, destination: Server, rest: m.Submit) -> bool:
-        cached = destination.cached(self._choosers["GENERATION"].hashes(rest, destination.profile.tokens_per_block))
-        uncached = len(rest.prompt) + len(rest.generated) - cached
+    def _needs_context(self, destination: RemoteServer, remaining: m.Submit) -> bool:
+        cached = destination.cached(
+            self._balancers["GENERATION"].hashes(remaining, destination.profile.tokens_per_block)
+        )
+        uncached = len(remaining.prompt) + len(remaining.generated) - cached
         limit = self.config.max_local_prefill_length
         if has_most := bool(cached) and uncached <= (min(cached, LOCAL_PREFILL) if limit is None else limit):
             self.mark(Mark.CONTEXT_SKIPPED)
         return not has_most
 
-    def _hand_over(self, journey: Journey, source: m.Source | None) -> None:
-        """The context leg is over. Without a source, the generation server computes the prompt itself."""
-        destination = journey.destination
-        rest = structs.replace(journey.rest(), source=source)
-        self._leave(journey, keep_lease=source is not None)
+    def _hand_over(self, routed: RoutedSequence, source: m.Source | None) -> None:
+        """The context subrequest is over. Without a source, the generation server computes the prompt itself."""
+        destination = routed.destination
+        remaining = structs.replace(routed.remaining(), source=source)
+        self._withdraw(routed, keep_lease=source is not None)
         self.mark(Mark.HANDED_OVER if source else Mark.CONTEXT_GIVEN_UP)
         able = self._of_role("GENERATION")
-        if destination := self._choosers["GENERATION"].choose(able, rest, destination):
-            self._begin_leg(journey, destination, rest)
+        if destination := self._balancers["GENERATION"].choose(able, remaining, destination):
+            self._send_subrequest(routed, destination, remaining)
         else:
-            self._leave(journey)
-            self._strand(journey)
+            self._withdraw(routed)
+            self._wait_for_a_server(routed)
 
-    def _begin_leg(self, journey: Journey, server: Server, submit: m.Submit) -> None:
-        journey.leg = next(self._leg_ids)
-        journey.server = server
-        journey.scores = []
-        self.legs[journey.leg] = journey
-        server.legs.add(journey.leg)
-        self._be_patient(journey, self.config.request_timeout if journey.destination else math.inf)
-        self._tell(server, structs.replace(submit, sequence=journey.leg))
+    def _send_subrequest(self, routed: RoutedSequence, server: RemoteServer, submit: m.Submit) -> None:
+        routed.subrequest = next(self._subrequest_ids)
+        routed.server = server
+        routed.scores = []
+        self.subrequests[routed.subrequest] = routed
+        server.subrequests.add(routed.subrequest)
+        self._watch(server)
+        self._give_up_after(routed, self.config.request_timeout if routed.destination else math.inf)
+        self._send_to(server, structs.replace(submit, sequence=routed.subrequest))
 
-    def _leave(self, journey: Journey, keep_lease: bool = False) -> None:
+    def _withdraw(self, routed: RoutedSequence, keep_lease: bool = False) -> None:
         """Let go of all that it has on any server."""
-        if server := journey.server:
-            del self.legs[journey.leg]
-            if journey.leg in server.legs:
-                server.legs.remove(journey.leg)
-                self._tell(server, m.Abort(journey.leg, Ending("cancelled")))
-        if journey.destination:
-            journey.destination.expected -= 1
-        journey.server = journey.destination = None
+        if server := routed.server:
+            del self.subrequests[routed.subrequest]
+            if routed.subrequest in server.subrequests:
+                server.subrequests.remove(routed.subrequest)
+                self._send_to(server, m.Abort(routed.subrequest, Ending("cancelled")))
+        if routed.destination:
+            routed.destination.expected -= 1
+        routed.server = None
+        routed.destination = None
         if not keep_lease:
-            self._recall(journey)
+            self._recall(routed)
 
-    def _recall(self, journey: Journey) -> None:
-        if journey.lease:
-            self._tell(journey.lease[0], m.Recall(journey.lease[1]))
-            journey.lease = None
+    def _recall(self, routed: RoutedSequence) -> None:
+        if routed.lease:
+            self._send_to(routed.lease.server, m.Recall(routed.lease.name))
+            routed.lease = None
 
-    def _follow(self, journey: Journey, server: Server, delta: m.Delta) -> None:
+    def _on_delta(self, routed: RoutedSequence, server: RemoteServer, delta: m.Delta) -> None:
         ending = delta.ending
-        submit = journey.submit
+        submit = routed.submit
         if ending:
-            server.legs.remove(journey.leg)
+            server.subrequests.remove(routed.subrequest)
         if ending and ending.elsewhere:
-            self._lose_leg(journey, str(ending.cause))
+            self._on_subrequest_lost(routed, str(ending.cause))
             return
-        journey.scores += delta.prompt_logprobs
+        routed.scores += delta.prompt_logprobs
         delta = structs.replace(delta, sequence=submit.sequence, prompt_logprobs=())
-        if journey.generated or not delta.tokens:
+        if routed.generated or not delta.tokens:
             delta = structs.replace(delta, cached_tokens=0, queued=0.0)
         else:
-            delta = structs.replace(delta, prompt_logprobs=tuple(journey.scores))
+            delta = structs.replace(delta, prompt_logprobs=tuple(routed.scores))
         if delta.tokens:
-            journey.generated += delta.tokens
-            journey.losses = 0
-        if journey.destination and ending and ending.reason == "length" and len(journey.generated) < submit.max_tokens:
-            assert journey.lease and server.status
+            routed.generated += delta.tokens
+            routed.attempts.succeed()
+        if routed.destination and ending and ending.reason == "length" and len(routed.generated) < submit.max_tokens:
+            assert routed.lease and server.status
             self._deltas.append(structs.replace(delta, ending=None))
-            address = server.status.kv_host or server.host, server.status.kv_port
-            self._hand_over(
-                journey, m.Source(*address, journey.lease[1], len(submit.prompt) + len(journey.generated) - 1)
-            )
+            host = server.status.kv_host or server.host
+            computed = len(submit.prompt) + len(routed.generated) - 1
+            self._hand_over(routed, m.Source(host, server.status.kv_port, routed.lease.name, computed))
         elif ending:
-            self._remember(server, journey.rest())
-            self._end(journey, delta)
-        elif delta.tokens or not journey.answered:
+            self._remember(server, routed.remaining())
+            self._end(routed, delta)
+        elif delta.tokens or not routed.answered:
             self._deltas.append(delta)
             if delta.tokens:  # the pull is over, one way or the other
-                self._recall(journey)
-        journey.answered = True
+                self._recall(routed)
+        routed.answered = True
 
-    def _look_elsewhere(self, journey: Journey, server: Server) -> None:
+    def _on_declined(self, routed: RoutedSequence, server: RemoteServer) -> None:
         """The server gets no more until it has answered the next ping."""
-        self.mark(Mark.LEG_DECLINED)
+        self.mark(Mark.SUBREQUEST_DECLINED)
         server.status = server.status and structs.replace(server.status, accepting=False)
-        self._leave(journey)
-        self._set_out(journey)
+        self._withdraw(routed)
+        self._dispatch(routed)
 
-    def _lose_leg(self, journey: Journey, cause: str) -> None:
-        if journey.destination:
-            self._hand_over(journey, None)
+    def _on_subrequest_lost(self, routed: RoutedSequence, cause: str) -> None:
+        if routed.destination:
+            self._hand_over(routed, None)
             return
-        self._leave(journey)
-        journey.losses += 1
-        if journey.losses > self.config.max_retries:
+        self._withdraw(routed)
+        routed.attempts.fail()
+        if routed.attempts.exhausted:
             self.mark(Mark.OUT_OF_RETRIES)
-            self._fail(journey, f"the request lost its server {journey.losses} times in a row: {cause}")
+            self._fail(routed, f"the request lost its server {routed.attempts.failures} times in a row: {cause}")
         else:
             self.mark(Mark.RESUMED_ELSEWHERE)
-            self._set_out(journey)
+            self._dispatch(routed)
 
     # Waiting and ending.
 
-    def _strand(self, journey: Journey) -> None:
-        if journey not in self.stranded:
-            self.mark(Mark.STRANDED)
-            self.stranded[journey] = None
-            self._be_patient(journey, self.config.request_timeout)
+    def _wait_for_a_server(self, routed: RoutedSequence) -> None:
+        if routed not in self.waiting:
+            self.mark(Mark.WAITED_FOR_A_SERVER)
+            self.waiting[routed] = None
+            self._give_up_after(routed, self.config.request_timeout)
 
-    def _be_patient(self, journey: Journey, seconds: float) -> None:
-        self.deadlines.remove(journey)
-        journey.impatient_at = self.now + seconds
-        self.deadlines.add(journey)
+    def _give_up_after(self, routed: RoutedSequence, seconds: float) -> None:
+        self.deadlines.remove(routed)
+        routed.gives_up_at = self.now + seconds
+        self.deadlines.add(routed)
 
     def _expire(self) -> None:
-        while self.deadlines and (journey := self.deadlines[0]).deadline[0] <= self.now:
-            if journey.expires <= self.now:
-                self._end(journey, m.Delta(journey.submit.sequence, ending=Ending("timeout")))
-            elif journey.destination:
-                self._hand_over(journey, None)
+        while self.deadlines and (routed := self.deadlines[0]).deadline[0] <= self.now:
+            if routed.expires <= self.now:
+                self._end(routed, m.Delta(routed.submit.sequence, ending=Ending("timeout")))
+            elif routed.destination:
+                self._hand_over(routed, None)
             else:
-                self._fail(journey, f"no generation server could take it for {self.config.request_timeout:g} s")
+                self._fail(routed, f"no generation server could take it for {self.config.request_timeout:g} s")
 
-    def _fail(self, journey: Journey, cause: str) -> None:
-        self._end(journey, m.Delta(journey.submit.sequence, ending=Ending("error", cause)))
+    def _fail(self, routed: RoutedSequence, cause: str) -> None:
+        self._end(routed, m.Delta(routed.submit.sequence, ending=Ending("error", cause)))
 
-    def _end(self, journey: Journey, last: m.Delta) -> None:
+    def _end(self, routed: RoutedSequence, last: m.Delta) -> None:
         """The one way out."""
-        self._leave(journey)
-        del self.journeys[journey.submit.sequence]
-        self.recently_ended.appendleft(journey.progress)
-        self.stranded.pop(journey, None)
-        self.deadlines.remove(journey)
+        self._withdraw(routed)
+        del self.sequences[routed.submit.sequence]
+        self.recently_ended.appendleft(routed.progress)
+        self.waiting.pop(routed, None)
+        self.deadlines.remove(routed)
         self._deltas.append(last)
 
     # Servers.
 
-    def _hear(self, server: Server, word: m.Message) -> None:
-        server.silent_checks = 0
-        match word:
+    def _on_joined(self, epoch: int, joined: c.Joined) -> None:
+        _, role = self.config.servers[joined.server]
+        server = RemoteServer(joined.server, role, joined.host, joined.profile)
+        server.watchdog.start(epoch)
+        self.servers[epoch] = server
+        self._watch(server)
+
+    def _on_server_message(self, server: RemoteServer, message: m.Message) -> None:
+        server.watchdog.note_sign_of_life()
+        match message:
             case m.Deltas(deltas):
                 for delta in deltas:
-                    if journey := self.legs.get(delta.sequence):
-                        self._follow(journey, server, delta)
-            case c.Declined(leg) if leg in self.legs:
-                self._look_elsewhere(self.legs[leg], server)
+                    if routed := self.subrequests.get(delta.sequence):
+                        self._on_delta(routed, server, delta)
+            case c.Declined(subrequest) if subrequest in self.subrequests:
+                self._on_declined(self.subrequests[subrequest], server)
             case c.Status():
-                if server.status and server.status.epoch != word.epoch:
+                if server.status and server.status.epoch != message.epoch:
                     server.blocks.clear()
-                server.status = word
+                server.status = message
+                if not message.accepting:
+                    self._watch(server)
             case m.Exited(cause):
-                self._lose_server(server, cause)
+                self._on_server_lost(server, cause)
 
-    def _check_servers(self) -> None:
-        """An idle server is left alone."""
-        self._next_check = math.inf
-        for server in list(filter(_is_awaited, self.servers.values())):
-            server.silent_checks += 1
-            if server.silent_checks > MOST_SILENT_CHECKS:
-                self.mark(Mark.SERVER_SILENT)
-                self.send(Address.SERVERS, m.Kill(server.epoch))
-                self._lose_server(server, "it stopped answering")
-            else:
-                self._tell(server, c.Ping())
+    def _watch(self, server: RemoteServer) -> None:
+        if not server.watchdog.is_expecting(ANY_MESSAGE):
+            server.watchdog.expect(ANY_MESSAGE, self.now, PING_CHECKS * PING_INTERVAL, PING_CHECKS)
 
-    def _lose_server(self, server: Server, cause: str) -> None:
-        del self.servers[server.epoch]
-        for leg in sorted(server.legs):
-            self._lose_leg(self.legs[leg], cause)
+    def _check(self, server: RemoteServer) -> None:
+        """A server is pinged only while it has work, refuses work, or has not answered a ping."""
+        if server.is_accepting and not server.subrequests and not server.watchdog.is_silent:
+            server.watchdog.stop_expecting(ANY_MESSAGE)
+        elif server.watchdog.check(self.now):
+            self.mark(Mark.SERVER_SILENT)
+            self.send(Address.SERVERS, m.Kill(server.watchdog.epoch))
+            self._on_server_lost(server, "it stopped answering")
+        else:
+            self._send_to(server, c.Ping())
 
-    def _choose(self, role: Role, leg: m.Submit) -> Server | None:
-        sibling = self._chosen.get(role) if leg.sampling.choice and not leg.generated else None
-        self._chosen[role] = self._choosers[role].choose(self._of_role(role), leg, sibling)
+    def _on_server_lost(self, server: RemoteServer, cause: str) -> None:
+        del self.servers[server.watchdog.epoch]
+        server.watchdog.stop()
+        for subrequest in sorted(server.subrequests):
+            self._on_subrequest_lost(self.subrequests[subrequest], cause)
+
+    def _choose(self, role: Role, subrequest: m.Submit) -> RemoteServer | None:
+        sibling = self._chosen.get(role) if subrequest.sampling.choice and not subrequest.generated else None
+        self._chosen[role] = self._balancers[role].choose(self._of_role(role), subrequest, sibling)
         return self._chosen[role]
 
-    def _of_role(self, role: Role) -> list[Server]:
+    def _of_role(self, role: Role) -> list[RemoteServer]:
         return [server for server in self.servers.values() if server.role == role]
 
-    def _remember(self, server: Server, leg: m.Submit) -> None:
+    def _remember(self, server: RemoteServer, subrequest: m.Submit) -> None:
         size = server.profile.tokens_per_block
-        hashes = self._choosers[server.role].hashes(leg, size)
-        shared = len(leg.prompt) // size if leg.sampling.choice else 0  # the first choice has brought these
+        hashes = self._balancers[server.role].hashes(subrequest, size)
+        # The request's first choice has brought the prompt's blocks.
+        shared = len(subrequest.prompt) // size if subrequest.sampling.choice else 0
         server.remember(hashes[shared:])
 
-    def _tell(self, server: Server, message: m.Message) -> None:
-        if server.epoch in self.servers:
-            self.send(Address.SERVERS, c.Tell(server.epoch, message))
-
-
-def _is_awaited(server: Server) -> bool:
-    return bool(server.legs) or not server.is_accepting
+    def _send_to(self, server: RemoteServer, message: m.Message) -> None:
+        if server.watchdog.is_running:
+            self.send(Address.SERVERS, c.Outgoing(server.watchdog.epoch, message))

@@ -12,7 +12,7 @@ import msgspec
 
 from ...protocol.constraints import Grammar
 from ...protocol.messages import grammar as g
-from ..workers.wire import Line
+from ..workers.wire import ParentConnection
 from ..workers.worker import connect_to_parent, die_with_parent, limit_memory
 from .backend import Backend, GrammarError, load_backend
 
@@ -87,21 +87,21 @@ class Fork:
         return outcome
 
 
-def run(line: Line) -> None:
-    backend = load_backend(line.receive())
+def run(parent: ParentConnection) -> None:
+    backend = load_backend(parent.receive())
     selector = selectors.DefaultSelector()
-    selector.register(line, selectors.EVENT_READ)
+    selector.register(parent, selectors.EVENT_READ)
     while True:
-        while line.has_message():
-            fork = Fork(backend, line.receive())
+        while parent.has_message():
+            fork = Fork(backend, parent.receive())
             selector.register(fork.pipe, selectors.EVENT_READ, fork)
         for key, _ in selector.select():
             if key.data is None:
-                line.read()
+                parent.read()
             elif outcome := key.data.read():
                 selector.unregister(key.fd)
                 os.close(key.fd)
-                line.send(outcome)
+                parent.send(outcome)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 from ...protocol.errors import first_line
 from ...protocol.messages import Ending
 from ...protocol.messages import grammar as g
-from ..workers.wire import Line
+from ..workers.wire import ParentConnection
 from ..workers.worker import connect_to_parent, limit_memory, or_die
 from .backend import Backend, GrammarError, Matcher, load_backend
 
@@ -82,17 +82,17 @@ class Matchers:
         return bits.tobytes() if bits.any() else b""
 
 
-def run(line: Line) -> None:
-    start = line.receive()
+def run(parent: ParentConnection) -> None:
+    start = parent.receive()
     matchers = Matchers(load_backend(start), start.vocabulary)
     limit_memory(MOST_BYTES)
     while True:
-        order = line.receive()
-        if isinstance(order, g.Compiled):  # beside the masks: the back ends let go of the GIL
-            load = or_die(lambda compiled: line.send(matchers.load(compiled)))
-            threading.Thread(target=load, args=[order], daemon=True).start()
+        message = parent.receive()
+        if isinstance(message, g.Compiled):  # beside the masks: the back ends let go of the GIL
+            load = or_die(lambda compiled: parent.send(matchers.load(compiled)))
+            threading.Thread(target=load, args=[message], daemon=True).start()
         else:
-            line.send(matchers.advance(order))
+            parent.send(matchers.advance(message))
 
 
 if __name__ == "__main__":

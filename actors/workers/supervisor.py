@@ -1,5 +1,6 @@
-"""The supervisor: keeps a runner alive. All that passes between the scheduler and the runner passes through here."""
+"""The supervisor keeps a runner alive. All work for the runner passes through it, and so does every reply."""
 
+import itertools
 import math
 from enum import Enum, auto
 
@@ -9,16 +10,25 @@ from ...protocol.marks import Mark
 from ...protocol.messages import Address
 from ...protocol.model import ModelSpec
 from ..core import Core
+from .watchdog import Attempts, Watchdog
 
-# Silence is counted in checks, not read off the clock, so a pause of this process is not held against the runner.
-CHECKS_PER_TIMEOUT = 4
 PROBES_PER_TIMEOUT = 16
 LEAST_START_TIMEOUT = 30.0  # importing a large library holds up the runner's heartbeat
 MOST_FAILED_STARTS = 3
 RESTART_DELAY = 1.0
+PROGRESS = "progress"  # the watchdog's one key: a runner may take any time, as long as it advances
+
+# Which actor gets the reply to each kind of request.
+REPLY_TO: dict[type[m.Message], Address] = {
+    m.Step: Address.SCHEDULER,
+    m.Swap: Address.SCHEDULER,
+    m.Lend: Address.TRANSFERS,
+    m.Pull: Address.TRANSFERS,
+}
+ADDRESSED_BY_EPOCH = m.Incoming | m.RunnerWork
 
 
-class Phase(Enum):
+class RunnerState(Enum):
     ABSENT = auto()
     STARTING = auto()
     UP = auto()
@@ -31,150 +41,187 @@ class Supervisor(Core):
         super().__init__()
         self.model = model
         self.config = config
-        self.phase = Phase.ABSENT
-        self.epoch = 0
-        self._first: m.Ready | None = None  # what the first runner said of itself; each later one must be like it
-        self._owed = 0  # steps, swaps, probes and cancellations that the runner has not reported
-        self._transfers: dict[str, bool] = {}  # each with whether it was cancelled; until then, a peer sets the pace
-        self._silent_checks = 0
-        self._next_check = -math.inf
-        self._failed_starts = 0
-        self._cause: str | None = None
+        self.state = RunnerState.ABSENT
+        self._watchdog = Watchdog()
+        self._starts = Attempts(MOST_FAILED_STARTS)
+        self._first_ready: m.Ready | None = None  # each later runner must be like the first
+        self._request_ids = itertools.count(1)
+        self._unanswered: dict[int, m.Message] = {}  # the body of each request, by its id
+        self._timed: set[int] = set()  # of those, all but the transfers whose pace a peer sets
+        self._transfer_ids: dict[str, int] = {}
+        self._start_at = -math.inf
+        self._probe_at = math.inf
+        self._failure: str | None = None  # why the runner is dying
+
+    @property
+    def epoch(self) -> int:
+        return self._watchdog.epoch
 
     @property
     def deadline(self) -> float:
-        return self._next_check
+        return min(self._start_at, self._probe_at, self._watchdog.deadline)
 
     @property
     def healthy(self) -> bool:
-        return self.phase is Phase.UP and not self._silent_checks
+        return self.state is RunnerState.UP and not self._watchdog.is_silent
 
     def receive(self, message: m.Message) -> None:
-        match message:
-            case m.Step(epoch) | m.Swap(epoch) if epoch == self.epoch and self.phase is Phase.UP:
-                self._demand(message)
-            case m.Sample(self.epoch) if self.phase is Phase.UP:
-                self.send(Address.RUNNER, message)
-            case m.Lend(self.epoch, name) | m.Pull(self.epoch, name) if self.phase is Phase.UP:
-                self.send(Address.RUNNER, message)
-                self._transfers[name] = False
-                if self._next_check == math.inf:
-                    self._watch()
-            case m.Cancel(self.epoch, name) if self.phase is Phase.UP and name in self._transfers:
-                self._transfers[name] = True
-                self._demand(message)
-            case m.Heard(self.epoch, m.Exited(cause)) if self.phase is not Phase.GIVEN_UP:
-                self._exited(cause)
-            case m.Heard(self.epoch, word) if self.phase in (Phase.STARTING, Phase.UP):
-                self._hear(word)
-            case m.Step() | m.Sample() | m.Swap() | m.Lend() | m.Pull() | m.Cancel() | m.Heard():
-                self.mark(Mark.OLD_EPOCH_IGNORED)
-            case m.Tick() if self.phase is Phase.ABSENT:
-                self.epoch += 1
-                self.phase = Phase.STARTING
-                self._cause = None
-                layout = self._first.layout if self._first else None
-                self.send(Address.RUNNER, m.Start(self.epoch, self.model, self.config, layout))
-                self._watch()
-            case m.Tick() if self.phase is Phase.UP and not self._owed:
-                self.mark(Mark.RUNNER_PROBED)
-                self._demand(m.Probe())
-            case m.Tick():
-                self._check()
+        if isinstance(message, m.Tick):
+            self._on_tick()
+        elif not isinstance(message, ADDRESSED_BY_EPOCH):
+            raise TypeError(message)
+        elif not self._watchdog.is_current(message.epoch):
+            self.mark(Mark.OLD_EPOCH_IGNORED)
+        elif isinstance(message, m.Incoming):
+            self._on_runner_message(message.message)
+        elif self.state is RunnerState.UP:
+            self._forward(message)
+
+    # Requests and replies.
+
+    def _forward(self, work: m.RunnerWork) -> None:
+        match work:
+            case m.Sample():
+                self.send(Address.RUNNER, work)
+            case m.Cancel(name=name):
+                if name in self._transfer_ids:
+                    self.send(Address.RUNNER, work)
+                    self._time(self._transfer_ids[name])  # no peer can hold up the reply now
+            case m.Lend(name=name) | m.Pull(name=name):
+                is_idle = not self._unanswered
+                self._transfer_ids[name] = self._request(work)
+                if is_idle:
+                    self._restart_timers()
             case _:
-                raise TypeError(message)
+                self._time(self._request(work))
 
-    def _demand(self, message: m.Message) -> None:
-        self.send(Address.RUNNER, message)
-        self._owed += 1
-        if self._owed == 1:
-            self._watch()
+    def _request(self, body: m.RequestBody) -> int:
+        request_id = next(self._request_ids)
+        self._unanswered[request_id] = body
+        self.send(Address.RUNNER, m.RunnerRequest(request_id, body))
+        return request_id
 
-    def _hear(self, word: m.Message) -> None:
-        match word:
-            case m.StepDone() | m.Swapped():
-                self._owed -= 1
-                self.send(Address.SCHEDULER, word)
-            case m.Transferred(name):
-                self._owed -= self._transfers.pop(name)
-                self.send(Address.TRANSFERS, word)
-                if self._owed:
-                    return  # it says nothing of the steps' progress
-            case m.Alive():
-                self._owed -= 1
-                if self._owed:
-                    return  # nor does this
-            case m.Loading() | m.Warned():
-                self.send(Address.CLIENTS, word)
-            case m.Ready():
-                self._welcome(word)
-            case m.Failed(cause):
-                self._dismiss(cause)
-        self._watch()
+    def _time(self, request_id: int) -> None:
+        """The runner must show progress until it has replied to this request."""
+        self._timed.add(request_id)
+        if not self._watchdog.is_expecting(PROGRESS):
+            self._restart_timers()
 
-    def _welcome(self, ready: m.Ready) -> None:
-        self._first = self._first or ready
-        if difference := _difference(self._first, ready):
-            self.mark(Mark.REPLACEMENT_DIFFERED)
-            self._dismiss(difference)
+    def _on_runner_message(self, message: m.Message) -> None:
+        if isinstance(message, m.Exited):
+            self._on_exit(message.cause)
             return
-        self.phase = Phase.UP
-        self._failed_starts = 0
-        self._transfers = {}
-        runner = m.RunnerUp(self.epoch, ready.layout, ready.arithmetic, ready.kv_port, ready.fingerprint)
-        self.send(Address.SCHEDULER, runner)
+        if self.state is RunnerState.DYING:
+            return
+        match message:
+            case m.RunnerReply():
+                self._on_reply(message)
+                if self._timed and isinstance(message.body, m.Transferred | m.Alive):
+                    return  # side threads send these, so they say nothing of the steps' progress
+            case m.Loading() | m.Warned():
+                self.send(Address.CLIENTS, message)
+            case m.Ready():
+                self._on_ready(message)
+            case m.Failed(cause):
+                self._kill(cause)
+        self._restart_timers()
 
-    def _watch(self, silent_checks: int = 0) -> None:
-        self._silent_checks = silent_checks
-        if self._owed or self.phase is not Phase.UP:
-            self._next_check = self.now + self._timeout / CHECKS_PER_TIMEOUT
-        elif self._transfers:
-            self._next_check = self.now + self._timeout / PROBES_PER_TIMEOUT
-        else:
-            self._next_check = math.inf  # an idle runner is left alone
+    def _on_reply(self, reply: m.RunnerReply) -> None:
+        request = self._unanswered.pop(reply.id)
+        self._timed.discard(reply.id)
+        if isinstance(reply.body, m.Transferred):
+            del self._transfer_ids[reply.body.name]
+        if address := REPLY_TO.get(type(request)):
+            self.send(address, reply.body)
+
+    # Timers.
+
+    def _restart_timers(self) -> None:
+        """A busy runner must show progress, one that has only transfers is probed, and an idle one is left alone."""
+        self._probe_at = math.inf
+        if self._timed or self.state is not RunnerState.UP:
+            self._watchdog.expect(PROGRESS, self.now, self._timeout)
+            return
+        self._watchdog.stop_expecting(PROGRESS)
+        if self._transfer_ids:
+            self._probe_at = self.now + self._timeout / PROBES_PER_TIMEOUT
 
     @property
     def _timeout(self) -> float:
-        return max(self.config.stall_timeout, 0 if self.phase is Phase.UP else LEAST_START_TIMEOUT)
+        if self.state is RunnerState.UP:
+            return self.config.stall_timeout
+        return max(self.config.stall_timeout, LEAST_START_TIMEOUT)
 
-    def _check(self) -> None:
-        if self._silent_checks + 1 < CHECKS_PER_TIMEOUT:
-            self._watch(self._silent_checks + 1)
-        elif self.phase is Phase.DYING:
-            self._give_up(f"{self._cause}, and it cannot be killed")
-        else:
-            self.mark(Mark.RUNNER_STALLED)
-            self._dismiss(f"the runner made no progress for {self._timeout:g} s")
-            self._watch()
+    def _on_tick(self) -> None:
+        if self._start_at <= self.now:
+            self._start()
+        elif self._probe_at <= self.now:
+            self.mark(Mark.RUNNER_PROBED)
+            self._time(self._request(m.Probe()))
+        elif self._watchdog.check(self.now):
+            self._on_stall()
 
-    def _dismiss(self, cause: str) -> None:
-        if self.phase is Phase.UP:
+    # A runner's life.
+
+    def _start(self) -> None:
+        self._start_at = math.inf
+        self.state = RunnerState.STARTING
+        self._watchdog.start(self.epoch + 1)
+        layout = self._first_ready.layout if self._first_ready else None
+        self.send(Address.RUNNER, m.Start(self.epoch, self.model, self.config, layout))
+        self._restart_timers()
+
+    def _on_ready(self, ready: m.Ready) -> None:
+        self._first_ready = self._first_ready or ready
+        if difference := _difference(self._first_ready, ready):
+            self.mark(Mark.REPLACEMENT_DIFFERED)
+            self._kill(difference)
+            return
+        self.state = RunnerState.UP
+        self._starts.succeed()
+        runner = m.RunnerUp(self.epoch, ready.layout, ready.arithmetic, ready.kv_port, ready.fingerprint)
+        self.send(Address.SCHEDULER, runner)
+
+    def _on_stall(self) -> None:
+        if self.state is RunnerState.DYING:
+            self._give_up(f"{self._failure}, and it cannot be killed")
+            return
+        self.mark(Mark.RUNNER_STALLED)
+        self._kill(f"the runner made no progress for {self._timeout:g} s")
+        self._restart_timers()
+
+    def _kill(self, cause: str) -> None:
+        if self.state is RunnerState.UP:
             self._announce(m.RunnerLost(cause))
         else:
-            self._failed_starts += 1
-        self.phase = Phase.DYING
-        self._cause = cause
-        self._owed = 0
+            self._starts.fail()
+        self.state = RunnerState.DYING
+        self._failure = cause
+        self._unanswered.clear()
+        self._timed.clear()
+        self._transfer_ids.clear()
+        self._probe_at = math.inf
         self.send(Address.RUNNER, m.Kill(self.epoch))
 
-    def _exited(self, cause: str) -> None:
-        if self.phase is not Phase.DYING:
+    def _on_exit(self, cause: str) -> None:
+        if self.state is not RunnerState.DYING:
             self.mark(Mark.RUNNER_DIED)
-            self._dismiss(cause)
-        if self._first is None:  # the first start failed, and the cause is in what the user gave us
-            self._give_up(f"{self._cause}")
-        elif self._failed_starts == MOST_FAILED_STARTS:
-            self._give_up(f"the runner cannot be restarted: {self._cause}")
+            self._kill(cause)
+        if self._first_ready is None:  # the first start failed, and the cause is in what the user gave us
+            self._give_up(f"{self._failure}")
+        elif self._starts.exhausted:
+            self._give_up(f"the runner cannot be restarted: {self._failure}")
         else:
-            if self._failed_starts:
+            if self._starts.failures:
                 self.mark(Mark.RESTART_FAILED)
-            self.phase = Phase.ABSENT
-            self._next_check = self.now + self._failed_starts * RESTART_DELAY
+            self.state = RunnerState.ABSENT
+            self._watchdog.stop()
+            self._start_at = self.now + self._starts.failures * RESTART_DELAY
 
     def _give_up(self, cause: str) -> None:
         self.mark(Mark.GAVE_UP)
-        self.phase = Phase.GIVEN_UP
-        self._next_check = math.inf
+        self.state = RunnerState.GIVEN_UP
+        self._watchdog.stop()
         self._announce(m.Failed(cause))
 
     def _announce(self, message: m.Message) -> None:

@@ -19,7 +19,7 @@ def frame(message: Message) -> bytes:
     return HEADER.pack(len(body)) + body
 
 
-class Unframer:
+class FrameDecoder:
     def __init__(self, kind: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(kind)
         self._buffer = bytearray()
@@ -36,12 +36,12 @@ class Unframer:
             yield message
 
 
-class Line:
+class ParentConnection:
     """A worker's connection to its parent. Any thread may send."""
 
     def __init__(self, descriptor: int, incoming: Any) -> None:
         self._socket = socket.socket(fileno=descriptor)
-        self._unframer = Unframer(incoming)
+        self._decoder = FrameDecoder(incoming)
         self._unread: deque[Any] = deque()
         self._sending = threading.Lock()
 
@@ -65,7 +65,7 @@ class Line:
         """Wait for some data."""
         if not (data := self._socket.recv(2**16)):
             raise ConnectionResetError("the parent is gone")
-        self._unread += self._unframer.feed(data)
+        self._unread += self._decoder.feed(data)
 
     def send(self, message: Message) -> None:
         with self._sending:

@@ -13,23 +13,23 @@ from typing import Any
 
 import psutil
 
-from .wire import Line
+from .wire import ParentConnection
 
 PR_SET_PDEATHSIG = 1
 
 
-def connect_to_parent(incoming: Any) -> Line:
+def connect_to_parent(incoming: Any) -> ParentConnection:
     descriptor, parent = map(int, sys.argv[1:])
     die_with_parent(parent)
     # A service manager signals all of a service's processes, and the parent needs us while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.set_threshold(100_000)  # at the default, a fifth of a start goes on looking through torch's modules for garbage
-    return Line(descriptor, incoming)
+    return ParentConnection(descriptor, incoming)
 
 
 def die_with_parent(parent: int) -> None:
-    """The end of the line tells an idle worker that its parent is gone. On Linux, a busy or frozen one dies too."""
+    """An idle worker sees its connection end. On Linux, a busy or frozen one also dies with its parent."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

@@ -30,11 +30,11 @@ class Profile(Struct, frozen=True, kw_only=True):
     blocks: int
 
 
-class Leg(Message, frozen=True):
-    """A `Submit`, without the prompt or the grammar if an earlier leg on this link had the same."""
+class SubRequest(Message, frozen=True):
+    """A `Submit`, without the prompt or the grammar if an earlier subrequest on this link had the same."""
 
     submit: Submit
-    prompt_of: int | None = None  # 0 is the leg before this one
+    prompt_of: int | None = None  # 0 is the subrequest before this one
     grammar_of: int | None = None
 
 
@@ -52,16 +52,16 @@ class Status(Message, frozen=True):
 
 
 class Declined(Message, frozen=True):
-    """The server has not begun this leg: it is draining, or others have filled its queue."""
+    """The server has not begun this subrequest: it is draining, or others have filled its queue."""
 
-    leg: int
+    subrequest: int
 
 
-ToServer = Leg | Abort | Recall | Ping
+ToServer = SubRequest | Abort | Recall | Ping
 FromServer = Deltas | Status | Declined
 
 
-# The router and the host of its links, which passes on what a server says as `Heard`. Each link has an epoch.
+# The router and the host of its links, which passes on what a server says as `Incoming`. Each link has an epoch.
 
 
 class Joined(Message, frozen=True):
@@ -70,7 +70,7 @@ class Joined(Message, frozen=True):
     host: str  # by which it was reached
 
 
-class Tell(Message, frozen=True):
+class Outgoing(Message, frozen=True):
     epoch: int
     message: Message
 

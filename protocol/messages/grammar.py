@@ -3,7 +3,7 @@
 from ..constraints import Grammar
 from .base import Message, Part
 from .request import Ending
-from .worker import Launch
+from .worker import Spawn
 
 NAMES = {
     "json": "JSON schema",
@@ -20,7 +20,7 @@ class Vocabulary(Part, frozen=True):
     end_tokens: tuple[int, ...]
 
 
-class StartWorker(Launch, frozen=True):
+class StartWorker(Spawn, frozen=True):
     backend: str
     vocabulary: Vocabulary
 

@@ -8,13 +8,13 @@ from .step import Failed, Fingerprint, Sample, Step, StepDone, Swap, Swapped
 from .transfer import Cancel, Lend, Pull, Transferred
 
 
-class Launch(Message, frozen=True):
+class Spawn(Message, frozen=True):
     """The first message to a worker, on which its host starts the process."""
 
     epoch: int
 
 
-class Start(Launch, frozen=True):
+class Start(Spawn, frozen=True):
     model: ModelSpec
     config: EngineConfig
     layout: KvLayout | None  # a replacement takes its predecessor's, to which requests were admitted
@@ -45,7 +45,7 @@ class Ready(Message, frozen=True):
 
 
 class Heartbeat(Message, frozen=True):
-    """Work has advanced since the last word."""
+    """Work has advanced since the last message."""
 
 
 class Probe(Message, frozen=True):
@@ -67,10 +67,31 @@ class Exited(Message, frozen=True):
     cause: str
 
 
-ToRunner = Start | Step | Sample | Swap | Lend | Pull | Cancel | Probe | Note | StepDone
-FromRunner = Loading | Warned | Ready | Failed | Heartbeat | StepDone | Swapped | Transferred | Alive | Note
+RequestBody = Step | Swap | Lend | Pull | Probe
+ReplyBody = StepDone | Swapped | Transferred | Alive
 
 
-class Heard(Message, frozen=True):
+class RunnerRequest(Message, frozen=True):
+    """The envelope of all work that the runner must answer. The supervisor numbers it, and routes the reply."""
+
+    id: int
+    body: RequestBody
+
+
+class RunnerReply(Message, frozen=True):
+    """The envelope of the one reply to the request with this id."""
+
+    id: int
+    body: ReplyBody
+
+
+class Incoming(Message, frozen=True):
+    """From the host of a worker or of a link, to the actor that owns it."""
+
     epoch: int
-    message: Message  # what a worker said, or that it has exited
+    message: Message  # what the peer has sent, or that it has exited
+
+
+RunnerWork = Step | Swap | Lend | Pull | Sample | Cancel  # what other actors send to the supervisor
+ToRunner = Start | RunnerRequest | Sample | Cancel | Note | StepDone
+FromRunner = Loading | Warned | Ready | Failed | Heartbeat | RunnerReply | Note

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import quart
 
-from ...actors.cluster.router import Journey
+from ...actors.cluster.router import RoutedSequence
 from ...actors.scheduler.sequence import Progress, Sequence
 from ...actors.system import RouterSystem, System
 from ...protocol.errors import UnavailableError
@@ -101,10 +101,10 @@ def _pool_in_tokens(system: System) -> dict[str, int]:
 def _of_router(system: RouterSystem) -> Json:
     router = system.router
     statistics = system.statistics()
-    listed = islice(router.journeys.values(), MOST_OPEN_ROWS)
+    listed = islice(router.sequences.values(), MOST_OPEN_ROWS)
     return {
-        "stages": _count(["waiting", "context", "generation"], map(_journey_stage, router.journeys.values())),
-        "sequences": [_row(_journey_stage(journey), journey.progress) for journey in listed],
+        "stages": _count(["waiting", "context", "generation"], map(_routed_stage, router.sequences.values())),
+        "sequences": [_row(_routed_stage(routed), routed.progress) for routed in listed],
         "ended": [_row(State.DONE, progress) for progress in router.recently_ended],
         "servers": [{"url": url, "role": role, "load": statistics.servers[url]} for url, role in router.config.servers],
         "counters": {
@@ -115,7 +115,7 @@ def _of_router(system: RouterSystem) -> Json:
     }
 
 
-def _journey_stage(journey: Journey) -> str:
-    if journey.destination:
+def _routed_stage(routed: RoutedSequence) -> str:
+    if routed.destination:
         return "context"
-    return "generation" if journey.server else "waiting"
+    return "generation" if routed.server else "waiting"

@@ -11,7 +11,7 @@ import trio
 from msgspec import structs
 
 from actors_engine import ConfigError, DisaggregatedParams, GuidedDecodingParams, RequestError, SamplingParams
-from actors_engine.actors.cluster import courier
+from actors_engine.actors.cluster import kv_transport
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
@@ -127,13 +127,13 @@ async def test_load_balancing_avoids_a_busy_server(checkpoint):
 
 
 async def test_damaged_pages_mean_a_local_prefill(checkpoint, monkeypatch, caplog):
-    fill = courier._fill
+    fill = kv_transport._fill
 
     def flip_a_bit(peer, buffer):
         fill(peer, buffer)[0] ^= len(buffer) > 1000
         return buffer
 
-    monkeypatch.setattr(courier, "_fill", flip_a_bit)
+    monkeypatch.setattr(kv_transport, "_fill", flip_a_bit)
     servers, jobs = [lender(checkpoint()) for _ in range(2)], [(random_prompt(100), GREEDY)]
     async with routed(servers[:1], servers[1:]) as router:
         (result,) = await complete(router, jobs)
@@ -226,30 +226,30 @@ class Pages:
 def test_only_a_peer_with_the_secret_gets_blocks():
     def start(secret, byte):
         config = parse_options(EngineConfig, {"model": "any", "cluster_secret": secret * 16})
-        return courier.Courier(pool := Pages(byte), config, words.append), pool
+        return kv_transport.KvTransport(pool := Pages(byte), config), pool
 
     words, blocks = [], (m.BlockPages(0, 0, (0,)),)
     (owner, _), (stranger, kept), (peer, filled) = start("a", 7), start("b", 0), start("a", 0)
-    owner.obey(m.Lend(1, "lease", blocks))
+    owner.begin(m.Lend(1, "lease", blocks), words.append)
     source = m.Source("127.0.0.1", owner.port, "lease", 1)
     with socket.create_connection(("127.0.0.1", owner.port)) as noise:
         noise.sendall(b"GET / HTTP/1.1\r\n" * 9)
-        stranger.obey(m.Pull(1, "stranger", source, blocks))
+        stranger.begin(m.Pull(1, "stranger", source, blocks), words.append)
         assert "another secret" in eventually(lambda: words)[0].failure and not any(kept.page)
-        peer.obey(m.Pull(1, "peer", source, blocks))
+        peer.begin(m.Pull(1, "peer", source, blocks), words.append)
         eventually(lambda: len(words) == 3)
     assert set(filled.page) == {7} and not any(word.failure for word in words[1:])
 
 
 def test_a_cancellation_ends_a_pull_from_a_frozen_peer_at_once(monkeypatch):
-    monkeypatch.setattr(courier, "SILENCE", 1000)
+    monkeypatch.setattr(kv_transport, "PEER_TIMEOUT", 1000)
     words = []
-    puller = courier.Courier(Pages(0), parse_options(EngineConfig, {"model": "any"}), words.append)
+    puller = kv_transport.KvTransport(Pages(0), parse_options(EngineConfig, {"model": "any"}))
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         source = m.Source(*frozen.getsockname(), "lease", 1)
-        puller.obey(m.Pull(1, "pull", source, (m.BlockPages(0, 0, (0,)),)))
+        puller.begin(m.Pull(1, "pull", source, (m.BlockPages(0, 0, (0,)),)), words.append)
         eventually(lambda: puller._moving)
-        puller.obey(m.Cancel(1, "pull"))
+        puller.cancel("pull")
         assert "closed" in eventually(lambda: words)[0].failure
 
 
@@ -264,8 +264,8 @@ def test_a_listener_that_is_out_of_descriptors_pauses_between_tries(monkeypatch)
 
     listener = SimpleNamespace(accept=accept, getsockname=lambda: ("127.0.0.1", 1))
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: listener)
-    monkeypatch.setattr(courier, "time", SimpleNamespace(sleep=lambda _: events.append("pause")), raising=False)
-    courier.Courier(Pages(0), parse_options(EngineConfig, {"model": "any"}), print)
+    monkeypatch.setattr(kv_transport, "time", SimpleNamespace(sleep=lambda _: events.append("pause")), raising=False)
+    kv_transport.KvTransport(Pages(0), parse_options(EngineConfig, {"model": "any"}))
     eventually(lambda: len(events) >= 6)
     assert events == ["try", "pause"] * 3
 

@@ -12,7 +12,7 @@ import torch
 from msgspec import structs
 
 from actors_engine import ConfigError
-from actors_engine.actors.workers.wire import Unframer, frame
+from actors_engine.actors.workers.wire import FrameDecoder, frame
 from actors_engine.gpu import loading
 from actors_engine.gpu.check import command, first_start, speeds
 from actors_engine.gpu.check.effort import Effort
@@ -348,8 +348,8 @@ async def test_a_runners_warning_reaches_the_log(checkpoint, caplog):
     async def runner(inbox, post):
         async def warning_first(address, heard):
             if isinstance(heard.message, m.Ready):
-                [warned] = Unframer(m.FromRunner).feed(frame(m.Warned("the promise is broken")))
-                await post(address, m.Heard(heard.epoch, warned))
+                [warned] = FrameDecoder(m.FromRunner).feed(frame(m.Warned("the promise is broken")))
+                await post(address, m.Incoming(heard.epoch, warned))
             await post(address, heard)
 
         await LocalRunner()(inbox, warning_first)

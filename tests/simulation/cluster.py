@@ -14,8 +14,8 @@ from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages import cluster as c
 
-from .couriers import Network
 from .invariants import one_ending
+from .kv_transports import Network
 from .scenario import PATIENT_MS
 from .stage import Stage
 from .standin import token_bytes
@@ -49,7 +49,7 @@ class End:
 
 
 class Cluster(Stage, RouterSystem):
-    reuses_its_own = True  # what a lost leg has left behind
+    reuses_its_own = True  # what a lost subrequest has left behind
 
     def __init__(self, scenario, log=None):
         RouterSystem.__init__(self, scenario.routing, "router", token_bytes)
@@ -145,14 +145,16 @@ class Cluster(Stage, RouterSystem):
             if isinstance(outgoing, m.Deltas):
                 one_ending(self._ended[address], outgoing.deltas)
         router = self.router
-        assert {leg for server in router.servers.values() for leg in server.legs} == router.legs.keys()
-        assert {*router.legs.values(), *router.stranded} == {*router.journeys.values()}, "a sequence is nowhere"
+        assert {
+            subrequest for server in router.servers.values() for subrequest in server.subrequests
+        } == router.subrequests.keys()
+        assert {*router.subrequests.values(), *router.waiting} == {*router.sequences.values()}, "a sequence is nowhere"
         for server in router.servers.values():
-            assert server.expected == sum(journey.destination is server for journey in router.journeys.values())
+            assert server.expected == sum(routed.destination is server for routed in router.sequences.values())
 
     def check_drained(self):
         router = self.router
-        assert not (router.journeys or router.deadlines or self.clients.streams or self.output.replies)
+        assert not (router.sequences or router.deadlines or self.clients.streams or self.output.replies)
         assert len(router.servers) == len(self.scenario.servers), "a server that came back is not used"
         for engine in self.engines.values():
             engine.check_drained()

@@ -86,7 +86,7 @@ class GrammarWorker:
     async def host(self, inbox, post):
         async with trio.open_nursery() as nursery:
             async for message in inbox:
-                if isinstance(message, m.Launch):
+                if isinstance(message, m.Spawn):
                     orders, unread = trio.open_memory_channel(math.inf)
                     self.scope = trio.CancelScope()
                     self.frozen = False
@@ -105,7 +105,7 @@ class GrammarWorker:
             if self.frozen:
                 await trio.sleep_forever()
             try:
-                await post(m.Address.GUIDE, m.Heard(epoch, work(*arguments)))
+                await post(m.Address.GUIDE, m.Incoming(epoch, work(*arguments)))
             except Crash:
                 scope.cancel()
 
@@ -118,4 +118,4 @@ class GrammarWorker:
                         nursery.start_soon(answer, [0.001, 0.05], matchers.load, order)
                     else:
                         await answer(self.mask_seconds, matchers.advance, order)
-        await post(m.Address.GUIDE, m.Heard(epoch, m.Exited("it died")))
+        await post(m.Address.GUIDE, m.Incoming(epoch, m.Exited("it died")))

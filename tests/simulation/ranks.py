@@ -11,15 +11,15 @@ from actors_engine.protocol import messages as m
 class Leader:
     def __init__(self, orders):
         self.send = orders.send_nowait
-        self.say, self._words = trio.open_memory_channel(math.inf)
+        self.say, self._replies = trio.open_memory_channel(math.inf)
 
     def kill(self):
         self.send(m.Kill(0))
 
-    async def run(self, hear):
-        while not isinstance(word := await self._words.receive(), m.Exited):
-            await hear(word)
-        return word.cause
+    async def run(self, on_message):
+        while not isinstance(reply := await self._replies.receive(), m.Exited):
+            await on_message(reply)
+        return reply.cause
 
 
 class Follower:
@@ -35,34 +35,36 @@ class Follower:
         self.kill = self.life.cancel
         self._lengths = {}  # by sequence, each with the step at which it joined
 
-    async def run(self, hear):
+    async def run(self, on_message):
         with self.life:
-            async for order in self._orders:
+            async for message in self._orders:
                 await trio.sleep(math.inf if self.frozen else self.rng.choice([0, 0, 0.03]) * self.rng.random())
-                if word := self._obey(order):
-                    await hear(word)
+                if reply := self._handle(message):
+                    await on_message(reply)
         await trio.sleep(self.rng.uniform(0, 0.1))
         return "died"
 
-    def _obey(self, order):
-        match order:
+    def _handle(self, message):
+        match message:
+            case m.RunnerRequest(request_id, body):
+                return m.RunnerReply(request_id, self._handle(body))
             case m.Start():
                 return m.Ready(self.layout)
             case m.Probe():
                 return m.Alive()
             case m.Swap():
-                return m.Swapped(order.swap)
+                return m.Swapped(message.swap)
             case m.StepDone():
-                for delta in order.deltas:
+                for delta in message.deltas:
                     since, length = self._lengths[delta.sequence]
-                    self._lengths[delta.sequence] = since, length + len(delta.tokens) * (since <= order.step)
+                    self._lengths[delta.sequence] = since, length + len(delta.tokens) * (since <= message.step)
             case m.Step():
-                self._lengths |= {join.sequence: (order.step, len(join.tokens)) for join in order.joins}
-                for grant in order.grants if self.is_early else ():
+                self._lengths |= {join.sequence: (message.step, len(join.tokens)) for join in message.joins}
+                for grant in message.grants if self.is_early else ():
                     assert grant.end - grant.drafts <= self._lengths[grant.sequence][1], "a stage lacks a token"
-                assert not (self.is_early and order.masked), "a stage waits for masks that never come"
-                self.finished = order.step
-                return m.StepDone(order.step, ())
+                assert not (self.is_early and message.masked), "a stage waits for masks that never come"
+                self.finished = message.step
+                return m.StepDone(message.step, ())
         return None
 
 
@@ -94,13 +96,15 @@ class Ranks:
         return self.followers[rank]
 
     async def host(self, inbox, post):
-        async def overhear(_, heard):
-            self.leader.say.send_nowait(heard.message)
+        async def overhear(_, incoming):
+            self.leader.say.send_nowait(incoming.message)
 
-        async def report(address, heard):
-            if isinstance(done := heard.message, m.StepDone):
-                assert all(own.finished >= done.step for own in self.followers.values()), "a rank is still at this step"
-            await post(address, heard)
+        async def report(address, incoming):
+            if isinstance(incoming.message, m.RunnerReply) and isinstance(done := incoming.message.body, m.StepDone):
+                assert all(rank.finished >= done.step for rank in self.followers.values()), (
+                    "a rank is still at this step"
+                )
+            await post(address, incoming)
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.runners.host, self._inbox, overhear)

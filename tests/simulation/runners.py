@@ -7,7 +7,7 @@ import trio
 
 from actors_engine.protocol import messages as m
 
-from .couriers import Courier
+from .kv_transports import KvTransport
 from .scenario import POISONOUS
 from .standin import StandIn
 
@@ -21,7 +21,7 @@ class Life:
         self.frozen = self.lagging = False
         self.answers_probes = True  # a rank that only waits for a frozen one does
         self.has_other_weights = False
-        self.courier = None
+        self.kv_transport = None
 
 
 class Runners:
@@ -65,21 +65,23 @@ class Runners:
                         is_unfit = self.life.frozen or self.life.has_other_weights
                         assert is_unfit or self.life.scope.cancel_called, "a healthy runner was killed"
                         self.life.scope.cancel()
-                    case m.Probe():
-                        self.life.courier.answer_probe()
-                    case m.Step():
+                    case m.RunnerRequest(request_id, m.Probe()):
+                        self.life.kv_transport.answer_probe(request_id)
+                    case m.RunnerRequest(body=m.Step()):
                         assert not self.life.has_other_weights, "a runner with other weights was used"
                         self.life.orders.send_nowait(message)
                     case m.Sample():
                         self.life.sample_orders.send_nowait(message)
-                    case m.Swap():
+                    case m.RunnerRequest(body=m.Swap()):
                         self.life.swap_orders.send_nowait(message)
-                    case m.Lend() | m.Pull() | m.Cancel():
-                        self.life.courier.obey(message)
+                    case m.RunnerRequest(request_id, transfer):
+                        self.life.kv_transport.begin(request_id, transfer)
+                    case m.Cancel():
+                        self.life.kv_transport.cancel(message.name)
 
     async def _live(self, life, start, post):
-        async def say(word):
-            await post(m.Address.SUPERVISOR, m.Heard(start.epoch, word))
+        async def say(message):
+            await post(m.Address.SUPERVISOR, m.Incoming(start.epoch, message))
 
         async def work(seconds):
             interval = start.config.stall_timeout / 16
@@ -92,23 +94,24 @@ class Runners:
                     await say(m.Heartbeat())
 
         async def swap(model):
-            async for order in life.swaps:
+            async for request in life.swaps:
                 await work(self.rng.choice(self.swap_seconds))
-                model.swap(order)
-                await say(m.Swapped(order.swap))
+                model.swap(request.body)
+                await say(m.RunnerReply(request.id, m.Swapped(request.body.swap)))
 
         async def step(model):
-            async for order in life.inbox:
+            async for request in life.inbox:
+                plan = request.body
                 lag = life.lagging * 3 * start.config.stall_timeout
                 life.lagging = False
                 await work(self.rng.uniform(0.001, 0.02) + lag)
-                sample = await life.samples.receive() if order.masked else m.Sample(order.epoch, order.step, {})
-                assert sample.step == order.step
-                done = model.run(order, sample.masks)
-                self.steps.append(order)
-                if any(model.seated[grant.sequence].join.sampling.seed == POISONOUS for grant in order.grants):
+                sample = await life.samples.receive() if plan.masked else m.Sample(plan.epoch, plan.step, {})
+                assert sample.step == plan.step
+                done = model.run(plan, sample.masks)
+                self.steps.append(plan)
+                if any(model.seated[grant.sequence].join.sampling.seed == POISONOUS for grant in plan.grants):
                     return
-                await say(done)
+                await say(m.RunnerReply(request.id, done))
 
         with life.scope:
             await work(self.rng.uniform(0.01, 0.5))
@@ -126,9 +129,9 @@ class Runners:
                 fingerprint = m.Fingerprint("other" if life.has_other_weights else "")
                 model = StandIn(start.layout or self.scenario.layout, start.config, self.on_access, self.guess)
                 async with trio.open_nursery() as nursery:
-                    life.courier = Courier(self.network, life, model, start.epoch, say)
-                    nursery.start_soon(life.courier.run)
-                    await say(m.Ready(model.layout, kv_port=life.courier.port, fingerprint=fingerprint))
+                    life.kv_transport = KvTransport(self.network, life, model, start.epoch, say)
+                    nursery.start_soon(life.kv_transport.run)
+                    await say(m.Ready(model.layout, kv_port=life.kv_transport.port, fingerprint=fingerprint))
                     nursery.start_soon(swap, model)
                     await step(model)
                     life.scope.cancel()

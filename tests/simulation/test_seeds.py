@@ -7,7 +7,6 @@ import subprocess
 import sys
 import textwrap
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
@@ -22,7 +21,7 @@ from actors_engine.actors.grammar.matcher import Matchers
 from actors_engine.actors.output.output import Output
 from actors_engine.actors.scheduler.scheduler import Scheduler
 from actors_engine.actors.scheduler.sequence import Sequence
-from actors_engine.actors.workers.ranks.group import Group
+from actors_engine.actors.workers.ranks.group import RankGroup
 from actors_engine.actors.workers.supervisor import Supervisor
 from actors_engine.protocol.cache_kinds import Window
 from actors_engine.protocol.marks import Mark
@@ -96,9 +95,9 @@ PLANTED = {
         "an innocent request",
     ),
     "take a slow step for a stall": (
-        Supervisor._hear,
-        "    self._watch()",
-        "    isinstance(word, m.Heartbeat) or self._watch()",
+        Supervisor._on_runner_message,
+        "    self._restart_timers()",
+        "    isinstance(message, m.Heartbeat) or self._restart_timers()",
         "a healthy runner was killed",
     ),
     "publish before the write": (
@@ -180,14 +179,16 @@ PLANTED = {
         "a stage lacks a token",
     ),
     "report a step that only the leader has finished": (
-        Group._once_all_have,
-        "self._reports[work] < len(self.ranks)",
-        "rank is not self._leader if isinstance(work, int) else self._reports[work] < len(self.ranks)",
+        RankGroup._once_all_have_replied,
+        "    if rank is self._leader:",
+        "    if isinstance(getattr(reply, 'body', None), m.StepDone):\n"
+        "        return reply if rank is self._leader else None\n"
+        "    if rank is self._leader:",
         "a rank is still at this step",
     ),
     "take a replacement with other weights": (
-        Supervisor._welcome,
-        "_difference(self._first, ready)",
+        Supervisor._on_ready,
+        "_difference(self._first_ready, ready)",
         "None",
         "a runner with other weights was used",
     ),
@@ -224,12 +225,17 @@ PLANTED_IN_A_CLUSTER = {
         "self.send(Address.TRANSFERS, m.Recall(name)); self.loans.finish(m.Transferred(name, True, 'recalled'))",
         "a write to a free block|a read of a free block|a write to a published slot",
     ),
-    "never recall a lease": (Router._recall, "if journey.lease:", "if False:", "waited for its timeout"),
-    "never probe a runner": (Supervisor._watch, "elif self._transfers:", "elif False:", "waited for its timeout"),
+    "never recall a lease": (Router._recall, "if routed.lease:", "if False:", "waited for its timeout"),
+    "never probe a runner": (
+        Supervisor._restart_timers,
+        "if self._transfer_ids:",
+        "if False:",
+        "waited for its timeout",
+    ),
     "resume from the start": (
-        Router._set_out,
-        "journey.rest()",
-        "structs.replace(journey.rest(), generated=())",
+        Router._dispatch,
+        "routed.remaining()",
+        "structs.replace(routed.remaining(), generated=())",
         "differs from the plain run",
     ),
 }
@@ -279,7 +285,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
 
 def test_a_seed_replays_exactly_in_another_process():
     def replay(hash_seed):
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONHASHSEED": hash_seed}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": hash_seed}
         return subprocess.check_output([sys.executable, "-m", "simulation", "replay", str(seed)], env=environment)
 
     wanted = {Mark.PREEMPTED, Mark.RUNNER_DIED, Mark.PULLED}

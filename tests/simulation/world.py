@@ -7,10 +7,10 @@ import trio
 from actors_engine.actors.system import System
 from actors_engine.protocol import messages as m
 
-from .couriers import Network
 from .drafters import guess
 from .grammars import VOCABULARY, GrammarWorker
 from .invariants import Checker
+from .kv_transports import Network
 from .ranks import Ranks
 from .runners import Runners
 from .stage import Stage

@@ -15,7 +15,7 @@ async def host(inbox, post):
             word = compile_or_refuse(backend, order)
         else:
             word = matchers.load(order) if isinstance(order, g.Compiled) else matchers.advance(order)
-        await post(m.Address.GUIDE, m.Heard(start.epoch, word))
+        await post(m.Address.GUIDE, m.Incoming(start.epoch, word))
 
 
 IN_PROCESS = {m.Address.COMPILER: host, m.Address.MATCHER: host}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from actors_engine.actors.cluster.courier import Courier
+from actors_engine.actors.cluster.kv_transport import KvTransport
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.world import World
 from actors_engine.gpu.weights.fingerprint import CheckpointFiles
@@ -39,54 +39,63 @@ class LocalRunner:
     steps: list = field(default_factory=list)
     reports: list = field(default_factory=list)
     executor: object = None
-    courier: Courier | None = None
+    kv_transport: KvTransport | None = None
     _waiting: list = field(default_factory=list)
     _masks: dict = field(default_factory=dict)
 
     async def __call__(self, inbox, post):
         token = trio.lowlevel.current_trio_token()
-        (words, unsaid) = trio.open_memory_channel(math.inf)
+        (replies, unsent) = trio.open_memory_channel(math.inf)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._obey, inbox, post, lambda word: token.run_sync_soon(words.send_nowait, word))
-            async for word in unsaid:
-                await post(m.Address.SUPERVISOR, m.Heard(1, word))
+            nursery.start_soon(self._serve, inbox, post, lambda reply: token.run_sync_soon(replies.send_nowait, reply))
+            async for reply in unsent:
+                await post(m.Address.SUPERVISOR, m.Incoming(1, reply))
 
-    async def _obey(self, inbox, post, say):
+    async def _serve(self, inbox, post, send_from_any_thread):
         async for message in inbox:
-            word = None
+            reply = None
             match message:
                 case m.Start():
                     try:
                         self.executor = load_alone(message)
                         self.executor.pool.pages.fill_(float("nan"))  # what was never written must never count
                         if message.config.cache_transceiver_config.backend:
-                            self.courier = Courier(self.executor.pool, message.config, say)
+                            self.kv_transport = KvTransport(self.executor.pool, message.config)
                         alone = World(message.config, 0, None, "")
                         fingerprint = CheckpointFiles(message.model).fingerprint(alone, lambda _: None)
-                        word = m.Ready(self.executor.layout, "", self.courier.port if self.courier else 0, fingerprint)
+                        reply = m.Ready(
+                            self.executor.layout, "", self.kv_transport.port if self.kv_transport else 0, fingerprint
+                        )
                     except EngineError as error:
-                        word = m.Failed(str(error))
-                case m.Step():
-                    self.steps.append(message)
-                    self._waiting.append(message)
+                        reply = m.Failed(str(error))
+                case m.RunnerRequest(body=m.Step()):
+                    self.steps.append(message.body)
+                    self._waiting.append((message.id, message.body))
                 case m.Sample():
                     self._masks[message.step] = message.masks
-                case m.Swap():
-                    list(self.executor.pool.swap(message))
-                    word = m.Swapped(message.swap)
-                case m.Lend() | m.Pull() | m.Cancel():
-                    self.courier.obey(message)
-                case m.Probe():
-                    word = m.Alive()
+                case m.RunnerRequest(request_id, m.Swap() as swap):
+                    list(self.executor.pool.swap(swap))
+                    reply = m.RunnerReply(request_id, m.Swapped(swap.swap))
+                case m.RunnerRequest(request_id, m.Lend() | m.Pull() as transfer):
+                    self.kv_transport.begin(
+                        transfer, lambda done, id=request_id: send_from_any_thread(m.RunnerReply(id, done))
+                    )
+                case m.Cancel():
+                    self.kv_transport.cancel(message.name)
+                case m.RunnerRequest(request_id, m.Probe()):
+                    reply = m.RunnerReply(request_id, m.Alive())
                 case m.Kill():
-                    word = m.Exited("killed")
-            if word:
-                await post(m.Address.SUPERVISOR, m.Heard(1, word))
-            while self._waiting and (not self._waiting[0].masked or self._waiting[0].step in self._masks):
-                step = self._waiting.pop(0)
+                    reply = m.Exited("killed")
+            if reply:
+                await post(m.Address.SUPERVISOR, m.Incoming(1, reply))
+            while self._waiting and self._can_sample(self._waiting[0][1]):
+                request_id, step = self._waiting.pop(0)
                 done = self.executor.sample(self.executor.launch(step), self._masks.pop(step.step, {}))()
                 self.reports.append(done)
-                await post(m.Address.SUPERVISOR, m.Heard(step.epoch, done))
+                await post(m.Address.SUPERVISOR, m.Incoming(step.epoch, m.RunnerReply(request_id, done)))
+
+    def _can_sample(self, step):
+        return not step.masked or step.step in self._masks
 
     @property
     def rows(self):

@@ -7,51 +7,51 @@ import threading
 import trio
 
 from actors_engine.actors.workers import runner
-from actors_engine.actors.workers.process import RUNNER, Process
+from actors_engine.actors.workers.process import RUNNER, WorkerProcess
 from actors_engine.actors.workers.ranks.group import host_group
-from actors_engine.actors.workers.wire import Line
+from actors_engine.actors.workers.wire import ParentConnection
 from actors_engine.protocol import messages as m
 
 
-class ThreadRank(Process):
+class ThreadRank(WorkerProcess):
     def __init__(self, steps, reports):
         super().__init__(RUNNER)
         self._steps = steps
         self._reports = reports
 
     def send(self, message):
-        if isinstance(message, m.Step):
-            self._steps.append(message)
+        if isinstance(message, m.RunnerRequest) and isinstance(message.body, m.Step):
+            self._steps.append(message.body)
         super().send(message)
 
-    async def run(self, hear):
+    async def run(self, on_message):
         def work():
             with contextlib.suppress(ConnectionError), theirs:
                 try:
-                    runner.run(Line(theirs.dup().detach(), m.ToRunner))
+                    runner.run(ParentConnection(theirs.dup().detach(), m.ToRunner))
                 finally:
                     with contextlib.suppress(OSError):
                         theirs.shutdown(socket.SHUT_WR)
 
-        async def overhear(word):
-            if isinstance(word, m.StepDone):
-                self._reports.append(word)
-            await hear(word)
+        async def record(message):
+            if isinstance(message, m.RunnerReply) and isinstance(message.body, m.StepDone):
+                self._reports.append(message.body)
+            await on_message(message)
 
         ours, theirs = socket.socketpair()
         threading.Thread(target=work, daemon=True).start()
         with ours.dup() as spare:
-            with self._life:
-                await self.converse(trio.SocketStream(trio.socket.from_stdlib_socket(ours)), overhear)
-            if self._life.cancelled_caught:
+            with self._connection_scope:
+                await self.exchange_messages(trio.SocketStream(trio.socket.from_stdlib_socket(ours)), record)
+            if self._connection_scope.cancelled_caught:
                 threading.Thread(target=_ignore, args=[spare.dup()], daemon=True).start()
         return "has ended"
 
 
-def _ignore(line):
+def _ignore(connection):
     """A thread cannot be killed, and one whose line breaks would end the process. So it is left to talk to nobody."""
-    line.setblocking(True)
-    while line.recv(2**16):
+    connection.setblocking(True)
+    while connection.recv(2**16):
         pass
 
 

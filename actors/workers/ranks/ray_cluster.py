@@ -18,7 +18,7 @@ import trio
 from ....protocol.config.engine import EngineConfig
 from ....protocol.errors import ConfigError, first_line
 from ...cluster.trust import NONCE_BYTES, PROOF_BYTES, prove
-from ..process import EXIT_GRACE, KILL_GRACE, RUNNER, Hear, Process, describe_exit, spawn
+from ..process import EXIT_GRACE, KILL_GRACE, RUNNER, OnMessage, WorkerProcess, describe_exit, spawn
 from .group import MakeRank
 
 PLACING_TIMEOUT = 60.0
@@ -70,7 +70,7 @@ def _bundles(config: EngineConfig, resources: dict[str, float]) -> list[dict[str
     return [{kind: each}] * config.ranks
 
 
-class RayProcess(Process):
+class RayProcess(WorkerProcess):
     def __init__(self, ray: Any, task: Any, host: str) -> None:
         super().__init__(RUNNER)
         self._ray = ray
@@ -78,21 +78,21 @@ class RayProcess(Process):
         self._host = host
         self._secret = secrets.token_hex(32)
 
-    async def run(self, hear: Hear) -> str:
+    async def run(self, on_message: OnMessage) -> str:
         (listener,) = await trio.open_tcp_listeners(0, host=self._host)
         running = self._task.remote(self._host, listener.socket.getsockname()[1], self._secret)
 
         async def talk() -> None:
-            await self.converse(await accept_with_proof(listener, self._secret), hear)
-            self._life.relative_deadline = EXIT_GRACE
+            await self.exchange_messages(await accept_with_proof(listener, self._secret), on_message)
+            self._connection_scope.relative_deadline = EXIT_GRACE
 
         ending = "lost its connection"
         try:
-            with self._life, listener.socket:
+            with self._connection_scope, listener.socket:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(talk)
                     ending = await self._ending(running)
-                    self._life.relative_deadline = EXIT_GRACE  # for its last words
+                    self._connection_scope.relative_deadline = EXIT_GRACE  # for its last words
             return ending
         finally:
             self._ray.cancel(running, force=True)
@@ -133,17 +133,17 @@ async def accept_with_proof(listener: trio.SocketListener, secret: str) -> trio.
 
 
 def connect_with_proof(host: str, port: int, secret: str) -> socket.socket:
-    line = socket.create_connection((host, port))
+    connection = socket.create_connection((host, port))
     nonce = secrets.token_bytes(NONCE_BYTES)
-    line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    line.sendall(prove(secret, "rank", line.recv(NONCE_BYTES, socket.MSG_WAITALL)) + nonce)
-    if not hmac.compare_digest(line.recv(PROOF_BYTES, socket.MSG_WAITALL), prove(secret, "front", nonce)):
-        line.close()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    connection.sendall(prove(secret, "rank", connection.recv(NONCE_BYTES, socket.MSG_WAITALL)) + nonce)
+    if not hmac.compare_digest(connection.recv(PROOF_BYTES, socket.MSG_WAITALL), prove(secret, "front", nonce)):
+        connection.close()
         raise ConnectionError(f"{host} port {port} does not know the secret")
-    return line
+    return connection
 
 
 def _be_a_rank(host: str, port: int, secret: str) -> int:
-    with connect_with_proof(host, port, secret) as line:
-        process = spawn(RUNNER.module, line)
+    with connect_with_proof(host, port, secret) as connection:
+        process = spawn(RUNNER.module, connection)
     return process.wait()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from actors_engine.actors.cluster.courier import LEASE_DELAY, SILENCE
+from actors_engine.actors.cluster.kv_transport import LEASE_DELAY, PEER_TIMEOUT
 from actors_engine.protocol import messages as m
 
 DAMAGED = 0xDEAD
@@ -14,7 +14,7 @@ DAMAGED = 0xDEAD
 @dataclass
 class Network:
     rng: object
-    couriers: list = field(default_factory=list)  # by port
+    kv_transports: list = field(default_factory=list)  # by port
 
 
 @dataclass
@@ -22,17 +22,18 @@ class Wire:
     cut: trio.Event = field(default_factory=trio.Event)
 
 
-class Courier:
+class KvTransport:
     def __init__(self, network, life, model, epoch, say):
         self.network = network
         self.life = life
         self.model = model
         self.epoch = epoch
         self._say = say
-        self.port = len(network.couriers)
+        self.port = len(network.kv_transports)
         self.is_alive = True
-        network.couriers.append(self)
+        network.kv_transports.append(self)
         self.open = {}
+        self.request_ids = {}
         self.moving = {}
         self._tasks, self._unstarted = trio.open_memory_channel(math.inf)
 
@@ -44,30 +45,35 @@ class Courier:
         finally:
             self.is_alive = False
 
-    def obey(self, order):
+    def begin(self, request_id, transfer):
         if self.life.frozen:
             return
-        if not isinstance(order, m.Cancel):
-            self.open[order.name] = order
-            if isinstance(order, m.Pull):
-                self._tasks.send_nowait((self._pull, order))
-        elif order.name in self.moving:
-            self.moving[order.name].cut.set()
-        else:
-            self.finish(order.name, "cancelled")
+        self.open[transfer.name] = transfer
+        self.request_ids[transfer.name] = request_id
+        if isinstance(transfer, m.Pull):
+            self._tasks.send_nowait((self._pull, transfer))
 
-    def answer_probe(self):
+    def cancel(self, name):
+        if self.life.frozen:
+            return
+        if name in self.moving:
+            self.moving[name].cut.set()
+        else:
+            self.finish(name, "cancelled")
+
+    def answer_probe(self, request_id):
         if self.life.answers_probes:
-            self._tasks.send_nowait((self._say, m.Alive()))
+            self._tasks.send_nowait((self._say, m.RunnerReply(request_id, m.Alive())))
 
     def finish(self, name, failure):
         self.moving.pop(name, None)
-        if (order := self.open.pop(name, None)) and not self.life.frozen:
-            self._tasks.send_nowait((self._say, m.Transferred(name, isinstance(order, m.Pull), failure)))
+        if (transfer := self.open.pop(name, None)) and not self.life.frozen:
+            done = m.Transferred(name, isinstance(transfer, m.Pull), failure)
+            self._tasks.send_nowait((self._say, m.RunnerReply(self.request_ids.pop(name), done)))
 
     async def _pull(self, pull):
         rng = self.network.rng
-        lender = self.network.couriers[pull.source.port]
+        lender = self.network.kv_transports[pull.source.port]
         lease = pull.source.lease
         await trio.sleep(rng.uniform(0, 0.02))
         if pull.blocks and lease not in lender.open:
@@ -86,7 +92,7 @@ class Courier:
         try:
             for block in pull.blocks:
                 if lender.life.frozen:
-                    with trio.move_on_after(SILENCE):
+                    with trio.move_on_after(PEER_TIMEOUT):
                         await wire.cut.wait()  # a cancellation shuts the socket down, which ends the wait for data
                 else:
                     await trio.sleep(rng.uniform(0, pace))

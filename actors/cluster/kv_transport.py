@@ -24,11 +24,12 @@ from ..workers.wire import HEADER
 from ..workers.worker import start_thread
 from .trust import NONCE_BYTES, PROOF_BYTES, prove
 
-SILENCE = 5.0  # seconds after which a peer is given up
+PEER_TIMEOUT = 5.0  # seconds after which a peer is given up
 LEASE_DELAY = 2.0  # a pull can overtake the news of its lease
 ACCEPT_PAUSE = 0.1  # after a failure, which would most likely come again at once
 MOST_CALLERS = 256
-MOST_ORDER_BYTES = 2**22
+MOST_REQUEST_BYTES = 2**22
+OnDone = Callable[[m.Transferred], None]
 GRANTED = b"+"
 REFUSED = b"-"
 
@@ -39,20 +40,20 @@ class Pages(Protocol):
     def write_pages(self, blocks: Sequence[m.BlockPages]) -> Iterator[memoryview]: ...
 
 
-class Order(Struct, array_like=True):
+class BlockRequest(Struct, array_like=True):
     lease: str
     places: list[tuple[int, int]]
     nonce: bytes
 
 
-class Courier:
-    def __init__(self, pool: Pages, config: EngineConfig, say: Callable[[m.Transferred], None]) -> None:
+class KvTransport:
+    def __init__(self, pool: Pages, config: EngineConfig) -> None:
         options = config.cache_transceiver_config
         self._pool = pool
-        self._say = say
         self._secret = config.cluster_secret or ""
         self._changed = threading.Condition()
         self._open: dict[str, m.Lend | m.Pull] = {}
+        self._on_done: dict[str, OnDone] = {}
         self._moving: dict[str, socket.socket] = {}  # only these touch the pool
         self._callers = threading.Semaphore(MOST_CALLERS)
         try:
@@ -66,29 +67,35 @@ class Courier:
         self.port: int = self._listener.getsockname()[1]
         start_thread("transfer", self._accept)
 
-    def obey(self, order: m.Lend | m.Pull | m.Cancel) -> None:
+    def begin(self, transfer: m.Lend | m.Pull, on_done: OnDone) -> None:
+        """`on_done` is called once, from any thread, when the transfer will not touch its blocks again."""
         with self._changed:
-            if not isinstance(order, m.Cancel):
-                self._open[order.name] = order
-                self._changed.notify_all()
-                if isinstance(order, m.Pull):
-                    start_thread("transfer", self._pull, order)
-            elif order.name in self._moving:
+            self._open[transfer.name] = transfer
+            self._on_done[transfer.name] = on_done
+            self._changed.notify_all()
+            if isinstance(transfer, m.Pull):
+                start_thread("transfer", self._pull, transfer)
+
+    def cancel(self, name: str) -> None:
+        with self._changed:
+            if name in self._moving:
                 with contextlib.suppress(OSError):
-                    self._moving[order.name].shutdown(socket.SHUT_RDWR)
+                    self._moving[name].shutdown(socket.SHUT_RDWR)
             else:
-                self._finish(order.name, "it was cancelled, or timed out")
+                self._finish(name, "it was cancelled, or timed out")
 
     def _pull(self, pull: m.Pull) -> None:
         source = pull.source
         blocks = pull.blocks
-        order = Order(source.lease, [(block.index, block.group) for block in blocks], secrets.token_bytes(NONCE_BYTES))
+        request = BlockRequest(
+            source.lease, [(block.index, block.group) for block in blocks], secrets.token_bytes(NONCE_BYTES)
+        )
         received = 0
         checksum = xxhash.xxh3_128()
-        body = msgspec.msgpack.encode(order)
+        body = msgspec.msgpack.encode(request)
         try:
-            with socket.create_connection((source.host, source.port), SILENCE) as peer:
-                if not self._begin(pull.name, peer):
+            with socket.create_connection((source.host, source.port), PEER_TIMEOUT) as peer:
+                if not self._claim(pull.name, peer):
                     return
                 proof = prove(self._secret, "pull", _receive(peer, NONCE_BYTES), body)
                 peer.sendall(proof + HEADER.pack(len(body)) + body)
@@ -98,7 +105,7 @@ class Courier:
                     for buffer in buffers:
                         checksum.update(_fill(peer, buffer))
                         received += len(buffer)
-                expected = prove(self._secret, "pages", order.nonce, checksum.digest())
+                expected = prove(self._secret, "pages", request.nonce, checksum.digest())
                 if blocks and not hmac.compare_digest(_receive(peer, PROOF_BYTES), expected):
                     raise ConnectionError("the pages arrived damaged")
                 self._finish(pull.name, None, received=received)
@@ -116,47 +123,49 @@ class Courier:
 
     def _lend(self, peer: socket.socket) -> None:
         with peer, contextlib.suppress(OSError):
-            peer.settimeout(SILENCE)
+            peer.settimeout(PEER_TIMEOUT)
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            order = self._read_order(peer)
+            request = self._read_request(peer)
             with self._changed:
-                self._changed.wait_for(lambda: not (order and order.places) or order.lease in self._open, LEASE_DELAY)
-                lease = self._open.get(order.lease) if order else None
-                granted = isinstance(lease, m.Lend) and self._begin(lease.name, peer)
-            if order and lease and granted:
-                self._send(peer, order, {(block.index, block.group): block for block in lease.blocks})
+                self._changed.wait_for(
+                    lambda: not (request and request.places) or request.lease in self._open, LEASE_DELAY
+                )
+                lease = self._open.get(request.lease) if request else None
+                granted = isinstance(lease, m.Lend) and self._claim(lease.name, peer)
+            if request and lease and granted:
+                self._send(peer, request, {(block.index, block.group): block for block in lease.blocks})
             else:
                 peer.sendall(REFUSED)
         self._callers.release()
 
-    def _read_order(self, peer: socket.socket) -> Order | None:
+    def _read_request(self, peer: socket.socket) -> BlockRequest | None:
         peer.sendall(nonce := secrets.token_bytes(NONCE_BYTES))
         proof = _receive(peer, PROOF_BYTES)
         (size,) = HEADER.unpack(_receive(peer, HEADER.size))
-        body = _receive(peer, size) if size <= MOST_ORDER_BYTES else b""
+        body = _receive(peer, size) if size <= MOST_REQUEST_BYTES else b""
         if hmac.compare_digest(proof, prove(self._secret, "pull", nonce, body)):
             with contextlib.suppress(msgspec.DecodeError):
-                return msgspec.msgpack.decode(body, type=Order)
+                return msgspec.msgpack.decode(body, type=BlockRequest)
         return None
 
-    def _send(self, peer: socket.socket, order: Order, held: dict[tuple[int, int], m.BlockPages]) -> None:
+    def _send(self, peer: socket.socket, request: BlockRequest, held: dict[tuple[int, int], m.BlockPages]) -> None:
         sent = 0
         checksum = xxhash.xxh3_128()
         failure = None
         try:
-            blocks = [held[place] for place in order.places]
+            blocks = [held[place] for place in request.places]
             peer.sendall(GRANTED)
             with contextlib.closing(self._pool.read_pages(blocks)) as buffers:  # type: ignore[type-var]
                 for buffer in buffers:
                     checksum.update(buffer)
                     peer.sendall(buffer)
                     sent += len(buffer)
-            peer.sendall(prove(self._secret, "pages", order.nonce, checksum.digest()))
+            peer.sendall(prove(self._secret, "pages", request.nonce, checksum.digest()))
         except (OSError, KeyError) as error:
             failure = first_line(error)
-        self._finish(order.lease, failure, sent=sent)
+        self._finish(request.lease, failure, sent=sent)
 
-    def _begin(self, name: str, peer: socket.socket) -> bool:
+    def _claim(self, name: str, peer: socket.socket) -> bool:
         with self._changed:
             if may := name in self._open and name not in self._moving:
                 self._moving[name] = peer
@@ -165,8 +174,9 @@ class Courier:
     def _finish(self, name: str, failure: str | None, sent: int = 0, received: int = 0) -> None:
         with self._changed:
             self._moving.pop(name, None)
-            if order := self._open.pop(name, None):
-                self._say(m.Transferred(name, isinstance(order, m.Pull), failure, sent, received))
+            if transfer := self._open.pop(name, None):
+                on_done = self._on_done.pop(name)
+                on_done(m.Transferred(name, isinstance(transfer, m.Pull), failure, sent, received))
 
 
 def _receive(peer: socket.socket, size: int) -> bytes:
