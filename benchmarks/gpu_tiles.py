@@ -28,7 +28,7 @@ from actors_engine.gpu.kernels.cuda.tiles import (
     Card,
     MatmulTile,
     Operands,
-    Table,
+    TileTable,
     pool_kind,
 )
 from actors_engine.gpu.kernels.interface import LayerCache, Matrix
@@ -95,7 +95,7 @@ LAYERS = dict(
 
 
 def operands_on(card: Card) -> list[Operands]:
-    return [own for own in SCHEMES if card.has_fp8 or own not in (Operands.FP8, Operands.FP8_BLOCKS)]
+    return [kind for kind in SCHEMES if card.has_fp8 or kind not in (Operands.FP8, Operands.FP8_BLOCKS)]
 
 
 def matmul_candidates(card: Card, operands: Operands) -> Iterator[MatmulTile]:
@@ -130,7 +130,7 @@ class Product:
 
     def kernels(self, tile: MatmulTile | None) -> CudaKernels:
         matmul = {self._operands: {1: [tile] * len(TIMED_ROWS)}} if tile else {}
-        return CudaKernels(BF16, self._gpu, table=Table(matmul=matmul))
+        return CudaKernels(BF16, self._gpu, table=TileTable(matmul=matmul))
 
     def result(self, ops: CudaKernels, rows: int) -> Tensor:
         self._out[:rows].zero_()
@@ -162,7 +162,7 @@ class Attention:
         self._out = gpu.zeros([PREFILL, KV_HEADS * GROUP * TIMED_HEAD], BF16)
 
     def kernels(self, tiles: AttentionTiles) -> CudaKernels:
-        return CudaKernels(BF16, self._gpu, table=Table(attention={pool_kind(self.cache): tiles}))
+        return CudaKernels(BF16, self._gpu, table=TileTable(attention={pool_kind(self.cache): tiles}))
 
     def decode(self, ops: CudaKernels, streams: int) -> Callable[[], Tensor]:
         lengths = [1000 + (500 + 389 * seat) % 1000 for seat in range(streams)]
@@ -207,7 +207,9 @@ def _compile_attention(pool: torch.dtype, tiles: AttentionTiles) -> None:
 def compile_on_all_cores(card: Card) -> None:
     """Triton keeps the results on disk, where this process then finds them."""
     with ProcessPoolExecutor(min(usable_cores(), 16), multiprocessing.get_context("spawn")) as workers:
-        jobs = [workers.submit(_compile_attention, pool, own) for own in attention_candidates() for pool in (BF16, FP8)]
+        jobs = [
+            workers.submit(_compile_attention, pool, tiles) for tiles in attention_candidates() for pool in (BF16, FP8)
+        ]
         for operands in operands_on(card):
             jobs += [workers.submit(_compile_matmul, operands, tile) for tile in matmul_candidates(card, operands)]
         for job in jobs:
@@ -233,8 +235,8 @@ def time_matmuls(gpu: Gpu, operands: Operands, lines: int) -> dict[int, dict[Mat
 
 def choose_matmuls(times: dict[int, dict[MatmulTile, float]]) -> list[MatmulTile]:
     chosen: list[MatmulTile] = []
-    for own in times.values():
-        costs = {tile: seconds * (1 if tile in chosen else WORTH_A_BUILD) for tile, seconds in own.items()}
+    for by_tile in times.values():
+        costs = {tile: seconds * (1 if tile in chosen else WORTH_A_BUILD) for tile, seconds in by_tile.items()}
         chosen.append(min(costs, key=costs.__getitem__))
     return chosen
 
@@ -263,7 +265,7 @@ def choose_attention(times: dict[AttentionTiles, list[float]]) -> AttentionTiles
 
 def write_table(gpu: Gpu) -> None:
     compile_on_all_cores(gpu.card)
-    table = Table(f"{torch.cuda.get_device_name()}, Triton {triton.__version__}")
+    table = TileTable(f"{torch.cuda.get_device_name()}, Triton {triton.__version__}")
     for pool in (BF16, FP8) if gpu.card.has_fp8 else (BF16,):
         attention = Attention(gpu, pool, max(STREAMS))
         table.attention[pool_kind(attention.cache)] = choose_attention(time_attention(attention, gpu))

@@ -78,10 +78,10 @@ def attend(ops, queries, pages, start, latent, window=None):
 
 @pytest.mark.parametrize("latent", [False, True], ids=["grouped", "latent"])
 @pytest.mark.parametrize("window", [None, 300])
-def test_strands_give_the_same_bits_apart_and_together(latent, window):
-    start = attention.STRANDS.value * (64 if latent else 256) + 250  # round all strands, to the end of the next span
+def test_splits_give_the_same_bits_apart_and_together(latent, window):
+    start = attention.KV_SPLITS.value * (64 if latent else 256) + 250  # round all splits, to the end of the next span
     pages = torch.randn(start // 32 + 2, *((32, 48) if latent else (1, 2, 32 * 32))).to(BF16)
-    # With no processor to spare, no step shares out its strands.
+    # With no processor to spare, no step shares out its splits.
     queries, (together, few), (apart, many) = torch.randn(9, 144), on_card(processors=0), on_card(processors=100)
     chunk = attend(Shuttle(together), queries, pages, start, latent, window)
     for row in (0, 8):
@@ -156,7 +156,10 @@ def test_without_determinism_the_vendor_takes_the_sizes_that_it_wins(kind, monke
     (ops, launches), plain = on_card(deterministic=False), Shuttle(on_card()[0])
     times = iter([2, 1, 1, 2, 1, 2, 1, 2])  # the vendor's, then ours, at each size
     monkeypatch.setattr(ops.device, "seconds", lambda operations: next(times))
-    weight, bias, x = torch.randn(40, 24) / 5, torch.randn(40), torch.randn(17, 24).to(BF16)
+    # cuBLAS rounds its sums to bf16. These are small enough to be exact there.
+    weight = torch.randint(-2, 3, (40, 24)) / 4
+    x = torch.randint(-3, 4, (17, 24)).to(BF16)
+    bias = torch.randn(40)
 
     def run(ops, rows):
         out = torch.ones(rows, 40 if kind == "add" else 20)
@@ -167,7 +170,7 @@ def test_without_determinism_the_vendor_takes_the_sizes_that_it_wins(kind, monke
         return out
 
     assert torch.equal(run(Shuttle(ops), 16), run(plain, 16))
-    torch.testing.assert_close(run(Shuttle(ops), 17), run(plain, 17), atol=0.03, rtol=0.02)
+    assert torch.equal(run(Shuttle(ops), 17), run(plain, 17))
     assert [name for name, *_ in launches] == ["multiply", "finish"]
 
 
@@ -268,7 +271,7 @@ def test_every_tile_gives_the_same_bits_with_packed_weights(scheme):
 
     together = run(70)
     assert all(torch.equal(run(rows), together[-rows:]) for rows in (1, 20))
-    assert len({(own["LINES"], own["ROWS"]) for name, _, own in launches if name == "multiply"}) == 3
+    assert len({(constants["LINES"], constants["ROWS"]) for name, _, constants in launches if name == "multiply"}) == 3
 
 
 @pytest.mark.parametrize("form", [pytest.param(form, marks=SLOW) for form in ("nvfp4", "fp8-block")])
@@ -278,9 +281,12 @@ def test_a_quantised_deepseek_gives_the_bits_of_the_plainest_run(tmp_path, form)
     run = generate(model, jobs, kernels="cuda", quantization="int8", max_batch_size=2)
     assert run.outputs == generate(model, jobs, kernels="cuda", quantization="int8", **PLAINEST).outputs
     assert any(len(step.grants) == 2 for step in run.steps)
-    on_cpu = generate(model, jobs, kernels="reference", quantization="int8").outputs
-    for (ours,), (expected,) in zip(run.outputs, on_cpu, strict=True):
-        assert ours.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=0.2)
+    # In float32 no activation is rounded, so only the order of the sums differs from the reference's.
+    exact = {"quantization": "int8", "dtype": "float32"}
+    ours, expected = (generate(model, jobs, kernels=kernels, **exact).outputs for kernels in ("cuda", "reference"))
+    for (output,), (reference,) in zip(ours, expected, strict=True):
+        assert output.token_ids == reference.token_ids
+        assert output.cumulative_logprob == pytest.approx(reference.cumulative_logprob, abs=1e-4)
 
 
 @pytest.mark.soak

@@ -10,7 +10,7 @@ from actors_engine.gpu.kernels.cuda.tiles import (
     AttentionTiles,
     MatmulTile,
     Operands,
-    Table,
+    TileTable,
     read_table,
 )
 from actors_engine.gpu.kernels.interface import LayerCache
@@ -32,13 +32,13 @@ KV_HEADS, GROUP, DIM, BLOCK = (2, 4, 32, 16) if INTERPRETED else (8, 4, 128, 32)
 WIDTH = KV_HEADS * GROUP * DIM
 
 
-def own_table():
+def cards_table():
     """The card's. The interpreter gets one tile of each sort."""
     if not INTERPRETED:
         return read_table(load_kernels("cuda", BF16, 1).device.card)
     tile = MatmulTile(32, 32, 64, 4, 3, BULK=True)
     tiles = AttentionTiles(AttentionTile(64, 32, 4, 3), AttentionTile(16, 32, 1, 3), span=64, warps_per_processor=1)
-    return Table(matmul={kind: {1: [tile]} for kind in SCHEMES}, attention={"fp8": tiles, "16 bits": tiles})
+    return TileTable(matmul={kind: {1: [tile]} for kind in SCHEMES}, attention={"fp8": tiles, "16 bits": tiles})
 
 
 @pytest.mark.parametrize("operands", SCHEMES)
@@ -55,8 +55,8 @@ def test_every_timed_tile_gives_the_bits_of_the_untimed_ones(operands):
     gates, ups = (x.float() @ unpack(weight).T).chunk(2, 1)
     exact = torch.nn.functional.silu(gates) * ups
     assert (expected - exact).norm() < (0.06 if scheme and scheme.codes == FP8 else 0.01) * exact.norm()
-    for tile in {tile for tiles in own_table().matmul.get(operands, {}).values() for tile in tiles}:
-        ops, launches = on_card(table=Table(matmul={operands: {1: [tile] * len(TIMED_ROWS)}}))
+    for tile in {tile for tiles in cards_table().matmul.get(operands, {}).values() for tile in tiles}:
+        ops, launches = on_card(table=TileTable(matmul={operands: {1: [tile] * len(TIMED_ROWS)}}))
         assert torch.equal(product(Shuttle(ops)), expected), tile
         assert (launches[-1][2]["ROWS"], launches[-1][2]["BULK"]) == (tile.ROWS, tile.BULK)
 
@@ -85,7 +85,7 @@ class Sequences:
 
 @pytest.mark.parametrize("pool", [BF16, FP8])
 def test_short_and_tall_tiles_of_attention_give_the_same_bits_with_rope_fused_or_apart(pool):
-    sequences, table = Sequences(pool), own_table()
+    sequences, table = Sequences(pool), cards_table()
     ops, launches = on_card(table=table)
     reader = ops.pack(torch.randn(16, WIDTH))
 
@@ -106,7 +106,9 @@ def test_short_and_tall_tiles_of_attention_give_the_same_bits_with_rope_fused_or
     results, pages = fused(mixed)
     assert torch.equal(results, expected)
     assert torch.equal(pages.view(torch.uint8), sequences.pages.view(torch.uint8))
-    assert len({own["LINES"] for name, _, own in launches if name == "attend"}) == (2 if table.attention else 1)
+    assert len({constants["LINES"] for name, _, constants in launches if name == "attend"}) == (
+        2 if table.attention else 1
+    )
     assert torch.equal(fused({1: 2})[0], expected[19:21])
 
     sequences.pages = torch.randn(pages.shape).to(pool)  # so that a key that is not stored shows

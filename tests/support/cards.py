@@ -4,7 +4,7 @@ import torch
 
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
-from actors_engine.gpu.kernels.cuda.tiles import Table
+from actors_engine.gpu.kernels.cuda.tiles import TileTable
 
 
 def on_card(dtype=torch.bfloat16, deterministic=True, table=None, **card):
@@ -22,7 +22,7 @@ def on_card(dtype=torch.bfloat16, deterministic=True, table=None, **card):
         launch(kernel, grid, *arguments, **constants)
 
     gpu.launch = watched
-    return CudaKernels(dtype, gpu, deterministic, table or Table()), launches
+    return CudaKernels(dtype, gpu, deterministic, table or TileTable()), launches
 
 
 def names(launches):

@@ -49,30 +49,36 @@ def inner_loop(listing):
             target = re.search(r"\.L_x_\d+", match[2])
             if match[1].startswith("BRA") and target and target[0] in labels:
                 loops.append(code[labels[target[0]] :])
-    return min((loop for loop in loops if any(re.search("[HQ]G?MMA", own.name) for own in loop)), key=len)
+    return min(
+        (loop for loop in loops if any(re.search("[HQ]G?MMA", instruction.name) for instruction in loop)), key=len
+    )
 
 
 def spills(loop):
-    return [own.name for own in loop if own.name.startswith(("LDL", "STL"))]
+    return [instruction.name for instruction in loop if instruction.name.startswith(("LDL", "STL"))]
 
 
 def loads_ahead(loop):
     """Whether the loop asks for later steps' operands, and never waits for the latest that it has asked for."""
-    names = {own.name.split(".")[0] for own in loop}
-    pending = [int(own.operands[1], 16) for own in loop if own.name == "DEPBAR.LE" and own.operands[0] == "SB0"]
+    names = {instruction.name.split(".")[0] for instruction in loop}
+    pending = [
+        int(instruction.operands[1], 16)
+        for instruction in loop
+        if instruction.name == "DEPBAR.LE" and instruction.operands[0] == "SB0"
+    ]
     return "UTMALDG" in names or ("LDGSTS" in names and bool(pending) and min(pending) > 0)
 
 
 def register_races(loop):
     """Writes to registers that a wgmma, which has not been waited for, takes its left operand from."""
     groups, races = [set()], []  # of wgmmas in flight, oldest first; the last is still open
-    for own in loop + loop:
-        if "GMMA" in own.name:
-            groups[-1] |= registers(own.operands[1], REGISTER_OPERAND_WIDTH)
-            if "gsb0" in own.operands:
+    for instruction in loop + loop:
+        if "GMMA" in instruction.name:
+            groups[-1] |= registers(instruction.operands[1], REGISTER_OPERAND_WIDTH)
+            if "gsb0" in instruction.operands:
                 groups.append(set())
-        elif own.name == "WARPGROUP.DEPBAR.LE":
-            groups = groups[-1 - int(own.operands[1], 16) :]
-        elif any(own.written_registers & group for group in groups):
-            races.append(own.name)
+        elif instruction.name == "WARPGROUP.DEPBAR.LE":
+            groups = groups[-1 - int(instruction.operands[1], 16) :]
+        elif any(instruction.written_registers & group for group in groups):
+            races.append(instruction.name)
     return races

@@ -1,4 +1,4 @@
-"""The host's side of attention: which tiles a step needs, and whether it shares out its strands."""
+"""The host's side of attention: which tiles a step needs, and whether it shares out its splits."""
 
 from typing import NamedTuple
 
@@ -15,8 +15,8 @@ from .products import Rounding
 from .tiles import AttentionTile, AttentionTiles, Tiles, padded
 
 NO_WINDOW = 2**30
-STRANDS = attention.STRANDS.value
-PARTIALS = 2**19  # values for each processor, that the strands of a step may leave for `merge`
+KV_SPLITS = attention.KV_SPLITS.value
+PARTIALS = 2**19  # values for each processor, that the splits of a step may leave for `merge`
 MERGED_AT_ONCE = 256  # columns
 IN_TRITON = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -102,12 +102,12 @@ class Attending:
         return shares > 1 and rounding is not None
 
     def _shares(self, queries: Queries, count: int, lines: int, tile: AttentionTile, tiles: AttentionTiles) -> int:
-        """Among how many programs the strands of each of `count` tiles are shared out."""
-        partials = len(queries.plain) * queries.heads * STRANDS * (queries.dim + attention.PARTIAL_TAIL.value)
+        """Among how many programs the splits of each of `count` tiles are shared out."""
+        partials = len(queries.plain) * queries.heads * KV_SPLITS * (queries.dim + attention.PARTIAL_TAIL.value)
         if partials > len(self._partials()):
             return 1
         warps = count * queries.kv_heads * cdiv(lines, tile.LINES) * tile.num_warps
-        return min(max(tiles.warps_per_processor * self._launch.gpu.card.processors // warps, 1), STRANDS)
+        return min(max(tiles.warps_per_processor * self._launch.gpu.card.processors // warps, 1), KV_SPLITS)
 
     def _partials(self) -> Tensor:
         return self._launch.workspace("partials", PARTIALS * self._launch.gpu.card.processors)

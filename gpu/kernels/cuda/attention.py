@@ -1,8 +1,8 @@
 """Attention over the pool: one kernel for prefill, decode and drafts, grouped or latent.
 
-Positions are dealt out to STRANDS strands, SPAN at a time. Each strand has a softmax of its own, and the strands are
+Positions are dealt out to KV_SPLITS splits, SPAN at a time. Each split has a softmax of its own, and the splits are
 folded together in order. A step with work for the whole card does all that in one program. A small one shares out
-the strands, and `merge` folds them by the same formula. Neither the grid nor the workspace depends on the context.
+the splits, and `merge` folds them by the same formula. Neither the grid nor the workspace depends on the context.
 
 A line is one head of one row. A program has LINES of those that share a key head and a tile of rows. All sums are
 made by tensor cores, that of the softmax too, so they do not depend on how a tile is spread over threads.
@@ -16,10 +16,10 @@ from .chaining import await_earlier_kernels
 from .formats import Rounded, store_rounded, widen
 from .rope import Paged, Projected, rotate_and_store_row
 
-STRANDS = constexpr(32)
-NO_PEAK = constexpr(-1e30)  # finite, so that a strand of which a row sees nothing folds in as exactly nothing
+KV_SPLITS = constexpr(32)
+NO_PEAK = constexpr(-1e30)  # finite, so that a split of which a row sees nothing folds in as exactly nothing
 LOG2_E = constexpr(1.4426950408889634)
-PARTIAL_TAIL = constexpr(4)  # a strand's peak and mass follow its sums, and padding keeps the next ones aligned
+PARTIAL_TAIL = constexpr(4)  # a split's peak and mass follow its sums, and padding keeps the next ones aligned
 
 
 @triton.jit
@@ -33,16 +33,16 @@ def _fold(
 
 
 @triton.jit
-def _steps_before(step: tensor, strand: tensor, PER_SPAN: constexpr) -> tensor:
-    """How many of the context's steps before this one are the strand's."""
-    rest = step % (STRANDS * PER_SPAN) - strand * PER_SPAN
-    return step // (STRANDS * PER_SPAN) * PER_SPAN + tl.minimum(tl.maximum(rest, 0), PER_SPAN)
+def _steps_before(step: tensor, split: tensor, PER_SPAN: constexpr) -> tensor:
+    """How many of the context's steps before this one are the split's."""
+    rest = step % (KV_SPLITS * PER_SPAN) - split * PER_SPAN
+    return step // (KV_SPLITS * PER_SPAN) * PER_SPAN + tl.minimum(tl.maximum(rest, 0), PER_SPAN)
 
 
 @triton.jit
-def _partial(partials: tensor, line: tensor, strand: tensor, DIM: constexpr) -> tensor:
-    """Where a strand of one of the step's lines has its sums, then its peak and its mass."""
-    return partials + (line * STRANDS + strand) * (DIM + PARTIAL_TAIL)
+def _partial(partials: tensor, line: tensor, split: tensor, DIM: constexpr) -> tensor:
+    """Where a split of one of the step's lines has its sums, then its peak and its mass."""
+    return partials + (line * KV_SPLITS + split) * (DIM + PARTIAL_TAIL)
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def attend(
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, ROPE: constexpr, WIDE_ROPE: constexpr,
     BLOCK: constexpr, SPAN: constexpr, MATH: constexpr, LINES: constexpr, STEP: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (tile of rows, its lines and key head; share of the strands). `rotary` is None unless latent, and
+    """The grid is (tile of rows, its lines and key head; share of the splits). `rotary` is None unless latent, and
     `window` if every row sees all before it.
 
     Tiles of rows with fewer than `fewest_lines` or more than `most_lines` are left to another launch. With `stores`,
@@ -92,8 +92,8 @@ def attend(
     highest = start + count - 1
     if window is not None:
         lowest = tl.maximum(start + 1 - window, earliest)
-    strands = tl.minimum(highest // SPAN + 1, STRANDS)
-    if tl.program_id(1) >= strands:
+    splits = tl.minimum(highest // SPAN + 1, KV_SPLITS)
+    if tl.program_id(1) >= splits:
         return
     if projected is not None:
         for row in tl.range(first_row, first_row + count * stores, num_stages=1):
@@ -122,13 +122,13 @@ def attend(
     all_sums = tl.zeros([LINES, WIDE], tl.float32)
     ones = tl.full([STEP, 16], 1, tl.float32).to(MATH)
     PER_SPAN: constexpr = SPAN // STEP
-    for strand in range(tl.program_id(1), strands, tl.num_programs(1)):
+    for split in range(tl.program_id(1), splits, tl.num_programs(1)):
         peak = tl.full([LINES, 1], NO_PEAK, tl.float32)
         masses = tl.zeros([LINES, 16], tl.float32)
         sums = tl.zeros([LINES, WIDE], tl.float32)
-        begin = _steps_before(lowest // STEP, strand, PER_SPAN)
-        for step in range(begin, _steps_before(highest // STEP + 1, strand, PER_SPAN)):
-            others = step // PER_SPAN * (STRANDS - 1) + strand  # spans before this step that are not the strand's
+        begin = _steps_before(lowest // STEP, split, PER_SPAN)
+        for step in range(begin, _steps_before(highest // STEP + 1, split, PER_SPAN)):
+            others = step // PER_SPAN * (KV_SPLITS - 1) + split  # spans before this step that are not the split's
             first = others * SPAN + step * STEP
             at = first + tl.arange(0, STEP)
             slot = tl.arange(0, STEP) % BLOCK if STEP >= BLOCK else first % BLOCK + tl.arange(0, STEP)
@@ -140,10 +140,10 @@ def attend(
                 seen &= at[None, :] >= tl.maximum(newest + 1 - window, earliest)
             if rotary is None:
                 # Keys are read whole, which keeps the loads wide: a score that is not seen is replaced below.
-                own = page + kv_head * 2 * BLOCK * DIM
-                keys = tl.load((own + slot)[None, :] + dims[:, None] * BLOCK, dims[:, None] < DIM, other=0.0)
+                head_page = page + kv_head * 2 * BLOCK * DIM
+                keys = tl.load((head_page + slot)[None, :] + dims[:, None] * BLOCK, dims[:, None] < DIM, other=0.0)
                 scores = tl.dot(query, widen(keys, MATH), input_precision="ieee")
-                entries = (own + (BLOCK + slot) * DIM)[:, None]
+                entries = (head_page + (BLOCK + slot) * DIM)[:, None]
                 values = widen(tl.load(entries + dims[None, :], written & (dims[None, :] < DIM), other=0.0), MATH)
             else:
                 entries = (page + slot * (DIM + ROPE))[:, None]
@@ -162,7 +162,7 @@ def attend(
         if tl.num_programs(1) == 1:
             all_peak, all_mass, all_sums = _fold(all_peak, all_mass, all_sums, peak, mass, sums)
         else:
-            partial = _partial(partials, rows * (KV_HEADS * GROUP) + heads, strand, DIM)
+            partial = _partial(partials, rows * (KV_HEADS * GROUP) + heads, split, DIM)
             tl.store(partial + dims[None, :], sums, inside)
             tl.store(partial + DIM, peak, real)
             tl.store(partial + DIM + 1, mass, real)
@@ -185,12 +185,12 @@ def merge(
     peak = tl.full([CHUNK], NO_PEAK, tl.float32)
     mass = tl.zeros([CHUNK], tl.float32)
     sums = tl.zeros([CHUNK], tl.float32)
-    for strand in tl.range(tl.minimum(tl.load(positions + row) // SPAN + 1, STRANDS), loop_unroll_factor=4):
-        partial = _partial(partials, row * HEADS + columns // DIM, strand, DIM)
-        own_peak = tl.load(partial + DIM, inside, other=0.0)
-        own_mass = tl.load(partial + DIM + 1, inside, other=1.0)
-        own_sums = tl.load(partial + columns % DIM, inside, other=0.0)
-        peak, mass, sums = _fold(peak, mass, sums, own_peak, own_mass, own_sums)
+    for split in tl.range(tl.minimum(tl.load(positions + row) // SPAN + 1, KV_SPLITS), loop_unroll_factor=4):
+        partial = _partial(partials, row * HEADS + columns // DIM, split, DIM)
+        split_peak = tl.load(partial + DIM, inside, other=0.0)
+        split_mass = tl.load(partial + DIM + 1, inside, other=1.0)
+        split_sums = tl.load(partial + columns % DIM, inside, other=0.0)
+        peak, mass, sums = _fold(peak, mass, sums, split_peak, split_mass, split_sums)
     result = (sums * tl.div_rn(1.0, mass)).to(out.dtype.element_ty)
     if rounded is None:
         tl.store(out + row * out_stride + columns, result, inside)

@@ -26,8 +26,12 @@ class NvidiaGpu(Gpu):
     def __init__(self) -> None:
         super().__init__()
         self.place = torch.device("cuda", torch.cuda.current_device())
-        own: Any = torch.cuda.get_device_properties(self.place)
-        self.card = Card(10 * own.major + own.minor, own.multi_processor_count, own.shared_memory_per_block_optin)
+        properties: Any = torch.cuda.get_device_properties(self.place)
+        self.card = Card(
+            10 * properties.major + properties.minor,
+            properties.multi_processor_count,
+            properties.shared_memory_per_block_optin,
+        )
         self.name = f"sm_{self.card.capability} with {self.card.shared_bytes // 1024} KiB"
         self._steps, self._copies = _streams(self.place)
         self._mirrors: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}

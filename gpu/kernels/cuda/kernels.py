@@ -18,7 +18,7 @@ from .attending import Attending, Queries
 from .gpu import Gpu
 from .launcher import CHUNK, Launcher, strided, warps_for
 from .products import Epilogue, Products, Rounding
-from .tiles import Table, Tiles, read_table
+from .tiles import Tiles, TileTable, read_table
 
 VOCABULARY_CHUNK = 4096
 
@@ -26,7 +26,9 @@ VOCABULARY_CHUNK = 4096
 class CudaKernels(Kernels):
     device: Gpu
 
-    def __init__(self, dtype: torch.dtype, gpu: Gpu, deterministic: bool = True, table: Table | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, gpu: Gpu, deterministic: bool = True, table: TileTable | None = None
+    ) -> None:
         self.device = gpu
         self.card = gpu.card
         self.dtype = dtype
@@ -156,22 +158,22 @@ class CudaKernels(Kernels):
     def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
         sweep = _sweep(vocab)
-        own = sampling.State(**vars(state))
+        tensors = sampling.State(**vars(state))
         chunks = cdiv(vocab, sweep["CHUNK"])
         scores = self._launch.scratch("scores", logits, vocab, torch.float32)
         summaries = self._launch.scratch("summaries", logits, sampling.SUMMARY_FIELDS.value * chunks, torch.float32)
         places = (vocab, picks.seats, picks.positions)
         history_stride = state.tokens.stride(0)
         self._launch(
-            sampling.adjust, (rows, chunks), logits, *places, picks.guided, picks.masks, own, history_stride, scores,
-            summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks,
+            sampling.adjust, (rows, chunks), logits, *places, picks.guided, picks.masks, tensors, history_stride,
+            scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks,
         )  # fmt: skip
         self._launch(
-            sampling.draw, (rows, chunks), *places, own, scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks
+            sampling.draw, (rows, chunks), *places, tensors, scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks
         )
         self._launch(
-            sampling.choose, (rows,), *places, picks.relaxed, float(picks.relaxed_delta), own, history_stride, scores,
-            summaries, out, CHUNKS=chunks, **sweep,
+            sampling.choose, (rows,), *places, picks.relaxed, float(picks.relaxed_delta), tensors, history_stride,
+            scores, summaries, out, CHUNKS=chunks, **sweep,
         )  # fmt: skip
 
     def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:

@@ -30,10 +30,10 @@ class Launcher:
 
     def workspace(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """The first of this name that is large enough. None is ever freed, since graphs keep its address."""
-        own = self._workspaces[name, dtype]
-        if not own or len(own[-1]) < size:
-            own.append(self.gpu.zeros([max(size, 2 * len(own[-1])) if own else size], dtype))
-        return next(workspace for workspace in own if len(workspace) >= size)
+        made = self._workspaces[name, dtype]
+        if not made or len(made[-1]) < size:
+            made.append(self.gpu.zeros([max(size, 2 * len(made[-1])) if made else size], dtype))
+        return next(workspace for workspace in made if len(workspace) >= size)
 
     def scratch(self, name: str, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         """As many rows as `like` has, from a workspace with room for all the rows of its buffer."""

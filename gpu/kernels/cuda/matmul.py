@@ -52,8 +52,8 @@ def _read_fp4(
     """Times their fp8 scales. Such a product has six bits, so it is exact."""
     pairs = _read(weight, depth // 2, first, end, at // 2, depth // 2, LINES, DEPTH // 2, BULK)
     groups = tl.cdiv(depth, GROUP)
-    own = _read(scales, groups, first, end, at // GROUP, groups, LINES, DEPTH // GROUP, False)
-    scaled = widen_fp4(pairs).reshape(LINES, DEPTH // GROUP, GROUP) * widen(own, tl.float16)[:, :, None]
+    group_scales = _read(scales, groups, first, end, at // GROUP, groups, LINES, DEPTH // GROUP, False)
+    scaled = widen_fp4(pairs).reshape(LINES, DEPTH // GROUP, GROUP) * widen(group_scales, tl.float16)[:, :, None]
     return scaled.reshape(LINES, DEPTH)
 
 
@@ -149,10 +149,10 @@ def multiply(
         end_row = first_row + tl.load(batch + 2)
 
     first, end = matrix * lines + first_line, (matrix + 1) * lines  # among the lines of the whole stack
-    own_lines = tl.minimum(first + tl.arange(0, LINES)[:, None], end - 1).to(tl.int64)
+    tile_lines = tl.minimum(first + tl.arange(0, LINES)[:, None], end - 1).to(tl.int64)
     for start in range(first_row, end_row, ROWS):
-        own_rows = (start + tl.arange(0, ROWS)[None, :]).to(tl.int64)
-        real_rows = own_rows < end_row
+        tile_rows = (start + tl.arange(0, ROWS)[None, :]).to(tl.int64)
+        real_rows = tile_rows < end_row
         sums = tl.zeros([LINES, ROWS], tl.float32)
         for at in range(0, depth, DEPTH):
             values = _read(x, x_stride, start, end_row, at, depth, ROWS, DEPTH, BULK).T
@@ -163,20 +163,20 @@ def multiply(
                 # Scaling each step's products waits for them. Otherwise, on sm_90, ptxas lets the next step's
                 # weights overwrite the registers that the tensor cores are still reading.
                 products = tl.dot(codes.to(values.dtype), values, input_precision="ieee")
-                sums = _add_scaled(sums, products, tl.load(scales.factors + own_lines))
+                sums = _add_scaled(sums, products, tl.load(scales.factors + tile_lines))
             else:
                 codes = _read(weight, depth, first, end, at, depth, LINES, DEPTH, BULK)
-                scale = tl.load(scales.groups + own_lines * tl.cdiv(depth, GROUP) + at // GROUP)
+                scale = tl.load(scales.groups + tile_lines * tl.cdiv(depth, GROUP) + at // GROUP)
                 if scales.rows is not None:
-                    scale *= tl.load(scales.rows + at // GROUP * scales.rows_stride + own_rows)
+                    scale *= tl.load(scales.rows + at // GROUP * scales.rows_stride + tile_rows)
                 sums = _add_scaled(sums, tl.dot(widen(codes, values.dtype), values, input_precision="ieee"), scale)
         if scales.factors is not None and not FP4:
-            factors = tl.load(scales.factors + own_lines)
+            factors = tl.load(scales.factors + tile_lines)
             if GROUP is None:
-                factors *= tl.load(scales.groups + own_lines)
-                sums *= tl.load(scales.rows + own_rows)
+                factors *= tl.load(scales.groups + tile_lines)
+                sums *= tl.load(scales.rows + tile_rows)
             sums *= factors
-        _finish(sums, bias, first_line, outputs, out + own_rows * out_stride, real_rows, ACTIVATION, ADD)
+        _finish(sums, bias, first_line, outputs, out + tile_rows * out_stride, real_rows, ACTIVATION, ADD)
 
 
 @triton.jit
@@ -188,6 +188,6 @@ def finish(
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     first_line = tl.program_id(1) * CHUNK
-    own_lines = first_line + tl.arange(0, CHUNK)[:, None]
-    sums = tl.load(products + row * lines + own_lines, own_lines < lines).to(tl.float32)
+    tile_lines = first_line + tl.arange(0, CHUNK)[:, None]
+    sums = tl.load(products + row * lines + tile_lines, tile_lines < lines).to(tl.float32)
     _finish(sums, bias, first_line, outputs, out + row * out_stride, True, ACTIVATION, ADD)

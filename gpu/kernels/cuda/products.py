@@ -128,9 +128,9 @@ class Products:
         return self._launch.workspace("scales", cdiv(depth, SCALED_DEPTH) * stride), stride
 
     def _dense(self, x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue, by_vendor: bool) -> None:
-        def finish(products: Tensor, own: Tensor) -> None:
+        def finish(products: Tensor, band: Tensor) -> None:
             self._launch.by_chunks(
-                matmul.finish, products, products, matrix.bias, len(matrix.weight), matrix.outputs, *strided(own),
+                matmul.finish, products, products, matrix.bias, len(matrix.weight), matrix.outputs, *strided(band),
                 ACTIVATION=epilogue.activation, ADD=epilogue.add,
             )  # fmt: skip
 

@@ -48,9 +48,9 @@ def _rotated(x: tensor, HEADS: constexpr, rotations: tensor, position: tensor, D
     dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     inside = (heads < HEADS) & (dims < DIM)
     angles = rotations + position.to(tl.int64) * DIM + dims % HALF
-    own = tl.load(x + heads * DIM + dims, inside, other=0.0)
+    value = tl.load(x + heads * DIM + dims, inside, other=0.0)
     partner = tl.load(x + heads * DIM + (dims + HALF) % DIM, inside, other=0.0)
-    return own * tl.load(angles) + tl.where(dims < HALF, -partner, partner) * tl.load(angles + HALF)
+    return value * tl.load(angles) + tl.where(dims < HALF, -partner, partner) * tl.load(angles + HALF)
 
 
 @triton.jit

@@ -87,11 +87,11 @@ def sort_by_expert(
     tl.store(batch + 2, length)
     for start in range(0, tl.where(length > 0, choices, 0), CHUNK):
         at = start + tl.arange(0, CHUNK)
-        own = tl.load(experts + at, at < choices, other=-1) == expert
-        sorted_at = place + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(places + at, sorted_at, own)
-        tl.store(sources + sorted_at, at // CHOSEN, own)
-        place += tl.sum(own.to(tl.int32))
+        matches = tl.load(experts + at, at < choices, other=-1) == expert
+        sorted_at = place + tl.cumsum(matches.to(tl.int32), 0) - 1
+        tl.store(places + at, sorted_at, matches)
+        tl.store(sources + sorted_at, at // CHOSEN, matches)
+        place += tl.sum(matches.to(tl.int32))
 
 
 @triton.jit
@@ -102,13 +102,13 @@ def combine(
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    own = out + row * out_stride + columns
+    targets = out + row * out_stride + columns
     inside = columns < width
-    total = tl.load(own, inside)
+    total = tl.load(targets, inside)
     for rank in tl.static_range(CHOSEN):
         place = tl.load(places + row * CHOSEN + rank).to(tl.int64)
         total += tl.load(results + place * width + columns, inside) * tl.load(weights + row * CHOSEN + rank)
-    tl.store(own, total, inside)
+    tl.store(targets, total, inside)
 
 
 @triton.jit

@@ -86,8 +86,12 @@ def _bias_and_ban(scores: tensor, state: State, seat: tensor, position: tensor, 
     tl.debug_barrier()
     at = tl.arange(0, BIASES)
     tokens = tl.load(state.bias_tokens + seat * BIASES + at, at < tl.load(state.bias_count + seat), other=-CHUNK)
-    own = tokens // CHUNK == tl.program_id(1)
-    tl.store(scores + tokens, tl.load(scores + tokens, own) + tl.load(state.bias_values + seat * BIASES + at, own), own)
+    in_chunk = tokens // CHUNK == tl.program_id(1)
+    tl.store(
+        scores + tokens,
+        tl.load(scores + tokens, in_chunk) + tl.load(state.bias_values + seat * BIASES + at, in_chunk),
+        in_chunk,
+    )
     tl.debug_barrier()
     banning = (tl.arange(0, BANS) < tl.load(state.ban_count + seat)) & (position < tl.load(state.ban_until + seat))
     banned = tl.load(state.ban_tokens + seat * BANS + tl.arange(0, BANS), banning, other=-CHUNK)
@@ -213,8 +217,8 @@ def _is_close(
     score = tl.load(scores + draft)
     at = tl.arange(0, BIASES)
     listed = at < tl.load(state.bias_count + seat)
-    own = tl.load(state.bias_tokens + seat * BIASES + at, listed, other=-1) == draft
-    bias = tl.min(tl.load(state.bias_values + seat * BIASES + at, own, other=0.0))
+    is_draft = tl.load(state.bias_tokens + seat * BIASES + at, listed, other=-1) == draft
+    bias = tl.min(tl.load(state.bias_values + seat * BIASES + at, is_draft, other=0.0))
     near = 1 - tl.exp(score - peak) <= delta * mass_above(scores, vocab, NEVER, peak, CHUNK)
     return (score > BANNED) & (bias > BANNING_BIAS) & near & (count_above(scores, vocab, score, CHUNK) < top_k)
 
@@ -262,9 +266,9 @@ def accept(
     first = tl.load(firsts + run)
     drafted = at < tl.load(drafts + run)
     places = tokens + tl.load(seats + first).to(tl.int64) * tokens_stride + tl.load(positions + first)
-    own = tl.load(sampled + first + at, drafted)
+    chosen = tl.load(sampled + first + at, drafted)
     following = tl.load(sampled + first + at + 1, drafted, other=-1)
-    count = tl.min(tl.where((own == tl.load(places + at, drafted)) & (following >= 0), LONGEST_RUN, at))
+    count = tl.min(tl.where((chosen == tl.load(places + at, drafted)) & (following >= 0), LONGEST_RUN, at))
     tl.store(accepted + run, count)
     tl.store(places + count, tl.maximum(tl.load(sampled + first + count), 0))
 
@@ -286,10 +290,10 @@ def logprobs(
         return
     peak, best = best_after(scores, vocab, float("inf"), -1, CHUNK)
     normaliser = tl.log(mass_above(scores, vocab, NEVER, peak, CHUNK))
-    own = tl.load(scores + token)
+    score = tl.load(scores + token)
     level = peak
-    tl.store(logprob + row, own - peak - normaliser)
-    tl.store(rank + row, 1 + count_above(scores, vocab, own, CHUNK))
+    tl.store(logprob + row, score - peak - normaliser)
+    tl.store(rank + row, 1 + count_above(scores, vocab, score, CHUNK))
     for place in range(count):
         if place > 0:
             level, best = best_after(scores, vocab, level, best, CHUNK)

@@ -71,11 +71,11 @@ class AttentionTile(NamedTuple):
 class AttentionTiles(msgspec.Struct, frozen=True):
     tall: AttentionTile
     short: AttentionTile | None = None  # for the sequences that have no more lines in a step: those that decode
-    span: int = 256  # positions that go to a strand together; the bits depend on it
-    warps_per_processor: int = 16  # a step with fewer shares out its strands
+    span: int = 256  # positions that go to a split together; the bits depend on it
+    warps_per_processor: int = 16  # a step with fewer shares out its splits
 
 
-class Table(msgspec.Struct):
+class TileTable(msgspec.Struct):
     timed_on: str = ""
     matmul: dict[Operands, dict[int, list[MatmulTile]]] = {}  # by TIMED_LINES, and then for each of TIMED_ROWS
     attention: dict[str, AttentionTiles] = {}  # by `pool_kind`
@@ -112,8 +112,10 @@ UNTIMED = {
 }
 
 
-def read_table(card: Card) -> Table:
-    return msgspec.json.decode(card.table_file.read_bytes(), type=Table) if card.table_file.exists() else Table()
+def read_table(card: Card) -> TileTable:
+    return (
+        msgspec.json.decode(card.table_file.read_bytes(), type=TileTable) if card.table_file.exists() else TileTable()
+    )
 
 
 def pool_kind(cache: LayerCache) -> str:
@@ -125,7 +127,7 @@ def padded(size: int) -> int:
 
 
 class Tiles:
-    def __init__(self, card: Card, table: Table) -> None:
+    def __init__(self, card: Card, table: TileTable) -> None:
         self._card = card
         self._table = table
         self.matmuls = cache(self._matmuls)
@@ -142,14 +144,14 @@ class Tiles:
         tile = untimed_attention_tile(self._card, value_bytes, group, padded(dim), rope_dim and padded(rope_dim))
         if cache.pages.dtype == FP8 and not self._card.has_fp8:
             tile = tile._replace(num_stages=1)  # Triton fails to pipeline keys that it must convert by hand
-        # Latent attention has one key head, so it needs more strands to fill a card.
+        # Latent attention has one key head, so it needs more splits to fill a card.
         return AttentionTiles(tile, span=64 if rope_dim else 256)
 
 
 def untimed_matmul_tile(card: Card, operands: Operands, rows: int, lines: int) -> MatmulTile:
     """The largest that the rows fill by more than half, and that leaves few processors idle."""
     untimed = UNTIMED[operands]
-    few, some, many = (MatmulTile(*own) for own in (untimed.few, untimed.some, untimed.many))
+    few, some, many = (MatmulTile(*sizes) for sizes in (untimed.few, untimed.some, untimed.many))
     tile = some if rows > few.ROWS else few
     if rows > many.ROWS // 2 and 4 * cdiv(rows, many.ROWS) * cdiv(lines, many.LINES) >= 3 * card.processors:
         tile = many

@@ -37,7 +37,7 @@ class Vendor:
 
     def multiply(self, x: Tensor, weight: Tensor, out: Tensor, finish: Callable[[Tensor, Tensor], None]) -> None:
         band = WORKSPACE // len(weight)
-        for rows, own in zip(x.split(band), out.split(band), strict=True):
+        for rows, results in zip(x.split(band), out.split(band), strict=True):
             products = self._workspace[: len(rows) * len(weight)].view(len(rows), len(weight))
             self._gpu.multiply(rows, weight, products)
-            finish(products, own)
+            finish(products, results)
