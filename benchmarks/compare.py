@@ -4,13 +4,11 @@ import argparse
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import llama_cpp
 import openvino_peer
-from chart import chart
-from limits import Limits
+from limits import CpuLimits
 from llvmlite import binding
 from load import WORKLOADS, Workload, seconds_for
 from servers import engine_command, running
@@ -22,35 +20,30 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a SmolLM2 on the hub")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gguf", nargs="*", default=["f16", "bf16"], help="llama.cpp's types of weights")
-    parser.add_argument("--chart", type=Path, help="a file to draw the ratios in, as SVG")
     arguments = parser.parse_args()
     commands = {"actors-engine": partial(engine_command, arguments.model)} | {
         f"llama.cpp {kind}": partial(llama_cpp.command, arguments.model, kind) for kind in arguments.gguf
     }
     with contextlib.ExitStack() as stack:
         ports = {name: stack.enter_context(running(command)) for name, command in commands.items()}
-        contestants: dict[str, Callable[[Workload], float]] = {
+        engines: dict[str, Callable[[Workload], float]] = {
             name: partial(seconds_for, port=port) for name, port in ports.items()
         }
-        contestants["OpenVINO"] = stack.enter_context(openvino_peer.running(arguments.model))
-        limits = Limits(arguments.model)
-        medians = {}
+        engines["OpenVINO"] = stack.enter_context(openvino_peer.running(arguments.model))
+        limits = CpuLimits(arguments.model)
         print(f"{arguments.model} on {binding.get_host_cpu_name()}, {limits}")
         print(f"The median and the range of {arguments.rounds} rounds; times are in seconds\n")
-        print(f"| Workload | {' | '.join(contestants)} | Ratio to the fastest | Share of the limit |")
-        print("|" + " --- |" * (len(contestants) + 3))
+        print(f"| Workload | {' | '.join(engines)} | Ratio to the fastest | Share of the limit |")
+        print("|" + " --- |" * (len(engines) + 3))
         for name in arguments.workloads:
-            rounds = [[run(WORKLOADS[name]) for run in contestants.values()] for _ in range(arguments.rounds)]
+            rounds = [[run(WORKLOADS[name]) for run in engines.values()] for _ in range(arguments.rounds)]
             times = list(zip(*rounds, strict=True))
-            medians[name] = list(map(median, times))
-            # Round by round, so that what is compared ran under the same neighbours.
-            rival = min(times[1:], key=median)
-            ratios = [theirs / ours for ours, theirs in zip(times[0], rival, strict=True)]
-            share = limits.seconds_for(WORKLOADS[name]) / medians[name][0]
-            cells = [*(_spread(own, ".1f") for own in times), _spread(ratios, ".2f"), f"{share:.0%}"]
+            # Ratios are taken within a round, because the machine's speed drifts between rounds.
+            fastest_peer = min(times[1:], key=median)
+            ratios = [theirs / ours for ours, theirs in zip(times[0], fastest_peer, strict=True)]
+            share = limits.seconds_for(WORKLOADS[name]) / median(times[0])
+            cells = [*(_spread(column, ".1f") for column in times), _spread(ratios, ".2f"), f"{share:.0%}"]
             print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
-    if arguments.chart:
-        arguments.chart.write_text(chart(list(contestants), medians))
 
 
 def _spread(values: Sequence[float], form: str) -> str:

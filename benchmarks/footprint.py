@@ -1,4 +1,4 @@
-"""How long a start takes, how much memory a full pool does, and whether cost grows faster than the job."""
+"""Measures start-up time, resident memory with a full KV cache, and how time grows with the size of a job."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import tempfile
 import time
 
 import psutil
-from limits import Limits
+from limits import CpuLimits
 from load import Workload, seconds_for
 from servers import engine_command, running
 
@@ -38,7 +38,7 @@ def main() -> None:
         print(f"First start: {seconds_to_start():.1f} s")
         print(f"Later starts: {', '.join(f'{seconds_to_start():.1f}' for _ in range(5))} s")
         with running(command) as port:
-            limits = Limits(model)
+            limits = CpuLimits(model)
             for name, work in JOBS.items():
                 seconds = seconds_for(work, port)
                 print(
@@ -46,7 +46,7 @@ def main() -> None:
                     flush=True,
                 )
             seconds_for(Workload(POOL // 32, 64, 0, 1, 2), port)  # each leaves a block of its own in the cache
-            resident = sum(own.memory_info().rss for own in psutil.Process().children(recursive=True))
+            resident = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
             print(f"Resident with a full pool: {resident / 1e9:.2f} GB")
 
 

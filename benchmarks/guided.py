@@ -32,7 +32,7 @@ def tokens_per_second(llm: LLM, guided: GuidedDecodingParams | None) -> float:
 
 for backend in sys.argv[1:] or ("llguidance", "xgrammar"):
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", guided_decoding_backend=backend) as llm:
-        contestants = None, GuidedDecodingParams(json=PEOPLE)
-        rounds = [[tokens_per_second(llm, guided) for guided in contestants] for _ in range(1 + ROUNDS)]
+        constraints = None, GuidedDecodingParams(json=PEOPLE)
+        rounds = [[tokens_per_second(llm, guided) for guided in constraints] for _ in range(1 + ROUNDS)]
     free, guided = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
     print(f"{backend}: free {free:.0f} tokens/s, guided {guided:.0f} tokens/s, ratio {guided / free:.3f}")

@@ -134,7 +134,8 @@ def serving(model: str, through_a_router: bool) -> Iterator[int]:
 def measure(model: str, kind: Kind) -> Cost:
     with serving(model, kind.through_a_router) as port:
         fronts = psutil.Process().children()
-        largest, tenth = (partial(send, port, kind.route, kind.body(share)) for share in (1, 0.1))
+        largest = partial(send, port, kind.route, kind.body(1))
+        tenth = partial(send, port, kind.route, kind.body(0.1))
         send(port, kind.route, kind.body(0.001))  # what is set up once does not count
 
         for front in fronts:

@@ -14,7 +14,10 @@ from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.server.checkpoint.reading import read_checkpoint
 
-TASKS, FLOATS, LINKS, CHAINS = 256, 2**19, 10**5, 10  # the last three for each task
+TASKS = 256
+FLOATS = 2**19  # that each task reads
+CHAINS = 10  # of dependent multiply-adds in each task
+CHAIN_LENGTH = 10**5
 
 
 @Kernel
@@ -24,8 +27,10 @@ def _read(task: int, scratch: Ptr, memory: Ptr) -> None:
     apart = FLOATS // 4
     total = splat(0.0)
     for at in range(0, apart, LANES):
-        own = start + at
-        total = total + ((load(own) + load(own + apart)) + (load(own + 2 * apart) + load(own + 3 * apart)))
+        address = start + at
+        total = total + (
+            (load(address) + load(address + apart)) + (load(address + 2 * apart) + load(address + 3 * apart))
+        )
     store(scratch, total)
 
 
@@ -42,7 +47,7 @@ def _multiply(_task: int, scratch: Ptr, x: float) -> None:
     h = -c
     i = -d
     j = -e
-    for _ in range(LINKS):
+    for _ in range(CHAIN_LENGTH):
         a = fma(a, x, x)
         b = fma(b, x, x)
         c = fma(c, x, x)
@@ -56,11 +61,12 @@ def _multiply(_task: int, scratch: Ptr, x: float) -> None:
     store(scratch, a + b + c + d + e + f + g + h + i + j)
 
 
-class Limits:
+class CpuLimits:
     """The arithmetic is float32's. A CPU with bfloat16 dot products can exceed it."""
 
     def __init__(self, model: str) -> None:
-        self._spec = spec = read_checkpoint(EngineConfig(model=model))[0]
+        spec = read_checkpoint(EngineConfig(model=model))[0]
+        self._spec = spec
         attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
         self._body = spec.layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
         self._head = spec.vocab_size * spec.hidden_size
@@ -72,7 +78,7 @@ class Limits:
             return min(timeit.repeat(lambda: threads.run(Program([launch])), number=1, repeat=30))
 
         self.bytes_per_second = memory.nbytes / best(_read(memory, tasks=TASKS, scratch=LANES))
-        self.flops = 2 * TASKS * LINKS * CHAINS * LANES / best(_multiply(0.5, tasks=TASKS, scratch=LANES))
+        self.flops = 2 * TASKS * CHAIN_LENGTH * CHAINS * LANES / best(_multiply(0.5, tasks=TASKS, scratch=LANES))
 
     def __str__(self) -> str:
         return f"whose limits are {self.bytes_per_second / 1e9:.0f} GB/s and {self.flops / 1e9:.0f} GFLOP/s"
@@ -80,12 +86,12 @@ class Limits:
     def seconds_for(self, work: Workload) -> float:
         """Prompts are bound by arithmetic, and each step of decoding by that or by memory."""
         spec = self._spec
-        prompt = work.shared + work.own
+        prompt = work.shared + work.unique
 
         def flops(tokens: int, context: float) -> float:
             return tokens * (2 * self._body + 4 * spec.layers * spec.heads * spec.head_dim * context)
 
-        prefill = flops(work.shared, work.shared / 2) + work.requests * flops(work.own, prompt - work.own / 2)
+        prefill = flops(work.shared, work.shared / 2) + work.requests * flops(work.unique, prompt - work.unique / 2)
         context = prompt + work.output / 2
         cached = spec.layers * spec.kv_width * (work.shared + work.streams * (context - work.shared))
         reading = (self._weight_bytes * (self._body + self._head) + 2 * cached) / self.bytes_per_second

@@ -64,7 +64,8 @@ def _convert(model: str, kind: str, out: Path) -> None:
     import gguf
 
     folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
-    config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
+    config = json.loads((folder / "config.json").read_text())
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
     heads = config["num_attention_heads"]
     kv_heads = config["num_key_value_heads"]
 

@@ -17,17 +17,17 @@ class Workload(NamedTuple):
     requests: int
     streams: int
     shared: int  # prompt tokens common to all requests
-    own: int  # prompt tokens of each request's own
+    unique: int  # prompt tokens that differ between requests
     output: int
 
 
 HALF_A_CHARACTER = "Failed to parse input"  # how llama.cpp fails a request whose output begins with one
-WARM_UP = Workload(requests=1, streams=1, shared=0, own=16, output=8)
+WARM_UP = Workload(requests=1, streams=1, shared=0, unique=16, output=8)
 WORKLOADS = {
-    "single": Workload(requests=3, streams=1, shared=0, own=32, output=128),
-    "batch": Workload(requests=32, streams=16, shared=0, own=128, output=128),
-    "long": Workload(requests=4, streams=4, shared=0, own=2048, output=32),
-    "prefix": Workload(requests=24, streams=8, shared=1000, own=24, output=32),
+    "single": Workload(requests=3, streams=1, shared=0, unique=32, output=128),
+    "batch": Workload(requests=32, streams=16, shared=0, unique=128, output=128),
+    "long": Workload(requests=4, streams=4, shared=0, unique=2048, output=32),
+    "prefix": Workload(requests=24, streams=8, shared=1000, unique=24, output=32),
 }
 
 
@@ -39,12 +39,12 @@ def seconds_for(work: Workload, port: int) -> float:
 def _run(work: Workload, port: int, tries: int = 3) -> float:
     client = Client(f"127.0.0.1:{port}")
     rng = random.Random()
-    orders = synthetic(work.requests, work.shared, work.own, work.output, True, rng)
-    summary = summarise(client.run("any", orders, math.inf, work.streams, rng))
+    requests = synthetic(work.requests, work.shared, work.unique, work.output, True, rng)
+    summary = summarise(client.run("any", requests, math.inf, work.streams, rng))
     if summary["failed"] and tries > 1 and all(HALF_A_CHARACTER in error for error in summary["errors"]):
         print(f"Again with other prompts, as port {port} failed: {summary['errors']}", file=sys.stderr)
         return _run(work, port, tries - 1)
-    asked = work.requests * (work.shared + work.own), work.requests * work.output
+    asked = work.requests * (work.shared + work.unique), work.requests * work.output
     if (summary["prompt_tokens"], summary["output_tokens"]) != asked:
         raise SystemExit(f"asked for {asked} tokens in and out, but the server did other work: {summary}")
     return float(summary["seconds"])

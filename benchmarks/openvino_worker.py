@@ -16,10 +16,10 @@ def drawn(count: int) -> list[int]:
     return random.choices(range(1000, 30000), k=count)
 
 
-def seconds_for(requests: int, streams: int, shared: int, own: int, output: int) -> float:
+def seconds_for(requests: int, streams: int, shared: int, unique: int, output: int) -> float:
     prefix = drawn(shared)
     options = genai.GenerationConfig(max_new_tokens=output, ignore_eos=True, do_sample=False)
-    waiting = [openvino.Tensor(np.array([prefix + drawn(own)])) for _ in range(requests)]
+    waiting = [openvino.Tensor(np.array([prefix + drawn(unique)])) for _ in range(requests)]
     began = time.perf_counter()
     handles = list[Any]()
     while waiting or handles:
@@ -44,5 +44,5 @@ if __name__ == "__main__":
     precision = {"KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16"}
     pipeline = genai.ContinuousBatchingPipeline(sys.argv[1], scheduler, "CPU", precision)
     for line in sys.stdin:
-        seconds_for(requests=1, streams=1, shared=0, own=16, output=8)
+        seconds_for(requests=1, streams=1, shared=0, unique=16, output=8)
         print(seconds_for(**json.loads(line)), flush=True)

@@ -52,7 +52,7 @@ def main() -> None:
     params = SamplingParams(max_tokens=arguments.tokens)
 
     with contextlib.ExitStack() as stack:
-        engines = [stack.enter_context(LLM(arguments.model, speculative_config=own)) for own in drafters.values()]
+        engines = [stack.enter_context(LLM(arguments.model, speculative_config=config)) for config in drafters.values()]
         print(f"{arguments.model}, greedy; median of {arguments.rounds} rounds, with the ratios' range\n")
         print("| Prompt | Drafter | Tokens | Tokens/s | Ratio |\n| --- | --- | --- | --- | --- |")
         for name, text in PROMPTS.items():

@@ -40,7 +40,7 @@ def main() -> None:
     world = World(config, 0, Board(lambda _: None), "")
     stage = load_stage(m.Start(0, read_checkpoint(config)[0], config, None), lambda _: None, world)
     stage.pool.pages[:256].zero_()  # so that they are real memory
-    launches = _overhear_launches()
+    launches = _record_launches()
     assert isinstance(stage, Executor) and isinstance(stage.ops, CpuKernels)
     print("| Step | Milliseconds | Matmuls | Attention | Other kernels |\n" + "| --- " * 5 + "|")
     for name, shape in STEPS.items():
@@ -50,28 +50,30 @@ def main() -> None:
         stage.ops.record(partial(stage._forward_pass, extent))
         stage.ops.record(partial(stage._logit_pass, picks))
         parts = [Program(launches[part]) for part in ("Matmuls", "Attention", "Other")]
-        times = _in_turns([step, *(partial(stage.ops._threads.run, part) for part in parts)])
-        print(f"| {name} | {' | '.join(f'{own * 1000:.1f}' for own in times)} |", flush=True)
+        times = _median_seconds([step, *(partial(stage.ops._threads.run, part) for part in parts)])
+        print(f"| {name} | {' | '.join(f'{seconds * 1000:.1f}' for seconds in times)} |", flush=True)
 
 
-def _overhear_launches() -> defaultdict[str, list[KernelCall]]:
+def _record_launches() -> defaultdict[str, list[KernelCall]]:
     launches = defaultdict[str, list[KernelCall]](list)
     launch = Kernel.__call__
 
-    def overheard(kernel: Kernel, *arguments: Any, **options: Any) -> KernelCall:
+    def recorded(kernel: Kernel, *arguments: Any, **options: Any) -> KernelCall:
         launches[PARTS.get(kernel.function.__name__, "Other")].append(made := launch(kernel, *arguments, **options))
         return made
 
-    Kernel.__call__ = overheard  # type: ignore[method-assign, assignment]
+    Kernel.__call__ = recorded  # type: ignore[method-assign, assignment]
     return launches
 
 
 def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
     length = known + rows
     blocks = stage.layout.blocks(known + rows)
-    joins = tuple(m.Join(own, (5,) * length, length, Sampling(), length) for own in range(sequences))
-    tables = (m.TableEdit(0, 0, tuple(range(own * blocks, (own + 1) * blocks))) for own in range(sequences))
-    grants = tuple(m.Grant(own, known, length, (table,)) for own, table in enumerate(tables))
+    joins = tuple(m.Join(sequence, (5,) * length, length, Sampling(), length) for sequence in range(sequences))
+    tables = (
+        m.TableEdit(0, 0, tuple(range(sequence * blocks, (sequence + 1) * blocks))) for sequence in range(sequences)
+    )
+    grants = tuple(m.Grant(sequence, known, length, (table,)) for sequence, table in enumerate(tables))
     launched = stage.launch(m.Step(0, 0, (), joins, grants))
     collect = stage.sample(launched, {})
     collect()
@@ -80,12 +82,12 @@ def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
     return launched.shape
 
 
-def _in_turns(operations: list[Callable[[], object]]) -> list[float]:
+def _median_seconds(operations: list[Callable[[], object]]) -> list[float]:
     rounds = []
     end = time.perf_counter() + SECONDS
     while time.perf_counter() < end:
         rounds.append([timeit.timeit(operation, number=1) for operation in operations])
-    return [median(own) for own in zip(*rounds, strict=True)]
+    return [median(timings) for timings in zip(*rounds, strict=True)]
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct, structs
 
 from .cache_kinds import CacheKind, Full, Paging, Window
-from .config.engine import EngineConfig, KvCacheConfig
+from .config.engine import EngineConfig, KvCacheOptions
 from .errors import ConfigError
 from .model import ModelSpec
 from .parallel import Shard
@@ -115,7 +115,7 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
     return structs.replace(layout, max_seq_len=longest)
 
 
-def pieces(model: ModelSpec, cache: KvCacheConfig, groups: Sequence[LayerGroup], shard: Shard) -> Iterator[PagePiece]:
+def pieces(model: ModelSpec, cache: KvCacheOptions, groups: Sequence[LayerGroup], shard: Shard) -> Iterator[PagePiece]:
     """What one rank keeps of each block."""
     whole = model.cached_layers
     narrowed = shard.narrow(model).cached_layers
@@ -131,7 +131,7 @@ def pieces(model: ModelSpec, cache: KvCacheConfig, groups: Sequence[LayerGroup],
                 used[page] += size
 
 
-def _group_layers(model: ModelSpec, cache: KvCacheConfig, max_seq_len: int) -> tuple[tuple[LayerGroup, ...], int]:
+def _group_layers(model: ModelSpec, cache: KvCacheOptions, max_seq_len: int) -> tuple[tuple[LayerGroup, ...], int]:
     """The groups, and the bytes in a page: the most that divides every group's block, but at least any one layer's."""
     sizes: defaultdict[CacheKind, dict[int, int]] = defaultdict(dict)  # by kind and layer, in bytes for a block
     for layer, (owner, window) in enumerate(model.cached_layers):
@@ -142,7 +142,7 @@ def _group_layers(model: ModelSpec, cache: KvCacheConfig, max_seq_len: int) -> t
     return tuple(_pack(kind, layers, page_bytes) for kind, layers in sizes.items()), page_bytes
 
 
-def _block_bytes(model: ModelSpec, cache: KvCacheConfig) -> int:
+def _block_bytes(model: ModelSpec, cache: KvCacheOptions) -> int:
     """Of one layer."""
     return model.kv_width * cache.tokens_per_block * DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
 
@@ -177,7 +177,7 @@ def _longest_sequence(layout: KvLayout) -> int:
     return bisect_right(range(1, layout.max_seq_len + 1), layout.pages, key=pages_for)
 
 
-def _host_bytes(cache: KvCacheConfig, block_bytes: int, free_bytes: int) -> int:
+def _host_bytes(cache: KvCacheOptions, block_bytes: int, free_bytes: int) -> int:
     size = cache.host_cache_size or 0
     if size and not cache.enable_block_reuse:
         raise ConfigError("kv_cache_config.host_cache_size has no use without enable_block_reuse; drop one of the two")

@@ -1,4 +1,4 @@
-"""Holds a device's kernels to the reference ones and to the same-bits promise, and times them.
+"""Compares a device's kernels with the reference kernels, checks that batching changes no bit, and times them.
 
-`__main__` is the process behind `actors-engine check`, and `first_start` is the short form that a runner goes through.
+`__main__` is the process behind `actors-engine check`, and `first_start` is the short form that a new runner runs.
 """

@@ -24,7 +24,7 @@ def check_attention(
     device = ops.device
     length = effort.context
     sequence = RandomSequence(heads, length, cache_dtype)
-    positions = _telling_positions(effort)
+    positions = _positions_to_compare(effort)
     neighbour_length = min(NEIGHBOUR_LENGTH, length)
 
     def empty_layer(kernels: Kernels, neighbours: int = 0) -> PagedLayer:
@@ -34,34 +34,34 @@ def check_attention(
     # Besides the result, the queries and the softmax's weights are rounded.
     comparison = Comparison(2 * tolerance(ops))
     expected = device.put(_decode(empty_layer(reference), positions, []))
-    telling = device.put(torch.tensor(positions))
+    compared = device.put(torch.tensor(positions))
 
     whole = empty_layer(ops).run([Span(CHECKED_SEAT, 0, length)])
-    comparison.against_reference(device, whole[telling], expected)
+    comparison.against_reference(device, whole[compared], expected)
 
     layer = empty_layer(ops)
     chunked = torch.cat([layer.run([span]) for span in _chunks(length)])
-    comparison.against_reference(device, chunked[telling], expected)
+    comparison.against_reference(device, chunked[compared], expected)
     comparison.against_itself(device, chunked, whole, "prefilled in chunks")
 
     seats = range(CHECKED_SEAT + 1, CHECKED_SEAT + 1 + effort.neighbours)
     ends = [neighbour_length - 3 * seat % neighbour_length for seat in seats]
     decoding = [Span(seat, end - 1, end) for seat, end in zip(seats, ends, strict=True)]
     prefilling = [Span(seats[0], neighbour_length - NEIGHBOUR_CHUNK, neighbour_length)]
-    companies: dict[str, list[Span]] = {"alone": [], "beside other decodes": decoding, "beside a prefill": prefilling}
-    for how, others in companies.items():
+    batches: dict[str, list[Span]] = {"alone": [], "beside other decodes": decoding, "beside a prefill": prefilling}
+    for how, others in batches.items():
         decoded = _decode(empty_layer(ops, len(others)), positions, others)
         comparison.against_reference(device, decoded, expected)
-        comparison.against_itself(device, decoded, whole[telling], f"decoded {how}")
+        comparison.against_itself(device, decoded, whole[compared], f"decoded {how}")
     return comparison
 
 
-def _telling_positions(effort: Effort) -> list[int]:
-    """The reference is slow, so it computes only these: both sides of each likely edge, and some all along."""
+def _positions_to_compare(effort: Effort) -> list[int]:
+    """The reference is slow, so it computes only these: both sides of each likely boundary, and some in between."""
     edges = (1, 16, 64, 256, 512, 4096, effort.window, effort.context)
     beside_edges = {position for edge in edges for position in (edge - 1, edge)}
-    all_along = set(range(0, effort.context, effort.context // 12 + 1))
-    return sorted(position for position in beside_edges | all_along if position < effort.context)
+    evenly_spaced = set(range(0, effort.context, effort.context // 12 + 1))
+    return sorted(position for position in beside_edges | evenly_spaced if position < effort.context)
 
 
 def _chunks(length: int) -> Iterator[Span]:

@@ -18,7 +18,8 @@ DEFAULT_DTYPE = "bfloat16"
 
 def check_and_report(config: EngineConfig, spec: ModelSpec | None) -> bool:
     """Returns whether all is well. Without a `spec`, the shapes are the default ones."""
-    dtype = spec.dtype if spec else DEFAULT_DTYPE if config.dtype == "auto" else config.dtype
+    chosen_dtype = DEFAULT_DTYPE if config.dtype == "auto" else config.dtype
+    dtype = spec.dtype if spec else chosen_dtype
     threads = config.num_threads or usable_cores()
     ops = load_kernels(config.kernels, getattr(torch, dtype), threads, config.device, config.deterministic)
     on_gpu = ops.device.place.type == "cuda"

@@ -53,14 +53,14 @@ def linear_case(ops: Kernels, reference: Kernels, projection: Projection) -> Row
     def prepare(kernels: Kernels, outputs: Tensor) -> Callable[[Tensor], Tensor]:
         device = kernels.device
         matrix = weights.pack(kernels, outputs)
-        own_x = device.put(x)
-        own_residual = device.put(residual[:, outputs])
+        device_x = device.put(x)
+        device_residual = device.put(residual[:, outputs])
 
         def run(rows: Tensor) -> Tensor:
             out = unwritten(device, [len(rows), len(outputs)], result_dtype(kernels, projection))
             if projection.add:
-                out.copy_(own_residual[rows])
-            project(kernels, projection, to_device(device, own_x[rows], kernels.operand_dtype), matrix, out)
+                out.copy_(device_residual[rows])
+            project(kernels, projection, to_device(device, device_x[rows], kernels.operand_dtype), matrix, out)
             return out
 
         return run
@@ -79,11 +79,11 @@ def per_head_case(ops: Kernels, reference: Kernels, heads: LatentHeads) -> Rowwi
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device
         stack = kernels.pack_stack(heads.heads, lambda head: weights[head])
-        own_x = device.put(x)
+        device_x = device.put(x)
 
         def run(rows: Tensor) -> Tensor:
             out = unwritten(device, [len(rows), heads.heads * heads.value_dim], kernels.operand_dtype)
-            kernels.linear_per_head(to_device(device, own_x[rows], kernels.operand_dtype), stack, out)
+            kernels.linear_per_head(to_device(device, device_x[rows], kernels.operand_dtype), stack, out)
             return out
 
         return run
@@ -101,13 +101,13 @@ def norm_case(ops: Kernels, reference: Kernels, size: int, heads: int) -> Rowwis
 
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device
-        own_weight = to_device(device, weight)
-        own_x = device.put(x)
+        device_weight = to_device(device, weight)
+        device_x = device.put(x)
 
         def run(rows: Tensor) -> Tensor:
-            batch = to_device(device, own_x[rows])
+            batch = to_device(device, device_x[rows])
             out = batch if heads > 1 else unwritten(device, batch.shape, kernels.operand_dtype)
-            kernels.rms_norm(batch, own_weight, NORM_EPS, out)
+            kernels.rms_norm(batch, device_weight, NORM_EPS, out)
             return out
 
         return run

@@ -15,15 +15,15 @@ from .rowwise import DISTINCT_ROWS, RowwiseCase
 from .shapes import Shapes
 
 # A real layer's experts take gigabytes. These are as many and are routed alike, but are narrower.
-MOST_HIDDEN_SIZE = 384
-MOST_EXPERT_SIZE = 256
+MAX_HIDDEN_SIZE = 384
+MAX_EXPERT_SIZE = 256
 
 
 def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Scheme | None) -> RowwiseCase:
     experts = shapes.experts
     assert experts
-    width = min(shapes.hidden_size, MOST_HIDDEN_SIZE)
-    size = min(experts.size, MOST_EXPERT_SIZE)
+    width = min(shapes.hidden_size, MAX_HIDDEN_SIZE)
+    size = min(experts.size, MAX_EXPERT_SIZE)
     inputs = Inputs(ops.dtype)
     gate_ups = inputs.weight(DISTINCT_OUTPUTS, width, scheme)
     downs = inputs.weight(DISTINCT_OUTPUTS, size, scheme)
@@ -39,7 +39,10 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
         device = kernels.device
         gate_up = kernels.pack_stack(experts.count, lambda expert: gate_ups[gate_up_outputs[expert]], gated=True)
         down = kernels.pack_stack(experts.count, lambda expert: downs[down_outputs[expert]])
-        own_x, own_residual, own_logits, own_bias = (to_device(device, own) for own in (x, residual, logits, bias))
+        device_x = to_device(device, x)
+        device_residual = to_device(device, residual)
+        device_logits = to_device(device, logits)
+        device_bias = to_device(device, bias)
 
         def run(rows: Tensor) -> Tensor:
             choices = len(rows) * experts.chosen
@@ -47,10 +50,10 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
             gathered = unwritten(device, [choices, width], kernels.operand_dtype)
             gated = unwritten(device, [choices, size], kernels.operand_dtype)
             results = unwritten(device, [choices, width], torch.float32)
-            out = to_device(device, own_residual[rows])
+            out = to_device(device, device_residual[rows])
 
-            kernels.route(to_device(device, own_logits[rows]), own_bias, experts, routes)
-            kernels.gather(to_device(device, own_x[rows], kernels.operand_dtype), routes.sources, gathered)
+            kernels.route(to_device(device, device_logits[rows]), device_bias, experts, routes)
+            kernels.gather(to_device(device, device_x[rows], kernels.operand_dtype), routes.sources, gathered)
             kernels.gated_linear(gathered, gate_up, shapes.activation, gated, batches=routes.batches)
             kernels.linear(gated, down, results, batches=routes.batches)
             kernels.combine(results, routes, out)

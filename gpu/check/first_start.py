@@ -1,4 +1,4 @@
-"""The short form of the check, which a runner goes through until a kind of card has passed it once."""
+"""The short form of the check, which a runner runs at each start until a kind of card has passed it once."""
 
 import contextlib
 import gc
@@ -24,11 +24,11 @@ Report = Callable[[Loading | Warned], None]
 
 
 def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Kernels], report: Report) -> None:
-    """It runs on a spare set of kernels like `ops`, so that all their workspaces go with them."""
+    """Checks a second set of kernels like `ops`, so that the check's workspaces are freed with that set."""
     spec = start.model
     config = start.config
     shapes = foreign_shapes(config) if spec.foreign else model_shapes(spec, config, Shard.of_rank(start.rank, config))
-    passed = _record_of_a_pass(ops, shapes, config)
+    passed = _pass_marker(ops, shapes, config)
     if os.path.exists(passed):  # which, unlike Path's, is false for a folder that may not be read
         return
     findings = _run(load_spare(), shapes, config, report)
@@ -37,7 +37,7 @@ def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Ke
     if findings is None:
         report(Warned(f"the GPU has too little free memory to check its kernels; run {command} when it has more"))
     elif any(finding.failed for finding in findings):
-        _complain(findings, f"run {command} with the same options and report its output", config, report)
+        _report_failures(findings, f"run {command} with the same options and report its output", config, report)
     else:
         # It is empty, so ranks that write it at once cannot spoil it. Without it, the next start checks again.
         with contextlib.suppress(OSError):
@@ -49,8 +49,8 @@ def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Ke
     ops.device.free_bytes()  # which hands the memory back
 
 
-def _record_of_a_pass(ops: Kernels, shapes: Shapes, config: EngineConfig) -> Path:
-    """Named after all that the result depends on."""
+def _pass_marker(ops: Kernels, shapes: Shapes, config: EngineConfig) -> Path:
+    """The file's name is a hash of everything that the result depends on."""
     key = ops.arithmetic, describe_device(ops.device), ops.dtype, shapes, promises_same_bits(config), torch.__version__
     digest = hashlib.sha256(repr(key).encode())
     here = Path(__file__).parent
@@ -72,17 +72,17 @@ def _run(ops: Kernels, shapes: Shapes, config: EngineConfig, report: Report) -> 
     return findings
 
 
-def _complain(findings: list[Finding], remedy: str, config: EngineConfig, report: Report) -> None:
+def _report_failures(findings: list[Finding], remedy: str, config: EngineConfig, report: Report) -> None:
     if wrong := [finding for finding in findings if finding.wrong]:
-        cause = f"{_name(wrong)} fails its check on this GPU ({wrong[0].wrong}); {remedy}"
+        cause = f"{_name_kernels(wrong)} fails its check on this GPU ({wrong[0].wrong}); {remedy}"
         if not config.allow_failed_kernel_check:
             raise ConfigError(f"{cause}, or set allow_failed_kernel_check to start anyway")
         report(Warned(cause))
     if broken := [finding for finding in findings if finding.broken]:
-        cause = f"{_name(broken)} gives other bits {broken[0].broken}"
+        cause = f"{_name_kernels(broken)} gives other bits {broken[0].broken}"
         report(Warned(f"the same-bits promise does not hold on this GPU: {cause}; {remedy}"))
 
 
-def _name(findings: list[Finding]) -> str:
+def _name_kernels(findings: list[Finding]) -> str:
     others = len(findings) - 1
     return f"the kernel `{findings[0].name}`" + (f", like {others} more," if others else "")

@@ -26,7 +26,7 @@ class Span(NamedTuple):
     end: int
 
 
-class Step(NamedTuple):
+class PendingAttention(NamedTuple):
     """Its keys and values are in the cache. `attend` fills `out`."""
 
     attend: Callable[[], None]
@@ -46,7 +46,8 @@ class RandomSequence:
             self.entries = inputs.normal(length, self.key_dim).to(cache_dtype).float()
             rotated = self.entries[:, None, heads.kv_rank :]
         else:
-            self.key_dim = self.value_dim = heads.head_dim
+            self.key_dim = heads.head_dim
+            self.value_dim = heads.head_dim
             self.entries = inputs.normal(length, 2 * heads.kv_heads * heads.head_dim).to(cache_dtype).float()
             rotated = self.entries.unflatten(1, (-1, heads.head_dim))[:, : heads.kv_heads]
         angles = inputs.uniform(0, math.tau, length, rotated.shape[2] // 2)
@@ -83,8 +84,8 @@ class PagedLayer:
         pages = unwritten(ops.device, [int(tables.max()) + 1, *page], sequence.cache_dtype)
         self._cache = LayerCache(pages, to_device(ops.device, tables), block, window)
 
-    def store(self, spans: Sequence[Span], padding: int = 0) -> Step:
-        """With so many rows and tiles of padding."""
+    def store(self, spans: Sequence[Span], padding: int = 0) -> PendingAttention:
+        """Writes the spans' keys and values to the cache. `padding` is the number of extra rows and tiles."""
         ops = self._ops
         cache = self._cache
         heads = self._sequence.heads
@@ -99,10 +100,10 @@ class PagedLayer:
             absorbed = to_device(ops.device, queries[:, : out.shape[1]])
             rotary = to_device(ops.device, queries[:, out.shape[1] :])
             ops.rotate_and_store_latent(rotary, to_device(ops.device, entries), self._rotations, rows, cache)
-            return Step(partial(ops.latent_attention, absorbed, rotary, scale, rows, cache, out), out)
+            return PendingAttention(partial(ops.latent_attention, absorbed, rotary, scale, rows, cache, out), out)
         qkv = to_device(ops.device, torch.cat([queries, entries], dim=1))
         ops.rotate_and_store(qkv, self._rotations, rows, cache)
-        return Step(partial(ops.attention, qkv[:, : out.shape[1]], scale, rows, cache, out), out)
+        return PendingAttention(partial(ops.attention, qkv[:, : out.shape[1]], scale, rows, cache, out), out)
 
     def run(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
         step = self.store(spans, padding)
@@ -117,10 +118,10 @@ class PagedLayer:
 
 
 def _scattered_tables(blocks: list[int]) -> Tensor:
-    """For seats with so many blocks each. Page 0 is nobody's, and is what the rest of a table names."""
+    """For seats with so many blocks each. Unused entries name page 0, which holds no block."""
     width = -(-max(blocks) // TABLE_ALIGNMENT) * TABLE_ALIGNMENT
     tables = torch.zeros(len(blocks), width, dtype=torch.int32)
     pages = 1 + Inputs(torch.float32).permutation(sum(blocks))
-    for table, own in zip(tables, pages.split(blocks), strict=True):
-        table[: len(own)] = own
+    for table, table_pages in zip(tables, pages.split(blocks), strict=True):
+        table[: len(table_pages)] = table_pages
     return tables

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from .speeds import Limits, Timing
+from .speeds import DeviceLimits, KernelTiming
 from .suite import Finding
 
 
@@ -15,6 +15,7 @@ def print_setup(setup: Mapping[str, str]) -> None:
 def print_findings(upcoming: Iterable[Finding], promised: bool) -> list[Finding]:
     _print("\n## Results\n")
     _print_header("Kernel", "Reference", "RMS error", "Tolerance", "Worst value", "Same bits")
+    unbroken = "yes" if promised else "not checked"
     findings = []
     for finding in upcoming:
         findings.append(finding)
@@ -23,26 +24,25 @@ def print_findings(upcoming: Iterable[Finding], promised: bool) -> list[Finding]
             continue
         agreement = "**WRONG**" if finding.wrong else "agrees"
         errors = (f"{error:.1e}" for error in (comparison.rms_error, comparison.tolerance, comparison.worst_error))
-        bits = "**NO**" if finding.broken else "yes" if promised else "not checked"
+        bits = "**NO**" if finding.broken else unbroken
         _print_row(finding.name, agreement, *errors, bits)
     return findings
 
 
 def print_verdict(findings: list[Finding], promised: bool) -> None:
-    wrong = [f"- Wrong result from `{own.name}`: {own.wrong}." for own in findings if own.wrong]
-    broken = [f"- Other bits from `{own.name}`: {own.broken}." for own in findings if own.broken]
+    wrong = [f"- Wrong result from `{finding.name}`: {finding.wrong}." for finding in findings if finding.wrong]
+    broken = [f"- Other bits from `{finding.name}`: {finding.broken}." for finding in findings if finding.broken]
     if wrong or broken:
         _print("\n**Failed.**\n")
         _print("\n".join(wrong + broken))
     elif promised:
         _print(f"\n**Passed.** All {len(findings)} checks agree with the reference and keep the same-bits promise.")
     else:
-        _print(
-            f"\n**Passed.** All {len(findings)} checks agree with the reference. These options promise no same bits."
-        )
+        _print(f"\n**Passed.** All {len(findings)} checks agree with the reference.")
+        _print("With these options, results may depend on the batch, so that was not checked.")
 
 
-def print_speeds(limits: Limits, timings: Iterable[Timing]) -> None:
+def print_speeds(limits: DeviceLimits, timings: Iterable[KernelTiming]) -> None:
     _print("\n## Speeds\n")
     _print(f"- Memory bandwidth: {limits.bytes_per_second / 1e9:,.1f} GB/s")
     _print(f"- A large matmul in torch: {limits.flops_per_second / 1e12:,.3f} TFLOP/s\n")

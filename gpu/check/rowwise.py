@@ -16,7 +16,7 @@ from .effort import Effort
 from .inputs import Inputs
 
 DISTINCT_ROWS = 11
-MOST_VALUES = 2**25  # in a batch, which spares rows that are as wide as a vocabulary the largest ones
+MAX_VALUES = 2**25  # in one batch, so rows as wide as a vocabulary get smaller batches
 
 
 class RowwiseCase(NamedTuple):
@@ -34,7 +34,7 @@ def check_rows(ops: Kernels, case: RowwiseCase, effort: Effort) -> Comparison:
     comparison.against_reference(device, alone, expected)
 
     inputs = Inputs(ops.dtype)
-    for size in sorted({min(size, MOST_VALUES // case.width) for size in effort.batch_sizes}):
+    for size in sorted({min(size, MAX_VALUES // case.width) for size in effort.batch_sizes}):
         rows = device.put(inputs.integers(len(expected), size))
         batch = case.run(rows)
         comparison.against_reference(device, batch, expected[rows])

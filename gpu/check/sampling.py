@@ -53,18 +53,20 @@ def sample_case(ops: Kernels, reference: Kernels, vocab_size: int) -> RowwiseCas
         sampler = Sampler(kernels, len(settings), MAX_SEQ_LEN)
         for seat, sampling in enumerate(settings):
             sampler.add_sequence(seat, Join(seat, history, PROMPT_LENGTH, sampling, PROMPT_LENGTH))
-        own_logits, own_guided, own_masks = map(device.put, (logits, guided, masks))
+        device_logits = device.put(logits)
+        device_guided = device.put(guided)
+        device_masks = device.put(masks)
 
         def run(rows: Tensor) -> Tensor:
             picks = Picks(
                 seats=to_device(device, rows, torch.int32),
                 positions=device.zeros([len(rows)], torch.int32).fill_(POSITION),
-                guided=to_device(device, own_guided[rows], torch.int32),
-                masks=to_device(device, own_masks[rows]),
+                guided=to_device(device, device_guided[rows], torch.int32),
+                masks=to_device(device, device_masks[rows]),
                 relaxed=device.zeros([len(rows)], torch.int32),
             )
             tokens = unwritten(device, [len(rows)], torch.int32)
-            kernels.sample(to_device(device, own_logits[rows]), picks, sampler.state, tokens)
+            kernels.sample(to_device(device, device_logits[rows]), picks, sampler.state, tokens)
             return tokens[:, None]
 
         return run
@@ -82,14 +84,14 @@ def logprobs_case(ops: Kernels, reference: Kernels, vocab_size: int, ranks: bool
 
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device
-        own_logits = device.put(logits)
-        own_tokens = device.put(tokens)
+        device_logits = device.put(logits)
+        device_tokens = device.put(tokens)
 
         def run(rows: Tensor) -> Tensor:
             scores = ScoreBuffer(device, len(rows)).tensors
-            scored = to_device(device, own_tokens[rows], torch.int32)
+            scored = to_device(device, device_tokens[rows], torch.int32)
             tops = device.zeros([len(rows)], torch.int32).fill_(top)
-            kernels.logprobs(to_device(device, own_logits[rows]), scored, tops, scores)
+            kernels.logprobs(to_device(device, device_logits[rows]), scored, tops, scores)
             if ranks:
                 return torch.cat([scores.rank[:, None], scores.top_tokens[:, :top]], dim=1)
             return torch.cat([scores.logprob[:, None], scores.top_logprobs[:, :top]], dim=1)

@@ -164,7 +164,8 @@ def describe_weights(scheme: Scheme | None) -> str:
 
 
 def describe_projection(projection: Projection) -> str:
-    kernel = "gated_linear" if projection.activation else "linear with add" if projection.add else "linear"
+    ungated = "linear with add" if projection.add else "linear"
+    kernel = "gated_linear" if projection.activation else ungated
     return f"{kernel}, {projection.inputs} to {projection.outputs}, {describe_weights(projection.scheme)}"
 
 

@@ -19,43 +19,45 @@ if TYPE_CHECKING:
     from ..kernels.cuda.gpu import Gpu
 
 TIMED_RUNS = 3
-MOST_COPIES = 64
+MAX_COPIES = 64
 
 
 class Sizes(NamedTuple):
     beyond_caches: int  # bytes, so many that reading them in turn is reading memory
     square: int  # the side of torch's matmul
     rows: tuple[int, ...]  # of our matmuls
-    most_rows_bound_by_memory: int  # beyond so many, it hardly matters whether a matrix is in a cache
+    max_memory_bound_rows: int  # beyond so many, it hardly matters whether a matrix is in a cache
     context: int
     sequences: int  # that decode together
 
 
 GPU_SIZES = Sizes(
-    beyond_caches=2**29, square=8192, rows=(1, 64, 2048), most_rows_bound_by_memory=256, context=4096, sequences=64
+    beyond_caches=2**29, square=8192, rows=(1, 64, 2048), max_memory_bound_rows=256, context=4096, sequences=64
 )
 CPU_SIZES = Sizes(
-    beyond_caches=2**27, square=1024, rows=(1, 16, 256), most_rows_bound_by_memory=4, context=1024, sequences=32
+    beyond_caches=2**27, square=1024, rows=(1, 16, 256), max_memory_bound_rows=4, context=1024, sequences=32
 )
 
 
-class Limits(NamedTuple):
+class DeviceLimits(NamedTuple):
     bytes_per_second: float
     flops_per_second: float
 
 
-class Timing(NamedTuple):
+class KernelTiming(NamedTuple):
     name: str
     seconds: float
     bytes: int  # of the weights, or of the keys and values
     flops: int
 
-    def shares(self, limits: Limits) -> tuple[float, float]:
-        """Of the memory's bandwidth, and of torch's rate of arithmetic. The larger is the one that binds."""
-        return self.bytes / self.seconds / limits.bytes_per_second, self.flops / self.seconds / limits.flops_per_second
+    def shares(self, limits: DeviceLimits) -> tuple[float, float]:
+        """The shares of the memory bandwidth and of torch's matmul rate. The larger one is the bottleneck."""
+        of_memory = self.bytes / self.seconds / limits.bytes_per_second
+        of_matmul = self.flops / self.seconds / limits.flops_per_second
+        return of_memory, of_matmul
 
 
-def measure_limits(ops: Kernels, sizes: Sizes, threads: int) -> Limits:
+def measure_limits(ops: Kernels, sizes: Sizes, threads: int) -> DeviceLimits:
     device = ops.device
     source = device.zeros([sizes.beyond_caches // 2], torch.float32, huge_pages=True).fill_(1)
     target = device.zeros(source.shape, torch.float32, huge_pages=True)
@@ -67,10 +69,11 @@ def measure_limits(ops: Kernels, sizes: Sizes, threads: int) -> Limits:
         reading = _seconds(device, partial(torch.sum, source, 0, out=total))
         copying = _seconds(device, partial(target.copy_, source))
         multiplying = _seconds(device, partial(torch.mm, square, square.T, out=product))
-    return Limits(max(source.nbytes / reading, 2 * source.nbytes / copying), 2 * sizes.square**3 / multiplying)
+    bandwidth = max(source.nbytes / reading, 2 * source.nbytes / copying)
+    return DeviceLimits(bandwidth, 2 * sizes.square**3 / multiplying)
 
 
-def time_kernels(ops: Kernels, shapes: Shapes, sizes: Sizes) -> Iterator[Timing]:
+def time_kernels(ops: Kernels, shapes: Shapes, sizes: Sizes) -> Iterator[KernelTiming]:
     gated = [projection for projection in shapes.projections if projection.activation]  # a layer's largest
     for projection in gated or shapes.projections[:1]:
         yield from _time_matmul(ops, projection, sizes)
@@ -79,7 +82,7 @@ def time_kernels(ops: Kernels, shapes: Shapes, sizes: Sizes) -> Iterator[Timing]
             yield from _time_attention(ops, heads, fp8, shapes.tokens_per_block, sizes)
 
 
-def _time_matmul(ops: Kernels, projection: Projection, sizes: Sizes) -> Iterator[Timing]:
+def _time_matmul(ops: Kernels, projection: Projection, sizes: Sizes) -> Iterator[KernelTiming]:
     inputs = Inputs(ops.dtype)
     scheme = projection.scheme
     outputs = projection.outputs * (2 if projection.activation else 1)
@@ -87,7 +90,7 @@ def _time_matmul(ops: Kernels, projection: Projection, sizes: Sizes) -> Iterator
     nbytes = scheme.nbytes(outputs, projection.inputs) if scheme else count * ops.dtype.itemsize
     # As in a model, a matrix has left the caches before its turn comes again.
     weights = RandomProjection(inputs, projection)
-    copies = [weights.pack(ops, weights.outputs) for _ in range(min(-(-sizes.beyond_caches // nbytes), MOST_COPIES))]
+    copies = [weights.pack(ops, weights.outputs) for _ in range(min(-(-sizes.beyond_caches // nbytes), MAX_COPIES))]
     x = to_device(ops.device, inputs.activations(max(sizes.rows), projection.inputs), ops.operand_dtype)
     out = ops.device.zeros([len(x), projection.outputs], result_dtype(ops, projection))
 
@@ -96,13 +99,13 @@ def _time_matmul(ops: Kernels, projection: Projection, sizes: Sizes) -> Iterator
             project(ops, projection, x[:rows], matrix, out[:rows])
 
     for rows in sizes.rows:
-        matrices = copies if rows <= sizes.most_rows_bound_by_memory else copies[:2]
+        matrices = copies if rows <= sizes.max_memory_bound_rows else copies[:2]
         seconds = _kernel_seconds(ops, partial(multiply, rows, matrices)) / len(matrices)
         name = f"{describe_projection(projection)}, batch of {rows}"
-        yield Timing(name, seconds, nbytes, 2 * rows * count)
+        yield KernelTiming(name, seconds, nbytes, 2 * rows * count)
 
 
-def _time_attention(ops: Kernels, heads: Heads, fp8: bool, block: int, sizes: Sizes) -> Iterator[Timing]:
+def _time_attention(ops: Kernels, heads: Heads, fp8: bool, block: int, sizes: Sizes) -> Iterator[KernelTiming]:
     context = sizes.context
     sequence = RandomSequence(heads, context, kv_cache_dtype(ops.dtype, fp8))
     layer = PagedLayer(ops, sequence, [context] * sizes.sequences, block, window=None)
@@ -120,7 +123,7 @@ def _time_attention(ops: Kernels, heads: Heads, fp8: bool, block: int, sizes: Si
         seconds = _kernel_seconds(ops, layer.store(spans).attend)
         seen = sum(position + 1 for span in spans for position in range(span.start, span.end))
         name = f"{describe_heads(heads)}{', fp8 KV cache' * fp8}, {step}"
-        yield Timing(name, seconds, len(spans) * sequence_bytes, seen * flops_per_position)
+        yield KernelTiming(name, seconds, len(spans) * sequence_bytes, seen * flops_per_position)
 
 
 def _kernel_seconds(ops: Kernels, operations: Callable[[], None]) -> float:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from .options import Count, Options, check_options, doc, dotted
-from .speculation import CudaGraphConfig, SpeculativeConfig
+from .speculation import CudaGraphOptions, SpeculativeConfig
 from .trtllm import FOREIGN_NAMES, respell
 
 LONGEST_CHUNK = 16384
@@ -17,7 +17,7 @@ Ranks = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(gt=0, le=10**6)]
 
 
-class KvCacheConfig(Struct, kw_only=True):
+class KvCacheOptions(Struct, kw_only=True):
     """The size and shape of the KV cache."""
 
     free_gpu_memory_fraction: Annotated[
@@ -58,7 +58,7 @@ class KvCacheConfig(Struct, kw_only=True):
     ] = None
 
 
-class SchedulerConfig(Struct, kw_only=True):
+class SchedulerOptions(Struct, kw_only=True):
     """How requests share the KV cache."""
 
     capacity_scheduler_policy: Annotated[
@@ -71,7 +71,7 @@ class SchedulerConfig(Struct, kw_only=True):
     ] = "MAX_UTILIZATION"
 
 
-class CacheTransceiverConfig(Struct, kw_only=True):
+class CacheTransceiverOptions(Struct, kw_only=True):
     """How blocks move between context and generation servers."""
 
     backend: Annotated[
@@ -227,11 +227,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     disable_overlap_scheduler: Annotated[
         bool, doc("Makes the scheduler wait for each step's results before it plans the next step.")
     ] = False
-    kv_cache_config: KvCacheConfig = msgspec.field(default_factory=KvCacheConfig)
-    scheduler_config: SchedulerConfig = msgspec.field(default_factory=SchedulerConfig)
+    kv_cache_config: KvCacheOptions = msgspec.field(default_factory=KvCacheOptions)
+    scheduler_config: SchedulerOptions = msgspec.field(default_factory=SchedulerOptions)
     speculative_config: SpeculativeConfig = msgspec.field(default_factory=SpeculativeConfig)
-    cuda_graph_config: CudaGraphConfig = msgspec.field(default_factory=CudaGraphConfig)
-    cache_transceiver_config: CacheTransceiverConfig = msgspec.field(default_factory=CacheTransceiverConfig)
+    cuda_graph_config: CudaGraphOptions = msgspec.field(default_factory=CudaGraphOptions)
+    cache_transceiver_config: CacheTransceiverOptions = msgspec.field(default_factory=CacheTransceiverOptions)
     cluster_secret: Annotated[
         Annotated[str, Meta(min_length=16)] | None,
         doc(

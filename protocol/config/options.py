@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, inspect
 
 from ..errors import ConfigError
 
@@ -44,14 +44,14 @@ def check_options(kind: type[Options], options: Mapping[str, Any], also_read: It
                 f"unknown option {name!r}; {_remedy(name, [*known, *kind.__struct_fields__, *also_read])}"
             )
         elif value not in (None, {}):
-            raise ConfigError(f"option {name}: Expected `object`, got `{type(value).__name__}`")
+            raise ConfigError(f"option {name}: must be a section that holds `name: value` pairs")
     try:
         return msgspec.convert(nested, kind, strict=False)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$.")
-        name = path.rstrip("`")
-        if name in known and isinstance(expected := describe(known[name])[0], msgspec.inspect.LiteralType):
-            problem = "must be one of " + ", ".join(map(str, expected.values))
+        name = path.rstrip("`").partition("[")[0]
+        if name in known and (allowed := _allowed_values(inspect.type_info(known[name].type))):
+            problem = f"must be {allowed}"
         raise ConfigError(f"option {name}: {problem}" if name else problem) from None
 
 
@@ -64,12 +64,43 @@ def flatten(kind: type[Struct], prefix: str = "") -> dict[str, msgspec.structs.F
     return options
 
 
-def describe(field: msgspec.structs.FieldInfo) -> tuple[msgspec.inspect.Type, str]:
+def describe(field: msgspec.structs.FieldInfo) -> tuple[inspect.Type, str]:
     """An option's type, without its None, and what it is for."""
-    info = msgspec.inspect.type_info(field.type)
-    assert isinstance(info, msgspec.inspect.Metadata) and info.extra_json_schema
-    kind = info.type.types[0] if isinstance(info.type, msgspec.inspect.UnionType) else info.type
+    info = inspect.type_info(field.type)
+    assert isinstance(info, inspect.Metadata) and info.extra_json_schema
+    kind = info.type.types[0] if isinstance(info.type, inspect.UnionType) else info.type
     return kind, info.extra_json_schema["description"]
+
+
+def _allowed_values(kind: inspect.Type) -> str | None:
+    """Describes an option's values in words, because msgspec's messages name Python's types."""
+    match kind:
+        case inspect.Metadata():
+            return _allowed_values(kind.type)
+        case inspect.UnionType():  # of a type and None
+            return _allowed_values(kind.types[0])
+        case inspect.LiteralType():
+            return "one of " + ", ".join(map(str, kind.values))
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.IntType():
+            return f"an integer{_bounds(kind)}"
+        case inspect.FloatType():
+            return f"a number{_bounds(kind)}"
+        case inspect.StrType(min_length=None):
+            return "text"
+        case inspect.StrType():
+            return f"text of {kind.min_length} or more characters"
+        case inspect.ListType():
+            a_list = "a list that is not empty" if kind.min_length else "a list"
+            return f"{a_list}, and each item must be {_allowed_values(kind.item_type)}"
+    return None
+
+
+def _bounds(kind: inspect.IntType | inspect.FloatType) -> str:
+    bounds = {"above": kind.gt, "at least": kind.ge, "at most": kind.le}
+    phrases = [f"{words} {bound:,.0f}" for words, bound in bounds.items() if bound is not None]
+    return f" that is {' and '.join(phrases)}" if phrases else ""
 
 
 def _plain(value: Any) -> Any:

@@ -96,14 +96,14 @@ class SpeculativeConfig(Struct, kw_only=True):
             if not kind:
                 raise ConfigError(f"speculative_config.{name} needs a decoding_type: MTP, Eagle3, NGram or DraftTarget")
             if kind not in DRAFTERS_OF_OPTION.get(name, [kind]):
-                raise ConfigError(f"speculative_config.{name} has no use with {kind}; remove it")
+                raise ConfigError(f"speculative_config.{name} has no use with {kind} as the decoding_type; remove it")
             if name in RELAXED and not self.use_relaxed_acceptance_for_thinking:
                 raise ConfigError(f"speculative_config.{name} needs use_relaxed_acceptance_for_thinking; set that too")
         if kind in DRAFTERS_OF_OPTION["speculative_model"] and not self.speculative_model:
             raise ConfigError(f"{kind} needs speculative_config.speculative_model; name a folder or a hub model")
 
 
-class CudaGraphConfig(Struct, kw_only=True):
+class CudaGraphOptions(Struct, kw_only=True):
     """The sizes of batch whose steps stay recorded, on any device."""
 
     enabled: Annotated[

@@ -67,7 +67,7 @@ LACKING: dict[str, Any] = {
     **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri"]),
     "kv_cache_config.sink_token_length": 0,
 }
-INSTEAD = {"enable_attention_dp": "; tp_size divides attention by heads, and a router spreads requests over replicas"}
+INSTEAD = {"enable_attention_dp": "; use tp_size to split attention by heads, or a router to balance over replicas"}
 
 OLD_SECTION = "pytorch_backend_config"
 FOREIGN_NAMES = (*RENAMED, *MEANINGLESS, *LACKING, OLD_SECTION, "enable_overlap_scheduler", "use_cuda_graph")
@@ -87,7 +87,7 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
     names = name, name.partition(".")[0]  # the option, and its section
     if any(candidate in MEANINGLESS for candidate in names):
         if value is not None:
-            log.warning("option %s has no meaning here, and is ignored", given)
+            log.warning("option %s is ignored: it is a TensorRT-LLM option that has no effect in this engine", given)
     elif lacking := next((candidate for candidate in names if candidate in LACKING), None):
         harmless = LACKING[lacking]
         if value not in (None, {}) and str(value).lower() != str(harmless).lower():
@@ -95,12 +95,14 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
             remedy += INSTEAD.get(lacking, "")
             raise ConfigError(f"option {given} is {value}, which is not supported; {remedy}")
     elif name == "enable_overlap_scheduler":
-        yield "disable_overlap_scheduler", not _truth(name, value)
+        yield "disable_overlap_scheduler", not _boolean(name, value)
     elif name == "use_cuda_graph" or (name, value) == ("cuda_graph_config", None):
-        if value is None or not _truth(name, value):
+        if value is None or not _boolean(name, value):
             yield "cuda_graph_config.enabled", False
     elif (name, value) == ("scheduler_config.capacity_scheduler_policy", "STATIC_BATCH"):
-        log.warning("option %s: batching is always in flight here, so STATIC_BATCH is GUARANTEED_NO_EVICT", given)
+        log.warning(
+            "option %s: STATIC_BATCH is treated as GUARANTEED_NO_EVICT, as batching is always continuous", given
+        )
         yield name, "GUARANTEED_NO_EVICT"
     elif name in ("moe_expert_parallel_size", "moe_tensor_parallel_size") and str(value) == "-1":
         yield name, None
@@ -111,7 +113,7 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _truth(name: str, value: Any) -> bool:
+def _boolean(name: str, value: Any) -> bool:
     if str(value).lower() not in ("true", "false"):
         raise ConfigError(f"option {name}: must be true or false")
     return str(value).lower() == "true"

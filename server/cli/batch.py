@@ -34,18 +34,20 @@ ID_PREFIX = "batch_req_"
 ROW_START = b'{"id":"' + ID_PREFIX.encode()
 
 
-class Named(Struct):
+class CustomId(Struct):
+    """The one field that is read even from a line that is otherwise invalid."""
+
     custom_id: Any = None
 
 
-class Entry(Struct, forbid_unknown_fields=True):
+class BatchRequest(Struct, forbid_unknown_fields=True):
     custom_id: str | int
     body: Raw
     url: str = "/v1/chat/completions"
     method: Literal["POST"] = "POST"
 
 
-class Row(Struct):
+class BatchResult(Struct):
     id: str
     custom_id: Any
     response: Raw  # a model may write numbers that no float holds
@@ -56,7 +58,7 @@ class Row(Struct):
         return self.error is None
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     id: str
     number: int
     data: bytes
@@ -64,7 +66,7 @@ class Line(NamedTuple):
     is_repeat: bool  # of an earlier line's custom_id
 
 
-def read_input(path: str, model: str) -> list[Line]:
+def read_input(path: str, model: str) -> list[InputLine]:
     lines = []
     copies = Counter[bytes]()
     names = set()
@@ -72,19 +74,19 @@ def read_input(path: str, model: str) -> list[Line]:
         copies[data] += 1
         digest = hashlib.sha256(b"%a %d %s" % (model, copies[data], data)).hexdigest()[:32]
         try:
-            name = msgspec.json.decode(data, type=Named).custom_id
+            name = msgspec.json.decode(data, type=CustomId).custom_id
         except (ValueError, RecursionError):
             name = None
         name = name if isinstance(name, str | int) else None
-        lines.append(Line(ID_PREFIX + digest, number, data, name, name is not None and name in names))
+        lines.append(InputLine(ID_PREFIX + digest, number, data, name, name is not None and name in names))
         names.add(name)
     return lines
 
 
-class Output:
-    """Appended to, a whole row at a time. It is locked, so that a second run cannot double any."""
+class OutputFile:
+    """The results, appended a whole row at a time. The file is locked, so that a second run cannot repeat a row."""
 
-    def __init__(self, path: str, lines: list[Line]) -> None:
+    def __init__(self, path: str, lines: list[InputLine]) -> None:
         self._path = path
         self.outcomes: dict[str, bool] = {}  # by id: whether it succeeded
         try:
@@ -103,13 +105,15 @@ class Output:
         lines = read_lines(path)
         for number, data in lines:
             try:
-                row = msgspec.json.decode(data, type=Row)
+                row = msgspec.json.decode(data, type=BatchResult)
             except (ValueError, RecursionError):
                 if number == lines[-1][0] and (data.startswith(ROW_START) or ROW_START.startswith(data)):
                     continue  # the write that was interrupted
-                raise ConfigError(f"{path} holds something else than results, in line {number}; name another") from None
+                raise ConfigError(f"line {number} of {path} is not a batch result; choose another --output") from None
             if row.succeeded and row.id not in ids:
-                raise ConfigError(f"{path} holds results of another input or model, in line {number}; name another")
+                raise ConfigError(
+                    f"line {number} of {path} is a result of another input or model; choose another --output"
+                )
             if row.succeeded:
                 kept.append(data + b"\n")
                 self.outcomes[row.id] = True
@@ -117,21 +121,24 @@ class Output:
             self._replace(Path(path).resolve(), content)
 
     def _replace(self, path: Path, content: bytes) -> None:
-        draft = path.with_name(f".{path.name}.part")
-        file = open(draft, "wb", buffering=0)  # noqa: SIM115
+        temporary = path.with_name(f".{path.name}.part")
+        file = open(temporary, "wb", buffering=0)  # noqa: SIM115
         fcntl.flock(file, fcntl.LOCK_EX)
         os.fchmod(file.fileno(), path.stat().st_mode)
-        self._file, old = file, self._file
+        old = self._file
+        self._file = file
         self._write(content)
         os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
         old.close()
 
-    def add(self, row: Row) -> None:
+    def add(self, row: BatchResult) -> None:
         try:
             self._write(msgspec.json.encode(row) + b"\n")
         except OSError as error:
-            raise ConfigError(f"cannot write to {self._path}: {error.strerror}; run it again to go on") from None
+            raise ConfigError(
+                f"cannot write to {self._path}: {error.strerror}; run the command again to resume"
+            ) from None
         self.outcomes[row.id] = row.succeeded
 
     def _write(self, data: bytes) -> None:
@@ -142,25 +149,25 @@ class Output:
 async def run_batch(runtime: Runtime, options: ChatConfig, source: str, target: str) -> int:
     """Returns how many lines failed."""
     if os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target):
-        raise ConfigError("--input and --output are the same file")
+        raise ConfigError("--input and --output are the same file; choose another --output")
     lines = read_input(source, runtime.config.model)
-    output = Output(target, lines)
+    output = OutputFile(target, lines)
     pending = [line for line in lines if line.id not in output.outcomes]
     if len(pending) < len(lines):
         log.info("%d of %d requests are already done in %s", len(lines) - len(pending), len(lines), target)
     if pending:
         async with runtime.open():
-            await _work_through(Service(runtime, options), pending, output, runtime.config.max_batch_size)
+            await _answer_all(Service(runtime, options), pending, output, runtime.config.max_batch_size)
     failed = list(output.outcomes.values()).count(False)
     log.info("%d requests succeeded and %d failed; the results are in %s", len(lines) - failed, failed, target)
     return failed
 
 
-async def _work_through(service: Service, lines: list[Line], output: Output, slots: int) -> None:
+async def _answer_all(service: Service, lines: list[InputLine], output: OutputFile, slots: int) -> None:
     async def work() -> None:
         for line in remaining:
             row = await _answer(service, line)
-            if service.runtime.failure:  # no fault of the line's
+            if service.runtime.failure:  # the engine failed, not this line
                 nursery.cancel_scope.cancel()
                 return
             output.add(row)
@@ -177,7 +184,7 @@ async def _work_through(service: Service, lines: list[Line], output: Output, slo
 
 @contextlib.asynccontextmanager
 async def _interruptible() -> AsyncIterator[None]:
-    """Ctrl-C ends the block first. If it struck an actor instead, every open request would fail and leave a row."""
+    """Ctrl-C ends this block first. If it interrupted an actor, every open request would fail and leave a row."""
 
     async def watch() -> None:
         await anext(signals)
@@ -190,35 +197,35 @@ async def _interruptible() -> AsyncIterator[None]:
             nursery.cancel_scope.cancel()
 
 
-async def _answer(service: Service, line: Line) -> Row:
-    entry = None
+async def _answer(service: Service, line: InputLine) -> BatchResult:
+    request = None
     reply = None
     try:
-        entry = _read_entry(line)
-        reply = await in_thread(READERS[entry.url], service, bytes(entry.body))
+        request = _read_request(line)
+        reply = await in_thread(READERS[request.url], service, bytes(request.body))
         await reply.start(in_turn=True)
         response = {"status_code": 200, "request_id": reply.id, "body": Raw(b"".join(await reply.whole()))}
-        return Row(line.id, line.custom_id, Raw(msgspec.json.encode(response)), None)
+        return BatchResult(line.id, line.custom_id, Raw(msgspec.json.encode(response)), None)
     except (EngineError, StreamedRefusal) as raised:
         error = raised.error if isinstance(raised, StreamedRefusal) else raised
         code = getattr(error, "code", None) or ("invalid_request" if status_of(error) == 400 else "server_error")
-        refusal = {"status_code": status_of(error), "body": error_body(entry.url, error)} if entry else None
+        refusal = {"status_code": status_of(error), "body": error_body(request.url, error)} if request else None
         failure = {"code": code, "message": f"line {line.number}: {error}"}
-        return Row(line.id, line.custom_id, Raw(msgspec.json.encode(refusal)), failure)
+        return BatchResult(line.id, line.custom_id, Raw(msgspec.json.encode(refusal)), failure)
     finally:
         if reply:
             reply.close()
 
 
-def _read_entry(line: Line) -> Entry:
+def _read_request(line: InputLine) -> BatchRequest:
     if len(line.data) > MAX_BODY_BYTES:
-        raise RequestError(f"it has {len(line.data)} bytes; the limit is {MAX_BODY_BYTES}")
+        raise RequestError(f"the line has {len(line.data)} bytes; the limit is {MAX_BODY_BYTES}")
     try:
-        entry = msgspec.json.decode(line.data, type=Entry)
+        request = msgspec.json.decode(line.data, type=BatchRequest)
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"it is not a JSON object with custom_id, url and body: {error}") from None
-    if entry.url not in READERS:
+        raise RequestError(f"the line is not a JSON object with custom_id, url and body: {error}") from None
+    if request.url not in READERS:
         raise RequestError(f"url must be one of {', '.join(READERS)}")
     if line.is_repeat:
         raise RequestError("an earlier line has the same custom_id")
-    return entry
+    return request

@@ -13,7 +13,7 @@ from ...protocol.errors import EngineError
 from .options import Command, engine_flags, read_options
 
 CHECKER = "actors_engine.gpu.check"
-NO_MODEL = "none"  # the options must name one
+NO_MODEL = "none"  # a placeholder, because the options require a model
 
 
 @click.command(cls=Command)

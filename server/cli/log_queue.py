@@ -1,4 +1,4 @@
-"""A server's log. A thread writes it, so that a stderr that nobody reads holds up no request."""
+"""A server's log. A thread writes it, so that requests are not blocked when nobody reads stderr."""
 
 import contextlib
 import logging
@@ -49,7 +49,7 @@ class QueuedLog(logging.handlers.QueueHandler):
 
 
 def log_through_a_queue() -> QueuedLog:
-    """For our own lines, and for the libraries' warnings."""
+    """Sends the engine's log and the libraries' warnings through one queue."""
     handler = QueuedLog(descriptor=2)
     logging.getLogger("actors_engine").handlers.clear()
     logging.getLogger().addHandler(handler)

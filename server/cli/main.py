@@ -75,14 +75,16 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
     config, options = read_options(model, flags)
     if source is None and target is None:
         given = [name for name in ChatConfig.__struct_fields__ if flags[name] is not None]
-        if for_files := [name for name in given if name != "allow_control_tokens"]:
-            raise click.UsageError(f"--{for_files[0]} applies only with --input")
-        _converse(config, options, prompt, raw, {"temperature": 0.0, "max_tokens": 1024} | sampling)
+        if batch_only := [name for name in given if name != "allow_control_tokens"]:
+            raise click.UsageError(f"--{batch_only[0]} applies only with --input")
+        _answer_or_chat(config, options, prompt, raw, {"temperature": 0.0, "max_tokens": 1024} | sampling)
         return 0
     if source is None or target is None:
-        raise click.UsageError("--input and --output go together")
+        raise click.UsageError("--input and --output must be given together")
     if prompt is not None or raw or sampling:
-        raise click.UsageError("with --input, each line has its own prompt and sampling parameters")
+        raise click.UsageError(
+            "--input cannot be combined with a prompt, --raw or sampling flags; set them in each line of the file"
+        )
 
     import trio
 
@@ -92,7 +94,7 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
     return SOME_FAILED if trio.run(run_batch, Runtime(config), options, source, target) else 0
 
 
-def _converse(
+def _answer_or_chat(
     config: EngineConfig, options: ChatConfig, prompt: str | None, raw: bool, sampling: dict[str, Any]
 ) -> None:
     if prompt == "-" or (prompt is None and not os.isatty(0)):

@@ -1,4 +1,4 @@
-"""Flags and YAML, generated from the configuration. Defaults < YAML < flags < `--set`."""
+"""Flags and YAML, generated from the configuration. YAML overrides defaults, flags override YAML, and `--set` wins."""
 
 import difflib
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from ...protocol.errors import ConfigError
 from ..files import read_text
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-TRUTHS = ("true", "false", "yes", "no", "on", "off", "1", "0")
+BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 SHORT_NAMES = "tp_size", "pp_size", "ep_size"
 SWITCH = "[true|false]"
 METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B,...", inspect.BoolType: SWITCH}
@@ -37,7 +37,8 @@ class Command(click.Command):
                 if word == "--":
                     yield from args[index:]
                     return
-                alone = word[:2] + word[2:].replace("-", "_") in switches and following.lower() not in TRUTHS
+                is_switch = word[:2] + word[2:].replace("-", "_") in switches
+                alone = is_switch and following.lower() not in BOOLEANS
                 yield f"{word}=true" if alone else word
 
         return super().parse_args(ctx, list(spelled_out()))
@@ -60,7 +61,7 @@ FOREIGN = [name for name in (*RENAMED, *MEANINGLESS, *LACKING) if "." not in nam
 
 
 def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
-    """Values stay text, and are checked with those from every other source."""
+    """Adds a flag for each option. Values stay text here, and are checked together with those from YAML."""
 
     def decorate(function: Function) -> Function:
         for option, field in reversed(flatten(kind).items()):
@@ -117,7 +118,7 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
 
 
 def _is_for_the_server(name: object) -> bool:
-    """A misspelt option goes where its nearest is, which can then be suggested."""
+    """A misspelt option is treated like the option nearest to it, so that the error can suggest that one."""
     near = difflib.get_close_matches(str(name), [*OPTIONS, *FOREIGN_NAMES], 1, 0.7)
     return bool(near) and near[0] in ServerConfig.__struct_fields__
 
@@ -125,8 +126,8 @@ def _is_for_the_server(name: object) -> bool:
 def _read_value(option: str, text: str) -> Any:
     field = OPTIONS.get(RENAMED.get(option, option))
     kind = field and describe(field)[0]
-    if (isinstance(kind, inspect.BoolType) or LACKING.get(option) is False) and text.lower() in TRUTHS:
-        return TRUTHS.index(text.lower()) % 2 == 0
+    if (isinstance(kind, inspect.BoolType) or LACKING.get(option) is False) and text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
     if isinstance(kind, inspect.ListType):
         items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
         return [item.strip("\"'") for item in items.replace(",", " ").split()]
@@ -145,7 +146,7 @@ class _Loader(yaml.SafeLoader):
         names = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} stands twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 
@@ -157,5 +158,5 @@ def read_yaml(path: str) -> dict[str, Any]:
         problem = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else type(error).__name__
         raise ConfigError(f"{path} is not valid YAML ({problem}); correct it") from None
     if options is not None and not isinstance(options, dict):
-        raise ConfigError(f"{path} holds no options; write one `name: value` to a line")
+        raise ConfigError(f"{path} holds no options; write one `name: value` on each line")
     return options or {}

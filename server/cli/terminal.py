@@ -29,27 +29,29 @@ class Conversation:
         content = self._escaper.text(text) if self._escaper else text
         messages = [*self._history, {"role": "user", "content": content}]
         began = time.perf_counter()
-        result = self._llm.generate_async(
-            text if self._raw else self._tokenizer.render_chat(messages), self._params, True
-        )
+        prompt = text if self._raw else self._tokenizer.render_chat(messages)
+        result = self._llm.generate_async(prompt, self._params, streaming=True)
         output = result.outputs[0]
-        first = None
+        first_at = None  # when the first tokens came
+        first_count = 0
         try:
             for _ in result:
-                first = first or (time.perf_counter(), output.length)
+                if first_at is None:
+                    first_at = time.perf_counter()
+                    first_count = output.length
                 print(output.text_diff, end="", flush=True)
         finally:
             result.abort()
             self._history = [*messages, {"role": "assistant", "content": output.text}]
             print(flush=True)
-        assert first
+        assert first_at is not None
         cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
         figures = [
-            f"{len(result.prompt_token_ids)} prompt tokens{cached} in {first[0] - began:.2f} s",
+            f"{len(result.prompt_token_ids)} prompt tokens{cached} in {first_at - began:.2f} s",
             f"{output.length} generated",
         ]
-        if output.length > first[1]:
-            figures[-1] += f" at {(output.length - first[1]) / (time.perf_counter() - first[0]):.1f} tokens/s"
+        if output.length > first_count:
+            figures[-1] += f" at {(output.length - first_count) / (time.perf_counter() - first_at):.1f} tokens/s"
         if output.finish_reason == "length":
             figures.append(
                 "cut off by --max_tokens" if output.length == self._params.max_tokens else "the context is full"

@@ -62,6 +62,7 @@ def test_replicas_alone_get_the_cache_aware_router(read):
     [
         ("", "lists no generation_servers"),
         (ONE + "max_retrys: 1", "did you mean max_retries"),
+        (ONE + "request_timeout: soon", "request_timeout: must be a number"),
         (ONE + "context_servers: [localhost:2]", "context_servers: Expected `object`"),
         (ONE + "context_servers: {urls: [localhost:1]}", "lists a server twice"),
         (ONE + "context_servers: {urls: [localhost]}", "write host:port"),

@@ -20,15 +20,17 @@ def config(**options):
         ({"tokens_per_block": 8}, "did you mean kv_cache_config.tokens_per_block?"),
         ({"kv_cache_config": {"max_token": 1}}, "did you mean kv_cache_config.max_tokens?"),
         ({"dtype": "int4"}, "option dtype: must be one of auto, bfloat16, float16, float32"),
-        ({"max_batch_size": 0}, "option max_batch_size: Expected `int` >= 1"),
+        ({"max_batch_size": 0}, "option max_batch_size: must be an integer that is at least 1 and at most 16,384"),
         ({"kv_cache_config": KvCacheConfig(tokens_per_block=24)}, "option kv_cache_config.tokens_per_block: must be"),
         ({"kv_cache_config": KvCacheConfig(free_gpu_memory_fraction=float("nan"))}, "free_gpu_memory_fraction"),
         (
             {"kv_cache_config": KvCacheConfig(max_attention_window=[512, 0])},
-            "max_attention_window[1]: Expected `int` >= 1",
+            "max_attention_window: must be a list that is not empty, and each item must be an integer",
         ),
         ({"kv_cache_config": {"dtype": "nvfp4"}}, "option kv_cache_config.dtype: must be one of auto, fp8"),
-        ({"kv_cache_config": 5}, "option kv_cache_config: Expected `object`"),
+        ({"kv_cache_config": 5}, "option kv_cache_config: must be a section"),
+        ({"stall_timeout": "soon"}, "option stall_timeout: must be a number that is above 0 and at most 1,000,000"),
+        ({"cluster_secret": "short"}, "option cluster_secret: must be text of 16 or more characters"),
     ],
 )
 def test_a_bad_option_is_named(options, message):

@@ -8,7 +8,7 @@ import pytest
 from msgspec import Raw
 
 from actors_engine import ConfigError
-from actors_engine.server.cli.batch import Output, Row, read_input
+from actors_engine.server.cli.batch import BatchResult, OutputFile, read_input
 from support import tiny
 from support.processes import COMMAND, eventually
 
@@ -38,7 +38,7 @@ def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp
     with subprocess.Popen([*command, "--max_batch_size", "2"], stderr=subprocess.DEVNULL) as first:
         eventually(lambda: target.exists() and target.read_bytes().count(b"\n") > 12)
         with pytest.raises(ConfigError, match="another run"):
-            Output(str(target), [])
+            OutputFile(str(target), [])
         first.send_signal(signal.SIGINT)
     assert first.returncode == 130 and b"server_error" not in target.read_bytes()
     early = [row for row in rows(target) if not row["error"]]
@@ -57,9 +57,9 @@ def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp
     for row in [row for row in succeeded if row["custom_id"] in bodies][::70]:
         assert row["response"]["body"]["choices"] == plain.complete(**bodies[row["custom_id"]]).json()["choices"]
     with pytest.raises(ConfigError, match="another input or model"):
-        Output(str(target), read_input(str(source), "another model"))
-    with pytest.raises(ConfigError, match="something else than results"):
-        Output(str(source), [])
+        OutputFile(str(target), read_input(str(source), "another model"))
+    with pytest.raises(ConfigError, match="is not a batch result"):
+        OutputFile(str(source), [])
 
 
 def bench(*arguments):
@@ -79,10 +79,10 @@ def test_bench_with_sharegpt_chats(plain, tmp_path):
     turns = [{"from": "system", "value": "x"}, {"from": "human", "value": "Hi"}, {"from": "gpt", "value": "abc " * 5}]
     (tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}, {"conversations": []}]), "utf-16")
     report = bench(plain.url, "--dataset", tmp_path / "chats.json", "--chat", "--num_prompts", 3)
-    assert "0 failed; 60 tokens in, 15 out" in report.stdout and "Each later token" in report.stdout
-    assert "1 of 2 chats are too long, or lack" in report.stderr
+    assert "0 failed; 60 tokens in, 15 out" in report.stdout and "Per output token (TPOT)" in report.stdout
+    assert "1 of 2 chats are skipped: they are too long, or lack" in report.stderr
 
 
 def test_a_full_disk_is_reported_with_the_files_name():
     with pytest.raises(ConfigError, match="cannot write to /dev/full: No space left"):
-        Output("/dev/full", []).add(Row("batch_req_1", 1, Raw(b"null"), None))
+        OutputFile("/dev/full", []).add(BatchResult("batch_req_1", 1, Raw(b"null"), None))

@@ -50,7 +50,7 @@ def test_yaml_may_have_dotted_names_and_the_servers_options(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("kv_cache_config: {max_tokens: 64}\nkv_cache_config: {}", "line 2: kv_cache_config stands twice"),
+        ("kv_cache_config: {max_tokens: 64}\nkv_cache_config: {}", "line 2: kv_cache_config is given twice"),
         ("kv_cache_config: &a {b: *a}", "unknown option 'kv_cache_config.b'"),
         ("a: [", "not valid YAML"),
         ("just words", "holds no options"),

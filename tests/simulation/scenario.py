@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from actors_engine.protocol.config.engine import CacheTransceiverConfig, EngineConfig, parse_options
+from actors_engine.protocol.config.engine import CacheTransceiverOptions, EngineConfig, parse_options
 from actors_engine.protocol.config.router import RouterConfig
 from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.layout import KvLayout, plan_layout
@@ -139,7 +139,7 @@ def draw_cluster(seed):
         max_retries=rng.choice([0, 1, 100]),
         request_timeout=rng.choice([0.5, 3000, 3000]),
     )
-    transfers = CacheTransceiverConfig(backend="DEFAULT", kv_transfer_timeout_ms=rng.choice([30, 500, PATIENT_MS]))
+    transfers = CacheTransceiverOptions(backend="DEFAULT", kv_transfer_timeout_ms=rng.choice([30, 500, PATIENT_MS]))
     for _ in scenario.routing.servers:
         cache = scenario.config.kv_cache_config
         reuse = rng.random() < 0.85

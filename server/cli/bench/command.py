@@ -1,4 +1,4 @@
-"""The command's flags."""
+"""The `bench` command and its flags."""
 
 import json
 import math
@@ -103,9 +103,11 @@ def bench(
     token (TTFT), the time per output token (TPOT), the gap between chunks and the latency of a whole request.
     """
     if dataset and (input_len or prefix_len or token_ids):
-        raise click.UsageError("--input_len, --prefix_len and --token_ids shape made-up prompts, not a --dataset")
+        raise click.UsageError(
+            "--input_len, --prefix_len and --token_ids apply only to random prompts, not to --dataset"
+        )
     if chat and token_ids:
-        raise click.UsageError("--chat cannot take --token_ids")
+        raise click.UsageError("--chat cannot be combined with --token_ids")
     if request_rate and math.isnan(request_rate):
         raise click.UsageError("--request_rate is not a number")
 
@@ -116,11 +118,10 @@ def bench(
     client = Client(url, api_key, chat, ignore_eos)
     rng = random.Random(seed)
     if dataset:
-        orders = sharegpt(dataset, num_prompts, output_len, rng)
+        requests = sharegpt(dataset, num_prompts, output_len, rng)
     else:
-        orders = synthetic(num_prompts, prefix_len or 0, input_len or 128, output_len or 128, token_ids, rng)
-    summary = summarise(
-        client.run(model or client.first_model(), orders, request_rate or math.inf, max_concurrency, rng)
-    )
+        requests = synthetic(num_prompts, prefix_len or 0, input_len or 128, output_len or 128, token_ids, rng)
+    timings = client.run(model or client.first_model(), requests, request_rate or math.inf, max_concurrency, rng)
+    summary = summarise(timings)
     print(json.dumps(summary, indent=2) if as_json else as_text(summary))
     return int(summary["failed"] > 0)
