@@ -6,26 +6,26 @@ The runner makes these copies beside its steps. Each holds both of its blocks un
 from typing import NamedTuple
 
 from ...protocol.messages import PageCopy, Swap
-from .pool import DEVICE, HOST, Block, Pool
-from .table import Table
+from .pool import DEVICE, HOST, Block, BlockPool
+from .table import BlockTable
 
 MOST_SWAPS = 16  # in flight
 
 
-class Passage(NamedTuple):
+class BlockCopy(NamedTuple):
     source: Block
     target: Block
     publish: bool  # false for the private copy of a partial block
-    waiter: Table | None = None
+    waiter: BlockTable | None = None  # that the block is fetched for; None if it is saved
 
 
 class HostTier:
-    def __init__(self, device: Pool, epoch: int) -> None:
+    def __init__(self, device: BlockPool, epoch: int) -> None:
         self.device = device
-        self.pool = Pool(device.layout, HOST)
-        self.swaps: dict[int, list[Passage]] = {}
+        self.pool = BlockPool(device.layout, HOST)
+        self.swaps: dict[int, list[BlockCopy]] = {}
         self._epoch = epoch
-        self._unsent: list[Passage] = []
+        self._unsent: list[BlockCopy] = []
         self._saving = 0  # device pages that will be evictable once they are saved
         self._sent = 0
 
@@ -42,8 +42,8 @@ class HostTier:
         while self.device.unsaved and self.device.available + self._saving < pages:
             block = next(iter(self.device.unsaved))
             assert block.node
-            if twin := block.node.blocks[HOST][block.group]:
-                self.pool.touch(twin)
+            if duplicate := block.node.blocks[HOST][block.group]:
+                self.pool.touch(duplicate)
                 self.device.hold(block)
                 self.device.drop(block, saved=True)
             elif self.is_busy or self.pool.available < len(block.pages):
@@ -51,26 +51,22 @@ class HostTier:
             else:
                 self.device.hold(block)
                 self._saving += len(block.pages)
-                self._unsent.append(Passage(block, self.pool.allocate(block.group), publish=True))
+                self._unsent.append(BlockCopy(block, self.pool.allocate(block.group), publish=True))
 
-    def fetch(self, source: Block, target: Block, publish: bool, waiter: Table) -> None:
+    def fetch(self, source: Block, target: Block, publish: bool, waiter: BlockTable) -> None:
         self.pool.hold(source)
         self.device.hold(target)
-        waiter.awaited += 1
-        self._unsent.append(Passage(source, target, publish, waiter))
+        waiter.pending_fetches += 1
+        self._unsent.append(BlockCopy(source, target, publish, waiter))
 
     def take_swap(self) -> Swap | None:
         """The copies that have been started since the last call, for the runner."""
         if not self._unsent:
             return None
         self._sent += 1
-        passages = self.swaps[self._sent] = self._unsent
+        copies = self.swaps[self._sent] = self._unsent
         self._unsent = []
-        saves, fetches = (
-            tuple(PageCopy(p.source.pages, p.target.pages) for p in passages if p.source.tier == tier)
-            for tier in (DEVICE, HOST)
-        )
-        return Swap(self._epoch, self._sent, saves, fetches)
+        return Swap(self._epoch, self._sent, saves=_out_of(DEVICE, copies), fetches=_out_of(HOST, copies))
 
     def finish(self, swap: int) -> None:
         for source, target, publish, waiter in self.swaps.pop(swap):
@@ -78,10 +74,14 @@ class HostTier:
             if publish:
                 source.node.place(target)
             if waiter:
-                waiter.awaited -= 1
+                waiter.pending_fetches -= 1
                 self.pool.drop(source)
                 self.device.drop(target)
             else:
                 self._saving -= len(source.pages)
                 self.pool.drop(target)
                 self.device.drop(source, saved=True)
+
+
+def _out_of(tier: int, copies: list[BlockCopy]) -> tuple[PageCopy, ...]:
+    return tuple(PageCopy(copy.source.pages, copy.target.pages) for copy in copies if copy.source.tier == tier)

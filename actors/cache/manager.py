@@ -11,10 +11,10 @@ from ...protocol.marks import Mark
 from ...protocol.messages import Address
 from ..core import Core
 from .host import HostTier
-from .index import Hit, PrefixIndex
-from .loans import Loans
-from .pool import DEVICE, HOST, Block, Pool
-from .table import Table
+from .index import PrefixHit, PrefixIndex
+from .leases import Leases
+from .pool import DEVICE, HOST, Block, BlockPool
+from .table import BlockTable
 
 
 @dataclass
@@ -22,11 +22,11 @@ class Reservation:
     """What one step holds."""
 
     budget: int  # of tokens, that is left
-    grants: list[tuple[Table, m.Grant]] = field(default_factory=list)
+    grants: list[tuple[BlockTable, m.Grant]] = field(default_factory=list)
     originals: list[Block] = field(default_factory=list)  # of the partial blocks that it copies
 
 
-class Verdict(Enum):
+class AdmissionResult(Enum):
     ADMITTED = auto()
     LATER = auto()  # what it needs is on its way; those behind it may pass
     NO_BUDGET = auto()
@@ -35,16 +35,16 @@ class Verdict(Enum):
 
 class CacheManager(Core):
     # From the first runner on:
-    pool: Pool
+    pool: BlockPool
     index: PrefixIndex
     host: HostTier
-    loans: Loans
+    leases: Leases
 
     def __init__(self, config: EngineConfig) -> None:
         super().__init__()
         self.config = config
         self.options = config.kv_cache_config
-        self.tables: dict[int, Table] = {}
+        self.tables: dict[int, BlockTable] = {}
         self.steps: dict[int, Reservation] = {}
         self._has_pool = False
 
@@ -63,17 +63,18 @@ class CacheManager(Core):
             case m.Release() | m.Recall():
                 return
             case m.Transferred():
-                self.loans.finish(message)
+                self.leases.finish(message)
             case m.Swapped(swap):
                 self.host.finish(swap)
             case m.RunnerUp(epoch, layout):  # all that the last runner held is gone
                 if self.config.cache_transceiver_config.backend:
                     self.send(Address.TRANSFERS, message)
-                self.pool = Pool(layout, DEVICE)
+                self.pool = BlockPool(layout, DEVICE)
                 self.tables = {}
                 self.steps = {}
                 self.index = PrefixIndex(layout, self.options.enable_partial_reuse)
-                self.host, self.loans = HostTier(self.pool, epoch), Loans(self.pool, self.index, epoch)
+                self.host = HostTier(self.pool, epoch)
+                self.leases = Leases(self.pool, self.index, epoch)
                 self._has_pool = True
                 self.send(Address.CLIENTS, message)  # only now can requests be taken, and statistics be read
             case _:
@@ -86,25 +87,26 @@ class CacheManager(Core):
     def _reserve(self, reserve: m.Reserve) -> None:
         step = Reservation(reserve.budget)
         starved = None
-        for want in reserve.wants:
-            table = self.tables[want.sequence]
-            if table.awaited or not step.budget:
+        for wanted in reserve.running:
+            table = self.tables[wanted.sequence]
+            if table.pending_fetches or not step.budget:
                 continue
             if table.reserved < table.prepared or table.reserved < table.reach:
-                self._grant(step, table, want.end)
+                self._grant(step, table, wanted.end)
             elif starved is None:
-                starved = want.sequence
-        if pressed := starved is not None:
+                starved = wanted.sequence
+        is_short_of_pages = starved is not None
+        if is_short_of_pages:
             self._make_pulls_give_way()
-        for newcomer in () if pressed else reserve.newcomers:
-            verdict = self._admit(step, newcomer) if step.budget else Verdict.NO_BUDGET
-            if verdict is Verdict.NO_ROOM:
+        for admission in () if is_short_of_pages else reserve.waiting:
+            result = self._admit(step, admission) if step.budget else AdmissionResult.NO_BUDGET
+            if result is AdmissionResult.NO_ROOM:
                 self.mark(Mark.ADMISSION_REFUSED)
-                starved = newcomer.sequence
-            if verdict in (Verdict.NO_ROOM, Verdict.NO_BUDGET):
+                starved = admission.sequence
+            if result in (AdmissionResult.NO_ROOM, AdmissionResult.NO_BUDGET):
                 break
-        if reserve.wishes and not pressed:
-            self._grant_drafts(step, reserve.wishes)
+        if reserve.drafts and not is_short_of_pages:
+            self._grant_drafts(step, reserve.drafts)
         if step.grants:
             self.steps[reserve.step] = step
         if starved is not None and self._blocks_are_returning():
@@ -112,7 +114,7 @@ class CacheManager(Core):
             starved = None
         self.send(Address.SCHEDULER, m.Reserved(reserve.step, tuple(grant for _, grant in step.grants), starved))
 
-    def _grant(self, step: Reservation, table: Table, wanted: int, copies: tuple[m.PageCopy, ...] = ()) -> None:
+    def _grant(self, step: Reservation, table: BlockTable, wanted: int, copies: tuple[m.PageCopy, ...] = ()) -> None:
         start = table.reserved
         end = wanted if wanted - start <= step.budget else start + step.budget
         if end > table.prepared and end > table.reach:
@@ -120,16 +122,16 @@ class CacheManager(Core):
             end = table.reach
         table.holders += 1
         step.budget -= end - start
-        step.grants.append((table, m.Grant(table.newcomer.sequence, start, end, table.extend(end), copies)))
+        step.grants.append((table, m.Grant(table.admission.sequence, start, end, table.extend(end), copies)))
 
-    def _grant_drafts(self, step: Reservation, wishes: dict[int, m.Wish]) -> None:
+    def _grant_drafts(self, step: Reservation, by_sequence: dict[int, m.DraftsWanted]) -> None:
         """Drafts get the rows and the pages that are left over, so they never hold up a token."""
         for at, (table, grant) in enumerate(step.grants):
-            if (wish := wishes.get(grant.sequence)) and grant.end == wish.after:
-                room = min(table.reach, wish.limit) - grant.end
-                drafts = min(wish.drafts, step.budget, room)
-                proposals = min(wish.proposals, room - drafts, max(wish.limit - grant.end - drafts - 1, 0))
-                if drafts < wish.drafts and grant.end + drafts < wish.limit:
+            if (wanted := by_sequence.get(grant.sequence)) and grant.end == wanted.after:
+                room = min(table.reach, wanted.limit) - grant.end
+                drafts = min(wanted.drafts, step.budget, room)
+                proposals = min(wanted.proposals, room - drafts, max(wanted.limit - grant.end - drafts - 1, 0))
+                if drafts < wanted.drafts and grant.end + drafts < wanted.limit:
                     self.mark(Mark.DRAFTS_SHRUNK)
                 step.budget -= drafts
                 end = grant.end + drafts
@@ -142,7 +144,7 @@ class CacheManager(Core):
         grants = [grant for step in steps for grant in step.grants]
         return (
             self.host.will_free_pages
-            or bool(self.loans.open)
+            or bool(self.leases.open)
             or any(step.originals for step in steps)
             or any(table.released or any(table.unneeded_from(table.reserved)) for table, _ in grants)
             or any(
@@ -159,23 +161,23 @@ class CacheManager(Core):
                 if table.commit(grant, sampled.get(grant.sequence, ())):
                     self.mark(Mark.DRAFT_ROWS_RETURNED)
                 # While decoding, a partial block would move in the index with every token, and nobody waits for it.
-                table.publish(self.index.partial and table.committed <= len(table.newcomer.tokens))
-                if table.newcomer.lease and sampled.get(grant.sequence):
+                table.publish(self.index.partial and table.committed <= len(table.admission.prompt))
+                if table.admission.lease and sampled.get(grant.sequence):
                     self._lend(table)
-                if table.slides and table.slide():
+                if table.frees_while_running and table.free_unneeded():
                     self.mark(Mark.WINDOW_SLID)
-            table.let_go()
+            table.drop()
         for block in step.originals:
             self.pool.drop(block)
 
-    def _release(self, table: Table) -> None:
+    def _release(self, table: BlockTable) -> None:
         if table.holders > 1:
             self.mark(Mark.RELEASED_UNDER_A_STEP)
-        if table.awaited:
+        if table.pending_fetches:
             self.mark(Mark.RELEASED_UNDER_A_FETCH)
         table.released = True
         table.publish(self.index.partial)
-        table.let_go()
+        table.drop()
 
     def _save_ahead(self) -> None:
         """Keep enough pages available for the next few steps, so that none of them waits for a save."""
@@ -189,90 +191,96 @@ class CacheManager(Core):
 
     # Admission.
 
-    def _admit(self, step: Reservation, newcomer: m.Newcomer) -> Verdict:
+    def _admit(self, step: Reservation, admission: m.Admission) -> AdmissionResult:
         layout = self.pool.layout
         reuse = self.options.enable_block_reuse
-        if pulled := newcomer.source:
-            # Even without reuse, what is pulled goes through the index, under a salt that no other prompt has.
-            newcomer = newcomer if reuse else structs.replace(newcomer, salt=pulled.lease)
-            if verdict := self._pull(newcomer):
-                return verdict
-        hit = Hit(0, [])
-        if reuse or pulled:
-            hit = self.index.find(newcomer.salt, newcomer.tokens, newcomer.reusable, to_the_token=bool(pulled))
+        if admission.source:
+            if not reuse:  # what is pulled still goes through the index, in a namespace that no other prompt has
+                private = structs.replace(admission.prompt, namespace=admission.source.lease)
+                admission = structs.replace(admission, prompt=private)
+            if result := self._pull(admission):
+                return result
+        hit = PrefixHit(0, [])
+        if reuse or admission.source:
+            hit = self.index.find(admission.prompt, admission.reusable, to_the_token=bool(admission.source))
         found = list(hit.blocks(layout))
         whole = hit.length // layout.tokens_per_block
-        if reuse and self._is_being_computed(newcomer, hit.length):
+        if reuse and self._is_being_computed(admission, hit.length):
             self.mark(Mark.WAITED_FOR_A_TWIN)
-            return Verdict.LATER
+            return AdmissionResult.LATER
         if any(block.tier == HOST and (block.holders or self.host.is_busy) for _, block in found):
-            return Verdict.LATER
-        if newcomer.whole and step.budget < len(newcomer.tokens) - hit.length:
-            return Verdict.NO_BUDGET
-        if not self._has_room(newcomer, [block for index, block in found if index < whole and block.holders]):
-            return Verdict.NO_ROOM
+            return AdmissionResult.LATER
+        if not admission.may_chunk and step.budget < len(admission.prompt) - hit.length:
+            return AdmissionResult.NO_BUDGET
+        if not self._has_room(admission, [block for index, block in found if index < whole and block.holders]):
+            return AdmissionResult.NO_ROOM
 
         # Hold what was found, so that making room for the rest cannot evict it.
         pools = self.pool, self.host.pool
         for _, block in found:
             pools[block.tier].hold(block)
-        first_row = layout.paging.blocks_written(hit.length + 1) - whole  # in blocks of its own
+        first_row = layout.paging.blocks_written(hit.length + 1) - whole  # the new blocks that its first row needs
         fetched = sum(len(block.pages) for index, block in found if index < whole and block.tier == HOST)
         needed = first_row * layout.pages_per_block + fetched
         self.host.save_until(needed)
         if fits := needed <= self.pool.available:
-            self._seat(step, newcomer, hit, found)
+            self._open_table(step, admission, hit, found)
         for _, block in reversed(found):
             pools[block.tier].drop(block)
-        return Verdict.ADMITTED if fits else Verdict.NO_ROOM
+        return AdmissionResult.ADMITTED if fits else AdmissionResult.NO_ROOM
 
-    def _seat(self, step: Reservation, newcomer: m.Newcomer, hit: Hit, found: list[tuple[int, Block]]) -> None:
-        """Whole blocks on the device are shared. The others are copied into blocks of the newcomer's own."""
+    def _open_table(
+        self, step: Reservation, admission: m.Admission, hit: PrefixHit, found: list[tuple[int, Block]]
+    ) -> None:
+        """Whole blocks on the device are shared. The others are copied into new blocks."""
         whole = hit.length // self.pool.layout.tokens_per_block
         copies = []
-        path = [self.index.root(newcomer.salt), *hit.nodes[:whole]] if self.options.enable_block_reuse else []
-        table = self.tables[newcomer.sequence] = Table(self.pool, newcomer, hit.length, path)
-        self.loans.settled.discard(newcomer.sequence)
+        path = [self.index.root(admission.prompt), *hit.nodes[:whole]] if self.options.enable_block_reuse else []
+        table = self.tables[admission.sequence] = BlockTable(self.pool, admission, hit.length, path)
+        self.leases.tried.discard(admission.sequence)
         for index, block in found:
             if block.tier == DEVICE:
                 self.pool.hold(block)
-            own = block if block.tier == DEVICE and index < whole else self.pool.allocate(block.group)
-            table.blocks[block.group].append(own)
+            is_shared = block.tier == DEVICE and index < whole
+            target = block if is_shared else self.pool.allocate(block.group)
+            table.blocks[block.group].append(target)
             if block.tier == HOST:
-                self.host.fetch(block, own, index < whole, table)
-            elif own is not block:
+                self.host.fetch(block, target, index < whole, table)
+            elif not is_shared:
                 step.originals.append(block)
-                copies.append(m.PageCopy(block.pages, own.pages))
-        for mark, happened in ((Mark.HIT, whole), (Mark.PARTIAL_HIT, copies), (Mark.HOST_HIT, table.awaited)):
-            if happened:
-                self.mark(mark)
+                copies.append(m.PageCopy(block.pages, target.pages))
+        if whole:
+            self.mark(Mark.HIT)
+        if copies:
+            self.mark(Mark.PARTIAL_HIT)
+        if table.pending_fetches:
+            self.mark(Mark.HOST_HIT)
         # One that waits for a fetch is admitted without rows, so that it can be preempted like any other holder.
-        self._grant(step, table, hit.length if table.awaited else len(newcomer.tokens), tuple(copies))
+        self._grant(step, table, hit.length if table.pending_fetches else len(admission.prompt), tuple(copies))
 
-    def _is_being_computed(self, newcomer: m.Newcomer, cached: int) -> bool:
+    def _is_being_computed(self, admission: m.Admission, cached: int) -> bool:
         """Whether a step in flight works on a prompt that shares another block with this one, or all of its rest."""
         further = cached + self.pool.layout.tokens_per_block
         if self.index.partial:
-            further = min(further, newcomer.reusable)
-        return cached < further <= newcomer.reusable and any(
+            further = min(further, admission.reusable)
+        return cached < further <= admission.reusable and any(
             table.committed < further
             and table.holders > 1
-            and table.newcomer.salt == newcomer.salt
-            and table.newcomer.tokens[:further] == newcomer.tokens[:further]
+            and table.admission.prompt.starts_like(admission.prompt, further)
             for table in self.tables.values()
         )
 
-    def _has_room(self, newcomer: m.Newcomer, shared: list[Block]) -> bool:
+    def _has_room(self, admission: m.Admission, shared: list[Block]) -> bool:
         """Whether every claim can be met together, with room for one chunk of this one's rows."""
         if not self.tables:
             return True
         layout = self.pool.layout
         tables = self.tables.values()
-        claims = [newcomer.claim, *(max(table.newcomer.claim, table.reserved) for table in tables)]
+        claims = [admission.claim, *(max(table.admission.claim, table.reserved) for table in tables)]
         pages = 0
         for number, group in enumerate(layout.groups):
             blocks = sum(group.kind.most_blocks(layout.paging, claim) for claim in claims)
-            blocks += group.kind.extra_blocks_for_chunk(layout.paging, newcomer.claim, layout.tokens_per_step)
+            blocks += group.kind.extra_blocks_for_chunk(layout.paging, admission.claim, layout.tokens_per_step)
             if group.kind.keeps_all_blocks:  # a block that is shared stays so, and counts once
                 blocks -= sum(len(table.blocks[number]) for table in tables)
                 blocks -= sum(block.group == number for block in shared)
@@ -282,44 +290,44 @@ class CacheManager(Core):
 
     # Transfers.
 
-    def _lend(self, table: Table) -> None:
-        if len(self.loans.open) < self.config.max_open_sequences and table.newcomer.lease not in self.loans.open:
+    def _lend(self, table: BlockTable) -> None:
+        if len(self.leases.open) < self.config.max_open_sequences and table.admission.lease not in self.leases.open:
             self.mark(Mark.LENT)
-            self.send(Address.TRANSFERS, self.loans.lend(table))
+            self.send(Address.TRANSFERS, self.leases.lend(table))
 
-    def _pull(self, newcomer: m.Newcomer) -> Verdict | None:
+    def _pull(self, admission: m.Admission) -> AdmissionResult | None:
         """None once it need not wait for any blocks. A pull starts only when its sequence could, too."""
-        if any(other.sequence == newcomer.sequence for _, other in self.loans.pulls()):
-            return Verdict.LATER
-        if newcomer.sequence in self.loans.settled:
+        if any(other.sequence == admission.sequence for _, other in self.leases.pulls()):
+            return AdmissionResult.LATER
+        if admission.sequence in self.leases.tried:
             return None
-        present, missing = self.loans.survey(newcomer)
-        if missing and self.loans.is_bringing(newcomer, missing):
-            return Verdict.LATER
-        if missing and not self._has_room(newcomer, [block for block in present.values() if block.holders]):
-            return Verdict.NO_ROOM
-        self.host.save_until(self.loans.pages_for(present, missing))
-        if missing and self.loans.pages_for(present, missing) > self.pool.available:
-            if self.tables or self.steps or self.loans.pulls() or self.host.will_free_pages:
-                return Verdict.NO_ROOM
+        present, missing = self.leases.look_up(admission)
+        if missing and self.leases.is_being_pulled(admission, missing):
+            return AdmissionResult.LATER
+        if missing and not self._has_room(admission, [block for block in present.values() if block.holders]):
+            return AdmissionResult.NO_ROOM
+        self.host.save_until(self.leases.pages_for(present, missing))
+        if missing and self.leases.pages_for(present, missing) > self.pool.available:
+            if self.tables or self.steps or self.leases.pulls() or self.host.will_free_pages:
+                return AdmissionResult.NO_ROOM
             missing = []  # it would never fit
         self.mark(Mark.NOTHING_TO_PULL if not missing else Mark.PULLED_IN_PART if present else Mark.PULLED)
-        self.send(Address.TRANSFERS, self.loans.pull(newcomer, present if missing else {}, missing))
-        return Verdict.LATER if missing else None
+        self.send(Address.TRANSFERS, self.leases.pull(admission, present if missing else {}, missing))
+        return AdmissionResult.LATER if missing else None
 
     def _make_pulls_give_way(self) -> None:
         """A sequence that runs goes before those that wait, however slow their peers are."""
-        for name, _ in self.loans.pulls():
+        for name, _ in self.leases.pulls():
             self.mark(Mark.PULL_MADE_WAY)
             self._recall(name)
 
     def _forget_pull(self, sequence: int) -> None:
-        self.loans.settled.discard(sequence)
-        for name, borrower in self.loans.pulls():
-            if borrower.sequence == sequence:
+        self.leases.tried.discard(sequence)
+        for name, admission in self.leases.pulls():
+            if admission.sequence == sequence:
                 self.mark(Mark.RELEASED_UNDER_A_PULL)
                 self._recall(name)
 
     def _recall(self, name: str) -> None:
-        if self.loans.recall(name):
+        if self.leases.recall(name):
             self.send(Address.TRANSFERS, m.Recall(name))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ...protocol.layout import KvLayout
 
 if TYPE_CHECKING:
-    from .index import Node
+    from .index import PrefixNode
 
 DEVICE = 0
 HOST = 1
@@ -19,10 +19,10 @@ class Block:
     group: int
     pages: tuple[int, ...]
     holders: int = 1
-    node: "Node | None" = None  # its place in the prefix index
+    node: "PrefixNode | None" = None  # its place in the prefix index
 
 
-class Pool:
+class BlockPool:
     """A page is in exactly one place: a held block, an unsaved block, an evictable block, or the free list.
 
     A block that nobody holds stays in memory if it is in the index. With a tier below, it is `unsaved` until that

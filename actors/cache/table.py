@@ -1,35 +1,35 @@
-"""One sequence's blocks. This is its own record, and is never rebuilt from the index."""
+"""One sequence's block table. It is never rebuilt from the index, which may lack a block or hold a duplicate of it."""
 
 from collections import deque
 from itertools import chain
 
-from ...protocol.messages import Grant, Newcomer, TableEdit
-from .index import Node
-from .pool import DEVICE, Block, Pool
+from ...protocol.messages import Admission, Grant, TableEdit
+from .index import PrefixNode
+from .pool import DEVICE, Block, BlockPool
 
 
-class Table:
-    """Held by its sequence and by each step in flight. The blocks go back when the last of them lets go."""
+class BlockTable:
+    """Held by its sequence and by each step in flight. The blocks go back when the last of them drops it."""
 
-    def __init__(self, pool: Pool, newcomer: Newcomer, start: int, path: list[Node]) -> None:
+    def __init__(self, pool: BlockPool, admission: Admission, start: int, path: list[PrefixNode]) -> None:
         self.pool = pool
         self.layout = pool.layout
         self.paging = pool.layout.paging
-        self.newcomer = newcomer
-        self.tokens = list(newcomer.tokens)
+        self.admission = admission
+        self.tokens = list(admission.prompt.tokens)
         self.holders = 1
         self.released = False  # by its sequence
         self.start = start  # the positions that came from the cache
         self.committed = start  # and those written by steps that have reported
         self.reserved = start  # and by steps in flight, if all their drafts are accepted
         self.horizon = start  # and those beyond, to which a drafter writes
-        self.awaited = 0  # blocks that are still on their way from the host tier
+        self.pending_fetches = 0  # blocks that are still on their way from the host tier
         # For each group, the blocks from the oldest that is still seen to the one before `end_block`.
         self.blocks: list[deque[Block]] = [deque() for _ in self.layout.groups]
         self.end_block = self.paging.blocks_written(start) if start else 0
         self._edited = 0  # the runner has been told of the blocks before this index
         self.prepared = -1  # and rows up to here need no others
-        self.slides = not all(group.kind.keeps_all_blocks for group in self.layout.groups)
+        self.frees_while_running = not all(group.kind.keeps_all_blocks for group in self.layout.groups)
         # The index's root, then the node of each whole block that is committed. Empty if reuse is off.
         self.path = path
         if path:
@@ -42,6 +42,7 @@ class Table:
         return self.paging.rows_within_blocks(self.end_block + affordable)
 
     def extend(self, end: int, proposals: int = 0) -> tuple[TableEdit, ...]:
+        """Reserve the rows up to `end`, and room for so many new drafts. Returns what the runner must be told."""
         self.reserved = end
         horizon = end + proposals if proposals else self.paging.positions_written(end)
         if horizon > self.horizon:
@@ -73,7 +74,8 @@ class Table:
         is_ahead = self.committed < self.reserved  # a later step is in flight
         self.horizon = self.horizon - unused if is_ahead else self.paging.positions_written(self.reserved)
         while self.end_block > self.layout.blocks(self.horizon):
-            self._edited = self.end_block = self.end_block - 1
+            self.end_block -= 1
+            self._edited = self.end_block
             self.prepared -= self.layout.tokens_per_block
             for blocks in self.blocks:
                 self.pool.drop(blocks.pop())
@@ -93,7 +95,7 @@ class Table:
         if rest and self.path[-1].closest(rest)[1] < len(rest):
             self._place(self.path[-1].grow(rest), len(self.path) - 1)
 
-    def _place(self, node: Node, index: int) -> None:
+    def _place(self, node: PrefixNode, index: int) -> None:
         for blocks in self.blocks:
             node.place(blocks[index - self.end_block])
 
@@ -104,7 +106,7 @@ class Table:
             for group, blocks in zip(self.layout.groups, self.blocks, strict=True)
         ]
 
-    def slide(self) -> bool:
+    def free_unneeded(self) -> bool:
         """Give back the blocks that no later row needs. Steps still in flight start later, and never read them."""
         behind = self.unneeded_from(self.committed)
         for blocks, count in zip(self.blocks, behind, strict=True):
@@ -112,7 +114,7 @@ class Table:
                 self._give_back(self.end_block - len(blocks), blocks.popleft())
         return any(behind)
 
-    def let_go(self) -> None:
+    def drop(self) -> None:
         self.holders -= 1
         if self.holders:
             return
@@ -126,9 +128,9 @@ class Table:
             self.path[-1].prune()
 
     def _give_back(self, index: int, block: Block) -> None:
-        # Our block may have lost its place to a twin. If that has since been evicted, take over; if not, it was used.
+        # A duplicate may have taken this block's place. If it has since been evicted, take over; if not, it was used.
         if self.committed > self.start and index + 1 < len(self.path) and not self.path[index + 1].place(block):
-            twin = self.path[index + 1].blocks[DEVICE][block.group]
-            assert twin
-            self.pool.touch(twin)
+            duplicate = self.path[index + 1].blocks[DEVICE][block.group]
+            assert duplicate
+            self.pool.touch(duplicate)
         self.pool.drop(block)

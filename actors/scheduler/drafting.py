@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.marks import Mark
-from ...protocol.messages import Delta, Grant, RunnerUp, Wish
+from ...protocol.messages import Delta, DraftsWanted, Grant, RunnerUp
 
 if TYPE_CHECKING:
     from .sequence import Sequence
@@ -15,17 +15,18 @@ if TYPE_CHECKING:
 CPU_ROWS = 12
 GPU_ROWS = 128
 DRAFT_COST = {"NGram": 0.0, "MTP": 0.1, "Eagle3": 0.1, "DraftTarget": 0.35}  # of making one, in steps
-FORGETTING = 0.9  # what is left of a sequence's record after a step that checks drafts
-FORGIVING = 0.98  # and of its misses after one that checks none
+RECORD_DECAY = 0.9  # what is left of a sequence's record after a step that checks drafts
+MISS_DECAY = 0.98  # and of its misses after one that checks none
 
 
-class Drafts:
-    """One sequence's drafts in flight, and how they have fared. It starts out hopeful, and gets so again in a pause."""
+class DraftState:
+    """One sequence's drafts in flight, and its acceptance rate. The rate starts at 1, and recovers in a pause."""
 
     def __init__(self) -> None:
         self.proposals = 0  # the most that the runner will have for the next step
         self._rows: list[int] = []  # granted to drafts, in each step in flight that samples the sequence
-        self._hits = self._misses = 0.0
+        self._hits = 0.0
+        self._misses = 0.0
 
     @property
     def chance(self) -> float:
@@ -39,10 +40,10 @@ class Drafts:
     def report(self, delta: Delta) -> int:
         """Returns how many of the step's rows were granted in vain."""
         if delta.drafted:
-            self._hits = self._hits * FORGETTING + delta.accepted
-            self._misses = self._misses * FORGETTING + (delta.accepted < delta.drafted)
+            self._hits = self._hits * RECORD_DECAY + delta.accepted
+            self._misses = self._misses * RECORD_DECAY + (delta.accepted < delta.drafted)
         else:
-            self._misses *= FORGIVING
+            self._misses *= MISS_DECAY
         return self._rows.pop(0) - delta.accepted
 
     def drop(self) -> None:
@@ -51,32 +52,33 @@ class Drafts:
         self._rows = []
 
 
-class Drafting:
+class DraftPolicy:
     def __init__(self, config: EngineConfig, mark: Callable[[Mark], None]) -> None:
         self._config = config.speculative_config
         self._mark = mark
         self._cost = DRAFT_COST[str(self._config.decoding_type)]
         self._rows_per_step = CPU_ROWS
 
-    def suit(self, runner: RunnerUp) -> None:
+    def adapt_to(self, runner: RunnerUp) -> None:
         self._rows_per_step = GPU_ROWS if runner.arithmetic.startswith("cuda") else CPU_ROWS
 
-    def wishes(self, candidates: "list[Sequence]", budget: int) -> dict[int, Wish]:
-        batch = sum(sequence.runs for sequence in candidates) or len(candidates)
+    def drafts_wanted(self, candidates: "list[Sequence]", budget: int) -> dict[int, DraftsWanted]:
+        batch = sum(sequence.is_running for sequence in candidates) or len(candidates)
         if batch > (self._config.max_concurrency or batch):
             self._mark(Mark.BATCH_TOO_LARGE_TO_DRAFT)
             return {}
         most = min(self._config.most_drafts, max(budget // batch - 1, 1))  # so that the budget goes round
         # A row costs the whole batch 1 / (rows_per_step + batch) of its time, which a draft's chance must make up for.
         least_chance = self._cost + (1 - self._cost) * batch / (self._rows_per_step + batch)
-        wishes = {}
+        wanted = {}
         for sequence in candidates:
             assert sequence.drafts
-            ready, chance = sequence.drafts.proposals, sequence.drafts.chance  # the nth draft's is its nth power
+            ready = sequence.drafts.proposals
+            chance = sequence.drafts.chance  # the nth draft's is its nth power
             count = most if chance**most >= least_chance else int(math.log(least_chance, chance))
             if count or ready:
-                end = sequence.known if sequence.runs else len(sequence.tokens)
-                wishes[sequence.id] = Wish(end, min(ready, most), count, sequence.max_length - 1)
+                end = sequence.known if sequence.is_running else len(sequence.prefill)
+                wanted[sequence.id] = DraftsWanted(end, min(ready, most), count, sequence.max_length - 1)
             else:
                 self._mark(Mark.DRAFTING_PAUSED)
-        return wishes
+        return wanted

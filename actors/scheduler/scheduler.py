@@ -23,18 +23,18 @@ from ...protocol.marks import Mark
 from ...protocol.messages import Address, Ending
 from ..core import Core
 from ..statistics import Tally
-from .drafting import Drafting, Drafts
+from .drafting import DraftPolicy, DraftState
 from .sequence import MOST_RECENTLY_ENDED, Progress, Sequence
 
-MOST_NEWCOMERS = 64  # offered to one step, so that its cost does not grow with the queue
-MOST_NEWCOMER_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
-MOST_STRIKES = 3
+MOST_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue
+MOST_ADMISSION_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
+MOST_RUNNER_FAILURES = 3
 
 
-class InFlight(NamedTuple):
+class PlannedStep(NamedTuple):
     step: int
     sequences: dict[int, Sequence]
-    unasked: list[Sequence]  # the guided ones that it samples, until their masks have been asked for
+    need_masks: list[Sequence]  # the guided ones that it samples, until their masks have been asked for
     grants: list[m.Grant]
 
 
@@ -47,16 +47,16 @@ class Scheduler(Core):
         self.running = SortedKeyList(key=attrgetter("rank"))
         self.suspects = SortedKeyList(key=attrgetter("rank"))  # were in a step when its runner was lost
         self.deadlines = SortedKeyList(key=attrgetter("deadline", "id"))
-        self.in_flight: deque[InFlight] = deque()
+        self.in_flight: deque[PlannedStep] = deque()
         self.steps = 0
         self.tally = Tally()
         self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
 
-        self._drafting = Drafting(config, self.mark) if config.speculative_config.decoding_type else None
+        self._draft_policy = DraftPolicy(config, self.mark) if config.speculative_config.decoding_type else None
         self._epoch: int | None = None  # of the runner, while there is one
         self._budget = 0  # tokens in a step, which depends on the runner's device
         self._failure: Ending | None = None  # once there will never be one
-        self._offer: InFlight | None = None  # the step that the cache is finding blocks for
+        self._offer: PlannedStep | None = None  # the step that the cache is finding blocks for
         self._worth_planning = False
         self._leaves: list[int] = []
         self._deltas: defaultdict[Address, list[m.Delta]] = defaultdict(list)
@@ -66,7 +66,7 @@ class Scheduler(Core):
         return self.deadlines[0].deadline if self.deadlines else math.inf
 
     def progress(self, sequence: Sequence) -> Progress:
-        prompt = len(sequence.submit.prompt)
+        prompt = sequence.prompt_length
         computed = min(self._computed(sequence), prompt)
         return Progress(sequence.id, prompt, min(sequence.cached, computed), computed, len(sequence.generated))
 
@@ -75,7 +75,7 @@ class Scheduler(Core):
         for flight in self.in_flight:
             if sequence.id in flight.sequences and sequence.is_in(flight.step):
                 return next(grant.start for grant in flight.grants if grant.sequence == sequence.id)
-        return sequence.planned if sequence.runs else 0
+        return sequence.planned if sequence.is_running else 0
 
     def receive(self, message: m.Message) -> None:
         # Only a reservation that came back empty leaves things as they were.
@@ -97,14 +97,14 @@ class Scheduler(Core):
                 self._launch(message)
             case m.StepDone():
                 self._trace(message)
-                self._digest(message)
+                self._finish_step(message)
             case m.Swapped() | m.Transferred() | m.Recall():  # by way of us: they may let someone run
                 self.send(Address.CACHE, message)
             case m.RunnerUp(epoch, layout):
                 self._epoch = epoch
                 self._budget = layout.tokens_per_step
-                if self._drafting:
-                    self._drafting.suit(message)
+                if self._draft_policy:
+                    self._draft_policy.adapt_to(message)
                 self.send(Address.CACHE, message)
             case m.RunnerLost(cause):
                 self._trace(message)
@@ -131,38 +131,36 @@ class Scheduler(Core):
         # Suspects go one at a time, until each has shown that it can run.
         candidates = [self.suspects[0]] if self.suspects else [*self.running, *self._first_in_line()]
         if self.config.pipeline_parallel_size > 1:
-            candidates = self._one_stages_share(candidates)
-        wants = tuple([m.Want(s.id, s.known) for s in candidates if s.runs and s.wants_rows])
-        newcomers = tuple([self._newcomer(s) for s in candidates if not s.runs and s.state is State.WAITING])
-        if wants or newcomers:
+            candidates = self._micro_batch(candidates)
+        running = tuple([m.RowsWanted(s.id, s.known) for s in candidates if s.is_running and s.wants_rows])
+        waiting = tuple([self._admission(s) for s in candidates if not s.is_running and s.state is State.WAITING])
+        if running or waiting:
             self.steps += 1
-            self._offer = InFlight(self.steps, {s.id: s for s in candidates}, unasked=[], grants=[])
-            wishes = self._drafting.wishes(candidates, self._budget) if self._drafting else None
-            self.send(Address.CACHE, m.Reserve(self.steps, self._budget, wants, newcomers, wishes))
+            self._offer = PlannedStep(self.steps, {s.id: s for s in candidates}, need_masks=[], grants=[])
+            drafts = self._draft_policy.drafts_wanted(candidates, self._budget) if self._draft_policy else None
+            self.send(Address.CACHE, m.Reserve(self.steps, self._budget, running, waiting, drafts))
 
     def _first_in_line(self) -> Iterator[Sequence]:
-        seats = min(self.config.max_batch_size - len(self.running), MOST_NEWCOMERS)
+        free_slots = min(self.config.max_batch_size - len(self.running), MOST_ADMISSIONS)
         tokens = 0
-        for sequence in islice(self.waiting, seats):
+        for sequence in islice(self.waiting, free_slots):
             yield sequence
-            tokens += len(sequence.tokens)
-            if tokens >= MOST_NEWCOMER_TOKENS:
+            tokens += len(sequence.prefill)
+            if tokens >= MOST_ADMISSION_TOKENS:
                 return
 
-    def _one_stages_share(self, candidates: list[Sequence]) -> list[Sequence]:
+    def _micro_batch(self, candidates: list[Sequence]) -> list[Sequence]:
         """The first stage cannot go on from a token before the last has sampled it. So others fill the gap."""
-        share = -(-len(self.running) // self.config.pipeline_parallel_size)
-        ready = (s for s in candidates if s.runs and s.wants_rows and not s.awaits_a_token)
-        return [*islice(ready, share), *(s for s in candidates if s.state is State.WAITING)]
+        size = -(-len(self.running) // self.config.pipeline_parallel_size)
+        ready = (s for s in candidates if s.is_running and s.wants_rows and not s.awaits_a_token)
+        return [*islice(ready, size), *(s for s in candidates if s.state is State.WAITING)]
 
-    def _newcomer(self, sequence: Sequence) -> m.Newcomer:
-        cautious = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
-        claim = sequence.max_length - 1 if cautious else len(sequence.tokens)  # the last token is never computed
-        whole = not self.config.enable_chunked_prefill and not sequence.generated
-        salt = sequence.submit.cache_salt
+    def _admission(self, sequence: Sequence) -> m.Admission:
+        never_evicts = self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT"
+        claim = sequence.max_length - 1 if never_evicts else len(sequence.prefill)  # the last token is never computed
+        may_chunk = self.config.enable_chunked_prefill or bool(sequence.generated)
         lease = sequence.submit.lease
-        source = sequence.source
-        return m.Newcomer(sequence.id, sequence.tokens, claim, sequence.reusable, salt, whole, lease, source)
+        return m.Admission(sequence.id, sequence.prefill, claim, sequence.reusable, may_chunk, lease, sequence.source)
 
     def _launch(self, reserved: m.Reserved) -> None:
         if not self._offer or self._offer.step != reserved.step:
@@ -175,18 +173,18 @@ class Scheduler(Core):
         for grant in reserved.grants:
             if not (sequence := offered.get(grant.sequence)):  # it was set aside for a late mask
                 continue
-            if not sequence.runs:
+            if not sequence.is_running:
                 if self._move(sequence, Event.ADMIT) is State.DONE:
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
                 joins.append(sequence.join(step, grant.start, self.now))
-                self.tally.admitted(len(sequence.tokens), grant.start)
+                self.tally.admitted(len(sequence.prefill), grant.start)
             if sequence.plan(grant) and sequence.submit.grammar:
                 masked.append(sequence)
             grants.append(grant)
         if grants:
             granted = {grant.sequence: offered[grant.sequence] for grant in grants}
-            self.in_flight.append(InFlight(step, granted, masked, grants))
+            self.in_flight.append(PlannedStep(step, granted, masked, grants))
             plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), bool(masked))
             self.send(Address.SUPERVISOR, plan)
             self._trace(plan)
@@ -197,7 +195,7 @@ class Scheduler(Core):
             self._make_room(offered[reserved.starved])
 
     def _make_room(self, starved: Sequence) -> None:
-        """Preempt the last in rank. One that is last itself keeps its blocks and waits, and so does a newcomer."""
+        """Preempt the last in rank. A starved sequence that is last itself, or not yet admitted, just waits."""
         if starved in self.suspects:
             victim = next((s for s in reversed(self.running) if s is not starved), None)
         else:
@@ -208,7 +206,7 @@ class Scheduler(Core):
             self.send(Address.CACHE, m.Release(victim.id))
             self._worth_planning = True
 
-    def _digest(self, done: m.StepDone) -> None:
+    def _finish_step(self, done: m.StepDone) -> None:
         step, sequences, _, _ = self.in_flight.popleft()
         assert step == done.step
         self.tally.stepped(done.seconds)
@@ -257,11 +255,11 @@ class Scheduler(Core):
     # Masks.
 
     def _ask_for_masks(self) -> None:
-        if self.in_flight and self.in_flight[0].unasked:
+        if self.in_flight and self.in_flight[0].need_masks:
             assert self._epoch is not None
-            step, _, unasked, _ = self.in_flight[0]
-            self.send(Address.GUIDE, m.MasksWanted(self._epoch, step, tuple(s.id for s in unasked if s.is_in(step))))
-            unasked.clear()
+            step, _, need_masks, _ = self.in_flight[0]
+            self.send(Address.GUIDE, m.MasksWanted(self._epoch, step, tuple(s.id for s in need_masks if s.is_in(step))))
+            need_masks.clear()
 
     def _set_aside(self, sequence: Sequence) -> None:
         """Its mask was late, and the others did not wait. As after a preemption, its row is computed again."""
@@ -280,7 +278,8 @@ class Scheduler(Core):
     # Arriving, ending, and starting over.
 
     def _submit(self, submit: m.Submit) -> None:
-        sequence = self.sequences[submit.sequence] = Sequence(submit, self.now, Drafts() if self._drafting else None)
+        sequence = Sequence(submit, self.now, DraftState() if self._draft_policy else None)
+        self.sequences[sequence.id] = sequence
         if sequence.state is State.WAITING:
             self.waiting.add(sequence)
         self.deadlines.add(sequence)
@@ -304,16 +303,18 @@ class Scheduler(Core):
             if sequence.state is not State.DONE and sequence not in self.suspects:
                 self.mark(Mark.RETRIED_ALONE)
                 self.suspects.add(sequence)
-            sequence.strikes += len(failed) == 1
-            if sequence.strikes == MOST_STRIKES:
+            sequence.runner_failures += len(failed) == 1
+            if sequence.runner_failures == MOST_RUNNER_FAILURES:
                 self.mark(Mark.STRUCK_OUT)
-                self._end(sequence, Ending("error", f"the runner failed {MOST_STRIKES} times on this request: {cause}"))
-        self._epoch = self._offer = None
+                error = f"the runner failed {MOST_RUNNER_FAILURES} times on this request: {cause}"
+                self._end(sequence, Ending("error", error))
+        self._epoch = None
+        self._offer = None
         self.in_flight.clear()
         self._leaves.clear()
 
     def _end(self, sequence: Sequence, ending: Ending, last: m.Delta | None = None) -> None:
-        """The one way out. It drops only the sequence's own hold on its blocks; steps in flight keep theirs."""
+        """The one way out. It drops only the sequence's hold on its blocks; steps in flight keep theirs."""
         before = sequence.state
         progress = self.progress(sequence)
         self._move(sequence, Event.END)
@@ -335,7 +336,7 @@ class Scheduler(Core):
         if after is before:
             return after
         sequence.state = after
-        sequence.runs = after is State.RUNNING
+        sequence.is_running = after is State.RUNNING
         if before is State.RUNNING:
             self.running.remove(sequence)
             self._leaves.append(sequence.id)

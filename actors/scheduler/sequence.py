@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from ...protocol.lifecycle import State
-from ...protocol.messages import Address, Ending, Grant, Join, Source, Submit
-from .drafting import Drafts
+from ...protocol.messages import Address, Ending, Grant, Join, Prompt, Source, Submit
+from .drafting import DraftState
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
 HEAD_START = 60.0
@@ -23,24 +23,26 @@ class Progress(NamedTuple):
 
 
 class Sequence:
-    def __init__(self, submit: Submit, now: float, drafts: Drafts | None) -> None:
+    def __init__(self, submit: Submit, now: float, drafts: DraftState | None) -> None:
         self.id = submit.sequence
         self.submit = submit
         self.state = State.PREPARING if submit.grammar else State.WAITING
-        self.runs = False  # whether that is RUNNING: an enum is slow to look up, and each step asks often
+        self.is_running = False  # whether that is RUNNING: an enum is slow to look up, and each step asks often
         self.followers = (Address.OUTPUT, Address.GUIDE) if submit.grammar else (Address.OUTPUT,)
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
-        self.max_length = len(submit.prompt) + submit.max_tokens
-        self.tokens = submit.prompt + submit.generated  # as of the last time that it had to wait
+        self.prompt = Prompt(submit.prompt, submit.cache_salt)
+        self.prompt_length = len(submit.prompt)
+        self.max_length = self.prompt_length + submit.max_tokens
         self.generated = list(submit.generated)
+        self.prefill = self.prompt.followed_by(self.generated)  # as of the last time that it had to wait
         # The first prompt position that still lacks its logprob.
-        self.score_from = len(submit.prompt) if submit.sampling.prompt_logprobs is None else 1
+        self.score_from = self.prompt_length if submit.sampling.prompt_logprobs is None else 1
         self.cached = 0  # prompt tokens that the cache had when it first ran
         self.arrived = now
         self.queued = 0.0
         self.answered = False  # by any step
-        self.strikes = 0  # runners lost to steps that held only this sequence, since its last token
+        self.runner_failures = 0  # runners lost to steps that held only this sequence, since its last token
         self.drafts = drafts
 
         # While it runs, and counting the steps in flight with all their drafts: planned <= known <= max_length.
@@ -54,26 +56,34 @@ class Sequence:
 
     @property
     def awaits_a_token(self) -> bool:
-        return self.known > len(self.submit.prompt) + len(self.generated)
+        return self.known > self.prompt_length + len(self.generated)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether it has generated a token since it last had to wait."""
+        return self.prompt_length + len(self.generated) > len(self.prefill)
 
     @property
     def reusable(self) -> int:
-        return (self.score_from if self.score_from < len(self.submit.prompt) else len(self.tokens)) - 1
+        """How many tokens may come from the cache: those before the first whose logits are needed."""
+        return (self.score_from if self.score_from < self.prompt_length else len(self.prefill)) - 1
 
     @property
     def source(self) -> Source | None:
         """Its lease is spent by the time that it has run. Logprobs of the prompt need its logits, not its blocks."""
-        return None if self.joined_at or self.reusable < len(self.tokens) - 1 else self.submit.source
+        return None if self.joined_at or self.reusable < len(self.prefill) - 1 else self.submit.source
 
     def join(self, step: int, cached: int, now: float) -> Join:
         if not self.joined_at:
             self.cached = cached
             self.queued = now - self.arrived
-        self.planned, self.known, self.joined_at = cached, len(self.tokens), step
+        self.planned = cached
+        self.known = len(self.prefill)
+        self.joined_at = step
         return Join(
             self.id,
-            self.tokens,
-            len(self.submit.prompt),
+            self.prefill.tokens,
+            self.prompt_length,
             self.submit.sampling,
             self.score_from,
             bool(self.submit.grammar),
@@ -90,21 +100,21 @@ class Sequence:
 
     def take_back(self, rows: int) -> None:
         """They were planned for drafts that did not come true."""
-        self.planned = self.planned - rows
-        self.known = self.known - rows
+        self.planned -= rows
+        self.known -= rows
 
     def is_in(self, step: int) -> bool:
         """Whether a step that it was given still counts: it has not ended or had to start over since."""
-        return self.runs and step >= self.joined_at
+        return self.is_running and step >= self.joined_at
 
     def rewind(self) -> None:
-        self.tokens = (*self.submit.prompt, *self.generated)
+        self.prefill = self.prompt.followed_by(self.generated)
         if self.drafts:
             self.drafts.drop()
 
     def accept(self, token: int) -> Ending | None:
         self.generated.append(token)
-        self.strikes = 0
+        self.runner_failures = 0
         if token in self.submit.sampling.stop_tokens:
             return Ending("stop", token)
         return Ending("length") if len(self.generated) == self.submit.max_tokens else None

@@ -1,26 +1,29 @@
 """What passes between the scheduler and the cache manager."""
 
 from .base import Message, Part
-from .request import Delta, Source
+from .request import Delta, Prompt, Source
 
 
-class Want(Part, frozen=True):
+class RowsWanted(Part, frozen=True):
+    """A running sequence would like to compute up to the position `end`."""
+
     sequence: int
-    end: int  # it would like to compute up to this position
+    end: int
 
 
-class Newcomer(Part, frozen=True):
+class Admission(Part, frozen=True):
+    """A waiting sequence asks to be admitted."""
+
     sequence: int
-    tokens: tuple[int, ...]
+    prompt: Prompt  # all that it has to prefill, with any tokens that it has generated before
     claim: int  # admit it only if there will be room for this many positions
     reusable: int  # how many of its tokens may come from the cache: the logits of the others are needed
-    salt: str = ""
-    whole: bool = False  # its tokens may not be cut into chunks
+    may_chunk: bool = True  # its prefill may be spread over several steps
     lease: str | None = None
     source: Source | None = None
 
 
-class Wish(Part, frozen=True):
+class DraftsWanted(Part, frozen=True):
     """What a sequence would like for speculation, if its rows get as far as `after`."""
 
     after: int
@@ -34,9 +37,9 @@ class Reserve(Message, frozen=True):
 
     step: int
     budget: int
-    wants: tuple[Want, ...]
-    newcomers: tuple[Newcomer, ...]
-    wishes: dict[int, Wish] | None = None  # by sequence
+    running: tuple[RowsWanted, ...]
+    waiting: tuple[Admission, ...]
+    drafts: dict[int, DraftsWanted] | None = None  # by sequence
 
 
 class TableEdit(Part, frozen=True):
@@ -51,7 +54,7 @@ class PageCopy(Part, frozen=True):
 
 
 class Grant(Part, frozen=True):
-    """A sequence's rows in a step, and the blocks that are new in its table. A newcomer's may have no rows.
+    """A sequence's rows in a step, and the blocks that are new in its table. It may have no rows on admission.
 
     Its positions are the latest possible: they hold if all drafts in the steps before it are accepted.
     """

@@ -1,5 +1,6 @@
 """What passes between the clients, the scheduler and the output actor."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import structs
@@ -33,6 +34,23 @@ class Source(Part, frozen=True):
     port: int
     lease: str
     length: int
+
+
+class Prompt(Part, frozen=True):
+    """What the model reads. The scheduler only measures and extends it; the cache and the runner look inside."""
+
+    tokens: tuple[int, ...]
+    namespace: str = ""  # only prompts with the same one share cached blocks; it is the request's `cache_salt`
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def followed_by(self, tokens: Sequence[int]) -> "Prompt":
+        return structs.replace(self, tokens=(*self.tokens, *tokens)) if tokens else self
+
+    def starts_like(self, other: "Prompt", length: int) -> bool:
+        """Whether the two can share the cached blocks of their first `length` tokens."""
+        return self.namespace == other.namespace and self.tokens[:length] == other.tokens[:length]
 
 
 class Submit(Message, frozen=True):

@@ -83,8 +83,7 @@ def _of_engine(system: System) -> Json:
 def _sequence_stage(sequence: Sequence) -> str:
     if sequence.state is not State.RUNNING:
         return sequence.state
-    has_grown = len(sequence.submit.prompt) + len(sequence.generated) > len(sequence.tokens)  # since it waited
-    return "decode" if has_grown else "prefill"
+    return "decode" if sequence.is_decoding else "prefill"
 
 
 def _pool_in_tokens(system: System) -> dict[str, int]:

@@ -23,25 +23,24 @@ class Driver:
         self.layout, self.cache, self.ids = scenario.layout, CacheManager(scenario.config), itertools.count()
         self.cache.handle(m.RunnerUp(1, self.layout), 0)
 
-    def step(self, budget, wants=(), newcomers=()):
+    def step(self, budget, running=(), waiting=()):
         step = next(self.ids)
-        ((_, reserved),) = self.cache.handle(m.Reserve(step, budget, wants, newcomers), 0)
+        ((_, reserved),) = self.cache.handle(m.Reserve(step, budget, running, waiting), 0)
         for grant in reserved.grants:
             self.cache.handle(m.Settle(step), 0)
             return grant
         return None
 
     def admit(self, tokens, budget, salt=""):
-        return self.step(
-            budget, newcomers=(m.Newcomer(next(self.ids), tuple(tokens), len(tokens), len(tokens) - 1, salt),)
-        )
+        admission = m.Admission(next(self.ids), m.Prompt(tuple(tokens), salt), len(tokens), len(tokens) - 1)
+        return self.step(budget, waiting=(admission,))
 
     def release(self, sequence):
         self.cache.handle(m.Release(sequence), 0)
 
 
 class AgainstANaiveModel(RuleBasedStateMachine):
-    """The model keeps, for each slot of the pool, the whole prefix that was written there."""
+    """The model keeps, for each position of the pool, the whole prefix that was written there."""
 
     @initialize(
         windows=st.sampled_from([[None], [None, 3], [5, 5, None], [4]]),
@@ -80,7 +79,9 @@ class AgainstANaiveModel(RuleBasedStateMachine):
             self.driver.release(sequence)
             del self.running[sequence]
         else:
-            self.compute(self.driver.step(budget, wants=(m.Want(sequence, len(text) - 1),)))  # its claim is safe
+            self.compute(
+                self.driver.step(budget, running=(m.RowsWanted(sequence, len(text) - 1),))
+            )  # its claim is safe
 
     def compute(self, grant):
         text, table, _ = self.running[grant.sequence]
@@ -90,22 +91,22 @@ class AgainstANaiveModel(RuleBasedStateMachine):
                 index, column = divmod(at, groups[edit.group].pages_per_block)
                 table[edit.group, column, edit.first_block + index] = page
         for copy in grant.copies:
-            for (source, target), slot in itertools.product(
+            for (source, target), place in itertools.product(
                 zip(copy.source, copy.target, strict=True), range(self.block)
             ):
-                self.memory[target, slot] = self.memory.get((source, slot))
+                self.memory[target, place] = self.memory.get((source, place))
         for position in range(grant.start, grant.end):
             self.computed.add(text[: position + 2])
             for number, group in enumerate(groups):
                 for column in range(group.pages_per_block):
                     for seen in range(max(position + 1 - (group.kind.window or 99), 0), position + 1):
-                        slot, content = (
+                        place, content = (
                             (table[number, column, seen // self.block], seen % self.block),
                             (number, column, text[: seen + 2]),
                         )
                         if seen == position:
-                            self.memory[slot] = content
-                        assert self.memory[slot] == content
+                            self.memory[place] = content
+                        assert self.memory[place] == content
         self.running[grant.sequence] = text, table, grant.end
 
     @invariant()
@@ -131,7 +132,7 @@ def test_windows_let_more_than_28_run_where_8_do_with_full_attention(windows, fi
         if not (grant := driver.admit([running] * 5500, 512)):
             break
         while grant.end < 5500:
-            grant = driver.step(512, wants=(m.Want(grant.sequence, 5500),))
+            grant = driver.step(512, running=(m.RowsWanted(grant.sequence, 5500),))
     assert running == len(driver.cache.tables) == fit
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors_engine.actors.scheduler.drafting import Drafting
+from actors_engine.actors.scheduler.drafting import DraftPolicy
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.messages import RunnerUp
 
@@ -14,8 +14,8 @@ from actors_engine.protocol.messages import RunnerUp
 )
 def test_a_large_batch_keeps_drafting_where_rows_are_cheap(arithmetic, batch, drafts):
     options = {"model": "m", "max_num_tokens": 8192, "speculative_config": {"decoding_type": "MTP"}}
-    drafting = Drafting(parse_options(EngineConfig, options), lambda _: None)
-    drafting.suit(RunnerUp(1, None, arithmetic))
+    drafting = DraftPolicy(parse_options(EngineConfig, options), lambda _: None)
+    drafting.adapt_to(RunnerUp(1, None, arithmetic))
     record = SimpleNamespace(proposals=1, chance=0.85)
-    running = [SimpleNamespace(id=id, runs=True, drafts=record, known=9, max_length=99) for id in range(batch)]
-    assert {wish.proposals for wish in drafting.wishes(running, 8192).values()} == {drafts}
+    running = [SimpleNamespace(id=id, is_running=True, drafts=record, known=9, max_length=99) for id in range(batch)]
+    assert {wanted.proposals for wanted in drafting.drafts_wanted(running, 8192).values()} == {drafts}

@@ -1,6 +1,6 @@
 """Drafters that are always right, always wrong, or right at random.
 
-One that stands for a model keeps slots of its own in the pool. No output depends on them, so it checks them itself.
+One that stands for a model keeps its entries in the pool. No output depends on them, so it checks them itself.
 """
 
 from .scenario import VOCAB
@@ -15,5 +15,5 @@ def guess(temper, truth, count, rng):
 
 
 def entry(state, token):
-    """What a drafter's slot holds, made from the target's state before it and from its own token."""
+    """What a drafter keeps at a position, made from the target's state before it and from its own token."""
     return hash((state, token))

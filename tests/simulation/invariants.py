@@ -12,14 +12,14 @@ from actors_engine.protocol.messages import Address
 def audit(cache):
     """Count every reference anew. Returns the block of each device page that is held."""
     steps = cache.steps.values()
-    passages = [passage for swap in cache.host.swaps.values() for passage in swap]
+    copies = [copy for swap in cache.host.swaps.values() for copy in swap]
     tables = Counter([*cache.tables.values(), *(table for step in steps for table, _ in step.grants)])
     assert all(table.holders == count for table, count in tables.items()), "a table's references are not its holders"
     assert all(t.committed <= t.reserved <= t.horizon <= t.end_block * t.layout.tokens_per_block for t in tables)
     blocks = Counter(block for table in tables for group in table.blocks for block in group)
     blocks.update(block for step in steps for block in step.originals)
-    blocks.update(block for passage in passages for block in (passage.source, passage.target))
-    blocks.update(block for loan in cache.loans.open.values() for block in loan.blocks.values())
+    blocks.update(block for copy in copies for block in (copy.source, copy.target))
+    blocks.update(block for lease in cache.leases.open.values() for block in lease.blocks.values())
     assert all(block.holders == count for block, count in blocks.items()), "a block's references are not its holders"
     published = set()
     for pool in (cache.pool, cache.host.pool):
@@ -40,10 +40,10 @@ def _audit_index(index, published, pins):
     listed = set()
     nodes = list(index.top.children)
     for node in nodes:
-        own = [block for tier in node.blocks for block in tier if block and block.node is node]
+        placed = [block for tier in node.blocks for block in tier if block and block.node is node]
         assert node.pins == pins.get(node, 0)
-        assert own or node.children or node.pins, "the index keeps an empty node"
-        listed.update(own)
+        assert placed or node.children or node.pins, "the index keeps an empty node"
+        listed.update(placed)
         nodes += node.children
     assert listed == published, "the index and the pools disagree"
 
@@ -110,14 +110,14 @@ class Checker:
             )
 
     def on_access(self, epoch, reads, writes):
-        """The runner is about to touch these (page, slot) pairs."""
+        """The runner is about to touch these (page, offset) pairs."""
         if epoch != self.cache_epoch:
             return
         assert all(page in self.held for page, _ in writes), "a write to a free block"
         assert all(page in self.held for page, _ in reads), "a read of a free block"
-        for page, slot in writes:
+        for page, offset in writes:
             node = self.held[page].node
-            assert not node or slot >= len(node.tokens), "a write to a published slot"
+            assert not node or offset >= len(node.tokens), "a write to a published position"
 
     def drained(self, runner_is_back):
         system = self.system
@@ -127,7 +127,7 @@ class Checker:
         assert not any(entry.users for entry in system.guide.entries.values())
         if runner_is_back:
             assert not (system.cache.tables or system.cache.steps), "blocks are still held"
-            assert not (audit(system.cache) or system.cache.host.swaps or system.cache.loans.open), (
+            assert not (audit(system.cache) or system.cache.host.swaps or system.cache.leases.open), (
                 "blocks are still held"
             )
-            assert not (system.transfers.due or system.cache.loans.settled)
+            assert not (system.transfers.due or system.cache.leases.tried)

@@ -96,11 +96,11 @@ def plain_run(submit, layout):
 
 
 @dataclass
-class Seated:
+class Slot:
     join: m.Join
     tokens: list
     tables: list  # for each group, a dict from a block's index to its pages
-    histories: list  # of a private run over the same tokens, which says what the drafter's slots should hold
+    histories: list  # of a private run over the same tokens, which says what the drafter's entries should hold
     states: list = field(default_factory=list)
     drafts: list = field(default_factory=list)
 
@@ -110,33 +110,33 @@ class StandIn:
         self.layout = layout
         self.config = config
         self.columns = columns_of(layout)
-        self.on_access = on_access  # called with the slots that a grant reads, and those that it writes
+        self.on_access = on_access  # called with the (page, offset) pairs that a grant reads, and those that it writes
         self.guess = guess  # called with a sequence, how many tokens it has generated, and how many drafts it may have
         self.memory = {}
         self.draft_memory = {}
         self.host = {}
         self.draft_host = {}
         self.device = self.memory, self.draft_memory
-        self.seated = {}
+        self.slots = {}
 
     def run(self, step, masks):
         for sequence in step.leaves:
-            del self.seated[sequence]
+            del self.slots[sequence]
         for join in step.joins:
-            assert join.sequence not in self.seated
+            assert join.sequence not in self.slots
             tables = [{} for _ in self.layout.groups]
             histories = [[] for _ in self.columns]
-            self.seated[join.sequence] = Seated(join, list(join.tokens), tables, histories)
-        assert len(self.seated) <= self.config.max_batch_size
+            self.slots[join.sequence] = Slot(join, list(join.tokens), tables, histories)
+        assert len(self.slots) <= self.config.max_batch_size
         assert sum(grant.end - grant.start for grant in step.grants) <= self.config.tokens_per_step(on_gpu=False)
         deltas = [self._compute(step, grant, masks.get(grant.sequence)) for grant in step.grants]
-        guided = [delta.sequence for delta in deltas if delta.tokens and self.seated[delta.sequence].join.guided]
+        guided = [delta.sequence for delta in deltas if delta.tokens and self.slots[delta.sequence].join.guided]
         unmasked = tuple(sequence for sequence in guided if sequence not in masks)
         deltas = [delta for delta in deltas if delta.sequence not in unmasked]
         broken = [
             delta.sequence
             for delta in deltas
-            if delta.tokens and self.seated[delta.sequence].join.sampling.seed == BROKEN
+            if delta.tokens and self.slots[delta.sequence].join.sampling.seed == BROKEN
         ]
         reported = [
             delta for delta in deltas if (delta.tokens or delta.prompt_logprobs) and delta.sequence not in broken
@@ -154,75 +154,73 @@ class StandIn:
     def copy(self, sources, targets, copy):
         for source, target in zip(sources, targets, strict=True):
             for original, page in zip(copy.source, copy.target, strict=True):
-                for slot in range(self.layout.tokens_per_block):
-                    target[page, slot] = source.get((original, slot), UNWRITTEN)
+                for offset in range(self.layout.tokens_per_block):
+                    target[page, offset] = source.get((original, offset), UNWRITTEN)
 
     def _compute(self, step, grant, masks):
-        seated = self.seated[grant.sequence]
+        slot = self.slots[grant.sequence]
         device = self.device
         for edit in grant.edits:
             count = self.layout.groups[edit.group].pages_per_block
             for at in range(0, len(edit.pages), count):
-                seated.tables[edit.group][edit.first_block + at // count] = edit.pages[at : at + count]
+                slot.tables[edit.group][edit.first_block + at // count] = edit.pages[at : at + count]
         for copy in grant.copies:
             self.on_access(step.epoch, [(page, 0) for page in copy.source], [(page, 0) for page in copy.target])
             self.copy(device, device, copy)
-        join = seated.join
-        (start, known) = grant.known_rows(len(seated.tokens))
+        join = slot.join
+        (start, known) = grant.known_rows(len(slot.tokens))
         if start == known:
             return m.Delta(grant.sequence)
-        drafts = seated.drafts[: grant.drafts]
-        states = self._forward(step, seated, start, seated.tokens[start:known] + drafts)
+        drafts = slot.drafts[: grant.drafts]
+        states = self._forward(step, slot, start, slot.tokens[start:known] + drafts)
 
         wanted = range(max(start + 1, join.score_from), min(known + 1, join.prompt_length))
-        prompt_scores = tuple(score(states[at - 1 - start], seated.tokens[at]) for at in wanted)
+        prompt_scores = tuple(score(states[at - 1 - start], slot.tokens[at]) for at in wanted)
         tokens = []
         scores = []
-        if known == len(seated.tokens):
+        if known == len(slot.tokens):
             rows = zip(states[known - 1 - start :], masks if masks and join.guided else repeat(None), strict=False)
             for state, mask in rows:
                 if tokens == drafts[: len(tokens)]:
                     tokens.append(choose(state, join.sampling, mask))
                     scores.append(score(state, tokens[-1]))
-            seated.tokens += tokens
-            assert len(seated.tokens) <= self.layout.max_seq_len
-            generated = len(seated.tokens) - join.prompt_length
-            seated.drafts = self.guess(join.sequence, generated, grant.proposals) if grant.proposals else []
+            slot.tokens += tokens
+            assert len(slot.tokens) <= self.layout.max_seq_len
+            generated = len(slot.tokens) - join.prompt_length
+            slot.drafts = self.guess(join.sequence, generated, grant.proposals) if grant.proposals else []
         if self.layout.paging.lookahead:
-            self._run_drafter(step, seated, start, states, start + len(states) + grant.proposals)
-        counts = {"drafted": len(drafts), "accepted": max(len(tokens) - 1, 0), "proposed": tuple(seated.drafts)}
+            self._run_drafter(step, slot, start, states, start + len(states) + grant.proposals)
+        counts = {"drafted": len(drafts), "accepted": max(len(tokens) - 1, 0), "proposed": tuple(slot.drafts)}
         return m.Delta(grant.sequence, tuple(tokens), tuple(scores), prompt_scores, **counts)
 
-    def _forward(self, step, seated, start, tokens):
-        reads = [self._slots(seated, column, _seen(column, start)) for column in self.columns]
-        writes = [self._slots(seated, column, range(start, start + len(tokens))) for column in self.columns]
-        self.on_access(step.epoch, [slot for own in reads for slot in own], [slot for own in writes for slot in own])
-        histories = [[self.memory.get(slot, UNWRITTEN) for slot in own] for own in reads]
+    def _forward(self, step, slot, start, tokens):
+        reads = [self._places(slot, column, _seen(column, start)) for column in self.columns]
+        writes = [self._places(slot, column, range(start, start + len(tokens))) for column in self.columns]
+        self.on_access(step.epoch, list(chain(*reads)), list(chain(*writes)))
+        histories = [[self.memory.get(place, UNWRITTEN) for place in places] for places in reads]
         states = [advance(token, histories, self.columns) for token in tokens]
-        for own, past in zip(writes, histories, strict=True):
-            self.memory.update(zip(own, past[-len(own) :], strict=True))
+        for places, past in zip(writes, histories, strict=True):
+            self.memory.update(zip(places, past[-len(places) :], strict=True))
         return states
 
-    def _run_drafter(self, step, seated, start, states, horizon):
-        """As MTP does: it writes one slot ahead of each row, and further on for its drafts."""
+    def _run_drafter(self, step, slot, start, states, horizon):
+        """As MTP does: it writes one position ahead of each row, and further on for its drafts."""
         column = max(self.columns, key=lambda column: column[2] or math.inf)
-        tokens = seated.tokens
-        seated.states += [
-            advance(token, seated.histories, self.columns) for token in tokens[len(seated.states) : start]
-        ]
+        tokens = slot.tokens
+        slot.states += [advance(token, slot.histories, self.columns) for token in tokens[len(slot.states) : start]]
         seen = [position for position in _seen(column, start + 1) if position]
         written = range(start + 1, max(horizon, start + len(states) + 1))
-        reads = self._slots(seated, column, seen)
-        writes = self._slots(seated, column, written)
+        reads = self._places(slot, column, seen)
+        writes = self._places(slot, column, written)
         self.on_access(step.epoch, reads, writes)
-        expected = [entry(seated.states[position - 1], tokens[position]) for position in seen]
-        assert [self.draft_memory.get(slot) for slot in reads] == expected, "the drafter read a wrong slot"
+        expected = [entry(slot.states[position - 1], tokens[position]) for position in seen]
+        assert [self.draft_memory.get(place) for place in reads] == expected, "the drafter read a wrong entry"
         entries = chain(map(entry, states, tokens[start + 1 :]), repeat(UNWRITTEN))
         self.draft_memory.update(zip(writes, entries, strict=False))
 
-    def _slots(self, seated, column, positions):
+    def _places(self, slot, column, positions):
         size = self.layout.tokens_per_block
-        return [(seated.tables[column[0]][at // size][column[1]], at % size) for at in positions]
+        return [(slot.tables[column[0]][at // size][column[1]], at % size) for at in positions]
 
 
 def _seen(column, position):

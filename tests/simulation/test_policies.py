@@ -261,7 +261,7 @@ async def test_a_larger_batch_drafts_less_and_beyond_max_concurrency_not_at_all(
 
 
 async def test_a_step_is_offered_only_so_many_tokens_of_prompts(autojump_clock, monkeypatch):
-    monkeypatch.setattr("actors_engine.actors.scheduler.scheduler.MOST_NEWCOMER_TOKENS", 10)
+    monkeypatch.setattr("actors_engine.actors.scheduler.scheduler.MOST_ADMISSION_TOKENS", 10)
     async with World(plain_scenario()).started() as world:
         await visit_all(world, [client(length=5, cache_salt=str(salt)) for salt in range(8)])
         assert max(len(step.joins) for step in world.runners.steps) == 2

@@ -10,10 +10,10 @@ from collections import Counter
 
 import pytest
 
-from actors_engine.actors.cache.index import Hit
-from actors_engine.actors.cache.loans import Loans
+from actors_engine.actors.cache.index import PrefixHit
+from actors_engine.actors.cache.leases import Leases
 from actors_engine.actors.cache.manager import CacheManager
-from actors_engine.actors.cache.table import Table
+from actors_engine.actors.cache.table import BlockTable
 from actors_engine.actors.clients import Stream
 from actors_engine.actors.cluster.router import Router
 from actors_engine.actors.grammar.guide import Guide
@@ -47,8 +47,8 @@ def test_all_seeds_pass_and_reach_every_mark():
 PLANTED = {
     "free blocks under a step in flight": (
         CacheManager._release,
-        "table.let_go()",
-        "table.holders = 1; table.let_go()",
+        "table.drop()",
+        "table.holders = 1; table.drop()",
         "references are not its holders",
     ),
     "end twice": (
@@ -71,19 +71,19 @@ PLANTED = {
         "did not drain|blocks are still held",
     ),
     "take a token from before a preemption": (
-        Scheduler._digest,
+        Scheduler._finish_step,
         "if sequence.is_in(step):",
         "if sequence.state is not State.DONE:",
         "differs from the plain run|did not drain|pop from empty list",
     ),
     "forget generated tokens on a restart": (
         Sequence.rewind,
-        ", *self.generated",
-        ",",
+        ".followed_by(self.generated)",
+        "",
         "differs from the plain run",
     ),
     "slide a window under a step in flight": (
-        Table.slide,
+        BlockTable.free_unneeded,
         "self.committed",
         "self.reserved",
         "a read of a free block|a write to a free block|differs from the plain run|deque index out of range",
@@ -91,7 +91,7 @@ PLANTED = {
     "blame a crowd for a runner's death": (
         Scheduler._recover,
         "len(failed) == 1",
-        "MOST_STRIKES",
+        "MOST_RUNNER_FAILURES",
         "an innocent request",
     ),
     "take a slow step for a stall": (
@@ -101,13 +101,13 @@ PLANTED = {
         "a healthy runner was killed",
     ),
     "publish before the write": (
-        Table.publish,
+        BlockTable.publish,
         "while (end := len(self.path) * size) <= self.committed:",
         "while (end := len(self.path) * size) <= min(self.reserved, len(self.tokens)):",
-        "a write to a published slot",
+        "a write to a published position",
     ),
     "let a hit ignore a window": (
-        Hit.blocks,
+        PrefixHit.blocks,
         "assert block\n            yield index, block",
         "if block: yield index, block",
         Window.longest_match,
@@ -116,18 +116,23 @@ PLANTED = {
         "KeyError|IndexError|differs from the plain run",
     ),
     "forget to copy a partial block": (
-        CacheManager._seat,
-        "copies.append(m.PageCopy(block.pages, own.pages))",
+        CacheManager._open_table,
+        "copies.append(m.PageCopy(block.pages, target.pages))",
         "pass",
-        "differs from the plain run|the drafter read a wrong slot",
+        "differs from the plain run|the drafter read a wrong entry",
     ),
     "run before a fetch has landed": (
         CacheManager._reserve,
-        "table.awaited or ",
+        "table.pending_fetches or ",
         "",
-        "differs from the plain run|a write to a published slot|the drafter read a wrong slot",
+        "differs from the plain run|a write to a published position|the drafter read a wrong entry",
     ),
-    "ignore the salt": (Scheduler._newcomer, "sequence.submit.cache_salt", "''", "nobody with this salt"),
+    "ignore the salt": (
+        Scheduler._admission,
+        "sequence.prefill, claim",
+        "m.Prompt(sequence.prefill.tokens), claim",
+        "nobody with this salt",
+    ),
     "make the matcher at prefill position 0": (
         Sequence.join,
         "bool(self.submit.grammar)",
@@ -148,22 +153,22 @@ PLANTED = {
     ),
     "publish a rejected draft for reuse": (
         CacheManager._settle,
-        "table.publish(self.index.partial and table.committed <= len(table.newcomer.tokens))",
+        "table.publish(self.index.partial and table.committed <= len(table.admission.prompt))",
         "rejected = grant.drafts >= len(sampled.get(grant.sequence, ())) > 0; "
         "table.committed += rejected; table.publish(False); table.committed -= rejected",
-        "a write to a published slot|differs from the plain run",
+        "a write to a published position|differs from the plain run",
     ),
-    "go on after a hit without the drafter's last slot": (
-        CacheManager._seat,
-        "copies.append(m.PageCopy(block.pages, own.pages))",
-        "hit.length % self.pool.layout.tokens_per_block and copies.append(m.PageCopy(block.pages, own.pages))",
-        "the drafter read a wrong slot",
+    "go on after a hit without the drafter's last entry": (
+        CacheManager._open_table,
+        "copies.append(m.PageCopy(block.pages, target.pages))",
+        "hit.length % self.pool.layout.tokens_per_block and copies.append(m.PageCopy(block.pages, target.pages))",
+        "the drafter read a wrong entry",
     ),
     "give back the blocks of drafts in flight": (
-        Table.commit,
+        BlockTable.commit,
         "self.horizon - unused if",
         "self.paging.positions_written(self.reserved) if",
-        "a write to a free block|a write to a published slot|differs from the plain run|the drafter read a wrong slot",
+        "a write to a (free block|published position)|differs from the plain run|the drafter read a wrong entry",
     ),
     "let drafts move the matcher": (
         Matchers._after_drafts,
@@ -173,7 +178,7 @@ PLANTED = {
     ),
     "report drafts beyond a stop": (Scheduler._accept, "delta.cut(count)", "delta", "differs from the plain run"),
     "go on from a token that the last stage has not sampled": (
-        Scheduler._one_stages_share,
+        Scheduler._micro_batch,
         " and not s.awaits_a_token",
         "",
         "a stage lacks a token",
@@ -197,33 +202,33 @@ PLANTED = {
 }
 PLANTED_IN_A_CLUSTER = {
     "lend without a lease": (
-        Loans.lend,
+        Leases.lend,
         "self.pool.hold(block)",
         "pass",
-        Loans.lend,
-        "Loan(blocks)",
-        "Loan({})",
+        Leases.lend,
+        "Lease(blocks)",
+        "Lease({})",
         "a read of a free block",
     ),
     "rebuild the block list from the index": (
-        Loans.lend,
+        Leases.lend,
         "    for block in blocks.values():",
-        "    nodes = self.index.walk(table.newcomer.salt, table.newcomer.tokens)\n"
+        "    nodes = self.index.walk(table.admission.prompt, len(table.admission.prompt))\n"
         "    blocks = {(i, g): b for i, g in blocks if i < len(nodes) and (b := nodes[i].block(g)) and not b.tier}\n"
         "    for block in blocks.values():",
         "a lease lacks a block",
     ),
     "publish what a broken pull brought": (
-        Loans.finish,
+        Leases.finish,
         " and not done.failure",
         "",
-        "differs from the plain run|the drafter read a wrong slot|an innocent request",
+        "differs from the plain run|the drafter read a wrong entry|an innocent request",
     ),
     "free a pull's blocks while it writes": (
         CacheManager._recall,
         "self.send(Address.TRANSFERS, m.Recall(name))",
-        "self.send(Address.TRANSFERS, m.Recall(name)); self.loans.finish(m.Transferred(name, True, 'recalled'))",
-        "a write to a free block|a read of a free block|a write to a published slot",
+        "self.send(Address.TRANSFERS, m.Recall(name)); self.leases.finish(m.Transferred(name, True, 'recalled'))",
+        "a write to a free block|a read of a free block|a write to a published position",
     ),
     "never recall a lease": (Router._recall, "if routed.lease:", "if False:", "waited for its timeout"),
     "never probe a runner": (
@@ -248,7 +253,7 @@ LAST_CAUGHT_BY = {
     "let a hit ignore a window": 15,
     "ignore the salt": 16,
     "give a new matcher only the new tokens": 13,
-    "go on after a hit without the drafter's last slot": 14,
+    "go on after a hit without the drafter's last entry": 14,
     "report drafts beyond a stop": 16,
     "take a replacement with other weights": 27,
     "never preempt": 25,
