@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
-from actors_engine.gpu.kernels.interface import LayerCache, Picks, Rows
+from actors_engine.gpu.kernels.interface import LayerCache, Rows, SampleRows
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.gpu.weights.quantised import FP4, FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
@@ -165,7 +165,7 @@ class Races:
         for setting, value in ({"top_p": 1.0} | style).items():
             getattr(state, setting).fill_(value)
         zeros, out = self.ops.device.zeros([2, rows], torch.int32)
-        picks = Picks(zeros, zeros, zeros, zeros, zeros)
+        samples = SampleRows(zeros, zeros, zeros, zeros, zeros)
 
         def torchs() -> Tensor:
             if not style:
@@ -175,7 +175,7 @@ class Races:
             return tokens.gather(1, (shares / torch.empty_like(shares).exponential_()).argmax(-1, keepdim=True))
 
         name = f"sampling, {next(reversed(style), 'greedy')}, {rows} rows"
-        return Race(name, lambda: self.ops.sample(logits, picks, state, out), torchs, logits.nbytes)
+        return Race(name, lambda: self.ops.sample(logits, samples, state, out), torchs, logits.nbytes)
 
 
 def card_limits(ops: CudaKernels) -> Limits:

@@ -165,8 +165,8 @@ class Attention:
         return CudaKernels(BF16, self._gpu, table=TileTable(attention={pool_kind(self.cache): tiles}))
 
     def decode(self, ops: CudaKernels, streams: int) -> Callable[[], Tensor]:
-        lengths = [1000 + (500 + 389 * seat) % 1000 for seat in range(streams)]
-        return self._step(ops, [(seat, length, length + 1) for seat, length in enumerate(lengths)], 0)
+        lengths = [1000 + (500 + 389 * slot) % 1000 for slot in range(streams)]
+        return self._step(ops, [(slot, length, length + 1) for slot, length in enumerate(lengths)], 0)
 
     def prefill(self, ops: CudaKernels) -> Callable[[], Tensor]:
         return self._step(ops, [(0, 0, PREFILL)], 0)
@@ -179,8 +179,8 @@ class Attention:
     def _step(self, ops: CudaKernels, spans: list[tuple[int, int, int]], first: int) -> Callable[[], Tensor]:
         buffer = RowBuffer(self._gpu, PREFILL, 0)
         rows = buffer.view(buffer.fill(spans, Shape(0, 0, 0, 0)))
-        qkv = self._qkv[first:][: len(rows.seats)]
-        out = self._out[: len(rows.seats)]
+        qkv = self._qkv[first:][: len(rows.slots)]
+        out = self._out[: len(rows.slots)]
         reader = Matrix(out, None, 0)
         return partial(ops.attention_for, reader, qkv, self._rotations, TIMED_HEAD**-0.5, rows, self.cache, out)
 

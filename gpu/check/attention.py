@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.interface import Kernels
 from .comparison import Comparison, tolerance
 from .effort import Effort
-from .paged import CHECKED_SEAT, PagedLayer, RandomSequence, Span
+from .paged import CHECKED_SLOT, PagedLayer, RandomSequence, Span
 from .shapes import Heads
 
 CHUNKS = (3, 100, 1, 37, 2, 256, 7, 16, 300)
@@ -36,7 +36,7 @@ def check_attention(
     expected = device.put(_decode(empty_layer(reference), positions, []))
     compared = device.put(torch.tensor(positions))
 
-    whole = empty_layer(ops).run([Span(CHECKED_SEAT, 0, length)])
+    whole = empty_layer(ops).run([Span(CHECKED_SLOT, 0, length)])
     comparison.against_reference(device, whole[compared], expected)
 
     layer = empty_layer(ops)
@@ -44,10 +44,10 @@ def check_attention(
     comparison.against_reference(device, chunked[compared], expected)
     comparison.against_itself(device, chunked, whole, "prefilled in chunks")
 
-    seats = range(CHECKED_SEAT + 1, CHECKED_SEAT + 1 + effort.neighbours)
-    ends = [neighbour_length - 3 * seat % neighbour_length for seat in seats]
-    decoding = [Span(seat, end - 1, end) for seat, end in zip(seats, ends, strict=True)]
-    prefilling = [Span(seats[0], neighbour_length - NEIGHBOUR_CHUNK, neighbour_length)]
+    slots = range(CHECKED_SLOT + 1, CHECKED_SLOT + 1 + effort.neighbours)
+    ends = [neighbour_length - 3 * slot % neighbour_length for slot in slots]
+    decoding = [Span(slot, end - 1, end) for slot, end in zip(slots, ends, strict=True)]
+    prefilling = [Span(slots[0], neighbour_length - NEIGHBOUR_CHUNK, neighbour_length)]
     batches: dict[str, list[Span]] = {"alone": [], "beside other decodes": decoding, "beside a prefill": prefilling}
     for how, others in batches.items():
         decoded = _decode(empty_layer(ops, len(others)), positions, others)
@@ -69,7 +69,7 @@ def _chunks(length: int) -> Iterator[Span]:
     sizes = cycle(CHUNKS)
     while start < length:
         end = min(start + next(sizes), length)
-        yield Span(CHECKED_SEAT, start, end)
+        yield Span(CHECKED_SLOT, start, end)
         start = end
 
 
@@ -82,8 +82,8 @@ def _decode(layer: PagedLayer, positions: list[int], others: list[Span]) -> Tens
     stored = 0
     for position in positions:
         if stored < position:
-            layer.store([Span(CHECKED_SEAT, stored, position)])
-        out = layer.run([*others, Span(CHECKED_SEAT, position, position + 1)], PADDING if others else 0)
+            layer.store([Span(CHECKED_SLOT, stored, position)])
+        out = layer.run([*others, Span(CHECKED_SLOT, position, position + 1)], PADDING if others else 0)
         results.append(out[row].clone())
         stored = position + 1
     return torch.stack(results)

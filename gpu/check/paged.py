@@ -13,15 +13,15 @@ from ..step.batch import RowBuffer, Shape
 from .inputs import Inputs, to_device, unwritten
 from .shapes import Heads, LatentHeads
 
-PADDING_SEAT = 0
-CHECKED_SEAT = 1
+PADDING_SLOT = 0
+CHECKED_SLOT = 1
 DISTINCT_QUERIES = 61
 SCORE_SPREAD = 2.0  # a few positions then have most of the weight, so that a wrong one shows
 TABLE_ALIGNMENT = 16  # that of the engine's tables; Triton would compile anew for another
 
 
 class Span(NamedTuple):
-    seat: int
+    slot: int
     start: int
     end: int
 
@@ -64,12 +64,12 @@ def _rotate_back(keys: Tensor, angles: Tensor) -> None:
 
 
 class PagedLayer:
-    """The checked seat holds the sequence. Each other seat holds its entries from another starting point."""
+    """The checked slot holds the sequence. Each other slot holds its entries from another starting point."""
 
     def __init__(
         self, ops: Kernels, sequence: RandomSequence, lengths: Sequence[int], block: int, window: int | None
     ) -> None:
-        """`lengths` are those of the checked seat and of the seats after it."""
+        """`lengths` are those of the checked slot and of the slots after it."""
         self._ops = ops
         self._sequence = sequence
         self._entries = ops.device.put(sequence.entries)
@@ -90,12 +90,12 @@ class PagedLayer:
         cache = self._cache
         heads = self._sequence.heads
         rows = self._rows(spans, padding)
-        seats = rows.seats.long()
+        slots = rows.slots.long()
         positions = rows.positions.long()
-        entries = self._entries[(positions + 7 * (seats - CHECKED_SEAT)) % len(self._entries)]
+        entries = self._entries[(positions + 7 * (slots - CHECKED_SLOT)) % len(self._entries)]
         queries = self._queries[positions % DISTINCT_QUERIES]
         scale = self._sequence.key_dim**-0.5
-        out = unwritten(ops.device, [len(seats), heads.heads * self._sequence.value_dim], ops.operand_dtype)
+        out = unwritten(ops.device, [len(slots), heads.heads * self._sequence.value_dim], ops.operand_dtype)
         if isinstance(heads, LatentHeads):
             absorbed = to_device(ops.device, queries[:, : out.shape[1]])
             rotary = to_device(ops.device, queries[:, out.shape[1] :])
@@ -113,12 +113,12 @@ class PagedLayer:
     def _rows(self, spans: Sequence[Span], padding: int) -> Rows:
         rows = sum(span.end - span.start for span in spans) + padding
         tiles = sum(-(-(span.end - span.start) // QUERY_TILE) for span in spans) + padding
-        buffer = RowBuffer(self._ops.device, -(-rows // TABLE_ALIGNMENT) * TABLE_ALIGNMENT, PADDING_SEAT)
+        buffer = RowBuffer(self._ops.device, -(-rows // TABLE_ALIGNMENT) * TABLE_ALIGNMENT, PADDING_SLOT)
         return buffer.view(buffer.fill(spans, Shape(rows, tiles, sample_rows=0, sampled_sequences=0)))
 
 
 def _scattered_tables(blocks: list[int]) -> Tensor:
-    """For seats with so many blocks each. Unused entries name page 0, which holds no block."""
+    """For slots with so many blocks each. Unused entries name page 0, which holds no block."""
     width = -(-max(blocks) // TABLE_ALIGNMENT) * TABLE_ALIGNMENT
     tables = torch.zeros(len(blocks), width, dtype=torch.int32)
     pages = 1 + Inputs(torch.float32).permutation(sum(blocks))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...protocol.messages import Join
 from ...protocol.sampling import MAX_TOP_LOGPROBS, Sampling
-from ..kernels.interface import Kernels, Picks
+from ..kernels.interface import Kernels, SampleRows
 from ..step.sampler import Sampler, ScoreBuffer
 from .comparison import FLOAT32_TOLERANCE
 from .inputs import Inputs, to_device, unwritten
@@ -51,22 +51,22 @@ def sample_case(ops: Kernels, reference: Kernels, vocab_size: int) -> RowwiseCas
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device
         sampler = Sampler(kernels, len(settings), MAX_SEQ_LEN)
-        for seat, sampling in enumerate(settings):
-            sampler.add_sequence(seat, Join(seat, history, PROMPT_LENGTH, sampling, PROMPT_LENGTH))
+        for slot, sampling in enumerate(settings):
+            sampler.add_sequence(slot, Join(slot, history, PROMPT_LENGTH, sampling, PROMPT_LENGTH))
         device_logits = device.put(logits)
         device_guided = device.put(guided)
         device_masks = device.put(masks)
 
         def run(rows: Tensor) -> Tensor:
-            picks = Picks(
-                seats=to_device(device, rows, torch.int32),
+            samples = SampleRows(
+                slots=to_device(device, rows, torch.int32),
                 positions=device.zeros([len(rows)], torch.int32).fill_(POSITION),
                 guided=to_device(device, device_guided[rows], torch.int32),
                 masks=to_device(device, device_masks[rows]),
                 relaxed=device.zeros([len(rows)], torch.int32),
             )
             tokens = unwritten(device, [len(rows)], torch.int32)
-            kernels.sample(to_device(device, device_logits[rows]), picks, sampler.state, tokens)
+            kernels.sample(to_device(device, device_logits[rows]), samples, sampler.state, tokens)
             return tokens[:, None]
 
         return run

@@ -12,7 +12,7 @@ from ..device import Device
 from ..kernels.interface import Kernels, Matrix
 from .dense import RandomProjection, project, result_dtype
 from .inputs import Inputs, to_device
-from .paged import CHECKED_SEAT, PagedLayer, RandomSequence, Span
+from .paged import CHECKED_SLOT, PagedLayer, RandomSequence, Span
 from .shapes import Heads, Projection, Shapes, describe_heads, describe_projection, kv_cache_dtype
 
 if TYPE_CHECKING:
@@ -109,15 +109,15 @@ def _time_attention(ops: Kernels, heads: Heads, fp8: bool, block: int, sizes: Si
     context = sizes.context
     sequence = RandomSequence(heads, context, kv_cache_dtype(ops.dtype, fp8))
     layer = PagedLayer(ops, sequence, [context] * sizes.sequences, block, window=None)
-    seats = range(CHECKED_SEAT, CHECKED_SEAT + sizes.sequences)
-    for seat in seats:
-        layer.store([Span(seat, 0, context)])
+    slots = range(CHECKED_SLOT, CHECKED_SLOT + sizes.sequences)
+    for slot in slots:
+        layer.store([Span(slot, 0, context)])
     sequence_bytes = sequence.entries.numel() * sequence.cache_dtype.itemsize
     flops_per_position = 2 * heads.heads * (sequence.key_dim + sequence.value_dim)
     steps = {
-        f"decode of 1 sequence at {context}": [Span(CHECKED_SEAT, context - 1, context)],
-        f"decode of {len(seats)} sequences at {context}": [Span(seat, context - 1, context) for seat in seats],
-        f"prefill of {context}": [Span(CHECKED_SEAT, 0, context)],
+        f"decode of 1 sequence at {context}": [Span(CHECKED_SLOT, context - 1, context)],
+        f"decode of {len(slots)} sequences at {context}": [Span(slot, context - 1, context) for slot in slots],
+        f"prefill of {context}": [Span(CHECKED_SLOT, 0, context)],
     }
     for step, spans in steps.items():
         seconds = _kernel_seconds(ops, layer.store(spans).attend)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Picks, Rows, Runs
+from ..kernels.interface import Rows, SampleRows, SampleRuns
 from ..step.batch import PADDING_POSITION, Extent, Recordings, RowBuffer, SequenceRows, Shape
 from ..step.buffers import Buffers
 from .interface import Drafter, DrafterContext, DraftModel
@@ -109,10 +109,10 @@ class ModelDrafter(Drafter):
         self._model.logits(hidden, logits, buffers)
         # With the target's own noise, penalties and bans, which makes the two agree far more often.
         none = self._zeros[:runs]
-        picks = Picks(slots, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
+        picks = SampleRows(slots, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
         ops.sample(logits, picks, context.state, drafts)
         # A run of one pick accepts nothing, and just puts its token in place.
-        ops.accept(drafts, picks, Runs(self._each[:runs], drafts=none, accepted=none), context.state.tokens)
+        ops.accept(drafts, picks, SampleRuns(self._each[:runs], drafts=none, accepted=none), context.state.tokens)
 
     def _hidden(self, buffers: Buffers, rows: int) -> Tensor:
         return buffers("hidden", rows, self._model.spec.hidden_size)

@@ -36,7 +36,7 @@ class Matrix:
 class Rows:
     """The tokens of one step. A sequence's rows are adjacent, and in order."""
 
-    seats: Tensor  # [rows] the sequence that a row belongs to, as an index into the per-sequence tensors
+    slots: Tensor  # [rows] the sequence that a row belongs to, as an index into the per-sequence tensors
     positions: Tensor  # [rows]
     tiles: Tensor  # [tiles, 2] first row and length of each run of at most QUERY_TILE rows of one sequence
     longest_tile: int = QUERY_TILE  # no tile has more rows
@@ -52,7 +52,7 @@ class LayerCache:
     """
 
     pages: Tensor
-    tables: Tensor  # [seats, blocks] the page that holds each block of each sequence
+    tables: Tensor  # [slots, blocks] the page that holds each block of each sequence
     block: int
     window: int | None
     first: int = 0  # no row sees a position before this one
@@ -71,29 +71,29 @@ class Routes:
 
 @dataclass(frozen=True)
 class SamplerState:
-    """Each seat's sampling parameters; `Sampling` in the protocol says what they mean."""
+    """Each slot's sampling parameters; `Sampling` in the protocol says what they mean."""
 
-    tokens: Tensor  # [seats, positions] the prompt, then all that was sampled
+    tokens: Tensor  # [slots, positions] the prompt, then all that was sampled
     prompt_length: Tensor
     noise_key: Tensor  # int64, from the seed and the choice
     temperature: Tensor
     top_k: Tensor
     top_p: Tensor
     min_p: Tensor
-    penalties: Tensor  # [seats, 3] repetition, presence, frequency
+    penalties: Tensor  # [slots, 3] repetition, presence, frequency
     bias_count: Tensor
-    bias_tokens: Tensor  # [seats, MAX_LOGIT_BIASES]
+    bias_tokens: Tensor  # [slots, MAX_LOGIT_BIASES]
     bias_values: Tensor
     ban_count: Tensor
-    ban_tokens: Tensor  # [seats, MAX_STOP_TOKENS]
+    ban_tokens: Tensor  # [slots, MAX_STOP_TOKENS]
     ban_until: Tensor  # the first position at which the banned tokens may stand
 
 
 @dataclass(frozen=True)
-class Picks:
+class SampleRows:
     """The rows that are sampled. A sequence has one, and one more after each of its drafts."""
 
-    seats: Tensor
+    slots: Tensor
     positions: Tensor  # at which the token is to stand; a draft for it stands there now
     guided: Tensor  # whether the mask applies
     masks: Tensor  # [rows, words] a bit for each token that is allowed, least significant first
@@ -102,11 +102,11 @@ class Picks:
 
 
 @dataclass(frozen=True)
-class Runs:
-    """Each sequence's picks."""
+class SampleRuns:
+    """Which of the `SampleRows` belong to each sequence."""
 
     firsts: Tensor
-    drafts: Tensor  # how many picks follow the first
+    drafts: Tensor  # how many rows follow the first
     accepted: Tensor  # where `accept` puts its result
 
 
@@ -143,7 +143,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        """Look up `tokens[seat, position]` for each row, and multiply it by `scale`."""
+        """Look up `tokens[slot, position]` for each row, and multiply it by `scale`."""
 
     @abstractmethod
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
@@ -219,7 +219,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         """Choose each row's token, given the tokens before its position.
 
         The order is: penalties, bias, bans, mask, temperature, top_k, top_p, min_p, the argmax with Gumbel noise.
@@ -229,7 +229,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
+    def accept(self, sampled: Tensor, samples: SampleRows, runs: SampleRuns, tokens: Tensor) -> None:
         """Count each run's leading drafts that equal what was sampled, and put the next sampled token after them.
 
         A run stops short of a row that got -1. If that is its first, token 0 is put in its place.

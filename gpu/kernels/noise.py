@@ -1,6 +1,6 @@
 """The constants of the sampler's noise, which every implementation shares.
 
-    key   = (seat's noise_key + position * POSITION_STRIDE) mod 2**64
+    key   = (slot's noise_key + position * POSITION_STRIDE) mod 2**64
     bits  = scramble(scramble(token ^ low half of key) + high half of key)
     noise = -log(-log(((bits >> 9) + 0.5) / 2**23))
 

@@ -18,11 +18,11 @@ from .interface import (
     Kernels,
     LayerCache,
     Matrix,
-    Picks,
     Routes,
     Rows,
-    Runs,
+    SampleRows,
     SamplerState,
+    SampleRuns,
     Scores,
 )
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
@@ -45,7 +45,7 @@ class ReferenceKernels(Kernels):
         return Matrix(stack, None, stack.shape[1] // 2 if gated else stack.shape[1])
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        out.copy_(table.weight[tokens[rows.seats, rows.positions]].float() * scale)
+        out.copy_(table.weight[tokens[rows.slots, rows.positions]].float() * scale)
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(x[indices])
@@ -144,27 +144,27 @@ class ReferenceKernels(Kernels):
             out[row] = (weights @ entries[:, : absorbed.shape[1] // heads]).flatten()
             self._products += 1
 
-    def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
-        for row, (seat, position) in enumerate(zip(picks.seats.tolist(), picks.positions.tolist(), strict=True)):
-            scores = _adjust(logits[row], state, seat, position)
-            draft = int(state.tokens[seat, position])
-            if picks.guided[row]:
+    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
+        for row, (slot, position) in enumerate(zip(samples.slots.tolist(), samples.positions.tolist(), strict=True)):
+            scores = _adjust(logits[row], state, slot, position)
+            draft = int(state.tokens[slot, position])
+            if samples.guided[row]:
                 tokens = torch.arange(len(scores))
-                scores[picks.masks[row, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
+                scores[samples.masks[row, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
             if not logits[row].isfinite().all():
                 out[row] = -1
-            elif _is_close(scores, draft, int(picks.relaxed[row]), picks.relaxed_delta, state, seat):
+            elif _is_close(scores, draft, int(samples.relaxed[row]), samples.relaxed_delta, state, slot):
                 out[row] = draft
-            elif state.temperature[seat] > 0:
-                scores = _truncate((scores - scores.max()) / state.temperature[seat], state, seat)
-                out[row] = (scores + gumbel_noise(int(state.noise_key[seat]), position, len(scores))).argmax()
+            elif state.temperature[slot] > 0:
+                scores = _truncate((scores - scores.max()) / state.temperature[slot], state, slot)
+                out[row] = (scores + gumbel_noise(int(state.noise_key[slot]), position, len(scores))).argmax()
             else:
                 out[row] = scores.argmax()
 
-    def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
+    def accept(self, sampled: Tensor, samples: SampleRows, runs: SampleRuns, tokens: Tensor) -> None:
         for run, (first, drafts) in enumerate(zip(runs.firsts.tolist(), runs.drafts.tolist(), strict=True)):
             targets = sampled[first : first + drafts + 1]
-            drafted = tokens[picks.seats[first], picks.positions[first] :]
+            drafted = tokens[samples.slots[first], samples.positions[first] :]
             count = int(((targets[:-1] == drafted[:drafts]) & (targets[1:] >= 0)).cumprod(0).sum())
             runs.accepted[run] = count
             drafted[count] = targets[count].clamp(min=0)
@@ -200,14 +200,14 @@ def _rotate(heads: Tensor, rotations: Tensor) -> None:
 def _store(pool: Tensor, values: Tensor, rows: Rows, cache: LayerCache) -> None:
     if pool.dtype == torch.float8_e4m3fn:
         values = values.clamp(torch.finfo(pool.dtype).min, torch.finfo(pool.dtype).max)
-    pool[cache.tables[rows.seats, rows.positions // cache.block], rows.positions % cache.block] = values.to(pool.dtype)
+    pool[cache.tables[rows.slots, rows.positions // cache.block], rows.positions % cache.block] = values.to(pool.dtype)
 
 
 def _visible_entries(rows: Rows, cache: LayerCache) -> Iterator[tuple[Tensor, Tensor]]:
     """For each row, the page, and the offset in it, of every position that it sees."""
-    for seat, position in zip(rows.seats.tolist(), rows.positions.tolist(), strict=True):
+    for slot, position in zip(rows.slots.tolist(), rows.positions.tolist(), strict=True):
         seen = torch.arange(max(cache.first, position + 1 - cache.window if cache.window else 0), position + 1)
-        yield cache.tables[seat, seen // cache.block], seen % cache.block
+        yield cache.tables[slot, seen // cache.block], seen % cache.block
 
 
 def _keys_and_values(cache: LayerCache) -> tuple[Tensor, Tensor]:
@@ -217,38 +217,38 @@ def _keys_and_values(cache: LayerCache) -> tuple[Tensor, Tensor]:
     return keys, values
 
 
-def _adjust(logits: Tensor, state: SamplerState, seat: int, position: int) -> Tensor:
-    repetition, presence, frequency = state.penalties[seat]
-    history = state.tokens[seat, :position]
+def _adjust(logits: Tensor, state: SamplerState, slot: int, position: int) -> Tensor:
+    repetition, presence, frequency = state.penalties[slot]
+    history = state.tokens[slot, :position]
     seen = torch.bincount(history, minlength=len(logits)) > 0
-    generated = torch.bincount(history[state.prompt_length[seat] :], minlength=len(logits))
+    generated = torch.bincount(history[state.prompt_length[slot] :], minlength=len(logits))
     scores = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
     scores -= frequency * generated + presence * (generated > 0)
-    biases = state.bias_count[seat]
-    scores[state.bias_tokens[seat, :biases]] += state.bias_values[seat, :biases]
-    if position < state.ban_until[seat]:
-        scores[state.ban_tokens[seat, : state.ban_count[seat]]] = BANNED
+    biases = state.bias_count[slot]
+    scores[state.bias_tokens[slot, :biases]] += state.bias_values[slot, :biases]
+    if position < state.ban_until[slot]:
+        scores[state.ban_tokens[slot, : state.ban_count[slot]]] = BANNED
     return scores
 
 
-def _is_close(scores: Tensor, draft: int, top_k: int, delta: float, state: SamplerState, seat: int) -> bool:
-    biases = state.bias_count[seat]
+def _is_close(scores: Tensor, draft: int, top_k: int, delta: float, state: SamplerState, slot: int) -> bool:
+    biases = state.bias_count[slot]
     probabilities = scores.softmax(-1)
-    ruled_out = state.bias_tokens[seat, :biases][state.bias_values[seat, :biases] <= BANNING_BIAS]
+    ruled_out = state.bias_tokens[slot, :biases][state.bias_values[slot, :biases] <= BANNING_BIAS]
     if scores[draft] <= BANNED or draft in ruled_out:
         return False
     return bool((scores > scores[draft]).sum() < top_k and probabilities.max() - probabilities[draft] <= delta)
 
 
-def _truncate(scores: Tensor, state: SamplerState, seat: int) -> Tensor:
-    if top_k := int(state.top_k[seat]):
+def _truncate(scores: Tensor, state: SamplerState, slot: int) -> Tensor:
+    if top_k := int(state.top_k[slot]):
         scores = scores.masked_fill(scores < scores.topk(top_k).values[-1], -torch.inf)
-    if state.top_p[seat] < 1:
+    if state.top_p[slot] < 1:
         ordered = scores.sort(descending=True).values
         probabilities = ordered.double().softmax(-1)
-        nucleus = ordered[probabilities.cumsum(-1) - probabilities < state.top_p[seat]]
+        nucleus = ordered[probabilities.cumsum(-1) - probabilities < state.top_p[slot]]
         scores = scores.masked_fill(scores < nucleus[-1], -torch.inf)
-    return scores.masked_fill(scores < state.min_p[seat].log(), -torch.inf)
+    return scores.masked_fill(scores < state.min_p[slot].log(), -torch.inf)
 
 
 def gumbel_noise(noise_key: int, position: int, vocab_size: int) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from ...protocol.config.speculation import SpeculativeConfig
 from ...protocol.sampling import Scored
 from ..device import Download
-from ..kernels.interface import Kernels, Picks, Runs, SamplerState
+from ..kernels.interface import Kernels, SampleRows, SamplerState, SampleRuns
 from .batch import PADDING_POSITION, Buckets, Recordings, SequenceRows, Shape, Slot
 from .sampler import ScoreBuffer, as_scored
 
@@ -90,9 +90,11 @@ class Verifier:
         columns = self._picks[:, :count]
         logits = self.logits[:count]
         delta = self._relaxed.relaxed_delta if self._relaxed else 0.0
-        picks = Picks(columns[SLOT], columns[POSITION], columns[GUIDED], self._masks, columns[RELAXED], float(delta))
+        picks = SampleRows(
+            columns[SLOT], columns[POSITION], columns[GUIDED], self._masks, columns[RELAXED], float(delta)
+        )
         self._ops.sample(logits, picks, self._state, columns[TOKEN])
-        self._ops.accept(columns[TOKEN], picks, Runs(*self._runs[:, :runs]), self._state.tokens)
+        self._ops.accept(columns[TOKEN], picks, SampleRuns(*self._runs[:, :runs]), self._state.tokens)
         self._ops.logprobs(logits, columns[TOKEN], columns[TOP], self._scores.tensors)
 
     def download(self, sampled: Sequence[SequenceRows]) -> Download:

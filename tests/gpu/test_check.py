@@ -125,7 +125,7 @@ def widens_the_window(right, *arguments):
 
 
 def reads_the_first_rows_table(right, queries, scale, rows, cache, out):
-    right(queries, scale, replace(rows, seats=rows.seats[:1].repeat(len(rows.seats))), cache, out)
+    right(queries, scale, replace(rows, slots=rows.slots[:1].repeat(len(rows.slots))), cache, out)
 
 
 def forgets_the_first_span(right, queries, scale, rows, cache, out):
@@ -133,8 +133,8 @@ def forgets_the_first_span(right, queries, scale, rows, cache, out):
 
 
 def without(setting, neutral):
-    def fault(right, logits, picks, state, out):
-        right(logits, picks, replace(state, **{setting: torch.full_like(getattr(state, setting), neutral)}), out)
+    def fault(right, logits, samples, state, out):
+        right(logits, samples, replace(state, **{setting: torch.full_like(getattr(state, setting), neutral)}), out)
 
     return fault
 
@@ -178,7 +178,11 @@ WRONG = {
     "seed": ("sample", "sample", without("noise_key", 0)),
     "bias": ("sample", "sample", without("bias_count", 0)),
     "bans": ("sample", "sample", without("ban_count", 0)),
-    "mask": ("sample", "sample", lambda right, x, picks, *rest: right(x, replace(picks, guided=picks.relaxed), *rest)),
+    "mask": (
+        "sample",
+        "sample",
+        lambda right, x, samples, *rest: right(x, replace(samples, guided=samples.relaxed), *rest),
+    ),
     "logprobs": ("logprobs, values", "logprobs", lambda right, logits, *rest: right(logits * 1.01, *rest)),
     "an exception": ("linear,", "linear", fails_to_compile),
 }
@@ -207,10 +211,10 @@ def test_a_fault_beyond_the_first_span_is_found():
     ("name", "fault", "how"),
     [
         ("linear", rounds_by_batch_size, "in a batch of 40"),
-        ("attention", rounds_apart(lambda rows: len(rows.seats) == 100), "prefilled in chunks"),
+        ("attention", rounds_apart(lambda rows: len(rows.slots) == 100), "prefilled in chunks"),
         (
             "attention",
-            rounds_apart(lambda rows: rows.longest_tile == 1 < len(rows.seats)),
+            rounds_apart(lambda rows: rows.longest_tile == 1 < len(rows.slots)),
             "decoded beside other decodes",
         ),
     ],

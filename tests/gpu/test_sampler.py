@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from actors_engine.gpu.kernels.interface import Picks, Runs
+from actors_engine.gpu.kernels.interface import SampleRows, SampleRuns
 from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.protocol.messages import Join
 from actors_engine.protocol.sampling import Sampling
@@ -28,13 +28,13 @@ def integers(values):
 def sample(kernels, logits, samplings, history=HISTORY, positions=None, allowed=None, relaxed=0, delta=0.0):
     rows = len(samplings)
     sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1)
-    for seat, sampling in enumerate(samplings):
-        sampler.add_sequence(seat, Join(seat, history, PROMPT_LENGTH, sampling, 0))
+    for slot, sampling in enumerate(samplings):
+        sampler.add_sequence(slot, Join(slot, history, PROMPT_LENGTH, sampling, 0))
     mask = bytearray(sum(1 << token for token in allowed or ()).to_bytes(128, "little"))
     columns = range(rows), positions or [len(history)] * rows, [allowed is not None] * rows
     masks, out = torch.frombuffer(mask, dtype=torch.int32).repeat(rows, 1), integers([0] * rows)
-    picks = Picks(*map(integers, columns), masks, integers([relaxed] * rows), delta)
-    ops(kernels).sample(logits.expand(rows, -1).contiguous(), picks, sampler.state, out)
+    samples = SampleRows(*map(integers, columns), masks, integers([relaxed] * rows), delta)
+    ops(kernels).sample(logits.expand(rows, -1).contiguous(), samples, sampler.state, out)
     return out.tolist()
 
 
@@ -165,9 +165,9 @@ def test_a_relaxed_draft_is_taken_if_it_is_close_and_allowed(kernels, options, a
 )
 def test_drafts_are_accepted_up_to_the_first_that_was_not_sampled(kernels, sampled, accepted, after):
     tokens, none = integers([[0] * 5, [1, 5, 6, 7, 0]]), integers([0] * 5)
-    picks = Picks(integers([0, 1, 1, 1, 1]), integers([2, 1, 2, 3, 4]), none, none, none)
-    runs = Runs(integers([0, 1]), integers([0, 3]), integers([9, 9]))
-    ops(kernels).accept(integers([4, *sampled]), picks, runs, tokens)
+    samples = SampleRows(integers([0, 1, 1, 1, 1]), integers([2, 1, 2, 3, 4]), none, none, none)
+    runs = SampleRuns(integers([0, 1]), integers([0, 3]), integers([9, 9]))
+    ops(kernels).accept(integers([4, *sampled]), samples, runs, tokens)
     assert (runs.accepted.tolist(), tokens.tolist()) == ([0, accepted], [[0, 0, 4, 0, 0], [1, *after]])
 
 

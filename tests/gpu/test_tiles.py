@@ -75,10 +75,10 @@ class Sequences:
 
     def step(self, ops, counts):
         """Of the last so many rows of each. Returns its qkv, rows and cache on the device, and room for results."""
-        spans, put = [(seat, self.length - count, self.length) for seat, count in counts.items()], ops.device.put
+        spans, put = [(slot, self.length - count, self.length) for slot, count in counts.items()], ops.device.put
         buffer = RowBuffer(ops.device, self.length, 0)
         rows = buffer.view(buffer.fill(spans, Shape(0, 0, 0, 0)))
-        qkv = put(torch.cat([self.qkv[seat, start:] for seat, start, _ in spans]))
+        qkv = put(torch.cat([self.qkv[slot, start:] for slot, start, _ in spans]))
         cache = LayerCache(put(self.pages.clone()), put(self.tables), BLOCK, None)
         return qkv, rows, cache, ops.device.zeros([len(qkv), WIDTH], BF16)
 

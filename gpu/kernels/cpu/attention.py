@@ -23,7 +23,7 @@ def scratch_floats(queries: int, head_dim: int) -> int:
 
 @Kernel
 def rotate_and_store(
-    task: int, _: Ptr, qkv: Ptr, qkv_stride: int, rotations: Ptr, seats: Ptr, positions: Ptr, tiles: Ptr,
+    task: int, _: Ptr, qkv: Ptr, qkv_stride: int, rotations: Ptr, slots: Ptr, positions: Ptr, tiles: Ptr,
     pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, kv_heads: int, group: int, dim: int,
 ) -> None:  # fmt: skip
     tile = task // kv_heads
@@ -44,7 +44,7 @@ def rotate_and_store(
                 high = load(rotated + half, left)
                 store(rotated, low * cos - high * sin, left)
                 store(rotated + half, high * cos + low * sin, left)
-        page = pages + (tables[seats[row] * table_stride + position // block] * page_stride + head * 2 * block * dim)
+        page = pages + (tables[slots[row] * table_stride + position // block] * page_stride + head * 2 * block * dim)
         offset = position % block
         for at in range(dim):
             page[at * block + offset] = key[at]
@@ -148,7 +148,7 @@ def finish_softmax(
 
 @Kernel
 def attend(
-    task: int, scratch: Ptr, x: Ptr, x_stride: int, seats: Ptr, positions: Ptr, tiles: Ptr, tile_count: int,
+    task: int, scratch: Ptr, x: Ptr, x_stride: int, slots: Ptr, positions: Ptr, tiles: Ptr, tile_count: int,
     pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, group: int, dim: int, window: int,
     earliest: int, out: Ptr, out_stride: int, scale: float,
 ) -> None:  # fmt: skip
@@ -159,7 +159,7 @@ def attend(
     if tokens == 0:
         return
     first = positions[row]
-    table = tables + seats[row] * table_stride
+    table = tables + slots[row] * table_stride
     keys = pages + head * 2 * block * dim
     values = keys + block * dim
     paged_values = values, page_stride, table, block, dim

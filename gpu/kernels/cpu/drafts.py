@@ -7,13 +7,13 @@ from .simd import Ptr
 
 @Kernel
 def accept(
-    run: int, _: Ptr, sampled: Ptr, seats: Ptr, positions: Ptr, firsts: Ptr, drafts: Ptr, accepted: Ptr,
+    run: int, _: Ptr, sampled: Ptr, slots: Ptr, positions: Ptr, firsts: Ptr, drafts: Ptr, accepted: Ptr,
     tokens: Ptr, tokens_stride: int,
 ) -> None:  # fmt: skip
     first = firsts[run]
     count = 0
     targets = sampled + first
-    drafted = tokens + (seats[first] * tokens_stride + positions[first])
+    drafted = tokens + (slots[first] * tokens_stride + positions[first])
     while count < drafts[run] and targets[count] == drafted[count] and targets[count + 1] >= 0:
         count += 1
     accepted[run] = count

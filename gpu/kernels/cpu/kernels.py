@@ -12,7 +12,18 @@ from ....protocol.model import Experts
 from ...memory import Arena
 from ...weights.quantised import Quantised
 from ...weights.stored import Packable, read
-from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
+from ..interface import (
+    QUERY_TILE,
+    Kernels,
+    LayerCache,
+    Matrix,
+    Routes,
+    Rows,
+    SampleRows,
+    SamplerState,
+    SampleRuns,
+    Scores,
+)
 from . import attention, drafts, latent, lossless, matmul, quantised_panels, routing, rowwise, sampling
 from .jit import Argument, Kernel, KernelCall
 from .target import BF16_DOT, LANES, PANEL
@@ -58,7 +69,7 @@ class CpuKernels(Kernels):
         return super()._single(stack, None if bias is None else matmul.as_strips(bias, gated).contiguous(), gated)
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        ids = (tokens, tokens.stride(0), rows.seats, rows.positions)
+        ids = (tokens, tokens.stride(0), rows.slots, rows.positions)
         weight = table.weight
         width = out.shape[1]
         if weight.dtype == lossless.TAG:
@@ -141,7 +152,7 @@ class CpuKernels(Kernels):
         dim = rotations.shape[1]
         group = qkv.shape[1] // (kv_heads * dim) - 2
         launch = attention.rotate_and_store(
-            qkv, qkv.stride(0), rotations, rows.seats, rows.positions, rows.tiles, *_paged(cache), kv_heads, group, dim,
+            qkv, qkv.stride(0), rotations, rows.slots, rows.positions, rows.tiles, *_paged(cache), kv_heads, group, dim,
             tasks=len(rows.tiles) * kv_heads,
         )  # fmt: skip
         self._launch(launch)
@@ -152,7 +163,7 @@ class CpuKernels(Kernels):
         tiles = len(rows.tiles)
         group = queries.shape[1] // (kv_heads * dim)
         launch = attention.attend(
-            queries, queries.stride(0), rows.seats, rows.positions, rows.tiles, tiles, *_paged(cache), group, dim,
+            queries, queries.stride(0), rows.slots, rows.positions, rows.tiles, tiles, *_paged(cache), group, dim,
             cache.window or NO_WINDOW, cache.first, out, out.stride(0), scale,
             tasks=tiles * kv_heads, scratch=attention.scratch_floats(QUERY_TILE * group, dim),
         )  # fmt: skip
@@ -163,7 +174,7 @@ class CpuKernels(Kernels):
     ) -> None:
         rope = rotations.shape[1]
         launch = latent.rotate_and_store(
-            rotary, rotary.stride(0), entries, entries.stride(0), rotations, rows.seats, rows.positions, *_paged(cache),
+            rotary, rotary.stride(0), entries, entries.stride(0), rotations, rows.slots, rows.positions, *_paged(cache),
             rotary.shape[1] // rope, entries.shape[1] - rope, rope, tasks=len(entries),
         )  # fmt: skip
         self._launch(launch)
@@ -174,29 +185,29 @@ class CpuKernels(Kernels):
         dim = cache.pages.shape[2]
         heads = (absorbed.shape[1] + rotary.shape[1]) // dim
         launch = latent.attend(
-            absorbed, absorbed.stride(0), rotary, rotary.stride(0), rows.seats, rows.positions, rows.tiles,
+            absorbed, absorbed.stride(0), rotary, rotary.stride(0), rows.slots, rows.positions, rows.tiles,
             *_paged(cache), heads, absorbed.shape[1] // heads, rotary.shape[1] // heads, cache.window or NO_WINDOW,
             cache.first, out, out.stride(0), scale,
             tasks=len(rows.tiles) * -(-heads // latent.FEWEST_HEADS), scratch=latent.scratch_floats(QUERY_TILE, dim),
         )  # fmt: skip
         self._launch(launch)
 
-    def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
         launch = sampling.sample(
-            logits, vocab, picks.seats, picks.positions, state.tokens, state.tokens.stride(0), state.prompt_length,
+            logits, vocab, samples.slots, samples.positions, state.tokens, state.tokens.stride(0), state.prompt_length,
             state.noise_key, state.temperature, state.top_k, state.top_p, state.min_p, state.penalties,
             state.bias_count, state.bias_tokens, state.bias_values, state.bias_tokens.stride(0),
             state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until,
-            picks.guided, picks.masks, picks.relaxed, out, picks.relaxed_delta,
+            samples.guided, samples.masks, samples.relaxed, out, samples.relaxed_delta,
             tasks=rows, scratch=sampling.scratch_floats(vocab),
         )  # fmt: skip
         self._launch(launch)
 
-    def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
+    def accept(self, sampled: Tensor, samples: SampleRows, runs: SampleRuns, tokens: Tensor) -> None:
         launch = drafts.accept(
-            sampled, picks.seats, picks.positions, runs.firsts, runs.drafts, runs.accepted, tokens, tokens.stride(0),
-            tasks=len(runs.firsts),
+            sampled, samples.slots, samples.positions, runs.firsts, runs.drafts, runs.accepted, tokens,
+            tokens.stride(0), tasks=len(runs.firsts),
         )  # fmt: skip
         self._launch(launch)
 

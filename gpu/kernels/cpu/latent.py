@@ -33,7 +33,7 @@ def _rotate(x: Ptr, rotation: Ptr, half: int) -> None:
 
 @Kernel
 def rotate_and_store(
-    row: int, _: Ptr, rotary: Ptr, rotary_stride: int, entries: Ptr, entries_stride: int, rotations: Ptr, seats: Ptr,
+    row: int, _: Ptr, rotary: Ptr, rotary_stride: int, entries: Ptr, entries_stride: int, rotations: Ptr, slots: Ptr,
     positions: Ptr, pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int,
     heads: int, rank: int, rope: int,
 ) -> None:  # fmt: skip
@@ -43,14 +43,14 @@ def rotate_and_store(
     for head in range(heads + 1):
         rotated = rotary + (row * rotary_stride + head * rope) if head < heads else entry + rank
         _rotate(rotated, rotations + position * rope, rope // 2)
-    stored = pages + (tables[seats[row] * table_stride + position // block] * page_stride + position % block * dim)
+    stored = pages + (tables[slots[row] * table_stride + position // block] * page_stride + position % block * dim)
     for at in range(0, dim, LANES):
         store(stored + at, load(entry + at, dim - at), dim - at)
 
 
 @Kernel
 def attend(
-    task: int, scratch: Ptr, absorbed: Ptr, absorbed_stride: int, rotary: Ptr, rotary_stride: int, seats: Ptr,
+    task: int, scratch: Ptr, absorbed: Ptr, absorbed_stride: int, rotary: Ptr, rotary_stride: int, slots: Ptr,
     positions: Ptr, tiles: Ptr, pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int,
     heads: int, rank: int, rope: int, window: int, earliest: int, out: Ptr, out_stride: int, scale: float,
 ) -> None:  # fmt: skip
@@ -67,7 +67,7 @@ def attend(
     if group <= 0:
         return
     first = positions[row]
-    table = tables + seats[row] * table_stride
+    table = tables + slots[row] * table_stride
     dim = rank + rope
 
     count = tokens * group

@@ -157,11 +157,11 @@ def linear_per_head(
 
 @Kernel
 def embed(
-    row: int, _: Ptr, tokens: Ptr, tokens_stride: int, seats: Ptr, positions: Ptr, table: Ptr, packing: int,
+    row: int, _: Ptr, tokens: Ptr, tokens_stride: int, slots: Ptr, positions: Ptr, table: Ptr, packing: int,
     out: Ptr, width: int, scale: float,
 ) -> None:  # fmt: skip
     """Reads the packed matrix, so that tied embeddings are stored once. `packing` is 2 if it was paired up."""
-    token = tokens[seats[row] * tokens_stride + positions[row]]
+    token = tokens[slots[row] * tokens_stride + positions[row]]
     column = table + (token // PANEL * PANEL * width + token % PANEL * packing)
     for part in range(packing):
         for step in range(0, width, packing):
@@ -170,8 +170,8 @@ def embed(
 
 @Kernel
 def embed_compressed(
-    row: int, _: Ptr, tokens: Ptr, tokens_stride: int, seats: Ptr, positions: Ptr, table: Ptr, panel_stride: int,
+    row: int, _: Ptr, tokens: Ptr, tokens_stride: int, slots: Ptr, positions: Ptr, table: Ptr, panel_stride: int,
     out: Ptr, width: int, scale: float,
 ) -> None:  # fmt: skip
-    token = tokens[seats[row] * tokens_stride + positions[row]]
+    token = tokens[slots[row] * tokens_stride + positions[row]]
     lossless.read_column(table + token // PANEL * panel_stride, token % PANEL, out + row * width, scale)

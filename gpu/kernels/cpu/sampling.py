@@ -145,29 +145,29 @@ def _is_close(scores: Ptr, vocab: int, draft: int, highest: float, top_k: int, d
 
 @Kernel
 def sample(
-    row: int, scores: Ptr, logits: Ptr, vocab: int, seats: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
+    row: int, scores: Ptr, logits: Ptr, vocab: int, slots: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
     prompt_length: Ptr, noise_key: Ptr, temperature: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, penalties: Ptr,
     bias_count: Ptr, bias_tokens: Ptr, bias_values: Ptr, bias_stride: int,
     ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, relaxed: Ptr,
     out: Ptr, relaxed_delta: float,
 ) -> None:  # fmt: skip
-    seat = seats[row]
+    slot = slots[row]
     position = positions[row]
     raw = logits + row * vocab
-    history = tokens + seat * tokens_stride
+    history = tokens + slot * tokens_stride
     spare = scores + (vocab // LANES + 2) * LANES
     if not _copy_finite(raw, vocab, scores):
         out[row] = -1
         return
-    _penalise(raw, history, prompt_length[seat], position, penalties + 3 * seat, scores, spare)
+    _penalise(raw, history, prompt_length[slot], position, penalties + 3 * slot, scores, spare)
     draft = history[position]
     tolerance = relaxed[row]
-    for at in range(seat * bias_stride, seat * bias_stride + bias_count[seat]):
+    for at in range(slot * bias_stride, slot * bias_stride + bias_count[slot]):
         scores[bias_tokens[at]] += bias_values[at]
         if bias_tokens[at] == draft and bias_values[at] <= BANNING_BIAS:
             tolerance = 0
-    if position < ban_until[seat]:
-        for at in range(seat * ban_stride, seat * ban_stride + ban_count[seat]):
+    if position < ban_until[slot]:
+        for at in range(slot * ban_stride, slot * ban_stride + ban_count[slot]):
             scores[ban_tokens[at]] = BANNED
     if guided[row]:
         mask = masks + row * ((vocab + 31) // 32)
@@ -178,11 +178,11 @@ def sample(
     highest = scores[token]
     if tolerance and _is_close(scores, vocab, draft, highest, tolerance, relaxed_delta, spare):
         token = draft
-    elif temperature[seat] > 0:
+    elif temperature[slot] > 0:
         for at in range(0, vocab, LANES):
-            store(scores + at, (load(scores + at) - highest) / temperature[seat])
-        key = noise_key[seat] + position * POSITION_STRIDE
-        token = _draw(scores, vocab, key, top_k[seat], top_p[seat], min_p[seat], spare)
+            store(scores + at, (load(scores + at) - highest) / temperature[slot])
+        key = noise_key[slot] + position * POSITION_STRIDE
+        token = _draw(scores, vocab, key, top_k[slot], top_p[slot], min_p[slot], spare)
     out[row] = token
 
 

@@ -59,7 +59,7 @@ class Attending:
         kv_heads = cache.pages.shape[1]
         dim = projected.rotations.shape[1]
         self._launch(
-            rope.rotate_and_store, (len(rotated), kv_heads), projected, *strided(rotated), rows.seats, rows.positions,
+            rope.rotate_and_store, (len(rotated), kv_heads), projected, *strided(rotated), rows.slots, rows.positions,
             self.paged(cache), KV_HEADS=kv_heads, GROUP=projected.qkv.shape[1] // (kv_heads * dim) - 2, DIM=dim,
             BLOCK=cache.block, num_warps=1,
         )  # fmt: skip
@@ -87,7 +87,7 @@ class Attending:
             if needed or warming_up:
                 self._launch(
                     attention.attend, (programs, shares), *strided(queries.plain), *rotary, float(queries.scale),
-                    queries.projected, int(stores), rows.seats, rows.positions, rows.tiles, fewest_lines, most_lines,
+                    queries.projected, int(stores), rows.slots, rows.positions, rows.tiles, fewest_lines, most_lines,
                     self.paged(cache), window, cache.first, self._partials(), *strided(out),
                     KV_HEADS=queries.kv_heads, GROUP=queries.group, DIM=queries.dim, WIDE=padded(queries.dim),
                     ROPE=queries.rope_dim, WIDE_ROPE=padded(queries.rope_dim), BLOCK=cache.block, SPAN=tiles.span,

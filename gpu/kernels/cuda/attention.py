@@ -60,11 +60,11 @@ def _pages(table: tensor, first: tensor, highest: tensor, STEP: constexpr, BLOCK
 
 
 @triton.jit(
-    do_not_specialize=["seats", "positions", "tiles", "window", "earliest", "fewest_lines", "most_lines", "stores"]
+    do_not_specialize=["slots", "positions", "tiles", "window", "earliest", "fewest_lines", "most_lines", "stores"]
 )
 def attend(
     queries: tensor, query_stride: tensor, rotary: tensor, rotary_stride: tensor, scale: tensor,
-    projected: Projected, stores: tensor, seats: tensor, positions: tensor, tiles: tensor, fewest_lines: tensor,
+    projected: Projected, stores: tensor, slots: tensor, positions: tensor, tiles: tensor, fewest_lines: tensor,
     most_lines: tensor, cache: Paged, window: tensor, earliest: tensor, partials: tensor, out: tensor,
     out_stride: tensor,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, ROPE: constexpr, WIDE_ROPE: constexpr,
@@ -87,7 +87,7 @@ def attend(
     if (first_line >= count * GROUP) | (count * GROUP < fewest_lines) | (count * GROUP > most_lines):
         return
     start = tl.load(positions + first_row)
-    table = cache.tables + tl.load(seats + first_row).to(tl.int64) * cache.table_stride
+    table = cache.tables + tl.load(slots + first_row).to(tl.int64) * cache.table_stride
     lowest = tl.zeros([], tl.int32)
     highest = start + count - 1
     if window is not None:
@@ -98,7 +98,7 @@ def attend(
     if projected is not None:
         for row in tl.range(first_row, first_row + count * stores, num_stages=1):
             rotate_and_store_row(
-                projected, queries, query_stride, row, kv_head, seats, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
+                projected, queries, query_stride, row, kv_head, slots, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
             )
         tl.debug_barrier()
 
@@ -131,7 +131,7 @@ def attend(
             others = step // PER_SPAN * (KV_SPLITS - 1) + split  # spans before this step that are not the split's
             first = others * SPAN + step * STEP
             at = first + tl.arange(0, STEP)
-            slot = tl.arange(0, STEP) % BLOCK if STEP >= BLOCK else first % BLOCK + tl.arange(0, STEP)
+            offsets = tl.arange(0, STEP) % BLOCK if STEP >= BLOCK else first % BLOCK + tl.arange(0, STEP)
             page = cache.pages + _pages(table, first, highest, STEP, BLOCK) * cache.page_stride
             written = at[:, None] <= highest
             seen = at[None, :] <= newest
@@ -141,12 +141,12 @@ def attend(
             if rotary is None:
                 # Keys are read whole, which keeps the loads wide: a score that is not seen is replaced below.
                 head_page = page + kv_head * 2 * BLOCK * DIM
-                keys = tl.load((head_page + slot)[None, :] + dims[:, None] * BLOCK, dims[:, None] < DIM, other=0.0)
+                keys = tl.load((head_page + offsets)[None, :] + dims[:, None] * BLOCK, dims[:, None] < DIM, other=0.0)
                 scores = tl.dot(query, widen(keys, MATH), input_precision="ieee")
-                entries = (head_page + (BLOCK + slot) * DIM)[:, None]
+                entries = (head_page + (BLOCK + offsets) * DIM)[:, None]
                 values = widen(tl.load(entries + dims[None, :], written & (dims[None, :] < DIM), other=0.0), MATH)
             else:
-                entries = (page + slot * (DIM + ROPE))[:, None]
+                entries = (page + offsets * (DIM + ROPE))[:, None]
                 values = widen(tl.load(entries + dims[None, :], written & (dims[None, :] < DIM), other=0.0), MATH)
                 keys = widen(tl.load(entries + DIM + turns, written & (turns < ROPE), other=0.0), MATH)
                 scores = tl.dot(query, tl.trans(values), input_precision="ieee")

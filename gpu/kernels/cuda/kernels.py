@@ -12,7 +12,7 @@ from triton import cdiv, next_power_of_2
 
 from ....protocol.model import Experts
 from ...weights.stored import Packable
-from ..interface import Kernels, LayerCache, Matrix, Picks, Routes, Rows, Runs, SamplerState, Scores
+from ..interface import Kernels, LayerCache, Matrix, Routes, Rows, SampleRows, SamplerState, SampleRuns, Scores
 from . import rope, routing, rowwise, sampling
 from .attending import Attending, Queries
 from .gpu import Gpu
@@ -52,7 +52,7 @@ class CudaKernels(Kernels):
         return matrix
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        ids = *strided(tokens), rows.seats, rows.positions
+        ids = *strided(tokens), rows.slots, rows.positions
         self._launch.by_chunks(rowwise.embed, out, *ids, table.weight, out.shape[1], float(scale), *strided(out))
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
@@ -127,7 +127,7 @@ class CudaKernels(Kernels):
     ) -> None:
         turned = rotations.shape[1]
         self._launch(
-            rope.rotate_and_store_latent, (len(entries),), *strided(rotary), *strided(entries), rotations, rows.seats,
+            rope.rotate_and_store_latent, (len(entries),), *strided(rotary), *strided(entries), rotations, rows.slots,
             rows.positions, self._attending.paged(cache), HEADS=rotary.shape[1] // turned,
             RANK=entries.shape[1] - turned, ROPE=turned, BLOCK=cache.block, num_warps=8,
         )  # fmt: skip
@@ -155,30 +155,30 @@ class CudaKernels(Kernels):
         heads = (absorbed.shape[1] + rotary.shape[1]) // cache.pages.shape[2]
         self._attending.attend(Queries(absorbed, scale, 1, absorbed.shape[1] // heads, rotary), rows, cache, out)
 
-    def sample(self, logits: Tensor, picks: Picks, state: SamplerState, out: Tensor) -> None:
+    def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
         sweep = _sweep(vocab)
         tensors = sampling.State(**vars(state))
         chunks = cdiv(vocab, sweep["CHUNK"])
         scores = self._launch.scratch("scores", logits, vocab, torch.float32)
         summaries = self._launch.scratch("summaries", logits, sampling.SUMMARY_FIELDS.value * chunks, torch.float32)
-        places = (vocab, picks.seats, picks.positions)
+        places = (vocab, samples.slots, samples.positions)
         history_stride = state.tokens.stride(0)
         self._launch(
-            sampling.adjust, (rows, chunks), logits, *places, picks.guided, picks.masks, tensors, history_stride,
+            sampling.adjust, (rows, chunks), logits, *places, samples.guided, samples.masks, tensors, history_stride,
             scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks,
         )  # fmt: skip
         self._launch(
             sampling.draw, (rows, chunks), *places, tensors, scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks
         )
         self._launch(
-            sampling.choose, (rows,), *places, picks.relaxed, float(picks.relaxed_delta), tensors, history_stride,
+            sampling.choose, (rows,), *places, samples.relaxed, float(samples.relaxed_delta), tensors, history_stride,
             scores, summaries, out, CHUNKS=chunks, **sweep,
         )  # fmt: skip
 
-    def accept(self, sampled: Tensor, picks: Picks, runs: Runs, tokens: Tensor) -> None:
+    def accept(self, sampled: Tensor, samples: SampleRows, runs: SampleRuns, tokens: Tensor) -> None:
         self._launch(
-            sampling.accept, (len(runs.firsts),), sampled, picks.seats, picks.positions, runs.firsts, runs.drafts,
+            sampling.accept, (len(runs.firsts),), sampled, samples.slots, samples.positions, runs.firsts, runs.drafts,
             runs.accepted, *strided(tokens), num_warps=1,
         )  # fmt: skip
 

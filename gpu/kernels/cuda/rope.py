@@ -1,7 +1,7 @@
 """RoPE, fused with the write to the pool.
 
-A tensor core cannot leave a slot out for only some rows of a tile; it multiplies the value by zero. So a value that is
-not finite is stored as zero, and its key as NaN: that spoils exactly the rows that see the slot.
+A tensor core cannot leave a key out for only some rows of a tile; it multiplies the value by zero. So a value that is
+not finite is stored as zero, and its key as NaN: that spoils exactly the rows that see that key.
 """
 
 from typing import NamedTuple
@@ -32,11 +32,11 @@ class Projected(NamedTuple):
 
 
 @triton.jit
-def _slot(cache: Paged, row: tensor, seats: tensor, positions: tensor, BLOCK: constexpr) -> tuple[tensor, tensor]:
+def _find_page(cache: Paged, row: tensor, slots: tensor, positions: tensor, BLOCK: constexpr) -> tuple[tensor, tensor]:
     """The row's page, and its position."""
-    seat = tl.load(seats + row)
+    slot = tl.load(slots + row)
     position = tl.load(positions + row)
-    page = tl.load(cache.tables + seat.to(tl.int64) * cache.table_stride + position // BLOCK)
+    page = tl.load(cache.tables + slot.to(tl.int64) * cache.table_stride + position // BLOCK)
     return cache.pages + page.to(tl.int64) * cache.page_stride, position
 
 
@@ -74,25 +74,25 @@ def _store(
 
 @triton.jit
 def rotate_and_store_row(
-    projected: Projected, rotated: tensor, rotated_stride: tensor, row: tensor, head: tensor, seats: tensor,
+    projected: Projected, rotated: tensor, rotated_stride: tensor, row: tensor, head: tensor, slots: tensor,
     positions: tensor, cache: Paged, KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """For one key head. Its queries go to `rotated`, which may be where they are now."""
     qkv = projected.qkv + tl.cast(row, tl.int64) * projected.qkv_stride
-    page, position = _slot(cache, row, seats, positions, BLOCK)
+    page, position = _find_page(cache, row, slots, positions, BLOCK)
     dims = tl.arange(0, triton.next_power_of_2(DIM))
-    slot = position % BLOCK
+    offset = position % BLOCK
     queries = _rotated(qkv + head * GROUP * DIM, GROUP, projected.rotations, position, DIM)
     key = _rotated(qkv + (KV_HEADS * GROUP + head) * DIM, 1, projected.rotations, position, DIM)
     value = tl.load(qkv + (KV_HEADS * (GROUP + 1) + head) * DIM + dims, dims < DIM, other=0.0)
     _put(queries, rotated + tl.cast(row, tl.int64) * rotated_stride + head * GROUP * DIM, GROUP, DIM)
     keys = page + head * 2 * BLOCK * DIM
-    _store(key, keys + dims[None, :] * BLOCK + slot, DIM, value, keys + (BLOCK + slot) * DIM + dims, DIM)
+    _store(key, keys + dims[None, :] * BLOCK + offset, DIM, value, keys + (BLOCK + offset) * DIM + dims, DIM)
 
 
-@triton.jit(do_not_specialize=["seats", "positions"])
+@triton.jit(do_not_specialize=["slots", "positions"])
 def rotate_and_store(
-    projected: Projected, rotated: tensor, rotated_stride: tensor, seats: tensor, positions: tensor, cache: Paged,
+    projected: Projected, rotated: tensor, rotated_stride: tensor, slots: tensor, positions: tensor, cache: Paged,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row, key head)."""
@@ -100,23 +100,23 @@ def rotate_and_store(
     row = tl.program_id(0)
     head = tl.program_id(1)
     rotate_and_store_row(
-        projected, rotated, rotated_stride, row, head, seats, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
+        projected, rotated, rotated_stride, row, head, slots, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
     )
 
 
-@triton.jit(do_not_specialize=["seats", "positions"])
+@triton.jit(do_not_specialize=["slots", "positions"])
 def rotate_and_store_latent(
-    rotary: tensor, rotary_stride: tensor, entries: tensor, entries_stride: tensor, rotations: tensor, seats: tensor,
+    rotary: tensor, rotary_stride: tensor, entries: tensor, entries_stride: tensor, rotations: tensor, slots: tensor,
     positions: tensor, cache: Paged, HEADS: constexpr, RANK: constexpr, ROPE: constexpr, BLOCK: constexpr,
     CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
-    page, position = _slot(cache, row, seats, positions, BLOCK)
+    page, position = _find_page(cache, row, slots, positions, BLOCK)
     queries = rotary + row * rotary_stride
     _put(_rotated(queries, HEADS, rotations, position, ROPE), queries, HEADS, ROPE)
     key = _rotated(entries + row * entries_stride + RANK, 1, rotations, position, ROPE)
     dims = tl.arange(0, triton.next_power_of_2(RANK))
-    slot = page + position % BLOCK * (RANK + ROPE)
+    entry = page + position % BLOCK * (RANK + ROPE)
     value = tl.load(entries + row * entries_stride + dims, dims < RANK, other=0.0)
-    _store(key, slot + RANK + tl.arange(0, key.shape[1])[None, :], ROPE, value, slot + dims, RANK)
+    _store(key, entry + RANK + tl.arange(0, key.shape[1])[None, :], ROPE, value, entry + dims, RANK)

@@ -111,14 +111,14 @@ def add_in_order(
     tl.store(out + at, total, at < length)
 
 
-@triton.jit(do_not_specialize=["seats", "positions"])
+@triton.jit(do_not_specialize=["slots", "positions"])
 def embed(
-    tokens: tensor, tokens_stride: tensor, seats: tensor, positions: tensor, table: tensor, width: tensor,
+    tokens: tensor, tokens_stride: tensor, slots: tensor, positions: tensor, table: tensor, width: tensor,
     scale: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    token = tl.load(tokens + tl.load(seats + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
+    token = tl.load(tokens + tl.load(slots + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
     values = tl.load(table + token.to(tl.int64) * width + columns, columns < width).to(tl.float32) * scale
     tl.store(out + row * out_stride + columns, values, columns < width)

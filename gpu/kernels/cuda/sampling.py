@@ -42,12 +42,12 @@ def _scramble(x: tensor) -> tensor:
 
 
 @triton.jit
-def _with_noise(values: tensor, tokens: tensor, state: State, seat: tensor, position: tensor) -> tensor:
+def _with_noise(values: tensor, tokens: tensor, state: State, slot: tensor, position: tensor) -> tensor:
     """Of scores relative to the best one. Those below min_p get NEVER."""
-    key = tl.load(state.noise_key + seat) + position.to(tl.int64) * POSITION_STRIDE
+    key = tl.load(state.noise_key + slot) + position.to(tl.int64) * POSITION_STRIDE
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
     noisy = values - tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
-    return tl.where(values >= tl.log(tl.load(state.min_p + seat)), noisy, NEVER)
+    return tl.where(values >= tl.log(tl.load(state.min_p + slot)), noisy, NEVER)
 
 
 @triton.jit
@@ -81,28 +81,28 @@ def _tally(
 
 
 @triton.jit
-def _bias_and_ban(scores: tensor, state: State, seat: tensor, position: tensor, CHUNK: constexpr) -> None:
+def _bias_and_ban(scores: tensor, state: State, slot: tensor, position: tensor, CHUNK: constexpr) -> None:
     """Those tokens that lie in this program's chunk."""
     tl.debug_barrier()
     at = tl.arange(0, BIASES)
-    tokens = tl.load(state.bias_tokens + seat * BIASES + at, at < tl.load(state.bias_count + seat), other=-CHUNK)
+    tokens = tl.load(state.bias_tokens + slot * BIASES + at, at < tl.load(state.bias_count + slot), other=-CHUNK)
     in_chunk = tokens // CHUNK == tl.program_id(1)
     tl.store(
         scores + tokens,
-        tl.load(scores + tokens, in_chunk) + tl.load(state.bias_values + seat * BIASES + at, in_chunk),
+        tl.load(scores + tokens, in_chunk) + tl.load(state.bias_values + slot * BIASES + at, in_chunk),
         in_chunk,
     )
     tl.debug_barrier()
-    banning = (tl.arange(0, BANS) < tl.load(state.ban_count + seat)) & (position < tl.load(state.ban_until + seat))
-    banned = tl.load(state.ban_tokens + seat * BANS + tl.arange(0, BANS), banning, other=-CHUNK)
+    banning = (tl.arange(0, BANS) < tl.load(state.ban_count + slot)) & (position < tl.load(state.ban_until + slot))
+    banned = tl.load(state.ban_tokens + slot * BANS + tl.arange(0, BANS), banning, other=-CHUNK)
     banning = banned // CHUNK == tl.program_id(1)
     tl.store(scores + banned, tl.minimum(tl.load(scores + banned, banning), BANNED), banning)  # the masked stay so
     tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["seats", "positions", "guided", "masks"])
+@triton.jit(do_not_specialize=["slots", "positions", "guided", "masks"])
 def adjust(
-    logits: tensor, vocab: tensor, seats: tensor, positions: tensor, guided: tensor, masks: tensor, state: State,
+    logits: tensor, vocab: tensor, slots: tensor, positions: tensor, guided: tensor, masks: tensor, state: State,
     tokens_stride: tensor, all_scores: tensor, summaries: tensor, CHUNK: constexpr, CHUNKS: constexpr,
     CHAINED: constexpr,
 ) -> None:  # fmt: skip
@@ -110,19 +110,19 @@ def adjust(
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.program_id(1)
-    seat = tl.load(seats + row)
+    slot = tl.load(slots + row)
     position = tl.load(positions + row)
     scores = all_scores + row * vocab
     tokens, values = read(logits + row * vocab, chunk * CHUNK, vocab, CHUNK)
     sound = tl.min((is_finite(values) | (tokens >= vocab)).to(tl.int32)) == 1
 
-    penalties = state.penalties + 3 * seat
+    penalties = state.penalties + 3 * slot
     repetition = tl.load(penalties)
     presence = tl.load(penalties + 1)
     frequency = tl.load(penalties + 2)
     if (repetition != 1) | (presence != 0) | (frequency != 0):
-        history = state.tokens + seat.to(tl.int64) * tokens_stride
-        _tally(scores, chunk * CHUNK, vocab, history, tl.load(state.prompt_length + seat), position, CHUNK)
+        history = state.tokens + slot.to(tl.int64) * tokens_stride
+        _tally(scores, chunk * CHUNK, vocab, history, tl.load(state.prompt_length + slot), position, CHUNK)
         tally = read(scores, chunk * CHUNK, vocab, CHUNK)[1]
         repeated = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
         values = tl.where(tally > 0, repeated, values) - tl.where(tally > 1, frequency * (tally - 1) + presence, 0.0)
@@ -131,8 +131,8 @@ def adjust(
         words = tl.load(masks + row * tl.cdiv(vocab, 32) + tokens // 32, tokens < vocab)
         values = tl.where(words >> tokens % 32 & 1 == 1, values, NEVER)
     tl.store(scores + tokens, values, tokens < vocab)
-    if (tl.load(state.bias_count + seat) > 0) | (position < tl.load(state.ban_until + seat)):
-        _bias_and_ban(scores, state, seat, position, CHUNK)
+    if (tl.load(state.bias_count + slot) > 0) | (position < tl.load(state.ban_until + slot)):
+        _bias_and_ban(scores, state, slot, position, CHUNK)
         values = read(scores, chunk * CHUNK, vocab, CHUNK)[1]
 
     peak, best = winner(values, tokens)
@@ -140,21 +140,21 @@ def adjust(
     tl.store(_summary(summaries, row, BEST, CHUNKS) + chunk, tl.where(sound, best, -1).to(tl.float32))
 
 
-@triton.jit(do_not_specialize=["seats", "positions"])
+@triton.jit(do_not_specialize=["slots", "positions"])
 def draw(
-    vocab: tensor, seats: tensor, positions: tensor, state: State, all_scores: tensor, summaries: tensor,
+    vocab: tensor, slots: tensor, positions: tensor, state: State, all_scores: tensor, summaries: tensor,
     CHUNK: constexpr, CHUNKS: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row, chunk). Each chunk's mass and its winner under noise, as if there were no top_k or top_p."""
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     chunk = tl.program_id(1)
-    seat = tl.load(seats + row)
-    temperature = tl.load(state.temperature + seat)
+    slot = tl.load(slots + row)
+    temperature = tl.load(state.temperature + slot)
     if temperature > 0:
         tokens, values = read(all_scores + row * vocab, chunk * CHUNK, vocab, CHUNK)
         values = tl.div_rn(values - tl.max(_over_chunks(summaries, row, PEAK, NEVER, CHUNKS)), temperature)
-        noisy, drawn = winner(_with_noise(values, tokens, state, seat, tl.load(positions + row)), tokens)
+        noisy, drawn = winner(_with_noise(values, tokens, state, slot, tl.load(positions + row)), tokens)
         tl.store(_summary(summaries, row, MASS, CHUNKS) + chunk, tl.sum(tl.exp(values)))
         tl.store(_summary(summaries, row, NOISY_PEAK, CHUNKS) + chunk, noisy)
         tl.store(_summary(summaries, row, DRAWN, CHUNKS) + chunk, drawn.to(tl.float32))
@@ -162,13 +162,13 @@ def draw(
 
 @triton.jit
 def _draw_above(
-    scores: tensor, vocab: tensor, level: tensor, state: State, seat: tensor, position: tensor, CHUNK: constexpr
+    scores: tensor, vocab: tensor, level: tensor, state: State, slot: tensor, position: tensor, CHUNK: constexpr
 ) -> tensor:
     peaks = tl.full([CHUNK], NEVER, tl.float32)
     holders = tl.zeros([CHUNK], tl.int32)
     for start in range(0, vocab, CHUNK):
         tokens, values = read(scores, start, vocab, CHUNK)
-        noisy = _with_noise(values, tokens, state, seat, position)
+        noisy = _with_noise(values, tokens, state, slot, position)
         better = (values > level) & (noisy > peaks)
         peaks = tl.where(better, noisy, peaks)
         holders = tl.where(better, tokens, holders)
@@ -177,13 +177,13 @@ def _draw_above(
 
 @triton.jit
 def _cut_off(
-    token: tensor, scores: tensor, vocab: tensor, peak: tensor, mass: tensor, state: State, seat: tensor,
+    token: tensor, scores: tensor, vocab: tensor, peak: tensor, mass: tensor, state: State, slot: tensor,
     position: tensor, CHUNK: constexpr,
 ) -> tensor:  # fmt: skip
     """The drawn token if top_k and top_p let it pass, and otherwise the winner among those that they do."""
-    temperature = tl.load(state.temperature + seat)
-    top_k = tl.load(state.top_k + seat)
-    top_p = tl.load(state.top_p + seat)
+    temperature = tl.load(state.temperature + slot)
+    top_k = tl.load(state.top_k + slot)
+    top_p = tl.load(state.top_p + slot)
     tl.debug_barrier()
     for start in range(0, vocab, CHUNK):
         tokens, values = read(scores, start, vocab, CHUNK)
@@ -195,7 +195,7 @@ def _cut_off(
         if top_p < 1:
             mass = mass_above(scores, vocab, level, 0.0, CHUNK)
         if tl.load(scores + token) <= level:
-            token = _draw_above(scores, vocab, level, state, seat, position, CHUNK)
+            token = _draw_above(scores, vocab, level, state, slot, position, CHUNK)
     # If the winner lies outside the nucleus, so does all that is no likelier. Strike those out and look again.
     again = top_p < 1
     while again:
@@ -205,34 +205,34 @@ def _cut_off(
             again = mass_above(scores, vocab, score, 0.0, CHUNK) >= top_p * mass
         if again:
             level = score
-            token = _draw_above(scores, vocab, level, state, seat, position, CHUNK)
+            token = _draw_above(scores, vocab, level, state, slot, position, CHUNK)
     return token
 
 
 @triton.jit
 def _is_close(
     scores: tensor, vocab: tensor, peak: tensor, draft: tensor, top_k: tensor, delta: tensor, state: State,
-    seat: tensor, CHUNK: constexpr,
+    slot: tensor, CHUNK: constexpr,
 ) -> tensor:  # fmt: skip
     score = tl.load(scores + draft)
     at = tl.arange(0, BIASES)
-    listed = at < tl.load(state.bias_count + seat)
-    is_draft = tl.load(state.bias_tokens + seat * BIASES + at, listed, other=-1) == draft
-    bias = tl.min(tl.load(state.bias_values + seat * BIASES + at, is_draft, other=0.0))
+    listed = at < tl.load(state.bias_count + slot)
+    is_draft = tl.load(state.bias_tokens + slot * BIASES + at, listed, other=-1) == draft
+    bias = tl.min(tl.load(state.bias_values + slot * BIASES + at, is_draft, other=0.0))
     near = 1 - tl.exp(score - peak) <= delta * mass_above(scores, vocab, NEVER, peak, CHUNK)
     return (score > BANNED) & (bias > BANNING_BIAS) & near & (count_above(scores, vocab, score, CHUNK) < top_k)
 
 
-@triton.jit(do_not_specialize=["seats", "positions", "relaxed", "out"])
+@triton.jit(do_not_specialize=["slots", "positions", "relaxed", "out"])
 def choose(
-    vocab: tensor, seats: tensor, positions: tensor, relaxed: tensor, relaxed_delta: tensor, state: State,
+    vocab: tensor, slots: tensor, positions: tensor, relaxed: tensor, relaxed_delta: tensor, state: State,
     tokens_stride: tensor, all_scores: tensor, summaries: tensor, out: tensor, CHUNK: constexpr, CHUNKS: constexpr,
     CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """A program for each row. It reads the scores again only for top_k, top_p and relaxed acceptance."""
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats + row)
+    slot = tl.load(slots + row)
     position = tl.load(positions + row)
     scores = all_scores + row * vocab
     bests = _over_chunks(summaries, row, BEST, NOBODY, CHUNKS).to(tl.int32)
@@ -243,21 +243,21 @@ def choose(
     among = tl.load(relaxed + row)
     taken = tl.full([], False, tl.int1)
     if among > 0:
-        draft = tl.load(state.tokens + seat.to(tl.int64) * tokens_stride + position)
-        taken = _is_close(scores, vocab, peak, draft, among, relaxed_delta, state, seat, CHUNK)
+        draft = tl.load(state.tokens + slot.to(tl.int64) * tokens_stride + position)
+        taken = _is_close(scores, vocab, peak, draft, among, relaxed_delta, state, slot, CHUNK)
         token = tl.where(taken, draft, token)
-    if ~taken & (tl.load(state.temperature + seat) > 0) & (peak > NEVER):
+    if ~taken & (tl.load(state.temperature + slot) > 0) & (peak > NEVER):
         drawn = _over_chunks(summaries, row, DRAWN, NOBODY, CHUNKS).to(tl.int32)
         token = winner(_over_chunks(summaries, row, NOISY_PEAK, NEVER, CHUNKS), drawn)[1]
-        if (tl.load(state.top_k + seat) > 0) | (tl.load(state.top_p + seat) < 1):
+        if (tl.load(state.top_k + slot) > 0) | (tl.load(state.top_p + slot) < 1):
             mass = tl.sum(_over_chunks(summaries, row, MASS, 0.0, CHUNKS))
-            token = _cut_off(token, scores, vocab, peak, mass, state, seat, position, CHUNK)
+            token = _cut_off(token, scores, vocab, peak, mass, state, slot, position, CHUNK)
     tl.store(out + row, token)
 
 
-@triton.jit(do_not_specialize=["sampled", "seats", "positions", "firsts", "drafts", "accepted"])
+@triton.jit(do_not_specialize=["sampled", "slots", "positions", "firsts", "drafts", "accepted"])
 def accept(
-    sampled: tensor, seats: tensor, positions: tensor, firsts: tensor, drafts: tensor, accepted: tensor, tokens: tensor,
+    sampled: tensor, slots: tensor, positions: tensor, firsts: tensor, drafts: tensor, accepted: tensor, tokens: tensor,
     tokens_stride: tensor, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
@@ -265,7 +265,7 @@ def accept(
     at = tl.arange(0, LONGEST_RUN)
     first = tl.load(firsts + run)
     drafted = at < tl.load(drafts + run)
-    places = tokens + tl.load(seats + first).to(tl.int64) * tokens_stride + tl.load(positions + first)
+    places = tokens + tl.load(slots + first).to(tl.int64) * tokens_stride + tl.load(positions + first)
     chosen = tl.load(sampled + first + at, drafted)
     following = tl.load(sampled + first + at + 1, drafted, other=-1)
     count = tl.min(tl.where((chosen == tl.load(places + at, drafted)) & (following >= 0), LONGEST_RUN, at))
