@@ -19,7 +19,7 @@ from queue import SimpleQueue
 import numpy as np
 from servers import ENGINE, engine_command, running
 
-from actors_engine.actors.cluster.kv_transport import KvTransport
+from actors_engine.actors.workers.kv_transport import KvTransport
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.server.cli.bench.client import Client

@@ -10,9 +10,9 @@ from msgspec import structs
 
 from ...protocol import messages as m
 from ...protocol.errors import EngineError
-from ..cluster.kv_transport import KvTransport
 from .heartbeat import HeartbeatThread, cpu_clock_of_this_thread
 from .inbox import Handler, RunnerInbox, SendReply
+from .kv_transport import KvTransport
 from .wire import ParentConnection
 from .worker import connect_to_parent, or_die, start_thread
 

@@ -10,8 +10,8 @@ from ...protocol.config.server import ChatConfig, ServerConfig
 from ...protocol.messages import cluster as c
 from ..engine.front import in_thread
 from ..engine.runtime import Runtime
-from .handshake import PATH, Link, TokenizerFiles, welcome_router
 from .identity import find_secret, identify_blocks
+from .link import PATH, Link, TokenizerFiles, accept_router
 from .tickets import EVERY_ADDRESS
 
 
@@ -29,7 +29,7 @@ class Member:
 
     async def serve(self, link: Link) -> None:
         with contextlib.suppress(LinkLostError):
-            if await welcome_router(link, self._secret, lambda full: in_thread(self._describe, full)):
+            if await accept_router(link, self._secret, lambda full: in_thread(self._describe, full)):
                 await Relay(self._runtime.system.clients, self._status).run(link)
 
     def _secret(self) -> str:

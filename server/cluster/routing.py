@@ -20,18 +20,18 @@ from ...protocol.messages import cluster as c
 from ..engine.front import Front, in_thread, log, sole_error
 from ..engine.requests import Gate, Limits
 from ..engine.tokenizer import Tokenizer
-from .dialling import Dial, dial
-from .handshake import Link, TokenizerFiles, greet_server
+from .connect import ConnectToServer, connect_to_server
 from .identity import find_secret
+from .link import Link, TokenizerFiles, join_server
 
 
 class RouterRuntime(Front):
     system: RouterSystem
 
-    def __init__(self, config: RouterConfig, secret: str | None, dial: Dial = dial) -> None:
+    def __init__(self, config: RouterConfig, secret: str | None, connect: ConnectToServer = connect_to_server) -> None:
         super().__init__("the servers have not answered yet")
         self.config = config
-        self._dial = dial
+        self._connect_to_server = connect
         self._hosts = [urlsplit(url).hostname or "" for url, _ in config.servers]
         self._secret = find_secret(secret, self._hosts)
         self._profiles: dict[int, c.Profile] = {}  # of those that have ever joined
@@ -92,8 +92,8 @@ class RouterRuntime(Front):
         url, role = self.config.servers[index]
         try:
             with sole_error():
-                async with self._dial(url) as link:
-                    profile, files = await greet_server(link, self._secret, not self._files)
+                async with self._connect_to_server(url) as link:
+                    profile, files = await join_server(link, self._secret, not self._files)
                     self._admit(index, profile, files)
                     yield link, c.Joined(index, profile, self._hosts[index])
             trouble = "the connection to it broke"

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, structs
 
-from ...actors.cluster.trust import PROOF_BYTES, prove
+from ...actors.handshake import SIGNATURE_BYTES, sign
 from ...protocol.errors import RequestError
 from ...protocol.messages import Source, Submit
 from ...protocol.messages.cluster import VERSION, first_difference
@@ -60,11 +60,14 @@ class TicketOffice:
         return (structs.replace(first, lease=source.lease), *others), params
 
     def redeem(self, submits: tuple[Submit, ...], state: bytes | None, keep_seed: bool) -> tuple[Submit, ...]:
-        if not state or not hmac.compare_digest(state[:PROOF_BYTES], self._sign(state[PROOF_BYTES:], submits[0])):
+        state = state or b""
+        signature = state[:SIGNATURE_BYTES]
+        encoded = state[SIGNATURE_BYTES:]
+        if not hmac.compare_digest(signature, self._sign(encoded, submits[0])):
             raise RequestError(
                 "opaque_state was not made for this prompt and cache_salt by a server with the same secret", PARAM
             )
-        fields = msgspec.msgpack.decode(state[PROOF_BYTES:])
+        fields = msgspec.msgpack.decode(encoded)
         ours = {"protocol version": str(VERSION)} | self.identity
         if difference := first_difference(ours, {"protocol version": str(fields["version"])} | fields["identity"]):
             raise RequestError(f"the context server differs in its {difference}", PARAM)
@@ -76,4 +79,4 @@ class TicketOffice:
         )
 
     def _sign(self, ticket: bytes, submit: Submit) -> bytes:
-        return prove(self.secret, "ticket", ticket, submit.cache_salt, submit.prompt)
+        return sign(self.secret, "ticket", ticket, submit.cache_salt, submit.prompt)

@@ -11,12 +11,12 @@ import trio
 from msgspec import structs
 
 from actors_engine import ConfigError, DisaggregatedParams, GuidedDecodingParams, RequestError, SamplingParams
-from actors_engine.actors.cluster import kv_transport
+from actors_engine.actors.workers import kv_transport
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages.cluster import VERSION
-from actors_engine.server.cluster import handshake
+from actors_engine.server.cluster.link import Link, ServerHello
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, local_runtime, random_prompt
 from support.processes import eventually
@@ -160,15 +160,14 @@ async def test_unlike_servers_are_refused_by_name(checkpoint, name, options, com
 
 
 async def test_another_protocol_version_is_refused(checkpoint, monkeypatch):
-    greeting = handshake.Greeting
 
     async def send(link, message):
         await original(
-            link, structs.replace(message, version=VERSION + 1) if isinstance(message, greeting) else message
+            link, structs.replace(message, version=VERSION + 1) if isinstance(message, ServerHello) else message
         )
 
-    original = handshake.Link.send
-    monkeypatch.setattr(handshake.Link, "send", send)
+    original = Link.send
+    monkeypatch.setattr(Link, "send", send)
     with pytest.raises(ConfigError, match=rf"protocol version \({VERSION + 1}, not {VERSION}\)"):
         async with routed([], [lender(checkpoint())]):
             pass
@@ -286,8 +285,8 @@ async def test_what_the_choices_of_a_request_share_crosses_a_link_once(checkpoin
         sent.append(msgspec.msgpack.encode(message))
         await original(link, message)
 
-    sent, original = [], handshake.Link.send
-    monkeypatch.setattr(handshake.Link, "send", send)
+    sent, original = [], Link.send
+    monkeypatch.setattr(Link, "send", send)
     guided = GuidedDecodingParams(regex="(xyzzy)?[a-z]{9}")
     params = SamplingParams(max_tokens=3, n=20, temperature=1.0, seed=1, guided_decoding=guided)
     jobs = [(list(b"a long prompt"), params)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from actors_engine.actors.cluster.kv_transport import LEASE_DELAY, PEER_TIMEOUT
+from actors_engine.actors.workers.kv_transport import LEASE_DELAY, PEER_TIMEOUT
 from actors_engine.protocol import messages as m
 
 DAMAGED = 0xDEAD

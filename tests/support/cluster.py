@@ -8,7 +8,7 @@ import trio
 from actors_engine.protocol.config.router import RouterConfig
 from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.protocol.messages.cluster import FromServer, ToServer
-from actors_engine.server.cluster.handshake import Link
+from actors_engine.server.cluster.link import Link
 from actors_engine.server.cluster.member import Member
 from actors_engine.server.cluster.routing import RouterRuntime
 from actors_engine.server.engine.front import sole_error
@@ -25,7 +25,7 @@ async def routed(context, generation, secret=None, **routing):
     servers = {f"http://127.0.0.1:{port}": runtime for port, runtime in enumerate([*generation, *context], 1)}
 
     @contextlib.asynccontextmanager
-    async def dial(url):
+    async def connect_to_server(url):
         (say, heard), (answer, answered) = (trio.open_memory_channel(math.inf) for _ in range(2))
         async with trio.open_nursery() as nursery:
             nursery.start_soon(Member(servers[url], ServerConfig()).serve, Link(answer.send, heard.receive, ToServer))
@@ -34,7 +34,7 @@ async def routed(context, generation, secret=None, **routing):
 
     urls = tuple(servers)
     config = RouterConfig(generation_urls=urls[: len(generation)], context_urls=urls[len(generation) :], **routing)
-    router = RouterRuntime(config, secret, dial)
+    router = RouterRuntime(config, secret, connect_to_server)
     with sole_error():
         async with contextlib.AsyncExitStack() as stack:
             for runtime in [*servers.values(), router]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from actors_engine.actors.cluster.kv_transport import KvTransport
+from actors_engine.actors.workers.kv_transport import KvTransport
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.world import World
 from actors_engine.gpu.weights.fingerprint import CheckpointFiles

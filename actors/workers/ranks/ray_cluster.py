@@ -1,11 +1,10 @@
-"""Ranks on a Ray cluster. Ray finds them a place and tells us of their end; all else goes over our own line.
+"""Ranks on a Ray cluster. Ray places them and reports their exit. All else goes over a direct connection.
 
 A task on the rank's host calls back, both ends prove a secret that is made for this one start, and the task hands the
 connection to a runner's process.
 """
 
 import contextlib
-import hmac
 import logging
 import secrets
 import socket
@@ -17,12 +16,12 @@ import trio
 
 from ....protocol.config.engine import EngineConfig
 from ....protocol.errors import ConfigError, first_line
-from ...cluster.trust import NONCE_BYTES, PROOF_BYTES, prove
+from ...handshake import CHALLENGE_BYTES, RESPONSE_BYTES, SIGNATURE_BYTES, CallerHandshake, ListenerHandshake
 from ..process import EXIT_GRACE, KILL_GRACE, RUNNER, OnMessage, WorkerProcess, describe_exit, spawn
 from .group import MakeRank
 
 PLACING_TIMEOUT = 60.0
-GREETING_TIMEOUT = 10.0
+HANDSHAKE_TIMEOUT = 10.0
 
 
 @contextlib.contextmanager
@@ -54,7 +53,7 @@ def on_a_ray_cluster(config: EngineConfig) -> Iterator[MakeRank]:
         def task(at: int) -> Any:
             strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(places, at)
             needs = {"num_cpus": bundles[at].get("CPU", 0), "num_gpus": bundles[at].get("GPU", 0)}
-            return ray.remote(scheduling_strategy=strategy, max_retries=0, **needs)(_be_a_rank)
+            return ray.remote(scheduling_strategy=strategy, max_retries=0, **needs)(_run_rank)
 
         yield lambda rank: RayProcess(ray, task(order[rank]), host)
 
@@ -92,7 +91,7 @@ class RayProcess(WorkerProcess):
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(talk)
                     ending = await self._ending(running)
-                    self._connection_scope.relative_deadline = EXIT_GRACE  # for its last words
+                    self._connection_scope.relative_deadline = EXIT_GRACE  # for its last messages
             return ending
         finally:
             self._ray.cancel(running, force=True)
@@ -110,15 +109,15 @@ async def accept_with_proof(listener: trio.SocketListener, secret: str) -> trio.
     """The first caller that knows the secret. Others cannot hold it up."""
 
     async def challenge(stream: trio.SocketStream) -> None:
-        nonce = secrets.token_bytes(NONCE_BYTES)
-        answer = b""
+        handshake = ListenerHandshake(secret, "rank")
+        response = b""
         try:
-            with trio.move_on_after(GREETING_TIMEOUT), contextlib.suppress(trio.BrokenResourceError):
-                await stream.send_all(nonce)
-                while (rest := PROOF_BYTES + NONCE_BYTES - len(answer)) and (more := await stream.receive_some(rest)):
-                    answer += more
-                if hmac.compare_digest(answer[:PROOF_BYTES], prove(secret, "rank", nonce)):
-                    await stream.send_all(prove(secret, "front", answer[PROOF_BYTES:]))
+            with trio.move_on_after(HANDSHAKE_TIMEOUT), contextlib.suppress(trio.BrokenResourceError):
+                await stream.send_all(handshake.challenge)
+                while (rest := RESPONSE_BYTES - len(response)) and (more := await stream.receive_some(rest)):
+                    response += more
+                if handshake.accepts(response):
+                    await stream.send_all(handshake.confirmation())
                     proven.append(stream)
                     nursery.cancel_scope.cancel()
         finally:
@@ -134,16 +133,16 @@ async def accept_with_proof(listener: trio.SocketListener, secret: str) -> trio.
 
 def connect_with_proof(host: str, port: int, secret: str) -> socket.socket:
     connection = socket.create_connection((host, port))
-    nonce = secrets.token_bytes(NONCE_BYTES)
+    handshake = CallerHandshake(secret, "rank")
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    connection.sendall(prove(secret, "rank", connection.recv(NONCE_BYTES, socket.MSG_WAITALL)) + nonce)
-    if not hmac.compare_digest(connection.recv(PROOF_BYTES, socket.MSG_WAITALL), prove(secret, "front", nonce)):
+    connection.sendall(handshake.response(connection.recv(CHALLENGE_BYTES, socket.MSG_WAITALL)))
+    if not handshake.accepts(connection.recv(SIGNATURE_BYTES, socket.MSG_WAITALL)):
         connection.close()
         raise ConnectionError(f"{host} port {port} does not know the secret")
     return connection
 
 
-def _be_a_rank(host: str, port: int, secret: str) -> int:
+def _run_rank(host: str, port: int, secret: str) -> int:
     with connect_with_proof(host, port, secret) as connection:
         process = spawn(RUNNER.module, connection)
     return process.wait()

@@ -1,12 +1,10 @@
 """The runner's side of a transfer: pages go from its pool to a socket and back, on threads beside the steps.
 
-lender: a nonce ─▶  ◀─ puller: its proof, and the blocks that it wants
-lender: a verdict, the pages, and their checksum under the secret ─▶
+A transfer is a handshake with payloads. The puller's response signs the list of blocks that it wants. The lender
+sends one byte to grant or refuse them, then the pages, and then a confirmation that signs their checksum.
 """
 
 import contextlib
-import hmac
-import secrets
 import socket
 import threading
 import time
@@ -20,9 +18,9 @@ from msgspec import Struct
 from ...protocol import messages as m
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError, first_line
-from ..workers.wire import HEADER
-from ..workers.worker import start_thread
-from .trust import NONCE_BYTES, PROOF_BYTES, prove
+from ..handshake import CHALLENGE_BYTES, RESPONSE_BYTES, SIGNATURE_BYTES, CallerHandshake, ListenerHandshake
+from .wire import HEADER
+from .worker import start_thread
 
 PEER_TIMEOUT = 5.0  # seconds after which a peer is given up
 LEASE_DELAY = 2.0  # a pull can overtake the news of its lease
@@ -42,8 +40,7 @@ class Pages(Protocol):
 
 class BlockRequest(Struct, array_like=True):
     lease: str
-    places: list[tuple[int, int]]
-    nonce: bytes
+    places: list[tuple[int, int]]  # each block's index in its sequence, and its group of layers
 
 
 class KvTransport:
@@ -87,9 +84,8 @@ class KvTransport:
     def _pull(self, pull: m.Pull) -> None:
         source = pull.source
         blocks = pull.blocks
-        request = BlockRequest(
-            source.lease, [(block.index, block.group) for block in blocks], secrets.token_bytes(NONCE_BYTES)
-        )
+        request = BlockRequest(source.lease, [(block.index, block.group) for block in blocks])
+        handshake = CallerHandshake(self._secret, "pull")
         received = 0
         checksum = xxhash.xxh3_128()
         body = msgspec.msgpack.encode(request)
@@ -97,16 +93,15 @@ class KvTransport:
             with socket.create_connection((source.host, source.port), PEER_TIMEOUT) as peer:
                 if not self._claim(pull.name, peer):
                     return
-                proof = prove(self._secret, "pull", _receive(peer, NONCE_BYTES), body)
-                peer.sendall(proof + HEADER.pack(len(body)) + body)
+                response = handshake.response(_receive(peer, CHALLENGE_BYTES), body)
+                peer.sendall(response + HEADER.pack(len(body)) + body)
                 if _receive(peer, 1) != GRANTED and blocks:
                     raise ConnectionError("its lease has ended, or it has another secret")
                 with contextlib.closing(self._pool.write_pages(blocks)) as buffers:  # type: ignore[type-var]
                     for buffer in buffers:
                         checksum.update(_fill(peer, buffer))
                         received += len(buffer)
-                expected = prove(self._secret, "pages", request.nonce, checksum.digest())
-                if blocks and not hmac.compare_digest(_receive(peer, PROOF_BYTES), expected):
+                if blocks and not handshake.accepts(_receive(peer, SIGNATURE_BYTES), checksum.digest()):
                     raise ConnectionError("the pages arrived damaged")
                 self._finish(pull.name, None, received=received)
         except (OSError, UnicodeError) as error:
@@ -125,30 +120,23 @@ class KvTransport:
         with peer, contextlib.suppress(OSError):
             peer.settimeout(PEER_TIMEOUT)
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            request = self._read_request(peer)
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: not (request and request.places) or request.lease in self._open, LEASE_DELAY
-                )
-                lease = self._open.get(request.lease) if request else None
-                granted = isinstance(lease, m.Lend) and self._claim(lease.name, peer)
-            if request and lease and granted:
-                self._send(peer, request, {(block.index, block.group): block for block in lease.blocks})
+            handshake = ListenerHandshake(self._secret, "pull")
+            request = _read_request(peer, handshake)
+            if request and (lease := self._claim_lease(request, peer)):
+                self._send(peer, handshake, request, lease)
             else:
                 peer.sendall(REFUSED)
         self._callers.release()
 
-    def _read_request(self, peer: socket.socket) -> BlockRequest | None:
-        peer.sendall(nonce := secrets.token_bytes(NONCE_BYTES))
-        proof = _receive(peer, PROOF_BYTES)
-        (size,) = HEADER.unpack(_receive(peer, HEADER.size))
-        body = _receive(peer, size) if size <= MOST_REQUEST_BYTES else b""
-        if hmac.compare_digest(proof, prove(self._secret, "pull", nonce, body)):
-            with contextlib.suppress(msgspec.DecodeError):
-                return msgspec.msgpack.decode(body, type=BlockRequest)
-        return None
+    def _claim_lease(self, request: BlockRequest, peer: socket.socket) -> m.Lend | None:
+        with self._changed:
+            if request.places:
+                self._changed.wait_for(lambda: request.lease in self._open, LEASE_DELAY)
+            lease = self._open.get(request.lease)
+            return lease if isinstance(lease, m.Lend) and self._claim(lease.name, peer) else None
 
-    def _send(self, peer: socket.socket, request: BlockRequest, held: dict[tuple[int, int], m.BlockPages]) -> None:
+    def _send(self, peer: socket.socket, handshake: ListenerHandshake, request: BlockRequest, lease: m.Lend) -> None:
+        held = {(block.index, block.group): block for block in lease.blocks}
         sent = 0
         checksum = xxhash.xxh3_128()
         failure = None
@@ -160,16 +148,16 @@ class KvTransport:
                     checksum.update(buffer)
                     peer.sendall(buffer)
                     sent += len(buffer)
-            peer.sendall(prove(self._secret, "pages", request.nonce, checksum.digest()))
+            peer.sendall(handshake.confirmation(checksum.digest()))
         except (OSError, KeyError) as error:
             failure = first_line(error)
         self._finish(request.lease, failure, sent=sent)
 
     def _claim(self, name: str, peer: socket.socket) -> bool:
         with self._changed:
-            if may := name in self._open and name not in self._moving:
+            if is_free := name in self._open and name not in self._moving:
                 self._moving[name] = peer
-        return may
+        return is_free
 
     def _finish(self, name: str, failure: str | None, sent: int = 0, received: int = 0) -> None:
         with self._changed:
@@ -177,6 +165,17 @@ class KvTransport:
             if transfer := self._open.pop(name, None):
                 on_done = self._on_done.pop(name)
                 on_done(m.Transferred(name, isinstance(transfer, m.Pull), failure, sent, received))
+
+
+def _read_request(peer: socket.socket, handshake: ListenerHandshake) -> BlockRequest | None:
+    peer.sendall(handshake.challenge)
+    response = _receive(peer, RESPONSE_BYTES)
+    (size,) = HEADER.unpack(_receive(peer, HEADER.size))
+    body = _receive(peer, size) if size <= MOST_REQUEST_BYTES else b""
+    if handshake.accepts(response, body):
+        with contextlib.suppress(msgspec.DecodeError):
+            return msgspec.msgpack.decode(body, type=BlockRequest)
+    return None
 
 
 def _receive(peer: socket.socket, size: int) -> bytes:

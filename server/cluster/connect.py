@@ -10,14 +10,14 @@ import trio_websocket
 from ...actors.cluster.links import LinkLostError
 from ...protocol.messages.cluster import FromServer
 from ..engine.front import sole_error
-from .handshake import MOST_MESSAGE_BYTES, PATH, Link
+from .link import MOST_MESSAGE_BYTES, PATH, Link
 
 CONNECT_TIMEOUT = 5.0
-Dial = Callable[[str], contextlib.AbstractAsyncContextManager[Link]]
+ConnectToServer = Callable[[str], contextlib.AbstractAsyncContextManager[Link]]
 
 
 @contextlib.asynccontextmanager
-async def dial(url: str) -> AsyncIterator[Link]:
+async def connect_to_server(url: str) -> AsyncIterator[Link]:
     async def send(data: bytes) -> None:
         with _explained():
             await socket.send_message(data)
