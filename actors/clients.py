@@ -11,6 +11,7 @@ from msgspec import structs
 
 from ..protocol import messages as m
 from ..protocol.errors import OverloadedError, RequestError, UnavailableError
+from ..protocol.reply_events import join_events
 from .core import Inbox
 from .statistics import Totals
 
@@ -77,7 +78,7 @@ class Stream:
             self._news = trio.Event()
             await self._news.wait()
         if self._refusal:
-            raise RequestError(str(self._refusal.cause), "guided_decoding")
+            raise RequestError(str(self._refusal.cause), self._refusal.param or "guided_decoding")
 
     def abort(self, ending: m.Ending = CANCELLED) -> None:
         """Safe at any time. The sequences still end in the ordinary way, so the stream can be read to its end."""
@@ -117,12 +118,13 @@ def merge(deltas: list[m.Delta]) -> m.Delta:
         tuple(chain.from_iterable(delta.tokens for delta in deltas)),
         tuple(chain.from_iterable(delta.logprobs for delta in deltas)),
         tuple(chain.from_iterable(delta.prompt_logprobs for delta in deltas)),
-        "".join(delta.text for delta in deltas),
+        tuple(join_events(chain.from_iterable(delta.events for delta in deltas))),
         deltas[-1].ending,
         deltas[0].cached_tokens,
         deltas[0].queued,
         sum(delta.drafted for delta in deltas),
         sum(delta.accepted for delta in deltas),
+        thought_tokens=deltas[-1].thought_tokens,
     )
 
 

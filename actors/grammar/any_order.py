@@ -15,7 +15,7 @@ from llguidance import LLMatcher
 
 from .budget import COST_OF_A_CHECK, COST_OF_A_COPY, COST_OF_A_PART, Budget
 from .keywords import TYPE_OF_KEYWORD, TYPES, Schema, named_types, resolve, standalone
-from .places import Place, Places, listed_names, required_names, schema_inside
+from .locations import Location, Locations, listed_names, required_names, schema_inside
 
 MOST_PROPERTIES = 64  # of one object; the bits of llguidance's parameter
 # Unlisted properties before the required ones. A model that has forgotten one would else add them for ever.
@@ -39,7 +39,7 @@ class TooIntricateError(Exception):
     """A value's unions are nested too deeply, or multiply out to more than is worth writing."""
 
 
-class Writer:
+class RuleWriter:
     """Its methods return a rule's name or body, or None if no value passes.
 
     A `depth` is how many levels of objects and arrays may still be written. A leaf is a schema that is left to `%json`.
@@ -51,21 +51,21 @@ class Writer:
         self._write_json = write_json
         self._budget = budget
         self._checks_leaves = checks_leaves
-        self._places = Places(root, budget)
+        self._locations = Locations(root, budget)
         self._lines: list[str] = []
         self._numbers = itertools.count()
-        self._by_parts: dict[tuple[Place, tuple[int, ...]], str | None] = {}
+        self._by_parts: dict[tuple[Location, tuple[int, ...]], str | None] = {}
         self._by_body: dict[str, str] = {}
-        self._other_keys: dict[Place, str] = {}
+        self._other_keys: dict[Location, str] = {}
         self._possible_by_leaf: dict[str, bool] = {}
         self._definitions_in_leaves: set[str] = set()
 
     def rules(self, depth: int) -> str:
         """From the rule `start`. llguidance must have shown the branches of each `oneOf` to be apart."""
-        value = self._value([self._root], self._places.top, depth)
+        value = self._value([self._root], self._locations.top, depth)
         return "\n".join([f"start: {value}", *self._lines, ANY_NAME])
 
-    def _value(self, schemas: list[Any], place: Place, depth: int) -> str | None:
+    def _value(self, schemas: list[Any], location: Location, depth: int) -> str | None:
         """A value that passes all of these."""
         schemas = [schema for schema in schemas if schema is not True]
         if False in schemas:
@@ -74,24 +74,24 @@ class Writer:
             alternatives = self._all_of(schemas)
         except TooIntricateError:
             return self._left_to_json(schemas)
-        if alternatives and not (place.has_an_order and depth):
+        if alternatives and not (location.has_an_order and depth):
             return self._left_to_json(schemas)
         names = []
         for parts in alternatives:
-            key = (place, tuple(map(id, parts)))
+            key = (location, tuple(map(id, parts)))
             if key not in self._by_parts:
                 name = self._by_parts[key] = self._new_name()  # first, as the parts may hold themselves
-                if body := self._by_type(parts, place, depth):
+                if body := self._by_type(parts, location, depth):
                     self._add_line(f"{name}: {body}")
                 else:
                     self._by_parts[key] = None
             names.append(self._by_parts[key])
         return self._either(names)
 
-    def _value_inside(self, parts: Parts, place: Place, step: str | int | None, depth: int) -> str | None:
+    def _value_inside(self, parts: Parts, location: Location, step: str | int | None, depth: int) -> str | None:
         self._budget.spend(COST_OF_A_PART * len(parts))
         schemas = [schema_inside(part, step) for part in parts]
-        return self._value(schemas, self._places.inside(place, step), depth - 1)
+        return self._value(schemas, self._locations.inside(location, step), depth - 1)
 
     def _all_of(self, schemas: list[Any]) -> list[Parts]:
         alternatives = self._product([self._alternatives(schema, MOST_COMBINING_DEPTH) for schema in schemas])
@@ -125,23 +125,23 @@ class Writer:
             alternatives.append(list({id(part): part for parts in choice for part in parts}.values()))
         return alternatives
 
-    def _by_type(self, parts: Parts, place: Place, depth: int) -> str | None:
+    def _by_type(self, parts: Parts, location: Location, depth: int) -> str | None:
         plain = [{keyword: part[keyword] for keyword in part if keyword not in COMBINING} for part in parts]
         if any(part.keys() & {"const", "enum"} for part in parts):
             return self._left_to_json(plain)
         types = _types(parts)
         bodies = []
         if "object" in types:
-            bodies.append(self._object(parts, place, depth) or self._left_to_json([*plain, {"type": "object"}]))
+            bodies.append(self._object(parts, location, depth) or self._left_to_json([*plain, {"type": "object"}]))
         if "array" in types:
-            bodies.append(self._array(parts, place, depth))
+            bodies.append(self._array(parts, location, depth))
         if scalars := sorted(types - {"object", "array"}):
             bodies.append(self._left_to_json([*map(_about_scalars, plain), {"type": scalars}]))
         return self._either(bodies)
 
     # Objects.
 
-    def _object(self, parts: Parts, place: Place, depth: int) -> str | None:
+    def _object(self, parts: Parts, location: Location, depth: int) -> str | None:
         """None also if it is beyond these rules."""
         required = required_names(parts)
         names = listed_names(parts)  # so the required ones have the lowest bits
@@ -154,22 +154,22 @@ class Writer:
         if most < max(len(required), fewest, 1):
             return None
 
-        other_value = self._value_inside(parts, place, None, depth)
+        other_value = self._value_inside(parts, location, None, depth)
         # The names that only other branches list come once too, or else not at all.
-        if other_value and len(place.names) <= bits_for_names:
-            names = list(dict.fromkeys([*names, *place.names]))
+        if other_value and len(location.names) <= bits_for_names:
+            names = list(dict.fromkeys([*names, *location.names]))
         elif other_value and _asks_for_others(parts):
             return None
 
         members = []
         for name in names:
-            if value := self._value_inside(parts, place, name, depth):
+            if value := self._value_inside(parts, location, name, depth):
                 members.append(f'{_key(name)} ":" {value}')
             elif name in required:
                 return None
         if not other_value and fewest > len(members):
             return None
-        other = other_value and f'{self._other_key(place)} ":" {other_value}'
+        other = other_value and f'{self._other_key(location)} ":" {other_value}'
         return self._in_any_order(members, other, len(required), fewest_optional, most_optional)
 
     def _in_any_order(self, members: list[str], other: str | None, required: int, fewest: int, most: float) -> str:
@@ -220,21 +220,21 @@ class Writer:
         filled = f'"{{" {member}::0x0'
         return filled if required or fewest else f"{filled} | {EMPTY_OBJECT}"
 
-    def _other_key(self, place: Place) -> str:
-        if not place.names:
+    def _other_key(self, location: Location) -> str:
+        if not location.names:
             return "NAME"
-        if place not in self._other_keys:
-            self._other_keys[place] = self._new_name().upper()
-            self._add_line(f"{self._other_keys[place]}: NAME & ~({' | '.join(map(_key, place.names))})")
-        return self._other_keys[place]
+        if location not in self._other_keys:
+            self._other_keys[location] = self._new_name().upper()
+            self._add_line(f"{self._other_keys[location]}: NAME & ~({' | '.join(map(_key, location.names))})")
+        return self._other_keys[location]
 
     # Arrays.
 
-    def _array(self, parts: Parts, place: Place, depth: int) -> str | None:
+    def _array(self, parts: Parts, location: Location, depth: int) -> str | None:
         fewest, most = _counts(parts, "minItems", "maxItems")
-        leading = max(place.leading_items, 1)
+        leading = max(location.leading_items, 1)
         # One for each leading item, and one for all that follow them.
-        items = [self._value_inside(parts, place, index, depth) for index in range(leading + 1)]
+        items = [self._value_inside(parts, location, index, depth) for index in range(leading + 1)]
         most = min(most, items.index(None) if None in items else math.inf)
         if most < fewest:
             return None

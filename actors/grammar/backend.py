@@ -8,13 +8,18 @@ from tokenizers import Tokenizer
 
 from ...protocol.constraints import Grammar
 from ...protocol.messages.grammar import StartWorker
-from ..output.token_bytes import Spelling
+from ..output.token_bytes import TokenDecoder
 
 MOST_WHITESPACE = 20  # characters between two tokens of JSON; without a limit, small models write nothing else
 
 
 class GrammarError(Exception):
     """The grammar cannot be used, or cannot go on. The message is for the user."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        """`param` names the request's field that is at fault, if that is not the answer's grammar."""
+        super().__init__(message)
+        self.param = param
 
 
 class Matcher(Protocol):
@@ -23,7 +28,7 @@ class Matcher(Protocol):
     def consume(self, token: int) -> None: ...
 
     def allowed(self) -> NDArray[np.uint8]:
-        """A bit for each token, least significant first, in at least as many 32-bit words as that takes."""
+        """Returns a bit for each token, least significant first, in at least as many 32-bit words as that takes."""
 
     def is_complete(self) -> bool:
         """Whether the output may end here."""
@@ -31,26 +36,26 @@ class Matcher(Protocol):
 
 class Backend(Protocol):
     def compile(self, grammar: Grammar) -> str:
-        """All that may be slow or may fail. Returns what `load` needs, in another process."""
+        """Does all that may be slow or may fail. Returns what `load` needs, which runs in another process."""
 
     def load(self, compiled: str) -> Matcher: ...
 
 
 def load_backend(start: StartWorker) -> Backend:
-    from .checked import Checked
-    from .lexicon import Lexicon
     from .llguidance_backend import LlGuidance
-    from .replies import Replies
+    from .reply_backend import ReplyBackend
+    from .token_masks import TokenMasks
+    from .validation import ValidatingBackend
 
     tokenizer = Tokenizer.from_str(start.vocabulary.tokenizer)
     ends = start.vocabulary.end_tokens
-    spelling = Spelling(tokenizer)
+    decoder = TokenDecoder(tokenizer)
     # Special tokens stand for no text, and are never allowed. Other added tokens are text like any.
-    tokens = [spelling.token_bytes(token, True) for token in range(start.vocabulary.size)]
+    tokens = [decoder.token_bytes(token, True) for token in range(start.vocabulary.size)]
     default = LlGuidance(tokens, ends, tokenizer)
     chosen: Backend = default
     if start.backend == "xgrammar":
         from .xgrammar_backend import XGrammar
 
         chosen = XGrammar(tokens, ends)
-    return Replies(Checked(chosen, spelling), default, Lexicon(tokens))
+    return ReplyBackend(ValidatingBackend(chosen, decoder), default, TokenMasks(tokens))

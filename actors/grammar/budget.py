@@ -4,7 +4,7 @@ Work is counted and never timed, so that the same request always gets the same g
 grammar, which takes up to a microsecond to write and compile.
 """
 
-from ...protocol.constraints import Calls, Tool
+from ...protocol.constraints import Calls, ToolSchema
 
 FOR_A_REQUEST = 3_000_000  # in equal shares for its tools
 FOR_A_CHARACTER_OF_SCHEMA = 3  # more
@@ -28,5 +28,5 @@ class Budget:
             raise OverBudgetError
 
 
-def allowance_for(tool: Tool, calls: Calls) -> int:
+def allowance_for(tool: ToolSchema, calls: Calls) -> int:
     return FOR_A_REQUEST // len(calls.tools) + FOR_A_CHARACTER_OF_SCHEMA * len(tool.schema)

@@ -30,7 +30,7 @@ def compile_or_refuse(backend: Backend, order: g.Compile) -> g.Compiled | g.Refu
             raise MemoryError
         return g.Compiled(order.id, compiled)
     except GrammarError as error:
-        cause = str(error)
+        return _refusal(order, str(error), error.param)
     except (MemoryError, RecursionError):
         cause = "it is too large or too deeply nested"
     except KeyError as error:
@@ -40,11 +40,12 @@ def compile_or_refuse(backend: Backend, order: g.Compile) -> g.Compiled | g.Refu
     return _refusal(order, cause)
 
 
-def _refusal(order: g.Compile, cause: str) -> g.Refused:
-    parts = ["tools"] * bool(order.grammar.calls) + [g.NAMES.get(order.grammar.kind, "")]
-    return g.Refused(
-        order.id, f"the {' and the '.join(filter(None, parts))} cannot be used: {' '.join(cause.split())[:MOST_CAUSE]}"
-    )
+def _refusal(order: g.Compile, cause: str, param: str | None = None) -> g.Refused:
+    subjects = ["tools"] if order.grammar.calls else []
+    if order.grammar.constrains_answer:
+        subjects.append(g.NAMES[order.grammar.kind])
+    one_line = " ".join(cause.split())[:MOST_CAUSE]
+    return g.Refused(order.id, f"the {' and the '.join(subjects)} cannot be used: {one_line}", param)
 
 
 def seconds_allowed(grammar: Grammar) -> int:

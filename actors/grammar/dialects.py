@@ -6,11 +6,8 @@ The result has no annotations and no identifiers, and each `$ref` in it points s
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import urljoin
 
 import jsonschema
-from referencing import Registry, Resource
-from referencing.exceptions import Unresolvable
 
 from .backend import GrammarError
 from .keywords import (
@@ -24,15 +21,16 @@ from .keywords import (
     Schema,
     as_list,
 )
+from .references import References, join_uri
 
 # Where any draft has schemas: one or a list of them, or one for each name.
-HOLDERS = {
+WITH_SUBSCHEMAS = {
     *HOLDS_SCHEMAS,
     *("additionalItems", "contains", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
     *("not", "if", "then", "else"),
 }
-NAMERS = {*NAMES_SCHEMAS, "dependencies", "dependentSchemas"}
-DEFINERS = ("$defs", "definitions")
+WITH_NAMED_SUBSCHEMAS = {*NAMES_SCHEMAS, "dependencies", "dependentSchemas"}
+WITH_DEFINITIONS = ("$defs", "definitions")
 
 IN_EVERY_DRAFT = frozenset(
     {
@@ -78,7 +76,7 @@ Validator = jsonschema.validators.extend(
 )
 
 
-class Place(NamedTuple):
+class SchemaScope(NamedTuple):
     """What a schema inherits from those around it."""
 
     dialect: Dialect
@@ -95,11 +93,11 @@ def translate(given: Any) -> Schema:
 class Translator:
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._places: dict[int, Place] = {}  # by a schema's id
-        self._by_uri: dict[str, Schema] = {"": root}
+        self._scopes: dict[int, SchemaScope] = {}  # by a schema's id
+        self._references = References(root)
         self._names: dict[int, str] = {}  # in $defs, by a schema's id
         self._pending: list[Any] = []  # named, but not yet translated
-        self._survey(root, Place(UNDECLARED, ""))
+        self._survey(root, SchemaScope(UNDECLARED, ""))
 
     def translated(self) -> Schema:
         schema: Schema = self._translate(self._root)
@@ -109,9 +107,9 @@ class Translator:
             definitions[self._names[id(part)]] = self._translate(part)
         return schema | {"$defs": definitions}
 
-    def _survey(self, part: Any, around: Place) -> None:
-        """Note each schema's dialect, and the URIs that it goes by."""
-        if not isinstance(part, dict) or id(part) in self._places:
+    def _survey(self, part: Any, around: SchemaScope) -> None:
+        """Notes each schema's dialect, and the URIs that it goes by."""
+        if not isinstance(part, dict) or id(part) in self._scopes:
             return
         declared = META_SCHEMA.fullmatch(str(part.get("$schema")))
         dialect = DIALECTS.get(declared[1], around.dialect) if declared else around.dialect
@@ -119,64 +117,49 @@ class Translator:
         identifier = None if "$ref" in part and dialect.ref_stands_alone else dialect.identifier
         for keyword in ("id", "$id"):
             if isinstance(part.get(keyword), str):
-                uri = _join(around.base, part[keyword])
-                self._by_uri.setdefault(uri, part)
+                uri = join_uri(around.base, part[keyword])
+                self._references.register(uri, part)
                 base = uri.partition("#")[0] if keyword == identifier else base
         for keyword in ("$anchor", "$dynamicAnchor"):
             if keyword in part:
-                self._by_uri.setdefault(f"{base}#{part[keyword]}", part)
-        place = self._places[id(part)] = Place(dialect, base)
-        for inner in _within(part):
-            self._survey(inner, place)
+                self._references.register(f"{base}#{part[keyword]}", part)
+        scope = self._scopes[id(part)] = SchemaScope(dialect, base)
+        for inner in _subschemas(part):
+            self._survey(inner, scope)
 
     def _translate(self, part: Any) -> Any:
         """What is malformed stays so, for the back end to refuse."""
         if not isinstance(part, dict):
             return part
-        place = self._places[id(part)]
-        if old := [keyword for keyword in place.dialect.unreadable if part.get(keyword)]:
+        scope = self._scopes[id(part)]
+        if old := [keyword for keyword in scope.dialect.unreadable if part.get(keyword)]:
             return {UNREADABLE: f"draft 3's {old[0]} is not supported; use draft 4 or a later one"}
-        for definer in DEFINERS:
-            for name, definition in _entries(part, definer).items():
+        for keyword in WITH_DEFINITIONS:
+            for name, definition in _entries(part, keyword).items():
                 self._define(definition, name)
-        known = {"$ref"} if "$ref" in part and place.dialect.ref_stands_alone else place.dialect.keywords
+        known = {"$ref"} if "$ref" in part and scope.dialect.ref_stands_alone else scope.dialect.keywords
         schema = {keyword: value for keyword, value in part.items() if keyword in known}
         _respell_tuple(schema, part)
         _respell_bound(schema, "minimum", "exclusiveMinimum")
         _respell_bound(schema, "maximum", "exclusiveMaximum")
         for keyword, value in schema.items():
-            if keyword in HOLDERS:
+            if keyword in WITH_SUBSCHEMAS:
                 schema[keyword] = list(map(self._translate, value)) if type(value) is list else self._translate(value)
-            elif keyword in NAMERS and isinstance(value, dict):
+            elif keyword in WITH_NAMED_SUBSCHEMAS and isinstance(value, dict):
                 schema[keyword] = {name: self._translate(inner) for name, inner in value.items()}
         if "$ref" in schema:
             try:
-                schema["$ref"] = self._follow(schema["$ref"], place)
+                schema["$ref"] = self._follow(schema["$ref"], scope)
             except GrammarError as error:  # which matters only if a back end would get here
                 del schema["$ref"]
                 schema[UNREADABLE] = str(error)
         return schema
 
-    def _follow(self, reference: Any, place: Place) -> str:
-        """The reference as it is after translation."""
-        # Generators give inner schemas an $id, and still write pointers from the root.
-        uris = [_join(place.base, reference), _join("", reference)] if isinstance(reference, str) else []
-        for uri in uris:
-            if (target := self._look_up(uri)) is not None:
-                self._survey(target, place)  # it may lie under a keyword of no draft, like OpenAPI's components
-                return self._define(target, uri.rpartition("/")[2])
-        if any(uri.partition("#")[0] in self._by_uri for uri in uris):
-            raise GrammarError(f"$ref {reference!r} points to nothing in the schema")
-        raise GrammarError(f"$ref {reference!r} is not a pointer into the schema itself, and nothing is ever fetched")
-
-    def _look_up(self, uri: str) -> Any:
-        document, _, pointer = uri.partition("#")
-        if not pointer.startswith("/"):
-            return self._by_uri.get(uri)
-        try:
-            return Resource.opaque(self._by_uri[document]).pointer(pointer, Registry().resolver()).contents
-        except (Unresolvable, LookupError, TypeError, ValueError):
-            return None
+    def _follow(self, reference: Any, scope: SchemaScope) -> str:
+        """Returns the reference as it is after translation."""
+        uri, target = self._references.resolve(reference, scope.base)
+        self._survey(target, scope)  # it may lie under a keyword of no draft, like OpenAPI's components
+        return self._define(target, uri.rpartition("/")[2])
 
     def _define(self, part: Any, name: str) -> str:
         if id(part) not in self._names:
@@ -207,22 +190,14 @@ def _respell_bound(schema: Schema, inclusive: str, exclusive: str) -> None:
         schema[exclusive] = schema.pop(inclusive)
 
 
-def _within(part: Schema) -> Iterator[Any]:
+def _subschemas(part: Schema) -> Iterator[Any]:
     for keyword, value in part.items():
-        if keyword in HOLDERS:
+        if keyword in WITH_SUBSCHEMAS:
             yield from as_list(value)
-        elif keyword in NAMERS or keyword in DEFINERS:
+        elif keyword in WITH_NAMED_SUBSCHEMAS or keyword in WITH_DEFINITIONS:
             yield from _entries(part, keyword).values()
 
 
 def _entries(part: Schema, keyword: str) -> Schema:
     entries = part.get(keyword)
     return entries if isinstance(entries, dict) else {}
-
-
-def _join(base: str, reference: str) -> str:
-    try:
-        uri = base + reference if reference.startswith("#") else urljoin(base, reference)  # urljoin drops a URN
-    except ValueError:
-        uri = reference
-    return uri.removesuffix("#")

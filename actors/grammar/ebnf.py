@@ -25,42 +25,39 @@ class Characters:
 
 @dataclass
 class Repeat:
-    inner: "Node"
+    inner: "EbnfNode"
     least: int
     most: int | None
 
 
 @dataclass
-class Choice:
-    sequences: list[list["Node"]]
+class Alternatives:
+    sequences: list[list["EbnfNode"]]
 
 
-Node = Characters | Repeat | Choice | str  # a string names a rule
-Rules = dict[str, Choice]
+EbnfNode = Characters | Repeat | Alternatives | str  # a string names a rule
+EbnfRules = dict[str, Alternatives]
 
 
-def read_ebnf(text: str) -> Rules:
+def read_ebnf(text: str) -> EbnfRules:
     tokens = _tokens(text)[::-1]
     rules = {}
 
-    def choice() -> Choice:
-        sequences: list[list[Node]] = [[]]
+    def choice() -> Alternatives:
+        sequences: list[list[EbnfNode]] = [[]]
         while tokens and tokens[-1] != ")" and tokens[-2:-1] != ["::="]:
             token = tokens.pop()
             if token == "|":
                 sequences.append([])
             elif (token in REPEATS or token[0] == "{") and sequences[-1]:
-                least, comma, most = "".join(REPEATS.get(token, token)[1:-1].split()).partition(",")
-                sequences[-1].append(
-                    Repeat(sequences[-1].pop(), int(least or 0), int(most) if most else None if comma else int(least))
-                )
+                sequences[-1].append(_repeat(sequences[-1].pop(), token))
             elif token == "(":
                 sequences[-1].append(choice())
                 if not tokens or tokens.pop() != ")":
                     raise GrammarError("it cannot be read: a bracket is never closed")
             else:
                 sequences[-1].append(_atom(token))
-        return Choice(sequences)
+        return Alternatives(sequences)
 
     while tokens:
         name = tokens.pop()
@@ -71,17 +68,17 @@ def read_ebnf(text: str) -> Rules:
         rules[name] = choice()
     for name in sorted({"root"}.union(*map(_references, rules.values())) - rules.keys()):
         raise GrammarError(f"there is no rule named {name}")
-    if endless := _never(rules, _ends):
+    if endless := _rules_that_never_pass(rules, _ends):
         raise GrammarError(f"the rule {endless[-1]} recurses without end; give it a way out")
     return rules
 
 
-def is_regular(rules: Rules) -> bool:
+def is_regular(rules: EbnfRules) -> bool:
     """Whether no rule reaches itself."""
-    return not _never(rules, lambda node, recursive: _references(node).isdisjoint(recursive))
+    return not _rules_that_never_pass(rules, lambda node, recursive: _references(node).isdisjoint(recursive))
 
 
-def write_rule(node: Node, characters: Callable[[Characters], str], name: Callable[[str], str]) -> str:
+def write_rule(node: EbnfNode, characters: Callable[[Characters], str], name: Callable[[str], str]) -> str:
     """In the notation that both back ends share, but for characters and names."""
     match node:
         case Characters():
@@ -92,7 +89,7 @@ def write_rule(node: Node, characters: Callable[[Characters], str], name: Callab
             bounds = f"{{{least},{'' if most is None else most}}}"
             suffix = next((sign for sign, meaning in REPEATS.items() if meaning == bounds), bounds)
             return f"({write_rule(inner, characters, name)}){suffix}"
-        case Choice(sequences):
+        case Alternatives(sequences):
             written = (" ".join(write_rule(part, characters, name) for part in parts) or '""' for parts in sequences)
             return f"({' | '.join(written)})"
     return name(node)
@@ -115,9 +112,17 @@ def _tokens(text: str) -> list[str]:
     return tokens
 
 
-def _atom(token: str) -> Node:
+def _repeat(inner: EbnfNode, operator: str) -> Repeat:
+    bounds = "".join(REPEATS.get(operator, operator)[1:-1].split())
+    least, comma, most = bounds.partition(",")
+    if not comma:
+        return Repeat(inner, int(least), int(least))
+    return Repeat(inner, int(least or 0), int(most) if most else None)
+
+
+def _atom(token: str) -> EbnfNode:
     if token[0] == '"':
-        return Choice([[Characters([(code, code)]) for code in map(_code, CHARACTER.findall(token[1:-1]))]])
+        return Alternatives([[Characters([(code, code)]) for code in map(_code, CHARACTER.findall(token[1:-1]))]])
     if token[0] == "[":
         parts = CHARACTER.findall(token[1:-1].removeprefix("^"))
         ranges = []
@@ -143,22 +148,24 @@ def _code(character: str) -> int:
     return ord(ESCAPES.get(character[1], character[1]) if len(character) == 2 else character)
 
 
-def _references(node: Node) -> set[str]:
-    if isinstance(node, Choice):
+def _references(node: EbnfNode) -> set[str]:
+    if isinstance(node, Alternatives):
         return set().union(*(_references(part) for parts in node.sequences for part in parts))
-    return _references(node.inner) if isinstance(node, Repeat) else {node} if isinstance(node, str) else set()
+    if isinstance(node, Repeat):
+        return _references(node.inner)
+    return {node} if isinstance(node, str) else set()
 
 
-def _ends(node: Node, endless: Rules) -> bool:
-    if isinstance(node, Choice):
+def _ends(node: EbnfNode, endless: EbnfRules) -> bool:
+    if isinstance(node, Alternatives):
         return any(all(_ends(part, endless) for part in parts) for parts in node.sequences)
     if isinstance(node, Repeat):
         return not node.least or _ends(node.inner, endless)
     return isinstance(node, Characters) or node not in endless
 
 
-def _never(rules: Rules, passes: Callable[[Node, Rules], bool]) -> list[str]:
-    """The rules that are left, when those that pass are struck out again and again."""
+def _rules_that_never_pass(rules: EbnfRules, passes: Callable[[EbnfNode, EbnfRules], bool]) -> list[str]:
+    """Returns the rules that are left when those that pass are struck out again and again."""
     left = dict(rules)
     while passed := [name for name, rule in left.items() if passes(rule, left)]:
         for name in passed:

@@ -222,10 +222,10 @@ class Guide(Core):
                 for unused in [entry for entry in self.entries.values() if not entry.users][:-MOST_CACHED]:
                     if unused.state is GrammarState.LOADED:
                         self._forget(unused)
-            case g.Refused(id, cause):
+            case g.Refused(id, cause, param):
                 worker.watchdog.stop_expecting(id)
                 self.mark(Mark.GRAMMAR_REFUSED)
-                self._give_up(self._unloaded[id], Ending("error", cause, refused=True))
+                self._give_up(self._unloaded[id], Ending("error", cause, refused=True, param=param))
             case g.Masks(masks):
                 worker.watchdog.stop_expecting(MASKS)
                 self._batch = None

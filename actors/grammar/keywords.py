@@ -40,7 +40,9 @@ NEVER_ENFORCED = (
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def named_types(part: Schema) -> frozenset[str]:
@@ -85,7 +87,7 @@ def schemas_inside(root: Schema, part: Schema) -> list[Any]:
 
 
 def standalone(root: Schema, part: Schema) -> Schema:
-    """A part of the root as a schema of its own, with just the definitions that it uses."""
+    """Returns a part of the root as a separate schema, with just the definitions that it uses."""
     references = (each["$ref"] for each in walk(root, part) if "$ref" in each)
     definitions = {reference.removeprefix(DEFINED): resolve(root, reference) for reference in references}
     keywords = {keyword: value for keyword, value in part.items() if keyword != "$defs"}

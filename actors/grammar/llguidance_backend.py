@@ -11,13 +11,15 @@ from llguidance import LLMatcher, StructTag
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ...protocol.constraints import MARKERS, Grammar
+from ...protocol.constraints import Calls, Grammar
+from ...protocol.formats import MARKERS
+from ...protocol.formats.base import ChatFormat, JsonRule
 from . import any_order
 from .backend import MOST_WHITESPACE, GrammarError
 from .budget import Budget, OverBudgetError
-from .ebnf import Rules, character_class, is_regular, read_ebnf, write_rule
+from .ebnf import EbnfRules, character_class, is_regular, read_ebnf, write_rule
 from .keywords import Schema
-from .places import has_an_order
+from .locations import has_an_order
 from .schema import read_schema
 
 WHITESPACE = rf"[\x20\x0A\x09]{{1,{MOST_WHITESPACE}}}"
@@ -62,7 +64,7 @@ class LlGuidanceMatcher:
             raise GrammarError(self._inner.get_error().partition(" Enable '")[0])  # options that users do not have
 
 
-class Tokens:
+class LlGuidanceVocabulary:
     """The vocabulary in the shape that llguidance asks for. Its own reader takes all added tokens for special."""
 
     bos_token_id = None
@@ -92,7 +94,7 @@ class Tokens:
 
 class LlGuidance:
     def __init__(self, tokens: list[bytes], end_tokens: tuple[int, ...], tokenizer: Tokenizer) -> None:
-        wrapper = llguidance.TokenizerWrapper(Tokens(tokens, end_tokens[0], tokenizer))
+        wrapper = llguidance.TokenizerWrapper(LlGuidanceVocabulary(tokens, end_tokens[0], tokenizer))
         self._tokenizer = llguidance.LLTokenizer(wrapper, len(tokens), list(end_tokens))
 
     def compile(self, grammar: Grammar) -> str:
@@ -106,45 +108,46 @@ class LlGuidance:
             case "ebnf":
                 source = _lark(read_ebnf(grammar.text))
             case "structural_tag":
-                source = self._tags(json.loads(grammar.text))
-        return self._tried(source)
+                source = self._structural_tag(json.loads(grammar.text))
+        return self._verified(source)
 
     def compile_arguments(
-        self, before: str, schema: Schema, endings: list[str], allowance: int, lenient: bool = False
+        self, chat_format: ChatFormat, calls: Calls, allowance: int, schema: Schema, lenient: bool = False
     ) -> str:
-        """A tool's arguments in any order, with literal text around them. The schema comes from `read_schema`.
+        """Compiles a tool's arguments, in any order if it can. The schema comes from `read_schema`.
 
         The allowance is for a `Budget`. If `lenient`, what cannot be enforced is passed over.
         """
 
-        def literal(text: str) -> str:
-            return json.dumps(text, ensure_ascii=False)
+        def source_with(json_rule: JsonRule) -> str:
+            # With forcing, it would spell out what two markers have in common, and not offer their tokens.
+            return f"{NO_FORCING}\n{chat_format.arguments_grammar(schema, calls, json_rule)}"
 
-        def write_json(part: Schema) -> str:
+        def ordered_json(part: Schema) -> str:
             return f"%json {json.dumps(part | {'x-guidance': JSON_OPTIONS | {'lenient': lenient}})}"
 
-        # With forcing, it would spell out what two markers have in common, and not offer their tokens.
-        start = f"{NO_FORCING}\nstart: {literal(before)} value ({' | '.join(map(literal, endings))})"
-        in_order = f"{start}\nvalue: {write_json(schema)}"
-
         def in_any_order(depth: int, budget: Budget, checks_leaves: bool = False) -> str:
-            rules = any_order.Writer(schema, write_json, budget, checks_leaves).rules(depth)
+            def unordered_json(part: Schema) -> str:
+                rules = any_order.RuleWriter(part, ordered_json, budget, checks_leaves).rules(depth)
+                return f"%lark {{\n{SKIP_WHITESPACE}\n{rules}\n}}"
+
             try:
-                return self._tried(f"{start}\nvalue: %lark {{\n{SKIP_WHITESPACE}\n{rules}\n}}", lenient)
+                return self._verified(source_with(unordered_json), lenient)
             except GrammarError as error:
                 # A leaf that no value passes is rare, and a check costs ten times what a leaf does.
                 if any_order.UNSATISFIABLE in str(error) and not checks_leaves:
                     return in_any_order(depth, budget, checks_leaves=True)
                 raise
 
+        in_order = source_with(ordered_json)
         # The rules for any order take it for granted that the schema is well formed, and that it can be enforced.
         if has_an_order(schema) and _is_sound(in_order, lenient):
             for depth in (any_order.MOST_DEPTH, 1):  # every object, or else the arguments themselves
                 with contextlib.suppress(GrammarError, OverBudgetError):
                     return in_any_order(depth, Budget(allowance))
-        return self._tried(in_order, lenient)
+        return self._verified(in_order, lenient)
 
-    def _tried(self, source: str, lenient: bool = False) -> str:
+    def _verified(self, source: str, lenient: bool = False) -> str:
         # It has no compiled form to hand over, so this is a trial: what passes is safe for the matcher to repeat.
         trial = LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS)
         LlGuidanceMatcher(trial).allowed()
@@ -155,12 +158,12 @@ class LlGuidance:
     def load(self, compiled: str) -> LlGuidanceMatcher:
         return LlGuidanceMatcher(LLMatcher(self._tokenizer, compiled, log_level=0, limits=LIMITS))
 
-    def _tags(self, layout: Any) -> str:
-        _plain(layout, "triggered_tags", "triggers", "tags")
+    def _structural_tag(self, layout: Any) -> str:
+        _require_only(layout, "triggered_tags", "triggers", "tags")
         tags = []
         for tag in layout["tags"]:
-            _plain({"type": "tag"} | tag, "tag", "begin", "content", "end")
-            _plain(tag["content"], "json_schema", "json_schema")
+            _require_only({"type": "tag"} | tag, "tag", "begin", "content", "end")
+            _require_only(tag["content"], "json_schema", "json_schema")
             trigger = next((trigger for trigger in layout["triggers"] if tag["begin"].startswith(trigger)), None)
             if not trigger:
                 raise GrammarError(f"the tag {tag['begin']!r} begins with none of the triggers")
@@ -170,12 +173,12 @@ class LlGuidance:
 
 
 def _is_sound(source: str, lenient: bool) -> bool:
-    """Far quicker than a trial, as it needs no vocabulary."""
+    """This is far quicker than a trial, as it needs no vocabulary."""
     failed, warnings = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
     return not failed and (lenient or not warnings)
 
 
-def _lark(rules: Rules) -> str:
+def _lark(rules: EbnfRules) -> str:
     """Its lexer is greedy, and never backs up. So a lexeme is either the whole output, or one character."""
     prefix = "RULE" if is_regular(rules) else "rule"
     names = {name: f"{prefix}_{number}" for number, name in enumerate(rules)}
@@ -187,7 +190,7 @@ def _schema(given: Any) -> Schema:
     return read_schema(given) | {"x-guidance": JSON_OPTIONS}
 
 
-def _plain(part: Any, kind: str, *fields: str) -> None:
+def _require_only(part: Any, kind: str, *fields: str) -> None:
     other = [name for name, value in part.items() if value and name not in ("type", *fields)]
     if part.get("type") != kind or other:
         feature = part.get("type") if part.get("type") != kind else other[0]

@@ -53,10 +53,12 @@ class Matchers:
                 return g.Mask(feed.sequence, (bits, *self._after_drafts(feed, bits)))
             if matcher.is_complete():
                 return g.Mask(feed.sequence, ending=Ending("stop"))
-            cause = "it needs one of stop_token_ids" if self._allowed(matcher, ()) else "it allows no token here"
+            if self._allowed(matcher, ()):
+                raise GrammarError("it needs one of stop_token_ids", param="stop_token_ids")
+            raise GrammarError("it allows no token here")
         except GrammarError as error:
-            cause = first_line(error)
-        return g.Mask(feed.sequence, ending=Ending("error", f"the grammar cannot go on: {cause}", refused=True))
+            cause = f"the grammar cannot go on: {first_line(error)}"
+            return g.Mask(feed.sequence, ending=Ending("error", cause, refused=True, param=error.param))
 
     def _after_drafts(self, feed: g.Feed, bits: bytes) -> Iterator[bytes]:
         """Where the sequence would end, the masks just stop: if it does get there, the next feed will say so."""

@@ -18,7 +18,7 @@ from .keywords import (
     standalone,
     walk,
 )
-from .needless import UNEVALUATED, Needless
+from .redundancy import UNEVALUATED, RedundantKeywords
 
 Weaken = Callable[[Schema], Schema]  # takes a translated schema, and may change it
 
@@ -37,9 +37,9 @@ def read_schema(given: Any, weaken: Weaken | None = None) -> Schema:
         # Whoever lists properties wants those, and a model that may add others often never stops.
         for part in filter(_lists_its_properties, everything):
             part.setdefault("additionalProperties", False)
-    needless = Needless(schema)
+    redundant = RedundantKeywords(schema)
     for part in walk(schema):
-        _drop_what_is_needless(part, needless)
+        _drop_redundant_keywords(part, redundant)
         _refuse_unenforced(part)
     _refuse_endless(schema, list(walk(schema)))
     return standalone(schema, schema)
@@ -93,12 +93,12 @@ def _respell(root: Schema, part: Schema) -> None:
             part.setdefault(plain, part.pop(unevaluated))
 
 
-def _drop_what_is_needless(part: Schema, needless: Needless) -> None:
-    types = needless.types(part)
+def _drop_redundant_keywords(part: Schema, redundant: RedundantKeywords) -> None:
+    types = redundant.types(part)
     of_other_types = [keyword for keyword in part if TYPE_OF_KEYWORD.get(keyword) not in (None, *types)]
-    needless.drop(part, [*of_other_types, *NEVER_ENFORCED, "format", "maxProperties"])
+    redundant.drop(part, [*of_other_types, *NEVER_ENFORCED, "format", "maxProperties"])
     if isinstance(part.get("anyOf"), list):  # Zod 3 writes "undefined" as a branch that nothing passes
-        part["anyOf"] = [branch for branch in part["anyOf"] if needless.types(branch)] or part["anyOf"]
+        part["anyOf"] = [branch for branch in part["anyOf"] if redundant.types(branch)] or part["anyOf"]
 
 
 def _refuse_unenforced(part: Schema) -> None:
@@ -119,7 +119,8 @@ def _tell_apart(root: Schema, union: Schema) -> None:
     branches = [resolve(root, branch["$ref"]) if "$ref" in branch else branch for branch in union["oneOf"]]
     tags = [branch.get("properties", {}).get(name, {}) for branch in branches]
     values = [[tag["const"]] if "const" in tag else tag.get("enum", []) for tag in tags]
-    if all(values) and len({repr(value) for own in values for value in own}) == sum(map(len, values)):
+    distinct = {repr(value) for of_branch in values for value in of_branch}
+    if all(values) and len(distinct) == sum(map(len, values)):
         union["anyOf"] = union.pop("oneOf")
         for branch in branches:
             branch["required"] = list(dict.fromkeys([*branch.get("required", ()), name]))

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from ...protocol.constraints import Grammar
 from .backend import MOST_WHITESPACE, GrammarError
+from .byte_filters import ByteFilter, clean_json_strings, valid_utf8
 from .ebnf import character_class, read_ebnf, write_rule
-from .guards import Guard, clean_json_strings, valid_utf8
 from .keywords import ROOT_COPY, TYPE_OF_KEYWORD, Schema, walk
-from .needless import Needless
+from .redundancy import RedundantKeywords
 from .schema import read_schema
 
 OF_A_STRING = {"minLength": "length", "maxLength": "length", "pattern": "pattern", "format": "format"}
@@ -38,19 +38,20 @@ LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: (Warning: )?")
 
 
 class XGrammarMatcher:
-    def __init__(self, inner: xgrammar.GrammarMatcher, guards: dict[Guard, bytes]) -> None:
-        self._inner, self._guards = inner, guards  # each with its state
+    def __init__(self, inner: xgrammar.GrammarMatcher, filters: dict[ByteFilter, bytes]) -> None:
+        self._inner = inner
+        self._filters = filters  # each with its state
 
     def copy(self) -> "XGrammarMatcher":
-        return XGrammarMatcher(self._inner.fork(), self._guards)
+        return XGrammarMatcher(self._inner.fork(), self._filters)
 
     def consume(self, token: int) -> None:
         if not self._inner.accept_token(token):
             raise GrammarError(f"token {token} does not fit")
-        self._guards = {guard: guard.after(state, token) for guard, state in self._guards.items()}
+        self._filters = {byte_filter: byte_filter.after(state, token) for byte_filter, state in self._filters.items()}
 
     def allowed(self) -> NDArray[np.uint8]:
-        limits = [guard.allowed(state) for guard, state in self._guards.items()]
+        limits = [byte_filter.allowed(state) for byte_filter, state in self._filters.items()]
         bits = np.empty_like(limits[0])
         self._inner.fill_next_token_bitmask(bits.view(np.int32)[None])
         for limit in limits:
@@ -58,14 +59,14 @@ class XGrammarMatcher:
         return bits
 
     def is_complete(self) -> bool:
-        return bool(self._inner.is_completed()) and not any(self._guards.values())
+        return bool(self._inner.is_completed()) and not any(self._filters.values())
 
 
 class XGrammar:
     def __init__(self, tokens: list[bytes], end_tokens: tuple[int, ...]) -> None:
         self._info = xgrammar.TokenizerInfo(tokens, stop_token_ids=list(end_tokens))
-        self._utf8 = Guard(tokens, valid_utf8, b"")
-        self._strings = Guard(tokens, clean_json_strings, b"", b'"')
+        self._utf8 = ByteFilter(tokens, valid_utf8, b"")
+        self._strings = ByteFilter(tokens, clean_json_strings, b"", b'"')
 
     def compile(self, grammar: Grammar) -> str:
         compiler = xgrammar.GrammarCompiler(self._info, max_threads=1, cache_enabled=False)
@@ -127,7 +128,7 @@ def _tag(part: Any) -> Any:
         return part
     if part.get("type") == "json_schema":
         schema = _schema(part["json_schema"])
-        # Amid free text no guard can tell where a string is. A pattern is slower, but keeps control characters out.
+        # Amid free text no filter can tell where a string is. A pattern is slower, but keeps control characters out.
         for bounded in [each for each in walk(schema) if each.keys() & {"minLength", "maxLength"}]:
             bounded["pattern"] = f"^.{{{int(bounded.pop('minLength', 0))},{bounded.pop('maxLength', '')}}}$"
         return part | {"json_schema": schema, "max_whitespace_cnt": MOST_WHITESPACE}
@@ -138,11 +139,11 @@ def _tag(part: Any) -> Any:
 
 def _schema(given: Any) -> Schema:
     schema = read_schema(given)
-    needless = Needless(schema)
+    redundant = RedundantKeywords(schema)
     for part in filter(_unenforced, walk(schema)):
-        needless.drop(part, [*TYPE_OF_KEYWORD, "allOf", "anyOf"])
+        redundant.drop(part, [*TYPE_OF_KEYWORD, "allOf", "anyOf"])
         if part.keys() & STANDS_ALONE:
-            needless.drop(part, ["type"])
+            redundant.drop(part, ["type"])
     parts = list(walk(schema))
     if any("oneOf" in part for part in parts):  # have its branches shown to be apart before they are narrowed
         xgrammar.Grammar.from_json_schema(json.dumps(schema), strict_mode=False)

@@ -1,1 +1,1 @@
-"""The output actor, which turns tokens into text."""
+"""The output actor, which turns tokens into text, thoughts and tool calls."""

@@ -3,22 +3,24 @@
 import re
 from typing import Any
 
-from ...protocol.constraints import MARKERS
+from ...protocol.formats import markers_among
 
 # Byte-level vocabularies spell each byte as a printable character: itself if it is one, else one from 256 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
-}
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-class Spelling:
+class TokenDecoder:
     def __init__(self, tokenizer: Any) -> None:
         """`tokenizer` is a `tokenizers.Tokenizer`."""
         self._backend = tokenizer
         self._added = self._backend.get_added_tokens_decoder()
-        self._special = {token for token, own in self._added.items() if own.special and own.content not in MARKERS}
+        special = {token: added.content for token, added in self._added.items() if added.special}
+        markers = markers_among(set(special.values()))
+        self._special = {token for token, text in special.items() if text not in markers}
         decoder = repr(self._backend.decoder)
         self._byte_level = "ByteLevel" in decoder
         self._byte_fallback = "ByteFallback" in decoder
@@ -28,16 +30,16 @@ class Spelling:
         return [self._added[token].content for token in sorted(self._special)]
 
     def token_bytes(self, token: int, skip_special: bool) -> bytes:
-        """What the token adds to a text. That may be part of a character."""
+        """Returns what the token adds to a text. That may be part of a character."""
         if token in self._added:
             return b"" if skip_special and token in self._special else str(self._added[token].content).encode()
-        spelling: str | None = self._backend.id_to_token(token)
-        if spelling is None:  # models pad their vocabularies
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:  # models pad their vocabularies
             return b""
-        if self._byte_level and all(character in _BYTE_OF for character in spelling):
-            return bytes(_BYTE_OF[character] for character in spelling)
-        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(spelling)):
+        if self._byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
-        # Behind another token, since decoders strip the space at the start of a text.
+        # It is decoded behind another token, because decoders strip the space at the start of a text.
         decoder = self._backend.decoder
-        return str(decoder.decode(["a", spelling])[1:] if decoder else f" {spelling}").encode()
+        return str(decoder.decode(["a", piece])[1:] if decoder else f" {piece}").encode()

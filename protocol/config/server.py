@@ -1,11 +1,17 @@
 """The options of the HTTP server and of its APIs."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ..formats import FORMAT_NAMES
 from .engine import Seconds
 from .options import doc
+
+if TYPE_CHECKING:
+    ToolParser = str
+else:  # a type checker cannot follow a computed Literal, but msgspec and the command line can
+    ToolParser = Literal[("auto", *sorted(FORMAT_NAMES))]
 
 
 class ChatConfig(Struct, frozen=True, kw_only=True):
@@ -16,7 +22,7 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
         doc("The model name that replies carry. If unset, it is the hub name, or the name of the model's folder."),
     ] = None
     tool_parser: Annotated[
-        Literal["auto", "hermes", "qwen3", "llama3", "mistral", "mistral_v11", "deepseek_v3", "deepseek_v31"],
+        ToolParser,
         doc("The format in which the model writes tool calls. `auto` detects it from the chat template."),
     ] = "auto"
     reasoning_parser: Annotated[

@@ -40,6 +40,7 @@ class Compiled(Message, frozen=True):
 class Refused(Message, frozen=True):
     id: int
     cause: str
+    param: str | None = None  # as in `Ending`
 
 
 class Loaded(Message, frozen=True):

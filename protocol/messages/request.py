@@ -5,8 +5,9 @@ from typing import Literal
 
 from msgspec import structs
 
-from ..constraints import Grammar
+from ..constraints import Grammar, ReplySpec
 from ..lifecycle import Event, State
+from ..reply_events import ReplyEvent, TextDelta
 from ..sampling import Sampling, Scored
 from .base import Message, Part
 
@@ -18,6 +19,7 @@ class Ending(Part, frozen=True):
     cause: str | int | None = None  # the stop string, the stop token or the error
     refused: bool = False  # the error lies in the request itself
     elsewhere: bool = False  # it lies in this server, and another may go on
+    param: str | None = None  # the field that a refusal is about, if that is not the answer's grammar
 
 
 class TextOptions(Part, frozen=True):
@@ -25,6 +27,7 @@ class TextOptions(Part, frozen=True):
     include_stop: bool = False
     skip_special_tokens: bool = True
     detokenize: bool = True
+    reply: ReplySpec | None = None  # how to find a thought and tool calls in the text
 
 
 class Source(Part, frozen=True):
@@ -74,7 +77,7 @@ class Abort(Message, frozen=True):
 
 
 class Delta(Part, frozen=True):
-    """What is new about a sequence. The scheduler leaves `text` empty, and the output fills it in.
+    """What is new about a sequence. The scheduler leaves `events` empty, and the output actor fills them in.
 
     One with nothing in it says that the sequence's grammar has been accepted.
     """
@@ -83,13 +86,19 @@ class Delta(Part, frozen=True):
     tokens: tuple[int, ...] = ()
     logprobs: tuple[Scored, ...] = ()
     prompt_logprobs: tuple[Scored, ...] = ()
-    text: str = ""
+    events: tuple[ReplyEvent, ...] = ()
     ending: Ending | None = None
     cached_tokens: int = 0  # of the prompt; only in the first delta
     queued: float = 0.0  # seconds until it first ran; likewise
     drafted: int = 0  # tokens that were checked
     accepted: int = 0  # of `tokens`, those that took no step of their own
     proposed: tuple[int, ...] = ()  # for the guide and earlier stages: the drafts that the next step may check
+    thought_tokens: int = 0  # so far, in the whole sequence; the output actor counts them
+
+    @property
+    def text(self) -> str:
+        """What this adds to the answer."""
+        return "".join([event.text for event in self.events if isinstance(event, TextDelta)])
 
     def cut(self, count: int) -> "Delta":
         """One step's delta, up to a token that ends the sequence. Drafts beyond the end count neither way."""

@@ -19,11 +19,11 @@ ENCODED_STATE = "encoded_opaque_state"  # in base64
 SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id", "guided_decoding"}
 
 
-class Length(Struct):
+class MaxTokens(Struct):
     max_tokens: Annotated[int, Meta(ge=0)] | None  # unlike in Python, it may be 0
 
 
-class Switches(Struct):
+class ThinkingSwitches(Struct):
     """The two names under which templates look for the switch of thinking."""
 
     enable_thinking: bool | None = None
@@ -61,24 +61,24 @@ class TemplateBody(Body, kw_only=True):
     thinking_token_budget: Annotated[int, Meta(ge=0, le=2**31)] | None = None
 
     def variables(self, thinking: bool | None) -> Json:
-        """For the template. `thinking` is the API's own switch, which counts last."""
+        """For the template. `thinking` is the switch that this API defines, and counts last."""
         try:
-            given = convert(self.chat_template_kwargs, Switches)
+            given = convert(self.chat_template_kwargs, ThinkingSwitches)
         except RequestError as error:
             raise RequestError(f"chat_template_kwargs.{error}", "chat_template_kwargs") from None
         switches = self.enable_thinking, given.enable_thinking, given.thinking, thinking
         if (chosen := next((switch for switch in switches if switch is not None), None)) is None:
             return self.chat_template_kwargs
-        return self.chat_template_kwargs | dict.fromkeys(Switches.__struct_fields__, chosen)
+        return self.chat_template_kwargs | dict.fromkeys(ThinkingSwitches.__struct_fields__, chosen)
 
 
 def split_fields(fields: Json, kind: type[AnyBody]) -> tuple[Json, AnyBody]:
     """The sampling parameters, with the defaults that hold over HTTP, and the rest."""
-    own = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
+    others = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
     given = {"temperature": 1.0} | {name: value for name, value in fields.items() if name in SAMPLING_FIELDS}
-    length = convert({"max_tokens": given.pop("max_tokens", None)}, Length)
+    length = convert({"max_tokens": given.pop("max_tokens", None)}, MaxTokens)
     checked = convert(given, SamplingParams)
-    return {name: getattr(checked, name) for name in given} | {"max_tokens": length.max_tokens}, convert(own, kind)
+    return {name: getattr(checked, name) for name in given} | {"max_tokens": length.max_tokens}, convert(others, kind)
 
 
 @contextlib.contextmanager

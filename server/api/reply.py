@@ -1,4 +1,4 @@
-"""One exchange's answer, streamed or whole. Both come from the same parts, so a stream, folded, is the whole reply."""
+"""One exchange's answer, streamed or whole. Both come from the same events, so they always agree."""
 
 import time
 import uuid
@@ -11,20 +11,18 @@ import trio
 from msgspec import structs
 
 from ...actors.clients import Stream
-from ...actors.output.parts import Part, PartReader
-from ...protocol.constraints import THOUGHT_ENDS
 from ...protocol.errors import EngineError, GenerationError, RequestError
 from ...protocol.messages import Delta, Ending
+from ...protocol.reply_events import ContentDelta
 from ...protocol.sampling import Scored
 from ..engine.guided import PARAM
 from ..engine.metrics import Usage
 from ..engine.requests import Request
 from .bodies import Json
+from .content import Additions, ContentBlock, add_events
 from .encoding import Pieces, encode_in_pieces, writes
 from .logprobs import LogprobWriter
 from .service import Job, Service
-
-News = list[tuple[Part, str]]
 
 MAX_REPLY_BYTES = 256 * 2**20  # of memory, for what a reply keeps until its end
 BYTES_PER_VALUE = 4  # a token, or a character
@@ -36,33 +34,22 @@ TURN_SECONDS = 0.002  # after which a reply lets the other tasks run
 class Choice:
     """All that one sequence has said so far."""
 
-    def __init__(self, index: int, request: Request, service: Service, job: Job) -> None:
+    def __init__(self, index: int, request: Request) -> None:
         self.index = index
         self.request = request
-        self.reader = PartReader(job.thought, job.calls, job.constrained)
+        self.blocks: list[ContentBlock] = []
         self.tokens = array("I")
+        self.thought_tokens = 0
         self.logprobs: LogprobWriter | None = None
         self.accepted = 0
         self.ending: Ending | None = None
-        self._token_bytes = service.runtime.tokenizer.token_bytes
-        self._thought_tokens = 0
-        self._thought_tail = b"" if job.thought else None
 
-    def take(self, delta: Delta) -> News:
+    def take(self, delta: Delta) -> Additions:
         self.tokens.extend(delta.tokens)
+        self.thought_tokens = delta.thought_tokens
         self.accepted += delta.accepted
         self.ending = delta.ending
-        for token in delta.tokens:
-            if self._thought_tail is None:
-                break
-            tail = self._thought_tail[-len(THOUGHT_ENDS) :] + self._token_bytes(token, True)
-            self._thought_tail = None if THOUGHT_ENDS.encode() in tail else tail
-            self._thought_tokens += 1
-        return self.reader.feed(delta.text, final=bool(delta.ending))
-
-    @property
-    def thought_tokens(self) -> int:
-        return self._thought_tokens if self.reader.has_thought else 0
+        return add_events(self.blocks, delta.events)
 
     @property
     def stop_reason(self) -> str | int | None:
@@ -72,21 +59,21 @@ class Choice:
     @property
     def finish_reason(self) -> str | None:
         reason = self.ending.reason if self.ending else None
-        return "tool_calls" if reason == "stop" and self.reader.parts and self.reader.parts[-1].closed else reason
+        return "tool_calls" if reason == "stop" and self.blocks and self.blocks[-1].closed else reason
 
 
 class Reply(ABC):
     ID_PREFIX: ClassVar[str]
 
     def __init__(self, service: Service, job: Job, names: Mapping[str, str | None]) -> None:
-        """`names` are the body's own for the fields that errors speak of."""
+        """`names` maps the fields that errors speak of to what this API calls them."""
         self.service = service
         self.job = job
         self._names = names
         self.id = f"{self.ID_PREFIX}{uuid.uuid4().hex}"
         self.created = int(time.time())
         owners = [request for request in job.requests for _ in request.submits]
-        self.choices = [Choice(index, request, service, job) for index, request in enumerate(owners)]
+        self.choices = [Choice(index, request) for index, request in enumerate(owners)]
         self.usage = Usage(prompt=sum(len(request.prompt) for request in job.requests))
         self.thought_tokens = 0
         self._nbytes = 0
@@ -99,7 +86,7 @@ class Reply(ABC):
         return ()
 
     @abstractmethod
-    def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]: ...
+    def update(self, choice: Choice, delta: Delta, additions: Additions) -> Iterable[Json]: ...
 
     @abstractmethod
     def closing(self) -> Pieces: ...
@@ -124,14 +111,14 @@ class Reply(ABC):
     async def start(self, in_turn: bool = False) -> None:
         """Raises what can be known before the first token. `close` must follow, whatever happens."""
         runtime = self.service.runtime
-        submits = [own for request in self.job.requests for own in request.submits]
+        submits = [submit for request in self.job.requests for submit in request.submits]
         self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
         self._stream.most_unread = MAX_UNREAD_VALUES
         try:
             if self.job.requests[0].submits[0].grammar:
                 await self._stream.wait_until_accepted()
         except RequestError as error:
-            raise self._grammar_refusal(str(error)) from None
+            raise self._grammar_refusal(str(error), error.param) from None
 
     def close(self) -> None:
         if self._stream:
@@ -172,7 +159,7 @@ class Reply(ABC):
         for data in writes(frames):
             yield data
 
-    async def give_way(self) -> None:
+    async def let_others_run(self) -> None:
         if time.monotonic() > self._turn_ends:
             await trio.lowlevel.checkpoint()
             self._turn_ends = time.monotonic() + TURN_SECONDS
@@ -186,24 +173,24 @@ class Reply(ABC):
                 code="reply_too_large",
             )
 
-    async def _take(self, index: int, delta: Delta) -> tuple[Choice, Delta, News]:
+    async def _take(self, index: int, delta: Delta) -> tuple[Choice, Delta, Additions]:
         choice = self.choices[index]
         if delta.ending and delta.ending.reason == "error":
             choice.ending = delta.ending
             cause = str(delta.ending.cause)
-            raise self._grammar_refusal(cause) if delta.ending.refused else GenerationError(cause)
+            raise self._grammar_refusal(cause, delta.ending.param) if delta.ending.refused else GenerationError(cause)
         if not self.job.generates and delta.tokens:
-            delta = structs.replace(delta, tokens=(), logprobs=(), text="", ending=delta.ending and Ending("length"))
+            ending = delta.ending and Ending("length")
+            delta = structs.replace(delta, tokens=(), logprobs=(), events=(), thought_tokens=0, ending=ending)
         self.usage.count(delta, first_choice=index % len(choice.request.submits) == 0)
-        self.keep(BYTES_PER_VALUE * (len(delta.tokens) + len(delta.text)))
+        characters = sum([len(event.text) for event in delta.events if isinstance(event, ContentDelta)])
+        self.keep(BYTES_PER_VALUE * (len(delta.tokens) + characters))
         if choice.logprobs:
             await self._write_logprobs(choice.logprobs, delta.prompt_logprobs + delta.logprobs)
         if len(self.choices) > 1:
-            await self.give_way()
-        thought_before = choice.thought_tokens
-        news = choice.take(delta)
-        self.thought_tokens += choice.thought_tokens - thought_before
-        return choice, delta, news
+            await self.let_others_run()
+        self.thought_tokens += delta.thought_tokens - choice.thought_tokens
+        return choice, delta, choice.take(delta)
 
     async def _write_logprobs(self, writer: LogprobWriter, scores: tuple[Scored, ...]) -> None:
         for start in range(0, len(scores), SCORES_AT_ONCE):
@@ -211,38 +198,38 @@ class Reply(ABC):
             writer.add(scores[start : start + SCORES_AT_ONCE])
             if not self.job.streamed:
                 self.keep(writer.nbytes - before)
-            await self.give_way()
+            await self.let_others_run()
 
-    def _grammar_refusal(self, cause: str) -> RequestError:
-        if "stop_token_ids" in cause:
-            return RequestError(cause, "stop_token_ids")
-        return RequestError(cause, "tools" if "strict tool" in cause else self._names.get(PARAM) or "tools")
+    def _grammar_refusal(self, cause: str, param: str | None) -> RequestError:
+        if param in (None, PARAM):  # the answer's grammar is at fault, or the tools are if it has none
+            param = self._names.get(PARAM) or "tools"
+        return RequestError(cause, param)
 
-    def call_id(self, choice: Choice, part: Part) -> str:
-        return f"call_{self.id[-24:]}_{choice.index}_{part.index}"
+    def call_id(self, choice: Choice, block: ContentBlock) -> str:
+        return f"call_{self.id[-24:]}_{choice.index}_{block.index}"
 
 
-class PartsReply(Reply):
-    """For the APIs that have one choice, and announce where each of its parts begins and ends."""
+class BlockReply(Reply):
+    """For the APIs that have one choice, and announce where each of its blocks begins and ends."""
 
-    _open: Part | None = None
-
-    @abstractmethod
-    def begin(self, part: Part) -> Iterable[Json]: ...
+    _open: ContentBlock | None = None
 
     @abstractmethod
-    def extend(self, part: Part, text: str) -> Iterable[Json]: ...
+    def begin(self, block: ContentBlock) -> Iterable[Json]: ...
 
     @abstractmethod
-    def end(self, part: Part) -> Iterable[Json]: ...
+    def extend(self, block: ContentBlock, text: str) -> Iterable[Json]: ...
 
-    def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]:
-        for part, text in news:
-            if part is not self._open:
+    @abstractmethod
+    def end(self, block: ContentBlock) -> Iterable[Json]: ...
+
+    def update(self, choice: Choice, delta: Delta, additions: Additions) -> Iterable[Json]:
+        for block, text in additions:
+            if block is not self._open:
                 yield from self.end(self._open) if self._open else ()
-                self._open = part
-                yield from self.begin(part)
+                self._open = block
+                yield from self.begin(block)
             if text:
-                yield from self.extend(part, text)
+                yield from self.extend(block, text)
         if delta.ending and self._open:
             yield from self.end(self._open)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...protocol.config.server import ChatConfig
-from ...protocol.constraints import AFTER_THOUGHT, THOUGHT_BEGINS, THOUGHT_ENDS, Calls, Thought
+from ...protocol.constraints import ReplySpec, Thought
 from ...protocol.errors import RequestError
+from ...protocol.formats.thinking import ThinkingState
 from ..engine.abandoning import stoppable
 from ..engine.front import Front, log
 from ..engine.guided import PARAM, GuidedDecodingParams
@@ -15,20 +16,18 @@ from ..engine.metrics import Metrics
 from ..engine.params import SamplingParams
 from ..engine.requests import Prompt, Request, convert
 from .bodies import Body, Json, TemplateBody
-from .chat.prompts import Prompter
+from .chat.prompts import PromptBuilder
 from .chat.turn_size import check_turn
 from .chat.turns import Turn
 
-TAIL = 16  # tokens of a prompt that say whether it ends in a thought
+TAIL_TOKENS = 16  # of a prompt; they say whether it ends in a thought
 
 
 @dataclass(frozen=True)
 class Job:
     requests: list[Request]
     streamed: bool
-    calls: Calls | None = None
-    thought: Thought | None = None
-    constrained: bool = False
+    may_call: bool = False  # the model may call tools
     generates: bool = True  # else the one token that each sequence must make is thrown away
 
 
@@ -66,8 +65,7 @@ class Service:
         body: Body,
         sampling: Json,
         guided: GuidedDecodingParams | None,
-        calls: Calls | None = None,
-        thought: Thought | None = None,
+        reply: ReplySpec | None = None,
     ) -> Job:
         generates = sampling["max_tokens"] != 0
         params = convert(sampling if generates else sampling | {"max_tokens": 1}, SamplingParams)
@@ -76,8 +74,8 @@ class Service:
                 f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt"
             )
         params.guided_decoding = guided
-        requests = self.runtime.gate.admit_all(prompts, params, body.handling, calls, thought)
-        return Job(requests, body.stream, calls, thought, guided is not None, generates)
+        requests = self.runtime.gate.admit_all(prompts, params, body.handling, reply)
+        return Job(requests, body.stream, may_call=bool(reply and reply.calls), generates=generates)
 
     def answer(
         self,
@@ -93,72 +91,68 @@ class Service:
         if turn.thinking_budget is not None and not self._reasoning_parser:
             self.ignore("a thinking budget, without a --reasoning_parser")
         budget = turn.thinking_budget if body.thinking_token_budget is None else body.thinking_token_budget
-        calls = turn.calls(self._prompter(body).call_format)
+        builder = self._prompt_builder(body)
+        calls = turn.calls()
         if calls and sampling.get("detokenize") is False:
             raise RequestError("tools need detokenize to be true", "detokenize")
         if tokens is None:
-            ending = text = self.render(turn, body)
+            prompt_end = text = self.render(turn, body)
         else:
-            ending = self.runtime.tokenizer.decode(self.runtime.gate.token_ids(tokens[-TAIL:], "prompt"))
-        begun = self._is_thinking(turn, body, ending)
+            prompt_end = self.runtime.tokenizer.decode(self.runtime.gate.token_ids(tokens[-TAIL_TOKENS:], "prompt"))
+        state = self._thinking_state(builder, turn, body, prompt_end)
+        begun = state is ThinkingState.IN_THOUGHT
         if turn.continues and not begun and guided and (guided.json is not None or guided.json_object):
             raise RequestError("JSON cannot be enforced on a continued assistant's message; leave one out", PARAM)
-        thought = None if begun is None else Thought(begun, budget)
+        thought = None if state is ThinkingState.IN_ANSWER else Thought(begun, budget)
+        reply = builder.format.reply_spec(thought, calls)
         sampling = {"add_special_tokens": False} | sampling  # the template writes them
-        return self.complete([text if tokens is None else tokens], body, sampling, guided, calls, thought)
+        return self.complete([text if tokens is None else tokens], body, sampling, guided, reply)
 
     def render(self, turn: Turn, body: TemplateBody) -> str:
-        prompter = self._prompter(body)
+        builder = self._prompt_builder(body)
         variables = body.variables(turn.thinking)
         is_large = check_turn(turn, variables)
-        if turn.tools and prompter.has_other_call_format:
+        if turn.tools and builder.traits.has_other_call_format:
             self._warn_once(
-                f"the chat template does not write tool calls as the tool parser {prompter.call_format} reads them, "
+                f"the chat template does not write tool calls as the tool parser {builder.format.name} reads them, "
                 "so the prompt asks for that format instead; the model may call tools less well than in its own"
             )
-        shown = turn if self.options.allow_control_tokens else turn.escaped(prompter.control_tokens)
+        shown = turn if self.options.allow_control_tokens else turn.escaped(builder.control_tokens)
         with stoppable() if is_large else contextlib.nullcontext():
-            prompt = prompter.render(shown, variables)
-        if variables.get("thinking") is False and not turn.continues and self._would_think(turn, body, prompt):
-            begin = "" if prompt.rstrip().endswith(THOUGHT_BEGINS) else THOUGHT_BEGINS + "\n"
-            return f"{prompt}{begin}\n{THOUGHT_ENDS}{AFTER_THOUGHT}"  # the template has no switch
+            prompt = builder.render(shown, variables)
+        if variables.get("thinking") is False and not turn.continues:  # the template may have no switch
+            state = self._thinking_state(builder, turn, body, prompt)
+            return builder.format.thinking.switch_off(prompt, state, builder.template.source)
         return prompt
 
-    def _would_think(self, turn: Turn, body: TemplateBody, prompt: str) -> bool:
-        """A model whose template knows no thoughts has none, even if its vocabulary has the markers."""
-        begun = self._is_thinking(turn, body, prompt)
-        return begun is not None and (begun or THOUGHT_ENDS in self._prompter(body).source)
-
-    def _is_thinking(self, turn: Turn, body: TemplateBody, prompt: str) -> bool | None:
-        """False if the model may still begin, and None if it is too late for that."""
-        if not self._reasoning_parser or prompt.rstrip().endswith(THOUGHT_ENDS):
-            return None
+    def _thinking_state(self, builder: PromptBuilder, turn: Turn, body: TemplateBody, prompt: str) -> ThinkingState:
+        syntax = builder.format.thinking
+        if not self._reasoning_parser:
+            return ThinkingState.IN_ANSWER
         if turn.continues:
-            said = turn.messages[-1].text
-            return True if said.rfind(THOUGHT_BEGINS) > said.rfind(THOUGHT_ENDS) else None
-        if prompt.rstrip().endswith(THOUGHT_BEGINS):
-            return True
-        # DeepSeek's templates write their marker after a user's turn, but none after a tool's result.
-        usual = self._prompter(body).after_a_user(body.variables(turn.thinking)).rstrip()
-        if usual.endswith(THOUGHT_ENDS):
-            return None
-        return self._reasoning_parser == "deepseek-r1" and not usual.endswith(THOUGHT_BEGINS)
+            return syntax.state_in_message(prompt, turn.messages[-1].text)
+        return syntax.state_after_prompt(
+            prompt,
+            usual_prompt=lambda: builder.template.simplest_prompt(body.variables(turn.thinking)),
+            thinks_unasked=self._reasoning_parser == "deepseek-r1",
+        )
 
     @cached_property
     def _reasoning_parser(self) -> str | None:
         if self.options.reasoning_parser != "auto":
             return self.options.reasoning_parser
-        tokenizer = self.runtime.tokenizer
-        thinks = THOUGHT_ENDS in (tokenizer.chat_template or "") or len(tokenizer.encode(THOUGHT_ENDS, False)) == 1
+        builder = self._default_prompt_builder
+        marker = builder.format.thinking.end
+        thinks = marker in builder.template.source or len(self.runtime.tokenizer.encode(marker, False)) == 1
         return "qwen3" if thinks else None
 
-    def _prompter(self, body: TemplateBody) -> Prompter:
+    def _prompt_builder(self, body: TemplateBody) -> PromptBuilder:
         if body.chat_template is None:
-            return self._own_prompter
+            return self._default_prompt_builder
         if not self.options.allow_request_chat_template:
             raise RequestError("chat_template needs a server with --allow_request_chat_template", "chat_template")
-        return Prompter(self.runtime.tokenizer, self.options.tool_parser, body.chat_template)
+        return PromptBuilder(self.runtime.tokenizer, self.options.tool_parser, body.chat_template)
 
     @cached_property
-    def _own_prompter(self) -> Prompter:
-        return Prompter(self.runtime.tokenizer, self.options.tool_parser)
+    def _default_prompt_builder(self) -> PromptBuilder:
+        return PromptBuilder(self.runtime.tokenizer, self.options.tool_parser)

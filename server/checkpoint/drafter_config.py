@@ -5,13 +5,13 @@ from collections.abc import Collection
 from msgspec import structs
 
 from ...protocol.config.engine import EngineConfig
-from ...protocol.constraints import THOUGHT_BEGINS, THOUGHT_ENDS
 from ...protocol.errors import ConfigError
+from ...protocol.formats.thinking import THINK_TAGS
 from ...protocol.model import ModelSpec
 from ..engine.tokenizer import Tokenizer
 
 MOST_PADDING = 1024  # rows that no token has, which bring a vocabulary to a round size
-MARKERS = {"begin_thinking_phase_token": THOUGHT_BEGINS, "end_thinking_phase_token": THOUGHT_ENDS}
+MARKERS = {"begin_thinking_phase_token": THINK_TAGS.begin, "end_thinking_phase_token": THINK_TAGS.end}
 
 
 def mtp_spec(target: ModelSpec, name: str, tensors: Collection[str]) -> ModelSpec:

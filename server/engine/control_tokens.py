@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from itertools import groupby
 from typing import Any
 
-from ...protocol.constraints import THOUGHT_BEGINS, THOUGHT_ENDS
+from ...protocol.formats import detect_format
 from .abandoning import stop_if_abandoned
 from .text_size import check_text_size
 
@@ -27,7 +27,7 @@ class Escaper:
 
     def __init__(self, tokens: Iterable[str]) -> None:
         spellings = sorted(token for token in tokens if len(token) > 1)
-        self._pattern = re.compile(_any_beginning(spellings) if spellings else "(?!)")
+        self._pattern = re.compile(_pattern_for_any(spellings) if spellings else "(?!)")
         self._longest = max(map(len, spellings), default=0)
 
     def text(self, text: str) -> str:
@@ -63,25 +63,27 @@ class ControlTokens:
         special = {token.content for token in added if token.special}
         written = {token.content for token in added if _is_markup(token.content) and token.content in template}
         # People ask a model to use tags such as <think> or <tool_call>, and mean the tokens.
-        tags = {token for token in written - special if PLAIN_TAG.fullmatch(token)} | {THOUGHT_BEGINS, THOUGHT_ENDS}
+        tags = {token for token in written - special if PLAIN_TAG.fullmatch(token)}
+        thinking = detect_format(template).thinking
+        tags |= {thinking.begin, thinking.end}
         self.from_users = Escaper((special | written) - tags)
         self.from_tools = Escaper(special | written)
 
 
 def mark_dropping_backend(backend: Any) -> Any:
-    """A `tokenizers.Tokenizer` for texts that have marks. It shares the given one's vocabulary."""
+    """Returns a `tokenizers.Tokenizer` for texts that have marks. It shares the given one's vocabulary."""
     from tokenizers import AddedToken, Tokenizer, normalizers
 
-    other = Tokenizer(_without_control_pieces(backend))
-    other.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *filter(None, [backend.normalizer])])
-    other.pre_tokenizer = backend.pre_tokenizer
-    other.post_processor = backend.post_processor
+    dropping = Tokenizer(_without_control_pieces(backend))
+    dropping.normalizer = normalizers.Sequence([normalizers.Replace(MARK, ""), *filter(None, [backend.normalizer])])
+    dropping.pre_tokenizer = backend.pre_tokenizer
+    dropping.post_processor = backend.post_processor
     for _, token in sorted(backend.get_added_tokens_decoder().items()):
         # One that is looked for in the normalised text would be found once its mark is gone.
         normalized = token.normalized and not (token.special or _is_markup(token.content))
         how = {"single_word": token.single_word, "lstrip": token.lstrip, "rstrip": token.rstrip}
-        other.add_tokens([AddedToken(token.content, normalized=normalized, special=token.special, **how)])
-    return other
+        dropping.add_tokens([AddedToken(token.content, normalized=normalized, special=token.special, **how)])
+    return dropping
 
 
 def _without_control_pieces(backend: Any) -> Any:
@@ -102,10 +104,10 @@ def _is_markup(token: str) -> bool:
     return token.startswith(("<", "[")) and token.endswith((">", "]"))
 
 
-def _any_beginning(texts: list[str]) -> str:
-    """A pattern for any of these sorted texts, as a tree: a vocabulary may have thousands of special tokens."""
+def _pattern_for_any(texts: list[str]) -> str:
+    """Returns a pattern for any of these sorted texts, as a tree: a vocabulary may have thousands of special tokens."""
     if "" in texts:
         return ""
     groups = groupby(texts, key=lambda text: text[0])
-    branches = [re.escape(first) + _any_beginning([text[1:] for text in group]) for first, group in groups]
+    branches = [re.escape(first) + _pattern_for_any([text[1:] for text in group]) for first, group in groups]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"

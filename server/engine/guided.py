@@ -1,4 +1,4 @@
-"""Every way to ask for guided decoding, brought to one form. Whether a grammar is sound is the compiler's to say."""
+"""Every way to ask for guided decoding, brought to one form. The grammar compiler checks that it is sound."""
 
 import json
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ PARAM = "guided_decoding"
 
 
 class GuidedDecodingParams(Struct, kw_only=True, forbid_unknown_fields=True):
-    """Set one of these."""
+    """A constraint on the output. Set exactly one of these fields."""
 
     json: Any = None  # a JSON schema: a dict, its text, or a Pydantic class
     json_object: bool | None = False

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from ...protocol.config.engine import EngineConfig
-from ...protocol.constraints import Calls, Grammar, Thought
+from ...protocol.constraints import Grammar, ReplySpec
 from ...protocol.errors import PromptTooLongError, RequestError, shorten
 from ...protocol.layout import KvLayout
 from ...protocol.messages import Submit, TextOptions
@@ -111,8 +111,7 @@ class Gate:
         prompts: Iterable[Prompt],
         params: SamplingParams | None,
         handling: Handling,
-        calls: Calls | None = None,
-        thought: Thought | None = None,
+        reply: ReplySpec | None = None,
     ) -> list[Request]:
         """A request for each prompt. What they share is checked once."""
         if not isinstance(params := params or SamplingParams(), SamplingParams):
@@ -136,11 +135,15 @@ class Gate:
         if stops and not params.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
         text = TextOptions(
-            tuple(filter(None, stops)), params.include_stop_str_in_output, params.skip_special_tokens, params.detokenize
+            tuple(filter(None, stops)),
+            params.include_stop_str_in_output,
+            params.skip_special_tokens,
+            params.detokenize,
+            reply,
         )
         grammar = read_grammar(params.guided_decoding) if params.guided_decoding else None
-        if grammar or calls or (thought and thought.budget is not None):
-            grammar = structs.replace(grammar or Grammar("text", ""), calls=calls, thought=thought)
+        if grammar or (reply and reply.needs_grammar):
+            grammar = structs.replace(grammar or Grammar("text", ""), reply=reply)
         if grammar and not self.end_tokens:
             raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
         salt = handling.cache_salt or ""

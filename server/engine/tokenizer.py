@@ -11,7 +11,7 @@ from typing import Any
 
 import jinja2
 
-from ...actors.output.token_bytes import Spelling
+from ...actors.output.token_bytes import TokenDecoder
 from ...protocol.errors import ConfigError, RequestError, first_line
 from ..checkpoint.hub import find_folder
 from ..checkpoint.json_files import read_json
@@ -29,17 +29,17 @@ class Tokenizer:
         self.wrapped = wrapped
         self._reserved = {"self", "messages", *inspect.signature(wrapped.apply_chat_template).parameters}
         self._chat_template = chat_template
-        # Our own copy, which nobody else truncates, pads or changes while other threads read it.
+        # A private copy, which nobody else truncates, pads or changes while other threads read it.
         self._backend = type(wrapped.backend_tokenizer).from_str(wrapped.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
         self._json = str(self._backend.to_str())
         self._required_bos = required_bos
         self.end_token: int | None = wrapped.eos_token_id
-        self.token_bytes = cache(Spelling(self._backend).token_bytes)
+        self.token_bytes = cache(TokenDecoder(self._backend).token_bytes)
 
     def parts(self) -> tuple[str, Any, dict[str, Any], int | None]:
-        """All that another process needs to make the same."""
+        """Returns the arguments with which `from_parts` makes the same tokenizer in another process."""
         template = self._chat_template or self.wrapped.chat_template
         return self.as_json(), template, dict(self.wrapped.special_tokens_map), self._required_bos
 
@@ -56,9 +56,11 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        """Of a checkpoint that has several, the one for tools."""
-        own = self._chat_template or self.wrapped.chat_template
-        return (own.get("tool_use") or own.get("default")) if isinstance(own, dict) else own
+        """If a checkpoint has several, this is the one for tools."""
+        templates = self._chat_template or self.wrapped.chat_template
+        if isinstance(templates, dict):
+            return templates.get("tool_use") or templates.get("default")
+        return str(templates) if templates else None
 
     @property
     def has_chat_template(self) -> bool:
@@ -74,7 +76,7 @@ class Tokenizer:
         return list(chain.from_iterable(self.encode_in_parts(text, add_special_tokens)))
 
     def encode_in_parts(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
-        """For a text that may be long. Joined, the parts are its tokens."""
+        """Yields the tokens of a text that may be long, a window at a time."""
         check_text(text)
         backend = self._mark_dropping_backend if MARK in text else self._backend
         if len(text) <= long_texts.WINDOW:
@@ -94,8 +96,10 @@ class Tokenizer:
     def _special_tokens_around(self) -> tuple[list[int], list[int]]:
         """What the post-processor puts before a text, and after it."""
         probe = self._backend.encode("a")
-        own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-        return (probe.ids[: own[0]], probe.ids[own[-1] + 1 :]) if own else (probe.ids, [])
+        in_text = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        if not in_text:
+            return probe.ids, []
+        return probe.ids[: in_text[0]], probe.ids[in_text[-1] + 1 :]
 
     @cached_property
     def _mark_dropping_backend(self) -> Any:
@@ -110,27 +114,27 @@ class Tokenizer:
     def render_chat(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] = {}, **options: Any
     ) -> str:
-        """In Jinja's sandbox. The options are those of transformers' `apply_chat_template`."""
-        own = options.get("chat_template")
-        if not (own or self.has_chat_template):
+        """Renders in Jinja's sandbox. The options are those of transformers' `apply_chat_template`."""
+        given = options.get("chat_template")
+        if not (given or self.has_chat_template):
             raise RequestError(
                 "this model has no chat template; give --chat_template, or use plain completion", "messages"
             )
         if taken := sorted(variables.keys() & self._reserved):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
-        options = {"add_generation_prompt": True, **options, "chat_template": own or self._chat_template}
+        options = {"add_generation_prompt": True, **options, "chat_template": given or self._chat_template}
         try:
             return str(self.wrapped.apply_chat_template(list(messages), **options, **variables, tokenize=False))
         except jinja2.TemplateSyntaxError as error:
             problem = f"the chat template is broken in line {error.lineno}: {first_line(error)}"
-            raise (RequestError(problem, "chat_template") if own else ConfigError(problem)) from None
+            raise (RequestError(problem, "chat_template") if given else ConfigError(problem)) from None
         except Exception as error:  # a template can raise anything
             cause = first_line(error).replace(MARK, "")
             raise RequestError(f"the chat template refused these messages: {cause}", "messages") from None
 
 
 def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:
-    """From a hub name, a folder, or a tokenizer object of transformers or tokenizers."""
+    """Loads from a hub name, a folder, or a tokenizer object of transformers or tokenizers."""
     from transformers import PreTrainedTokenizerFast
 
     required_bos = None

@@ -10,7 +10,8 @@ import pytest
 from llguidance import LLMatcher
 
 from actors_engine.actors.grammar import any_order, budget
-from actors_engine.protocol.constraints import CALL_FORMATS, Grammar
+from actors_engine.protocol.constraints import Grammar, ReplySpec
+from actors_engine.protocol.formats import FORMATS
 from actors_engine.server.api.chat.turns import Function, Turn
 from support import schemas
 from support.grammar_writer import Writer
@@ -31,7 +32,7 @@ def tool(schema, strict=True, form="mistral_v11", beside=()):
     functions = [Function("f", "", schema, strict)]
     functions += [Function(f"g{number}", "", other, strict) for number, other in enumerate(beside)]
     turn = Turn([], functions, choice="required", parallel=False)
-    return Grammar("text", "", turn.calls(form))
+    return Grammar("text", "", ReplySpec(form, calls=turn.calls()))
 
 
 def with_v(schema, **beside):
@@ -74,9 +75,9 @@ def judge(writer, grammar):
 
 
 @pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("form", CALL_FORMATS)
+@pytest.mark.parametrize("form", FORMATS)
 def test_a_later_argument_does_not_shut_out_an_earlier_one(writer, form, strict):
-    call = CALL_FORMATS[form].write([("f", '{"path": "a", "limit": 9, "offset": 80}')])
+    call = FORMATS[form].write_calls([("f", '{"path": "a", "limit": 9, "offset": 80}')])
     assert writer.accepts(tool(READ, strict, form), call)
 
 
@@ -151,25 +152,25 @@ def test_exactly_the_orders_that_have_the_required_one_and_no_repeat_pass(writer
     ids=lambda value: ascii(value)[:30],
 )
 def test_any_order_reaches_every_object_and_loosens_nothing_else(writer, schema, good, bad):
-    own = tool(schema, strict=False)  # so that no second opinion stands in for the grammar
-    assert writer.accepts(own, HEAD + good)
-    assert not writer.accepts(own, HEAD + bad)
+    grammar = tool(schema, strict=False)  # so that no second opinion stands in for the grammar
+    assert writer.accepts(grammar, HEAD + good)
+    assert not writer.accepts(grammar, HEAD + bad)
 
 
 @pytest.mark.parametrize("count", [64, 65])
 def test_beyond_64_properties_an_object_keeps_the_schemas_order(writer, count):
     names = [f"p{number}" for number in range(count)]
-    own = tool({"properties": dict.fromkeys(names, INTEGER), "required": names})
-    assert writer.accepts(own, HEAD + json.dumps(dict.fromkeys(names, 1)))
-    assert writer.accepts(own, HEAD + json.dumps(dict.fromkeys(reversed(names), 1))) == (count == 64)
+    grammar = tool({"properties": dict.fromkeys(names, INTEGER), "required": names})
+    assert writer.accepts(grammar, HEAD + json.dumps(dict.fromkeys(names, 1)))
+    assert writer.accepts(grammar, HEAD + json.dumps(dict.fromkeys(reversed(names), 1))) == (count == 64)
 
 
 @pytest.mark.parametrize("count", [8, 9])
 def test_unlisted_properties_cannot_put_off_a_required_one_for_ever(writer, count):
-    own = tool(POINT | {"additionalProperties": True})
+    grammar = tool(POINT | {"additionalProperties": True})
     others = {f"other{number}": 1 for number in range(count)}
-    assert writer.accepts(own, HEAD + json.dumps({"x": 1} | others))
-    assert writer.accepts(own, HEAD + json.dumps(others | {"x": 1})) == (count == 8)
+    assert writer.accepts(grammar, HEAD + json.dumps({"x": 1} | others))
+    assert writer.accepts(grammar, HEAD + json.dumps(others | {"x": 1})) == (count == 8)
 
 
 ID_OR_NAME = [needing(id=INTEGER), needing(name=STRING)]
@@ -346,14 +347,14 @@ def test_for_many_schemas_what_is_written_is_valid_and_passes_in_reverse(writer)
     drawn = [schema for schema in (schemas.draw(rng) for _ in range(40)) if "properties" in schema]
     reversed_ones = 0
     for schema in [*libraries, *drawn]:
-        own = tool(schema, strict=False)
-        tokens, may_end = writer.write(own, closing_soon)
+        grammar = tool(schema, strict=False)
+        tokens, may_end = writer.write(grammar, closing_soon)
         text = writer.text(tokens).decode().removeprefix(HEAD)
         assert may_end
         jsonschema.validate(json.loads(text), schema)
         # Python would respell some numbers, as with an exponent; the model's digits must stay.
         backwards = json.loads(text, object_pairs_hook=reverse, parse_float="<<{}>>".format)
         text = json.dumps(backwards, ensure_ascii=False).replace('"<<', "").replace('>>"', "")
-        assert writer.accepts(own, HEAD + text), schema
+        assert writer.accepts(grammar, HEAD + text), schema
         reversed_ones += len(backwards) > 1
     assert reversed_ones > 15

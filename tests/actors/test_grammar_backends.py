@@ -7,7 +7,7 @@ import pytest
 from actors_engine import GuidedDecodingParams
 from actors_engine.actors.grammar.backend import GrammarError, load_backend
 from actors_engine.actors.grammar.matcher import Matchers
-from actors_engine.actors.output.token_bytes import Spelling
+from actors_engine.actors.output.token_bytes import TokenDecoder
 from actors_engine.protocol.messages import grammar as g
 from actors_engine.server.engine.guided import read_grammar
 from support import tiny
@@ -21,7 +21,7 @@ def accepts(request):
     tokenizer.add_special_tokens(["</s>", "<file>", *(f"<image{n}>" for n in range(70))])
     vocabulary = g.Vocabulary(tokenizer.to_str(), size, (end := tokenizer.token_to_id("</s>"),))
     backend = load_backend(g.StartWorker(1, name, vocabulary))
-    spelled = {token: data for token in range(size) if (data := Spelling(tokenizer).token_bytes(token, True))}
+    spelled = {token: data for token in range(size) if (data := TokenDecoder(tokenizer).token_bytes(token, True))}
 
     def check(text, longest=True, **constraint):
         """Whether the text can be written to its end, with the longest or the shortest tokens that are allowed."""

@@ -9,7 +9,7 @@ import pytest
 from actors_engine.actors.grammar.backend import GrammarError
 from actors_engine.actors.grammar.dialects import Validator, translate
 from actors_engine.actors.grammar.schema import read_schema
-from actors_engine.protocol.constraints import Grammar
+from actors_engine.protocol.constraints import Grammar, ReplySpec
 from actors_engine.server.api.chat.turns import Function, Turn
 from support import schemas
 from support.grammar_writer import Writer
@@ -91,16 +91,16 @@ def test_a_schema_is_read_in_its_own_draft(writer, schema, good, bad):
 @pytest.mark.parametrize("writer", ["llguidance"], indirect=True)
 @pytest.mark.parametrize("draft", [{}, DRAFT_2019, DRAFT_2020], ids=short)
 def test_later_drafts_enforce_the_keywords_beside_a_ref(writer, draft):
-    own = answer(draft | TO_DIGIT | {"maximum": 3})
-    assert writer.accepts(own, "3")
-    assert not writer.accepts(own, "4")
+    grammar = answer(draft | TO_DIGIT | {"maximum": 3})
+    assert writer.accepts(grammar, "3")
+    assert not writer.accepts(grammar, "4")
 
 
 def test_the_second_opinion_reads_an_older_draft_too(writer):
-    own = answer(DRAFT_4 | list_of([STRING | {"format": "date"}]))
-    assert writer.accepts(own, '["2024-02-29"]')
+    grammar = answer(DRAFT_4 | list_of([STRING | {"format": "date"}]))
+    assert writer.accepts(grammar, '["2024-02-29"]')
     with pytest.raises(GrammarError, match="breaks the schema's format"):
-        writer.accepts(own, '["2023-02-29"]')
+        writer.accepts(grammar, '["2023-02-29"]')
 
 
 @pytest.mark.parametrize(
@@ -176,9 +176,9 @@ def test_what_does_forbid_something_is_still_refused(writer, schema, cause):
 def test_a_strict_tool_is_read_likewise(writer):
     properties = {"n": DIGIT | {"exclusiveMaximum": False}, "map": MAP | {"propertyNames": STRING}}
     turn = Turn([], [Function("f", "", DRAFT_4 | {"properties": properties}, strict=True)])
-    own = Grammar("text", "", turn.calls("mistral_v11"))
-    assert writer.accepts(own, '[TOOL_CALLS]f[ARGS]{"n": 9, "map": {"k": 1}}')
-    assert not writer.accepts(own, '[TOOL_CALLS]f[ARGS]{"n": 10}')
+    grammar = Grammar("text", "", ReplySpec("mistral_v11", calls=turn.calls()))
+    assert writer.accepts(grammar, '[TOOL_CALLS]f[ARGS]{"n": 9, "map": {"k": 1}}')
+    assert not writer.accepts(grammar, '[TOOL_CALLS]f[ARGS]{"n": 10}')
 
 
 @pytest.mark.parametrize("draft", [DRAFT_4, DRAFT_6, DRAFT_7, DRAFT_2019, DRAFT_2020], ids=short)

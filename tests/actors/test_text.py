@@ -3,9 +3,10 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from actors_engine.actors.output.detokenizer import Detokenizer
 from actors_engine.actors.output.output import Output
-from actors_engine.actors.output.text import TextCutter
 from actors_engine.protocol import messages as m
+from actors_engine.protocol.reply_events import TextDelta
 from actors_engine.protocol.sampling import Sampling
 
 TEXT = st.text("ab é€😀")
@@ -25,18 +26,18 @@ def decode_then_cut(data, stops, include):
     PIECES, st.lists(st.text("ab é😀", min_size=1, max_size=3), max_size=3), st.booleans(), st.sets(st.integers(0, 40))
 )
 def test_any_tokenisation_gives_the_text_of_decoding_then_cutting(data, stops, include, cuts):
-    cutter, text, edges = TextCutter(m.TextOptions(tuple(stops), include)), "", sorted({0, len(data), *cuts})
+    detokenizer, text, edges = Detokenizer(m.TextOptions(tuple(stops), include)), "", sorted({0, len(data), *cuts})
     for start, end in itertools.pairwise(edges):
-        if cutter.stopped_by is None:
-            text += cutter.push(data[start:end])
-    if cutter.stopped_by is None:
-        text += cutter.push(b"", final=True)
-    assert (text, cutter.stopped_by) == decode_then_cut(data, stops, include)
+        if detokenizer.stopped_by is None:
+            text += detokenizer.push(data[start:end])
+    if detokenizer.stopped_by is None:
+        text += detokenizer.push(b"", final=True)
+    assert (text, detokenizer.stopped_by) == decode_then_cut(data, stops, include)
 
 
 def test_only_half_a_character_or_a_possible_stop_is_held_back():
-    cutter = TextCutter(m.TextOptions(("END",)))
-    pushed = [cutter.push(piece) for piece in (b"a\xc3", b"\xa9 E", b"N", b"x EN", b"D!")]
+    detokenizer = Detokenizer(m.TextOptions(("END",)))
+    pushed = [detokenizer.push(piece) for piece in (b"a\xc3", b"\xa9 E", b"N", b"x EN", b"D!")]
     assert pushed == ["a", "é ", "", "ENx ", ""]
 
 
@@ -45,4 +46,6 @@ def test_a_stop_string_does_not_count_before_min_tokens():
     output.handle(m.Submit(7, (1,), 9, Sampling(min_tokens=3), m.TextOptions((".",))), 0)
     (_, abort), (_, written) = output.handle(m.Deltas((m.Delta(7, tuple(b"a.b.c"), drafted=5, accepted=4),)), 0)
     assert abort == m.Abort(7, m.Ending("stop", "."))
-    assert written.deltas == (m.Delta(7, tuple(b"a.b."), text="a.b", ending=abort.ending, drafted=3, accepted=3),)
+    assert written.deltas == (
+        m.Delta(7, tuple(b"a.b."), events=(TextDelta("a.b"),), ending=abort.ending, drafted=3, accepted=3),
+    )

@@ -1,4 +1,4 @@
-"""Tool calls and thoughts without a model: what the grammar lets through, and what the reader makes of it."""
+"""Tool calls and thoughts without a model: what the grammar lets through, and what the parser makes of it."""
 
 import json
 import random
@@ -7,11 +7,13 @@ import jsonschema
 import pytest
 
 from actors_engine.actors.grammar.backend import GrammarError
-from actors_engine.actors.output.parts import PartReader
-from actors_engine.actors.output.text import TextCutter
-from actors_engine.protocol.constraints import CALL_FORMATS, MARKERS, Grammar, Thought
-from actors_engine.protocol.messages import TextOptions
+from actors_engine.actors.output.output import Output
+from actors_engine.protocol import messages as m
+from actors_engine.protocol.constraints import Grammar, ReplySpec, Thought
+from actors_engine.protocol.formats import FORMATS, MARKERS
+from actors_engine.protocol.reply_events import TextDelta, ThoughtDelta
 from actors_engine.server.api.chat.turns import Function, Turn
+from actors_engine.server.api.content import add_events
 from support.grammar_writer import Writer
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 30}}, "required": ["city"]}
@@ -44,47 +46,58 @@ def writer():
 
 
 def grammar(form="hermes", tools=TOOLS, answer=None, thought=None, **turn):
-    calls = Turn([], tools, **turn).calls(form)
-    return Grammar("json" if answer else "text", json.dumps(answer) if answer else "", calls, thought)
+    spec = ReplySpec(form, thought, Turn([], tools, **turn).calls())
+    return Grammar("json" if answer else "text", json.dumps(answer) if answer else "", spec)
+
+
+def fold(events):
+    blocks = []
+    add_events(blocks, events)
+    return [(block.kind, block.name, block.text) for block in blocks]
 
 
 def read(grammar, pieces):
-    reader, news = PartReader(grammar.thought, grammar.calls, grammar.kind != "text"), []
-    for piece in pieces:
-        news += reader.feed(piece)
-    news += reader.feed("", final=True)
-    assert [part.text for part in reader.parts] == ["".join(t for p, t in news if p is own) for own in reader.parts]
-    return [(part.kind, part.name, part.text) for part in reader.parts]
+    parser = FORMATS[grammar.reply.format].parser(grammar.reply, grammar.constrains_answer)
+    events = [event for piece in pieces for event in parser.feed(piece)]
+    return fold(events + parser.feed("", final=True))
+
+
+def through_the_output_actor(spec, text, **options):
+    """Returns the last delta. Each byte of the text is a token, and all arrive in one step."""
+    output = Output(lambda token, _: bytes([token]))
+    output.handle(m.Submit(0, (1,), 999, text=m.TextOptions(reply=spec, **options)), 0)
+    *_, (_, written) = output.handle(m.Deltas((m.Delta(0, tuple(text.encode()), ending=m.Ending("length")),)), 0)
+    return written.deltas[0]
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-@pytest.mark.parametrize("form", CALL_FORMATS)
+@pytest.mark.parametrize("form", FORMATS)
 def test_each_familys_own_calls_pass_and_are_read(writer, form, choice):
-    own, text = grammar(form, choice=choice), said(form)
-    assert writer.accepts(own, text)
+    held, text = grammar(form, choice=choice), said(form)
+    assert writer.accepts(held, text)
     spelled = [writer.spelled[token].decode(errors="replace") for token in writer.tokens]
     assert all(spelled.count(marker) == text.count(marker) for marker in MARKERS)
-    assert read(own, [text]) == read(own, text) == BOTH
-    assert read(own, [CALL_FORMATS[form].write([part[1:] for part in BOTH])]) == BOTH
-    assert not writer.accepts(own, text.replace("city", "town"))
+    assert read(held, [text]) == read(held, text) == BOTH
+    assert read(held, [FORMATS[form].write_calls([part[1:] for part in BOTH])]) == BOTH
+    assert not writer.accepts(held, text.replace("city", "town"))
     assert not writer.accepts(grammar(form, choice=choice, parallel=False), text)
-    assert writer.accepts(own, "Hello") == (choice == "auto")
+    assert writer.accepts(held, "Hello") == (choice == "auto")
 
 
-@pytest.mark.parametrize("form", CALL_FORMATS)
+@pytest.mark.parametrize("form", FORMATS)
 def test_with_a_schema_too_the_model_gives_either(writer, form):
-    own = grammar(form, answer={"type": "object", "properties": {"name": {"type": "string"}}})
+    held = grammar(form, answer={"type": "object", "properties": {"name": {"type": "string"}}})
     for text, parts in ((said(form), BOTH), ('{"name": "get_it"}', [("text", "", '{"name": "get_it"}')])):
-        assert writer.accepts(own, text)
-        assert read(own, text) == parts
-    assert not writer.accepts(own, "Hello")
+        assert writer.accepts(held, text)
+        assert read(held, text) == parts
+    assert not writer.accepts(held, "Hello")
 
 
 def test_xgrammar_can_hold_the_answer():
-    own, writer = grammar(answer=CITY, thought=Thought(True, 3)), Writer("xgrammar")
-    assert writer.accepts(own, 'ab</think>\n\n{"city": "x"}')
-    assert writer.accepts(own, "</think>\n\n" + said("hermes"))
-    assert not writer.accepts(own, "</think>\n\nHello")
+    held, writer = grammar(answer=CITY, thought=Thought(True, 3)), Writer("xgrammar")
+    assert writer.accepts(held, 'ab</think>\n\n{"city": "x"}')
+    assert writer.accepts(held, "</think>\n\n" + said("hermes"))
+    assert not writer.accepts(held, "</think>\n\nHello")
 
 
 def test_text_may_come_before_calls(writer):
@@ -99,16 +112,16 @@ def test_text_may_come_before_calls(writer):
 def test_whatever_is_written_is_read_as_valid_calls_however_it_is_cut(writer, seed):
     rng = random.Random(seed)
     thought = rng.choice([None, Thought(True, rng.randint(0, 9)), Thought(False, 4)])
-    own = grammar(rng.choice(list(CALL_FORMATS)), choice="required", thought=thought)
+    held = grammar(rng.choice(list(FORMATS)), choice="required", thought=thought)
 
     def choose(_, allowed):
         long = [token for token in allowed if len(writer.spelled[token]) > 1]
         return rng.choice(long if long and rng.random() < 0.5 else allowed)
 
-    text = writer.text(writer.write(own, choose)[0]).decode(errors="replace")
+    text = writer.text(writer.write(held, choose)[0]).decode(errors="replace")
     cuts = sorted(rng.choices(range(len(text)), k=9))
-    parts = read(own, [text])
-    assert parts == read(own, text) == read(own, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
+    parts = read(held, [text])
+    assert parts == read(held, text) == read(held, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
     assert parts[-1][0] == "call"
     for kind, name, arguments in parts[parts[0][0] == "thought" :]:
         assert kind == "call"
@@ -128,21 +141,22 @@ def test_whatever_is_written_is_read_as_valid_calls_however_it_is_cut(writer, se
     ],
 )
 def test_a_schema_is_refused_only_if_it_is_strict(writer, property, good, bad):
-    def own(strict):
+    def held(strict):
         return grammar("mistral_v11", [Function("f", "", {"properties": {"x": property}, "required": ["x"]}, strict)])
 
-    assert writer.accepts(own(False), f'[TOOL_CALLS]f[ARGS]{{"x": {good}}}')
-    assert not writer.accepts(own(False), f'[TOOL_CALLS]f[ARGS]{{"x": {bad}}}' if bad else "[TOOL_CALLS]f[ARGS]1")
-    with pytest.raises(GrammarError, match="strict tool f"):
-        writer.accepts(own(True), "")
+    assert writer.accepts(held(False), f'[TOOL_CALLS]f[ARGS]{{"x": {good}}}')
+    assert not writer.accepts(held(False), f'[TOOL_CALLS]f[ARGS]{{"x": {bad}}}' if bad else "[TOOL_CALLS]f[ARGS]1")
+    with pytest.raises(GrammarError, match="strict tool f") as refusal:
+        writer.accepts(held(True), "")
+    assert refusal.value.param == "tools"
 
 
 @pytest.mark.parametrize("odd", [{"type": "string", "pattern": "(?=a)"}, {"$ref": "#/missing"}, {"type": 5}])
 def test_one_odd_property_leaves_the_others_enforced(writer, odd):
     schema = {"properties": {"n": {"type": "integer"}, "x": odd}, "required": ["n"]}
-    own = grammar("mistral_v11", [Function("f", "", schema)])
-    assert writer.accepts(own, '[TOOL_CALLS]f[ARGS]{"n": 1, "x": "a"}')
-    assert not any(writer.accepts(own, f"[TOOL_CALLS]f[ARGS]{bad}") for bad in ("{}", '{"n": "a"}'))
+    held = grammar("mistral_v11", [Function("f", "", schema)])
+    assert writer.accepts(held, '[TOOL_CALLS]f[ARGS]{"n": 1, "x": "a"}')
+    assert not any(writer.accepts(held, f"[TOOL_CALLS]f[ARGS]{bad}") for bad in ("{}", '{"n": "a"}'))
 
 
 def test_a_tool_may_have_hundreds_of_optional_properties(writer):
@@ -152,31 +166,38 @@ def test_a_tool_may_have_hundreds_of_optional_properties(writer):
     )
 
 
-@pytest.mark.parametrize("form", CALL_FORMATS)
+@pytest.mark.parametrize("form", FORMATS)
 def test_a_stop_string_counts_in_the_text_but_not_in_calls(form):
     def cut(text):
-        reader = PartReader(None, grammar(form).calls)
-        cutter = TextCutter(TextOptions(("\n", '"', "<", "[")), reader.undecided)
-        pieces = (cutter.push(bytes([byte])) for byte in text.encode() if cutter.stopped_by is None)
-        return "".join(pieces), cutter.stopped_by
+        delta = through_the_output_actor(grammar(form).reply, text, stop=("\n", '"', "<", "["))
+        return fold(delta.events), delta.ending.cause
 
-    assert cut(said(form)) == (said(form), None)
-    assert cut("1 < 2" + said(form)) == ("1 ", "<")
+    assert cut(said(form)) == (BOTH, None)
+    assert cut("1 < 2" + said(form)) == ([("text", "", "1 ")], "<")
+
+
+def test_the_output_actor_splits_off_a_thought_and_counts_its_tokens():
+    spec = ReplySpec("hermes", Thought(begun=False, budget=None))
+    thought = "<think>\nhm</think>"
+    delta = through_the_output_actor(spec, thought + "\n\nYes. No.", stop=(".",))
+    assert (delta.events, delta.thought_tokens) == ((ThoughtDelta("hm"), TextDelta("Yes")), len(thought))
+    delta = through_the_output_actor(spec, "Yes</think>")
+    assert (delta.events, delta.thought_tokens) == ((TextDelta("Yes</think>"),), 0)
 
 
 @pytest.mark.parametrize("begun", [True, False])
 def test_a_grammar_binds_only_what_follows_the_thought(writer, begun):
-    own, opening = grammar(tools=[], answer=CITY, thought=Thought(begun, None)), "" if begun else "<think>"
+    held, opening = grammar(tools=[], answer=CITY, thought=Thought(begun, None)), "" if begun else "<think>"
     text = opening + '\nno JSON</think>\n\n{"city": "x"}'
-    assert writer.accepts(own, text)
-    assert read(own, text) == [("thought", "", "no JSON"), ("text", "", '{"city": "x"}')]
-    assert not writer.accepts(own, opening + "no JSON</think>\n\nno JSON")
-    assert not writer.accepts(own, opening + "unfinished")
-    assert writer.accepts(own, '{"city": "x"}') == (not begun)
+    assert writer.accepts(held, text)
+    assert read(held, text) == [("thought", "", "no JSON"), ("text", "", '{"city": "x"}')]
+    assert not writer.accepts(held, opening + "no JSON</think>\n\nno JSON")
+    assert not writer.accepts(held, opening + "unfinished")
+    assert writer.accepts(held, '{"city": "x"}') == (not begun)
 
 
 def test_a_budget_ends_the_thought(writer):
-    own = grammar(tools=[], thought=Thought(False, 3))
-    assert writer.accepts(own, "<think>xyz</think>and more than three")
-    assert writer.accepts(own, "no thought at all")
-    assert not writer.accepts(own, "<think>wxyz</think>")
+    held = grammar(tools=[], thought=Thought(False, 3))
+    assert writer.accepts(held, "<think>xyz</think>and more than three")
+    assert writer.accepts(held, "no thought at all")
+    assert not writer.accepts(held, "<think>wxyz</think>")

@@ -11,7 +11,7 @@ import pytest
 from actors_engine.server.api import bodies, decoding
 from actors_engine.server.api.anthropic import messages
 from actors_engine.server.api.openai import chat, completions, responses, responses_input
-from actors_engine.server.api.openai.formats import Guidance
+from actors_engine.server.api.openai.response_format import GuidedFields
 from support import tiny
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -138,8 +138,8 @@ NO_EFFECT_ON = {
 }
 PROMPTS = {"completions": {"prompt": "Hi"}, "responses": {"input": "Hi"}}
 FIELDS = {
-    "completions": {*completions.CompletionBody.__struct_fields__, *Guidance.__struct_fields__},
-    "chat/completions": {*chat.ChatBody.__struct_fields__, *Guidance.__struct_fields__, *chat.HARMLESS},
+    "completions": {*completions.CompletionBody.__struct_fields__, *GuidedFields.__struct_fields__},
+    "chat/completions": {*chat.ChatBody.__struct_fields__, *GuidedFields.__struct_fields__, *chat.HARMLESS},
     "responses": {*responses_input.ResponsesBody.__struct_fields__, *responses.HARMLESS, *responses.HINTS},
     "messages": {*messages.MessagesBody.__struct_fields__, *messages.HARMLESS, *messages.HINTS},
 }

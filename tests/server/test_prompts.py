@@ -7,23 +7,23 @@ import pytest
 
 from actors_engine import RequestError
 from actors_engine.protocol.config.server import ChatConfig
-from actors_engine.protocol.constraints import CALL_FORMATS
+from actors_engine.protocol.formats import FORMATS, detect_format
 from actors_engine.server.api.bodies import TemplateBody
-from actors_engine.server.api.chat.prompts import Prompter, detect_call_format
-from actors_engine.server.api.chat.turns import Call, Function, Message, Turn
+from actors_engine.server.api.chat.prompts import PromptBuilder
+from actors_engine.server.api.chat.turns import Call, ChatMessage, Function, Turn
 from actors_engine.server.api.service import Service
 from actors_engine.server.engine.tokenizer import Tokenizer
 from support import tiny
 
 CALLS = [Call("call_1", "look", '{"at": "é"}'), Call("call_2", "wait", "{}")]
 HISTORY = [
-    Message("system", "first"),
-    Message("system", "second"),
-    Message("user", "question"),
-    Message("assistant", calls=CALLS),
-    Message("tool", "seen", call_id="call_1"),
-    Message("tool", "waited", call_id="call_2"),
-    Message("system", "late"),
+    ChatMessage("system", "first"),
+    ChatMessage("system", "second"),
+    ChatMessage("user", "question"),
+    ChatMessage("assistant", calls=CALLS),
+    ChatMessage("tool", "seen", call_id="call_1"),
+    ChatMessage("tool", "waited", call_id="call_2"),
+    ChatMessage("system", "late"),
 ]
 TURN = Turn(HISTORY, [Function("look", "Looks."), Function("wait")])
 
@@ -36,7 +36,7 @@ def template(call, before="", guard=""):
 
 
 def render(source, turn=TURN):
-    return Prompter(Tokenizer(tiny.byte_tokenizer(), source), "auto").render(turn, {})
+    return PromptBuilder(Tokenizer(tiny.byte_tokenizer(), source), "auto").render(turn, {})
 
 
 def test_a_template_that_can_say_everything_gets_the_chat_as_it_is():
@@ -100,7 +100,7 @@ def test_mistrals_ids_have_nine_characters_and_still_pair_up():
     ],
 )
 def test_the_format_follows_from_the_template(source, form):
-    assert detect_call_format(source) == form
+    assert detect_format(source).name == form
 
 
 ALTERNATING = template(
@@ -117,7 +117,7 @@ ALTERNATING = template(
     ],
 )
 def test_runs_of_one_role_are_joined_only_where_roles_must_alternate(roles, prompt):
-    turn = Turn([Message(role, str(at)) for at, role in enumerate(roles)])
+    turn = Turn([ChatMessage(role, str(at)) for at, role in enumerate(roles)])
     assert render(ALTERNATING, turn) == prompt
     assert render(template(""), turn) == "".join(f"<{role}>{at}" for at, role in enumerate(roles))
 
@@ -132,7 +132,7 @@ NEMO = (
 
 
 def test_the_system_message_and_the_text_beside_a_call_survive_a_template_that_drops_them():
-    chat = [HISTORY[0], HISTORY[2], Message("assistant", "I will look.", calls=CALLS[:1]), HISTORY[4]]
+    chat = [HISTORY[0], HISTORY[2], ChatMessage("assistant", "I will look.", calls=CALLS[:1]), HISTORY[4]]
     before = render(NEMO, Turn(chat[:2]))
     assert before == "<user>first\n\nquestion"
     assert render(NEMO, Turn(chat)) == before + '<assistant>I will look.<assistant>[{"at": "é"}]<tool>seen'
@@ -171,10 +171,10 @@ OTHER_CALLS = {
 def test_with_calls_that_the_grammar_forbids_there_is_a_warning_and_a_prompt_that_agrees_with_it(caplog, call, parser):
     service = service_for(template(call, LISTING), tool_parser=parser)
     prompt, again = (service.render(TURN, TemplateBody()) for _ in range(2))
-    form = CALL_FORMATS["hermes" if parser == "auto" else parser]
+    form = FORMATS["hermes" if parser == "auto" else parser]
     assert prompt == again and "INSTRUCTION" not in prompt
-    assert "To call one, write:\n" + form.firsts[0] in prompt
-    assert form.write([(own.name, own.arguments) for own in CALLS]) in prompt
+    assert "To call one, write:\n" + form.openings[0] in prompt
+    assert form.write_calls([(earlier.name, earlier.arguments) for earlier in CALLS]) in prompt
     assert caplog.text.count("does not write tool calls as") == 1
 
 
@@ -189,15 +189,15 @@ def test_a_template_that_agrees_with_the_grammar_lists_the_tools_itself(caplog, 
 
 
 def test_a_second_round_of_calls_is_opened_like_the_first():
-    form = CALL_FORMATS["deepseek_v3"]
-    head = form.head.replace("NAME", "{{ c.function.name }}")
+    form = FORMATS["deepseek_v3"]
+    head = form.header.replace("NAME", "{{ c.function.name }}")
     forgetful = (  # as DeepSeek-R1's, which notes that a round has begun, and never that it has ended
         "{% set ns = namespace(begun=false) %}{% for m in messages %}{% for c in m.tool_calls or [] %}"
         f"{{% if not ns.begun %}}<assistant>{form.trigger}{{% endif %}}{head}"
         "{{ c.function.arguments | tojson }}{% set ns.begun = true %}"
         "{% else %}<{{ m.role }}>{{ m.content }}{% endfor %}{% endfor %}"
     )
-    one_round = [HISTORY[2], Message("assistant", calls=CALLS[:1]), HISTORY[4]]
+    one_round = [HISTORY[2], ChatMessage("assistant", calls=CALLS[:1]), HISTORY[4]]
     assert render(forgetful, Turn(one_round)).endswith("<tool>seen")
     assert render(forgetful, Turn(one_round + one_round[1:])).count("<assistant>" + form.trigger) == 2
 

@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from actors_engine import RequestError
-from actors_engine.actors.output.text import TextCutter
+from actors_engine.actors.output.detokenizer import Detokenizer
 from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.messages import TextOptions
 from actors_engine.server.api.routes import READERS
@@ -150,9 +150,9 @@ def test_each_prompt_of_a_list_has_a_seed_of_its_own(service):
 
 def test_a_tokens_work_does_not_grow_with_what_is_held_back():
     def calls(length):
-        cutter = TextCutter(TextOptions((*(f"ab{'a' * length}{n}" for n in range(63)), "a" * length + "c")))
-        assert cutter.push(b"a" * length) == ""
-        return calls_made_by(lambda: cutter.push(b"a"))
+        detokenizer = Detokenizer(TextOptions((*(f"ab{'a' * length}{n}" for n in range(63)), "a" * length + "c")))
+        assert detokenizer.push(b"a" * length) == ""
+        return calls_made_by(lambda: detokenizer.push(b"a"))
 
     assert calls(1000) == calls(10)
 

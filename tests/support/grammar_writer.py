@@ -1,8 +1,8 @@
 """Text written under a real grammar back end, without a model."""
 
 from actors_engine.actors.grammar.backend import load_backend
-from actors_engine.actors.output.token_bytes import Spelling
-from actors_engine.protocol.constraints import MARKERS
+from actors_engine.actors.output.token_bytes import TokenDecoder
+from actors_engine.protocol.formats import MARKERS
 from actors_engine.protocol.messages import grammar as g
 
 from . import tiny
@@ -19,7 +19,7 @@ class Writer:
         size = tokenizer.get_vocab_size()
         self.vocabulary = g.Vocabulary(tokenizer.to_str(), size, (self.end,))
         self.backend = load_backend(g.StartWorker(1, backend, self.vocabulary))
-        self.spelled = [Spelling(tokenizer).token_bytes(token, True) for token in range(size)]
+        self.spelled = [TokenDecoder(tokenizer).token_bytes(token, True) for token in range(size)]
 
     def write(self, grammar, choose):
         """`choose` gets the text so far and the allowed tokens. Returns the tokens, and whether it may end there."""

@@ -7,15 +7,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
-from ....actors.output.parts import Part
 from ....protocol.errors import EngineError, RequestError
 from ...engine.guided import PARAM, GuidedDecodingParams
 from ..bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
-from ..chat.turns import UNSEEN, Call, Function, Message, Turn
+from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
+from ..content import ContentBlock
 from ..decoding import read_fields
 from ..encoding import Pieces
 from ..errors import anthropic_error
-from ..reply import PartsReply, Reply
+from ..reply import BlockReply, Reply
 from ..service import Job, Service
 
 HINTS = ("cache_control", "inference_geo", "speed", "diagnostics")
@@ -31,92 +31,92 @@ DELTAS = {
 }
 
 
-class Block(Struct, tag_field="type"):
+class InputBlock(Struct, tag_field="type"):
     pass
 
 
-class Text(Block, tag="text"):
+class TextBlock(InputBlock, tag="text"):
     text: str
 
 
-class Thinking(Block, tag="thinking"):
+class ThinkingBlock(InputBlock, tag="thinking"):
     thinking: str
 
 
-class RedactedThinking(Block, tag="redacted_thinking"):
+class RedactedThinkingBlock(InputBlock, tag="redacted_thinking"):
     pass
 
 
-class ToolUse(Block, tag="tool_use"):
+class ToolUse(InputBlock, tag="tool_use"):
     id: str
     name: str
     input: Json
 
 
-class Image(Block, tag="image"):
+class ImageBlock(InputBlock, tag="image"):
     pass
 
 
-class Document(Block, tag="document"):
+class DocumentBlock(InputBlock, tag="document"):
     pass
 
 
-class ToolReference(Block, tag="tool_reference"):
+class ToolReference(InputBlock, tag="tool_reference"):
     """Announces a deferred tool. Here the model sees all of them from the start."""
 
 
-class ToolResult(Block, tag="tool_result"):
+class ToolResult(InputBlock, tag="tool_result"):
     tool_use_id: str
-    content: str | list[Text | Image | Document | ToolReference] | None = None
+    content: str | list[TextBlock | ImageBlock | DocumentBlock | ToolReference] | None = None
     is_error: bool | None = False
 
 
-class ServerToolUse(Block, tag="server_tool_use"):
+class ServerToolUse(InputBlock, tag="server_tool_use"):
     pass
 
 
-class WebSearchResult(Block, tag="web_search_tool_result"):
+class WebSearchResult(InputBlock, tag="web_search_tool_result"):
     pass
 
 
-class ToolSearchResult(Block, tag="tool_search_tool_result"):
+class ToolSearchResult(InputBlock, tag="tool_search_tool_result"):
     pass
 
 
-Hosted = ServerToolUse | WebSearchResult | ToolSearchResult | ToolReference  # in a history that began elsewhere
+HostedBlock = ServerToolUse | WebSearchResult | ToolSearchResult | ToolReference  # in a history that began elsewhere
 
 
-def _text(content: str | Iterable[Block] | None) -> str:
+def _text(content: str | Iterable[InputBlock] | None) -> str:
     if isinstance(content, str):
         return content
-    shown = (block for block in content or () if isinstance(block, Text | Image | Document))
-    return "\n".join(block.text if isinstance(block, Text) else UNSEEN for block in shown)
+    shown = (block for block in content or () if isinstance(block, TextBlock | ImageBlock | DocumentBlock))
+    return "\n".join(block.text if isinstance(block, TextBlock) else UNSEEN for block in shown)
 
 
-def _system_text(system: str | list[Text] | None) -> str:
+def _system_text(system: str | list[TextBlock] | None) -> str:
     texts = [system] if isinstance(system, str) else [block.text for block in system or ()]
     return "\n".join(filter(None, (BILLING_LINE.sub("", text) for text in texts)))
 
 
-class Said(Struct):
+class AnthropicMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Text | Thinking | RedactedThinking | ToolUse | ToolResult | Hosted]
+    content: str | list[TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUse | ToolResult | HostedBlock]
 
-    def read(self) -> list[Message]:
-        own = Message(self.role, _text(self.content))
+    def read(self) -> list[ChatMessage]:
+        message = ChatMessage(self.role, _text(self.content))
         results = []
         for block in self.content if isinstance(self.content, list) else ():
             match block:
-                case Thinking(text):
-                    own.thought += text
+                case ThinkingBlock(text):
+                    message.thought += text
                 case ToolUse(id, name, arguments):
-                    own.calls.append(Call(id, name, json.dumps(arguments, ensure_ascii=False)))
+                    message.calls.append(Call(id, name, json.dumps(arguments, ensure_ascii=False)))
                 case ToolResult(id, content, is_error):
-                    results.append(Message("tool", "Error: " * bool(is_error) + _text(content), call_id=id))
-        return [*results, own] if own.text or not results else results
+                    results.append(ChatMessage("tool", "Error: " * bool(is_error) + _text(content), call_id=id))
+        return [*results, message] if message.text or not results else results
 
 
-class Tool(Struct):
+class AnthropicTool(Struct):
     name: str = ""
     type: str | None = None
     description: str | None = None
@@ -124,7 +124,7 @@ class Tool(Struct):
     strict: bool | None = None
 
 
-class ToolChoice(Struct):
+class AnthropicToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = False
@@ -155,19 +155,19 @@ class ContextManagement(Struct):
 
 
 class MessagesBody(TemplateBody, kw_only=True):
-    messages: Annotated[list[Said], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[Text] | None = None
+    messages: Annotated[list[AnthropicMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | list[TextBlock] | None = None
     stop_sequences: list[str] | None = None
-    tools: list[Tool] = []
-    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    tools: list[AnthropicTool] = []
+    tool_choice: AnthropicToolChoice = field(default_factory=AnthropicToolChoice)
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions = field(default_factory=OutputOptions)
     output_format: OutputFormat | None = None  # its earlier place
     context_management: ContextManagement | None = None
 
     def turn(self, service: Service) -> Turn:
-        system = [Message("system", text)] if (text := _system_text(self.system)) else []
-        messages = system + [message for said in self.messages for message in said.read()]
+        system = [ChatMessage("system", text)] if (text := _system_text(self.system)) else []
+        messages = system + [message for given in self.messages for message in given.read()]
         tools = [tool for tool in self.tools if tool.type in (None, "custom")]
         if len(tools) < len(self.tools):
             service.ignore("a hosted tool")
@@ -187,7 +187,7 @@ class MessagesBody(TemplateBody, kw_only=True):
         )
 
 
-class MessagesReply(PartsReply):
+class MessagesReply(BlockReply):
     ID_PREFIX = "msg_"
 
     def __init__(self, service: Service, job: Job) -> None:
@@ -195,25 +195,25 @@ class MessagesReply(PartsReply):
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": service.name}
 
     async def body(self) -> Json:
-        content = [self._block(part, part.text) for part in self.choices[0].reader.parts]
+        content = [self._render_block(block, block.text) for block in self.choices[0].blocks]
         return self._head | {"content": content, **self._stop(), "usage": self._usage()}
 
     def opening(self) -> Iterable[Json]:
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
         yield {"type": "message_start", "message": self._head | unfinished}
 
-    def begin(self, part: Part) -> Iterable[Json]:
-        yield {"type": "content_block_start", "index": part.index, "content_block": self._block(part, "")}
+    def begin(self, block: ContentBlock) -> Iterable[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": self._render_block(block, "")}
 
-    def extend(self, part: Part, text: str) -> Iterable[Json]:
-        kind, name = DELTAS[part.kind]
-        yield {"type": "content_block_delta", "index": part.index, "delta": {"type": kind, name: text}}
+    def extend(self, block: ContentBlock, text: str) -> Iterable[Json]:
+        kind, name = DELTAS[block.kind]
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
 
-    def end(self, part: Part) -> Iterable[Json]:
-        if part.kind == "thought":
+    def end(self, block: ContentBlock) -> Iterable[Json]:
+        if block.kind == "thought":
             delta = {"type": "signature_delta", "signature": SIGNATURE}
-            yield {"type": "content_block_delta", "index": part.index, "delta": delta}
-        yield {"type": "content_block_stop", "index": part.index}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        yield {"type": "content_block_stop", "index": block.index}
 
     def closing(self) -> Pieces:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
@@ -225,13 +225,13 @@ class MessagesReply(PartsReply):
     def keep_alive(self) -> Pieces:
         return self.frame({"type": "ping"})
 
-    def _block(self, part: Part, text: str) -> Json:
-        if part.kind == "thought":
+    def _render_block(self, block: ContentBlock, text: str) -> Json:
+        if block.kind == "thought":
             return {"type": "thinking", "thinking": text, "signature": text and SIGNATURE}
-        if part.kind == "text":
+        if block.kind == "text":
             return {"type": "text", "text": text}
-        arguments = Raw(LINE_BREAK.sub("", text).encode()) if text and part.closed else {}
-        return {"type": "tool_use", "id": self.call_id(self.choices[0], part), "name": part.name, "input": arguments}
+        arguments = Raw(LINE_BREAK.sub("", text).encode()) if text and block.closed else {}
+        return {"type": "tool_use", "id": self.call_id(self.choices[0], block), "name": block.name, "input": arguments}
 
     def _stop(self) -> Json:
         (choice,) = self.choices

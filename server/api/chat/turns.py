@@ -1,10 +1,10 @@
-"""What every conversational API asks for, in its own words: the assistant's next turn."""
+"""What every conversational API asks for, whatever it calls it: the assistant's next turn."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from ....protocol.constraints import Calls, Tool
+from ....protocol.constraints import Calls, ToolSchema
 from ....protocol.errors import RequestError
 from ...engine.control_tokens import ControlTokens
 from ...engine.guided import dump_schema
@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Message:
+class ChatMessage:
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
     thought: str = ""
@@ -33,7 +33,7 @@ class Message:
     call_id: str | None = None  # that a tool's message answers
     name: str | None = None
 
-    def escaped(self, control: ControlTokens) -> "Message":
+    def escaped(self, control: ControlTokens) -> "ChatMessage":
         """The system and the assistant may write control tokens."""
         if self.role not in ("user", "tool"):
             return self
@@ -58,7 +58,7 @@ class Function:
         escaper = control.from_users
         return replace(self, description=escaper.json(self.description), parameters=escaper.json(self.parameters))
 
-    def for_grammar(self) -> Tool:
+    def for_grammar(self) -> ToolSchema:
         schema: Json = {"type": "object", **(self.parameters or NO_ARGUMENTS)}
         if schema["type"] != "object":
             if self.strict:
@@ -66,12 +66,12 @@ class Function:
             schema = {"type": "object"}
         if schema.get("properties") == {}:  # how a tool says that it takes nothing
             schema.setdefault("additionalProperties", False)
-        return Tool(self.name, dump_schema(schema), bool(self.strict))
+        return ToolSchema(self.name, dump_schema(schema), bool(self.strict))
 
 
 @dataclass
 class Turn:
-    messages: list[Message]
+    messages: list[ChatMessage]
     tools: list[Function] = field(default_factory=list)
     choice: Literal["none", "auto", "required"] = "auto"
     only: list[str] | None = None  # the tools that may be called
@@ -82,7 +82,7 @@ class Turn:
     template_options: dict[str, Any] = field(default_factory=dict)
 
     def escaped(self, control: ControlTokens) -> "Turn":
-        """With the control tokens that users, tools and documents spell kept as text."""
+        """Returns the turn, with the control tokens that users, tools and documents spell kept as text."""
         escaped = replace(
             self,
             messages=[message.escaped(control) for message in self.messages],
@@ -92,15 +92,17 @@ class Turn:
         check_text_size(sum(len(message.text) for message in escaped.messages))
         return escaped
 
-    def calls(self, call_format: str) -> Calls | None:
-        """What the grammar and the parser need, if there can be calls."""
+    def calls(self) -> Calls | None:
+        """Checks the tools. Returns what the grammar and the parser need, if there can be calls."""
         names = {tool.name for tool in self.tools}
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"there are {len(self.tools)} tools; the limit is {MAX_TOOLS}", "tools")
         if len(names) < len(self.tools):
             raise RequestError("two tools have the same name", "tools")
-        if odd := [name for name in names if not TOOL_NAME.fullmatch(name)]:
-            raise RequestError(f"the tool name {odd[0][:80]!r} is not 1 to 256 letters, digits and _ . : / -", "tools")
+        if invalid := [name for name in names if not TOOL_NAME.fullmatch(name)]:
+            raise RequestError(
+                f"the tool name {invalid[0][:80]!r} is not 1 to 256 letters, digits and _ . : / -", "tools"
+            )
         if missing := [name for name in self.only or () if name not in names]:
             raise RequestError(f"tool_choice names {missing[0][:80]!r}, which is not among the tools", "tool_choice")
         usable = [tool for tool in self.tools if self.only is None or tool.name in self.only]
@@ -114,4 +116,4 @@ class Turn:
             raise RequestError("a tool's parameters are nested too deeply", "tools") from None
         if (size := sum(len(tool.schema) for tool in tools)) > MAX_TOOLS_BYTES:
             raise RequestError(f"the tools' schemas have {size} bytes; the limit is {MAX_TOOLS_BYTES}", "tools")
-        return Calls(call_format, tools, self.choice == "required", self.parallel)
+        return Calls(tools, self.choice == "required", self.parallel)

@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from ....actors.output.parts import Part
 from ....protocol.errors import RequestError
 from ....protocol.messages import Delta
 from ...engine.guided import PARAM
 from ...engine.params import TopCount
 from ..bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
-from ..chat.turns import UNSEEN, Call, Function, Message, Turn
+from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
+from ..content import Additions, ContentBlock
 from ..decoding import read_fields
 from ..logprobs import ChatLogprobs
-from ..reply import Choice, News, Reply
+from ..reply import Choice, Reply
 from ..service import Job, Service
 from .chunks import ChunkedReply, StreamOptions
-from .formats import Guidance
+from .response_format import GuidedFields
 
 FIELDS = {"thought": "reasoning_content", "text": "content"}
 HARMLESS = {"echo": False, "modalities": ["text"], "functions": [], "function_call": "none"}
@@ -51,7 +51,7 @@ class EarlierCall(Struct):
         return Call(self.id or "", self.function.name, given if isinstance(given, str) else json.dumps(given))
 
 
-class ChatMessage(Struct):
+class OpenAiMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
@@ -68,9 +68,9 @@ class ChatMessage(Struct):
         if self.role != "tool" and isinstance(self.content, list) and not all(part.is_text for part in self.content):
             raise ValueError("only text is supported, not images, audio or files")
 
-    def read(self) -> Message:
+    def read(self) -> ChatMessage:
         content = self.content or ""
-        return Message(
+        return ChatMessage(
             "system" if self.role == "developer" else self.role,
             content if isinstance(content, str) else "\n".join(part.read() for part in content),
             self.reasoning_content or self.reasoning or "",
@@ -90,7 +90,7 @@ class AllowedTools(Struct):
     tools: list[ChatTool]
 
 
-class ToolChoice(Struct, forbid_unknown_fields=True):
+class ChatToolChoice(Struct, forbid_unknown_fields=True):
     type: Literal["function", "allowed_tools"] = "function"
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
@@ -101,14 +101,14 @@ class ToolChoice(Struct, forbid_unknown_fields=True):
 
 
 class ChatBody(TemplateBody, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(max_length=MAX_MESSAGES)] = []
+    messages: Annotated[list[OpenAiMessage], Meta(max_length=MAX_MESSAGES)] = []
     prompt_token_ids: list[int] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     tools: list[ChatTool] = []
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     verbosity: str | None = None
@@ -132,10 +132,10 @@ class ChatBody(TemplateBody, kw_only=True):
             template_options={name: value for name, value in options.items() if value is not None},
         )
         match self.tool_choice:
-            case ToolChoice("allowed_tools", _, AllowedTools(mode, tools)):
+            case ChatToolChoice("allowed_tools", _, AllowedTools(mode, tools)):
                 turn.choice = mode
                 turn.only = [tool.function.name for tool in tools]
-            case ToolChoice(_, Function(name)):
+            case ChatToolChoice(_, Function(name)):
                 turn.choice = "required"
                 turn.only = [name]
                 turn.parallel = False
@@ -155,43 +155,43 @@ class ChatReply(ChunkedReply):
             choice.logprobs = ChatLogprobs(service.runtime.tokenizer)
 
     def opening(self) -> Iterable[Json]:
-        delta = {"role": "assistant", "content": None if self.job.calls else ""}
+        delta = {"role": "assistant", "content": None if self.job.may_call else ""}
         for choice in self.choices:
             yield self.chunk({"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None})
 
     def whole_choice(self, choice: Choice) -> Json:
-        parts = choice.reader.parts
-        calls = [self._call(choice, part, part.text) for part in parts if part.kind == "call"]
+        blocks = choice.blocks
+        calls = [self._call(choice, block, block.text) for block in blocks if block.kind == "call"]
         message: Json = {"role": "assistant", "content": ""}
         if calls:
             message |= {"content": None, "tool_calls": calls}
-        message |= {FIELDS[part.kind]: part.text for part in parts if part.kind != "call"}
+        message |= {FIELDS[block.kind]: block.text for block in blocks if block.kind != "call"}
         return {"message": message, "logprobs": choice.logprobs and choice.logprobs.take()}
 
-    def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json:
+    def choice_chunk(self, choice: Choice, delta: Delta, additions: Additions) -> Json:
         fields: Json = {}
         calls: dict[int, Json] = {}
-        for part, text in news:
-            if part.kind != "call":
-                fields[FIELDS[part.kind]] = fields.get(FIELDS[part.kind], "") + text
+        for block, text in additions:
+            if block.kind != "call":
+                fields[FIELDS[block.kind]] = fields.get(FIELDS[block.kind], "") + text
                 continue
-            index = sum(earlier.kind == "call" for earlier in choice.reader.parts[: part.index])
-            call = {"function": {"arguments": ""}} if text else self._call(choice, part, "")
+            index = sum(earlier.kind == "call" for earlier in choice.blocks[: block.index])
+            call = {"function": {"arguments": ""}} if text else self._call(choice, block, "")
             calls.setdefault(index, {"index": index, **call})["function"]["arguments"] += text
             fields["tool_calls"] = list(calls.values())
-        has_calls = any(part.kind == "call" for part in choice.reader.parts)
-        if not fields and (not self.job.calls or (delta.ending and not has_calls)):
+        has_calls = any(block.kind == "call" for block in choice.blocks)
+        if not fields and (not self.job.may_call or (delta.ending and not has_calls)):
             fields["content"] = ""
         return {"delta": fields, "logprobs": choice.logprobs and choice.logprobs.take()}
 
-    def _call(self, choice: Choice, part: Part, arguments: str) -> Json:
-        function = {"name": part.name, "arguments": arguments}
-        return {"id": self.call_id(choice, part), "type": "function", "function": function}
+    def _call(self, choice: Choice, block: ContentBlock, arguments: str) -> Json:
+        function = {"name": block.name, "arguments": arguments}
+        return {"id": self.call_id(choice, block), "type": "function", "function": function}
 
 
 def read_chat(service: Service, data: bytes) -> Reply:
     fields = read_fields(data, harmless=HARMLESS)
-    source, guided = Guidance.take_from(fields)
+    source, guided = GuidedFields.take_from(fields)
     sampling, body = split_fields(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")

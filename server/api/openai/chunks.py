@@ -9,9 +9,10 @@ from msgspec import Struct
 from ....protocol.errors import EngineError
 from ....protocol.messages import Delta
 from ..bodies import ENCODED_STATE, Json
+from ..content import Additions
 from ..encoding import JsonArray, Pieces, encode_in_pieces
 from ..errors import openai_error
-from ..reply import Choice, News, Reply
+from ..reply import Choice, Reply
 from ..service import Job, Service
 
 DONE = b"data: [DONE]\n\n"
@@ -37,18 +38,18 @@ class ChunkedReply(Reply):
     def whole_choice(self, choice: Choice) -> Json: ...
 
     @abstractmethod
-    def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json: ...
+    def choice_chunk(self, choice: Choice, delta: Delta, additions: Additions) -> Json: ...
 
     async def body(self) -> Json:
         choices = JsonArray()
         for choice in self.choices:
             choices.extend([self._finished(choice, self.whole_choice(choice), choice.tokens)])
-            await self.give_way()
+            await self.let_others_run()
         return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
-    def update(self, choice: Choice, delta: Delta, news: News) -> Iterable[Json]:
-        if news or delta.logprobs or delta.ending or (self._wants_ids and delta.tokens):
-            yield self.chunk(self._finished(choice, self.choice_chunk(choice, delta, news), delta.tokens))
+    def update(self, choice: Choice, delta: Delta, additions: Additions) -> Iterable[Json]:
+        if additions or delta.logprobs or delta.ending or (self._wants_ids and delta.tokens):
+            yield self.chunk(self._finished(choice, self.choice_chunk(choice, delta, additions), delta.tokens))
 
     def chunk(self, choice: Json) -> Json:
         usage = {"usage": self._usage()} if self._options.continuous_usage_stats else {}

@@ -9,12 +9,13 @@ from ....protocol.messages import Delta
 from ...engine.guided import PARAM
 from ...engine.requests import Prompt, Request
 from ..bodies import Body, Json, naming, split_fields
+from ..content import Additions
 from ..decoding import IdLists, read_fields
 from ..logprobs import CompletionLogprobs
-from ..reply import BYTES_PER_VALUE, Choice, News, Reply
+from ..reply import BYTES_PER_VALUE, Choice, Reply
 from ..service import Job, Service
 from .chunks import ChunkedReply, StreamOptions
-from .formats import Guidance
+from .response_format import GuidedFields
 
 MAX_ECHOED_LOGPROBS = 2**21  # a step can make them far faster than they are written
 
@@ -49,9 +50,9 @@ class CompletionReply(ChunkedReply):
                     logprobs.begin_echo(request.prompt, echo)
 
     def whole_choice(self, choice: Choice) -> Json:
-        return self._fields(choice, "".join(part.text for part in choice.reader.parts))
+        return self._fields(choice, "".join(block.text for block in choice.blocks))
 
-    def choice_chunk(self, choice: Choice, delta: Delta, news: News) -> Json:
+    def choice_chunk(self, choice: Choice, delta: Delta, additions: Additions) -> Json:
         return self._fields(choice, delta.text)
 
     def _fields(self, choice: Choice, text: str) -> Json:
@@ -61,7 +62,7 @@ class CompletionReply(ChunkedReply):
 
 def read_completion(service: Service, data: bytes) -> Reply:
     fields = read_fields(data, harmless={"suffix": ""})
-    source, guided = Guidance.take_from(fields)
+    source, guided = GuidedFields.take_from(fields)
     id_lists = fields["prompt"] if isinstance(fields.get("prompt"), IdLists) else None  # decoding has checked them
     sampling, body = split_fields(fields | {"prompt": []} if id_lists else fields, CompletionBody)
     sampling["logprobs"] = body.logprobs
@@ -78,8 +79,8 @@ def read_completion(service: Service, data: bytes) -> Reply:
 def _scoring_its_prompt(request: Request) -> Request:
     """Every choice does, so that none has to wait for another's scores."""
     submits = (
-        structs.replace(own, sampling=structs.replace(own.sampling, prompt_logprobs=own.sampling.logprobs))
-        for own in request.submits
+        structs.replace(submit, sampling=structs.replace(submit.sampling, prompt_logprobs=submit.sampling.logprobs))
+        for submit in request.submits
     )
     return replace(request, submits=tuple(submits))
 

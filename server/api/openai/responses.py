@@ -5,15 +5,15 @@ import itertools
 import json
 from collections.abc import Iterable
 
-from ....actors.output.parts import Part
 from ....protocol.errors import EngineError, PromptTooLongError, RequestError
 from ...engine.guided import PARAM
 from ..bodies import Json, naming, split_fields
+from ..content import ContentBlock
 from ..decoding import read_fields
 from ..encoding import JsonValue, Pieces
-from ..reply import PartsReply, Reply
+from ..reply import BlockReply, Reply
 from ..service import Job, Service
-from .responses_input import Offered, ResponsesBody, spell_out
+from .responses_input import OfferedTool, ResponsesBody, expand_input
 
 HINTS = ("stream_options", "max_tool_calls")
 HARMLESS = {"background": False, "truncation": "disabled", "top_logprobs": 0, "n": 1, "context_management": []}
@@ -28,13 +28,17 @@ ECHOED: Json = {
     "parallel_tool_calls": True,
 }
 ITEM_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+ITEM_HEADS: dict[str, Json] = {
+    "text": {"type": "message", "role": "assistant"},
+    "thought": {"type": "reasoning", "summary": []},
+}
 CONTENT_TYPES = {"text": "output_text", "thought": "reasoning_text"}
 
 
-class ResponsesReply(PartsReply):
+class ResponsesReply(BlockReply):
     ID_PREFIX = "resp_"
 
-    def __init__(self, service: Service, job: Job, fields: Json, offered: list[Offered]) -> None:
+    def __init__(self, service: Service, job: Job, fields: Json, offered: list[OfferedTool]) -> None:
         super().__init__(service, job, NAMES)
         self._offered = {tool.function.name: tool for tool in offered}
         self._numbers = itertools.count()
@@ -51,7 +55,7 @@ class ResponsesReply(PartsReply):
         is_whole = choice.finish_reason in ("stop", "tool_calls")
         return self._response("completed" if is_whole else "incomplete") | {
             "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
-            "output": [self._item(part, done=True) for part in choice.reader.parts],
+            "output": [self._item(block, done=True) for block in choice.blocks],
             "usage": {
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -64,28 +68,28 @@ class ResponsesReply(PartsReply):
     def opening(self) -> Iterable[Json]:
         return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
 
-    def begin(self, part: Part) -> Iterable[Json]:
-        yield self._event("output_item.added", output_index=part.index, item=self._item(part, done=False))
-        if part.kind != "call":
-            yield self._about(part, "content_part.added", part=_content(part, ""))
+    def begin(self, block: ContentBlock) -> Iterable[Json]:
+        yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
+        if block.kind != "call":
+            yield self._block_event(block, "content_part.added", part=_content(block, ""))
 
-    def extend(self, part: Part, text: str) -> Iterable[Json]:
-        if part.kind != "call":
-            yield self._about(part, f"{CONTENT_TYPES[part.kind]}.delta", delta=text, logprobs=[])
-        elif not self._offered[part.name].is_custom:
-            yield self._about(part, "function_call_arguments.delta", delta=text)
+    def extend(self, block: ContentBlock, text: str) -> Iterable[Json]:
+        if block.kind != "call":
+            yield self._block_event(block, f"{CONTENT_TYPES[block.kind]}.delta", delta=text, logprobs=[])
+        elif not self._offered[block.name].is_custom:
+            yield self._block_event(block, "function_call_arguments.delta", delta=text)
 
-    def end(self, part: Part) -> Iterable[Json]:
-        item = self._item(part, done=True)
-        if part.kind != "call":
-            yield self._about(part, f"{CONTENT_TYPES[part.kind]}.done", text=part.text, logprobs=[])
-            yield self._about(part, "content_part.done", part=_content(part, part.text))
-        elif self._offered[part.name].is_custom:
-            yield self._about(part, "custom_tool_call_input.delta", delta=item["input"])
-            yield self._about(part, "custom_tool_call_input.done", input=item["input"])
+    def end(self, block: ContentBlock) -> Iterable[Json]:
+        item = self._item(block, done=True)
+        if block.kind != "call":
+            yield self._block_event(block, f"{CONTENT_TYPES[block.kind]}.done", text=block.text, logprobs=[])
+            yield self._block_event(block, "content_part.done", part=_content(block, block.text))
+        elif self._offered[block.name].is_custom:
+            yield self._block_event(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._block_event(block, "custom_tool_call_input.done", input=item["input"])
         else:
-            yield self._about(part, "function_call_arguments.done", name=item["name"], arguments=part.text)
-        yield self._event("output_item.done", output_index=part.index, item=item)
+            yield self._block_event(block, "function_call_arguments.done", name=item["name"], arguments=block.text)
+        yield self._event("output_item.done", output_index=block.index, item=item)
 
     def closing(self) -> Pieces:
         response = self._finished()
@@ -103,32 +107,27 @@ class ResponsesReply(PartsReply):
     def _response(self, status: str) -> Json:
         return self._head | {"status": status, "error": None, "incomplete_details": None, "output": [], "usage": None}
 
-    def _item(self, part: Part, done: bool) -> Json:
+    def _item(self, block: ContentBlock, done: bool) -> Json:
         choice = self.choices[0]
-        is_cut = part is choice.reader.parts[-1] and choice.finish_reason not in (None, "stop", "tool_calls")
-        status = "in_progress" if not done else "incomplete" if is_cut and not part.closed else "completed"
-        item = {"id": self._item_id(part), "status": status}
-        if part.kind != "call":
-            own = (
-                {"type": "message", "role": "assistant"}
-                if part.kind == "text"
-                else {"type": "reasoning", "summary": []}
-            )
-            return item | own | {"content": [_content(part, part.text)] if done else []}
-        tool = self._offered[part.name]
-        text = part.text if done else ""
-        item |= {"call_id": self.call_id(choice, part), "name": tool.name}
+        is_cut = block is choice.blocks[-1] and choice.finish_reason not in (None, "stop", "tool_calls")
+        status = "incomplete" if is_cut and not block.closed else "completed"
+        item: Json = {"id": self._item_id(block), "status": status if done else "in_progress"}
+        if block.kind != "call":
+            return item | ITEM_HEADS[block.kind] | {"content": [_content(block, block.text)] if done else []}
+        tool = self._offered[block.name]
+        text = block.text if done else ""
+        item |= {"call_id": self.call_id(choice, block), "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         if tool.is_custom:
             return item | {"type": "custom_tool_call", "input": _custom_input(text)}
         return item | {"type": "function_call", "arguments": text}
 
-    def _item_id(self, part: Part) -> str:
-        return f"{ITEM_PREFIXES[part.kind]}_{self.id[-32:]}_{part.index}"
+    def _item_id(self, block: ContentBlock) -> str:
+        return f"{ITEM_PREFIXES[block.kind]}_{self.id[-32:]}_{block.index}"
 
-    def _about(self, subject: Part, kind: str, /, **fields: object) -> Json:
-        where = {"item_id": self._item_id(subject), "output_index": subject.index}
-        return self._event(kind, **where, **({} if subject.kind == "call" else {"content_index": 0}), **fields)
+    def _block_event(self, block: ContentBlock, kind: str, /, **fields: object) -> Json:
+        where = {"item_id": self._item_id(block), "output_index": block.index}
+        return self._event(kind, **where, **({} if block.kind == "call" else {"content_index": 0}), **fields)
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
@@ -142,8 +141,8 @@ class StreamedRefusal(Exception):
         self.frames = frames
 
 
-def _content(part: Part, text: str) -> Json:
-    return {"type": CONTENT_TYPES[part.kind], "text": text} | ({"annotations": []} if part.kind == "text" else {})
+def _content(block: ContentBlock, text: str) -> Json:
+    return {"type": CONTENT_TYPES[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
 
 
 def _custom_input(arguments: str) -> str:
@@ -156,7 +155,7 @@ def read_response(service: Service, data: bytes) -> Reply:
     fields = read_fields(data, HINTS, HARMLESS)
     for name in fields.keys() & {"previous_response_id", "conversation"}:
         raise RequestError(f"{name} is not supported, as nothing is stored; send the history in input", name)
-    sampling, body = split_fields(fields | {"input": spell_out(fields.get("input"))}, ResponsesBody)
+    sampling, body = split_fields(fields | {"input": expand_input(fields.get("input"))}, ResponsesBody)
     if "message.output_text.logprobs" in body.include:
         raise RequestError("logprobs are not supported here; use /v1/chat/completions", "include")
     if body.reasoning.effort not in (None, "none") or body.text.verbosity:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 from ....protocol.errors import RequestError
 from ...engine.guided import GuidedDecodingParams
 from ..bodies import MAX_MESSAGES, Json, TemplateBody
-from ..chat.turns import UNSEEN, Call, Function, Message, Turn
+from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
 from ..service import Service
 
 NAMESPACE_SEPARATOR = "__"
@@ -37,83 +37,85 @@ def _full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}{NAMESPACE_SEPARATOR}{name}" if namespace else name
 
 
-class Item(Struct, tag_field="type"):
+class InputItem(Struct, tag_field="type"):
     pass
 
 
-class Said(Item, tag="message"):
+class MessageItem(InputItem, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
 
 
-class Reasoned(Item, tag="reasoning"):
+class ReasoningItem(InputItem, tag="reasoning"):
     content: list[TextPart] | None = None
     summary: list[TextPart] | None = None
 
 
-class Called(Item, tag="function_call"):
+class FunctionCallItem(InputItem, tag="function_call"):
     call_id: str
     name: str
     arguments: str
     namespace: str | None = None
 
 
-class CalledCustom(Item, tag="custom_tool_call"):
+class CustomCallItem(InputItem, tag="custom_tool_call"):
     call_id: str
     name: str
     input: str
     namespace: str | None = None
 
 
-class Returned(Item, tag="function_call_output"):
+class FunctionOutputItem(InputItem, tag="function_call_output"):
     call_id: str
     output: str | list[OutputPart]
 
 
-class ReturnedCustom(Returned, tag="custom_tool_call_output"):
+class CustomOutputItem(FunctionOutputItem, tag="custom_tool_call_output"):
     pass
 
 
-class Tool(Struct):
+class ResponsesTool(Struct):
     type: str
     name: str | None = None
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     format: Json | None = None  # of a custom tool's input
-    tools: "list[Tool] | None" = None  # of a namespace
+    tools: "list[ResponsesTool] | None" = None  # of a namespace
 
     def __post_init__(self) -> None:
         if self.name is None and self.type in ("function", "custom", "namespace"):
             raise ValueError(f"a {self.type} tool needs a `name`")
 
 
-class MoreTools(Item, tag="additional_tools"):
-    tools: list[Tool]
+class AdditionalToolsItem(InputItem, tag="additional_tools"):
+    tools: list[ResponsesTool]
 
 
-class FoundTools(MoreTools, tag="tool_search_output"):
+class ToolSearchOutputItem(AdditionalToolsItem, tag="tool_search_output"):
     pass
 
 
-class SearchedTools(Item, tag="tool_search_call"):
+class ToolSearchCallItem(InputItem, tag="tool_search_call"):
     pass
 
 
-class SearchedWeb(Item, tag="web_search_call"):
+class WebSearchCallItem(InputItem, tag="web_search_call"):
     """A hosted tool's trace, in a history that began elsewhere. It holds no result."""
 
 
-AnyItem = Said | Reasoned | Called | CalledCustom | Returned | ReturnedCustom
-AnyAside = MoreTools | FoundTools | SearchedTools | SearchedWeb
+ConversationItem = (
+    MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | FunctionOutputItem | CustomOutputItem
+)
+ToolingItem = AdditionalToolsItem | ToolSearchOutputItem | ToolSearchCallItem | WebSearchCallItem
 
 
-class ToolChoice(Struct):
+class ResponsesToolChoice(Struct):
     type: Literal["function", "custom", "allowed_tools"]
     name: str = ""
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Tool] = []
+    tools: list[ResponsesTool] = []
 
 
 class TextFormat(Struct, forbid_unknown_fields=True):
@@ -124,17 +126,17 @@ class TextFormat(Struct, forbid_unknown_fields=True):
     strict: bool | None = None
 
 
-class TextOptions(Struct, forbid_unknown_fields=True):
+class ResponsesTextOptions(Struct, forbid_unknown_fields=True):
     format: TextFormat | None = None
     verbosity: str | None = None
 
 
-class Reasoning(Struct):
+class ReasoningOptions(Struct):
     effort: str | None = None
 
 
 @dataclass
-class Offered:
+class OfferedTool:
     """A tool as the client knows it."""
 
     function: Function
@@ -144,35 +146,38 @@ class Offered:
 
 
 class ResponsesBody(TemplateBody, kw_only=True):
-    input: Annotated[list[AnyItem | AnyAside], Meta(max_length=MAX_MESSAGES)]
+    input: Annotated[list[ConversationItem | ToolingItem], Meta(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    tools: list[Tool] = []
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tools: list[ResponsesTool] = []
+    tool_choice: Literal["none", "auto", "required"] | ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: TextOptions = field(default_factory=TextOptions)
-    reasoning: Reasoning = field(default_factory=Reasoning)
+    text: ResponsesTextOptions = field(default_factory=ResponsesTextOptions)
+    reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
     include: list[str] = []
 
     def guided(self) -> GuidedDecodingParams | None:
-        if not (own := self.text.format) or own.type == "text":
+        text_format = self.text.format
+        if not text_format or text_format.type == "text":
             return None
-        return GuidedDecodingParams(json_object=True) if own.schema is None else GuidedDecodingParams(json=own.schema)
+        if text_format.schema is None:
+            return GuidedDecodingParams(json_object=True)
+        return GuidedDecodingParams(json=text_format.schema)
 
-    def offered(self, service: Service) -> list[Offered]:
+    def offered(self, service: Service) -> list[OfferedTool]:
         """A tool that an item brings replaces one of the same name."""
-        brought = [tool for item in self.input if isinstance(item, MoreTools) for tool in item.tools]
+        brought = [tool for item in self.input if isinstance(item, AdditionalToolsItem) for tool in item.tools]
         later = {tool.function.name: tool for tool in _offer(service, brought)}
         return [later.pop(tool.function.name, tool) for tool in _offer(service, self.tools)] + list(later.values())
 
-    def turn(self, offered: list[Offered]) -> Turn:
+    def turn(self, offered: list[OfferedTool]) -> Turn:
         turn = Turn(self._messages(), [tool.function for tool in offered], parallel=self.parallel_tool_calls)
         turn.thinking = False if self.reasoning.effort == "none" else None
         match self.tool_choice:
-            case ToolChoice("allowed_tools", mode=mode, tools=tools):
+            case ResponsesToolChoice("allowed_tools", mode=mode, tools=tools):
                 turn.choice = mode
                 turn.only = [tool.name for tool in tools if tool.name]
-            case ToolChoice(_, name, namespace):
+            case ResponsesToolChoice(_, name, namespace):
                 turn.choice = "required"
                 turn.only = [_full_name(namespace, name)]
                 turn.parallel = False
@@ -180,43 +185,45 @@ class ResponsesBody(TemplateBody, kw_only=True):
                 turn.choice = self.tool_choice
         return turn
 
-    def _messages(self) -> list[Message]:
-        messages = [Message("system", self.instructions)] if self.instructions else []
+    def _messages(self) -> list[ChatMessage]:
+        messages = [ChatMessage("system", self.instructions)] if self.instructions else []
 
-        def assistants(*, unless: Any = lambda _: False) -> Message:
+        def assistant_message(*, unless: Any = lambda _: False) -> ChatMessage:
             """The items of one turn make one message."""
             if not messages or messages[-1].role != "assistant" or unless(messages[-1]):
-                messages.append(Message("assistant"))
+                messages.append(ChatMessage("assistant"))
             return messages[-1]
 
         for item in self.input:
             match item:
-                case Said("assistant", content):
-                    assistants(unless=lambda last: last.text).text = _text(content)
-                case Said(role, content):
-                    messages.append(Message("user" if role == "user" else "system", _text(content)))
-                case Reasoned(content, summary):
-                    assistants(unless=lambda last: last.text or last.calls).thought += _text(content or summary)
-                case Called(id, name, arguments, namespace):
-                    assistants().calls.append(Call(id, _full_name(namespace, name), arguments))
-                case CalledCustom(id, name, text, namespace):
+                case MessageItem("assistant", content):
+                    assistant_message(unless=lambda last: last.text).text = _text(content)
+                case MessageItem(role, content):
+                    messages.append(ChatMessage("user" if role == "user" else "system", _text(content)))
+                case ReasoningItem(content, summary):
+                    assistant_message(unless=lambda last: last.text or last.calls).thought += _text(content or summary)
+                case FunctionCallItem(id, name, arguments, namespace):
+                    assistant_message().calls.append(Call(id, _full_name(namespace, name), arguments))
+                case CustomCallItem(id, name, text, namespace):
                     arguments = msgspec.json.encode({"input": text}).decode()
-                    assistants().calls.append(Call(id, _full_name(namespace, name), arguments))
-                case Returned(id, output):
+                    assistant_message().calls.append(Call(id, _full_name(namespace, name), arguments))
+                case FunctionOutputItem(id, output):
                     text = output if isinstance(output, str) else "\n".join(part.read() for part in output)
-                    messages.append(Message("tool", text, call_id=id))
+                    messages.append(ChatMessage("tool", text, call_id=id))
         if not messages:
             raise RequestError("input must hold at least one message", "input")
         return messages
 
 
-def spell_out(given: Any) -> Any:
-    """The short forms of `input`: plain text, and messages without a type."""
+def expand_input(given: Any) -> Any:
+    """Expands the short forms of `input`: plain text, and messages without a type."""
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    return [{"type": "message"} | i if isinstance(i, dict) else i for i in items] if isinstance(items, list) else items
+    if not isinstance(items, list):
+        return items
+    return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
 
-def _offer(service: Service, tools: list[Tool], namespace: str | None = None) -> list[Offered]:
+def _offer(service: Service, tools: list[ResponsesTool], namespace: str | None = None) -> list[OfferedTool]:
     """Models know only functions, under one name each. A custom tool is a function of one string."""
     offered = []
     for tool in tools:
@@ -227,7 +234,7 @@ def _offer(service: Service, tools: list[Tool], namespace: str | None = None) ->
         elif tool.type in ("function", "custom"):
             if tool.type == "custom":
                 function.parameters = _input_schema(service, tool.format or {})
-            offered.append(Offered(function, name, namespace, tool.type == "custom"))
+            offered.append(OfferedTool(function, name, namespace, tool.type == "custom"))
         else:
             service.ignore("a hosted tool")
     return offered

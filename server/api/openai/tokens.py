@@ -10,7 +10,7 @@ from ..service import Service
 from .chat import ChatBody
 
 
-class Options(Struct, kw_only=True, forbid_unknown_fields=True):
+class TokenizeOptions(Struct, kw_only=True, forbid_unknown_fields=True):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -27,7 +27,9 @@ class TokensBody(Struct, forbid_unknown_fields=True):
 def tokenize(service: Service, data: bytes) -> Json:
     fields = read_fields(data)
     tokenizer = service.runtime.tokenizer
-    options = convert({name: fields.pop(name) for name in Options.__struct_fields__ if name in fields}, Options)
+    options = convert(
+        {name: fields.pop(name) for name in TokenizeOptions.__struct_fields__ if name in fields}, TokenizeOptions
+    )
     if is_chat := "messages" in fields:
         chat = convert(fields, ChatBody)
         with naming({"prompt": "messages"}):
@@ -37,15 +39,15 @@ def tokenize(service: Service, data: bytes) -> Json:
     add_special_tokens = not is_chat if options.add_special_tokens is None else options.add_special_tokens
     count = 0
     tokens = JsonArray()
-    spellings = JsonArray() if options.return_token_strs else None
+    token_strs = JsonArray() if options.return_token_strs else None
     with naming({"prompt": "messages"} if is_chat else {}):
-        for part in tokenizer.encode_in_parts(text, add_special_tokens):
-            count += len(part)
-            tokens.extend(part)
-            if spellings:
-                spellings.extend(tokenizer.wrapped.convert_ids_to_tokens(part))
+        for window in tokenizer.encode_in_parts(text, add_special_tokens):
+            count += len(window)
+            tokens.extend(window)
+            if token_strs:
+                token_strs.extend(tokenizer.wrapped.convert_ids_to_tokens(window))
     limit = service.runtime.gate.max_seq_len
-    return {"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": spellings}
+    return {"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": token_strs}
 
 
 def detokenize(service: Service, data: bytes) -> Json:

@@ -1,4 +1,4 @@
-"""What any branch of a schema says about one place in a JSON value.
+"""What any branch of a schema says about one location in a JSON value.
 
 The branches of a union are written apart, but they read the same text. A name that one of them lists must not repeat
 as an unlisted name of another.
@@ -13,7 +13,7 @@ from .keywords import Schema, as_list, resolve, schemas_inside, walk
 SHAPING = ("properties", "required", "additionalProperties", "items", "prefixItems")
 
 
-class Place:
+class Location:
     def __init__(self, parts: list[Schema], has_an_order: bool) -> None:
         self.parts = parts  # from every branch
         self.has_an_order = has_an_order  # here or further in
@@ -21,25 +21,25 @@ class Place:
         self.leading_items = max((len(part.get("prefixItems", ())) for part in parts), default=0)
 
 
-class Places:
-    """Places that the same schemas describe are one object, so a recursive schema has finitely many."""
+class Locations:
+    """Locations that the same schemas describe are one object, so a recursive schema has finitely many."""
 
     def __init__(self, root: Schema, budget: Budget) -> None:
         self._root = root
         self._budget = budget
         self._with_an_order = _ids_with_an_order(root)
-        self._by_parts: dict[frozenset[int], Place] = {}
-        self._by_step: dict[tuple[Place, str | int | None], Place] = {}
+        self._by_parts: dict[frozenset[int], Location] = {}
+        self._by_step: dict[tuple[Location, str | int | None], Location] = {}
         self.top = self._described_by([root])
 
-    def inside(self, place: Place, step: str | int | None) -> Place:
+    def inside(self, location: Location, step: str | int | None) -> Location:
         """The step is as for `schema_inside`."""
-        if (place, step) not in self._by_step:
-            self._budget.spend(len(place.parts))
-            self._by_step[place, step] = self._described_by([schema_inside(part, step) for part in place.parts])
-        return self._by_step[place, step]
+        if (location, step) not in self._by_step:
+            self._budget.spend(len(location.parts))
+            self._by_step[location, step] = self._described_by([schema_inside(part, step) for part in location.parts])
+        return self._by_step[location, step]
 
-    def _described_by(self, schemas: list[Any]) -> Place:
+    def _described_by(self, schemas: list[Any]) -> Location:
         found: dict[int, Schema] = {}
         pending = list(schemas)
         for part in pending:  # which grows on the way
@@ -52,7 +52,7 @@ class Places:
         parts = [part for part in found.values() if part.keys() & SHAPING]
         ids = frozenset(map(id, parts))
         if ids not in self._by_parts:
-            self._by_parts[ids] = Place(parts, has_an_order=not ids.isdisjoint(self._with_an_order))
+            self._by_parts[ids] = Location(parts, has_an_order=not ids.isdisjoint(self._with_an_order))
             self._budget.spend(len(self._by_parts[ids].names))
         return self._by_parts[ids]
 
@@ -76,7 +76,7 @@ def listed_names(parts: list[Schema]) -> list[str]:
 
 
 def has_an_order(schema: Schema) -> bool:
-    """Whether `%json` would hold any property of it to a place."""
+    """Whether `%json` would hold any property of it to a fixed position."""
     return any(map(_orders_properties, walk(schema)))
 
 

@@ -1,4 +1,4 @@
-"""A second opinion, around either back end.
+"""Validation of a finished output against its schema, around either back end.
 
 Both approximate some of JSON Schema: they round large numbers, or take the 31st of February for a date. So a finished
 output must also pass an independent validator before it may stop.
@@ -6,6 +6,7 @@ output must also pass an independent validator before it may stop.
 
 import json
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -14,32 +15,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...protocol.constraints import Grammar
-from ..output.token_bytes import Spelling
+from ..output.token_bytes import TokenDecoder
 from .backend import Backend, GrammarError, Matcher
 from .dialects import Validator, translate
 
-FORMATS = jsonschema.FormatChecker(["date", "ipv4", "ipv6", "uuid"])
+CHECKED_FORMATS = jsonschema.FormatChecker(["date", "ipv4", "ipv6", "uuid"])
 
 
-# As floats, 0.3 is no multiple of 0.1.
-EXACT = json.JSONDecoder(
-    parse_float=lambda digits: int(n) if (n := Decimal(digits)) == n.to_integral() and n.adjusted() < 400 else n
-)
+def _exact_number(digits: str) -> int | Decimal:
+    """As floats, 0.3 would be no multiple of 0.1."""
+    number = Decimal(digits)
+    is_small_integer = number == number.to_integral() and number.adjusted() < 400
+    return int(number) if is_small_integer else number
 
 
-class CheckedMatcher:
-    def __init__(self, inner: Matcher, validator: Any, spelling: Spelling, text: bytes = b"") -> None:
+EXACT_JSON = json.JSONDecoder(parse_float=_exact_number)
+
+
+class ValidatingMatcher:
+    def __init__(
+        self, inner: Matcher, validator: Any, decoder: TokenDecoder, as_json: Callable[[str], str], text: bytes = b""
+    ) -> None:
+        """`as_json` converts the output, for a chat format that does not write arguments as JSON."""
         self._inner = inner
         self._validator = validator
-        self._spelling = spelling
+        self._decoder = decoder
+        self._as_json = as_json
         self._text = bytearray(text)
 
-    def copy(self) -> "CheckedMatcher":
-        return CheckedMatcher(self._inner.copy(), self._validator, self._spelling, bytes(self._text))
+    def copy(self) -> "ValidatingMatcher":
+        return ValidatingMatcher(self._inner.copy(), self._validator, self._decoder, self._as_json, bytes(self._text))
 
     def consume(self, token: int) -> None:
         self._inner.consume(token)
-        self._text += self._spelling.token_bytes(token, True)
+        self._text += self._decoder.token_bytes(token, True)
 
     def allowed(self) -> NDArray[np.uint8]:
         return self._inner.allowed()
@@ -48,7 +57,8 @@ class CheckedMatcher:
         if not self._inner.is_complete():
             return False
         try:
-            value, _ = EXACT.raw_decode(self._text.decode().lstrip())  # a call's arguments have an ending after them
+            text = self._as_json(self._text.decode())
+            value, _ = EXACT_JSON.raw_decode(text.lstrip())  # a call's arguments have an ending after them
             self._validator.validate(value)
         except jsonschema.ValidationError as error:
             raise GrammarError(f"the back end let through a value that breaks the schema's {error.validator}") from None
@@ -59,10 +69,10 @@ class CheckedMatcher:
         return True
 
 
-class Checked:
-    def __init__(self, inner: Backend, spelling: Spelling) -> None:
+class ValidatingBackend:
+    def __init__(self, inner: Backend, decoder: TokenDecoder) -> None:
         self._inner = inner
-        self._spelling = spelling
+        self._decoder = decoder
 
     def compile(self, grammar: Grammar) -> str:
         if grammar.kind == "structural_tag":
@@ -73,12 +83,12 @@ class Checked:
     def load(self, compiled: str) -> Matcher:
         schema, _, compiled = compiled.partition("\n")
         matcher = self._inner.load(compiled)
-        return self.check(matcher, schema) if schema else matcher
+        return self.validating(matcher, schema) if schema else matcher
 
-    def check(self, matcher: Matcher, schema: str) -> Matcher:
-        # Translated, it has no reference that could be fetched. It still has what `read_schema` took for needless.
-        validator = Validator(translate(EXACT.decode(schema)), format_checker=FORMATS)
-        return CheckedMatcher(matcher, validator, self._spelling)
+    def validating(self, matcher: Matcher, schema: str, as_json: Callable[[str], str] = str) -> Matcher:
+        # Translated, it has no reference that could be fetched. It still has what `read_schema` dropped as redundant.
+        validator = Validator(translate(EXACT_JSON.decode(schema)), format_checker=CHECKED_FORMATS)
+        return ValidatingMatcher(matcher, validator, self._decoder, as_json)
 
     def _check_tag(self, text: str) -> None:
         layout = json.loads(text)
@@ -87,6 +97,6 @@ class Checked:
         for trigger in layout["triggers"]:
             if not any(tag["begin"].startswith(trigger) for tag in layout["tags"]):
                 raise GrammarError(f"no tag begins with the trigger {trigger!r}")
-        for special in self._spelling.special_texts:
+        for special in self._decoder.special_texts:
             if any(special in tag["begin"] or special in tag["end"] for tag in layout["tags"]):
                 raise GrammarError(f"{special} is a special token, and grammars govern only text")

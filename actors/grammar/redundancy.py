@@ -1,6 +1,6 @@
 """Which keywords of a translated schema forbid nothing. Such a keyword is no reason to refuse the schema.
 
-Every answer errs one way: a keyword that cannot be shown to be needless is kept.
+Every answer errs one way: a keyword that cannot be shown to be redundant is kept.
 """
 
 import re
@@ -31,7 +31,7 @@ MOST_OPEN_REFERENCES = 32  # one behind another; Python's stack would not hold a
 UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
 
 
-class Needless:
+class RedundantKeywords:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._types_by_reference: dict[str, Types] = {}
@@ -103,11 +103,11 @@ class Needless:
         if keyword in TYPE_OF_KEYWORD and TYPE_OF_KEYWORD[keyword] not in types:
             return True
         try:
-            return self._is_idle(part, keyword, types) or _listed_values_pass(part, keyword)
+            return self._is_redundant(part, keyword, types) or _listed_values_pass(part, keyword)
         except (TypeError, AttributeError, ArithmeticError, re.error, jsonschema.exceptions.UnknownType):
             return False  # it is malformed
 
-    def _is_idle(self, part: Schema, keyword: str, types: Types) -> bool:
+    def _is_redundant(self, part: Schema, keyword: str, types: Types) -> bool:
         value = part[keyword]
         match keyword:
             case "$defs" | "discriminator":
@@ -123,7 +123,7 @@ class Needless:
             case "not":
                 return not self.types(value) & types
             case "if" | "then" | "else":
-                return self._condition_is_idle(part, types)
+                return self._condition_is_redundant(part, types)
             case "multipleOf":
                 return value == 1 and "number" not in types
             case "minLength" | "minItems":
@@ -139,7 +139,7 @@ class Needless:
             case "uniqueItems":
                 return value is False or part.get("maxItems") in (0, 1)
             case "contains" | "minContains" | "maxContains":
-                return self._contains_is_idle(part)
+                return self._contains_is_redundant(part)
             case "unevaluatedItems" | "unevaluatedProperties":
                 return UNEVALUATED[keyword] in part or self.allows_all(value)
             case "properties" | "patternProperties":
@@ -154,25 +154,25 @@ class Needless:
             case "propertyNames":
                 return self.allows_all(value, frozenset({"string"})) or self._listed_names_pass(part)
             case "dependencies" | "dependentRequired" | "dependentSchemas":
-                return all(self._dependency_is_idle(part, name, needed) for name, needed in value.items())
+                return all(self._dependency_is_redundant(part, name, needed) for name, needed in value.items())
         return False
 
-    def _condition_is_idle(self, part: Schema, types: Types) -> bool:
+    def _condition_is_redundant(self, part: Schema, types: Types) -> bool:
         if "if" not in part:
             return True
         passing = types & self.types(part["if"])
-        then_is_idle = not passing or self.allows_all(part.get("then", True), passing)
-        else_is_idle = self.allows_all(part["if"], types) or self.allows_all(part.get("else", True), types)
-        return then_is_idle and else_is_idle
+        then_is_redundant = not passing or self.allows_all(part.get("then", True), passing)
+        else_is_redundant = self.allows_all(part["if"], types) or self.allows_all(part.get("else", True), types)
+        return then_is_redundant and else_is_redundant
 
-    def _contains_is_idle(self, part: Schema) -> bool:
+    def _contains_is_redundant(self, part: Schema) -> bool:
         if "contains" not in part:
             return True
         surely_there = part.get("minItems", 0) if self.allows_all(part["contains"]) else 0
         never_too_many = "maxContains" not in part or part.get("maxItems", float("inf")) <= part["maxContains"]
         return bool(part.get("minContains", 1) <= surely_there and never_too_many)
 
-    def _dependency_is_idle(self, part: Schema, name: str, needed: Any) -> bool:
+    def _dependency_is_redundant(self, part: Schema, name: str, needed: Any) -> bool:
         if isinstance(needed, list):
             return set(needed) <= {name, *part.get("required", ())}
         return self.allows_all(needed, frozenset({"object"}))

@@ -1,6 +1,6 @@
 """Masks for what xgrammar lets through: invalid UTF-8, and control characters in JSON strings of bounded length.
 
-A guard is a small automaton over bytes. Its state is some bytes, empty at the start.
+A filter is a small automaton over bytes. Its state is some bytes, empty at the start.
 """
 
 import codecs
@@ -39,7 +39,7 @@ def clean_json_strings(opened: bytes, data: bytes) -> bytes | None:
     return opened
 
 
-class Guard:
+class ByteFilter:
     def __init__(self, tokens: list[bytes], step: Callable[[bytes, bytes], bytes | None], *usual: bytes) -> None:
         self._tokens = tokens
         self._step = step

@@ -12,30 +12,30 @@ GUIDED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar
 WRAPPER_FIELDS = {"name", "description", "schema", "strict"}
 
 
-class Format(Struct, tag_field="type", forbid_unknown_fields=True):
+class ResponseFormat(Struct, tag_field="type", forbid_unknown_fields=True):
     def constraint(self) -> dict[str, Any]:
         return {}
 
 
-class Text(Format, tag="text"):
+class PlainTextFormat(ResponseFormat, tag="text"):
     pass
 
 
-class JsonObject(Format, tag="json_object"):
+class JsonObjectFormat(ResponseFormat, tag="json_object"):
     schema: Any = None  # llama.cpp's clients put one here
 
     def constraint(self) -> dict[str, Any]:
         return {"json_object": True} if self.schema is None else {"json": self.schema}
 
 
-class Json(Format, tag="json"):
+class BareSchemaFormat(ResponseFormat, tag="json"):
     schema: dict[str, Any] | str
 
     def constraint(self) -> dict[str, Any]:
         return {"json": self.schema}
 
 
-class JsonSchema(Format, tag="json_schema"):
+class JsonSchemaFormat(ResponseFormat, tag="json_schema"):
     json_schema: dict[str, Any]
 
     def constraint(self) -> dict[str, Any]:
@@ -50,21 +50,21 @@ class JsonSchema(Format, tag="json_schema"):
         return {"json": given}
 
 
-class Regex(Format, tag="regex"):
+class RegexFormat(ResponseFormat, tag="regex"):
     regex: str
 
     def constraint(self) -> dict[str, Any]:
         return {"regex": self.regex}
 
 
-class Ebnf(Format, tag="ebnf"):
+class EbnfFormat(ResponseFormat, tag="ebnf"):
     ebnf: str
 
     def constraint(self) -> dict[str, Any]:
         return {"grammar": self.ebnf}
 
 
-class StructuralTag(Format, tag="structural_tag"):
+class StructuralTagFormat(ResponseFormat, tag="structural_tag"):
     format: dict[str, Any] | None = None
     structures: list[dict[str, Any]] | None = None
     triggers: list[str] | None = None
@@ -74,10 +74,18 @@ class StructuralTag(Format, tag="structural_tag"):
         return {"structural_tag": {name: part for name, part in parts.items() if part is not None}}
 
 
-class Guidance(Struct, kw_only=True):
+class GuidedFields(Struct, kw_only=True):
     """The fields of a body that constrain the output."""
 
-    response_format: Text | JsonObject | Json | JsonSchema | Regex | Ebnf | StructuralTag = field(default_factory=Text)
+    response_format: (
+        PlainTextFormat
+        | JsonObjectFormat
+        | BareSchemaFormat
+        | JsonSchemaFormat
+        | RegexFormat
+        | EbnfFormat
+        | StructuralTagFormat
+    ) = field(default_factory=PlainTextFormat)
     structured_outputs: GuidedDecodingParams | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
