@@ -1,32 +1,50 @@
 """The shape of the project itself."""
 
-import ast
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 
-from support import generated_docs
+from support import generated_docs, source
 
-ROOT = Path(__file__).parents[1]
+ROOT = source.ROOT
 MAY_IMPORT = {"protocol": set(), "gpu": {"protocol"}, "actors": {"protocol"}, "server": {"actors", "protocol"}}
 MAY_NOT_USE = {"protocol": {"trio", "torch"}, "gpu": {"trio"}, "actors": {"torch"}, "server": {"torch"}}
+LOADS_MODELS = {"actors_engine.actors.workers.runner"}  # it runs in a worker process
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
+@pytest.mark.parametrize("part", source.PARTS)
 def test_imports_point_one_way(part):
-    for path in (ROOT / part).rglob("*.py"):
-        own = path.relative_to(ROOT)
-        allowed = MAY_IMPORT[part] | ({"gpu"} if own == Path("actors/workers/runner.py") else set())
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(own.parts):
-                assert node.module.split(".")[0] in allowed, own
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                assert node.module.split(".")[0] not in MAY_NOT_USE[part] | {"actors_engine"}, own
-            elif isinstance(node, ast.Import):
-                assert not {alias.name.split(".")[0] for alias in node.names} & MAY_NOT_USE[part], own
+    wrong = []
+    for module in source.modules():
+        if part_of(module) == part:
+            allowed = {part, *MAY_IMPORT[part], *(["gpu"] if module in LOADS_MODELS else [])}
+            for imported in source.imports_of(module):
+                library = imported.split(".")[0]
+                points_back = library == source.PACKAGE and part_of(imported) not in allowed
+                if points_back or library in MAY_NOT_USE[part]:
+                    wrong.append(f"{module} imports {imported}")
+    assert wrong == []
+
+
+def part_of(module):
+    return module.partition(".")[2].partition(".")[0]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {module: source.imports_of(module) for module in source.modules()}
+    TopologicalSorter(graph).prepare()  # its error lists a circle
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for module in source.modules():
+        for name in source.classes_of(module):
+            homes[name].append(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 def test_every_package_is_shipped_and_nothing_else():
