@@ -22,24 +22,26 @@ class ModelDrafter(Drafter):
         self._model = model
         self._context = context
         self._ops = context.ops
-        device = self._device = context.ops.device
-        slots = self._padding_slot = context.buckets.padding_slot
+        self._device = context.ops.device
+        self._padding_slot = context.buckets.padding_slot
+        device = self._device
+        slots = self._padding_slot  # it comes after all the others
         rows = context.buckets.most_rows + slots  # a sequence's first span may be a row longer than the target's
         self._rows = RowBuffer(device, rows, self._padding_slot)
         self._row_buffers = Buffers(device, rows)
         self._caught_up = self._hidden(self._row_buffers, rows)
         self._draft_buffers = Buffers(device, slots)
-        self._catch_ups = Recordings(self._ops, context.buckets, self._catch_up)
-        self._draftings = Recordings(self._ops, context.buckets, self._draft)
+        self._catch_up_passes = Recordings(self._ops, context.buckets, self._catch_up)
+        self._draft_passes = Recordings(self._ops, context.buckets, self._draft)
 
         # A column for each sampled sequence. The host writes the cursors as if no draft were accepted: the row to go
         # on from, then for each new draft the position that it is made from and the one that it stands at.
         self._cursors = device.zeros([1 + 2 * most_drafts, slots], torch.int32)
         self._slots = device.zeros([most_drafts, slots], torch.int32)
         self._drafts = device.zeros([most_drafts, slots], torch.int32)
-        self._each = device.put(torch.arange(slots, dtype=torch.int32))
+        self._indices = device.put(torch.arange(slots, dtype=torch.int32))
         self._zeros = device.zeros([slots], torch.int32)
-        self._tiles = torch.stack([self._each, torch.ones_like(self._each)], dim=1)
+        self._tiles = torch.stack([self._indices, torch.ones_like(self._indices)], dim=1)
 
     def taps(self, rows: int) -> Mapping[int, Tensor]:
         return self._model.taps(rows, self._row_buffers)
@@ -51,9 +53,9 @@ class ModelDrafter(Drafter):
             extent = self._rows.fill(spans, shape)
             if depth:
                 self._lay_out(sequences, spans, depth, shape.sampled_sequences)
-        self._catch_ups.replay(shape, extent)
+        self._catch_up_passes.replay(shape, extent)
         for number in range(depth):
-            self._draftings.replay(shape, number, shape.sampled_sequences)
+            self._draft_passes.replay(shape, number, shape.sampled_sequences)
 
     def _span(self, sequence: SequenceRows) -> tuple[int, int, int]:
         """The entry at `start` is there from an earlier step or a hit. Entry 0 exists only if it takes no state."""
@@ -66,8 +68,11 @@ class ModelDrafter(Drafter):
         """Once a sequence has all its drafts, its column goes on as padding."""
         cursors = np.empty((1 + 2 * depth, runs), np.int32)
         slots = np.empty((depth, runs), np.int32)
-        cursors[0], cursors[1:], slots[:] = 0, PADDING_POSITION, self._padding_slot
-        row = run = 0
+        cursors[0] = 0
+        cursors[1:] = PADDING_POSITION
+        slots[:] = self._padding_slot
+        row = 0
+        run = 0
         for sequence, (slot, start, end) in zip(sequences, spans, strict=True):
             if sequence.sampled:
                 length = sequence.slot.length
@@ -109,10 +114,10 @@ class ModelDrafter(Drafter):
         self._model.logits(hidden, logits, buffers)
         # With the target's own noise, penalties and bans, which makes the two agree far more often.
         none = self._zeros[:runs]
-        picks = SampleRows(slots, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
-        ops.sample(logits, picks, context.state, drafts)
-        # A run of one pick accepts nothing, and just puts its token in place.
-        ops.accept(drafts, picks, SampleRuns(self._each[:runs], drafts=none, accepted=none), context.state.tokens)
+        samples = SampleRows(slots, cursors[2 + 2 * number], guided=none, masks=none, relaxed=none)
+        ops.sample(logits, samples, context.state, drafts)
+        # A run of one row accepts nothing, and just puts its token in place.
+        ops.accept(drafts, samples, SampleRuns(self._indices[:runs], drafts=none, accepted=none), context.state.tokens)
 
     def _hidden(self, buffers: Buffers, rows: int) -> Tensor:
         return buffers("hidden", rows, self._model.spec.hidden_size)

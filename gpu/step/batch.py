@@ -25,10 +25,12 @@ ROUNDING_STEP = 64  # rows, of which a tile of the matmul has at least as many
 
 @dataclass
 class Slot:
+    """The runner's record of a running sequence. `index` is its row in the block tables and the sampler's tensors."""
+
     index: int
     length: int  # of the tokens known so far
     join: Join
-    since: int  # the step
+    joined_at: int  # the step
     drafts: tuple[int, ...] = ()  # for the next step to check
     thinking: bool = False
 
@@ -78,7 +80,7 @@ class Buckets:
         widest = 1 + config.speculative_config.most_drafts
         self.most_rows = max(layout.tokens_per_step, max(self.sizes, default=0) * widest)
         self.most_sample_rows = min(config.max_batch_size * widest, self.most_rows)
-        self._most_runs = min(config.max_batch_size, self.most_sample_rows)
+        self._most_sampled = min(config.max_batch_size, self.most_sample_rows)
 
     def shape(self, sequences: Sequence[SequenceRows]) -> Shape:
         counts = [sequence.end - sequence.start for sequence in sequences]
@@ -93,16 +95,14 @@ class Buckets:
         return self._rounded(exact) if sequences and self._pads_all else exact
 
     def _rounded(self, exact: Shape) -> Shape:
-        """Tiles of padding are empty, and cost next to nothing. A run of padding needs a pick."""
+        """Tiles of padding are empty, and cost next to nothing. Each sequence of padding needs a row to sample."""
         rows = min(round_up(exact.rows), self.most_rows)
         tiles = min(power_of_two(exact.tiles), rows)
-        runs = min(
-            round_up(exact.sampled_sequences),
-            self._most_runs,
-            exact.sampled_sequences + self.most_sample_rows - exact.sample_rows,
-        )
-        picks = min(round_up(exact.sample_rows + runs - exact.sampled_sequences), self.most_sample_rows)
-        return Shape(rows, tiles, picks, runs)
+        spare = self.most_sample_rows - exact.sample_rows
+        sampled = min(round_up(exact.sampled_sequences), self._most_sampled, exact.sampled_sequences + spare)
+        padding = sampled - exact.sampled_sequences
+        sample_rows = min(round_up(exact.sample_rows + padding), self.most_sample_rows)
+        return Shape(rows, tiles, sample_rows, sampled)
 
 
 def power_of_two(count: int) -> int:

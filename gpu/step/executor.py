@@ -11,7 +11,7 @@ from ..models.decoder import Decoder
 from .batch import Extent, Recordings, SequenceRows, Shape, Slot
 from .buffers import Buffers
 from .stage import Collect, LaunchedStep, Setting, Stage
-from .verifier import Verdict, Verifier
+from .verifier import NewTokens, Verifier
 
 SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
@@ -51,21 +51,24 @@ class Executor(Stage):
         }
 
         def collect() -> StepDone:
-            verdicts = self._verifier.collect(sampled, shape, download)
-            self._take_drafts(sampled, verdicts)
-            return self._report(launched, verdicts, prompt_scores, masks)
+            results = self._verifier.collect(sampled, shape, download)
+            self._take_drafts(sampled, results)
+            return self._report(launched, results, prompt_scores, masks)
 
         return collect
 
     def _report(
-        self, launched: LaunchedStep, verdicts: list[Verdict], prompt_scores: Mapping[int, tuple[Scored, ...] | None],
+        self,
+        launched: LaunchedStep,
+        results: list[NewTokens],
+        prompt_scores: Mapping[int, tuple[Scored, ...] | None],
         masked: Container[int],
-    ) -> StepDone:  # fmt: skip
+    ) -> StepDone:
         step, sequences, _, shape = launched
         deltas = []
         broken = []
         unmasked = []
-        upcoming = iter(verdicts)
+        upcoming = iter(results)
         for sequence in sequences:
             join = sequence.slot.join
             tokens, scores = next(upcoming) if sequence.sampled else ((), ())
@@ -76,18 +79,21 @@ class Executor(Stage):
                 broken.append(join.sequence)
             elif tokens or scored_prompt:
                 delta = Delta(
-                    join.sequence, tokens, scores, scored_prompt, drafted=len(sequence.drafts),
+                    join.sequence,
+                    tokens,
+                    scores,
+                    scored_prompt,
+                    drafted=len(sequence.drafts),
                     accepted=len(tokens[1:]),
                     proposed=sequence.slot.drafts if join.guided or self._pipeline else (),
-                )  # fmt: skip
+                )
                 deltas.append(delta)
-        return StepDone(
-            step, tuple(deltas), tuple(broken), tuple(unmasked), shape.sampled_sequences if shape.bucket else 0
-        )
+        bucket = shape.sampled_sequences if shape.bucket else 0
+        return StepDone(step, tuple(deltas), tuple(broken), tuple(unmasked), bucket)
 
     def _add_sequence(self, slot: Slot) -> None:
         super()._add_sequence(slot)
-        self._verifier.follow(slot, slot.join.tokens)
+        self._verifier.track_thinking(slot, slot.join.tokens)
         if self.drafter:
             self.drafter.add_sequence(slot)
 
@@ -102,26 +108,26 @@ class Executor(Stage):
 
     def _forward_pass(self, extent: Extent) -> None:
         super()._forward_pass(extent)
-        for layer, states in self._relayed(extent.rows, self._layers.start).items():
+        for layer, states in self._captured_states(extent.rows, self._layers.start).items():
             self.ops.copy(states, self._taps(extent.rows)[layer])
 
-    def _logit_pass(self, picks: int) -> None:
+    def _logit_pass(self, sample_rows: int) -> None:
         """For the rows that are sampled. It is recorded by itself, so that fewer shapes of the forward pass are."""
-        picked = self._logit_buffers("picked", picks, self.model.spec.hidden_size)
-        self.ops.gather(self._hidden(self._buckets.most_rows), self._verifier.rows[:picks], picked)
-        self.model.logits(picked, self._verifier.logits[:picks], self._logit_buffers)
+        gathered = self._logit_buffers("gathered", sample_rows, self.model.spec.hidden_size)
+        self.ops.gather(self._hidden(self._buckets.most_rows), self._verifier.rows[:sample_rows], gathered)
+        self.model.logits(gathered, self._verifier.logits[:sample_rows], self._logit_buffers)
 
     def _taps(self, rows: int) -> Mapping[int, Tensor]:
         return self.drafter.taps(rows) if self.drafter else {}
 
-    def _take_drafts(self, sampled: list[SequenceRows], verdicts: list[Verdict]) -> None:
-        """Those that were accepted, and the new ones."""
+    def _take_drafts(self, sampled: list[SequenceRows], results: list[NewTokens]) -> None:
+        """Count the drafts that were accepted, and keep the new ones for the next step."""
         if not self.drafter:
             return
         with self.ops.device.one_upload():
-            for run, (sequence, (tokens, _)) in enumerate(zip(sampled, verdicts, strict=True)):
+            for run, (sequence, (tokens, _)) in enumerate(zip(sampled, results, strict=True)):
                 sequence.slot.length += len(tokens) - 1
-                self._verifier.follow(sequence.slot, tokens)
+                self._verifier.track_thinking(sequence.slot, tokens)
                 sequence.slot.drafts = self.drafter.collect(run, sequence, tokens)
 
     def _score_prompt(self, sequence: SequenceRows) -> tuple[Scored, ...] | None:

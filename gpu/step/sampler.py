@@ -91,9 +91,9 @@ def as_scored(
     columns: Sequence[NDArray[Any]], first: int, tokens: Sequence[int], top: int
 ) -> tuple[Scored, ...] | None:
     """A row for each token. None if any logits were not finite."""
-    own = (column[first : first + len(tokens)].tolist() for column in columns)
+    rows = (column[first : first + len(tokens)].tolist() for column in columns)
     scores = tuple(
         Scored(token, logprob, rank, tuple(zip(best[:top], values[:top], strict=True)))
-        for token, logprob, rank, best, values in zip(tokens, *own, strict=True)
+        for token, logprob, rank, best, values in zip(tokens, *rows, strict=True)
     )
     return None if any(math.isnan(score.logprob) for score in scores) else scores

@@ -52,7 +52,7 @@ class Stage:
         self.layout = layout
         self._place = shard.stage
         self._layers = shard.stage.of(spec.layers)
-        self._captured = spec.drafter.captured_layers if spec.drafter else ()
+        self._captured_layers = spec.drafter.captured_layers if spec.drafter else ()
         self.arithmetic = model.ops.arithmetic  # equal exactly where two runners round alike
         if config.tensor_parallel_size > 1:
             self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
@@ -97,11 +97,11 @@ class Stage:
     def catch_up(self, done: StepDone) -> None:
         """With the tokens and drafts that the last stage has made."""
         for delta in done.deltas:
-            if delta.tokens and (slot := self._slots.get(delta.sequence)) and slot.since <= done.step:
-                news = delta.tokens + delta.proposed
+            if delta.tokens and (slot := self._slots.get(delta.sequence)) and slot.joined_at <= done.step:
+                new_tokens = delta.tokens + delta.proposed
                 tokens = self.ops.device.writer(self._sampler.state.tokens)
-                tokens[slot.index, slot.length : slot.length + len(news)] = news
-                slot.length = slot.length + len(delta.tokens)
+                tokens[slot.index, slot.length : slot.length + len(new_tokens)] = new_tokens
+                slot.length += len(delta.tokens)
                 slot.drafts = delta.proposed
 
     def leave(self, sequence: int) -> None:
@@ -141,11 +141,11 @@ class Stage:
 
     def _run(self, shape: Shape, extent: Extent) -> None:
         if self._pipeline and self._place.index > 0:
-            for states in (self._hidden(shape.rows), *self._relayed(shape.rows, self._layers.start).values()):
+            for states in (self._hidden(shape.rows), *self._captured_states(shape.rows, self._layers.start).values()):
                 self._pipeline.receive(states, self._place.index - 1)
         self._forward_passes.replay(shape, extent)
         if self._pipeline and self._place.index + 1 < self._place.count:
-            for states in (self._hidden(shape.rows), *self._relayed(shape.rows, self._layers.stop).values()):
+            for states in (self._hidden(shape.rows), *self._captured_states(shape.rows, self._layers.stop).values()):
                 self._pipeline.send(states, self._place.index + 1)
 
     def _forward_pass(self, extent: Extent) -> None:
@@ -155,12 +155,14 @@ class Stage:
         self.model.forward(tokens, batch, self.pool.layers, self._hidden(rows), self._row_buffers, self._taps(rows))
 
     def _taps(self, rows: int) -> Mapping[int, Tensor]:
-        return self._relayed(rows, self._layers.stop)
+        return self._captured_states(rows, self._layers.stop)
 
-    def _relayed(self, rows: int, end: int) -> dict[int, Tensor]:
+    def _captured_states(self, rows: int, end: int) -> dict[int, Tensor]:
         """The outputs of those layers before `end` that the drafter reads, on their way to the last stage."""
         size = self.model.spec.hidden_size
-        return {layer: self._row_buffers(f"after {layer}", rows, size) for layer in self._captured if layer < end}
+        return {
+            layer: self._row_buffers(f"after {layer}", rows, size) for layer in self._captured_layers if layer < end
+        }
 
     def _hidden(self, rows: int) -> Tensor:
         return self._row_buffers("hidden", rows, self.model.spec.hidden_size)

@@ -16,108 +16,110 @@ from ..kernels.interface import Kernels, SampleRows, SamplerState, SampleRuns
 from .batch import PADDING_POSITION, Buckets, Recordings, SequenceRows, Shape, Slot
 from .sampler import ScoreBuffer, as_scored
 
-PICK_FIELDS = 7
+# One tensor describes the sampled rows and each sequence's run of them, so that one download brings all results.
+# The host writes every field but the last of each kind, which the kernels fill in.
+SAMPLE_FIELDS = 7
 RUN_FIELDS = 3
-ROW, SLOT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(PICK_FIELDS)
+ROW, SLOT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(SAMPLE_FIELDS)
 FIRST, DRAFTS, ACCEPTED = range(RUN_FIELDS)
-
+NO_LOGPROBS = -1  # as a row's TOP
 
 # The accepted drafts and then one more token, which is -1 if its logits were not finite; and their logprobs.
-Verdict = tuple[tuple[int, ...], tuple[Scored, ...]]
+NewTokens = tuple[tuple[int, ...], tuple[Scored, ...]]
 
 
 class Verifier:
     def __init__(
         self, ops: Kernels, state: SamplerState, vocab_size: int, buckets: Buckets, config: SpeculativeConfig
     ) -> None:
+        capacity = buckets.most_sample_rows
         self._ops = ops
         self._state = state
-        self._padding_slot = buckets.padding_slot
+        self._padding = (0, buckets.padding_slot, PADDING_POSITION, 0, 0, NO_LOGPROBS)
         self._relaxed = config if config.use_relaxed_acceptance_for_thinking else None
-        self.logits = ops.device.zeros([buckets.most_sample_rows, vocab_size], torch.float32)
-        self._picks_and_runs = ops.device.zeros([PICK_FIELDS + RUN_FIELDS, buckets.most_sample_rows], torch.int32)
-        self._picks, self._runs = self._picks_and_runs.split(PICK_FIELDS)
-        self._masks = ops.device.zeros([buckets.most_sample_rows, -(-vocab_size // 32)], torch.int32)
-        self._scores = ScoreBuffer(ops.device, buckets.most_sample_rows)
+        self.logits = ops.device.zeros([capacity, vocab_size], torch.float32)
+        self._samples_and_runs = ops.device.zeros([SAMPLE_FIELDS + RUN_FIELDS, capacity], torch.int32)
+        self._samples, self._runs = self._samples_and_runs.split(SAMPLE_FIELDS)
+        self._masks = ops.device.zeros([capacity, -(-vocab_size // 32)], torch.int32)
+        self._scores = ScoreBuffer(ops.device, capacity)
         self._recordings = Recordings(ops, buckets, self._verify)
-        self.rows = self._picks[ROW]  # of the step, whose logits are wanted
+        self.rows = self._samples[ROW]  # of the step, whose logits are wanted
         self.accepted = self._runs[ACCEPTED]
 
     def lay_out(self, sampled: Sequence[SequenceRows], shape: Shape) -> None:
-        picks: list[tuple[int, ...]] = []
+        samples: list[tuple[int, ...]] = []
         runs = []
         for sequence in sampled:
             slot = sequence.slot
-            wanted = sequence.slot.join.sampling.logprobs
-            runs.append((len(picks), len(sequence.drafts)))
-            before = sequence.first_row - sequence.start - 1
-            top = -1 if wanted is None else wanted
+            logprobs = slot.join.sampling.logprobs
+            top = NO_LOGPROBS if logprobs is None else logprobs
+            runs.append((len(samples), len(sequence.drafts)))
+            row_offset = sequence.first_row - sequence.start - 1  # a token comes from the row before its position
             for position in range(slot.length, sequence.end + 1):
                 relaxed = self._tolerance(sequence, position - slot.length) if self._relaxed else 0
-                picks.append((before + position, slot.index, position, 0, relaxed, top))
-        runs += [(len(picks) + at, 0) for at in range(shape.sampled_sequences - len(runs))]
-        picks += [(0, self._padding_slot, PADDING_POSITION, 0, 0, -1)] * (shape.sample_rows - len(picks))
-        if picks:
-            self._ops.device.writer(self._picks)[:TOKEN, : len(picks)] = list(zip(*picks, strict=True))
+                samples.append((row_offset + position, slot.index, position, 0, relaxed, top))
+        runs += [(len(samples) + at, 0) for at in range(shape.sampled_sequences - len(runs))]
+        samples += [self._padding] * (shape.sample_rows - len(samples))
+        if samples:
+            self._ops.device.writer(self._samples)[:TOKEN, : len(samples)] = list(zip(*samples, strict=True))
             self._ops.device.writer(self._runs)[:ACCEPTED, : len(runs)] = list(zip(*runs, strict=True))
 
     def launch(self, sampled: Sequence[SequenceRows], shape: Shape, masks: Mapping[int, Sequence[bytes]]) -> None:
         """A guided sequence without masks is sampled freely, and its tokens must be thrown away."""
         if masks:
-            self._mask(sampled, masks)
+            self._write_masks(sampled, masks)
         if sampled:
             self._recordings.replay(shape, shape.sample_rows, shape.sampled_sequences)
 
-    def _mask(self, sampled: Sequence[SequenceRows], masks: Mapping[int, Sequence[bytes]]) -> None:
+    def _write_masks(self, sampled: Sequence[SequenceRows], masks: Mapping[int, Sequence[bytes]]) -> None:
         first = 0
         drafts = []
-        picks = list[int]()
-        words = list[bytes]()
+        guided_rows: list[int] = []
+        row_masks: list[bytes] = []
         for sequence in sampled:
-            own = masks.get(sequence.slot.join.sequence, ())[: 1 + len(sequence.drafts)]
-            drafts.append(len(own) - 1 if own else len(sequence.drafts))  # the grammar does not go on after the others
-            picks += range(first, first + len(own))
-            words += own
-            first += 1 + len(sequence.drafts)
+            rows = 1 + len(sequence.drafts)
+            given = masks.get(sequence.slot.join.sequence, ())[:rows]
+            drafts.append(len(given) - 1 if given else rows - 1)  # there are no masks after a forbidden draft
+            guided_rows += range(first, first + len(given))
+            row_masks += given
+            first += rows
         writer = self._ops.device.writer
         width = self._masks.shape[1]
         writer(self._runs)[DRAFTS, : len(drafts)] = drafts
-        if picks:
-            writer(self._picks)[GUIDED, picks] = True
-            writer(self._masks)[picks] = [np.frombuffer(bits, np.int32, width) for bits in words]
+        if guided_rows:
+            writer(self._samples)[GUIDED, guided_rows] = True
+            writer(self._masks)[guided_rows] = [np.frombuffer(bits, np.int32, width) for bits in row_masks]
 
-    def _verify(self, count: int, runs: int) -> None:
-        columns = self._picks[:, :count]
-        logits = self.logits[:count]
-        delta = self._relaxed.relaxed_delta if self._relaxed else 0.0
-        picks = SampleRows(
-            columns[SLOT], columns[POSITION], columns[GUIDED], self._masks, columns[RELAXED], float(delta)
-        )
-        self._ops.sample(logits, picks, self._state, columns[TOKEN])
-        self._ops.accept(columns[TOKEN], picks, SampleRuns(*self._runs[:, :runs]), self._state.tokens)
-        self._ops.logprobs(logits, columns[TOKEN], columns[TOP], self._scores.tensors)
+    def _verify(self, sample_rows: int, runs: int) -> None:
+        fields = self._samples[:, :sample_rows]
+        logits = self.logits[:sample_rows]
+        delta = float(self._relaxed.relaxed_delta) if self._relaxed else 0.0
+        samples = SampleRows(fields[SLOT], fields[POSITION], fields[GUIDED], self._masks, fields[RELAXED], delta)
+        self._ops.sample(logits, samples, self._state, fields[TOKEN])
+        self._ops.accept(fields[TOKEN], samples, SampleRuns(*self._runs[:, :runs]), self._state.tokens)
+        self._ops.logprobs(logits, fields[TOKEN], fields[TOP], self._scores.tensors)
 
     def download(self, sampled: Sequence[SequenceRows]) -> Download:
         wants_scores = any(sequence.slot.join.sampling.logprobs is not None for sequence in sampled)
         scores = vars(self._scores.tensors).values() if wants_scores else ()
-        return self._ops.device.download(self._picks_and_runs, *scores)
+        return self._ops.device.download(self._samples_and_runs, *scores)
 
-    def collect(self, sampled: Sequence[SequenceRows], shape: Shape, download: Download) -> list[Verdict]:
+    def collect(self, sampled: Sequence[SequenceRows], shape: Shape, download: Download) -> list[NewTokens]:
         """It waits even if nothing is sampled: once a step has reported, its pages may be copied."""
-        picks_and_runs, *scored = download()
-        tokens = picks_and_runs[TOKEN, : shape.sample_rows].tolist()
-        firsts, _, accepted = picks_and_runs[PICK_FIELDS:, : len(sampled)].tolist()
-        verdicts = []
+        samples_and_runs, *scored = download()
+        all_tokens = samples_and_runs[TOKEN, : shape.sample_rows].tolist()
+        firsts, _, accepted = samples_and_runs[SAMPLE_FIELDS:, : len(sampled)].tolist()
+        results = []
         for sequence, first, count in zip(sampled, firsts, accepted, strict=True):
-            own = tuple(tokens[first : first + count + 1])
+            tokens = tuple(all_tokens[first : first + count + 1])
             top = sequence.slot.join.sampling.logprobs
-            scores = as_scored(scored, first, own, top) if top is not None and own[0] >= 0 else None
-            verdicts.append((own, scores or ()))
-        return verdicts
+            scores = as_scored(scored, first, tokens, top) if top is not None and tokens[0] >= 0 else None
+            results.append((tokens, scores or ()))
+        return results
 
     # Relaxed acceptance. Whether a sequence is thinking follows from its tokens alone.
 
-    def follow(self, slot: Slot, tokens: Sequence[int]) -> None:
+    def track_thinking(self, slot: Slot, tokens: Sequence[int]) -> None:
         if self._relaxed:
             slot.thinking = is_thinking(self._relaxed, tokens, slot.thinking)
 

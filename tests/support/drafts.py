@@ -23,11 +23,11 @@ def watch_drafts(monkeypatch):
 
     def watched_launch(self, *arguments):
         def replay(*sizes):
-            type(self._draftings).replay(self._draftings, *sizes)
+            type(self._draft_passes).replay(self._draft_passes, *sizes)
             made.append(self._draft_buffers("logits", 1, self._context.vocab_size)[0].clone())
 
         made.clear()
-        self._draftings.replay = replay
+        self._draft_passes.replay = replay
         launch(self, *arguments)
 
     def watched_collect(self, run, sequence, tokens):
