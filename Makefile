@@ -4,7 +4,7 @@ PROMPT ?= Why is the sky blue? Answer in three sentences.
 export MODEL PROMPT
 BIN := .venv/bin
 
-.PHONY: install run test lint simulate soak bench docs lock
+.PHONY: install run test test-slow lint simulate soak bench docs lock
 
 install: .venv/installed
 
@@ -19,6 +19,10 @@ run: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests of the page need Chromium.
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not soak'
 
 include gpu.mk
 

@@ -17,7 +17,7 @@ test-gpu: $(GPU_TESTS)
 
 $(GPU_TESTS): .venv-gpu/installed
 	TRITON_INTERPRET=0 TESTED_KERNELS=cuda OMP_NUM_THREADS=1 $(GPU_BIN)/python -P -m pytest \
-		--numprocesses $(GPU_WORKERS) -k 'not real_model' $(FILES:%=tests/gpu/test_%.py)
+		--numprocesses $(GPU_WORKERS) -m 'not soak and not real_model' $(FILES:%=tests/gpu/test_%.py)
 
 bench-gpu: .venv-gpu/installed
 	$(GPU_BIN)/python benchmarks/gpu.py $(ARGS)

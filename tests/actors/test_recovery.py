@@ -70,7 +70,7 @@ def test_no_client_notices_a_kill_or_a_freeze():
         assert server.health() == 200
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_no_client_notices_a_small_pool(tmp_path):
     with Server(SMOLLM) as server:
         expected = eight_streams(server)
@@ -98,7 +98,7 @@ def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests_and_dies_whole
         eventually(lambda: is_gone(runner), 5)
 
 
-@pytest.mark.parametrize("cause", ["kills", pytest.param("damaged weights", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("cause", ["kills", pytest.param("damaged weights", marks=pytest.mark.slow)])
 def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path, cause):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
     with Server(model) as server:
@@ -115,7 +115,7 @@ def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path, c
         assert "Traceback" not in server.log
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_a_busy_runner_dies_with_its_parent(checkpoint):
     with Server(checkpoint()) as server:
         runner, events = server.runner, server.events(**ENDLESS)
@@ -142,7 +142,7 @@ def test_sigterm_drains_up_to_a_limit(checkpoint):
         assert is_gone(runner)
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_sigterm_lets_a_slow_reader_finish(checkpoint):
     large = {"messages": [{"role": "user", "content": "a"}], "n": 64, "max_tokens": 200, "ignore_eos": True}
     with (

@@ -61,7 +61,7 @@ def cluster(checkpoint, tmp_path_factory):
         yield router, context, generators
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_every_api_works_through_the_router(cluster):
     router, context, _ = cluster
     chat, fixed = [{"role": "user", "content": "Hello"}], {"model": "any", "extra_body": {"temperature": 0}}
@@ -89,7 +89,7 @@ def test_every_api_works_through_the_router(cluster):
     assert answers(router) == answers(context)
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_a_ticket_passes_through_http(cluster):
     _, context, (generation, _) = cluster
     prompt, only = random_prompt(70), {"request_type": "context_only"}
@@ -122,7 +122,7 @@ def halt_in_mid_transfer(context, generators):
     return puller
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_killing_either_kind_of_server_changes_no_output(cluster):
     router, context, generators = cluster
     seeds = itertools.count()

@@ -32,13 +32,12 @@ SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels"
 @pytest.mark.parametrize(
     "chosen",
     [
-        "not (f16 and not bf16 or f32 or attention or pair or draws or reference or deepseek or qwen or 50)",
-        pytest.param("not draws and not reference or pair", marks=pytest.mark.soak),
+        pytest.param("not heavy_when_interpreted and not slow", id="light"),
+        pytest.param("heavy_when_interpreted or slow", id="heavy", marks=pytest.mark.soak),
     ],
-    ids=["some", "all"],
 )
 def test_the_kernels_pass_the_tests_of_the_cpus(chosen):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *SHARED, "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *SHARED, "-m", chosen]
     done = subprocess.run(command, env=os.environ | {"TESTED_KERNELS": "cuda"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

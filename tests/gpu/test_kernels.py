@@ -9,6 +9,7 @@ from actors_engine.gpu.kernels.interface import BANNED, LayerCache, Rows
 from actors_engine.gpu.memory import lazy_zeros
 from support.kernels import (
     FP8,
+    HEAVY,
     TESTED,
     assert_close,
     attention_tolerance,
@@ -20,7 +21,14 @@ from support.kernels import (
     scattered_tables,
 )
 
-DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "f16", "f32"])
+DTYPES = pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(torch.bfloat16, id="bf16"),
+        pytest.param(torch.float16, id="f16", marks=HEAVY),
+        pytest.param(torch.float32, id="f32", marks=HEAVY),
+    ],
+)
 
 
 @DTYPES
@@ -111,6 +119,7 @@ def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0)
     return out, pages
 
 
+@HEAVY
 @pytest.mark.parametrize(
     "dtype", [torch.bfloat16, torch.float16, torch.float32, FP8], ids=["bf16", "f16", "f32", "fp8"]
 )
@@ -141,6 +150,7 @@ def test_attention(dtype, length, kv_heads, group, dim, block, window):
         )
 
 
+@HEAVY
 @pytest.mark.parametrize(("block", "window"), [(1, None), (16, None), (4, 5)])
 def test_attention_can_leave_out_position_0(block, window):
     qkv, rotations = torch.randn(40, 32), torch.cat([torch.ones(40, 4), torch.zeros(40, 4)], 1)

@@ -24,7 +24,7 @@ from support.local import PLAINEST, generate, random_prompt
 from support.quantised import FORMATS, compressed, modelopt, quantise, rewritten, save_nvfp4_r1, tensors_of
 
 SCORED = [(random_prompt(40), SamplingParams(max_tokens=4, logprobs=3, prompt_logprobs=3))]
-SOAK = pytest.mark.soak
+SLOW = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_deepseek_agrees_with_transformers_on_the_unpacked_weights(r1, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3-tied", pytest.param("qwen3-moe", marks=SOAK), pytest.param("gemma3", marks=SOAK)]
+    "name", ["llama3-tied", pytest.param("qwen3-moe", marks=SLOW), pytest.param("gemma3", marks=SLOW)]
 )
 def test_int8_agrees_with_transformers_on_the_unpacked_weights(checkpoint, tmp_path, name):
     tensors, config = tensors_of(checkpoint(name)), json.loads((checkpoint(name) / "config.json").read_text())
@@ -109,7 +109,7 @@ def test_int8_agrees_with_transformers_on_the_unpacked_weights(checkpoint, tmp_p
     assert largest_error(checkpoint(name), unpacked, quantization="int8") < 1e-3
 
 
-@pytest.mark.parametrize("form", ["nvfp4", pytest.param("fp8-block", marks=SOAK), pytest.param("int8", marks=SOAK)])
+@pytest.mark.parametrize("form", ["nvfp4", pytest.param("fp8-block", marks=SLOW), pytest.param("int8", marks=SLOW)])
 def test_the_same_bits_in_a_crowd_with_drafts_reuse_and_chunks(r1, tmp_path, form):
     model = quantise(r1 / "wide", tmp_path, form)[0] if form == "fp8-block" else r1 / "packed"
     options = {"quantization": "int8"} if form == "int8" else {}
@@ -156,7 +156,7 @@ def test_fp8_may_be_named_as_torch_names_it(checkpoint, tmp_path):
     assert largest_error(*quantise(checkpoint(), tmp_path, "fp8-block", declared=declared)) < 1e-3
 
 
-@SOAK
+@SLOW
 def test_the_weight_of_deepseek_r1(tmp_path):
     shape = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shapes.py"))["DEEPSEEK_V3"]
     (tmp_path / "config.json").write_text(json.dumps(shape))

@@ -35,7 +35,7 @@ SPARSE_MODELS = [("deepseek", "bfloat16"), ("qwen3-moe", "float32"), ("mixtral",
 
 
 @pytest.fixture(
-    params=[*MODELS, *(pytest.param(model, marks=pytest.mark.soak) for model in SPARSE_MODELS)], ids="-".join
+    params=[*MODELS, *(pytest.param(model, marks=pytest.mark.slow) for model in SPARSE_MODELS)], ids="-".join
 )
 def same(request, checkpoint):
     model, dtype = checkpoint(request.param[0]), request.param[1]
@@ -104,6 +104,7 @@ def test_choices_and_seeds_differ(checkpoint):
     assert len({tuple(choice.token_ids) for output in generate(checkpoint(), seeded).outputs for choice in output}) == 8
 
 
+@pytest.mark.real_model
 def test_the_real_model_in_a_chunked_crowd():
     real = jobs([70, 9, 40, 21], 12)
     crowd = generate(SMOLLM, real, max_num_tokens=23)

@@ -10,11 +10,11 @@ from actors_engine.gpu.kernels.interface import SampleRows, SampleRuns
 from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.protocol.messages import Join
 from actors_engine.protocol.sampling import Sampling
-from support.kernels import TESTED, both
+from support.kernels import HEAVY, INTERPRETED, TESTED, both
 
 VOCAB = 1003
 HISTORY, PROMPT_LENGTH = (3, 9, 9, 500, 9, 77, 77, 1002), 4
-BOTH = pytest.mark.parametrize("kernels", [TESTED, "reference"])
+BOTH = pytest.mark.parametrize("kernels", [TESTED, "reference"] if TESTED == "cpu" else [TESTED])
 
 
 def ops(name):
@@ -51,6 +51,7 @@ EXTREMES = {
 }
 
 
+@HEAVY
 @pytest.mark.parametrize("allowed", [None, range(1, VOCAB, 7), [9, 77]], ids=["free", "masked", "only stop tokens"])
 def test_every_pair_of_options_agrees_with_the_reference_in_a_mixed_batch(allowed):
     settings = [(name, value) for name, values in EXTREMES.items() for value in values]
@@ -92,6 +93,7 @@ def test_a_row_in_several_chunks_gets_the_plain_token(monkeypatch):
         ({"min_p": 0.2}, [8, 4, 2, 0, 0]),
     ],
 )
+@pytest.mark.skipif(TESTED == "cuda" and INTERPRETED, reason="thousands of draws would take the interpreter hours")
 @pytest.mark.parametrize("varied", ["seed", "choice", "position"])
 def test_draws_follow_the_distribution(options, weights, varied):
     draws, options = 2000, {"temperature": 1.0} | options

@@ -10,6 +10,7 @@ from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.protocol.model import Experts
 from support.kernels import (
     FP8,
+    HEAVY,
     assert_close,
     attention_tolerance,
     both,
@@ -21,8 +22,8 @@ from support.kernels import (
 
 DTYPES = [
     pytest.param(torch.bfloat16, id="bf16"),
-    pytest.param(torch.float32, id="f32", marks=pytest.mark.soak),
-    pytest.param(torch.float16, id="f16", marks=pytest.mark.soak),
+    pytest.param(torch.float32, id="f32", marks=pytest.mark.slow),
+    pytest.param(torch.float16, id="f16", marks=pytest.mark.slow),
 ]
 ROUTERS = {
     "mixtral": Experts(count=8, chosen=2, size=1),
@@ -31,6 +32,10 @@ ROUTERS = {
     "all-it-may": Experts(count=6, chosen=4, size=1, scoring="sigmoid", groups=3, kept_groups=2),
     "one": Experts(count=1, chosen=1, size=1),
 }
+EVERY_ROUTER = pytest.mark.parametrize(
+    "experts",
+    [pytest.param(router, id=name, marks=HEAVY if router.count > 8 else ()) for name, router in ROUTERS.items()],
+)
 
 
 def route(ops, logits, bias, experts):
@@ -44,8 +49,8 @@ def route(ops, logits, bias, experts):
     return routes
 
 
-@pytest.mark.parametrize("experts", ROUTERS.values(), ids=ROUTERS)
-@pytest.mark.parametrize("rows", [1, 50])
+@EVERY_ROUTER
+@pytest.mark.parametrize("rows", [1, pytest.param(50, marks=HEAVY)])
 @pytest.mark.parametrize("spread", [0, 2], ids=["ties", "spread"])
 def test_routing(experts, rows, spread):
     torch.manual_seed(rows)
@@ -61,7 +66,7 @@ def test_routing(experts, rows, spread):
     assert torch.equal(route(cpu, logits[-1:], bias, experts).weights, ours.weights[-1:])
 
 
-@pytest.mark.parametrize("experts", ROUTERS.values(), ids=ROUTERS)
+@EVERY_ROUTER
 @pytest.mark.parametrize("garbage", [torch.nan, torch.inf, -torch.inf])
 def test_a_row_of_garbage_gets_valid_experts_and_harms_no_other(experts, garbage):
     cpu, _ = both(torch.float32)
@@ -121,6 +126,7 @@ def test_a_matrix_per_head(dtype, rows, heads, inputs, outputs):
     assert torch.equal(run(cpu, x[-1:]), run(cpu, x)[-1:])
 
 
+@HEAVY
 @pytest.mark.parametrize("dtype", [*DTYPES, pytest.param(FP8, id="fp8")])
 @examples(12)
 @given(

@@ -143,7 +143,7 @@ def test_draft_logits_agree_with_a_plain_implementation_also_after_a_hit(family,
         torch.testing.assert_close(logits, family.draft_logits(family.plain[kind], known, drafts), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["llguidance", pytest.param("xgrammar", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("backend", ["llguidance", pytest.param("xgrammar", marks=pytest.mark.slow)])
 def test_a_grammar_masks_every_draft_relaxed_or_not(family, backend):
     pattern = "((apple|bricks|cloud|dingy) ){6}"
     guided = {"max_tokens": 60, "logprobs": 1, "guided_decoding": GuidedDecodingParams(regex=pattern)}

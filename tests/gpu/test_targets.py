@@ -58,10 +58,10 @@ def python(source, *arguments, **environment):
 @pytest.mark.parametrize(
     ("lanes", "rows", "dot", "tests"),
     [
-        (16, 12, True, ["test_kernels.py", "-k", "matmul and bf16"]),
+        (16, 12, True, ["test_kernels.py::test_matmul[bf16]"]),
         *(pytest.param(16, 12, dot, ["test_lossless.py"], marks=pytest.mark.soak) for dot in (True, False)),
         pytest.param(16, 12, True, ["test_quantised_kernels.py"], marks=pytest.mark.soak),
-        pytest.param(16, 12, True, ["test_speculation.py", "-k", "bf16"], marks=pytest.mark.soak),
+        pytest.param(16, 12, True, ["test_speculation.py::test_in_bf16"], marks=pytest.mark.soak),
         *(
             pytest.param(
                 *shape,
@@ -73,7 +73,7 @@ def python(source, *arguments, **environment):
     ],
 )
 def test_each_shape_of_tile_passes_the_kernel_tests(lanes, rows, dot, tests, tmp_path):
-    arguments = [str(HERE / word) if word.endswith(".py") else word for word in tests]
+    arguments = [str(HERE / test) for test in tests]
     # A cache of its own, so that the imitation is never taken for the real thing.
     home = {"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": constants.HF_HOME}
     assert " passed" in python(AS_IF.format(lanes=lanes, rows=rows, dot=dot), *arguments, **home)

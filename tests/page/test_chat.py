@@ -5,7 +5,7 @@ import pytest
 from support.browser import DESKTOP, PHONE
 from support.page import ENDLESS, WORDS, suspended
 
-pytestmark = pytest.mark.soak
+pytestmark = pytest.mark.slow
 MANY_LINES = "\n".join(f"line {number}" for number in range(60))
 IS_IN_SIGHT = """{
     const box = node.getBoundingClientRect();

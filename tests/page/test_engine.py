@@ -6,7 +6,7 @@ from support.browser import PHONE
 from support.page import ENDLESS, suspended
 from support.processes import Router, Server, side_by_side
 
-pytestmark = pytest.mark.soak
+pytestmark = pytest.mark.slow
 
 
 def computed_share(page, row):

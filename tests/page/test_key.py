@@ -5,7 +5,7 @@ import pytest
 from support.page import Page
 from support.processes import Server
 
-pytestmark = pytest.mark.soak
+pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror='window.ran=1'><b>bold</b>"
 
 

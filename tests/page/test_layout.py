@@ -5,7 +5,7 @@ import pytest
 from support.browser import DESKTOP, PHONE
 from support.page import suspended
 
-pytestmark = pytest.mark.soak
+pytestmark = pytest.mark.slow
 WIDE_ANSWER = f"""See {"w" * 60}, and `inline` code:
 
 ```python

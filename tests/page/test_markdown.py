@@ -6,7 +6,7 @@ from support import tiny
 from support.page import ENDLESS
 from support.processes import Server
 
-pytestmark = pytest.mark.soak
+pytestmark = pytest.mark.slow
 CODE = 'if a < b:\n    print("<b>", a * b * 2)'
 MARKUP = "<img src=x onerror='window.ran=1'><b>bold</b><script>window.ran=1</script>"
 ARABIC = "مرحبا بالعالم!"

@@ -6,7 +6,7 @@ import pytest
 from support.page import ENDLESS, suspended
 from support.processes import Server, eventually
 
-pytestmark = pytest.mark.soak
+pytestmark = pytest.mark.slow
 
 
 def is_shown_as_stale(page):

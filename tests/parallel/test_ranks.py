@@ -41,7 +41,7 @@ def streamed(server, max_tokens, harm=None):
     return heard
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "blow"),
     [

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 
+import pytest
 import torch
 from hypothesis import Phase, settings
 
@@ -15,6 +16,7 @@ from .shuttle import Shuttle
 FP8 = torch.float8_e4m3fn
 TESTED = os.environ.get("TESTED_KERNELS", "cpu")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+HEAVY = pytest.mark.heavy_when_interpreted
 
 
 @cache
