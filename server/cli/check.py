@@ -20,7 +20,7 @@ NO_MODEL = "none"  # a placeholder, because the options require a model
 @click.argument("model", required=False)
 @engine_flags
 def check(model: str | None, **flags: Any) -> int:
-    """Check that the kernels give right results on this device, and time them.
+    """Check and time the kernels on this device.
 
     \b
     Example:

@@ -30,7 +30,14 @@ SETTINGS = {"token_normalize_func": lambda name: name.replace("-", "_"), "help_o
 @click.group(context_settings=SETTINGS | {"max_content_width": 120})
 @click.version_option(package_name="actors-engine")
 def commands() -> None:
-    """An LLM inference engine that gives the same tokens, bit for bit, whatever else is going on."""
+    """An LLM inference engine that gives the same tokens, bit for bit, whatever else is going on.
+
+    \b
+    Example:
+      actors-engine run HuggingFaceTB/SmolLM2-135M-Instruct "Name three rivers."
+
+    `actors-engine COMMAND --help` describes a command and its options.
+    """
 
 
 @commands.command(cls=Command)
@@ -122,13 +129,14 @@ def _answer_or_chat(
 @flags_of(ServerConfig)
 @engine_flags
 def serve(model: str, **flags: Any) -> None:
-    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs.
+    """Serve a model over HTTP.
 
     \b
     Example:
       actors-engine serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
 
-    MODEL is a name on the Hugging Face hub, or a folder.
+    MODEL is a name on the Hugging Face hub, or a folder. The server has OpenAI's and Anthropic's APIs, and a chat page
+    that you can open in a browser.
     """
     config, options = read_options(model, flags)
 

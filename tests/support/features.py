@@ -85,13 +85,3 @@ COVER = [
     *((name, GRAMMARS[1 - at % 2], *THE_REST) for at, name in enumerate(DRAFTERS[1:])),
     *((name, GRAMMARS[at % 2], *RANKS) for at, name in enumerate(DRAFTERS[1:])),
 ]
-
-
-def table():
-    """For the manual."""
-    names = list(FEATURES)
-    lines = []
-    for number, name in enumerate(names, 1):
-        cells = ("–" if obstacle(other, name) else "✓" for other in names[: number - 1])  # noqa: RUF001
-        lines.append(" | ".join([f"| {number}. {name}", *cells]) + " |")
-    return [f"| | {' | '.join(map(str, range(1, len(names))))} |", "|" + " --- |" * len(names), *lines]

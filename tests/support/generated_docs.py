@@ -1,7 +1,9 @@
 """`make docs`: the parts of the manual that are drawn from the code, each between its two marker comments."""
 
 import re
+import runpy
 import textwrap
+from itertools import combinations
 from pathlib import Path
 
 import msgspec
@@ -46,13 +48,34 @@ def foreign_options():
 
     lacking = (f"`{name}`" + ("" if value is None else f" (`{value}`)") for name, value in LACKING.items())
     return listed(
-        "**Accepted with a line in the log**, as they mean nothing here", map("`{}`".format, MEANINGLESS)
-    ) + listed("**Refused**, unless they are null or have the value shown", lacking)
+        "**Ignored, with a warning in the log**, because they have no effect in this engine", map("`{}`".format, MEANINGLESS)
+    ) + listed("**Unsupported: accepted only if null or with the value shown**", lacking)
+
+
+def feature_pairs():
+    """Says which pairs the tests cover, from the same table that the tests run."""
+    drafters = ", ".join(features.DRAFTERS)
+    backends = ", ".join(features.GRAMMARS)
+    others = ", ".join(name for name in features.FEATURES if name not in (*features.DRAFTERS, *features.GRAMMARS))
+    exceptions = {*combinations(features.DRAFTERS, 2), *combinations(features.GRAMMARS, 2)}
+    assert set(combinations(features.FEATURES, 2)) - set(features.PAIRS) == exceptions, "describe the new exception"
+    text = (
+        "Any two of the following features work together, except that an engine has only one drafter and only one "
+        "grammar backend."
+    )
+    bullets = f"- Drafters: {drafters}.", f"- Grammar backends: {backends}.", f"- Other features: {others}."
+    items = [line for bullet in bullets for line in textwrap.wrap(bullet, 120, subsequent_indent="  ")]
+    return [*textwrap.wrap(text, 120), "", *items]
+
+
+def speed_chart():
+    chart = runpy.run_path(DOCS.parent / "benchmarks/chart.py")
+    return chart["draw"](chart["read_seconds"]((DOCS / "performance.md").read_text()))
 
 
 PARTS = {
     "foreign options": foreign_options(),
-    "feature pairs": features.table(),
+    "feature pairs": feature_pairs(),
     "lifecycle": lifecycle(),
     "engine options": options(EngineConfig),
     "server options": options(ServerConfig),
@@ -64,7 +87,7 @@ def pages():
         return "\n".join([f"<!-- generated: {match[1]} -->", *PARTS[match[1]], "<!-- end -->"])
 
     marked = re.compile(r"<!-- generated: (.*?) -->.*?<!-- end -->", re.DOTALL)
-    return {path: marked.sub(fill, path.read_text()) for path in DOCS.glob("*.md")}
+    return {path: marked.sub(fill, path.read_text()) for path in DOCS.glob("*.md")} | {DOCS / "speed.svg": speed_chart()}
 
 
 if __name__ == "__main__":

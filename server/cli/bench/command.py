@@ -93,14 +93,15 @@ def bench(
     seed: int | None,
     as_json: bool,
 ) -> int:
-    """Measure the throughput and latency of any OpenAI-compatible server.
+    """Measure a server's throughput and latency.
 
     \b
     Example:
       actors-engine bench localhost:8000 --num_prompts 32 --max_concurrency 16
 
-    It sends streamed, greedy requests to the server at URL. It reports throughput, and percentiles of the time to first
-    token (TTFT), the time per output token (TPOT), the gap between chunks and the latency of a whole request.
+    It sends streamed, greedy requests to any OpenAI-compatible server at URL. It reports throughput, and percentiles of
+    the time to first token (TTFT), the time per output token (TPOT), the gap between chunks and the latency of a whole
+    request.
     """
     if dataset and (input_len or prefix_len or token_ids):
         raise click.UsageError(
