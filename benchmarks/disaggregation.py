@@ -68,7 +68,7 @@ def transfer(rounds: int) -> None:
         with socket.create_connection((HOST, plain_port)) as peer:
             assert peer.recv_into(pool.pages.data.cast("B"), flags=socket.MSG_WAITALL) == pool.pages.size
         between = time.perf_counter()
-        kv_transport.begin(m.Pull(1, lease, m.Source(HOST, kv_port, lease, 0), BLOCKS), results.put)
+        kv_transport.begin(m.Pull(1, lease, m.KvSource(HOST, kv_port, lease, 0), BLOCKS), results.put)
         assert results.get().received == pool.pages.size
         seconds.append((between - began, time.perf_counter() - between))
     lender.kill()

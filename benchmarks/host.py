@@ -103,7 +103,7 @@ async def steps(folder: str) -> None:
         clients = runtime.system.clients
         vars(clients)["_deliver"] = runner.timed("delivery", clients._deliver)
         for _ in range(STREAMS):
-            runtime.submit([m.Submit(0, tuple(random.choices(range(VOCAB), k=CONTEXT)), STEPS)])
+            runtime.submit([m.Submit(0, m.Prompt(tuple(random.choices(range(VOCAB), k=CONTEXT))), m.Generate(STEPS))])
         await clients.wait_until_idle()
     costs = {name: spent / (len(runner.laps) - 1) / 1e6 for name, spent in (runner.laps[-1] - runner.laps[0]).items()}
     costs["trio"] = costs.pop("all") - sum(costs.values())

@@ -21,7 +21,6 @@ from actors_engine.gpu.step.executor import Executor
 from actors_engine.gpu.step.stage import Stage
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig
-from actors_engine.protocol.sampling import Sampling
 from actors_engine.server.checkpoint.reading import read_checkpoint
 
 STEPS = {  # sequences, the tokens that each has, and its rows
@@ -69,7 +68,7 @@ def _record_launches() -> defaultdict[str, list[KernelCall]]:
 def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
     length = known + rows
     blocks = stage.layout.blocks(known + rows)
-    joins = tuple(m.Join(sequence, (5,) * length, length, Sampling(), length) for sequence in range(sequences))
+    joins = tuple(m.Join(sequence, m.Prompt((5,) * length), m.Generate(1)) for sequence in range(sequences))
     tables = (
         m.TableEdit(0, 0, tuple(range(sequence * blocks, (sequence + 1) * blocks))) for sequence in range(sequences)
     )

@@ -10,7 +10,7 @@ from msgspec import structs
 from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.layout import KvLayout, plan_layout
-from ..protocol.messages import Grant, Join, Loading, Start, Step, TableEdit, Warned
+from ..protocol.messages import Generate, Grant, Join, Loading, Prompt, Start, Step, TableEdit, Warned
 from ..protocol.model import ModelSpec
 from ..protocol.sampling import Sampling
 from .blueprint import Blueprint
@@ -111,7 +111,7 @@ def _warm_up(stage: Stage, most_drafts: int) -> None:
         for index, group in enumerate(layout.groups)
     )
     for tokens, drafts in [((0, 0), 0), ((0,), proposals)]:
-        join = Join(-1, tokens, len(tokens), Sampling(prompt_logprobs=0), 1)
+        join = Join(-1, Prompt(tokens), Generate(1, Sampling(prompt_logprobs=0)))
         grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)
         collect = stage.sample(stage.launch(Step(0, 0, (), (join,), (grant,))), {})
         collect()

@@ -50,7 +50,7 @@ class RecentSubRequests:
             if submit.grammar and earlier.grammar is submit.grammar:
                 grammar_of = age
         self._recent.appendleft(submit)
-        prompt = submit.prompt if prompt_of is None else ()
+        prompt = submit.prompt if prompt_of is None else m.Prompt(())
         grammar = submit.grammar if grammar_of is None else None
         return c.SubRequest(structs.replace(submit, prompt=prompt, grammar=grammar), prompt_of, grammar_of)
 

@@ -38,7 +38,7 @@ class RemoteServer:
     def takes(self, subrequest: Submit) -> bool:
         profile = self.profile
         fits_a_step = bool(subrequest.generated) or len(subrequest.prompt) <= profile.max_prompt
-        fits = fits_a_step and len(subrequest.prompt) + subrequest.max_tokens <= profile.max_seq_len
+        fits = fits_a_step and len(subrequest.prompt) + subrequest.task.max_tokens <= profile.max_seq_len
         return fits and self.is_accepting and self.load < profile.capacity
 
     def cached(self, hashes: list[int]) -> int:
@@ -93,10 +93,10 @@ class LoadBalancer:
     def hashes(self, subrequest: Submit, size: int) -> list[int]:
         if self.policy != "kv_cache_aware":
             return []
-        salt = hash(subrequest.cache_salt)
-        if (salt, size, subrequest.prompt) != self._last_prompt:
-            self._last_prompt = salt, size, subrequest.prompt
-            self._its_hashes = block_hashes(salt, subrequest.prompt, size)
+        namespace = hash(subrequest.prompt.namespace)
+        if (size, subrequest.prompt) != self._last_prompt:
+            self._last_prompt = size, subrequest.prompt
+            self._its_hashes = block_hashes(namespace, subrequest.prompt.tokens, size)
         whole = self._its_hashes
-        remaining = subrequest.prompt[len(whole) * size :] + subrequest.generated
-        return whole + block_hashes(whole[-1] if whole else salt, remaining, size)
+        remaining = subrequest.prompt.tokens[len(whole) * size :] + subrequest.generated
+        return whole + block_hashes(whole[-1] if whole else namespace, remaining, size)

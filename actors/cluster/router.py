@@ -66,11 +66,10 @@ class RoutedSequence:
 
     def remaining(self) -> m.Submit:
         """What is left to do. Text and the timeout are the router's own business."""
-        submit = self.submit
-        sampling = structs.replace(submit.sampling, prompt_logprobs=None) if self.generated else submit.sampling
+        submit = self.submit.with_sampling(prompt_logprobs=None) if self.generated else self.submit
         text = m.TextOptions(detokenize=False)
         generated = tuple(self.generated)
-        return structs.replace(submit, sampling=sampling, text=text, timeout=None, generated=generated)
+        return structs.replace(submit, text=text, timeout=None, generated=generated)
 
 
 class Router(Core):
@@ -159,7 +158,7 @@ class Router(Core):
             self.mark(Mark.CONTEXT_SKIPPED)
         return not has_most
 
-    def _hand_over(self, routed: RoutedSequence, source: m.Source | None) -> None:
+    def _hand_over(self, routed: RoutedSequence, source: m.KvSource | None) -> None:
         """The context subrequest is over. Without a source, the generation server computes the prompt itself."""
         destination = routed.destination
         remaining = structs.replace(routed.remaining(), source=source)
@@ -218,12 +217,13 @@ class Router(Core):
         if delta.tokens:
             routed.generated += delta.tokens
             routed.attempts.succeed()
-        if routed.destination and ending and ending.reason == "length" and len(routed.generated) < submit.max_tokens:
+        has_more_to_do = len(routed.generated) < submit.task.max_tokens
+        if routed.destination and ending and ending.reason == "length" and has_more_to_do:
             assert routed.lease and server.status
             self._deltas.append(structs.replace(delta, ending=None))
             host = server.status.kv_host or server.host
             computed = len(submit.prompt) + len(routed.generated) - 1
-            self._hand_over(routed, m.Source(host, server.status.kv_port, routed.lease.name, computed))
+            self._hand_over(routed, m.KvSource(host, server.status.kv_port, routed.lease.name, computed))
         elif ending:
             self._remember(server, routed.remaining())
             self._end(routed, delta)
@@ -336,7 +336,7 @@ class Router(Core):
             self._on_subrequest_lost(self.subrequests[subrequest], cause)
 
     def _choose(self, role: Role, subrequest: m.Submit) -> RemoteServer | None:
-        sibling = self._chosen.get(role) if subrequest.sampling.choice and not subrequest.generated else None
+        sibling = self._chosen.get(role) if subrequest.task.sampling.choice and not subrequest.generated else None
         self._chosen[role] = self._balancers[role].choose(self._of_role(role), subrequest, sibling)
         return self._chosen[role]
 
@@ -347,7 +347,7 @@ class Router(Core):
         size = server.profile.tokens_per_block
         hashes = self._balancers[server.role].hashes(subrequest, size)
         # The request's first choice has brought the prompt's blocks.
-        shared = len(subrequest.prompt) // size if subrequest.sampling.choice else 0
+        shared = len(subrequest.prompt) // size if subrequest.task.sampling.choice else 0
         server.remember(hashes[shared:])
 
     def _send_to(self, server: RemoteServer, message: m.Message) -> None:

@@ -196,7 +196,7 @@ class Guide(Core):
         feeds = []
         for guided in batch:
             submit = guided.submit
-            opening = g.Opening(guided.entry.id, submit.sampling.stop_tokens) if guided.fed is None else None
+            opening = g.Opening(guided.entry.id, submit.task.sampling.stop_tokens) if guided.fed is None else None
             feeds.append(g.Feed(submit.sequence, tuple(guided.tokens[guided.fed or 0 :]), opening, guided.drafts))
             guided.fed = len(guided.tokens)
             del self._stale[submit.sequence]

@@ -22,7 +22,7 @@ class SequenceOutput:
 
     def __init__(self, submit: m.Submit, token_bytes: TokenBytes) -> None:
         self._options = submit.text
-        self._sampling = submit.sampling
+        self._sampling = submit.task.sampling
         self._token_bytes = token_bytes
         self._length = 0
         self._parser: ReplyParser | None = None

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ...protocol.lifecycle import State
-from ...protocol.messages import Address, Ending, Grant, Join, Prompt, Source, Submit
+from ...protocol.messages import Address, Ending, Grant, Join, KvSource, Submit
 from .drafting import DraftState
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
@@ -31,13 +31,12 @@ class Sequence:
         self.followers = (Address.OUTPUT, Address.GUIDE) if submit.grammar else (Address.OUTPUT,)
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
-        self.prompt = Prompt(submit.prompt, submit.cache_salt)
         self.prompt_length = len(submit.prompt)
-        self.max_length = self.prompt_length + submit.max_tokens
+        self.max_length = self.prompt_length + submit.task.max_tokens
         self.generated = list(submit.generated)
-        self.prefill = self.prompt.followed_by(self.generated)  # as of the last time that it had to wait
+        self.prefill = self.submit.prompt.followed_by(self.generated)  # as of the last time that it had to wait
         # The first prompt position that still lacks its logprob.
-        self.score_from = self.prompt_length if submit.sampling.prompt_logprobs is None else 1
+        self.score_from = 1 if submit.task.scores_prompt else self.prompt_length
         self.cached = 0  # prompt tokens that the cache had when it first ran
         self.arrived = now
         self.queued = 0.0
@@ -69,7 +68,7 @@ class Sequence:
         return (self.score_from if self.score_from < self.prompt_length else len(self.prefill)) - 1
 
     @property
-    def source(self) -> Source | None:
+    def source(self) -> KvSource | None:
         """Its lease is spent by the time that it has run. Logprobs of the prompt need its logits, not its blocks."""
         return None if self.joined_at or self.reusable < len(self.prefill) - 1 else self.submit.source
 
@@ -80,14 +79,8 @@ class Sequence:
         self.planned = cached
         self.known = len(self.prefill)
         self.joined_at = step
-        return Join(
-            self.id,
-            self.prefill.tokens,
-            self.prompt_length,
-            self.submit.sampling,
-            self.score_from,
-            bool(self.submit.grammar),
-        )
+        submit = self.submit
+        return Join(self.id, submit.prompt, submit.task, tuple(self.generated), self.score_from, bool(submit.grammar))
 
     def plan(self, grant: Grant) -> bool:
         """Returns whether the runner will sample a token. It goes on from that before we learn which."""
@@ -108,13 +101,11 @@ class Sequence:
         return self.is_running and step >= self.joined_at
 
     def rewind(self) -> None:
-        self.prefill = self.prompt.followed_by(self.generated)
+        self.prefill = self.submit.prompt.followed_by(self.generated)
         if self.drafts:
             self.drafts.drop()
 
     def accept(self, token: int) -> Ending | None:
         self.generated.append(token)
         self.runner_failures = 0
-        if token in self.submit.sampling.stop_tokens:
-            return Ending("stop", token)
-        return Ending("length") if len(self.generated) == self.submit.max_tokens else None
+        return self.submit.task.ending_at(token, len(self.generated))

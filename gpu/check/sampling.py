@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...protocol.messages import Join
 from ...protocol.sampling import MAX_TOP_LOGPROBS, Sampling
 from ..kernels.interface import Kernels, SampleRows
 from ..step.sampler import Sampler, ScoreBuffer
@@ -52,7 +51,7 @@ def sample_case(ops: Kernels, reference: Kernels, vocab_size: int) -> RowwiseCas
         device = kernels.device
         sampler = Sampler(kernels, len(settings), MAX_SEQ_LEN)
         for slot, sampling in enumerate(settings):
-            sampler.add_sequence(slot, Join(slot, history, PROMPT_LENGTH, sampling, PROMPT_LENGTH))
+            sampler.add_sequence(slot, history, PROMPT_LENGTH, sampling)
         device_logits = device.put(logits)
         device_guided = device.put(guided)
         device_masks = device.put(masks)

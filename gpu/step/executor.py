@@ -47,7 +47,7 @@ class Executor(Stage):
         prompt_scores = {
             sequence.first_row: self._score_prompt(sequence)
             for sequence in sequences
-            if sequence.start < sequence.slot.join.prompt_length
+            if sequence.slot.join.task.sampling.prompt_logprobs is not None
         }
 
         def collect() -> StepDone:
@@ -133,14 +133,14 @@ class Executor(Stage):
     def _score_prompt(self, sequence: SequenceRows) -> tuple[Scored, ...] | None:
         """The logprobs of the prompt tokens that these rows predict. None if any logits were not finite."""
         join = sequence.slot.join
-        end = min(sequence.end + 1, join.prompt_length)
+        positions = join.scored_positions(sequence.start, sequence.end)
         scores: list[Scored] = []
-        for position in range(max(sequence.start + 1, join.score_from), end, SCORED_AT_ONCE):
-            tokens = join.tokens[position : min(position + SCORED_AT_ONCE, end)]
+        for position in positions[::SCORED_AT_ONCE]:
+            tokens = join.prompt.tokens[position : min(position + SCORED_AT_ONCE, positions.stop)]
             row = sequence.first_row + position - 1 - sequence.start
             logits = self._logit_buffers("logits", len(tokens), self.model.spec.vocab_size)
             self.model.logits(self._hidden(row + len(tokens))[row:], logits, self._logit_buffers)
-            if (scored := self._sampler.score(logits, tokens, join.sampling.prompt_logprobs or 0)) is None:
+            if (scored := self._sampler.score(logits, tokens, join.task.sampling.prompt_logprobs or 0)) is None:
                 return None
             scores += scored
         return tuple(scores)

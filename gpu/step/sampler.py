@@ -8,8 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...protocol.messages import Join
-from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Scored
+from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling, Scored
 from ..device import Device
 from ..kernels.interface import Kernels, SamplerState, Scores
 from ..kernels.noise import noise_key
@@ -41,11 +40,10 @@ class Sampler:
             ban_until=integers(slots),
         )
 
-    def add_sequence(self, slot: int, join: Join) -> None:
-        sampling = join.sampling
+    def add_sequence(self, slot: int, tokens: Sequence[int], prompt_length: int, sampling: Sampling) -> None:
         settings: dict[str, float | Sequence[float]] = {
-            "tokens": join.tokens,
-            "prompt_length": join.prompt_length,
+            "tokens": tokens,
+            "prompt_length": prompt_length,
             "noise_key": noise_key(sampling.seed, sampling.choice),
             "temperature": sampling.temperature,
             "top_k": sampling.top_k,
@@ -57,7 +55,7 @@ class Sampler:
             "bias_values": [value for _, value in sampling.logit_bias],
             "ban_count": len(sampling.stop_tokens),
             "ban_tokens": sampling.stop_tokens,
-            "ban_until": join.prompt_length + sampling.min_tokens,
+            "ban_until": prompt_length + sampling.min_tokens,
         }
         for name, value in settings.items():
             place = (slot, slice(len(value))) if isinstance(value, Sequence) else slot

@@ -120,7 +120,7 @@ class Stage:
 
     def _add_sequence(self, slot: Slot) -> None:
         self._slots[slot.join.sequence] = slot
-        self._sampler.add_sequence(slot.index, slot.join)
+        self._sampler.add_sequence(slot.index, slot.join.tokens, len(slot.join.prompt), slot.join.task.sampling)
 
     def _assign_rows(self, grants: Sequence[Grant]) -> list[SequenceRows]:
         sequences = []

@@ -51,7 +51,7 @@ class Verifier:
         runs = []
         for sequence in sampled:
             slot = sequence.slot
-            logprobs = slot.join.sampling.logprobs
+            logprobs = slot.join.task.sampling.logprobs
             top = NO_LOGPROBS if logprobs is None else logprobs
             runs.append((len(samples), len(sequence.drafts)))
             row_offset = sequence.first_row - sequence.start - 1  # a token comes from the row before its position
@@ -100,7 +100,7 @@ class Verifier:
         self._ops.logprobs(logits, fields[TOKEN], fields[TOP], self._scores.tensors)
 
     def download(self, sampled: Sequence[SequenceRows]) -> Download:
-        wants_scores = any(sequence.slot.join.sampling.logprobs is not None for sequence in sampled)
+        wants_scores = any(sequence.slot.join.task.sampling.logprobs is not None for sequence in sampled)
         scores = vars(self._scores.tensors).values() if wants_scores else ()
         return self._ops.device.download(self._samples_and_runs, *scores)
 
@@ -112,7 +112,7 @@ class Verifier:
         results = []
         for sequence, first, count in zip(sampled, firsts, accepted, strict=True):
             tokens = tuple(all_tokens[first : first + count + 1])
-            top = sequence.slot.join.sampling.logprobs
+            top = sequence.slot.join.task.sampling.logprobs
             scores = as_scored(scored, first, tokens, top) if top is not None and tokens[0] >= 0 else None
             results.append((tokens, scores or ()))
         return results

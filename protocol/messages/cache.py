@@ -1,7 +1,7 @@
 """What passes between the scheduler and the cache manager."""
 
 from .base import Message, Part
-from .request import Delta, Prompt, Source
+from .request import Delta, KvSource, Prompt
 
 
 class RowsWanted(Part, frozen=True):
@@ -20,7 +20,7 @@ class Admission(Part, frozen=True):
     reusable: int  # how many of its tokens may come from the cache: the logits of the others are needed
     may_chunk: bool = True  # its prefill may be spread over several steps
     lease: str | None = None
-    source: Source | None = None
+    source: KvSource | None = None
 
 
 class DraftsWanted(Part, frozen=True):

@@ -10,7 +10,7 @@ from .base import Message
 from .request import Abort, Deltas, Submit
 from .transfer import Recall
 
-VERSION = 2  # of all that passes between servers
+VERSION = 3  # of all that passes between servers
 
 
 class Profile(Struct, frozen=True, kw_only=True):

@@ -30,7 +30,7 @@ class TextOptions(Part, frozen=True):
     reply: ReplySpec | None = None  # how to find a thought and tool calls in the text
 
 
-class Source(Part, frozen=True):
+class KvSource(Part, frozen=True):
     """Where the blocks of a sequence's first tokens can be pulled."""
 
     host: str
@@ -56,19 +56,46 @@ class Prompt(Part, frozen=True):
         return self.namespace == other.namespace and self.tokens[:length] == other.tokens[:length]
 
 
-class Submit(Message, frozen=True):
-    sequence: int
-    prompt: tuple[int, ...]
+class Generate(Part, frozen=True):
+    """The task of sampling tokens after the prompt."""
+
     max_tokens: int  # already cut to the context
     sampling: Sampling = Sampling()
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling.prompt_logprobs is not None
+
+    def ending_at(self, token: int, generated: int) -> Ending | None:
+        """How the sequence ends, if it does so with this token, which is the last of so many."""
+        if token in self.sampling.stop_tokens:
+            return Ending("stop", token)
+        return Ending("length") if generated == self.max_tokens else None
+
+
+Task = Generate  # what the runner is to make of a prompt
+
+
+class Submit(Message, frozen=True):
+    """The prompt and the task go on to the runner as they are. The rest is for the actors of the front process."""
+
+    sequence: int
+    prompt: Prompt
+    task: Task
     text: TextOptions = TextOptions()
     priority: float = 0.5
     timeout: float | None = None
-    cache_salt: str = ""
     grammar: Grammar | None = None
     generated: tuple[int, ...] = ()  # on other servers; they count towards `max_tokens`
     lease: str | None = None  # the name under which its blocks are kept for another server, once its token is there
-    source: Source | None = None
+    source: KvSource | None = None
+
+    def with_max_tokens(self, max_tokens: int) -> "Submit":
+        return structs.replace(self, task=structs.replace(self.task, max_tokens=max_tokens))
+
+    def with_sampling(self, **changes: object) -> "Submit":
+        sampling = structs.replace(self.task.sampling, **changes)
+        return structs.replace(self, task=structs.replace(self.task, sampling=sampling))
 
 
 class Abort(Message, frozen=True):

@@ -1,19 +1,30 @@
 """What passes between the scheduler and the runner, by way of the supervisor."""
 
 from ..layout import KvLayout
-from ..sampling import Sampling
 from .base import Message, Part
 from .cache import Grant, PageCopy
-from .request import Delta
+from .request import Delta, Prompt, Task
 
 
 class Join(Part, frozen=True):
+    """A sequence takes a slot in the runner."""
+
     sequence: int
-    tokens: tuple[int, ...]
-    prompt_length: int
-    sampling: Sampling
-    score_from: int  # the first prompt position whose logprob is still wanted
+    prompt: Prompt
+    task: Task
+    generated: tuple[int, ...] = ()  # before it was preempted, or on other servers
+    score_from: int = 1  # the first prompt position that still lacks its logprob, if the task scores the prompt
     guided: bool = False
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return self.prompt.tokens + self.generated
+
+    def scored_positions(self, start: int, end: int) -> range:
+        """The prompt positions whose logprobs are wanted from the rows between `start` and `end`."""
+        if not self.task.scores_prompt:
+            return range(0)
+        return range(max(start + 1, self.score_from), min(end + 1, len(self.prompt)))
 
 
 class Step(Message, frozen=True):

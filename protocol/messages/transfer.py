@@ -1,7 +1,7 @@
 """Transfers of blocks: from the cache manager to the runner, by way of the transfer actor, and back."""
 
 from .base import Message, Part
-from .request import Source
+from .request import KvSource
 
 
 class BlockPages(Part, frozen=True):
@@ -21,7 +21,7 @@ class Lend(Message, frozen=True):
 class Pull(Message, frozen=True):
     epoch: int
     name: str
-    source: Source
+    source: KvSource
     blocks: tuple[BlockPages, ...]
 
 

@@ -14,7 +14,7 @@ from ..engine.front import Front, log
 from ..engine.guided import PARAM, GuidedDecodingParams
 from ..engine.metrics import Metrics
 from ..engine.params import SamplingParams
-from ..engine.requests import Prompt, Request, convert
+from ..engine.requests import PromptInput, Request, convert
 from .bodies import Body, Json, TemplateBody
 from .chat.prompts import PromptBuilder
 from .chat.turn_size import check_turn
@@ -61,7 +61,7 @@ class Service:
 
     def complete(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PromptInput],
         body: Body,
         sampling: Json,
         guided: GuidedDecodingParams | None,

@@ -15,7 +15,7 @@ from msgspec import Struct, structs
 
 from ...actors.handshake import SIGNATURE_BYTES, sign
 from ...protocol.errors import RequestError
-from ...protocol.messages import Source, Submit
+from ...protocol.messages import KvSource, Submit
 from ...protocol.messages.cluster import VERSION, first_difference
 
 PARAM = "disaggregated_params"
@@ -40,7 +40,7 @@ class DisaggregatedParams(Struct, kw_only=True, forbid_unknown_fields=True):
 class Ticket(Struct):
     version: int
     identity: dict[str, str]
-    source: Source
+    source: KvSource
     seed: int
 
 
@@ -52,10 +52,10 @@ class TicketOffice:
     port: Callable[[], int]  # a new runner may have another
 
     def issue(self, submits: tuple[Submit, ...]) -> tuple[tuple[Submit, ...], DisaggregatedParams]:
-        first, *others = (structs.replace(submit, max_tokens=1) for submit in submits)
+        first, *others = (submit.with_max_tokens(1) for submit in submits)
         host = socket.getfqdn() if self.host in EVERY_ADDRESS else self.host
-        source = Source(host, self.port(), secrets.token_hex(16), len(first.prompt))
-        ticket = msgspec.msgpack.encode(Ticket(VERSION, self.identity, source, first.sampling.seed))
+        source = KvSource(host, self.port(), secrets.token_hex(16), len(first.prompt))
+        ticket = msgspec.msgpack.encode(Ticket(VERSION, self.identity, source, first.task.sampling.seed))
         params = DisaggregatedParams(request_type="context_only", opaque_state=self._sign(ticket, first) + ticket)
         return (structs.replace(first, lease=source.lease), *others), params
 
@@ -72,11 +72,8 @@ class TicketOffice:
         if difference := first_difference(ours, {"protocol version": str(fields["version"])} | fields["identity"]):
             raise RequestError(f"the context server differs in its {difference}", PARAM)
         ticket = msgspec.convert(fields, Ticket)
-        seed = submits[0].sampling.seed if keep_seed else ticket.seed
-        return tuple(
-            structs.replace(submit, source=ticket.source, sampling=structs.replace(submit.sampling, seed=seed))
-            for submit in submits
-        )
+        seed = submits[0].task.sampling.seed if keep_seed else ticket.seed
+        return tuple(structs.replace(submit.with_sampling(seed=seed), source=ticket.source) for submit in submits)
 
     def _sign(self, ticket: bytes, submit: Submit) -> bytes:
-        return sign(self.secret, "ticket", ticket, submit.cache_salt, submit.prompt)
+        return sign(self.secret, "ticket", ticket, submit.prompt.namespace, submit.prompt.tokens)

@@ -17,7 +17,7 @@ from ...protocol.config.engine import EngineConfig
 from ...protocol.constraints import Grammar, ReplySpec
 from ...protocol.errors import PromptTooLongError, RequestError, shorten
 from ...protocol.layout import KvLayout
-from ...protocol.messages import Submit, TextOptions
+from ...protocol.messages import Generate, Prompt, Submit, TextOptions
 from ...protocol.model import ModelSpec
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
 from ..cluster.tickets import PARAM as HAND_OVER
@@ -32,7 +32,7 @@ IDS_AT_ONCE = 2**16  # checked in one call, during which no other thread runs
 GREEDY_BELOW = 1e-5  # a temperature
 MOST_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
+PromptInput = str | Sequence[int] | Mapping[str, Any]
 Checked = TypeVar("Checked", bound=Struct)
 
 
@@ -45,7 +45,7 @@ class Request:
 
     @property
     def prompt(self) -> tuple[int, ...]:
-        return self.submits[0].prompt
+        return self.submits[0].prompt.tokens
 
 
 def convert(fields: Mapping[str, Any], kind: type[Checked]) -> Checked:
@@ -103,12 +103,12 @@ class Gate:
     def max_seq_len(self) -> int:
         return self.limits.max_seq_len
 
-    def admit(self, prompt: Prompt, params: SamplingParams | None, handling: Handling) -> Request:
+    def admit(self, prompt: PromptInput, params: SamplingParams | None, handling: Handling) -> Request:
         return self.admit_all([prompt], params, handling)[0]
 
     def admit_all(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[PromptInput],
         params: SamplingParams | None,
         handling: Handling,
         reply: ReplySpec | None = None,
@@ -146,23 +146,25 @@ class Gate:
             grammar = structs.replace(grammar or Grammar("text", ""), reply=reply)
         if grammar and not self.end_tokens:
             raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
-        salt = handling.cache_salt or ""
-        shared = Submit(0, (), 0, sampling, text, handling.priority, handling.timeout, salt, grammar)
+        empty = Prompt((), namespace=handling.cache_salt or "")
+        shared = Submit(0, empty, Generate(0, sampling), text, handling.priority, handling.timeout, grammar)
         requests = (self._request(prompt, params, shared, frozenset(ends)) for prompt in prompts)
         return [self._hand_over(own, handling.disaggregated_params, params.seed is not None) for own in requests]
 
-    def _request(self, prompt: Prompt, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]) -> Request:
+    def _request(
+        self, prompt: PromptInput, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]
+    ) -> Request:
         stop_if_abandoned()
         if isinstance(prompt, Mapping):
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         tokens, is_whole = self._tokenize(prompt, params)
         max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        sampling = structs.replace(shared.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
-        first = structs.replace(shared, prompt=tokens, max_tokens=max_tokens, sampling=sampling)
+        sampling = structs.replace(shared.task.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
+        first = structs.replace(shared, prompt=shared.prompt.followed_by(tokens), task=Generate(max_tokens, sampling))
         # The choices share a prompt, so only the first scores it.
-        others = (structs.replace(sampling, choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
-        submits = first, *(structs.replace(first, sampling=own) for own in others)
+        others = (first.with_sampling(choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
+        submits = first, *others
         return Request(prompt if isinstance(prompt, str) and is_whole else None, submits, end_tokens)
 
     def _hand_over(self, request: Request, given: DisaggregatedParams | None, is_seeded: bool) -> Request:

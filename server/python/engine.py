@@ -12,7 +12,7 @@ from ...protocol.errors import UnavailableError
 from ..cluster.tickets import DisaggregatedParams
 from ..engine.front import in_thread
 from ..engine.params import Handling, SamplingParams
-from ..engine.requests import Prompt
+from ..engine.requests import PromptInput
 from ..engine.runtime import Runtime
 from .outputs import RequestOutput
 
@@ -50,7 +50,7 @@ class Engine:
 
     async def generate(
         self,
-        inputs: Prompt,
+        inputs: PromptInput,
         sampling_params: SamplingParams | None = None,
         *,
         priority: float = 0.5,
@@ -74,7 +74,7 @@ class Engine:
     @contextlib.asynccontextmanager
     async def stream(
         self,
-        inputs: Prompt,
+        inputs: PromptInput,
         sampling_params: SamplingParams | None = None,
         *,
         priority: float = 0.5,

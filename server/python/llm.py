@@ -14,7 +14,7 @@ from ..engine.front import log
 from ..engine.metrics import iteration_record
 from ..engine.params import Handling, SamplingParams
 from ..engine.progress import request_bar
-from ..engine.requests import Prompt, Request
+from ..engine.requests import PromptInput, Request
 from ..engine.runtime import Runtime
 from .background import EngineThread, GenerationResult
 from .outputs import RequestOutput
@@ -62,7 +62,7 @@ class LLM:
     @overload
     def generate(  # type: ignore[overload-overlap]
         self,
-        inputs: Prompt,
+        inputs: PromptInput,
         sampling_params: OneOrEach[SamplingParams] = None,
         use_tqdm: bool = True,
         *,
@@ -76,7 +76,7 @@ class LLM:
     @overload
     def generate(
         self,
-        inputs: Sequence[Prompt],
+        inputs: Sequence[PromptInput],
         sampling_params: OneOrEach[SamplingParams] = None,
         use_tqdm: bool = True,
         *,
@@ -131,7 +131,7 @@ class LLM:
 
     def generate_async(
         self,
-        inputs: Prompt,
+        inputs: PromptInput,
         sampling_params: SamplingParams | None = None,
         streaming: bool = False,
         *,
@@ -157,7 +157,7 @@ class LLM:
         return result
 
 
-def _for_each(prompts: list[Prompt], given: OneOrEach[Params], name: str) -> Sequence[Params | None]:
+def _for_each(prompts: list[PromptInput], given: OneOrEach[Params], name: str) -> Sequence[Params | None]:
     if not isinstance(given, Sequence):
         return [given] * len(prompts)
     if len(given) != len(prompts):

@@ -76,7 +76,7 @@ class RequestOutput:
         self.disaggregated_params = self.outputs[0].disaggregated_params = request.ticket
         self._refused = False
         self._end_tokens = request.end_tokens
-        sampling = request.submits[0].sampling
+        sampling = request.submits[0].task.sampling
         prompt_logprobs: list[dict[int, Logprob]] = []
         for output in self.outputs:
             if sampling.logprobs is not None:

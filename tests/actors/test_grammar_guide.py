@@ -8,7 +8,7 @@ from actors_engine.protocol.messages import grammar as g
 
 def test_a_worker_that_stalls_is_reported_by_name():
     guide = Guide("llguidance", lambda: g.Vocabulary("", 8, (0,)))
-    guide.handle(m.Submit(1, (1,), max_tokens=4, grammar=Grammar("regex", "a")), now=0)
+    guide.handle(m.Submit(1, m.Prompt((1,)), m.Generate(4), grammar=Grammar("regex", "a")), now=0)
     sent = []
     while guide.deadline <= WORKER_TIMEOUT:
         sent += guide.handle(m.Tick(), now=guide.deadline)

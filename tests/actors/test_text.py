@@ -43,7 +43,7 @@ def test_only_half_a_character_or_a_possible_stop_is_held_back():
 
 def test_a_stop_string_does_not_count_before_min_tokens():
     output = Output(lambda token, _: bytes([token]))
-    output.handle(m.Submit(7, (1,), 9, Sampling(min_tokens=3), m.TextOptions((".",))), 0)
+    output.handle(m.Submit(7, m.Prompt((1,)), m.Generate(9, Sampling(min_tokens=3)), m.TextOptions((".",))), 0)
     (_, abort), (_, written) = output.handle(m.Deltas((m.Delta(7, tuple(b"a.b.c"), drafted=5, accepted=4),)), 0)
     assert abort == m.Abort(7, m.Ending("stop", "."))
     assert written.deltas == (

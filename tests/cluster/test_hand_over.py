@@ -230,7 +230,7 @@ def test_only_a_peer_with_the_secret_gets_blocks():
     words, blocks = [], (m.BlockPages(0, 0, (0,)),)
     (owner, _), (stranger, kept), (peer, filled) = start("a", 7), start("b", 0), start("a", 0)
     owner.begin(m.Lend(1, "lease", blocks), words.append)
-    source = m.Source("127.0.0.1", owner.port, "lease", 1)
+    source = m.KvSource("127.0.0.1", owner.port, "lease", 1)
     with socket.create_connection(("127.0.0.1", owner.port)) as noise:
         noise.sendall(b"GET / HTTP/1.1\r\n" * 9)
         stranger.begin(m.Pull(1, "stranger", source, blocks), words.append)
@@ -245,7 +245,7 @@ def test_a_cancellation_ends_a_pull_from_a_frozen_peer_at_once(monkeypatch):
     words = []
     puller = kv_transport.KvTransport(Pages(0), parse_options(EngineConfig, {"model": "any"}))
     with socket.create_server(("127.0.0.1", 0)) as frozen:
-        source = m.Source(*frozen.getsockname(), "lease", 1)
+        source = m.KvSource(*frozen.getsockname(), "lease", 1)
         puller.begin(m.Pull(1, "pull", source, (m.BlockPages(0, 0, (0,)),)), words.append)
         eventually(lambda: puller._moving)
         puller.cancel("pull")

@@ -14,8 +14,7 @@ from actors_engine.gpu import loading
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.step.executor import Executor
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
-from actors_engine.protocol.messages import Grant, Join, Start, Step, TableEdit
-from actors_engine.protocol.sampling import Sampling
+from actors_engine.protocol.messages import Generate, Grant, Join, Prompt, Start, Step, TableEdit
 from actors_engine.server.checkpoint.reading import read_checkpoint
 from support.local import generate, load_alone
 from support.phantom import CARDS, RecordingGpu
@@ -44,10 +43,10 @@ def decoding(folder, streams):
     options = {"model": str(folder), "load_format": "dummy", "max_batch_size": streams, "max_seq_len": 256}
     config = parse_options(EngineConfig, options)
     stage = load_alone(Start(0, read_checkpoint(config)[0], config, None))
-    joins = tuple(Join(own, (0,), 1, Sampling(), 1) for own in range(streams))
+    joins = tuple(Join(sequence, Prompt((0,)), Generate(5)) for sequence in range(streams))
     edits = (TableEdit(0, 0, (0,)),)
     return stage, [
-        Step(0, at, (), () if at else joins, tuple(Grant(own, at, at + 1, edits) for own in range(streams)))
+        Step(0, at, (), () if at else joins, tuple(Grant(sequence, at, at + 1, edits) for sequence in range(streams)))
         for at in range(5)
     ]
 

@@ -65,7 +65,7 @@ def read(grammar, pieces):
 def through_the_output_actor(spec, text, **options):
     """Returns the last delta. Each byte of the text is a token, and all arrive in one step."""
     output = Output(lambda token, _: bytes([token]))
-    output.handle(m.Submit(0, (1,), 999, text=m.TextOptions(reply=spec, **options)), 0)
+    output.handle(m.Submit(0, m.Prompt((1,)), m.Generate(999), text=m.TextOptions(reply=spec, **options)), 0)
     *_, (_, written) = output.handle(m.Deltas((m.Delta(0, tuple(text.encode()), ending=m.Ending("length")),)), 0)
     return written.deltas[0]
 

@@ -144,7 +144,7 @@ def test_parameters_are_checked_once_for_a_list_of_prompts(service):
 
 def test_each_prompt_of_a_list_has_a_seed_of_its_own(service):
     answer, _ = read(service, COMPLETIONS, {"prompt": ["a", "a"], "n": 2})
-    seeds = [[submit.sampling.seed for submit in request.submits] for request in answer.job.requests]
+    seeds = [[submit.task.sampling.seed for submit in request.submits] for request in answer.job.requests]
     assert seeds[0][0] == seeds[0][1] != seeds[1][0] == seeds[1][1]
 
 

@@ -109,7 +109,7 @@ class Runners:
                 assert sample.step == plan.step
                 done = model.run(plan, sample.masks)
                 self.steps.append(plan)
-                if any(model.slots[grant.sequence].join.sampling.seed == POISONOUS for grant in plan.grants):
+                if any(model.slots[grant.sequence].join.task.sampling.seed == POISONOUS for grant in plan.grants):
                     return
                 await say(m.RunnerReply(request.id, done))
 

@@ -9,7 +9,7 @@ from actors_engine.protocol.config.engine import CacheTransceiverOptions, Engine
 from actors_engine.protocol.config.router import RouterConfig
 from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.layout import KvLayout, plan_layout
-from actors_engine.protocol.messages import Submit, TextOptions
+from actors_engine.protocol.messages import Generate, Prompt, Submit, TextOptions
 from actors_engine.protocol.model import ModelSpec
 from actors_engine.protocol.sampling import Sampling
 
@@ -190,19 +190,14 @@ def _draw_client(rng, scenario, themes, span, hostile):
         stop_tokens=(0,) * (rng.random() < 0.3),
         prompt_logprobs=0 if rng.random() < 0.2 else None,
     )
-    submit = Submit(
-        sequence=0,
-        prompt=prompt,
-        max_tokens=min(rng.choice([1, 4, 12, 30, 30]), longest - length),
-        sampling=sampling,
-        text=TextOptions(stop=rng.choice([(), (), ("b",), ("c", "de", "aaf")])),
-        priority=rng.choice([0.5, 0.5, 0.0, 0.51, 1.0]),
-        cache_salt=rng.choice(["", "", "", "tenant"]),
-        timeout=rng.uniform(0, 2) if rng.random() < 0.1 else None,
-    )
-    choices = [structs.replace(sampling, choice=choice) for choice in range(rng.choice([1, 1, 1, 3]))]
+    task = Generate(min(rng.choice([1, 4, 12, 30, 30]), longest - length), sampling)
+    text = TextOptions(stop=rng.choice([(), (), ("b",), ("c", "de", "aaf")]))
+    priority = rng.choice([0.5, 0.5, 0.0, 0.51, 1.0])
+    salt = rng.choice(["", "", "", "tenant"])
+    timeout = rng.uniform(0, 2) if rng.random() < 0.1 else None
+    submit = Submit(0, Prompt(prompt, salt), task, text=text, priority=priority, timeout=timeout)
     return Client(
-        submits=[structs.replace(submit, sampling=own) for own in choices],
+        submits=[submit.with_sampling(choice=choice) for choice in range(rng.choice([1, 1, 1, 3]))],
         arrives=rng.uniform(0, span),
         aborts_after=rng.choice([0, rng.uniform(0, 0.1), rng.uniform(0, 2)]) if rng.random() < 0.3 else None,
         reads_every=rng.choice([0, 0, 0, 3]),

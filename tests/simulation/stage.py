@@ -124,15 +124,15 @@ class Stage:
         plain = plain_run(submit, self.scenario.layout)
         reason = outcome.ending.reason
         if outcome.cached_tokens:
-            prefix = submit.prompt[: outcome.cached_tokens]
-            salt = submit.cache_salt
-            sources = [other for other in self.submits if other.cache_salt == salt]
+            prefix = submit.prompt.tokens[: outcome.cached_tokens]
+            salt = submit.prompt.namespace
+            sources = [other for other in self.submits if other.prompt.namespace == salt]
             if not self.reuses_its_own:
                 sources = [other for other in sources if other is not submit]
-            texts = ((*other.prompt, *plain_run(other, self.scenario.layout).tokens) for other in sources)
+            texts = ((*other.prompt.tokens, *plain_run(other, self.scenario.layout).tokens) for other in sources)
             assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
         assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"
-        cursed = submit.sampling.seed in (POISONOUS, BROKEN)
+        cursed = submit.task.sampling.seed in (POISONOUS, BROKEN)
         limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
         slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6
         assert not limits or seconds <= min(limits) + slack, "an abort or a deadline came late"

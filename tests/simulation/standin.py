@@ -62,12 +62,12 @@ class Outcome:
 def plain_run(submit, layout):
     """What the sequence gives alone, with no pool, steps or actors."""
     columns = columns_of(layout)
-    sampling = submit.sampling
+    sampling = submit.task.sampling
     outcome = Outcome()
     histories = [[] for _ in columns]
-    states = [advance(token, histories, columns) for token in submit.prompt]
+    states = [advance(token, histories, columns) for token in submit.prompt.tokens]
     if sampling.prompt_logprobs is not None:
-        outcome.prompt_logprobs = list(map(score, states, submit.prompt[1:]))
+        outcome.prompt_logprobs = list(map(score, states, submit.prompt.tokens[1:]))
     state = states[-1]
     token = None
     masks = submit.grammar and plain_masks(submit)
@@ -89,7 +89,7 @@ def plain_run(submit, layout):
         if stop := max((stop for stop in submit.text.stop if outcome.text.endswith(stop)), key=len, default=None):
             outcome.text = outcome.text.removesuffix(stop)
             outcome.ending = m.Ending("stop", stop)
-        elif len(outcome.tokens) == submit.max_tokens:
+        elif len(outcome.tokens) == submit.task.max_tokens:
             outcome.ending = m.Ending("length")
         state = advance(token, histories, columns)
     return outcome
@@ -136,7 +136,7 @@ class StandIn:
         broken = [
             delta.sequence
             for delta in deltas
-            if delta.tokens and self.slots[delta.sequence].join.sampling.seed == BROKEN
+            if delta.tokens and self.slots[delta.sequence].join.task.sampling.seed == BROKEN
         ]
         reported = [
             delta for delta in deltas if (delta.tokens or delta.prompt_logprobs) and delta.sequence not in broken
@@ -174,7 +174,7 @@ class StandIn:
         drafts = slot.drafts[: grant.drafts]
         states = self._forward(step, slot, start, slot.tokens[start:known] + drafts)
 
-        wanted = range(max(start + 1, join.score_from), min(known + 1, join.prompt_length))
+        wanted = join.scored_positions(start, known)
         prompt_scores = tuple(score(states[at - 1 - start], slot.tokens[at]) for at in wanted)
         tokens = []
         scores = []
@@ -182,11 +182,11 @@ class StandIn:
             rows = zip(states[known - 1 - start :], masks if masks and join.guided else repeat(None), strict=False)
             for state, mask in rows:
                 if tokens == drafts[: len(tokens)]:
-                    tokens.append(choose(state, join.sampling, mask))
+                    tokens.append(choose(state, join.task.sampling, mask))
                     scores.append(score(state, tokens[-1]))
             slot.tokens += tokens
             assert len(slot.tokens) <= self.layout.max_seq_len
-            generated = len(slot.tokens) - join.prompt_length
+            generated = len(slot.tokens) - len(join.prompt)
             slot.drafts = self.guess(join.sequence, generated, grant.proposals) if grant.proposals else []
         if self.layout.paging.lookahead:
             self._run_drafter(step, slot, start, states, start + len(states) + grant.proposals)

@@ -10,14 +10,14 @@ from actors_engine.actors.tracer import Tracer
 from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.errors import OverloadedError
 from actors_engine.protocol.marks import Mark
-from actors_engine.protocol.messages import Submit
+from actors_engine.protocol.messages import Generate, Prompt, Submit
 from actors_engine.protocol.sampling import Sampling
 from simulation.scenario import BROKEN, POISONOUS, Client, plain_scenario
 from simulation.world import World
 
 
-def client(length=4, max_tokens=10, seed=0, arrives=0.0, aborts_after=None, reads_every=0.0, **handling):
-    submit = Submit(0, (1,) * length, max_tokens, Sampling(seed=seed), **handling)
+def client(length=4, max_tokens=10, seed=0, arrives=0.0, aborts_after=None, reads_every=0.0, salt="", **handling):
+    submit = Submit(0, Prompt((1,) * length, salt), Generate(max_tokens, Sampling(seed=seed)), **handling)
     return Client([submit], arrives, aborts_after, reads_every)
 
 
@@ -128,7 +128,7 @@ async def test_a_client_that_leaves_frees_its_blocks_within_two_steps(autojump_c
 
 async def test_a_reader_that_never_reads_holds_up_nobody(autojump_clock):
     async with World(plain_scenario()).started() as world:
-        unread = world.clients.open(client(max_tokens=80, cache_salt="own").submits)
+        unread = world.clients.open(client(max_tokens=80, salt="own").submits)
         await visit_all(world, [client(max_tokens=90)])
         world.checker.drained(runner_is_back=True)
         ((_, everything),) = await anext(unread)
@@ -186,7 +186,7 @@ async def test_a_fetch_from_the_host_tier_holds_up_no_step(autojump_clock):
     cache = {"max_tokens": 160, "tokens_per_block": 4, "host_cache_size": 2**16}
     async with World(plain_scenario(kv_cache_config=cache, max_num_tokens=16)).started() as world:
         for token in range(1, 6):
-            await world.visit(Client([Submit(0, (token,) * 40, 1)]))
+            await world.visit(Client([Submit(0, Prompt((token,) * 40), Generate(1))]))
         await trio.sleep(10)
         world.runners.swap_seconds = [5]
         (_, bystander), (fetched, later) = await visit_all(
@@ -263,5 +263,5 @@ async def test_a_larger_batch_drafts_less_and_beyond_max_concurrency_not_at_all(
 async def test_a_step_is_offered_only_so_many_tokens_of_prompts(autojump_clock, monkeypatch):
     monkeypatch.setattr("actors_engine.actors.scheduler.scheduler.MOST_ADMISSION_TOKENS", 10)
     async with World(plain_scenario()).started() as world:
-        await visit_all(world, [client(length=5, cache_salt=str(salt)) for salt in range(8)])
+        await visit_all(world, [client(length=5, salt=str(salt)) for salt in range(8)])
         assert max(len(step.joins) for step in world.runners.steps) == 2

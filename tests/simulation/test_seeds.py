@@ -135,8 +135,8 @@ PLANTED = {
     ),
     "make the matcher at prefill position 0": (
         Sequence.join,
-        "bool(self.submit.grammar)",
-        "bool(self.submit.grammar) and cached == 0",
+        "bool(submit.grammar)",
+        "bool(submit.grammar) and cached == 0",
         "differs from the plain run|an innocent request",
     ),
     "sample with the last token's mask": (

@@ -22,7 +22,7 @@ from actors_engine.gpu.kernels.cuda.gpu import Gpu
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.cuda.tiles import Card
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
-from actors_engine.protocol.messages import Grant, Join, PageCopy, Start, Step, TableEdit
+from actors_engine.protocol.messages import Generate, Grant, Join, PageCopy, Prompt, Start, Step, TableEdit
 from actors_engine.protocol.sampling import Sampling
 from actors_engine.server.checkpoint.reading import read_checkpoint
 
@@ -155,7 +155,9 @@ def steps(layout, proposals):
         grants = []
         for length in prompts:
             sampling = Sampling(logprobs=2, prompt_logprobs=1, logit_bias=((1, 1.0),))
-            joins.append(Join(joined, (0,) * length, length, sampling, 1 if length > 2 else length, guided=joined == 1))
+            task = Generate(1, sampling)
+            score_from = 1 if length > 2 else length
+            joins.append(Join(joined, Prompt((0,) * length), task, score_from=score_from, guided=joined == 1))
             edits = tuple(TableEdit(at, 0, (0,) * group.pages_per_block) for at, group in enumerate(layout.groups))
             grants.append(Grant(joined, 0, length, edits, (PageCopy((0,), (1,)),), proposals=proposals))
             lengths[joined] = length

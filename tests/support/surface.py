@@ -13,7 +13,7 @@ from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.config.options import describe, flatten
 from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.protocol.config.trtllm import FOREIGN_NAMES
-from actors_engine.protocol.messages import Submit
+from actors_engine.protocol.messages import Generate, Prompt, Submit
 from actors_engine.server.cli.main import commands
 from actors_engine.server.engine.requests import Request
 from actors_engine.server.http.app import create_app
@@ -27,7 +27,7 @@ def surface():
     for name in actors_engine.__all__:
         yield f"python {name}"
         yield from (f"python {name}{member}" for member in _members(getattr(actors_engine, name)))
-    output = actors_engine.RequestOutput(Request(None, (Submit(0, (0,), 1),), frozenset()))
+    output = actors_engine.RequestOutput(Request(None, (Submit(0, Prompt((0,)), Generate(1)),), frozenset()))
     yield from (f"python RequestOutput.{name}" for name in vars(output) if name[0] != "_")
     for name, field in (flatten(EngineConfig) | flatten(ServerConfig)).items():
         yield f"option {name}"

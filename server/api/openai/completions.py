@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from msgspec import field, structs
+from msgspec import field
 
 from ....protocol.errors import RequestError
 from ....protocol.messages import Delta
 from ...engine.guided import PARAM
-from ...engine.requests import Prompt, Request
+from ...engine.requests import PromptInput, Request
 from ..bodies import Body, Json, naming, split_fields
 from ..content import Additions
 from ..decoding import IdLists, read_fields
@@ -78,14 +78,11 @@ def read_completion(service: Service, data: bytes) -> Reply:
 
 def _scoring_its_prompt(request: Request) -> Request:
     """Every choice does, so that none has to wait for another's scores."""
-    submits = (
-        structs.replace(submit, sampling=structs.replace(submit.sampling, prompt_logprobs=submit.sampling.logprobs))
-        for submit in request.submits
-    )
+    submits = (submit.with_sampling(prompt_logprobs=submit.task.sampling.logprobs) for submit in request.submits)
     return replace(request, submits=tuple(submits))
 
 
-def _prompts(given: str | list[str | int | list[int]]) -> list[Prompt]:
+def _prompts(given: str | list[str | int | list[int]]) -> list[PromptInput]:
     if isinstance(given, str):
         return [given]
     ids = [item for item in given if isinstance(item, int)]
