@@ -1,6 +1,6 @@
 """The engine's options. Names follow TensorRT-LLM's; defaults are ours."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -283,9 +283,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.max_batch_size + self.max_queue_size
 
 
-def parse_options(kind: type[Options], *layers: Mapping[str, Any]) -> Options:
-    """Check options from any source. Later layers win, field by field, within sections too."""
+def parse_options(kind: type[Options], *layers: Mapping[str, Any], also_suggest: Iterable[str] = ()) -> Options:
+    """Check options from any source. Later layers win, field by field, within sections too.
+
+    `also_suggest` names options that the caller reads elsewhere, for the error about a misspelt one.
+    """
     options = [option for layer in layers for option in dotted(layer)]
     if kind is not EngineConfig:
-        return check_options(kind, dict(options))
-    return check_options(kind, dict(ours for option in options for ours in respell(*option)), FOREIGN_NAMES)
+        return check_options(kind, dict(options), also_suggest)
+    respelled = dict(ours for option in options for ours in respell(*option))
+    return check_options(kind, respelled, [*FOREIGN_NAMES, *also_suggest])

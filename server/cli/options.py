@@ -1,6 +1,5 @@
 """Flags and YAML, generated from the configuration. YAML overrides defaults, flags override YAML, and `--set` wins."""
 
-import difflib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from msgspec import Struct, inspect
 from ...protocol.config.engine import EngineConfig, parse_options
 from ...protocol.config.options import describe, flatten
 from ...protocol.config.server import ServerConfig
-from ...protocol.config.trtllm import FOREIGN_NAMES, LACKING, MEANINGLESS, RENAMED
+from ...protocol.config.trtllm import LACKING, MEANINGLESS, RENAMED
 from ...protocol.errors import ConfigError
 from ..files import read_text
 
@@ -107,20 +106,15 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
         layers.append({name: None if text == "null" else _read_value(name, text)})
     if other := next((layer["model"] for layer in layers if layer.get("model") not in (None, model)), None):
         raise ConfigError(f"option model is {other}, but the command names {model}; remove the option")
-    of_server = [layer for layer in layers if _is_for_the_server(*layer)]
+    server_names = ServerConfig.__struct_fields__
+    of_server = [layer for layer in layers if layer.keys() <= set(server_names)]
     of_engine = [layer for layer in layers if layer not in of_server]
-    config = parse_options(EngineConfig, *of_engine, {"model": model})
+    config = parse_options(EngineConfig, *of_engine, {"model": model}, also_suggest=server_names)
     options = parse_options(ServerConfig, *of_server)
     transfers = config.cache_transceiver_config
     transfers.backend = transfers.backend or ("DEFAULT" if options.server_role else None)
     transfers.host = transfers.host or (options.host if transfers.backend else None)
     return config, options
-
-
-def _is_for_the_server(name: object) -> bool:
-    """A misspelt option is treated like the option nearest to it, so that the error can suggest that one."""
-    near = difflib.get_close_matches(str(name), [*OPTIONS, *FOREIGN_NAMES], 1, 0.7)
-    return bool(near) and near[0] in ServerConfig.__struct_fields__
 
 
 def _read_value(option: str, text: str) -> Any:

@@ -56,6 +56,7 @@ def test_yaml_may_have_dotted_names_and_the_servers_options(tmp_path):
         ("just words", "holds no options"),
         ("typo: {}", "unknown option 'typo'"),
         ("model: another", "option model is another, but the command names m"),
+        ("served_modl_name: x", "did you mean served_model_name"),
         ("enable_atention_dp: false", "did you mean enable_attention_dp"),
         ("pytorch_backend_config: {kv_cache_config: {max_tokns: 1}}", "did you mean kv_cache_config.max_tokens"),
     ],
