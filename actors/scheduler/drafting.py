@@ -60,7 +60,7 @@ class DraftPolicy:
         self._rows_per_step = CPU_ROWS
 
     def adapt_to(self, runner: RunnerUp) -> None:
-        self._rows_per_step = GPU_ROWS if runner.arithmetic.startswith("cuda") else CPU_ROWS
+        self._rows_per_step = GPU_ROWS if runner.on_gpu else CPU_ROWS
 
     def drafts_wanted(self, candidates: "list[Sequence]", budget: int) -> dict[int, DraftsWanted]:
         batch = sum(sequence.is_running for sequence in candidates) or len(candidates)

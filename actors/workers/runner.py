@@ -50,7 +50,9 @@ def run(parent: ParentConnection) -> None:
         parent.send(m.Failed(str(error)))
         return
     inbox.handlers[m.Swap] = _swap_handler(stage.pool.swap, parent)
-    parent.send(m.Ready(stage.layout, stage.arithmetic, kv_port, fingerprint))
+    parent.send(
+        m.Ready(stage.layout, stage.arithmetic, kv_port, fingerprint, on_gpu=stage.ops.device.place.type == "cuda")
+    )
     _run_steps(stage, inbox, heartbeat)
 
 

@@ -179,7 +179,7 @@ class Supervisor(Core):
             return
         self.state = RunnerState.UP
         self._starts.succeed()
-        runner = m.RunnerUp(self.epoch, ready.layout, ready.arithmetic, ready.kv_port, ready.fingerprint)
+        runner = m.RunnerUp(self.epoch, ready.layout, ready.arithmetic, ready.kv_port, ready.fingerprint, ready.on_gpu)
         self.send(Address.SCHEDULER, runner)
 
     def _on_stall(self) -> None:

@@ -82,6 +82,7 @@ class RunnerUp(Message, frozen=True):
     arithmetic: str = ""
     kv_port: int = 0
     fingerprint: Fingerprint = Fingerprint()
+    on_gpu: bool = False
 
 
 class RunnerLost(Message, frozen=True):

@@ -42,6 +42,7 @@ class Ready(Message, frozen=True):
     arithmetic: str = ""  # the same for runners that round alike
     kv_port: int = 0  # on which it lends blocks
     fingerprint: Fingerprint = Fingerprint()
+    on_gpu: bool = False
 
 
 class Heartbeat(Message, frozen=True):
