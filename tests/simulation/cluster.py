@@ -14,19 +14,19 @@ from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages import cluster as c
 
+from .engine import SimulatedEngine
+from .fake_model import token_bytes
+from .harness import Harness
 from .invariants import one_ending
 from .kv_transports import Network
-from .scenario import PATIENT_MS
-from .stage import Stage
-from .standin import token_bytes
-from .world import World
+from .scenario import LONG_TIMEOUT_MS
 
 
-class End:
-    """Of a connection. What is in flight when that breaks may or may not arrive."""
+class LinkEnd:
+    """One end of a link. What is in flight when that breaks may or may not arrive."""
 
-    def __init__(self, stage):
-        self.stage = stage
+    def __init__(self, harness):
+        self.harness = harness
         self.other = None
         self.is_frozen = False
         self.outbox, self.inbox = trio.open_memory_channel(math.inf)
@@ -38,7 +38,7 @@ class End:
 
     async def receive(self):
         message = await self.inbox.receive()
-        await self.stage.dawdle()
+        await self.harness.random_delay()
         if message is None:
             raise LinkLostError
         return message
@@ -48,15 +48,16 @@ class End:
             end.outbox.send_nowait(None)
 
 
-class Cluster(Stage, RouterSystem):
-    reuses_its_own = True  # what a lost subrequest has left behind
+class SimulatedCluster(Harness, RouterSystem):
+    hits_its_earlier_blocks = True  # those that a lost subrequest has left behind
 
     def __init__(self, scenario, log=None):
         RouterSystem.__init__(self, scenario.routing, "router", token_bytes)
         self.set_up(scenario, log)
         self.network = Network(self.rng)
-        self.engines, self.ends = {}, {}  # that are up, by index
-        self.lives = []
+        self.engines = {}  # those that are up, by index
+        self.ends = {}  # both ends of each server's latest link
+        self.all_engines = []  # also those that have died
         self.links_lost = 0
         self._ended = {address: set() for address in self.cores}
 
@@ -73,23 +74,23 @@ class Cluster(Stage, RouterSystem):
     async def _keep_alive(self, index, task_status):
         log = self.log and (lambda now, to, message: self.log(now, f"{index} {to}", message))
         while True:
-            self.lives.append(engine := World(self.scenario.servers[index], log, network=self.network))
+            self.all_engines.append(engine := SimulatedEngine(self.scenario.servers[index], log, network=self.network))
             async with engine.started():
                 self.engines[index] = engine
                 first = task_status
                 task_status = trio.TASK_STATUS_IGNORED
                 first.started()
                 await engine.down.wait()
-                await self.dawdle()
+                await self.random_delay()
                 del self.engines[index]
             await trio.sleep(self.rng.uniform(0, 2))
 
     @contextlib.asynccontextmanager
     async def _connect(self, index):
-        await self.dawdle()
+        await self.random_delay()
         if not (engine := self.engines.get(index)):
             raise LinkLostError
-        ours, theirs = self.ends[index] = End(self), End(self)
+        ours, theirs = self.ends[index] = LinkEnd(self), LinkEnd(self)
         ours.other = theirs
         theirs.other = ours
 
@@ -124,21 +125,22 @@ class Cluster(Stage, RouterSystem):
         elif engine:
             engine.down.set()
 
-    def excuses(self, error):
+    def explains(self, error):
         routing = self.scenario.routing
         if "lost its server" in error:
             return (
-                self.links_lost + sum(bool(life.failure) for life in self.lives) + self.marks[Mark.SERVER_SILENT]
+                self.links_lost
+                + sum(bool(engine.failure) for engine in self.all_engines)
+                + self.marks[Mark.SERVER_SILENT]
                 > routing.max_retries
             )
         if "no generation server" in error:
             return routing.request_timeout < 1
-        return any(life.excuses(error) for life in self.lives)
+        return any(engine.explains(error) for engine in self.all_engines)
 
     def totals(self):
-        return self.messages + sum(life.messages for life in self.lives), sum(
-            (life.marks for life in self.lives), Counter(self.marks)
-        )
+        messages = self.messages + sum(engine.messages for engine in self.all_engines)
+        return messages, sum((engine.marks for engine in self.all_engines), Counter(self.marks))
 
     def check(self, address, _message, sent):
         for _, outgoing in sent:
@@ -158,8 +160,8 @@ class Cluster(Stage, RouterSystem):
         assert len(router.servers) == len(self.scenario.servers), "a server that came back is not used"
         for engine in self.engines.values():
             engine.check_drained()
-        patient = self.scenario.servers[0].config.cache_transceiver_config.kv_transfer_timeout_ms == PATIENT_MS
-        if patient and not any(fault.worker in ("server", "link") for fault in self.scenario.faults):
+        timeout = self.scenario.servers[0].config.cache_transceiver_config.kv_transfer_timeout_ms
+        if timeout == LONG_TIMEOUT_MS and not any(fault.worker in ("server", "link") for fault in self.scenario.faults):
             assert not self.totals()[1][Mark.TRANSFER_TIMED_OUT], "a transfer waited for its timeout"
 
 

@@ -1,4 +1,4 @@
-"""Grammar workers on a stand-in back end, whose masks are a hash of the tokens so far."""
+"""Grammar workers on a fake back end, whose masks are a hash of the tokens so far."""
 
 import math
 from collections import Counter
@@ -66,7 +66,7 @@ def plain_masks(submit):
         feed = g.Feed(0, (token,), None)
 
 
-class GrammarWorker:
+class SimulatedGrammarWorker:
     """The host of the compiler or of the matcher."""
 
     def __init__(self, rng, history: Counter):

@@ -1,4 +1,4 @@
-"""Transfers between stand-in runners: a block at a time, on a network that is slow and breaks."""
+"""Transfers between simulated runners: a block at a time, on a network that is slow and breaks."""
 
 import math
 from dataclasses import dataclass, field
@@ -22,13 +22,13 @@ class Wire:
     cut: trio.Event = field(default_factory=trio.Event)
 
 
-class KvTransport:
-    def __init__(self, network, life, model, epoch, say):
+class SimulatedKvTransport:
+    def __init__(self, network, process, model, epoch, send):
         self.network = network
-        self.life = life
+        self.process = process
         self.model = model
         self.epoch = epoch
-        self._say = say
+        self._send = send
         self.port = len(network.kv_transports)
         self.is_alive = True
         network.kv_transports.append(self)
@@ -46,7 +46,7 @@ class KvTransport:
             self.is_alive = False
 
     def begin(self, request_id, transfer):
-        if self.life.frozen:
+        if self.process.frozen:
             return
         self.open[transfer.name] = transfer
         self.request_ids[transfer.name] = request_id
@@ -54,7 +54,7 @@ class KvTransport:
             self._tasks.send_nowait((self._pull, transfer))
 
     def cancel(self, name):
-        if self.life.frozen:
+        if self.process.frozen:
             return
         if name in self.moving:
             self.moving[name].cut.set()
@@ -62,14 +62,14 @@ class KvTransport:
             self.finish(name, "cancelled")
 
     def answer_probe(self, request_id):
-        if self.life.answers_probes:
-            self._tasks.send_nowait((self._say, m.RunnerReply(request_id, m.Alive())))
+        if self.process.answers_probes:
+            self._tasks.send_nowait((self._send, m.RunnerReply(request_id, m.Alive())))
 
     def finish(self, name, failure):
         self.moving.pop(name, None)
-        if (transfer := self.open.pop(name, None)) and not self.life.frozen:
+        if (transfer := self.open.pop(name, None)) and not self.process.frozen:
             done = m.Transferred(name, isinstance(transfer, m.Pull), failure)
-            self._tasks.send_nowait((self._say, m.RunnerReply(self.request_ids.pop(name), done)))
+            self._tasks.send_nowait((self._send, m.RunnerReply(self.request_ids.pop(name), done)))
 
     async def _pull(self, pull):
         rng = self.network.rng
@@ -91,12 +91,12 @@ class KvTransport:
         breaks = rng.random() < 0.1
         try:
             for block in pull.blocks:
-                if lender.life.frozen:
+                if lender.process.frozen:
                     with trio.move_on_after(PEER_TIMEOUT):
                         await wire.cut.wait()  # a cancellation shuts the socket down, which ends the wait for data
                 else:
                     await trio.sleep(rng.uniform(0, pace))
-                if not lender.is_alive or lender.life.frozen or self.life.frozen:
+                if not lender.is_alive or lender.process.frozen or self.process.frozen:
                     break
                 self._copy(lender, m.PageCopy(held[block.index, block.group], block.pages))  # it was under way
                 if wire.cut.is_set() or (breaks and rng.random() < 0.3):

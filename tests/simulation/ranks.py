@@ -1,4 +1,4 @@
-"""A runner of several ranks. The leader is the usual stand-in; the others only take time, and keep count of tokens."""
+"""A runner of several ranks. The leader is a simulated runner; the others only take time and count tokens."""
 
 import math
 
@@ -8,36 +8,36 @@ from actors_engine.actors.workers.ranks.group import host_group
 from actors_engine.protocol import messages as m
 
 
-class Leader:
-    def __init__(self, orders):
-        self.send = orders.send_nowait
-        self.say, self._replies = trio.open_memory_channel(math.inf)
+class LeaderRank:
+    def __init__(self, messages):
+        self.send = messages.send_nowait
+        self.replies, self._unread = trio.open_memory_channel(math.inf)
 
     def kill(self):
         self.send(m.Kill(0))
 
     async def run(self, on_message):
-        while not isinstance(reply := await self._replies.receive(), m.Exited):
+        while not isinstance(reply := await self._unread.receive(), m.Exited):
             await on_message(reply)
         return reply.cause
 
 
-class Follower:
+class FollowerRank:
     def __init__(self, rng, layout, is_early):
         self.rng = rng
         self.layout = layout
         self.is_early = is_early
-        self.life = trio.CancelScope()
+        self.scope = trio.CancelScope()
         self.frozen = False
         self.finished = 0
-        outbox, self._orders = trio.open_memory_channel(math.inf)
+        outbox, self._messages = trio.open_memory_channel(math.inf)
         self.send = outbox.send_nowait
-        self.kill = self.life.cancel
+        self.kill = self.scope.cancel
         self._lengths = {}  # by sequence, each with the step at which it joined
 
     async def run(self, on_message):
-        with self.life:
-            async for message in self._orders:
+        with self.scope:
+            async for message in self._messages:
                 await trio.sleep(math.inf if self.frozen else self.rng.choice([0, 0, 0.03]) * self.rng.random())
                 if reply := self._handle(message):
                     await on_message(reply)
@@ -68,12 +68,12 @@ class Follower:
         return None
 
 
-class Ranks:
+class SimulatedRanks:
     def __init__(self, runners):
         self.runners = runners
         self.config = runners.scenario.config
         self.rng = runners.rng
-        self._orders, self._inbox = trio.open_memory_channel(math.inf)
+        self._messages, self._inbox = trio.open_memory_channel(math.inf)
         self.leader = None
         self.followers = {}
 
@@ -89,15 +89,15 @@ class Ranks:
 
     def _make(self, rank):
         if rank == self.config.ranks - 1:
-            self.leader = Leader(self._orders)
+            self.leader = LeaderRank(self._messages)
             return self.leader
         is_early = rank < self.config.ranks - self.config.tensor_parallel_size
-        self.followers[rank] = Follower(self.rng, self.runners.scenario.layout, is_early)
+        self.followers[rank] = FollowerRank(self.rng, self.runners.scenario.layout, is_early)
         return self.followers[rank]
 
     async def host(self, inbox, post):
-        async def overhear(_, incoming):
-            self.leader.say.send_nowait(incoming.message)
+        async def to_the_leader(_, incoming):
+            self.leader.replies.send_nowait(incoming.message)
 
         async def report(address, incoming):
             if isinstance(incoming.message, m.RunnerReply) and isinstance(done := incoming.message.body, m.StepDone):
@@ -107,5 +107,5 @@ class Ranks:
             await post(address, incoming)
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.runners.host, self._inbox, overhear)
+            nursery.start_soon(self.runners.host, self._inbox, to_the_leader)
             await host_group(self._make, inbox, report)

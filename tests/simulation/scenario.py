@@ -14,7 +14,7 @@ from actors_engine.protocol.model import ModelSpec
 from actors_engine.protocol.sampling import Sampling
 
 VOCAB = 12
-PATIENT_MS = 2_000_000  # a transfer that times out even so was stuck
+LONG_TIMEOUT_MS = 2_000_000  # a transfer that times out even so was stuck
 BYTES_PER_SLOT = 8  # of one layer
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
 POISONOUS = -1
@@ -50,7 +50,7 @@ class Scenario:
     clients: list[Client] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     longest_delay: float = 0.0  # of a message
-    temper: str = "right"  # of the drafter: right, wrong or random
+    draft_accuracy: str = "right"  # of the drafter: right, wrong or random
     routing: RouterConfig | None = None
     servers: list["Scenario"] = field(default_factory=list)
 
@@ -82,7 +82,7 @@ def draw_scenario(seed):
     block = rng.choice([1, 2, 4, 4, 8])
     reuse = rng.random() < 0.85
     windows = rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]])
-    speculation, temper = _draw_speculation(seed)
+    speculation, draft_accuracy = _draw_speculation(seed)
     layers = len(windows) + (speculation.get("decoding_type") == "MTP")
     scenario = plain_scenario(
         seed,
@@ -104,7 +104,7 @@ def draw_scenario(seed):
         speculative_config=speculation,
         **random.Random(f"ranks {seed}").choice(LAYOUTS),
     )
-    scenario.temper = temper
+    scenario.draft_accuracy = draft_accuracy
     scenario.longest_delay = rng.choice([0, 0.002, 0.03])
     span = rng.choice([0.01, 1, 5])
     hostile = rng.random() < 0.25
@@ -139,7 +139,9 @@ def draw_cluster(seed):
         max_retries=rng.choice([0, 1, 100]),
         request_timeout=rng.choice([0.5, 3000, 3000]),
     )
-    transfers = CacheTransceiverOptions(backend="DEFAULT", kv_transfer_timeout_ms=rng.choice([30, 500, PATIENT_MS]))
+    transfers = CacheTransceiverOptions(
+        backend="DEFAULT", kv_transfer_timeout_ms=rng.choice([30, 500, LONG_TIMEOUT_MS])
+    )
     for _ in scenario.routing.servers:
         cache = scenario.config.kv_cache_config
         reuse = rng.random() < 0.85
@@ -168,7 +170,7 @@ def draw_cluster(seed):
 
 
 def _draw_speculation(seed):
-    """For even seeds. From a generator of its own, so that a seed's other draws do not depend on it."""
+    """For even seeds. It has a separate generator, so that a seed's other draws do not depend on it."""
     rng = random.Random(f"speculation {seed}")
     options = {
         "decoding_type": rng.choice(["NGram", "MTP", "MTP"]),

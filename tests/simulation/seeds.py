@@ -5,9 +5,9 @@ import trio.testing
 
 from support.order import repeatable_trio
 
-from .cluster import Cluster
+from .cluster import SimulatedCluster
+from .engine import SimulatedEngine
 from .scenario import draw_cluster, draw_scenario
-from .world import World
 
 
 def draw(seed):
@@ -20,9 +20,9 @@ def simulate(seed, log=None):
 
     async def main():
         scenario = draw(seed)
-        world = (Cluster if scenario.servers else World)(scenario, log)
-        await world.play()
-        return world.totals()
+        simulation = (SimulatedCluster if scenario.servers else SimulatedEngine)(scenario, log)
+        await simulation.run_scenario()
+        return simulation.totals()
 
     try:
         with repeatable_trio(seed):

@@ -1,4 +1,4 @@
-"""What an engine and a router have in common here: slow links between actors, and clients that judge their output."""
+"""What a simulated engine and cluster share: slow links between actors, and clients that check their output."""
 
 import random
 from collections import Counter
@@ -7,18 +7,18 @@ import trio
 
 from actors_engine.protocol.errors import OverloadedError
 
+from .fake_model import Outcome, plain_run, token_bytes
 from .scenario import BROKEN, FATAL, POISONOUS, UNSOUND
-from .standin import Outcome, plain_run, token_bytes
 
-MOST_MESSAGES = 200_000  # beyond this, the actors are going in circles
-PATIENCE = 5000  # simulated seconds for all to drain
+MAX_MESSAGES = 200_000  # beyond this, the actors are going in circles
+DRAIN_SECONDS = 5000  # simulated seconds for all to drain
 LINK_SIZE = 2  # so that senders do wait
 
 
-class Stage:
-    """Goes before a `Wiring` in the bases of a class, which brings `started`, `inject`, `excuses` and the checks."""
+class Harness:
+    """A mixin for a system of actors. The subclass defines `started`, `inject`, `explains` and the checks."""
 
-    reuses_its_own = False
+    hits_its_earlier_blocks = False
 
     def set_up(self, scenario, log):
         self.scenario = scenario
@@ -36,7 +36,7 @@ class Stage:
     def _watched(self, address, handle):
         def watched(message, now):
             self.messages += 1
-            assert self.messages < MOST_MESSAGES, "the actors are going in circles"
+            assert self.messages < MAX_MESSAGES, "the actors are going in circles"
             if self.log:
                 self.log(now, address, message)
             sent = handle(message, now)
@@ -56,35 +56,35 @@ class Stage:
 
     async def _carry(self, link, address):
         async for message in link:
-            await self.dawdle()
+            await self.random_delay()
             await self.deliver(address, message)
 
-    async def dawdle(self):
+    async def random_delay(self):
         if self.scenario.longest_delay and self.rng.random() < 0.5:
             await trio.sleep(self.rng.uniform(0, self.scenario.longest_delay))
 
-    async def play(self):
+    async def run_scenario(self):
         async with self.started():
-            with trio.move_on_after(PATIENCE) as waiting:
-                async with trio.open_nursery() as players:
+            with trio.move_on_after(DRAIN_SECONDS) as waiting:
+                async with trio.open_nursery() as nursery:
                     for fault in self.scenario.faults:
-                        players.start_soon(self._strike, fault)
+                        nursery.start_soon(self._inject_later, fault)
                     for client in self.scenario.clients:
-                        players.start_soon(self.visit, client)
+                        nursery.start_soon(self.run_client, client)
             assert not waiting.cancelled_caught, "the requests did not drain"
-            await trio.sleep(PATIENCE)
+            await trio.sleep(DRAIN_SECONDS)
             self.check_drained()
             messages, _ = self.totals()
-            await trio.sleep(PATIENCE)
+            await trio.sleep(DRAIN_SECONDS)
             assert self.totals()[0] == messages, "an idle engine is busy"
 
-    async def _strike(self, fault):
+    async def _inject_later(self, fault):
         await trio.sleep(fault.time)
         if self.log:
             self.log(trio.current_time(), "FAULT", fault)
         self.inject(fault)
 
-    async def visit(self, client):
+    async def run_client(self, client):
         await trio.sleep(client.arrives)
         while True:
             try:
@@ -104,8 +104,8 @@ class Stage:
         async with trio.open_nursery() as nursery:
             if client.aborts_after is not None:
                 nursery.start_soon(abort_twice)
-            async for news in stream:
-                for choice, delta in news:
+            async for deltas in stream:
+                for choice, delta in deltas:
                     outcome = outcomes[choice]
                     outcome.tokens += delta.tokens
                     outcome.logprobs += delta.logprobs
@@ -116,28 +116,30 @@ class Stage:
                     outcome.text += delta.text
                     outcome.ending = delta.ending
                     if delta.ending:
-                        self._judge(client, client.submits[choice], outcome, trio.current_time() - began)
+                        self._check_outcome(client, client.submits[choice], outcome, trio.current_time() - began)
                 await trio.sleep(client.reads_every)
         return outcomes
 
-    def _judge(self, client, submit, outcome, seconds):
+    def _check_outcome(self, client, submit, outcome, seconds):
         plain = plain_run(submit, self.scenario.layout)
         reason = outcome.ending.reason
         if outcome.cached_tokens:
             prefix = submit.prompt.tokens[: outcome.cached_tokens]
             salt = submit.prompt.namespace
             sources = [other for other in self.submits if other.prompt.namespace == salt]
-            if not self.reuses_its_own:
+            if not self.hits_its_earlier_blocks:
                 sources = [other for other in sources if other is not submit]
             texts = ((*other.prompt.tokens, *plain_run(other, self.scenario.layout).tokens) for other in sources)
             assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
         assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"
-        cursed = submit.task.sampling.seed in (POISONOUS, BROKEN)
+        breaks_the_runner = submit.task.sampling.seed in (POISONOUS, BROKEN)
         limits = [limit for limit in (submit.timeout, client.aborts_after) if limit is not None]
         slack = client.reads_every + 200 * self.scenario.longest_delay + 1e-6
         assert not limits or seconds <= min(limits) + slack, "an abort or a deadline came late"
         grammar = submit.grammar and submit.grammar.text
-        assert not (outcome.tokens and (cursed or grammar == UNSOUND)), "a request ran that should have failed"
+        assert not (outcome.tokens and (breaks_the_runner or grammar == UNSOUND)), (
+            "a request ran that should have failed"
+        )
         if reason in ("stop", "length") or outcome.ending == plain.ending:
             assert outcome == plain, "the output differs from the plain run's"
             return
@@ -145,12 +147,12 @@ class Stage:
             ours = getattr(outcome, part)
             assert ours == getattr(plain, part)[: len(ours)], "the output differs from the plain run's"
         assert outcome.text == "".join(token_bytes(token, True).decode() for token in outcome.tokens), "text was lost"
-        doomed = cursed or grammar in (UNSOUND, FATAL)
-        excuse = {
+        must_fail = breaks_the_runner or grammar in (UNSOUND, FATAL)
+        is_justified = {
             "cancelled": client.aborts_after is not None,
             "timeout": submit.timeout and seconds >= submit.timeout - 1e-6,
             "error": grammar == UNSOUND
             if outcome.ending.refused
-            else doomed or self.excuses(str(outcome.ending.cause)),
+            else must_fail or self.explains(str(outcome.ending.cause)),
         }
-        assert excuse[reason], f"an innocent request ended with {outcome.ending}"
+        assert is_justified[reason], f"an innocent request ended with {outcome.ending}"

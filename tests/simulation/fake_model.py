@@ -1,4 +1,4 @@
-"""A stand-in for the model. Its "KV" is a hash of all that a position sees, written to and read from the pool
+"""A fake model. Its "KV" is a hash of all that a position sees, written to and read from the pool
 through the real block tables, so one stale, shared or missing block changes its output."""
 
 import math
@@ -105,7 +105,7 @@ class Slot:
     drafts: list = field(default_factory=list)
 
 
-class StandIn:
+class FakeModel:
     def __init__(self, layout, config, on_access, guess):
         self.layout = layout
         self.config = config
