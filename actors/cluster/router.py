@@ -135,7 +135,7 @@ class Router(Core):
             self._wait_for_a_server(routed)
             return False
         self.waiting.pop(routed, None)
-        first_token = structs.replace(remaining, max_tokens=len(remaining.generated) + 1)
+        first_token = remaining.with_max_tokens(len(remaining.generated) + 1)
         context = self._needs_context(destination, remaining) and self._choose("CONTEXT", first_token)
         self._remember(destination, remaining)
         if context:
