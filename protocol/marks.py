@@ -25,7 +25,7 @@ class Mark(StrEnum):
     WINDOW_SLID = auto()
     HIT = auto()
     PARTIAL_HIT = auto()
-    WAITED_FOR_A_TWIN = auto()
+    WAITED_FOR_SAME_PREFIX = auto()
     SAVED_TO_HOST = auto()
     HOST_HIT = auto()
     RELEASED_UNDER_A_FETCH = auto()

@@ -6,7 +6,8 @@ The runner makes these copies beside its steps. Each holds both of its blocks un
 from typing import NamedTuple
 
 from ...protocol.messages import PageCopy, Swap
-from .pool import DEVICE, HOST, Block, BlockPool
+from .blocks import DEVICE, HOST, Block
+from .pool import BlockPool
 from .table import BlockTable
 
 MOST_SWAPS = 16  # in flight

@@ -8,8 +8,9 @@ import itertools
 from dataclasses import dataclass
 
 from ...protocol import messages as m
+from .blocks import DEVICE, Block
 from .index import PrefixIndex
-from .pool import DEVICE, Block, BlockPool
+from .pool import BlockPool
 from .table import BlockTable
 
 BlockKey = tuple[int, int]  # a block's index in its sequence, and its group

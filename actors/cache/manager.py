@@ -10,10 +10,11 @@ from ...protocol.config.engine import EngineConfig
 from ...protocol.marks import Mark
 from ...protocol.messages import Address
 from ..core import Core
+from .blocks import DEVICE, HOST, Block
 from .host import HostTier
 from .index import PrefixHit, PrefixIndex
 from .leases import Leases
-from .pool import DEVICE, HOST, Block, BlockPool
+from .pool import BlockPool
 from .table import BlockTable
 
 
@@ -124,10 +125,10 @@ class CacheManager(Core):
         step.budget -= end - start
         step.grants.append((table, m.Grant(table.admission.sequence, start, end, table.extend(end), copies)))
 
-    def _grant_drafts(self, step: Reservation, by_sequence: dict[int, m.DraftsWanted]) -> None:
+    def _grant_drafts(self, step: Reservation, drafts_wanted: dict[int, m.DraftsWanted]) -> None:
         """Drafts get the rows and the pages that are left over, so they never hold up a token."""
         for at, (table, grant) in enumerate(step.grants):
-            if (wanted := by_sequence.get(grant.sequence)) and grant.end == wanted.after:
+            if (wanted := drafts_wanted.get(grant.sequence)) and grant.end == wanted.after:
                 room = min(table.reach, wanted.limit) - grant.end
                 drafts = min(wanted.drafts, step.budget, room)
                 proposals = min(wanted.proposals, room - drafts, max(wanted.limit - grant.end - drafts - 1, 0))
@@ -147,10 +148,7 @@ class CacheManager(Core):
             or bool(self.leases.open)
             or any(step.originals for step in steps)
             or any(table.released or any(table.unneeded_from(table.reserved)) for table, _ in grants)
-            or any(
-                grant.drafts or table.horizon > table.paging.positions_written(table.reserved)
-                for table, grant in grants
-            )
+            or any(grant.drafts or table.has_room_for_proposals for table, grant in grants)
         )
 
     def _settle(self, settle: m.Settle) -> None:
@@ -204,24 +202,24 @@ class CacheManager(Core):
         if reuse or admission.source:
             hit = self.index.find(admission.prompt, admission.reusable, to_the_token=bool(admission.source))
         found = list(hit.blocks(layout))
-        whole = hit.length // layout.tokens_per_block
+        whole_blocks = hit.length // layout.tokens_per_block
         if reuse and self._is_being_computed(admission, hit.length):
-            self.mark(Mark.WAITED_FOR_A_TWIN)
+            self.mark(Mark.WAITED_FOR_SAME_PREFIX)
             return AdmissionResult.LATER
         if any(block.tier == HOST and (block.holders or self.host.is_busy) for _, block in found):
             return AdmissionResult.LATER
         if not admission.may_chunk and step.budget < len(admission.prompt) - hit.length:
             return AdmissionResult.NO_BUDGET
-        if not self._has_room(admission, [block for index, block in found if index < whole and block.holders]):
+        if not self._has_room(admission, [block for index, block in found if index < whole_blocks and block.holders]):
             return AdmissionResult.NO_ROOM
 
         # Hold what was found, so that making room for the rest cannot evict it.
         pools = self.pool, self.host.pool
         for _, block in found:
             pools[block.tier].hold(block)
-        first_row = layout.paging.blocks_written(hit.length + 1) - whole  # the new blocks that its first row needs
-        fetched = sum(len(block.pages) for index, block in found if index < whole and block.tier == HOST)
-        needed = first_row * layout.pages_per_block + fetched
+        new_blocks = layout.paging.blocks_written(hit.length + 1) - whole_blocks  # for its first row
+        fetched = sum(len(block.pages) for index, block in found if index < whole_blocks and block.tier == HOST)
+        needed = new_blocks * layout.pages_per_block + fetched
         self.host.save_until(needed)
         if fits := needed <= self.pool.available:
             self._open_table(step, admission, hit, found)
@@ -233,23 +231,24 @@ class CacheManager(Core):
         self, step: Reservation, admission: m.Admission, hit: PrefixHit, found: list[tuple[int, Block]]
     ) -> None:
         """Whole blocks on the device are shared. The others are copied into new blocks."""
-        whole = hit.length // self.pool.layout.tokens_per_block
+        whole_blocks = hit.length // self.pool.layout.tokens_per_block
         copies = []
-        path = [self.index.root(admission.prompt), *hit.nodes[:whole]] if self.options.enable_block_reuse else []
-        table = self.tables[admission.sequence] = BlockTable(self.pool, admission, hit.length, path)
+        path = [self.index.root(admission.prompt), *hit.nodes[:whole_blocks]] if self.options.enable_block_reuse else []
+        table = BlockTable(self.pool, admission, hit.length, path)
+        self.tables[admission.sequence] = table
         self.leases.tried.discard(admission.sequence)
         for index, block in found:
             if block.tier == DEVICE:
                 self.pool.hold(block)
-            is_shared = block.tier == DEVICE and index < whole
+            is_shared = block.tier == DEVICE and index < whole_blocks
             target = block if is_shared else self.pool.allocate(block.group)
             table.blocks[block.group].append(target)
             if block.tier == HOST:
-                self.host.fetch(block, target, index < whole, table)
+                self.host.fetch(block, target, index < whole_blocks, table)
             elif not is_shared:
                 step.originals.append(block)
                 copies.append(m.PageCopy(block.pages, target.pages))
-        if whole:
+        if whole_blocks:
             self.mark(Mark.HIT)
         if copies:
             self.mark(Mark.PARTIAL_HIT)

@@ -1,25 +1,9 @@
-"""Pages, and the blocks that are made of them. The device and the host tier each have a pool."""
+"""Hands out pages as blocks, and evicts the blocks that nobody holds. The device and the host tier each have a pool."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ...protocol.layout import KvLayout
-
-if TYPE_CHECKING:
-    from .index import PrefixNode
-
-DEVICE = 0
-HOST = 1
-
-
-@dataclass(eq=False, slots=True)
-class Block:
-    tier: int
-    group: int
-    pages: tuple[int, ...]
-    holders: int = 1
-    node: "PrefixNode | None" = None  # its place in the prefix index
+from .blocks import DEVICE, HOST, Block
 
 
 class BlockPool:

@@ -4,8 +4,8 @@ from collections import deque
 from itertools import chain
 
 from ...protocol.messages import Admission, Grant, TableEdit
-from .index import PrefixNode
-from .pool import DEVICE, Block, BlockPool
+from .blocks import DEVICE, Block, PrefixNode
+from .pool import BlockPool
 
 
 class BlockTable:
@@ -40,6 +40,11 @@ class BlockTable:
         """How far its rows could go with the pages that are available."""
         affordable = self.pool.available // self.layout.pages_per_block
         return self.paging.rows_within_blocks(self.end_block + affordable)
+
+    @property
+    def has_room_for_proposals(self) -> bool:
+        """Whether it holds positions beyond those that its reserved rows write."""
+        return self.horizon > self.paging.positions_written(self.reserved)
 
     def extend(self, end: int, proposals: int = 0) -> tuple[TableEdit, ...]:
         """Reserve the rows up to `end`, and room for so many new drafts. Returns what the runner must be told."""

@@ -23,7 +23,8 @@ from ...protocol.marks import Mark
 from ...protocol.messages import Address, Ending
 from ..core import Core
 from ..statistics import Tally
-from .drafting import DraftPolicy, DraftState
+from .draft_state import DraftState
+from .drafting import DraftPolicy
 from .sequence import MOST_RECENTLY_ENDED, Progress, Sequence
 
 MOST_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...protocol.lifecycle import State
 from ...protocol.messages import Address, Ending, Grant, Join, KvSource, Submit
-from .drafting import DraftState
+from .draft_state import DraftState
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
 HEAD_START = 60.0

@@ -8,7 +8,6 @@ import torch
 
 from actors_engine.gpu.kernels.interface import SampleRows, SampleRuns
 from actors_engine.gpu.step.sampler import Sampler
-from actors_engine.protocol.messages import Join
 from actors_engine.protocol.sampling import Sampling
 from support.kernels import HEAVY, INTERPRETED, TESTED, both
 
@@ -29,7 +28,7 @@ def sample(kernels, logits, samplings, history=HISTORY, positions=None, allowed=
     rows = len(samplings)
     sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1)
     for slot, sampling in enumerate(samplings):
-        sampler.add_sequence(slot, Join(slot, history, PROMPT_LENGTH, sampling, 0))
+        sampler.add_sequence(slot, history, PROMPT_LENGTH, sampling)
     mask = bytearray(sum(1 << token for token in allowed or ()).to_bytes(128, "little"))
     columns = range(rows), positions or [len(history)] * rows, [allowed is not None] * rows
     masks, out = torch.frombuffer(mask, dtype=torch.int32).repeat(rows, 1), integers([0] * rows)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from actors_engine.actors.cache.pool import DEVICE
+from actors_engine.actors.cache.blocks import DEVICE
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.lifecycle import State
 from actors_engine.protocol.marks import Mark
