@@ -17,7 +17,7 @@ from .backend import Backend, GrammarError, Matcher, load_backend
 MOST_BYTES = 8 * 2**30
 
 
-class Followed(NamedTuple):
+class SequenceMatcher(NamedTuple):
     matcher: Matcher
     stop_tokens: tuple[int, ...]
 
@@ -28,24 +28,26 @@ class Matchers:
         real = np.arange(-(-vocabulary.size // 32) * 32) < vocabulary.size
         real[list(vocabulary.end_tokens)] = False
         self._text_tokens = np.packbits(real, bitorder="little")
-        self._fresh: dict[int, Matcher] = {}  # by grammar
-        self._followed: dict[int, Followed] = {}  # by sequence
+        self._by_grammar: dict[int, Matcher] = {}  # at the start, and only ever copied
+        self._by_sequence: dict[int, SequenceMatcher] = {}
 
     def load(self, compiled: g.Compiled) -> g.Loaded:
-        self._fresh[compiled.id] = self._backend.load(compiled.compiled)
+        self._by_grammar[compiled.id] = self._backend.load(compiled.compiled)
         return g.Loaded(compiled.id)
 
     def advance(self, advance: g.Advance) -> g.Masks:
         for sequence in advance.closed:
-            del self._followed[sequence]
+            del self._by_sequence[sequence]
         for grammar in advance.forgotten:
-            del self._fresh[grammar]
+            del self._by_grammar[grammar]
         return g.Masks(tuple(map(self._mask, advance.feeds)))
 
     def _mask(self, feed: g.Feed) -> g.Mask:
         if feed.opening:
-            self._followed[feed.sequence] = Followed(self._fresh[feed.opening.grammar].copy(), feed.opening.stop_tokens)
-        matcher, stop_tokens = self._followed[feed.sequence]
+            self._by_sequence[feed.sequence] = SequenceMatcher(
+                self._by_grammar[feed.opening.grammar].copy(), feed.opening.stop_tokens
+            )
+        matcher, stop_tokens = self._by_sequence[feed.sequence]
         try:
             for token in feed.tokens:
                 matcher.consume(token)
@@ -62,7 +64,7 @@ class Matchers:
 
     def _after_drafts(self, feed: g.Feed, bits: bytes) -> Iterator[bytes]:
         """Where the sequence would end, the masks just stop: if it does get there, the next feed will say so."""
-        matcher, stop_tokens = self._followed[feed.sequence]
+        matcher, stop_tokens = self._by_sequence[feed.sequence]
         with contextlib.suppress(GrammarError):
             for at, draft in enumerate(feed.drafts):
                 if draft in stop_tokens or not bits[draft // 8] >> draft % 8 & 1:
@@ -74,7 +76,7 @@ class Matchers:
                 yield bits
 
     def _allowed(self, matcher: Matcher, stop_tokens: tuple[int, ...]) -> bytes:
-        """Empty if nothing is."""
+        """Returns the mask, or no bytes if no token is allowed."""
         bits = matcher.allowed()[: len(self._text_tokens)] & self._text_tokens
         complete = matcher.is_complete()
         # The grammar governs every stop token: they are allowed exactly where the output may end.

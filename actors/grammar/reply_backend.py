@@ -16,7 +16,7 @@ from .backend import GrammarError, Matcher
 from .budget import allowance_for
 from .llguidance_backend import LlGuidance
 from .schema import Weaken, loosen, outline, read_schema, without_bounds
-from .states import FreeTextState, GrammarState, MatcherState, NextState, OneOfState, ReplyMatcher, TextUntilState
+from .states import FreeTextState, MatcherState, NextState, OneOfState, ReplyMatcher, ReplyState, TextUntilState
 from .token_masks import TokenMasks
 from .validation import ValidatingBackend
 
@@ -89,7 +89,7 @@ class StateFactory:
         self._answer = answer
         self._arguments = arguments  # by the tool's name
 
-    def enter(self, rule: Rule) -> GrammarState:
+    def enter(self, rule: Rule) -> ReplyState:
         match rule:
             case Answer():
                 return MatcherState(self._masks, self._answer.copy()) if self._answer else FreeTextState(self._masks)

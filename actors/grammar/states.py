@@ -12,15 +12,15 @@ import numpy as np
 from .backend import GrammarError, Matcher
 from .token_masks import Bits, TokenMasks
 
-NextState = Callable[[], "GrammarState"]
+NextState = Callable[[], "ReplyState"]
 
 
 @dataclass(frozen=True)
-class GrammarState(ABC):
+class ReplyState(ABC):
     masks: TokenMasks
 
     @abstractmethod
-    def after(self, token: int) -> "GrammarState":
+    def after(self, token: int) -> "ReplyState":
         """This state may not be used again afterwards, unless it was copied."""
 
     @abstractmethod
@@ -29,12 +29,12 @@ class GrammarState(ABC):
     @abstractmethod
     def is_complete(self) -> bool: ...
 
-    def copy(self) -> "GrammarState":
+    def copy(self) -> "ReplyState":
         return self
 
 
-class FreeTextState(GrammarState):
-    def after(self, token: int) -> GrammarState:
+class FreeTextState(ReplyState):
+    def after(self, token: int) -> ReplyState:
         return self
 
     def allowed(self) -> Bits:
@@ -45,7 +45,7 @@ class FreeTextState(GrammarState):
 
 
 @dataclass(frozen=True)
-class TextUntilState(GrammarState):
+class TextUntilState(ReplyState):
     """Free text up to a marker, which is forced once the budget of tokens is spent."""
 
     marker: bytes
@@ -54,7 +54,7 @@ class TextUntilState(GrammarState):
     budget: int | None = None
     matched: bytes = b""  # the end of the text, as far as it could begin the marker
 
-    def after(self, token: int) -> GrammarState:
+    def after(self, token: int) -> ReplyState:
         text = self.matched + self.masks.tokens[token]
         if text.endswith(self.marker):
             return self.then()
@@ -71,13 +71,13 @@ class TextUntilState(GrammarState):
 
 
 @dataclass(frozen=True)
-class OneOfState(GrammarState):
+class OneOfState(ReplyState):
     """One of these texts, none of which begins another. What begins with none of them is left to `otherwise`."""
 
     branches: Mapping[bytes, NextState]  # by what is still to be written
-    otherwise: GrammarState | None = None
+    otherwise: ReplyState | None = None
 
-    def after(self, token: int) -> GrammarState:
+    def after(self, token: int) -> ReplyState:
         data = self.masks.tokens[token]
         branches = {text[len(data) :]: then for text, then in self.branches.items() if text.startswith(data)}
         if b"" in branches:
@@ -100,12 +100,12 @@ class OneOfState(GrammarState):
     def is_complete(self) -> bool:
         return bool(self.otherwise and self.otherwise.is_complete())
 
-    def copy(self) -> GrammarState:
+    def copy(self) -> ReplyState:
         return replace(self, otherwise=self.otherwise and self.otherwise.copy())
 
 
 @dataclass(frozen=True)
-class MatcherState(GrammarState):
+class MatcherState(ReplyState):
     """A back end's matcher decides. If it is complete and the text ends in `separator`, another state follows."""
 
     matcher: Matcher
@@ -113,7 +113,7 @@ class MatcherState(GrammarState):
     then: NextState | None = None
     tail: bytes = b""  # the end of the text, as long as the separator
 
-    def after(self, token: int) -> GrammarState:
+    def after(self, token: int) -> ReplyState:
         self.matcher.consume(token)
         if not self.then:
             return self
@@ -128,14 +128,14 @@ class MatcherState(GrammarState):
     def is_complete(self) -> bool:
         return self.matcher.is_complete()
 
-    def copy(self) -> GrammarState:
+    def copy(self) -> ReplyState:
         return replace(self, matcher=self.matcher.copy())
 
 
 class ReplyMatcher:
     """Gives a chain of states the interface of a back end's matcher."""
 
-    def __init__(self, state: GrammarState) -> None:
+    def __init__(self, state: ReplyState) -> None:
         self._state = state
 
     def copy(self) -> "ReplyMatcher":

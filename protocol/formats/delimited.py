@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..constraints import Calls, ReplySpec
+from ..constraints import Calls, ReplySpec, ToolSchema
 from ..reply_events import ArgumentsDelta, CallEnd, CallStart, TextDelta
 from .base import ChatFormat, JsonRule
 from .parser import ParserState, ReplyParser
@@ -86,6 +86,7 @@ class DelimitedParser(ReplyParser):
         self._format = chat_format
         self._constrained = constrained  # then no call can follow the answer
         self._names_by_start: dict[str, str] = {}  # for the next call
+        self._tool: ToolSchema | None = None  # of the open call, for a subclass that needs its schema
         self._json_depth = 0
         self._in_json_string = False
 
@@ -108,10 +109,12 @@ class DelimitedParser(ReplyParser):
         return None if any(map(self._could_become, starts)) else self._read_answer
 
     def _read_header(self) -> ParserState | None:
+        assert self._spec.calls
         self.is_calling = True
         for start, name in self._names_by_start.items():
             if self._unread.startswith(start):
                 self._skip(start)
+                self._tool = next(tool for tool in self._spec.calls.tools if tool.name == name)
                 self._events.append(CallStart(name))
                 return self._read_gap
         return None

@@ -32,7 +32,10 @@ class IdLists(list["array[int]"]):
 
 
 def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """Without nulls, without hints, and without features that we lack if they have the value that asks for nothing."""
+    """Returns a body's fields, without nulls and hints.
+
+    `harmless` lists unsupported fields, each with the one value that is accepted and dropped.
+    """
     fields = {}
     elements = 0
     for name, text in _split(data).items():

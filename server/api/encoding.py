@@ -59,7 +59,7 @@ class JsonArray(Encoded):
 
 
 def encode_in_pieces(value: Any) -> Pieces:
-    """Joined, they are the value's JSON. What is already encoded within it is not copied."""
+    """Returns pieces that, joined, are the value's JSON. What is already encoded within it is not copied."""
     gaps: list[Encoded] = []
 
     def leave_a_gap(encoded: Encoded) -> Raw:
@@ -77,7 +77,7 @@ def encode_in_pieces(value: Any) -> Pieces:
 
 
 def writes(pieces: Pieces) -> Iterator[bytes]:
-    """As few as possible, but none that is much larger than a piece."""
+    """Gathers the pieces into as few writes as possible, but none that is much larger than a piece."""
     gathered: Pieces = []
     size = 0
     for piece in pieces:

@@ -181,18 +181,56 @@ def test_a_strict_tool_is_read_likewise(writer):
     assert not writer.accepts(grammar, '[TOOL_CALLS]f[ARGS]{"n": 10}')
 
 
-@pytest.mark.parametrize("draft", [DRAFT_4, DRAFT_6, DRAFT_7, DRAFT_2019, DRAFT_2020], ids=short)
-def test_reading_agrees_with_the_drafts_own_validator(draft):
+# Which of each draft's drawn schemas are refused, by the keyword that forbids something and would not be enforced.
+REFUSED_IN_DRAFT_4 = {
+    "uniqueItems": [0, 28, 37, 51, 58, 102],
+    "not": [7, 11, 18, 41, 43, 52, 62, 88, 93, 103, 140],
+    "dependencies": [76, 123, 135],
+}
+REFUSED_IN_DRAFT_6 = {
+    "uniqueItems": [0, 29, 30, 31, 38, 54, 81, 102, 104, 125],
+    "contains": [3, 19, 20, 24, 41, 44, 45, 66, 73, 87, 100, 127],
+    "not": [7, 11, 57, 80, 105, 115, 116, 117, 129, 133, 136, 145],
+    "dependencies": [36],
+    "propertyNames": [122, 141, 149],
+}
+REFUSED_IN_DRAFT_7 = REFUSED_IN_DRAFT_6 | {
+    "uniqueItems": [0, 29, 31, 38, 54, 81, 102, 104, 125],
+    "if": [25, 30, 60, 89, 91],
+}
+REFUSED_IN_DRAFT_2019 = {
+    "uniqueItems": [0, 29, 31, 38, 54, 81, 93, 102, 104, 125],
+    "contains": [3, 20, 41, 44, 66, 73, 87, 116, 127],
+    "not": [7, 11, 19, 57, 80, 105, 115, 117, 129, 133, 136, 145],
+    "if": [25, 30, 60, 89, 91],
+    "dependentSchemas": [34, 46],
+    "dependentRequired": [55],
+    "propertyNames": [122, 149],
+}
+REFUSED_IN_DRAFT_2020 = REFUSED_IN_DRAFT_2019 | {"uniqueItems": [0, 29, 38, 54, 81, 93, 102, 104, 125]}
+
+
+@pytest.mark.parametrize(
+    ("draft", "refused"),
+    [
+        (DRAFT_4, REFUSED_IN_DRAFT_4),
+        (DRAFT_6, REFUSED_IN_DRAFT_6),
+        (DRAFT_7, REFUSED_IN_DRAFT_7),
+        (DRAFT_2019, REFUSED_IN_DRAFT_2019),
+        (DRAFT_2020, REFUSED_IN_DRAFT_2020),
+    ],
+    ids=["4", "6", "7", "2019", "2020"],
+)
+def test_reading_agrees_with_the_drafts_own_validator(draft, refused):
     """The translation allows the same values. What a back end then gets may allow fewer, but never others."""
     rng = random.Random(0)
-    served = 0
-    for _ in range(150):
+    keywords = {number: keyword for keyword, numbers in refused.items() for number in numbers}
+    for number in range(150):
         schema = draft | schemas.draw_with_any_keywords(rng, draft["$schema"])
         valid = schemas.values_that_pass(jsonschema.validators.validator_for(schema)(schema))
         assert schemas.values_that_pass(Validator(translate(schema))) == valid, schema
-        try:
+        if number in keywords:
+            with pytest.raises(GrammarError, match=f"keyword {keywords[number]} cannot be enforced"):
+                read_schema(schema)
+        else:
             assert schemas.values_that_pass(Validator(read_schema(schema))) <= valid, schema
-        except GrammarError:
-            continue
-        served += 1
-    assert 50 < served < 150

@@ -62,21 +62,18 @@ def test_outputs_that_stop_are_valid_for_many_schemas(llm, drawn):
     rng = random.Random(0)
     varied = [*schemas.as_libraries_write_them(), *(schemas.draw(rng) for _ in range(drawn))]
     pending = [llm.generate_async("Hi", guided(seed, {"n": 2}, json=schema)) for seed, schema in enumerate(varied)]
-    validated = set()
     for schema, result in zip(varied, pending, strict=True):
         try:
             outputs = result.result().outputs
+            assert any(output.finish_reason == "stop" for output in outputs), schema
         except RequestError as error:
-            if "cannot go on" not in str(error):  # the schema was refused
-                continue
-            assert "breaks the schema's format" in str(error)  # the 31st of February, or leading zeros in an address
+            # None of these schemas may be refused. But the back ends allow the 31st of February, and leading zeros in
+            # an address, and the final check then ends that output.
+            assert re.match("the grammar cannot go on: .* breaks the schema's format", str(error)), schema
             outputs = result.outputs
         for output in outputs:
             if output.finish_reason == "stop":
                 jsonschema.validate(json.loads(output.text), schema)
-                validated.add(json.dumps(schema))
-    assert len(validated) >= drawn * 200 / 260
-    assert validated >= set(map(json.dumps, schemas.as_libraries_write_them()))
 
 
 @pytest.mark.parametrize(
