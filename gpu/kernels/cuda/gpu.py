@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from triton import cdiv
 
 from ...device import Device, Download, Writer
 from .tiles import Card
-from .uploads import Uploader, Words
+from .uploads import WORDS_TO_A_PROGRAM, Words, scatter
+
+NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 
 
 class Gpu(Device, ABC):
@@ -37,7 +40,11 @@ class Gpu(Device, ABC):
             yield
         finally:
             self.gathered = None
-        words.send(self)
+        if words:
+            writes = words.for_scatter()
+            count = writes.shape[1]
+            grid = (cdiv(count, WORDS_TO_A_PROGRAM),)
+            self.launch(scatter, grid, self.upload(writes), count, CHUNK=WORDS_TO_A_PROGRAM)
 
     def download(self, *tensors: Tensor) -> Download:
         copies = [self.read(tensor) for tensor in tensors]
@@ -87,3 +94,21 @@ class Gpu(Device, ABC):
     @abstractmethod
     def seconds(self, operations: Callable[[], object]) -> float:
         """How long they take, as part of a graph."""
+
+
+class Uploader:
+    def __init__(self, gpu: Gpu, target: Tensor) -> None:
+        self._gpu = gpu
+        self._target = target
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        array = np.array(values, NUMPY_TYPES[self._target.dtype], order="C")
+        if not array.size:
+            return
+        if self._gpu.gathered is not None:
+            self._gpu.gathered.add(self._target, index, array)
+            return
+        # Left to torch, a list would be uploaded by a copy that waits for the queue.
+        parts = index if isinstance(index, tuple) else (index,)
+        index = tuple(self._gpu.upload(np.array(part)) if isinstance(part, list) else part for part in parts)
+        self._target[index] = self._gpu.upload(array)

@@ -1,10 +1,9 @@
 """The host's writes to a GPU's tensors. A step makes dozens of small ones, which go up as one list of words."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
@@ -13,10 +12,6 @@ from triton.language import constexpr, tensor
 
 from .chaining import await_earlier_kernels
 
-if TYPE_CHECKING:
-    from .gpu import Gpu
-
-NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 WORD_BYTES = 4
 WORDS_TO_A_PROGRAM = 1024
 
@@ -43,32 +38,15 @@ class Words:
         self._addresses.append((addresses + np.arange(0, values.itemsize, WORD_BYTES)).ravel())
         self._words.append(np.broadcast_to(values, offsets.shape).ravel().view(np.int32))
 
-    def send(self, gpu: "Gpu") -> None:
-        if not self._words:
-            return
+    def __bool__(self) -> bool:
+        return bool(self._words)
+
+    def for_scatter(self) -> NDArray[np.int64]:
+        """A row of addresses, and a row of their words."""
         # The kernel writes in no order, so of two writes to one place only the later is sent.
         addresses, latest = np.unique(np.concatenate(self._addresses)[::-1], return_index=True)
         words = np.concatenate(self._words)[::-1][latest]
-        grid = (triton.cdiv(len(words), WORDS_TO_A_PROGRAM),)
-        gpu.launch(scatter, grid, gpu.upload(np.stack([addresses, words])), len(words), CHUNK=WORDS_TO_A_PROGRAM)
-
-
-class Uploader:
-    def __init__(self, gpu: "Gpu", target: Tensor) -> None:
-        self._gpu = gpu
-        self._target = target
-
-    def __setitem__(self, index: Any, values: Any) -> None:
-        array = np.array(values, NUMPY_TYPES[self._target.dtype], order="C")
-        if not array.size:
-            return
-        if self._gpu.gathered:
-            self._gpu.gathered.add(self._target, index, array)
-            return
-        # Left to torch, a list would be uploaded by a copy that waits for the queue.
-        parts = index if isinstance(index, tuple) else (index,)
-        index = tuple(self._gpu.upload(np.array(part)) if isinstance(part, list) else part for part in parts)
-        self._target[index] = self._gpu.upload(array)
+        return np.stack([addresses, words])
 
 
 @cache
