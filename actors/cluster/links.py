@@ -116,7 +116,7 @@ class Relay:
         self._subrequests: dict[int, int] = {}  # by sequence
         self._unsent: list[m.Delta] = []
         self._last_sent_status: c.Status | None = None
-        self._news = trio.Event()
+        self._has_output = trio.Event()
 
     async def run(self, connection: Connection) -> None:
         try:
@@ -133,7 +133,7 @@ class Relay:
         return len(self._unsent) == 1
 
     def wake(self) -> None:
-        self._news.set()
+        self._has_output.set()
 
     async def _read(self, connection: Connection) -> None:
         subrequests = RecentSubRequests()
@@ -160,7 +160,7 @@ class Relay:
 
     async def _write(self, connection: Connection) -> None:
         while True:
-            self._news = trio.Event()
+            self._has_output = trio.Event()
             deltas = self._unsent
             self._unsent = []
             if (status := self._status()) != self._last_sent_status:
@@ -168,7 +168,7 @@ class Relay:
                 await connection.send(status)
             if deltas:
                 await connection.send(m.Deltas(tuple(deltas)))
-            await self._news.wait()
+            await self._has_output.wait()
 
 
 async def _until_lost(*tasks: Callable[[], Awaitable[None]]) -> None:

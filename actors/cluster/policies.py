@@ -13,7 +13,7 @@ from ..workers.watchdog import Watchdog
 
 @dataclass(eq=False)
 class RemoteServer:
-    """One link's life. A server that comes back is a new one."""
+    """A server, for as long as one link to it lasts. A server that comes back is a new one."""
 
     index: int
     role: Role
@@ -35,13 +35,13 @@ class RemoteServer:
     def is_accepting(self) -> bool:
         return bool(self.status and self.status.accepting)
 
-    def takes(self, subrequest: Submit) -> bool:
+    def can_take(self, subrequest: Submit) -> bool:
         profile = self.profile
         fits_a_step = bool(subrequest.generated) or len(subrequest.prompt) <= profile.max_prompt
         fits = fits_a_step and len(subrequest.prompt) + subrequest.task.max_tokens <= profile.max_seq_len
         return fits and self.is_accepting and self.load < profile.capacity
 
-    def cached(self, hashes: list[int]) -> int:
+    def cached_tokens(self, hashes: list[int]) -> int:
         return sum(1 for _ in takewhile(self.blocks.__contains__, hashes)) * self.profile.tokens_per_block
 
     def remember(self, hashes: list[int]) -> None:
@@ -64,28 +64,28 @@ class LoadBalancer:
         self._turns = 0
         # The choices of a request come one after the other, and their prompt is hashed once.
         self._last_prompt: tuple[object, ...] = ()
-        self._its_hashes: list[int] = []
+        self._last_hashes: list[int] = []
 
     def choose(
         self, servers: list[RemoteServer], subrequest: Submit, sibling: RemoteServer | None
     ) -> RemoteServer | None:
         """The choices of one request stay together, to share their prompt. Of equals, the one that waited longest."""
-        if sibling in (able := [server for server in servers if server.takes(subrequest)]):
+        candidates = [server for server in servers if server.can_take(subrequest)]
+        if sibling in candidates:
             return sibling
-        if not able:
+        if not candidates:
             return None
-        sizes = {server.profile.tokens_per_block for server in able}
+        sizes = {server.profile.tokens_per_block for server in candidates}
         hashes = {size: self.hashes(subrequest, size) for size in sizes}
 
         def cost(server: RemoteServer) -> float:
             if self.policy == "round_robin":
                 return 0
-            cached = server.cached(hashes[server.profile.tokens_per_block])
-            return server.load / server.profile.max_batch_size - cached / (
-                len(subrequest.prompt) + len(subrequest.generated)
-            )
+            cached = server.cached_tokens(hashes[server.profile.tokens_per_block])
+            length = len(subrequest.prompt) + len(subrequest.generated)
+            return server.load / server.profile.max_batch_size - cached / length
 
-        chosen = min(able, key=lambda server: (cost(server), server.last_turn, server.index))
+        chosen = min(candidates, key=lambda server: (cost(server), server.last_turn, server.index))
         self._turns += 1
         chosen.last_turn = self._turns
         return chosen
@@ -96,7 +96,7 @@ class LoadBalancer:
         namespace = hash(subrequest.prompt.namespace)
         if (size, subrequest.prompt) != self._last_prompt:
             self._last_prompt = size, subrequest.prompt
-            self._its_hashes = block_hashes(namespace, subrequest.prompt.tokens, size)
-        whole = self._its_hashes
+            self._last_hashes = block_hashes(namespace, subrequest.prompt.tokens, size)
+        whole = self._last_hashes
         remaining = subrequest.prompt.tokens[len(whole) * size :] + subrequest.generated
         return whole + block_hashes(whole[-1] if whole else namespace, remaining, size)

@@ -28,7 +28,7 @@ from .policies import LoadBalancer, RemoteServer
 PING_INTERVAL = 1.0
 PING_CHECKS = 6  # a silent server is pinged five times, and given up at the next check
 ANY_MESSAGE = "any message"  # the watchdog's one key
-LOCAL_PREFILL = 128  # tokens, unless the configuration says otherwise
+DEFAULT_LOCAL_PREFILL = 128  # tokens, unless the configuration says otherwise
 
 
 class RemoteLease(NamedTuple):
@@ -44,8 +44,8 @@ class RoutedSequence:
     expires: float
     attempts: Attempts  # one fails with a generation server; a token starts the count again
     generated: list[int] = field(default_factory=list)
-    # The prompt's logprobs, which are held until a subrequest has got through all of it.
-    scores: list[Scored] = field(default_factory=list)
+    # These are held until a subrequest has got through the whole prompt.
+    prompt_logprobs: list[Scored] = field(default_factory=list)
     subrequest: int = 0
     server: RemoteServer | None = None  # of the subrequest; None while it waits for one
     destination: RemoteServer | None = None  # during a context subrequest
@@ -65,7 +65,7 @@ class RoutedSequence:
         return Progress(self.submit.sequence, prompt, cached=0, computed=computed, generated=len(self.generated))
 
     def remaining(self) -> m.Submit:
-        """What is left to do. Text and the timeout are the router's own business."""
+        """What is left to do. The router itself makes the text and keeps the timeout."""
         submit = self.submit.with_sampling(prompt_logprobs=None) if self.generated else self.submit
         text = m.TextOptions(detokenize=False)
         generated = tuple(self.generated)
@@ -149,14 +149,16 @@ class Router(Core):
         return True
 
     def _needs_context(self, destination: RemoteServer, remaining: m.Submit) -> bool:
-        cached = destination.cached(
-            self._balancers["GENERATION"].hashes(remaining, destination.profile.tokens_per_block)
-        )
+        hashes = self._balancers["GENERATION"].hashes(remaining, destination.profile.tokens_per_block)
+        cached = destination.cached_tokens(hashes)
         uncached = len(remaining.prompt) + len(remaining.generated) - cached
         limit = self.config.max_local_prefill_length
-        if has_most := bool(cached) and uncached <= (min(cached, LOCAL_PREFILL) if limit is None else limit):
+        if limit is None:
+            limit = min(cached, DEFAULT_LOCAL_PREFILL)
+        if cached and uncached <= limit:
             self.mark(Mark.CONTEXT_SKIPPED)
-        return not has_most
+            return False
+        return True
 
     def _hand_over(self, routed: RoutedSequence, source: m.KvSource | None) -> None:
         """The context subrequest is over. Without a source, the generation server computes the prompt itself."""
@@ -164,8 +166,8 @@ class Router(Core):
         remaining = structs.replace(routed.remaining(), source=source)
         self._withdraw(routed, keep_lease=source is not None)
         self.mark(Mark.HANDED_OVER if source else Mark.CONTEXT_GIVEN_UP)
-        able = self._of_role("GENERATION")
-        if destination := self._balancers["GENERATION"].choose(able, remaining, destination):
+        candidates = self._of_role("GENERATION")
+        if destination := self._balancers["GENERATION"].choose(candidates, remaining, destination):
             self._send_subrequest(routed, destination, remaining)
         else:
             self._withdraw(routed)
@@ -174,7 +176,7 @@ class Router(Core):
     def _send_subrequest(self, routed: RoutedSequence, server: RemoteServer, submit: m.Submit) -> None:
         routed.subrequest = next(self._subrequest_ids)
         routed.server = server
-        routed.scores = []
+        routed.prompt_logprobs = []
         self.subrequests[routed.subrequest] = routed
         server.subrequests.add(routed.subrequest)
         self._watch(server)
@@ -182,7 +184,7 @@ class Router(Core):
         self._send_to(server, structs.replace(submit, sequence=routed.subrequest))
 
     def _withdraw(self, routed: RoutedSequence, keep_lease: bool = False) -> None:
-        """Let go of all that it has on any server."""
+        """Release all that the sequence has on any server."""
         if server := routed.server:
             del self.subrequests[routed.subrequest]
             if routed.subrequest in server.subrequests:
@@ -208,12 +210,12 @@ class Router(Core):
         if ending and ending.elsewhere:
             self._on_subrequest_lost(routed, str(ending.cause))
             return
-        routed.scores += delta.prompt_logprobs
+        routed.prompt_logprobs += delta.prompt_logprobs
         delta = structs.replace(delta, sequence=submit.sequence, prompt_logprobs=())
         if routed.generated or not delta.tokens:
             delta = structs.replace(delta, cached_tokens=0, queued=0.0)
         else:
-            delta = structs.replace(delta, prompt_logprobs=tuple(routed.scores))
+            delta = structs.replace(delta, prompt_logprobs=tuple(routed.prompt_logprobs))
         if delta.tokens:
             routed.generated += delta.tokens
             routed.attempts.succeed()
@@ -279,7 +281,7 @@ class Router(Core):
         self._end(routed, m.Delta(routed.submit.sequence, ending=Ending("error", cause)))
 
     def _end(self, routed: RoutedSequence, last: m.Delta) -> None:
-        """The one way out."""
+        """Every sequence ends here."""
         self._withdraw(routed)
         del self.sequences[routed.submit.sequence]
         self.recently_ended.appendleft(routed.progress)

@@ -10,6 +10,7 @@ import pytest
 
 from actors_engine import SamplingParams
 from actors_engine.actors.workers import runner
+from actors_engine.actors.workers.heartbeat import HeartbeatThread
 from actors_engine.gpu import loading
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.step.executor import Executor
@@ -77,17 +78,17 @@ def test_the_runner_launches_a_step_before_the_last_one_has_ended(gpu, tmp_path,
         following = len(reports) + 1
         in_time.append(following == len(steps) or launched[following].wait(30))
 
-    def next_order():
+    def next_step():
         if len(upcoming) == 0:
             raise ConnectionResetError
-        return upcoming.pop(0)
+        return upcoming.pop(0), reports.append
 
     in_time, upcoming = [], list(steps)
     monkeypatch.setattr(stage, "launch", watched)
     monkeypatch.setattr(gpu, "wait", wait)
-    line = SimpleNamespace(send=reports.append)
+    heartbeat = HeartbeatThread(SimpleNamespace(send=id), 60)
     with pytest.raises(ConnectionResetError):
-        runner._step_for_ever(stage, SimpleNamespace(next=next_order), line, runner.Pulse(SimpleNamespace(send=id), 60))
+        runner._run_steps(stage, SimpleNamespace(next_step=next_step), heartbeat)
     assert in_time[:4] == [True] * 4
     assert [done.step for done in reports[:4]] == [0, 1, 2, 3]
 
