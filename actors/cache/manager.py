@@ -159,7 +159,7 @@ class CacheManager(Core):
                 if table.commit(grant, sampled.get(grant.sequence, ())):
                     self.mark(Mark.DRAFT_ROWS_RETURNED)
                 # While decoding, a partial block would move in the index with every token, and nobody waits for it.
-                table.publish(self.index.partial and table.committed <= len(table.admission.prompt))
+                table.publish(self.index.partial and table.committed <= table.prefill_length)
                 if table.admission.lease and sampled.get(grant.sequence):
                     self._lend(table)
                 if table.frees_while_running and table.free_unneeded():

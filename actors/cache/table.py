@@ -17,6 +17,7 @@ class BlockTable:
         self.paging = pool.layout.paging
         self.admission = admission
         self.tokens = list(admission.prompt.tokens)
+        self.prefill_length = len(admission.prompt)
         self.holders = 1
         self.released = False  # by its sequence
         self.start = start  # the positions that came from the cache

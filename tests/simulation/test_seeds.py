@@ -153,7 +153,7 @@ PLANTED = {
     ),
     "publish a rejected draft for reuse": (
         CacheManager._settle,
-        "table.publish(self.index.partial and table.committed <= len(table.admission.prompt))",
+        "table.publish(self.index.partial and table.committed <= table.prefill_length)",
         "rejected = grant.drafts >= len(sampled.get(grant.sequence, ())) > 0; "
         "table.committed += rejected; table.publish(False); table.committed -= rejected",
         "a write to a published position|differs from the plain run",
