@@ -1,0 +1,64 @@
+"""The manual's links lead somewhere, and a figure that it repeats is the same in both places."""
+
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+from xml.etree import ElementTree
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def relative_links(page):
+    without_code = re.sub(r"`[^`]*`", "", prose(page))
+    links = map(urlsplit, re.findall(r"\]\(([^)\s]+)\)", without_code))
+    return [link for link in links if not link.scheme]
+
+
+def test_every_relative_link_and_anchor_resolves():
+    broken = []
+    for page in (README, *PAGES):
+        for link in relative_links(page):
+            target = page.parent / link.path if link.path else page
+            if not target.exists() or (link.fragment and link.fragment not in anchors(target)):
+                broken.append(f"{page.name}: {link.geturl()}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    index = README.read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES if f"(docs/{page.name})" not in index] == []
+
+
+def speed_table():
+    """The cells of the four workloads' rows in the first table of the page on performance."""
+    rows = re.findall(r"^\| `(?:single|batch|long|prefix)` \|.*", (ROOT / "docs/performance.md").read_text(), re.M)
+    return [row.split(" | ") for row in rows[:4]]
+
+
+def test_the_chart_shows_the_tables_seconds():
+    seconds = [cell for row in speed_table() for cell in row[2:5]]
+    chart = ElementTree.parse(ROOT / "docs/speed.svg")
+    labels = [label.text for label in chart.findall("{*}text") if label.text.endswith(" s")]
+    assert labels == [f"{cell} s" for cell in seconds]
+    _, *bars = (int(bar.get("width")) for bar in chart.findall("{*}rect"))  # the first is the background
+    pixels_per_second = max(bars) / max(map(float, seconds))
+    assert bars == pytest.approx([float(cell) * pixels_per_second for cell in seconds], abs=0.5)
+
+
+def test_the_readme_repeats_the_tables_speed_ups():
+    speed_ups = [row[5].split()[0] for row in speed_table()]
+    assert re.findall(r"\d\.\d\dx", README.read_text()) == speed_ups
