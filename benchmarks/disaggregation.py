@@ -25,7 +25,8 @@ from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.server.cli.bench.client import Client
 from actors_engine.server.cli.bench.workloads import synthetic
 
-PAGE_BYTES, PAGES = 737_280, 256  # 8,192 tokens of SmolLM2-135M
+PAGE_BYTES = 737_280
+PAGES = 256  # 8,192 tokens of SmolLM2-135M
 BLOCKS = tuple(m.BlockPages(index, 0, (index,)) for index in range(PAGES))
 CONFIG = EngineConfig(model="none", cluster_secret="only for this benchmark")
 HOST = "127.0.0.1"
@@ -72,7 +73,7 @@ def transfer(rounds: int) -> None:
         assert results.get().received == pool.pages.size
         seconds.append((between - began, time.perf_counter() - between))
     lender.kill()
-    plain, pulled = (pool.pages.size / statistics.median(own) / 1e9 for own in zip(*seconds, strict=True))
+    plain, pulled = (pool.pages.size / statistics.median(times) / 1e9 for times in zip(*seconds, strict=True))
     print(f"A plain socket: {plain:.2f} GB/s. A pull: {pulled:.2f} GB/s, or {pulled / plain:.2f}x.\n")
 
 
@@ -83,10 +84,11 @@ def gaps_under_long_prompts(port: int) -> tuple[float, float, float]:
     with ThreadPoolExecutor() as threads:
         stream = threads.submit(client.time, "any", synthetic(1, 0, 32, 400, True, rng)[0])
         time.sleep(1)
-        long = [client.time("any", order) for order in synthetic(3, 0, 1024, 2, True, rng)]
-    assert not any(own.error for own in (stream.result(), *long))
+        long = [client.time("any", request) for request in synthetic(3, 0, 1024, 2, True, rng)]
+    assert not any(timing.error for timing in (stream.result(), *long))
     gaps = [later - earlier for earlier, later in pairwise(stream.result().arrivals)]
-    return statistics.median(gaps), max(gaps), statistics.mean(own.arrivals[0] - own.began for own in long)
+    first_token = statistics.mean(timing.arrivals[0] - timing.began for timing in long)
+    return statistics.median(gaps), max(gaps), first_token
 
 
 def gaps(model: str, threads: int, rounds: int) -> None:
@@ -106,8 +108,8 @@ def gaps(model: str, threads: int, rounds: int) -> None:
         ports = {"One server": serve(f"--num_threads={2 * threads}"), "Two": stack.enter_context(running(route))}
         results = [[gaps_under_long_prompts(port) for port in ports.values()] for _ in range(rounds)]
     print("| Milliseconds | Median gap | Worst gap | A long prompt's first token |\n| --- | --- | --- | --- |")
-    for name, own in zip(ports, np.median(results, axis=0) * 1000, strict=True):
-        print(f"| {name} | {own[0]:.0f} | {own[1]:.0f} | {own[2]:.0f} |")
+    for name, (median_gap, worst_gap, first_token) in zip(ports, np.median(results, axis=0) * 1000, strict=True):
+        print(f"| {name} | {median_gap:.0f} | {worst_gap:.0f} | {first_token:.0f} |")
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ async def steps(folder: str) -> None:
     costs = {name: spent / (len(runner.laps) - 1) / 1e6 for name, spent in (runner.laps[-1] - runner.laps[0]).items()}
     costs["trio"] = costs.pop("all") - sum(costs.values())
     text = costs.pop("output") + costs.pop("delivery")
-    _ = costs.pop("runner")
+    del costs["runner"]
     parts = ", ".join(f"{name} {cost:.2f}" for name, cost in costs.items())
     print(f"A step for {STREAMS} requests of {CONTEXT} tokens: {sum(costs.values()):.2f} ms of scheduling and messages")
     print(f"  ({parts}), and then {text:.2f} ms to make text and hand it to the streams")

@@ -8,15 +8,23 @@ from actors_engine.server.cli.options import read_options
 from actors_engine.server.cluster.router_file import read_router_file
 from support import SMOLLM
 from support.processes import COMMAND
-from support.surface import RELEASED, surface
+from support.surface import RELEASED, RELEASED_HTTP, served_surface, surface
 
 FOLDER = Path(__file__).with_name("released")
 
 
-def test_nothing_public_is_lost_or_added_by_accident():
-    released, current = set(RELEASED.read_text().splitlines()), set(surface())
+def assert_unchanged(path, current):
+    released = set(path.read_text().splitlines())
     assert not released - current, "programs rely on these"
     assert not current - released, "if these are meant to last, run `PYTHONPATH=tests python -m support.surface`"
+
+
+def test_nothing_public_is_lost_or_added_by_accident():
+    assert_unchanged(RELEASED, set(surface()))
+
+
+async def test_no_http_field_or_metric_is_lost_or_added_by_accident(checkpoint):
+    assert_unchanged(RELEASED_HTTP, await served_surface(checkpoint()))
 
 
 def test_a_batch_that_was_finished_is_not_run_again(tmp_path):

@@ -41,13 +41,20 @@ def raw_request(**body):
 @contextlib.asynccontextmanager
 async def served(model, most_connections=100, **options):
     runtime = local_runtime(model, num_threads=1, **options)
-    service = Service(runtime, ServerConfig())
+    async with runtime.open(), serving(runtime, ServerConfig(), most_connections) as server:
+        yield server
+
+
+@contextlib.asynccontextmanager
+async def serving(runtime, options, most_connections=100):
+    """Serves a runtime that is already open."""
+    service = Service(runtime, options)
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     connections = Connections(hypercorn.Config(), most_connections)
-    app = Exchanges(create_app(service, ServerConfig()), connections)
+    app = Exchanges(create_app(service, options), connections)
     http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
-    async with runtime.open(), http, trio.open_nursery() as nursery:
+    async with http, trio.open_nursery() as nursery:
         nursery.start_soon(connections.serve, app, listener, None, trio.Event())
         yield Served(service, port, http)
         nursery.cancel_scope.cancel()

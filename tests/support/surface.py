@@ -1,12 +1,14 @@
-"""All that a program may rely on, a line each. `python -m support.surface` adds what is new to the released list."""
+"""All that a program may rely on, a line each. `python -m support.surface` adds what is new to the released lists."""
 
 import dataclasses
 import inspect
+import tempfile
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
+import trio
 
 import actors_engine
 from actors_engine.protocol.config.engine import EngineConfig
@@ -18,7 +20,13 @@ from actors_engine.server.cli.main import commands
 from actors_engine.server.engine.requests import Request
 from actors_engine.server.http.app import create_app
 
+from . import tiny
+from .cluster import lender, routed
+from .http_surface import SERVER_OPTIONS, http_surface
+from .in_process import serving
+
 RELEASED = Path(__file__).parents[1] / "released/surface.txt"
+RELEASED_HTTP = RELEASED.with_name("http.txt")
 PROTOCOLS = ("__init__", "__enter__", "__aenter__", "__await__", "__iter__", "__aiter__")
 FOR_THE_PAGE = ("/live", "/page/")
 
@@ -40,6 +48,18 @@ def surface():
             yield from (f"route {method} {rule.rule}" for method in rule.methods - {"HEAD", "OPTIONS"})
 
 
+async def served_surface(model):
+    """The HTTP fields and the metrics' names of a server on this model, and of a router in front of it."""
+    secret = "only for this list"
+    runtime = lender(model, cluster_secret=secret)
+    async with (
+        routed([], [runtime], secret) as router_runtime,
+        serving(runtime, ServerConfig(**SERVER_OPTIONS)) as server,
+        serving(router_runtime, ServerConfig()) as router,
+    ):
+        return await http_surface(server.http, router.http)
+
+
 def _members(kind):
     if issubclass(kind, Exception):
         yield from (f" is {base.__name__}" for base in kind.__mro__[1:-3])
@@ -54,15 +74,24 @@ def _members(kind):
         for name, member in vars(kind).items():
             if name[0] != "_" or (name in PROTOCOLS and (name != "__init__" or is_made_by_callers)):
                 yield f".{name}"
-                yield from (f".{name}({own})" for own in _parameters(member)) if inspect.isfunction(member) else ()
+                yield from (
+                    (f".{name}({parameter})" for parameter in _parameters(member)) if inspect.isfunction(member) else ()
+                )
 
 
 def _parameters(function):
-    for place, own in enumerate(list(inspect.signature(function).parameters.values())[1:]):
-        if own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY):
-            default = "" if own.default is own.empty else f"={own.default!r}"
-            yield f"{'*' if own.kind is own.KEYWORD_ONLY else place}: {own.name}{default}"
+    for place, parameter in enumerate(list(inspect.signature(function).parameters.values())[1:]):
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+            yield f"{'*' if parameter.kind is parameter.KEYWORD_ONLY else place}: {parameter.name}{default}"
+
+
+def _add(path, lines):
+    path.write_text("\n".join(sorted({*path.read_text().splitlines(), *lines})) + "\n")
 
 
 if __name__ == "__main__":
-    RELEASED.write_text("\n".join(sorted({*RELEASED.read_text().splitlines(), *surface()})) + "\n")
+    _add(RELEASED, surface())
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.save("llama", Path(folder, "llama"))
+        _add(RELEASED_HTTP, trio.run(served_surface, Path(folder, "llama")))
