@@ -4,6 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from actors_engine.server.cli.options import read_options
 from actors_engine.server.cluster.router_file import read_router_file
 from support import SMOLLM
@@ -23,6 +25,7 @@ def test_nothing_public_is_lost_or_added_by_accident():
     assert_unchanged(RELEASED, set(surface()))
 
 
+@pytest.mark.slow
 async def test_no_http_field_or_metric_is_lost_or_added_by_accident(checkpoint):
     assert_unchanged(RELEASED_HTTP, await served_surface(checkpoint()))
 

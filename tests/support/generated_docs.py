@@ -47,9 +47,11 @@ def foreign_options():
         return textwrap.wrap(f"- {title}: {', '.join(names)}.", 120, subsequent_indent="  ")
 
     lacking = (f"`{name}`" + ("" if value is None else f" (`{value}`)") for name, value in LACKING.items())
-    return listed(
-        "**Ignored, with a warning in the log**, because they have no effect in this engine", map("`{}`".format, MEANINGLESS)
-    ) + listed("**Unsupported: accepted only if null or with the value shown**", lacking)
+    ignored = (f"`{name}`" for name in MEANINGLESS)
+    return [
+        *listed("**Ignored, with a warning in the log**, because they have no effect in this engine", ignored),
+        *listed("**Unsupported: accepted only if null or with the value shown**", lacking),
+    ]
 
 
 def feature_pairs():
@@ -87,7 +89,8 @@ def pages():
         return "\n".join([f"<!-- generated: {match[1]} -->", *PARTS[match[1]], "<!-- end -->"])
 
     marked = re.compile(r"<!-- generated: (.*?) -->.*?<!-- end -->", re.DOTALL)
-    return {path: marked.sub(fill, path.read_text()) for path in DOCS.glob("*.md")} | {DOCS / "speed.svg": speed_chart()}
+    filled = {path: marked.sub(fill, path.read_text()) for path in DOCS.glob("*.md")}
+    return filled | {DOCS / "speed.svg": speed_chart()}
 
 
 if __name__ == "__main__":
