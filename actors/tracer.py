@@ -10,7 +10,9 @@ from ..protocol import messages as m
 from ..protocol.lifecycle import State
 from .core import Core
 
-RUNNER, SEQUENCES = 1, 2  # the format calls these processes
+# The format calls these processes.
+RUNNER = 1
+SEQUENCES = 2
 
 
 class Tracer(Core):

@@ -1,1 +1,1 @@
-"""Disaggregated serving, outside the actors: who a peer is, tickets, the handshake, and the router's own runtime."""
+"""Disaggregated serving, outside the actors: the router's file and runtime, and both ends of its links."""

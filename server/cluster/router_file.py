@@ -15,10 +15,10 @@ from ..engine.front import log
 
 HOST = re.compile(r"[\w.:%-]+")
 SECTIONS = {"context_servers": "context", "generation_servers": "generation"}
-OF_A_SECTION = ("num_instances", "urls", "router")
-OF_THE_ROUTER = ("max_retries", "server_start_timeout", "request_timeout", "conditional_disagg_config")
+SECTION_KEYS = ("num_instances", "urls", "router")
+ROUTER_KEYS = ("max_retries", "server_start_timeout", "request_timeout", "conditional_disagg_config")
 # With these, TensorRT-LLM starts the servers from the same file. Here they are started by themselves.
-OF_THE_SERVERS = {
+SERVER_KEYS = {
     *EngineConfig.__struct_fields__,
     *FOREIGN,
     *(option.rpartition(".")[2] for option in OPTIONS),
@@ -32,31 +32,39 @@ def read_router_file(path: str, overrides: dict[str, Any]) -> tuple[RouterConfig
     if "hostname" in given:
         given = {"host": given.pop("hostname")} | given
     secret = given.pop("cluster_secret", None)
-    front = {
+    serving = {
         name: given.pop(name) for name in ServerConfig.__struct_fields__ if name in given and name != "server_role"
     }
-    own = {name: given.pop(name) for name in OF_THE_ROUTER if name in given}
+    routing = {name: given.pop(name) for name in ROUTER_KEYS if name in given}
     sections = {name: _mapping(name, given.pop(name, {})) for name in SECTIONS}
     for name, section in sections.items():
         if conflicts := [key for key in given if key in section and section[key] != given[key]]:
             raise ConfigError(f"{conflicts[0]} has one value at the top of {path}, and another in {name}")
-        own |= _read_section(name, given | section)
-    if ignored := sorted({*given, *(key for section in sections.values() for key in section)} - {*OF_A_SECTION}):
+        routing |= _read_section(name, given | section)
+    if ignored := sorted({*given, *(key for section in sections.values() for key in section)} - {*SECTION_KEYS}):
         log.warning("the router ignores %s; give those to the servers themselves", ", ".join(ignored))
-    if not own["generation_urls"]:
+    if not routing["generation_urls"]:
         raise ConfigError(f"{path} lists no generation_servers; give that section its `urls`")
-    if len({*own["generation_urls"], *own["context_urls"]}) < len(own["generation_urls"] + own["context_urls"]):
+    if len({*routing["generation_urls"], *routing["context_urls"]}) < len(
+        routing["generation_urls"] + routing["context_urls"]
+    ):
         raise ConfigError(f"{path} lists a server twice")
 
-    conditional = _mapping("conditional_disagg_config", own.pop("conditional_disagg_config", {}))
-    if stray := sorted(conditional.keys() - {"max_local_prefill_length"}):
+    conditional = _mapping("conditional_disagg_config", routing.pop("conditional_disagg_config", {}))
+    if unknown := sorted(conditional.keys() - {"max_local_prefill_length"}):
         raise ConfigError(
-            f"unknown option 'conditional_disagg_config.{stray[0]}'; did you mean max_local_prefill_length?"
+            f"unknown option 'conditional_disagg_config.{unknown[0]}'; did you mean max_local_prefill_length?"
         )
-    own.setdefault("generation_policy", "kv_cache_aware" if conditional or not own["context_urls"] else "round_robin")
-    if conditional and own["generation_policy"] != "kv_cache_aware":
+    routing.setdefault(
+        "generation_policy", "kv_cache_aware" if conditional or not routing["context_urls"] else "round_robin"
+    )
+    if conditional and routing["generation_policy"] != "kv_cache_aware":
         raise ConfigError("conditional_disagg_config needs the router kv_cache_aware in generation_servers")
-    return check_options(RouterConfig, own | conditional), check_options(ServerConfig, front), secret and str(secret)
+    return (
+        check_options(RouterConfig, routing | conditional),
+        check_options(ServerConfig, serving),
+        secret and str(secret),
+    )
 
 
 def _nested(options: dict[str, Any]) -> dict[str, Any]:
@@ -74,8 +82,8 @@ def _nested(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_section(name: str, section: dict[str, Any]) -> dict[str, Any]:
-    for key in section.keys() - {*OF_A_SECTION, *OF_THE_SERVERS}:
-        known = [*OF_A_SECTION, *OF_THE_ROUTER, *SECTIONS, "hostname", *ServerConfig.__struct_fields__]
+    for key in section.keys() - {*SECTION_KEYS, *SERVER_KEYS}:
+        known = [*SECTION_KEYS, *ROUTER_KEYS, *SECTIONS, "hostname", *ServerConfig.__struct_fields__]
         near = difflib.get_close_matches(key, known, 1)
         raise ConfigError(f"unknown option {key!r}; " + (f"did you mean {near[0]}?" if near else "remove it"))
     urls = section.get("urls") or []

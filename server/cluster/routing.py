@@ -36,7 +36,7 @@ class RouterRuntime(Front):
         self._secret = find_secret(secret, self._hosts)
         self._profiles: dict[int, c.Profile] = {}  # of those that have ever joined
         self._files: TokenizerFiles | None = None
-        self._troubles: dict[int, str | None] = {}  # each server's latest
+        self._problems: dict[int, str | None] = {}  # each server's latest
         self._settled = trio.Event()  # all have joined, or one never can
 
     @contextlib.asynccontextmanager
@@ -57,28 +57,33 @@ class RouterRuntime(Front):
     async def _start(self) -> None:
         with trio.move_on_after(self.config.server_start_timeout):
             await self._settled.wait()
-        generators = [own for index, own in sorted(self._profiles.items()) if index < len(self.config.generation_urls)]
-        if self.failure or not generators:
+        # Those of the generation servers, which come first in the configuration.
+        count = len(self.config.generation_urls)
+        profiles = [self._profiles[index] for index in range(count) if index in self._profiles]
+        if self.failure or not profiles:
             url = self.config.generation_urls[0]
-            trouble = self._troubles.get(0)
-            raise ConfigError(self.failure or f"no generation server has answered in time; {url}: {trouble}")
+            problem = self._problems.get(0)
+            raise ConfigError(self.failure or f"no generation server has answered in time; {url}: {problem}")
         assert self._files
         self.tokenizer = await in_thread(Tokenizer.from_parts, *structs.astuple(self._files))
-        self.chat = generators[0].chat
-        capacity = min(sum(own.capacity for own in generators), MOST_ROUTED)
-        limits = Limits(min(own.max_seq_len for own in generators), min(own.max_prompt for own in generators), capacity)
-        self.gate = Gate(generators[0].model, limits, self.tokenizer)
+        self.chat = profiles[0].chat
+        capacity = min(sum(profile.capacity for profile in profiles), MOST_ROUTED)
+        max_seq_len = min(profile.max_seq_len for profile in profiles)
+        max_prompt = min(profile.max_prompt for profile in profiles)
+        limits = Limits(max_seq_len, max_prompt, capacity)
+        self.gate = Gate(profiles[0].model, limits, self.tokenizer)
         self.system.clients.limit = capacity
         self.refusal = None
 
     def chat_options(self, given: ChatConfig) -> ChatConfig:
-        """What the router's own file leaves unset is as the generation servers have it."""
+        """What the router's file leaves unset is as the generation servers have it."""
         fields = structs.fields(ChatConfig)
-        chosen = {own.name: value for own in fields if (value := getattr(given, own.name)) != own.default}
+        chosen = {field.name: value for field in fields if (value := getattr(given, field.name)) != field.default}
         return structs.replace(self.chat, **chosen)
 
     def check_health(self) -> None:
-        if not any(own.role == "GENERATION" and own.is_accepting for own in self.system.router.servers.values()):
+        servers = self.system.router.servers.values()
+        if not any(server.role == "GENERATION" and server.is_accepting for server in servers):
             raise UnavailableError("no generation server is up")
 
     def describe(self) -> str:
@@ -94,35 +99,34 @@ class RouterRuntime(Front):
             with sole_error():
                 async with self._connect_to_server(url) as link:
                     profile, files = await join_server(link, self._secret, not self._files)
-                    self._admit(index, profile, files)
+                    self._check_and_add(index, profile, files)
                     yield link, c.Joined(index, profile, self._hosts[index])
-            trouble = "the connection to it broke"
+            problem = "the connection to it broke"
         except LinkLostError as error:
-            trouble = str(error)
+            problem = str(error)
         except ConfigError as error:
-            trouble = f"it cannot be used: {error}"
+            problem = f"it cannot be used: {error}"
             if not self._settled.is_set() and not self.has_opened:
                 self.failure = f"the {role.lower()} server {url} cannot be used: {error}"
                 self._settled.set()
-        self._report(index, trouble)
-        raise LinkLostError(trouble)
+        self._report(index, problem)
+        raise LinkLostError(problem)
 
-    def _admit(self, index: int, profile: c.Profile, files: TokenizerFiles | None) -> None:
+    def _check_and_add(self, index: int, profile: c.Profile, files: TokenizerFiles | None) -> None:
         url, role = self.config.servers[index]
         if profile.role not in (None, role):
             raise ConfigError(f"it was started with --server_role {profile.role}")
         if self.config.context_urls and not profile.kv_identity:
             raise ConfigError("it has no cache_transceiver_config; start it with --server_role")
         for other_index, other in list(self._profiles.items())[:1]:
-            ours, theirs = (
-                own.identity | (own.kv_identity or {} if self.config.context_urls else {}) for own in (other, profile)
-            )
-            if difference := c.first_difference(ours, theirs):
+            if difference := c.first_difference(self._identity(other), self._identity(profile)):
                 raise ConfigError(f"it differs from {self.config.servers[other_index][0]} in its {difference}")
             if other.arithmetic != profile.arithmetic:
                 log.warning(
                     "%s computes with %s, and another server with %s; tokens may depend on where a request runs",
-                    *(url, profile.arithmetic, other.arithmetic),
+                    url,
+                    profile.arithmetic,
+                    other.arithmetic,
                 )
         if role == "GENERATION" and self.has_opened and profile.max_seq_len < self.gate.max_seq_len:
             log.warning("%s has max_seq_len %d, and gets no longer requests", url, profile.max_seq_len)
@@ -132,8 +136,14 @@ class RouterRuntime(Front):
         if len(self._profiles) == len(self._hosts):
             self._settled.set()
 
-    def _report(self, index: int, trouble: str | None) -> None:
-        if self._troubles.get(index, "") != trouble and not self.failure:
+    def _identity(self, profile: c.Profile) -> dict[str, str]:
+        """The blocks' layout matters only if servers exchange blocks."""
+        if self.config.context_urls and profile.kv_identity:
+            return profile.identity | profile.kv_identity
+        return profile.identity
+
+    def _report(self, index: int, problem: str | None) -> None:
+        if self._problems.get(index, "") != problem and not self.failure:
             url, role = self.config.servers[index]
-            (log.warning if trouble else log.info)("the %s server %s: %s", role.lower(), url, trouble or "up")
-        self._troubles[index] = trouble
+            (log.warning if problem else log.info)("the %s server %s: %s", role.lower(), url, problem or "up")
+        self._problems[index] = problem

@@ -34,7 +34,7 @@ class TextWindow:
         return self._start + int(self._encoding.token_to_chars(index)[0])
 
     def around(self, seam: int) -> list[tuple[int, int]]:
-        """The tokens near a position, each with its own."""
+        """The tokens near a position, each with the position at which it begins."""
         near = range(self.first_token_from(seam - COMPARED), self.first_token_from(seam + COMPARED))
         return [(self.tokens[index], self.position_of(index)) for index in near]
 

@@ -78,7 +78,7 @@ class Metrics:
         self._seconds = {
             name: labelled(Histogram, f"{name}_seconds", text, buckets=SECONDS) for name, text in HISTOGRAMS.items()
         }
-        self._tokens = {own: labelled(Counter, f"{name}_tokens", text) for own, (name, text) in COUNTERS.items()}
+        self._tokens = {key: labelled(Counter, f"{name}_tokens", text) for key, (name, text) in COUNTERS.items()}
         registry.register(self)
 
     def record(self, usage: Usage) -> None:

@@ -27,7 +27,7 @@ from ..engine.metrics import iteration_record
 from . import live
 from .access import allow_origins, require_key
 from .exchanges import EXCHANGE, Exchange
-from .intake import Intake
+from .parser_threads import ParserThreads
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
     runtime = service.runtime
     app.config.update(RESPONSE_TIMEOUT=None)
-    intake = Intake()
+    parsers = ParserThreads()
     card = {"object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
     if key := options.api_key or os.environ.get(KEY_VARIABLE):
         require_key(app, key)
@@ -56,7 +56,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     async def read_body(reader: Callable[[Service, bytes], Result]) -> Result:
         async with _exchange().upload.body() as body:
             runtime.check_open()
-            return await intake.read(partial(reader, service), body)
+            return await parsers.read(partial(reader, service), body)
 
     async def generate(reader: Callable[[Service, bytes], Reply]) -> quart.Response:
         reply = await read_body(reader)
@@ -91,13 +91,13 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
             raise UnavailableError("the queue is full")
         _exchange().connections.check_health()
         _exchange().held.check_health()
-        await intake.check_health()
+        await parsers.check_health()
         return quart.Response(b"")
 
     @app.get("/health_generate")
     async def health_generate() -> quart.Response:
         runtime.check_open()
-        reply = await intake.read(partial(READERS["/v1/completions"], service), [HEALTH_REQUEST])
+        reply = await parsers.read(partial(READERS["/v1/completions"], service), [HEALTH_REQUEST])
         await start(reply)
         await reply.whole()
         if not reply.usage.generated:
@@ -134,7 +134,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
 
     @app.errorhandler(EngineError)
     async def refused(error: EngineError) -> quart.Response:
-        response = _json(error_body(_asked().path, error), status_of(error))
+        response = _json(error_body(_current_request().path, error), status_of(error))
         if response.status_code in (429, 503):
             response.headers["Retry-After"] = RETRY_AFTER_SECONDS
         return response
@@ -144,8 +144,8 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         return _events(_one_by_one(refusal.frames))
 
     @app.errorhandler(HTTPException)
-    async def misdirected(error: HTTPException) -> quart.Response:
-        request = _asked()
+    async def http_error(error: HTTPException) -> quart.Response:
+        request = _current_request()
         status = error.code or 500
         response = await refused(StatusError(status, f"{error.name}: {request.method} {request.path}"))
         if isinstance(error, MethodNotAllowed):
@@ -155,7 +155,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
     return app
 
 
-def _asked() -> quart.Request | quart.Websocket:
+def _current_request() -> quart.Request | quart.Websocket:
     return quart.websocket if quart.has_websocket_context() else quart.request
 
 

@@ -1,4 +1,4 @@
-"""Accepting connections, up to a limit. hypercorn speaks HTTP on each, but its own loop would take any number."""
+"""Accepting connections, up to a limit. hypercorn speaks HTTP on each, but its accept loop would take any number."""
 
 import contextlib
 import errno
@@ -42,7 +42,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def claim_descriptors() -> int:
+def raise_descriptor_limit() -> int:
     """Returns how many connections there can be. A quarter is kept back, for new workers and for files."""
     with contextlib.suppress(ValueError, OSError):  # the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -73,7 +73,7 @@ class Connections:
         async with trio.open_nursery() as connections:
             accepting = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
             async with accepting, trio.open_nursery() as nursery:
-                nursery.start_soon(self._accept_for_ever, ASGIWrapper(app), accepting, tls, connections)
+                nursery.start_soon(self._accept_forever, ASGIWrapper(app), accepting, tls, connections)
                 await closing.wait()
                 nursery.cancel_scope.cancel()
             await self.context.terminated.set()
@@ -84,7 +84,7 @@ class Connections:
         if is_idle:
             self._idle_since[connection] = trio.current_time()
 
-    async def _accept_for_ever(
+    async def _accept_forever(
         self, app: ASGIWrapper, listener: trio.SocketListener, tls: ssl.SSLContext | None, nursery: trio.Nursery
     ) -> None:
         while True:
@@ -110,7 +110,7 @@ class Connections:
 
     async def _run(self, connection: "HttpConnection") -> None:
         try:
-            await connection.converse()
+            await connection.serve()
         except Exception:  # it must not take the others with it
             log.exception("a connection has failed")
         finally:
@@ -123,16 +123,16 @@ class HttpConnection(TCPServer):
     def __init__(self, app: ASGIWrapper, pool: Connections, stream: trio.SocketStream, tls: ssl.SSLContext | None):
         self._pool = pool
         self._socket = stream.socket
-        self._life = trio.CancelScope()
+        self._scope = trio.CancelScope()
         self._requests = 0  # that are open; in HTTP/2 there can be several
         self._reader: trio.lowlevel.Task | None = None
         transport: Any = trio.SSLStream(stream, tls, server_side=True, https_compatible=True) if tls else stream
         super().__init__(app, pool.settings, pool.context, {CONNECTION: self}, transport)
 
-    async def converse(self) -> None:
+    async def serve(self) -> None:
         self._reader = trio.lowlevel.current_task()
         self._count_requests(0)
-        with self._socket, self._life:
+        with self._socket, self._scope:
             await self.run()
 
     @contextlib.contextmanager
@@ -144,22 +144,22 @@ class HttpConnection(TCPServer):
             self._count_requests(-1)
 
     def hang_up(self) -> None:
-        self._life.cancel()
+        self._scope.cancel()
 
-    async def invite_body(self) -> None:
+    async def send_continue(self) -> None:
         await super().protocol_send(RawData(CONTINUE + b"Continue\r\n\r\n"))
 
     async def protocol_send(self, event: Event) -> None:
-        is_hypercorns_own = trio.lowlevel.current_task() is self._reader
-        if is_hypercorns_own and isinstance(event, RawData) and event.data.startswith(CONTINUE):
-            return  # it invites every body, also one that is going to be refused
+        is_from_hypercorn = trio.lowlevel.current_task() is self._reader
+        if is_from_hypercorn and isinstance(event, RawData) and event.data.startswith(CONTINUE):
+            return  # it asks for every body, even one that is going to be refused
         await super().protocol_send(event)
 
     def _count_requests(self, more: int) -> None:
-        """hypercorn's own timer misses a connection that has only announced HTTP/2."""
+        """hypercorn's timer misses a connection that has only announced HTTP/2."""
         self._requests += more
         self._pool.set_idle(self, not self._requests)
-        self._life.relative_deadline = math.inf if self._requests else self.config.keep_alive_timeout
+        self._scope.relative_deadline = math.inf if self._requests else self.config.keep_alive_timeout
 
     async def _read_data(self) -> None:
         await super()._read_data()

@@ -1,4 +1,4 @@
-"""ASGI middleware: what must happen around every exchange, however it ends."""
+"""ASGI middleware: what must happen around every request and its response, however they end."""
 
 import logging
 import time
@@ -45,7 +45,7 @@ class Exchange:
         )
 
 
-class Exchanges:
+class ExchangeMiddleware:
     def __init__(self, app: Callable[..., Awaitable[None]], connections: Connections) -> None:
         self._app = app
         self._connections = connections
@@ -63,13 +63,13 @@ class Exchanges:
 
     async def _exchange(self, connection: HttpConnection, scope: Any, receive: Any, send: Any) -> None:
         is_http_1 = scope["http_version"].startswith("1")  # and so has the connection to itself
-        invite = connection.invite_body if scope["http_version"] == "1.1" else trio.lowlevel.checkpoint
-        upload = Upload(scope["headers"], self._held, invite)
+        send_continue = connection.send_continue if scope["http_version"] == "1.1" else trio.lowlevel.checkpoint
+        upload = Upload(scope["headers"], self._held, send_continue)
         exchange = Exchange(upload, self._connections, self._held)
         is_answered = False
 
         async def receive_past_the_body() -> Any:
-            """quart hears only that the client has left."""
+            """quart is told only that the client has left."""
             while (event := await receive())["type"] == "http.request":
                 upload.add(event["body"], is_last=not event["more_body"])
             if is_http_1 and not is_answered:
@@ -81,7 +81,7 @@ class Exchanges:
             if event["type"] == "http.response.start":
                 exchange.status = event["status"]
                 upload.discard()
-                if is_http_1 and (upload.awaits_invitation or self._connections.is_full):
+                if is_http_1 and (upload.expects_continue or self._connections.is_full):
                     event["headers"] = [*event["headers"], (b"connection", b"close")]
             if event["type"] == "http.response.start" or event["more_body"]:
                 await send(event)
@@ -95,7 +95,7 @@ class Exchanges:
         self._open += 1
         try:
             await self._app(scope | {EXCHANGE: exchange}, receive_past_the_body, send_and_note)
-        finally:  # a streaming generator's own would not do: it may never even be started
+        finally:  # one in a streaming generator would not do, because that may never be started
             exchange.close(scope)
             self._close()
 

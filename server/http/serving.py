@@ -1,4 +1,4 @@
-"""A server's life: take the port, load, serve, drain, leave."""
+"""A server's life: it takes the port, loads the model, serves, drains and exits."""
 
 import gc
 import logging
@@ -16,22 +16,22 @@ import trio
 from ...protocol.config.server import ServerConfig
 from ...protocol.errors import ConfigError, UnavailableError
 from ..api.service import Service
-from ..cluster.member import Member
+from ..cluster.endpoint import RouterEndpoint
 from ..engine.front import Front, log, sole_error
 from ..engine.runtime import Runtime
 from .app import create_app
-from .connections import Connections, claim_descriptors, listen
-from .exchanges import Exchanges
+from .connections import Connections, listen, raise_descriptor_limit
+from .exchanges import ExchangeMiddleware
 
 KEEP_ALIVE_SECONDS = 75
-LAST_WORDS_SECONDS = 2.0
+CLOSING_SECONDS = 2.0
 SWITCH_SECONDS = 0.0005  # for which a thread that reads a request may keep the GIL while the event loop waits
 
 
 def _settings(options: ServerConfig) -> hypercorn.Config:
     settings = hypercorn.Config()
     settings.keep_alive_timeout = KEEP_ALIVE_SECONDS
-    settings.graceful_timeout = LAST_WORDS_SECONDS
+    settings.graceful_timeout = CLOSING_SECONDS
     settings.errorlog = logging.getLogger("hypercorn")
     settings.alpn_protocols = ["http/1.1"]
     if options.ssl_keyfile and not options.ssl_certfile:
@@ -67,10 +67,10 @@ async def serve(runtime: Front, options: ServerConfig) -> None:
     url = _url(listener, is_secure=tls is not None)
     service = Service(runtime, options)
     app = create_app(service, options)
-    connections = Connections(settings, claim_descriptors())
-    exchanges = Exchanges(app, connections)
+    connections = Connections(settings, raise_descriptor_limit())
+    exchanges = ExchangeMiddleware(app, connections)
     if isinstance(runtime, Runtime):
-        Member(runtime, options).add_route(app)
+        RouterEndpoint(runtime, options).add_route(app)
     closing = trio.Event()
     stopping = trio.CancelScope()
 
@@ -78,7 +78,7 @@ async def serve(runtime: Front, options: ServerConfig) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(connections.serve, exchanges, listener, tls, closing)
             async with trio.open_nursery() as watch:
-                watch.start_soon(_obey, signals, runtime, exchanges, options.shutdown_timeout, stopping)
+                watch.start_soon(_handle_signals, signals, runtime, exchanges, options.shutdown_timeout, stopping)
                 with stopping:
                     async with runtime.open():
                         gc.freeze()  # or every full collection would stall the streams to look at all that is imported
@@ -87,13 +87,17 @@ async def serve(runtime: Front, options: ServerConfig) -> None:
                         await runtime.system.clients.wait_until_idle()
                 watch.cancel_scope.cancel()
             closing.set()
-            _leave_soon(runtime.failure)
+            _force_exit_soon(runtime.failure)
     if runtime.failure:
         raise UnavailableError(runtime.failure)
 
 
-async def _obey(
-    signals: AsyncIterator[int], runtime: Front, exchanges: Exchanges, patience: float, stopping: trio.CancelScope
+async def _handle_signals(
+    signals: AsyncIterator[int],
+    runtime: Front,
+    exchanges: ExchangeMiddleware,
+    timeout: float,
+    stopping: trio.CancelScope,
 ) -> None:
     """SIGTERM lets running requests finish. Ctrl-C, or a second signal, does not wait."""
 
@@ -103,25 +107,25 @@ async def _obey(
 
     if await anext(signals) == signal.SIGTERM and runtime.refusal is None:
         runtime.refusal = "the server is shutting down"
-        log.info("draining %d sequences, for at most %g s", len(runtime.system.clients.streams), patience)
+        log.info("draining %d sequences, for at most %g s", len(runtime.system.clients.streams), timeout)
         async with trio.open_nursery() as draining:
             draining.start_soon(until_next_signal)
-            with trio.move_on_after(patience):
+            with trio.move_on_after(timeout):
                 await exchanges.wait_until_none_is_open()
                 await runtime.system.clients.wait_until_idle()  # a router's sequences
             draining.cancel_scope.cancel()
     stopping.cancel()
 
 
-def _leave_soon(failure: str | None) -> None:
+def _force_exit_soon(failure: str | None) -> None:
     """hypercorn cannot give up on a write to a client that has stopped reading. The engine is gone by now."""
 
-    def leave() -> None:
+    def force_exit() -> None:
         if failure:
             log.error("%s", failure)
         logging.shutdown()
         os._exit(1 if failure else 0)
 
-    timer = threading.Timer(2 * LAST_WORDS_SECONDS, leave)
+    timer = threading.Timer(2 * CLOSING_SECONDS, force_exit)
     timer.daemon = True
     timer.start()

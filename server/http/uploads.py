@@ -19,7 +19,7 @@ COMPRESSIONS = re.compile("gzip|deflate|br|zstd|compress")  # some clients name 
 
 
 class HeldBodies:
-    """The large bodies that have not been read yet. When they fill their limit, those that dawdle make way."""
+    """The large bodies that have not been read yet. At the limit, slow uploads are refused to make room."""
 
     def __init__(self) -> None:
         self._sizes: dict[Upload, int] = {}  # the oldest first
@@ -47,19 +47,19 @@ class HeldBodies:
 
 class Upload:
     def __init__(
-        self, headers: Iterable[tuple[bytes, bytes]], held: HeldBodies, invite: Callable[[], Awaitable[None]]
+        self, headers: Iterable[tuple[bytes, bytes]], held: HeldBodies, send_continue: Callable[[], Awaitable[None]]
     ) -> None:
-        """`invite` tells a client that asked first to send its body."""
+        """`send_continue` answers `Expect: 100-continue`."""
         given = {name: value.decode("latin-1").strip().lower() for name, value in headers}
         self._held = held
-        self._invite = invite
+        self._send_continue = send_continue
         self._chunks: list[bytes] | None = []  # None once the body is not wanted any more
         self._received = 0
         self._refusal: EngineError | None = None
-        self._news = trio.Event()
-        self._last_news = self._began = trio.current_time()
+        self._changed = trio.Event()
+        self._last_data_at = self._began = trio.current_time()
         self.is_complete = False
-        self.awaits_invitation = given.get(b"expect") == "100-continue"
+        self.expects_continue = given.get(b"expect") == "100-continue"
 
         length = given.get(b"content-length", "")
         if length.isdecimal() and int(length) > MAX_BODY_BYTES:
@@ -73,20 +73,20 @@ class Upload:
 
     def add(self, data: bytes, is_last: bool) -> None:
         self._received += len(data)
-        self._last_news = trio.current_time()
+        self._last_data_at = trio.current_time()
         self.is_complete = is_last
-        self.awaits_invitation = False
+        self.expects_continue = False
         if self._chunks is not None:
             self._keep(self._chunks, data)
-        self._news.set()
+        self._changed.set()
 
     @contextlib.asynccontextmanager
     async def body(self) -> AsyncIterator[list[bytes]]:
         """In chunks. It counts as held until the block is left."""
         try:
-            if self.awaits_invitation and not self._refusal:
-                self.awaits_invitation = False
-                await self._invite()
+            if self.expects_continue and not self._refusal:
+                self.expects_continue = False
+                await self._send_continue()
             await self._wait_until(lambda: self.is_complete or self._refusal is not None)
             if self._refusal:
                 raise self._refusal
@@ -100,7 +100,7 @@ class Upload:
     async def drain(self) -> None:
         """A connection that is closed under a client that still sends is reset, and the answer may be lost."""
         self.discard()
-        await self._wait_until(lambda: self.is_complete or self.awaits_invitation)
+        await self._wait_until(lambda: self.is_complete or self.expects_continue)
 
     def discard(self) -> None:
         self._held.release(self)
@@ -109,7 +109,7 @@ class Upload:
     def refuse(self, error: EngineError) -> None:
         self._refusal = error
         self.discard()
-        self._news.set()
+        self._changed.set()
 
     def _keep(self, chunks: list[bytes], data: bytes) -> None:
         if self._received > MAX_BODY_BYTES:
@@ -122,9 +122,9 @@ class Upload:
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         """Or until the client's time is up."""
         while not condition():
-            self._news = trio.Event()
-            with trio.move_on_at(min(self._last_news + SILENCE_SECONDS, self._began + UPLOAD_SECONDS)) as waiting:
-                await self._news.wait()
+            self._changed = trio.Event()
+            with trio.move_on_at(min(self._last_data_at + SILENCE_SECONDS, self._began + UPLOAD_SECONDS)) as waiting:
+                await self._changed.wait()
             if waiting.cancelled_caught:
                 return
 

@@ -1,4 +1,4 @@
-"""The engine's loop in a thread of its own, and results that plain code, asyncio and trio can all wait for."""
+"""The engine's loop in a background thread, and results that plain code, asyncio and trio can all wait for."""
 
 import asyncio
 import contextlib
@@ -80,17 +80,17 @@ class EngineThread:
         self._unfinished.add(result)
         if not self._lifetime.cancel_called:
             with contextlib.suppress(RuntimeError):  # the nursery has closed; `_main` will tell the result
-                self._nursery.start_soon(self._pump, request, result)
+                self._nursery.start_soon(self._run_request, request, result)
 
-    async def _pump(self, request: Request, result: "GenerationResult") -> None:
+    async def _run_request(self, request: Request, result: "GenerationResult") -> None:
         try:
             with result._queueing:
                 result._stream = await self.runtime.submit_in_turn(request.submits)
         except UnavailableError as error:
             result._end(Ending("error", str(error)))
         if result._stream:
-            async for news in result._stream:
-                result._put(news)
+            async for deltas in result._stream:
+                result._put(deltas)
         result._end(Ending("cancelled"))
         self._unfinished.remove(result)
 
@@ -107,10 +107,10 @@ class GenerationResult(RequestOutput):
         # The engine's thread alone uses these.
         self._stream: Stream | None = None
         self._queueing = trio.CancelScope()
-        # And these are shared. A stream's news are folded in by its reader, who must not see them change.
+        # And these are shared. A stream's deltas are folded in by its reader, who must not see them change.
         self._lock = threading.Lock()
         self._unended = set(range(len(self.outputs)))
-        self._news: list[tuple[int, Delta]] = []
+        self._unread: list[tuple[int, Delta]] = []
         self._wakers: list[Callable[[], object]] = []
         self._exhausted = False
 
@@ -146,8 +146,8 @@ class GenerationResult(RequestOutput):
 
     def __iter__(self) -> Iterator[Self]:
         while not self._exhausted:
-            self._block(self._has_turn, None)
-            if self._has_turn():
+            self._block(self._can_yield, None)
+            if self._can_yield():
                 yield self._take()
 
     def __aiter__(self) -> Self:
@@ -156,19 +156,19 @@ class GenerationResult(RequestOutput):
     async def __anext__(self) -> Self:
         if self._exhausted:
             raise StopAsyncIteration
-        while not self._has_turn():
-            await self._wait(self._has_turn)
+        while not self._can_yield():
+            await self._wait(self._can_yield)
         return self._take()
 
-    def _has_turn(self) -> bool:
-        return self.done or bool(self._news)
+    def _can_yield(self) -> bool:
+        return self.done or bool(self._unread)
 
     def _take(self) -> Self:
         with self._lock:
-            if self._news:
+            if self._unread:
                 self._begin_turn()
-                self._fold(self._news)
-                self._news.clear()
+                self._fold(self._unread)
+                self._unread.clear()
             self._exhausted = self.done
         self._raise_if_failed()
         return self
@@ -199,14 +199,14 @@ class GenerationResult(RequestOutput):
                 return
         wake()
 
-    def _put(self, news: list[tuple[int, Delta]]) -> None:
+    def _put(self, deltas: list[tuple[int, Delta]]) -> None:
         with self._lock:
             if self._streaming:
-                self._news += news
+                self._unread += deltas
             else:
-                self._fold(news)
-            self._unended -= {choice for choice, delta in news if delta.ending}
-            if not self._has_turn():
+                self._fold(deltas)
+            self._unended -= {choice for choice, delta in deltas if delta.ending}
+            if not self._can_yield():
                 return
             wakers = self._wakers
             self._wakers = []

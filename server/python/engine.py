@@ -18,7 +18,7 @@ from .outputs import RequestOutput
 
 
 class Engine:
-    """Takes the same arguments as `LLM`, and runs in the caller's own trio loop.
+    """Takes the same arguments as `LLM`, and runs in the caller's trio loop.
 
     async with Engine("HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
         output = await engine.generate("The capital of France is")
@@ -88,15 +88,15 @@ class Engine:
         request = await in_thread(self._runtime.gate.admit, inputs, sampling_params, handling)
         stream = await self._runtime.submit_in_turn(request.submits)
         try:
-            async with contextlib.aclosing(_grow(RequestOutput(request), stream)) as outputs:
+            async with contextlib.aclosing(_accumulate(RequestOutput(request), stream)) as outputs:
                 yield outputs
         finally:
             stream.abort()
 
 
-async def _grow(output: RequestOutput, stream: Stream) -> AsyncGenerator[RequestOutput, None]:
-    async for news in stream:
+async def _accumulate(output: RequestOutput, stream: Stream) -> AsyncGenerator[RequestOutput, None]:
+    async for deltas in stream:
         output._begin_turn()
-        output._fold(news)
+        output._fold(deltas)
         output._raise_if_failed()
         yield output

@@ -23,7 +23,7 @@ Params = TypeVar("Params")
 OneOrEach: TypeAlias = Params | Sequence[Params] | None
 # TensorRT-LLM's: the arguments of `LLM` after the tokenizer, and those of a request that must be None here.
 POSITIONAL = "tokenizer_mode", "skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "dtype", "revision"
-LACKING = "lora_request", "prompt_adapter_request", "kv_cache_retention_config"
+UNSUPPORTED_ARGUMENTS = "lora_request", "prompt_adapter_request", "kv_cache_retention_config"
 
 
 class LLM:
@@ -109,8 +109,8 @@ class LLM:
         hand_overs = _for_each(prompts, disaggregated_params, "disaggregated_params")
         self._runtime.check_open()
         requests = [
-            self._runtime.gate.admit(prompt, own, Handling(priority, timeout, cache_salt, hand_over))
-            for prompt, own, hand_over in zip(prompts, params, hand_overs, strict=True)
+            self._runtime.gate.admit(prompt, prompt_params, Handling(priority, timeout, cache_salt, hand_over))
+            for prompt, prompt_params, hand_over in zip(prompts, params, hand_overs, strict=True)
         ]
         results: list[GenerationResult] = []
         try:
@@ -167,7 +167,7 @@ def _for_each(prompts: list[PromptInput], given: OneOrEach[Params], name: str) -
 
 def _refuse(arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
-        if name not in LACKING:
+        if name not in UNSUPPORTED_ARGUMENTS:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is not None:
             raise RequestError(f"{name} is not supported; leave it out", name)

@@ -12,7 +12,7 @@ from actors_engine.protocol.messages import Delta
 from actors_engine.server.api import reply
 from actors_engine.server.api.routes import READERS
 from actors_engine.server.engine.abandoning import stop_if_abandoned
-from actors_engine.server.http import intake, uploads
+from actors_engine.server.http import parser_threads, uploads
 from support.in_process import raw_request, request_head, served
 
 SHORT = {"prompt": "a", "max_tokens": 1}
@@ -104,21 +104,21 @@ async def test_the_threads_and_their_backlog_are_bounded_and_health_says_so(chec
 
     begun, connections, original = [], [], READERS["/v1/completions"]
     monkeypatch.setitem(READERS, "/v1/completions", endless)
-    monkeypatch.setattr(intake, "MOST_WAITING", 3)
-    monkeypatch.setattr(intake, "HEALTH_PATIENCE", 0.2)
+    monkeypatch.setattr(parser_threads, "MOST_WAITING", 3)
+    monkeypatch.setattr(parser_threads, "HEALTH_TIMEOUT", 0.2)
     async with served(checkpoint()) as server:
         await until(is_refused)
         assert await health(server) == 503
-        assert len(begun) == intake.ORDINARY_THREADS
+        assert len(begun) == parser_threads.ORDINARY_THREADS
         assert (await server.http.post("/v1/completions", json=SHORT | {"user": "a" * 2**21})).is_success
         for connection in connections:
             await connection.aclose()
-        monkeypatch.setattr(intake, "HEALTH_PATIENCE", 60)
+        monkeypatch.setattr(parser_threads, "HEALTH_TIMEOUT", 60)
         assert await health(server) == 200
 
 
 async def test_reading_a_request_has_a_limit_of_cpu_time(checkpoint, monkeypatch):
-    monkeypatch.setattr(intake, "MOST_CPU_SECONDS", 0.05)
+    monkeypatch.setattr(parser_threads, "MOST_CPU_SECONDS", 0.05)
     cubic = "{% for m in messages %}" * 3 + "{% set role = m.role %}" + "{% endfor %}" * 3
     async with served(checkpoint(), chat_template=cubic) as server:
         refusal = await server.http.post("/tokenize", json={"messages": [{"role": "user", "content": ""}] * 1000})

@@ -8,8 +8,8 @@ import trio
 from actors_engine.protocol.config.router import RouterConfig
 from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.protocol.messages.cluster import FromServer, ToServer
+from actors_engine.server.cluster.endpoint import RouterEndpoint
 from actors_engine.server.cluster.link import Link
-from actors_engine.server.cluster.member import Member
 from actors_engine.server.cluster.routing import RouterRuntime
 from actors_engine.server.engine.front import sole_error
 
@@ -28,7 +28,9 @@ async def routed(context, generation, secret=None, **routing):
     async def connect_to_server(url):
         (say, heard), (answer, answered) = (trio.open_memory_channel(math.inf) for _ in range(2))
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(Member(servers[url], ServerConfig()).serve, Link(answer.send, heard.receive, ToServer))
+            nursery.start_soon(
+                RouterEndpoint(servers[url], ServerConfig()).serve, Link(answer.send, heard.receive, ToServer)
+            )
             yield Link(say.send, answered.receive, FromServer)
             nursery.cancel_scope.cancel()
 

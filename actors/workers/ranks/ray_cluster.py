@@ -42,16 +42,17 @@ def on_a_ray_cluster(config: EngineConfig) -> Iterator[MakeRank]:
         bundles = _bundles(config, ray.cluster_resources())
         if config.cache_transceiver_config.backend:  # peers look for the leader's blocks at this server's address
             bundles[-1] = bundles[-1] | {f"node:{host}": 0.001}
-        places = ray.util.placement_group(bundles, "PACK")
-        stack.callback(ray.util.remove_placement_group, places)
-        if not places.wait(PLACING_TIMEOUT):
+        placement = ray.util.placement_group(bundles, "PACK")
+        stack.callback(ray.util.remove_placement_group, placement)
+        if not placement.wait(PLACING_TIMEOUT):
             raise ConfigError(f"the Ray cluster has no room for {config.ranks} ranks now; see `ray status`")
-        nodes = ray.util.placement_group_table(places)["bundles_to_node_id"]
-        leaders = nodes[len(bundles) - 1]
-        order = sorted(nodes, key=lambda at: (nodes[at] == leaders, nodes[at], at))  # a stage's ranks are neighbours
+        nodes = ray.util.placement_group_table(placement)["bundles_to_node_id"]
+        leader_node = nodes[len(bundles) - 1]
+        # A stage's ranks share a host, and the leader's host comes last.
+        order = sorted(nodes, key=lambda at: (nodes[at] == leader_node, nodes[at], at))
 
         def task(at: int) -> Any:
-            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(places, at)
+            strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(placement, at)
             needs = {"num_cpus": bundles[at].get("CPU", 0), "num_gpus": bundles[at].get("GPU", 0)}
             return ray.remote(scheduling_strategy=strategy, max_retries=0, **needs)(_run_rank)
 
@@ -60,7 +61,8 @@ def on_a_ray_cluster(config: EngineConfig) -> Iterator[MakeRank]:
 
 def _bundles(config: EngineConfig, resources: dict[str, float]) -> list[dict[str, float]]:
     on_gpus = config.device != "cpu" and config.kernels in ("auto", "cuda") and "GPU" in resources
-    kind, each = ("GPU", 1) if on_gpus or config.device == "cuda" else ("CPU", config.num_threads or 1)
+    kind = "GPU" if on_gpus or config.device == "cuda" else "CPU"
+    each = 1 if kind == "GPU" else config.num_threads or 1
     if (count := int(resources.get(kind, 0))) < each * config.ranks:
         raise ConfigError(
             f"{config.ranks} ranks need {each * config.ranks} {kind}s, but the Ray cluster has {count}; "
