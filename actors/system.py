@@ -11,7 +11,7 @@ from ..protocol.config.router import RouterConfig
 from ..protocol.marks import Mark
 from ..protocol.messages import Address, Message
 from ..protocol.messages.grammar import Vocabulary
-from ..protocol.model import ModelSpec
+from ..protocol.model_info import ModelInfo
 from .cache import CacheManager
 from .clients import Clients
 from .cluster.router import Router
@@ -75,7 +75,7 @@ class System(Wiring):
 
     def __init__(
         self,
-        model: ModelSpec,
+        model: ModelInfo,
         config: EngineConfig,
         token_bytes: TokenBytes,
         vocabulary: Callable[[], Vocabulary],

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.interface import LayerCache, Rows, SampleRows
+from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.gpu.weights.quantised import FP4, FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
@@ -110,7 +111,7 @@ class Races:
             torchs.append(partial(functional.linear, x, self.random(outputs, inputs, dtype=BF16)))
             if name == "gate and up":
                 out = self.random(rows, self.inner, dtype=BF16)
-                ours.append(partial(ops.gated_linear, x, ops.pack_gated(weight), "silu", out))
+                ours.append(partial(ops.gated_linear, x, ops.pack_gated(weight), Activation.SILU, out))
             else:
                 ours.append(partial(ops.linear, x, ops.pack(weight), self.random(rows, outputs), add=name != "qkv"))
         flops = 2 * rows * sum(outputs * inputs for outputs, inputs in self.layer_shapes.values())

@@ -32,6 +32,7 @@ from actors_engine.gpu.kernels.cuda.tiles import (
     pool_kind,
 )
 from actors_engine.gpu.kernels.interface import LayerCache, Matrix
+from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4
@@ -144,7 +145,7 @@ class Product:
         for matrix in matrices:
             x = ops.norm_for(matrix, self._x[:rows], self._ones, 1e-5, self._normed[:rows])
             if self._kind == "gated":
-                ops.gated_linear(x, matrix, "silu", self._out[:rows])
+                ops.gated_linear(x, matrix, Activation.SILU, self._out[:rows])
             else:
                 ops.linear(x, matrix, self._out[:rows], add=self._kind == "add")
 

@@ -9,8 +9,10 @@ from actors_engine.gpu.kernels.cpu.jit import Kernel, KernelCall
 from actors_engine.gpu.kernels.cpu.simd import Ptr, fma, load, splat, store
 from actors_engine.gpu.kernels.cpu.target import LANES, X86
 from actors_engine.gpu.kernels.cpu.thread_pool import Program, ThreadPool
+from actors_engine.gpu.layers.attention import AttentionSpec
 from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.memory import lazy_zeros
+from actors_engine.gpu.models.registry import spec_of
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.server.checkpoint.reading import read_checkpoint
 
@@ -65,12 +67,16 @@ class CpuLimits:
     """The arithmetic is float32's. A CPU with bfloat16 dot products can exceed it."""
 
     def __init__(self, model: str) -> None:
-        spec = read_checkpoint(EngineConfig(model=model))[0]
-        self._spec = spec
-        attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
-        self._body = spec.layers * spec.hidden_size * (attention + 3 * spec.intermediate_size)
+        info = read_checkpoint(EngineConfig(model=model))[0]
+        spec = spec_of(info)
+        attention = spec.attention(0)
+        assert isinstance(attention, AttentionSpec)
+        self._query_size = info.layers * attention.heads * attention.head_dim  # in all layers
+        self._kv_size = sum(layer.content.width for layer in info.cached_layers)
+        mlp_size = 3 * info.layers * spec.intermediate_size
+        self._body = spec.hidden_size * (2 * self._query_size + self._kv_size + mlp_size)
         self._head = spec.vocab_size * spec.hidden_size
-        self._weight_bytes = 1.5 if X86 and spec.dtype == "bfloat16" else 2  # as the kernels hold them
+        self._weight_bytes = 1.5 if X86 and info.dtype == "bfloat16" else 2  # as the kernels hold them
         threads = ThreadPool(usable_cores())
         memory = lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
 
@@ -85,15 +91,14 @@ class CpuLimits:
 
     def seconds_for(self, work: Workload) -> float:
         """Prompts are bound by arithmetic, and each step of decoding by that or by memory."""
-        spec = self._spec
         prompt = work.shared + work.unique
 
         def flops(tokens: int, context: float) -> float:
-            return tokens * (2 * self._body + 4 * spec.layers * spec.heads * spec.head_dim * context)
+            return tokens * (2 * self._body + 4 * self._query_size * context)
 
         prefill = flops(work.shared, work.shared / 2) + work.requests * flops(work.unique, prompt - work.unique / 2)
         context = prompt + work.output / 2
-        cached = spec.layers * spec.kv_width * (work.shared + work.streams * (context - work.shared))
+        cached = self._kv_size * (work.shared + work.streams * (context - work.shared))
         reading = (self._weight_bytes * (self._body + self._head) + 2 * cached) / self.bytes_per_second
         computing = (flops(work.streams, context) + 2 * work.streams * self._head) / self.flops
         return prefill / self.flops + work.requests / work.streams * (work.output - 1) * max(reading, computing)

@@ -9,15 +9,15 @@ import torch
 from ..protocol.config.engine import EngineConfig
 from ..protocol.layout import KvLayout, pieces
 from ..protocol.messages import BlockPages, PageCopy, Swap, TableEdit
-from ..protocol.model import ModelSpec
+from ..protocol.model_info import ModelInfo
 from ..protocol.parallel import Shard
 from .device import Device
 from .kernels.interface import LayerCache
 
 
 class KvPool:
-    def __init__(self, device: Device, spec: ModelSpec, layout: KvLayout, config: EngineConfig, shard: Shard) -> None:
-        dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, spec.dtype)
+    def __init__(self, device: Device, model: ModelInfo, layout: KvLayout, config: EngineConfig, shard: Shard) -> None:
+        dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, model.dtype)
         slots, block = config.max_batch_size + 1, layout.tokens_per_block  # the last slot and page are for padding
         page_bytes = layout.rank_page_bytes
         self.pages = device.zeros([layout.pages + 1, page_bytes // dtype.itemsize], dtype, huge_pages=True)
@@ -31,14 +31,16 @@ class KvPool:
 
         self.layers: list[LayerCache] = []
         self.draft_layers: list[LayerCache] = []
-        owners = shard.narrow(spec).cached_layers
-        for piece in sorted(pieces(spec, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
-            own = owners[piece.layer][0]
+        pool_layers = shard.pool_layers(model)
+        for piece in sorted(pieces(model, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
+            layer = pool_layers[piece.layer]
             window = layout.groups[piece.group].kind.window
-            shape = (block, own.kv_width) if own.latent else (own.kv_heads, 2, block * own.head_dim)
-            pages = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * own.kv_width).unflatten(1, shape)
-            cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=int(own.reads_states))
-            (self.layers if piece.layer < spec.layers else self.draft_layers).append(cache)
+            shape = layer.content.block_shape(block)
+            pages = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * layer.content.width).unflatten(
+                1, shape
+            )
+            cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=layer.first_position)
+            (self.layers if piece.layer < model.layers else self.draft_layers).append(cache)
 
     def edit(self, slot: int, edit: TableEdit) -> None:
         table, pages_per_block = self._tables[edit.group]

@@ -14,10 +14,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, structs
 
-from .cache_kinds import CacheKind, Full, Paging, Window
+from .cache_kinds import CacheKind, Paging
 from .config.engine import EngineConfig, KvCacheOptions
 from .errors import ConfigError
-from .model import ModelSpec
+from .model_info import CachedLayer, ModelInfo
 from .parallel import Shard
 
 DEFAULT_MEMORY_FRACTION = 0.5  # of a host's memory, which the engine shares with everything else
@@ -76,7 +76,7 @@ class KvLayout(Struct, frozen=True, kw_only=True):
         return sum(group.kind.most_blocks(self.paging, rows) * group.pages_per_block for group in self.groups)
 
 
-def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_bytes: int | None = None) -> KvLayout:
+def plan_layout(model: ModelInfo, config: EngineConfig, free_bytes: int, gpu_bytes: int | None = None) -> KvLayout:
     """Size the pool, on the GPU if there is one. Whatever fits the resulting `max_seq_len` can finish in it."""
     cache = config.kv_cache_config
     max_seq_len = config.max_seq_len or model.max_positions
@@ -115,36 +115,35 @@ def plan_layout(model: ModelSpec, config: EngineConfig, free_bytes: int, gpu_byt
     return structs.replace(layout, max_seq_len=longest)
 
 
-def pieces(model: ModelSpec, cache: KvCacheOptions, groups: Sequence[LayerGroup], shard: Shard) -> Iterator[PagePiece]:
+def pieces(model: ModelInfo, cache: KvCacheOptions, groups: Sequence[LayerGroup], shard: Shard) -> Iterator[PagePiece]:
     """What one rank keeps of each block."""
-    whole = model.cached_layers
-    narrowed = shard.narrow(model).cached_layers
+    whole = model.pool_layers
+    narrowed = shard.pool_layers(model)
     drafter_layers = range(model.layers, len(whole)) if shard.is_last else ()
     rank_layers = {*shard.stage.of(model.layers), *drafter_layers}
     for number, group in enumerate(groups):
         used = [0] * group.pages_per_block
         for layer, (page, byte) in zip(group.layers, group.places, strict=True):
             if layer in rank_layers:
-                size = _block_bytes(narrowed[layer][0], cache)
-                part = shard.tensor.within(_block_bytes(whole[layer][0], cache) // size)
+                size = _block_bytes(narrowed[layer], model, cache)
+                part = shard.tensor.within(_block_bytes(whole[layer], model, cache) // size)
                 yield PagePiece(layer, number, page, byte + part.index * size, used[page], size)
                 used[page] += size
 
 
-def _group_layers(model: ModelSpec, cache: KvCacheOptions, max_seq_len: int) -> tuple[tuple[LayerGroup, ...], int]:
+def _group_layers(model: ModelInfo, cache: KvCacheOptions, max_seq_len: int) -> tuple[tuple[LayerGroup, ...], int]:
     """The groups, and the bytes in a page: the most that divides every group's block, but at least any one layer's."""
     sizes: defaultdict[CacheKind, dict[int, int]] = defaultdict(dict)  # by kind and layer, in bytes for a block
-    for layer, (owner, window) in enumerate(model.cached_layers):
-        kind = Window(window) if window else Full()
-        sizes[kind.within(max_seq_len)][layer] = _block_bytes(owner, cache)
+    for number, layer in enumerate(model.pool_layers):
+        sizes[layer.kind.within(max_seq_len)][number] = _block_bytes(layer, model, cache)
     common = math.gcd(*(sum(layers.values()) for layers in sizes.values()))
     page_bytes = max(common, *(size for layers in sizes.values() for size in layers.values()))
     return tuple(_pack(kind, layers, page_bytes) for kind, layers in sizes.items()), page_bytes
 
 
-def _block_bytes(model: ModelSpec, cache: KvCacheOptions) -> int:
-    """Of one layer."""
-    return model.kv_width * cache.tokens_per_block * DTYPE_BYTES[model.dtype if cache.dtype == "auto" else cache.dtype]
+def _block_bytes(layer: CachedLayer, model: ModelInfo, cache: KvCacheOptions) -> int:
+    dtype = model.dtype if cache.dtype == "auto" else cache.dtype
+    return layer.content.width * cache.tokens_per_block * DTYPE_BYTES[dtype]
 
 
 def _pack(kind: CacheKind, sizes: dict[int, int], page_bytes: int) -> LayerGroup:
@@ -161,7 +160,7 @@ def _pack(kind: CacheKind, sizes: dict[int, int], page_bytes: int) -> LayerGroup
     return LayerGroup(kind, tuple(sizes), tuple(places), page + 1)
 
 
-def _rank_page_bytes(model: ModelSpec, config: EngineConfig, groups: Sequence[LayerGroup]) -> int:
+def _rank_page_bytes(model: ModelInfo, config: EngineConfig, groups: Sequence[LayerGroup]) -> int:
     """The ranks of one pipeline stage keep equally much, so the first of each stage speaks for them."""
     shards = (Shard.of_rank(rank, config) for rank in range(0, config.ranks, config.tensor_parallel_size))
     cache = config.kv_cache_config

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from .config.engine import EngineConfig
 from .errors import ConfigError
-from .model import ModelSpec
+from .model_info import CachedLayer, ModelInfo
 
 MOST_SUGGESTED = 64
 
@@ -51,45 +51,31 @@ class Shard(Struct, frozen=True):
     def is_last(self) -> bool:
         return self.stage.index == self.stage.count - 1
 
-    def narrow(self, spec: ModelSpec) -> ModelSpec:
-        """The model as this rank's layers see it: with fewer heads, and narrower MLPs."""
-        parts = self.tensor.count
-        experts = spec.experts
-        drafter = spec.drafter
-        if experts:
-            size = experts.size // self.expert_tensor.count
-            experts = structs.replace(experts, size=size, shared_size=experts.shared_size // parts)
-        return structs.replace(
-            spec,
-            heads=spec.heads // parts,
-            kv_heads=max(spec.kv_heads // parts, 1),
-            intermediate_size=spec.intermediate_size // parts,
-            experts=experts,
-            drafter=self.narrow(drafter) if drafter and is_divided(drafter) else drafter,
-        )
+    def pool_layers(self, model: ModelInfo) -> list[CachedLayer]:
+        """The model's `pool_layers`, each with as much as one rank of its stage caches."""
+        layers = []
+        for part in filter(None, (model, model.drafter)):
+            ranks = 1 if part.is_replicated else self.tensor.count
+            layers += [structs.replace(layer, content=layer.content.on_one_of(ranks)) for layer in part.cached_layers]
+        return layers
 
 
-def is_divided(drafter: ModelSpec) -> bool:
-    """An MTP layer is as wide as its target's. Other drafters are small, and each rank of the last stage has all."""
-    return drafter.reads_states and not drafter.captured_layers
-
-
-def check_division(spec: ModelSpec, config: EngineConfig) -> None:
+def check_division(model: ModelInfo, config: EngineConfig) -> None:
     tensor = config.tensor_parallel_size
     sets = config.expert_sets
-    experts = spec.experts
+    experts = model.experts
     if config.ranks == sets == 1 and config.moe_tensor_parallel_size in (None, 1):
         return
-    if spec.foreign:
-        raise ConfigError(f"{spec.family} runs through transformers' code, on one device; drop tp_size and pp_size")
+    if model.foreign:
+        raise ConfigError(f"{model.family} runs through transformers' code, on one device; drop tp_size and pp_size")
     if tensor > 1 and not config.deterministic:
         raise ConfigError("with tp_size, all ranks must round alike; leave deterministic on")
-    if config.pipeline_parallel_size > spec.layers:
+    if config.pipeline_parallel_size > model.layers:
         raise ConfigError(
-            f"pp_size is {config.pipeline_parallel_size}, but the model has {spec.layers} layers; lower it"
+            f"pp_size is {config.pipeline_parallel_size}, but the model has {model.layers} layers; lower it"
         )
-    if misfit := _misfit(spec, tensor):
-        fitting = _listed(range(1, MOST_SUGGESTED + 1), lambda size: not _misfit(spec, size))
+    if misfit := _misfit(model, tensor):
+        fitting = _listed(range(1, MOST_SUGGESTED + 1), lambda size: not _misfit(model, size))
         raise ConfigError(f"tp_size {tensor} does not divide the model's {misfit}; use {fitting}, or pp_size")
     if sets > 1 and not experts:
         raise ConfigError(f"ep_size is {sets}, but the model has no experts; remove it")
@@ -100,25 +86,21 @@ def check_division(spec: ModelSpec, config: EngineConfig) -> None:
     if experts:
 
         def fits(sets: int) -> bool:
-            return not (tensor % sets or experts.count % sets or experts.size % (tensor // sets))
+            return not (tensor % sets or experts.count % sets or experts.intermediate_size % (tensor // sets))
 
         if not fits(sets):
             raise ConfigError(
                 f"with tp_size {tensor}, ep_size {sets} does not divide the model's {experts.count} experts of size "
-                f"{experts.size}; use {_listed(range(1, tensor + 1), fits) or 'another tp_size'}"
+                f"{experts.intermediate_size}; use {_listed(range(1, tensor + 1), fits) or 'another tp_size'}"
             )
 
 
-def _misfit(spec: ModelSpec, parts: int) -> str | None:
-    experts = spec.experts
-    sizes = {f"{spec.heads} heads": spec.heads}
-    if not spec.latent and parts % spec.kv_heads:
-        sizes[f"{spec.kv_heads} KV heads"] = spec.kv_heads
-    if not experts or experts.dense_layers:
-        sizes[f"intermediate size of {spec.intermediate_size}"] = spec.intermediate_size
-    if experts:
-        sizes[f"shared experts' size of {experts.shared_size}"] = experts.shared_size
-    return next((name for name, size in sizes.items() if size % parts), None)
+def _misfit(model: ModelInfo, ranks: int) -> str | None:
+    """The first size that so many ranks cannot divide."""
+    for split in model.split_sizes:
+        if split.size % ranks and not (split.may_be_shared and ranks % split.size == 0):
+            return split.name
+    return None
 
 
 def _listed(sizes: Iterable[int], fits: Callable[[int], bool]) -> str:

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from support import tiny
+from support.configs import read_configs_in_this_process
 from support.trained import Family
 
 settings.register_profile(
@@ -49,4 +50,11 @@ def no_check_at_a_first_start():
     with pytest.MonkeyPatch.context() as patch:
         if os.environ["TRITON_INTERPRET"] != "1":
             patch.setattr("actors_engine.gpu.loading.check_at_first_start", lambda *_: None)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_config_reader_process():
+    with pytest.MonkeyPatch.context() as patch:
+        read_configs_in_this_process(patch)
         yield

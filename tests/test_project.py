@@ -13,7 +13,7 @@ from support import generated_docs, source
 ROOT = source.ROOT
 MAY_IMPORT = {"protocol": set(), "gpu": {"protocol"}, "actors": {"protocol"}, "server": {"actors", "protocol"}}
 MAY_NOT_USE = {"protocol": {"trio", "torch"}, "gpu": {"trio"}, "actors": {"torch"}, "server": {"torch"}}
-LOADS_MODELS = {"actors_engine.actors.workers.runner"}  # it runs in a worker process
+LOADS_MODELS = {"actors_engine.actors.workers.runner", "actors_engine.actors.workers.config_reader"}  # in workers
 
 
 @pytest.mark.parametrize("part", source.PARTS)

@@ -8,7 +8,7 @@ from ...protocol import messages as m
 from ...protocol.config.engine import EngineConfig
 from ...protocol.marks import Mark
 from ...protocol.messages import Address
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 from ..core import Core
 from .watchdog import Attempts, Watchdog
 
@@ -37,7 +37,7 @@ class RunnerState(Enum):
 
 
 class Supervisor(Core):
-    def __init__(self, model: ModelSpec, config: EngineConfig) -> None:
+    def __init__(self, model: ModelInfo, config: EngineConfig) -> None:
         super().__init__()
         self.model = model
         self.config = config

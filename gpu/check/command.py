@@ -3,7 +3,7 @@
 import torch
 
 from ...protocol.config.engine import EngineConfig
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
 from ..kernels import load_kernels
 from ..limits import usable_cores
@@ -16,18 +16,18 @@ from .versions import describe_device, nvidia_driver, versions
 DEFAULT_DTYPE = "bfloat16"
 
 
-def check_and_report(config: EngineConfig, spec: ModelSpec | None) -> bool:
-    """Returns whether all is well. Without a `spec`, the shapes are the default ones."""
+def check_and_report(config: EngineConfig, model: ModelInfo | None) -> bool:
+    """Returns whether all is well. Without a `model`, the shapes are the default ones."""
     chosen_dtype = DEFAULT_DTYPE if config.dtype == "auto" else config.dtype
-    dtype = spec.dtype if spec else chosen_dtype
+    dtype = model.dtype if model else chosen_dtype
     threads = config.num_threads or usable_cores()
     ops = load_kernels(config.kernels, getattr(torch, dtype), threads, config.device, config.deterministic)
     on_gpu = ops.device.place.type == "cuda"
-    shapes = model_shapes(spec, config, Shard.of_rank(0, config)) if spec else default_shapes(config, on_gpu)
+    shapes = model_shapes(model, config, Shard.of_rank(0, config)) if model else default_shapes(config, on_gpu)
 
     setup = versions() | {"Device": describe_device(ops.device)}
     setup |= {"Driver": nvidia_driver()} if on_gpu else {"Threads": str(threads)}
-    setup |= {"Kernels": ops.arithmetic, "Shapes": config.model if spec else "the default ones", "dtype": dtype}
+    setup |= {"Kernels": ops.arithmetic, "Shapes": config.model if model else "the default ones", "dtype": dtype}
     report.print_setup(setup)
 
     promised = promises_same_bits(config)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...protocol.model import Experts
 from ..kernels.interface import Kernels, Routes
+from ..kernels.options import Experts, Scoring
 from ..weights.quantised import Scheme
 from .comparison import tolerance
 from .dense import DISTINCT_OUTPUTS
@@ -33,7 +33,7 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
     residual = inputs.normal(DISTINCT_ROWS, width) / 100
     # They are given, not computed, so that rounding cannot change a row's choice.
     logits = inputs.normal(DISTINCT_ROWS, experts.count)
-    bias = inputs.normal(experts.count) / 10 if experts.scoring == "sigmoid" else torch.zeros(experts.count)
+    bias = inputs.normal(experts.count) / 10 if experts.scoring is Scoring.SIGMOID else torch.zeros(experts.count)
 
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device

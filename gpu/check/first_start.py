@@ -25,15 +25,15 @@ Report = Callable[[Loading | Warned], None]
 
 def check_at_first_start(start: Start, ops: Kernels, load_spare: Callable[[], Kernels], report: Report) -> None:
     """Checks a second set of kernels like `ops`, so that the check's workspaces are freed with that set."""
-    spec = start.model
+    model = start.model
     config = start.config
-    shapes = foreign_shapes(config) if spec.foreign else model_shapes(spec, config, Shard.of_rank(start.rank, config))
+    shapes = foreign_shapes(config) if model.foreign else model_shapes(model, config, Shard.of_rank(start.rank, config))
     passed = _pass_marker(ops, shapes, config)
     if os.path.exists(passed):  # which, unlike Path's, is false for a folder that may not be read
         return
     findings = _run(load_spare(), shapes, config, report)
 
-    command = "`actors-engine check`" if spec.foreign else f"`actors-engine check {config.model}`"
+    command = "`actors-engine check`" if model.foreign else f"`actors-engine check {config.model}`"
     if findings is None:
         report(Warned(f"the GPU has too little free memory to check its kernels; run {command} when it has more"))
     elif any(finding.failed for finding in findings):

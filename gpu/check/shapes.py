@@ -2,13 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
+from msgspec import structs
 
 from ...protocol.config.engine import EngineConfig
-from ...protocol.model import Experts, ModelSpec
+from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
+from ..kernels.options import Activation, Experts, Scoring
+from ..layers.attention import AttentionSpec
+from ..layers.experts import MoeSpec
+from ..layers.latent_attention import LatentAttentionSpec
+from ..layers.mlp import MlpSpec
+from ..models.registry import spec_of
 from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Scheme
 
 SCHEMES = {"int8": INT8, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW, "nvfp4": NVFP4}
@@ -35,7 +42,7 @@ class Projection(NamedTuple):
     inputs: int
     bias: bool = False
     add: bool = False
-    activation: str | None = None  # with one, it is gated
+    activation: Activation | None = None  # with one, it is gated
     scheme: Scheme | None = None
 
 
@@ -43,7 +50,7 @@ class Projection(NamedTuple):
 class Shapes:
     hidden_size: int
     vocab_size: int
-    activation: str
+    activation: Activation
     projections: tuple[Projection, ...]
     attention: tuple[Heads, ...]
     experts: Experts | None
@@ -54,57 +61,81 @@ class Shapes:
     tokens_per_block: int
 
 
-def model_shapes(whole: ModelSpec, config: EngineConfig, shard: Shard) -> Shapes:
-    """As one rank has them."""
-    spec = shard.narrow(whole)
+def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes:
+    """As one rank has them. Each shape is listed once, however many layers have it."""
+    spec = spec_of(model)
+    ranks = shard.tensor.count
+    attentions = [spec.attention(layer) for layer in range(model.layers)]
+    mlps = [spec.mlp(layer) for layer in range(model.layers)]
+    moe = next((mlp for mlp in mlps if isinstance(mlp, MoeSpec)), None)
+    dense_mlps = [mlp.shared_expert if isinstance(mlp, MoeSpec) else mlp for mlp in mlps]
+    qk_norms = [attention.qk_norm for attention in attentions if isinstance(attention, AttentionSpec)]
+
+    heads = []
+    projections = []
+    for attention in attentions:
+        layer_heads, *layer_projections = _attention_shapes(attention, ranks)
+        heads.append(layer_heads)
+        projections += layer_projections
+    for mlp in filter(None, dense_mlps):
+        projections += _mlp_projections(mlp, ranks)
+
     unquantised = INT8 if config.quantization == "int8" else None
-    schemes = _declared_schemes(spec) or (unquantised,)
-    heads: Heads
-    if latent := spec.latent:
-        heads = LatentHeads(spec.heads, latent.kv_rank, latent.rope_dim, latent.value_dim)
-        qkv_size = latent.query_rank + spec.kv_width
-        attended_size = spec.heads * latent.value_dim
-    else:
-        heads = GroupedHeads(spec.heads, spec.kv_heads, spec.head_dim)
-        attended_size = spec.heads * spec.head_dim
-        qkv_size = attended_size + spec.kv_width
-    projections = [
-        Projection(qkv_size, spec.hidden_size, spec.qkv_bias),
-        Projection(spec.hidden_size, attended_size, spec.output_bias, add=True),
-    ]
-    if mlp_size := _mlp_size(spec):
-        projections.append(Projection(mlp_size, spec.hidden_size, spec.mlp_bias, activation=spec.activation))
-        projections.append(Projection(spec.hidden_size, mlp_size, spec.mlp_bias, add=True))
-    lm_head = Projection(spec.vocab_size // shard.tensor.count, spec.hidden_size, scheme=unquantised)
+    schemes = _declared_schemes(model) or (unquantised,)
+    lm_head = Projection(spec.vocab_size // ranks, spec.hidden_size, scheme=unquantised)
     return Shapes(
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
-        activation=spec.activation,
-        projections=(*_in_schemes(projections, schemes), lm_head),
-        attention=(heads,),
-        experts=spec.experts,
-        normed_head_dim=spec.head_dim if spec.qk_norm else None,
+        activation=(moe or mlps[0]).activation,
+        projections=(*_in_schemes(list(dict.fromkeys(projections)), schemes), lm_head),
+        attention=tuple(dict.fromkeys(heads)),
+        experts=structs.replace(moe.experts, size=moe.experts.size // shard.expert_tensor.count) if moe else None,
+        normed_head_dim=next((norm.size for norm in qk_norms if norm), None),
         expert_schemes=schemes,
         fp8_kv_cache=(config.kv_cache_config.dtype == "fp8",),
-        windowed=tuple(sorted({window is not None for window in spec.windows})),
+        windowed=tuple(sorted({layer.kind.window is not None for layer in model.cached_layers})),
         tokens_per_block=config.kv_cache_config.tokens_per_block,
     )
+
+
+def _attention_shapes(spec: AttentionSpec | LatentAttentionSpec, ranks: int) -> tuple[Heads, Projection, Projection]:
+    """The heads, and the projections before and after them."""
+    heads = spec.heads // ranks
+    match spec:
+        case AttentionSpec():
+            kv_heads = max(spec.kv_heads // ranks, 1)
+            return (
+                GroupedHeads(heads, kv_heads, spec.head_dim),
+                Projection((heads + 2 * kv_heads) * spec.head_dim, spec.hidden_size, spec.qkv_bias),
+                Projection(spec.hidden_size, heads * spec.head_dim, spec.output_bias, add=True),
+            )
+        case LatentAttentionSpec():
+            return (
+                LatentHeads(heads, spec.kv_rank, spec.rope_dim, spec.value_dim),
+                Projection(spec.query_rank + spec.entry_size, spec.hidden_size, spec.bias),
+                Projection(spec.hidden_size, heads * spec.value_dim, spec.bias, add=True),
+            )
+        case _:
+            assert_never(spec)
+
+
+def _mlp_projections(spec: MlpSpec, ranks: int) -> list[Projection]:
+    size = spec.intermediate_size // ranks
+    return [
+        Projection(size, spec.hidden_size, spec.bias, activation=spec.activation),
+        Projection(spec.hidden_size, size, spec.bias, add=True),
+    ]
 
 
 def _in_schemes(projections: Sequence[Projection], schemes: Iterable[Scheme | None]) -> list[Projection]:
     return [projection._replace(scheme=scheme) for scheme in schemes for projection in projections]
 
 
-def _declared_schemes(spec: ModelSpec) -> tuple[Scheme, ...]:
-    if not spec.quantization:
+def _declared_schemes(model: ModelInfo) -> tuple[Scheme, ...]:
+    if not model.quantization:
         return ()
-    names = {spec.quantization.scheme, *(name for _, name in spec.quantization.by_module)}
+    names = {model.quantization.scheme, *(name for _, name in model.quantization.by_module)}
     return tuple(scheme for name, scheme in SCHEMES.items() if name in names)
-
-
-def _mlp_size(spec: ModelSpec) -> int:
-    """Of the MLP that every token goes through. 0 if there are only routed experts."""
-    return spec.experts.shared_size if spec.experts and not spec.experts.dense_layers else spec.intermediate_size
 
 
 def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
@@ -122,17 +153,17 @@ def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
         grouped = GroupedHeads(heads=12, kv_heads=4, head_dim=64)
         latent = LatentHeads(heads=8, kv_rank=128, rope_dim=32, value_dim=64)
     qkv = Projection((grouped.heads + 2 * grouped.kv_heads) * grouped.head_dim, hidden_size)
-    gate_up = Projection(mlp_size, hidden_size, activation="silu")
+    gate_up = Projection(mlp_size, hidden_size, activation=Activation.SILU)
     down = Projection(hidden_size, mlp_size, bias=True, add=True)
     # Each is compiled once for each tile. A quantised `qkv` would show nothing that a quantised `down` does not.
     mlps = _in_schemes([gate_up, down], [None, *SCHEMES.values()])
     return Shapes(
         hidden_size=hidden_size,
         vocab_size=vocab_size,
-        activation="silu",
+        activation=Activation.SILU,
         projections=(qkv, *mlps, Projection(vocab_size, hidden_size)),
         attention=(grouped, latent),
-        experts=Experts(count=32, chosen=4, size=256, scoring="sigmoid", groups=4, kept_groups=2, scale=2.5),
+        experts=Experts(count=32, chosen=4, size=256, scoring=Scoring.SIGMOID, groups=4, kept_groups=2, scale=2.5),
         normed_head_dim=grouped.head_dim,
         expert_schemes=(None, FP8_BY_BLOCK),
         fp8_kv_cache=(False, True),

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from ...protocol.model import ModelSpec
+from ..buffers import Buffers
 from ..kernels.interface import Kernels, LayerCache, Rows, SamplerState
 from ..step.batch import Buckets, SequenceRows, Shape, Slot
-from ..step.buffers import Buffers
 
 
 class DrafterContext(NamedTuple):
@@ -43,7 +42,8 @@ class Drafter(ABC):
 class DraftModel(ABC):
     """Its entry i is made from token i and, if it reads states, from state i - 1: the target's, or else its own."""
 
-    spec: ModelSpec
+    reads_states: ClassVar[bool]
+    hidden_size: int
 
     def taps(self, rows: int, buffers: Buffers) -> Mapping[int, Tensor]:
         return {}

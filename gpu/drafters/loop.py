@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..buffers import Buffers
 from ..kernels.interface import Rows, SampleRows, SampleRuns
 from ..step.batch import PADDING_POSITION, Extent, Recordings, RowBuffer, SequenceRows, Shape
-from ..step.buffers import Buffers
 from .interface import Drafter, DrafterContext, DraftModel
 
 
@@ -59,7 +59,7 @@ class ModelDrafter(Drafter):
 
     def _span(self, sequence: SequenceRows) -> tuple[int, int, int]:
         """The entry at `start` is there from an earlier step or a hit. Entry 0 exists only if it takes no state."""
-        from_0 = not sequence.start and not self._model.spec.reads_states
+        from_0 = not sequence.start and not self._model.reads_states
         return sequence.slot.index, 0 if from_0 else sequence.start + 1, sequence.end + 1
 
     def _lay_out(
@@ -120,4 +120,4 @@ class ModelDrafter(Drafter):
         ops.accept(drafts, samples, SampleRuns(self._indices[:runs], drafts=none, accepted=none), context.state.tokens)
 
     def _hidden(self, buffers: Buffers, rows: int) -> Tensor:
-        return buffers("hidden", rows, self._model.spec.hidden_size)
+        return buffers("hidden", rows, self._model.hidden_size)

@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...protocol.model import Experts
 from ..device import Device
 from ..weights.stored import Packable
+from .options import Activation, Experts
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
@@ -176,9 +176,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
-        """out = activation(gate(x)) * up(x), where that is `silu` or `gelu_tanh`. `batches` is as for `linear`."""
+        """out = activation(gate(x)) * up(x). `batches` is as for `linear`."""
 
     @abstractmethod
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:

@@ -4,12 +4,12 @@ torch chooses its order of summation by the shape of the batch, so these do not 
 """
 
 from collections.abc import Callable, Iterator
+from typing import assert_never
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...protocol.model import Experts
 from ..weights.quantised import unpack
 from ..weights.stored import Packable, read
 from .interface import (
@@ -26,6 +26,7 @@ from .interface import (
     Scores,
 )
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
+from .options import Activation, Experts, Scoring
 
 WORD = 0xFFFFFFFF
 
@@ -71,10 +72,16 @@ class ReferenceKernels(Kernels):
         out.copy_(out + product if add else product)
 
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         gate, up = self._multiply(x, matrix, batches).chunk(2, dim=1)
-        out.copy_((functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")) * up)
+        match activation:
+            case Activation.SILU:
+                out.copy_(functional.silu(gate) * up)
+            case Activation.GELU_TANH:
+                out.copy_(functional.gelu(gate, approximate="tanh") * up)
+            case _:
+                assert_never(activation)
 
     def _multiply(self, x: Tensor, matrix: Matrix, batches: Tensor | None) -> Tensor:
         self._products += 1
@@ -88,7 +95,13 @@ class ReferenceKernels(Kernels):
         out.copy_(torch.einsum("rhi,hoi->rho", heads, stack.weight.float()).flatten(1))
 
     def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
-        scores = logits.sigmoid() if experts.scoring == "sigmoid" else logits.softmax(-1)
+        match experts.scoring:
+            case Scoring.SOFTMAX:
+                scores = logits.softmax(-1)
+            case Scoring.SIGMOID:
+                scores = logits.sigmoid()
+            case _:
+                assert_never(experts.scoring)
         biased_scores = (scores + bias).unflatten(1, (experts.groups, -1))
         if experts.kept_groups < experts.groups:
             dropped = _best_first(biased_scores.topk(2).values.sum(-1))[:, experts.kept_groups :]

@@ -1,1 +1,1 @@
-"""Models: short descriptions of a forward pass in terms of the kernels' operations. They never branch on data."""
+"""Model families. Each has one file, which `registry.py` names. A forward pass never branches on data."""

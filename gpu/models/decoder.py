@@ -6,63 +6,64 @@ import torch
 from torch import Tensor
 
 from ...protocol.errors import ConfigError
-from ...protocol.model import ModelSpec
-from ..kernels.interface import Kernels, LayerCache, Rows
-from ..step.buffers import Buffers
+from ..buffers import Buffers
+from ..kernels.interface import LayerCache, Rows
+from ..layers.context import LoadContext
 from ..weights.quantised import unpack
 from ..weights.stored import Stored
 from ..weights.tensors import Weights
-from .gemma3 import Gemma3Layer
-from .layers import Norm
-from .llama import LlamaLayer
-from .rope import rotation_table
+from .interface import Model
+from .spec import ModelSpec
 
-LAYERS: dict[str, type[LlamaLayer | Gemma3Layer]] = {
-    "llama": LlamaLayer,
-    "mistral": LlamaLayer,
-    "mixtral": LlamaLayer,
-    "qwen2": LlamaLayer,
-    "qwen3": LlamaLayer,
-    "qwen3_moe": LlamaLayer,
-    "deepseek_v3": LlamaLayer,
-    "gemma3_text": Gemma3Layer,
-}
 COMPARED_AT_ONCE = 4096  # rows
 
 
-class Decoder:
-    """Of a pipeline, one stage: only the first embeds tokens, and only the last has logits."""
+class Decoder(Model):
+    """Of a pipeline, it is one stage: only the first embeds tokens, and only the last has logits."""
 
-    def __init__(self, ops: Kernels, weights: Weights, spec: ModelSpec, positions: int, tokens: int = 0) -> None:
-        """It can embed all ids below `tokens`, even if its own vocabulary is smaller."""
-        self.ops = ops
+    def __init__(
+        self, context: LoadContext, spec: ModelSpec, *, lends_embedding: bool = False, embeddable_ids: int = 0
+    ) -> None:
+        """With `lends_embedding`, the last stage holds the embeddings too, for a drafter.
+
+        It can embed all ids below `embeddable_ids`, even if its vocabulary is smaller.
+        """
+        self.ops = context.ops
+        self.peers = context.peers
         self.spec = spec
-        self.peers = weights.peers
-        beyond = f"model.layers.{spec.layers}"
-        if f"{beyond}.input_layernorm.weight" in weights and f"{beyond}.enorm.weight" not in weights:  # not MTP's
-            raise ConfigError(f"the weights have more than the {spec.layers} layers of config.json; correct it")
-        rotations = {rope: ops.device.put(rotation_table(rope, spec.rope_dim, positions)) for rope in set(spec.ropes)}
+        self.vocab_size = spec.vocab_size
+        self.hidden_size = spec.hidden_size
+        self.embedding_scale = spec.embedding_scale
+        shard = self.peers.shard
+
+        _refuse_extra_layers(context.weights, spec)
         self.layers = {
-            at: LAYERS[spec.family](ops, weights, f"model.layers.{at}", spec.of_layer(at), rotations[spec.ropes[at]])
-            for at in self.peers.shard.stage.of(spec.layers)
+            layer: spec.load_layer(context, f"{spec.layers_name}.{layer}", layer)
+            for layer in shard.stage.of(spec.num_hidden_layers)
         }
-        self.table = table = weights.matrix("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
-        is_last = self.peers.shard.is_last
-        if embeds := 0 in self.layers or bool(is_last and spec.drafter and spec.drafter.reads_states):
-            self.embedding = ops.pack(padded(table, tokens).plain)
-        if is_last:
-            self.norm = Norm(ops, weights, "model.norm", spec.hidden_size, spec)
-            head = _head(weights, spec, table)
-            held_once = embeds and head is table and not head.scheme and self.peers.shard.tensor.count == 1
-            self.head = self.embedding if held_once else ops.pack(head[self.peers.vocabulary(spec.vocab_size)])
+        self.table = context.weights.matrix(f"{spec.embedding_name}.weight", spec.vocab_size, spec.hidden_size)
+        has_embedding = 0 in self.layers or (shard.is_last and lends_embedding)
+        if has_embedding:
+            self.embedding = self.ops.pack(padded(self.table, embeddable_ids).plain)
+        if shard.is_last:
+            self.norm = spec.norm(spec.hidden_size).load(context, spec.final_norm_name)
+            head = _head(context.weights, spec, self.table)
+            if has_embedding and head is self.table and not head.scheme and shard.tensor.count == 1:
+                self.head = self.embedding
+            else:
+                self.head = self.ops.pack(head[self.peers.vocabulary(spec.vocab_size)])
 
     def forward(
-        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers,
+        self,
+        tokens: Tensor,
+        rows: Rows,
+        caches: Sequence[LayerCache],
+        hidden: Tensor,
+        buffers: Buffers,
         taps: Mapping[int, Tensor] | None = None,
-    ) -> None:  # fmt: skip
-        """Fill `hidden` with each row's state after the last layer, and each tap with that after its own."""
+    ) -> None:
         if 0 in self.layers:
-            self.ops.embed(tokens, rows, self.embedding, self.spec.embedding_scale, hidden)
+            self.ops.embed(tokens, rows, self.embedding, self.embedding_scale, hidden)
         for (index, layer), cache in zip(self.layers.items(), caches, strict=True):
             layer(hidden, rows, cache, buffers)
             if taps and index in taps:
@@ -73,16 +74,24 @@ class Decoder:
         self.peers.logits(self.ops, self.norm(hidden, normed), self.head, out, buffers)
 
 
+def _refuse_extra_layers(weights: Weights, spec: ModelSpec) -> None:
+    layers = spec.num_hidden_layers
+    has_next_layer = f"{spec.layers_name}.{layers}.input_layernorm.weight" in weights
+    if has_next_layer and f"{spec.mtp_names.embedding_norm}.weight" not in weights:
+        raise ConfigError(f"the weights have more than the {layers} layers of config.json; correct it")
+
+
 def _head(weights: Weights, spec: ModelSpec, table: Stored) -> Stored:
     """A checkpoint may store tied embeddings twice, or call them tied when they are not."""
-    if spec.tied_embeddings and "lm_head.weight" not in weights:
+    name = f"{spec.head_name}.weight"
+    if spec.tie_word_embeddings and name not in weights:
         return table
-    own = weights.matrix("lm_head.weight", *table.shape)
-    return table if spec.tied_embeddings and are_equal(own, table) else own
+    head = weights.matrix(name, *table.shape)
+    return table if spec.tie_word_embeddings and are_equal(head, table) else head
 
 
 def are_equal(first: Stored, second: Stored) -> bool:
-    """Once they are in the model's dtype."""
+    """Whether they have the same values once they are in the model's dtype."""
 
     def rows(matrix: Stored, start: int) -> Tensor:
         return unpack(matrix[start : start + COMPARED_AT_ONCE].plain.read()).to(matrix.dtype)

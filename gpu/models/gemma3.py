@@ -1,35 +1,96 @@
 """Gemma 3's text model: a norm on each side of attention and the MLP, and most layers with a short window."""
 
+from typing import Any
+
+from msgspec import UNSET, UnsetType
 from torch import Tensor
 
-from ...protocol.model import ModelSpec
-from ..kernels.interface import Kernels, LayerCache, Rows
-from ..step.buffers import Buffers
-from ..weights.tensors import Weights
-from .layers import Attention, GatedMlp, Norm
+from ..buffers import Buffers
+from ..kernels.interface import LayerCache, Rows
+from ..layers.attention import AttentionSpec
+from ..layers.context import LoadContext
+from ..layers.mlp import MlpSpec
+from ..layers.norm import NormSpec
+from ..layers.rope import Positive
+from .interface import Layer
+from .spec import ModelSpec, Size, parse_activation
+
+
+class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
+    model_type = "gemma3_text"
+    wrapper_types = ("gemma3",)
+    wrapper_keys = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"
+
+    head_dim: Size | None
+    hidden_activation: str
+    attention_bias: bool
+    query_pre_attn_scalar: Positive | None
+    sliding_window: Size | None
+    layer_types: list[str] | None
+    # Older spellings, which transformers moves into `layer_types` and `rope_parameters`.
+    sliding_window_pattern: Size = 6
+    rope_local_base_freq: float | UnsetType = UNSET
+
+    def layer_type(self, layer: int) -> str:
+        return self.listed_layer_type(self.layer_types or [], layer)
+
+    def attention(self, layer: int) -> AttentionSpec:
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return AttentionSpec(
+            hidden_size=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=head_dim,
+            cache_kind=self.cache_kind(layer, self.sliding_window),
+            rope=self.rope(layer),
+            scale=self.query_pre_attn_scalar**-0.5 if self.query_pre_attn_scalar else None,
+            qkv_bias=self.attention_bias,
+            output_bias=self.attention_bias,
+            qk_norm=self.norm(head_dim),
+        )
+
+    def mlp(self, layer: int) -> MlpSpec:
+        activation = parse_activation(self.hidden_activation)
+        return MlpSpec(hidden_size=self.hidden_size, intermediate_size=self.intermediate_size, activation=activation)
+
+    def load_layer(self, context: LoadContext, name: str, layer: int) -> Layer:
+        return Gemma3Layer(context, name, self, layer)
+
+    def norm(self, size: int) -> NormSpec:
+        return NormSpec(size, self.rms_norm_eps, offset=1.0)
+
+    @property
+    def embedding_scale(self) -> float:
+        return float(self.hidden_size**0.5)
+
+    def true_anyway(self) -> dict[str, Any]:
+        return super().true_anyway() | {"hidden_act": self.hidden_activation}
 
 
 class Gemma3Layer:
-    def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
-        self.ops = ops
-        self.summing = weights.peers.summing
-        self.attention = Attention(ops, weights, f"{name}.self_attn", spec, rotations)
-        self.mlp = GatedMlp(ops, weights, f"{name}.mlp", spec)
-        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
-            Norm(ops, weights, f"{name}.{place}_layernorm", spec.hidden_size, spec)
-            for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        )
+    def __init__(self, context: LoadContext, name: str, spec: Gemma3Spec, layer: int) -> None:
+        self.ops = context.ops
+        self.peers = context.peers
+        self.attention = spec.attention(layer).load(context, f"{name}.self_attn")
+        self.mlp = spec.mlp(layer).load(context, f"{name}.mlp")
+        norm = spec.norm(spec.hidden_size)
+        self.before_attention = norm.load(context, f"{name}.input_layernorm")
+        self.after_attention = norm.load(context, f"{name}.post_attention_layernorm")
+        self.before_mlp = norm.load(context, f"{name}.pre_feedforward_layernorm")
+        self.after_mlp = norm.load(context, f"{name}.post_feedforward_layernorm")
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         update = buffers("update", len(hidden), hidden.shape[1])
-        attended = self.attention(
-            self.before_attention.feeding(self.attention.qkv, hidden, normed), rows, cache, buffers
-        )
-        with self.summing(update, buffers):
+
+        x = self.before_attention.as_input_of(self.attention.input_matrix, hidden, normed)
+        attended = self.attention(x, rows, cache, buffers)
+        with self.peers.summing(update, buffers):
             self.ops.linear(attended, self.attention.output, update)
         self.after_attention(update, hidden, add=True)
-        gated = self.mlp(self.before_mlp.feeding(self.mlp.gate_up, hidden, normed), buffers)
-        with self.summing(update, buffers):
+
+        x = self.before_mlp.as_input_of(self.mlp.input_matrix, hidden, normed)
+        gated = self.mlp(x, buffers)
+        with self.peers.summing(update, buffers):
             self.ops.linear(gated, self.mlp.down, update)
         self.after_mlp(update, hidden, add=True)

@@ -1,32 +1,88 @@
-"""The layer of Llama, and of the families that differ from it only in their `ModelSpec`: Mistral, Qwen, DeepSeek."""
+"""Llama. Many other families use its layer, and most of its config."""
+
+from dataclasses import replace
 
 from torch import Tensor
 
-from ...protocol.model import ModelSpec
-from ..kernels.interface import Kernels, LayerCache, Rows
-from ..step.buffers import Buffers
-from ..weights.tensors import Weights
-from .experts import ExpertMlp
-from .latent import LatentAttention
-from .layers import Attention, GatedMlp, Norm
+from ..buffers import Buffers
+from ..kernels.interface import LayerCache, Rows
+from ..layers.attention import AttentionSpec
+from ..layers.context import LoadContext
+from ..layers.experts import MixtureOfExperts, MoeSpec
+from ..layers.mlp import GatedMlp, MlpSpec
+from ..layers.rope import Positive
+from .interface import Layer
+from .spec import ModelSpec, Size, parse_activation
+
+
+class LlamaLayerSpec(ModelSpec, frozen=True, kw_only=True):
+    """For every family whose layer is a `LlamaLayer`. It has yet to say what its attention is."""
+
+    hidden_act: str
+    original_max_position_embeddings: Positive | None = None  # transformers moves it into `rope_parameters`
+
+    def dense_mlp(self) -> MlpSpec:
+        activation = parse_activation(self.hidden_act)
+        return MlpSpec(hidden_size=self.hidden_size, intermediate_size=self.intermediate_size, activation=activation)
+
+    def mlp(self, layer: int) -> MlpSpec | MoeSpec:
+        return self.dense_mlp()
+
+    def load_mlp(self, context: LoadContext, layer_name: str, layer: int) -> GatedMlp | MixtureOfExperts:
+        return self.mlp(layer).load(context, f"{layer_name}.mlp")
+
+    def load_layer(self, context: LoadContext, name: str, layer: int) -> Layer:
+        return LlamaLayer(context, name, self, layer)
+
+
+class LlamaLikeSpec(LlamaLayerSpec, frozen=True, kw_only=True):
+    """For those that also have Llama's attention. It has no biases and no window until a family adds them."""
+
+    head_dim: Size | None = None
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return AttentionSpec(
+            hidden_size=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            rope=self.rope(layer),
+        )
+
+
+class LlamaSpec(LlamaLikeSpec, frozen=True, kw_only=True):
+    model_type = "llama"
+
+    attention_bias: bool
+    mlp_bias: bool
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return replace(super().attention(layer), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+
+    def mlp(self, layer: int) -> MlpSpec:
+        return replace(self.dense_mlp(), bias=self.mlp_bias)
 
 
 class LlamaLayer:
-    def __init__(self, ops: Kernels, weights: Weights, name: str, spec: ModelSpec, rotations: Tensor) -> None:
-        self.ops = ops
-        self.summing = weights.peers.summing
-        self.attention_norm = Norm(ops, weights, f"{name}.input_layernorm", spec.hidden_size, spec)
-        attention = LatentAttention if spec.latent else Attention
-        self.attention = attention(ops, weights, f"{name}.self_attn", spec, rotations)
-        self.mlp_norm = Norm(ops, weights, f"{name}.post_attention_layernorm", spec.hidden_size, spec)
-        self.mlp = ExpertMlp(ops, weights, name, spec) if spec.experts else GatedMlp(ops, weights, f"{name}.mlp", spec)
+    """Attention and then an MLP, each with a norm before it, and each added to the residual stream."""
+
+    def __init__(self, context: LoadContext, name: str, spec: LlamaLayerSpec, layer: int) -> None:
+        self.ops = context.ops
+        self.peers = context.peers
+        norm = spec.norm(spec.hidden_size)
+        self.attention_norm = norm.load(context, f"{name}.input_layernorm")
+        self.attention = spec.attention(layer).load(context, f"{name}.self_attn")
+        self.mlp_norm = norm.load(context, f"{name}.post_attention_layernorm")
+        self.mlp = spec.load_mlp(context, name, layer)
 
     def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
-        x = self.attention_norm.feeding(self.attention.sole_reader, hidden, normed)
+
+        x = self.attention_norm.as_input_of(self.attention.input_matrix, hidden, normed)
         attended = self.attention(x, rows, cache, buffers)
-        with self.summing(hidden, buffers):
+        with self.peers.summing(hidden, buffers):
             self.ops.linear(attended, self.attention.output, hidden, add=True)
-        x = self.mlp_norm.feeding(self.mlp.sole_reader, hidden, normed)
-        with self.summing(hidden, buffers):
+
+        x = self.mlp_norm.as_input_of(self.mlp.input_matrix, hidden, normed)
+        with self.peers.summing(hidden, buffers):
             self.mlp.add_to(hidden, x, buffers)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ...protocol.layout import KvLayout, pieces
 from ...protocol.messages import BlockPages, Note
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
 from ..pool import KvPool
 from .world import World
@@ -26,7 +26,7 @@ Bytes = NDArray[np.uint8]
 
 
 class WholePages:
-    def __init__(self, pool: KvPool, world: World, spec: ModelSpec, layout: KvLayout) -> None:
+    def __init__(self, pool: KvPool, world: World, model: ModelInfo, layout: KvLayout) -> None:
         config = world.config
         self._pool = pool
         self._world = world
@@ -34,7 +34,7 @@ class WholePages:
         self._circle = world.circle("pages", range(config.ranks), on_gpu=False)
         self._leader = config.ranks - 1
         self._pieces = [
-            tuple(pieces(spec, config.kv_cache_config, layout.groups, Shard.of_rank(rank, config)))
+            tuple(pieces(model, config.kv_cache_config, layout.groups, Shard.of_rank(rank, config)))
             for rank in range(config.ranks)
         ]
         self._sources = {own: rank for rank, own in enumerate(self._pieces)}.values()  # one of those that are alike

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...protocol.parallel import Shard
+from ..buffers import Buffers
 from ..kernels.interface import Kernels, Matrix, Routes
-from ..step.buffers import Buffers
 
 if TYPE_CHECKING:
     from .world import Circle

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ...protocol.messages import Delta, StepDone
 from ...protocol.sampling import Scored
+from ..buffers import Buffers
 from ..drafters import DrafterContext, DraftModel, make_drafter
-from ..models.decoder import Decoder
+from ..models.interface import Model
 from .batch import Extent, Recordings, SequenceRows, Shape, Slot
-from .buffers import Buffers
 from .stage import Collect, LaunchedStep, Setting, Stage
 from .verifier import NewTokens, Verifier
 
@@ -17,13 +17,13 @@ SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
 
 class Executor(Stage):
-    def __init__(self, model: Decoder, draft_model: DraftModel | None, setting: Setting) -> None:
+    def __init__(self, model: Model, draft_model: DraftModel | None, setting: Setting) -> None:
         super().__init__(model, setting)
         buckets = self._buckets
         state = self._sampler.state
-        vocab_size = model.spec.vocab_size
+        vocab_size = model.vocab_size
         self._logit_buffers = Buffers(self.ops.device, max(buckets.most_sample_rows, SCORED_AT_ONCE))
-        self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.spec.foreign)
+        self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.info.foreign)
         self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config.speculative_config)
         hidden = self._hidden(buckets.most_rows)
         caches = self.pool.draft_layers
@@ -113,7 +113,7 @@ class Executor(Stage):
 
     def _logit_pass(self, sample_rows: int) -> None:
         """For the rows that are sampled. It is recorded by itself, so that fewer shapes of the forward pass are."""
-        gathered = self._logit_buffers("gathered", sample_rows, self.model.spec.hidden_size)
+        gathered = self._logit_buffers("gathered", sample_rows, self.model.hidden_size)
         self.ops.gather(self._hidden(self._buckets.most_rows), self._verifier.rows[:sample_rows], gathered)
         self.model.logits(gathered, self._verifier.logits[:sample_rows], self._logit_buffers)
 
@@ -138,7 +138,7 @@ class Executor(Stage):
         for position in positions[::SCORED_AT_ONCE]:
             tokens = join.prompt.tokens[position : min(position + SCORED_AT_ONCE, positions.stop)]
             row = sequence.first_row + position - 1 - sequence.start
-            logits = self._logit_buffers("logits", len(tokens), self.model.spec.vocab_size)
+            logits = self._logit_buffers("logits", len(tokens), self.model.vocab_size)
             self.model.logits(self._hidden(row + len(tokens))[row:], logits, self._logit_buffers)
             if (scored := self._sampler.score(logits, tokens, join.task.sampling.prompt_logprobs or 0)) is None:
                 return None

@@ -15,20 +15,20 @@ from torch import Tensor
 from ...protocol.config.engine import EngineConfig
 from ...protocol.layout import KvLayout
 from ...protocol.messages import Grant, Step, StepDone
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
-from ..models.decoder import Decoder
+from ..buffers import Buffers
+from ..models.interface import Model
 from ..parallel.world import Circle
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
-from .buffers import Buffers
 from .sampler import Sampler
 
 Collect = Callable[[], StepDone]
 
 
 class Setting(NamedTuple):
-    spec: ModelSpec  # of the whole model
+    info: ModelInfo  # of the whole model
     config: EngineConfig
     layout: KvLayout
     shard: Shard
@@ -45,27 +45,27 @@ class LaunchedStep(NamedTuple):
 
 
 class Stage:
-    def __init__(self, model: Decoder, setting: Setting) -> None:
-        spec, config, layout, shard, self._pipeline = setting
+    def __init__(self, model: Model, setting: Setting) -> None:
+        info, config, layout, shard, self._pipeline = setting
         self.model = model
         self.ops = model.ops
         self.layout = layout
         self._place = shard.stage
-        self._layers = shard.stage.of(spec.layers)
-        self._captured_layers = spec.drafter.captured_layers if spec.drafter else ()
+        self._layers = shard.stage.of(info.layers)
+        self._captured_layers = info.drafter.captured_layers if info.drafter else ()
         self.arithmetic = model.ops.arithmetic  # equal exactly where two runners round alike
         if config.tensor_parallel_size > 1:
             self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
         device = model.ops.device
-        buckets = Buckets(config, layout, on_gpu=device.has_own_memory and not spec.foreign)
-        self.pool = KvPool(device, spec, layout, config, shard)
+        buckets = Buckets(config, layout, on_gpu=device.has_own_memory and not info.foreign)
+        self.pool = KvPool(device, info, layout, config, shard)
         self._slots: dict[int, Slot] = {}
         self._free_slots = list(reversed(range(config.max_batch_size)))
 
         self._buckets = buckets
         self._rows = RowBuffer(device, buckets.most_rows, buckets.padding_slot)
         self._row_buffers = Buffers(device, buckets.most_rows)
-        self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=spec.foreign)
+        self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=info.foreign)
         self._sampler = Sampler(self.ops, buckets.padding_slot + 1, layout.max_seq_len)
 
     @property
@@ -159,10 +159,10 @@ class Stage:
 
     def _captured_states(self, rows: int, end: int) -> dict[int, Tensor]:
         """The outputs of those layers before `end` that the drafter reads, on their way to the last stage."""
-        size = self.model.spec.hidden_size
+        size = self.model.hidden_size
         return {
             layer: self._row_buffers(f"after {layer}", rows, size) for layer in self._captured_layers if layer < end
         }
 
     def _hidden(self, rows: int) -> Tensor:
-        return self._row_buffers("hidden", rows, self.model.spec.hidden_size)
+        return self._row_buffers("hidden", rows, self.model.hidden_size)

@@ -1,6 +1,7 @@
 """The tensors in a file of weights: their names and shapes at once, and their values on request."""
 
 import pickle
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ DTYPE_NAMES = {
 }
 
 
-class Entry(NamedTuple):
+class FileTensor(NamedTuple):
     """A tensor in a file's header."""
 
     file: str
@@ -43,20 +44,26 @@ class Entry(NamedTuple):
         return tensor
 
 
-def list_tensors(file: str) -> list[Entry]:
-    return _list_pickle(file) if Path(file).name == "pytorch_model.bin" else _list_safetensors(file)
+def list_tensors(files: Iterable[str]) -> list[FileTensor]:
+    tensors = []
+    for file in files:
+        tensors += _list_pickle(file) if Path(file).name == "pytorch_model.bin" else _list_safetensors(file)
+    return tensors
 
 
-def _list_safetensors(file: str) -> list[Entry]:
+def _list_safetensors(file: str) -> list[FileTensor]:
     try:
         with safe_open(file, "pt") as shard:
             headers = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118
-            return [Entry(file, name, own.get_dtype(), tuple(own.get_shape())) for name, own in headers.items()]
+            return [
+                FileTensor(file, name, header.get_dtype(), tuple(header.get_shape()))
+                for name, header in headers.items()
+            ]
     except (SafetensorError, OSError) as error:
         raise ConfigError(f"cannot read {file} ({first_line(error)}): {DAMAGED}") from None
 
 
-def _list_pickle(file: str) -> list[Entry]:
+def _list_pickle(file: str) -> list[FileTensor]:
     refusal = f"{file} holds something other than tensors by name, so it is not loaded; use safetensors weights"
     try:
         tensors = torch.load(file, map_location="cpu", weights_only=True)  # which runs none of the file's code
@@ -67,6 +74,8 @@ def _list_pickle(file: str) -> list[Entry]:
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise ConfigError(refusal)
     return [
-        Entry(file, str(name), DTYPE_NAMES.get(own.dtype, str(own.dtype)), tuple(own.shape), own.detach())
-        for name, own in tensors.items()
+        FileTensor(
+            file, str(name), DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape), tensor.detach()
+        )
+        for name, tensor in tensors.items()
     ]

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from ...protocol.errors import ConfigError, first_line
 from ...protocol.messages import Fingerprint, Loading
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 from ..limits import usable_cores
 from ..parallel.world import World
 
@@ -24,7 +24,7 @@ BYTES_AT_ONCE = 2**24
 class CheckpointFiles:
     """Made before the weights are loaded, so that a file that is written to meanwhile does not go unnoticed."""
 
-    def __init__(self, model: ModelSpec) -> None:
+    def __init__(self, model: ModelInfo) -> None:
         self._files = {
             "weights": model.weight_files,
             "drafter": model.drafter.weight_files if model.drafter else (),
@@ -35,13 +35,13 @@ class CheckpointFiles:
     def fingerprint(self, world: World, report: Callable[[Loading], None]) -> Fingerprint:
         """The ranks of a host share the work. A digest is a sum, so it does not matter who adds which tensor."""
         shares = {part: files[world.index_on_host :: world.on_this_host] for part, files in self._files.items()}
-        own = {part: f"{_digest(files, report):x}" for part, files in shares.items()}
+        local = {part: f"{_digest(files, report):x}" for part, files in shares.items()}
         for file, version in self._current_versions().items():
             if version != self._versions[file]:
                 raise ConfigError(f"{file} was changed while it was being loaded; start again once it is complete")
 
         sums = {host: Counter[str]() for host in world.hosts}
-        for host, digests in zip(world.hosts, world.ask_all(own), strict=True):
+        for host, digests in zip(world.hosts, world.ask_all(local), strict=True):
             sums[host].update({part: int(digest, 16) for part, digest in digests.items()})
         first, *others = sums
         for other in others:
@@ -53,7 +53,7 @@ class CheckpointFiles:
         return {file: _version(file) for files in self._files.values() for file in files}
 
 
-def _loader_files(model: ModelSpec) -> tuple[str, ...]:
+def _loader_files(model: ModelInfo) -> tuple[str, ...]:
     if not model.foreign:
         return ()
     folder = Path(model.weight_files[0]).parent

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...protocol.model import FP4_GROUP, FP8_BLOCK
+from ...protocol.quantization import FP4_GROUP, FP8_BLOCK
 
 FP8, FP4 = torch.float8_e4m3fn, torch.uint8  # fp4 is two to a byte, with the even column in the low half
 FP4_VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]

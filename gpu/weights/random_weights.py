@@ -6,10 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
-from ...protocol.model import Quantization, QuantizationScheme
-from ..kernels.interface import Kernels
+from ...protocol.quantization import Quantization, QuantizationScheme
 from .quantised import FP4, FP8, FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Weight
-from .stored import Source
+from .stored import MatrixSource
 from .tensors import TEXT_PREFIX, Weights
 
 SCHEMES = {"nvfp4": NVFP4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW}
@@ -19,10 +18,12 @@ NORM = re.compile(r"norm(\.\d+)?\.weight$")
 
 
 class RandomWeights(Weights):
-    def __init__(self, quantization: Quantization | None, kernels: Kernels, int8: bool = False) -> None:
-        super().__init__((), kernels, lambda done, total: None, int8)
+    def __init__(
+        self, quantization: Quantization | None, dtype: torch.dtype, place: torch.device, int8: bool = False
+    ) -> None:
+        super().__init__((), dtype, lambda done, total: None, int8)
         self._quantization = quantization
-        self._place = kernels.device.place
+        self._place = place
         by_module = quantization.by_module if quantization else ()
         self._by_module = {TEXT_PREFIX.sub(r"\1", module): scheme for module, scheme in by_module}
 
@@ -39,26 +40,26 @@ class RandomWeights(Weights):
             module = module.rpartition(".")[0]
         return self._by_module.get(module)
 
-    def _source(self, name: str, outputs: int, inputs: int, count: int = 0, at: int = 0) -> Source:
+    def _source(self, name: str, outputs: int, inputs: int, count: int = 0, at: int = 0) -> MatrixSource:
         declared = self._declared_scheme(name.removesuffix(".weight"))
         scheme = SCHEMES[declared].cut(0, inputs) if declared else None
 
         def read(rows: slice, columns: slice) -> Weight:
             """All of it is made, so that a part is the same however it is cut."""
-            chance = torch.Generator("cuda" if self._place.type == "cuda" else "cpu")
-            chance.manual_seed(zlib.crc32(name.encode()))
+            generator = torch.Generator("cuda" if self._place.type == "cuda" else "cpu")
+            generator.manual_seed(zlib.crc32(name.encode()))
 
             def empty(width: int, dtype: torch.dtype) -> Tensor:
                 return torch.empty(outputs, width, dtype=dtype, device=self._place)
 
             if not scheme:
-                return empty(inputs, self._kernels.dtype).normal_(0, inputs**-0.5, generator=chance)[rows, columns]
+                return empty(inputs, self._dtype).normal_(0, inputs**-0.5, generator=generator)[rows, columns]
             if scheme.codes == FP4:
-                codes = empty(inputs // 2, FP4).random_(generator=chance)
+                codes = empty(inputs // 2, FP4).random_(generator=generator)
             else:
-                codes = empty(inputs, torch.float16).normal_(0, SPREAD_OF_FP4, generator=chance).to(FP8)
+                codes = empty(inputs, torch.float16).normal_(0, SPREAD_OF_FP4, generator=generator).to(FP8)
             scales = empty(-(-inputs // scheme.group), scheme.scales).fill_(1)
             factors = empty(1, torch.float32).fill_(inputs**-0.5 / SPREAD_OF_FP4)[:, 0]
             return Quantised(scheme, codes, scales, factors)[rows].columns(columns.start, columns.stop, scheme)
 
-        return Source(outputs, inputs, scheme, read)
+        return MatrixSource(outputs, inputs, scheme, read)

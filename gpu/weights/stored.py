@@ -14,7 +14,7 @@ from .quantised import INT8, WHOLE_ROW, Quantised, Scheme, Weight, join, to_int8
 Index = slice | Tensor
 
 
-class Source(NamedTuple):
+class MatrixSource(NamedTuple):
     """A matrix as a checkpoint has it."""
 
     outputs: int
@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    sources: tuple[Source, ...]
+    sources: tuple[MatrixSource, ...]
     rows: NDArray[np.int64]  # counted through all the sources, one after the other
     columns: range
     dtype: torch.dtype  # in which it is held unless it is quantised
@@ -34,13 +34,13 @@ class Stored:
     transposed: bool = False
 
     @staticmethod
-    def of(source: Source, dtype: torch.dtype, int8: bool = False) -> "Stored":
+    def of(source: MatrixSource, dtype: torch.dtype, int8: bool = False) -> "Stored":
         return Stored((source,), np.arange(source.outputs), range(source.inputs), dtype, int8)
 
     @staticmethod
     def cat(*parts: "Stored") -> "Stored":
-        """Row after row."""
-        sources = list[Source]()
+        """The rows of each part in turn."""
+        sources = list[MatrixSource]()
         rows = []
         for part in parts:
             assert part.columns == parts[0].columns and not part.transposed
@@ -71,7 +71,7 @@ class Stored:
 
     @property
     def scheme(self) -> Scheme | None:
-        """That `read` will give."""
+        """Of the weight that `read` will return."""
         whole = self._uncut_scheme
         return whole.cut(self.columns.start, self.columns.stop) if whole else None
 
@@ -84,7 +84,7 @@ class Stored:
     def read(self) -> Weight:
         # Whole groups are read and quantised, so that a weight does not depend on where the matrix is cut.
         schemes = self._uncut_scheme, *(source.scheme for source in self.sources)
-        step = max((own.group for own in schemes if own and own.group != WHOLE_ROW), default=1)
+        step = max((scheme.group for scheme in schemes if scheme and scheme.group != WHOLE_ROW), default=1)
         first = self.columns.start // step * step
         end = min(-(-self.columns.stop // step) * step, self.sources[0].inputs)
         weight = join(list(self._read_runs(slice(first, end))))
@@ -104,11 +104,13 @@ class Stored:
         return None if self.unpacked else common or (INT8 if self.int8 else None)
 
     def _read_runs(self, columns: slice) -> Iterator[Weight]:
-        firsts = np.cumsum([0, *(source.outputs for source in self.sources)])
-        owners = np.searchsorted(firsts, self.rows, "right") - 1
-        for run in np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners)) + 1):
-            rows = self.rows[run] - firsts[owners[run[0]]]
-            span = self.sources[owners[run[0]]].read(slice(int(rows.min()), int(rows.max()) + 1), columns)
+        """A run is neighbouring rows that come from one source. It is read from its lowest row to its highest."""
+        first_rows = np.cumsum([0, *(source.outputs for source in self.sources)])
+        source_of_row = np.searchsorted(first_rows, self.rows, "right") - 1
+        for run in np.split(np.arange(len(self.rows)), np.flatnonzero(np.diff(source_of_row)) + 1):
+            source = source_of_row[run[0]]
+            rows = self.rows[run] - first_rows[source]
+            span = self.sources[source].read(slice(int(rows.min()), int(rows.max()) + 1), columns)
             yield span if (np.diff(rows) == 1).all() else span[torch.from_numpy(rows - rows.min())]
 
 

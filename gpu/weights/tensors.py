@@ -1,22 +1,18 @@
 """A checkpoint's tensors, by name. What a matrix's tensors are says how it is quantised, whatever config.json lists."""
 
-import copy
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...protocol.errors import ConfigError
-from ...protocol.model import FP4_GROUP, FP8_BLOCK
-from ..kernels.interface import Kernels, Matrix
-from ..parallel.peers import Peers
-from .files import DAMAGED, Entry, list_tensors
+from ...protocol.quantization import FP4_GROUP, FP8_BLOCK
+from .files import DAMAGED, FileTensor
 from .quantised import FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Scheme, Weight
-from .stored import Source, Stored
+from .stored import MatrixSource, Stored
 from .unread_tensors import refuse_peft_names
 
 # Of a multimodal checkpoint we read the text model, under the names that it would have by itself.
@@ -25,58 +21,38 @@ FLOATS = "BF16", "F16", "F32", "F64"
 
 
 class Weights:
-    peers = Peers()  # that have the rest of what is read from here
-
     def __init__(
-        self, files: Sequence[str], kernels: Kernels, report: Callable[[int, int], None], int8: bool = False
+        self, tensors: Iterable[FileTensor], dtype: torch.dtype, report: Callable[[int, int], None], int8: bool = False
     ) -> None:
         """`report` hears how many matrices have been read, and how many have been asked for."""
-        self._kernels = kernels
+        self._dtype = dtype
         self._report = report
         self._int8 = int8
-        self._entries = {TEXT_PREFIX.sub(r"\1", own.name): own for file in files for own in list_tensors(file)}
+        self._entries = {TEXT_PREFIX.sub(r"\1", tensor.name): tensor for tensor in tensors}
         self._wanted = set[str]()  # tensors of any kind
-        self._asked = set[object]()
-        self._read = set[object]()
+        self._matrices_asked = set[tuple[str, int]]()  # by name, and place in a stack
+        self._matrices_read = set[tuple[str, int]]()
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     @property
-    def unread(self) -> dict[str, Entry]:
+    def unread(self) -> dict[str, FileTensor]:
         """The tensors that nobody has asked for."""
         return {name: entry for name, entry in self._entries.items() if name not in self._wanted}
-
-    def packed_by(self, kernels: Kernels) -> Self:
-        other = copy.copy(self)
-        other._kernels = kernels
-        return other
 
     def tensor(self, name: str, size: int) -> Tensor:
         """Of one dimension, as it is in the file."""
         return self._entry(name, size).read()
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._kernels.device.put(self.tensor(name, size).to(torch.float32, copy=True))
-
     def matrix(self, name: str, outputs: int, inputs: int) -> Stored:
-        return Stored.of(self._source(name, outputs, inputs), self._kernels.dtype, self._int8)
+        return Stored.of(self._source(name, outputs, inputs), self._dtype, self._int8)
 
     def stack(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int], Stored]:
         """Each matrix of a tensor that has `count` of them."""
-        return lambda at: Stored.of(self._source(name, outputs, inputs, count, at), self._kernels.dtype, self._int8)
+        return lambda at: Stored.of(self._source(name, outputs, inputs, count, at), self._dtype, self._int8)
 
-    def joined(self, parts: dict[str, int], inputs: int, *, bias: bool = False) -> tuple[Stored, Tensor | None]:
-        """The named layers, each with so many outputs, as one weight and one bias."""
-        weights = [self.matrix(f"{name}.weight", outputs, inputs) for name, outputs in parts.items()]
-        biases = [self.vector(f"{name}.bias", outputs) for name, outputs in parts.items() if bias]
-        return Stored.cat(*weights), torch.cat(biases) if bias else None
-
-    def linear(self, parts: dict[str, int], inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
-        pack = self._kernels.pack_gated if gated else self._kernels.pack
-        return pack(*self.joined(parts, inputs, bias=bias))
-
-    def _entry(self, name: str, *shape: int) -> Entry:
+    def _entry(self, name: str, *shape: int) -> FileTensor:
         if not (entry := self._entries.get(name)):
             refuse_peft_names("the checkpoint", self._entries)
             raise ConfigError(f"tensor {name} is missing: {DAMAGED}")
@@ -88,8 +64,10 @@ class Weights:
             )
         return entry
 
-    def _source(self, name: str, outputs: int, inputs: int, count: int = 0, at: int = 0) -> Source:
-        stacked, index = ((count,), (at,)) if count else ((), ())
+    def _source(self, name: str, outputs: int, inputs: int, count: int = 0, at: int = 0) -> MatrixSource:
+        """With a `count`, it is the matrix `at` that place in a stack."""
+        stacked = (count,) if count else ()
+        index = (at,) if count else ()
         entry = self._entry(name)
         scheme: Scheme | None = None
         read: Callable[[slice, slice], Weight] = partial(entry.read, *index)
@@ -108,24 +86,23 @@ class Weights:
         elif entry.dtype not in FLOATS:
             raise ConfigError(f"{entry} is quantised ({entry.dtype}), but not as NVFP4 or fp8; use a 16-bit checkpoint")
         self._entry(name, *stacked, outputs, inputs // (scheme.per_byte if scheme else 1))
-        self._asked.add((name, at))
+        self._matrices_asked.add((name, at))
 
         def counted(rows: slice, columns: slice) -> Weight:
-            self._read.add((name, at))
-            self._report(len(self._read), len(self._asked))
+            self._matrices_read.add((name, at))
+            self._report(len(self._matrices_read), len(self._matrices_asked))
             return read(rows, columns)
 
-        return Source(outputs, inputs, scheme, counted)
+        return MatrixSource(outputs, inputs, scheme, counted)
 
 
-def _read_nvfp4(entry: Entry, scales: Entry, factor: Entry, rows: slice, columns: slice) -> Quantised:
-    codes, own = (
-        e.read(rows, slice(columns.start // n, columns.stop // n)) for e, n in [(entry, 2), (scales, FP4_GROUP)]
-    )
-    return Quantised(NVFP4, codes, own, factor.read().float().reshape(1).expand(len(codes)))
+def _read_nvfp4(entry: FileTensor, scales: FileTensor, factor: FileTensor, rows: slice, columns: slice) -> Quantised:
+    codes = entry.read(rows, slice(columns.start // 2, columns.stop // 2))
+    group_scales = scales.read(rows, slice(columns.start // FP4_GROUP, columns.stop // FP4_GROUP))
+    return Quantised(NVFP4, codes, group_scales, factor.read().float().reshape(1).expand(len(codes)))
 
 
-def _grid(scales: Entry, shape: tuple[int, ...], outputs: int, inputs: int) -> tuple[int, int]:
+def _grid(scales: FileTensor, shape: tuple[int, ...], outputs: int, inputs: int) -> tuple[int, int]:
     """How many scales an fp8 matrix has, down and across. Writers differ in the dimensions of size 1 that they add."""
     for grid in [(1, 1), (outputs, 1), (-(-outputs // FP8_BLOCK), -(-inputs // FP8_BLOCK))]:
         if scales.dtype in FLOATS and [n for n in shape if n > 1] == [n for n in grid if n > 1]:
@@ -137,11 +114,16 @@ def _grid(scales: Entry, shape: tuple[int, ...], outputs: int, inputs: int) -> t
 
 
 def _read_fp8(
-    scheme: Scheme, entry: Entry, scales: Entry, grid: tuple[int, int], index: tuple[int, ...], rows: slice,
+    scheme: Scheme,
+    entry: FileTensor,
+    scales: FileTensor,
+    grid: tuple[int, int],
+    index: tuple[int, ...],
+    rows: slice,
     columns: slice,
-) -> Quantised:  # fmt: skip
+) -> Quantised:
     outputs = entry.shape[-2]
     height = 1 if grid[0] == outputs else outputs if grid[0] == 1 else FP8_BLOCK
     groups = slice(columns.start // scheme.group, -(-columns.stop // scheme.group))
-    own = scales.read()[index].float().reshape(grid)[torch.arange(outputs)[rows] // height, groups]
-    return Quantised(scheme, entry.read(*index, rows, columns), own, torch.ones(len(own)))
+    row_scales = scales.read()[index].float().reshape(grid)[torch.arange(outputs)[rows] // height, groups]
+    return Quantised(scheme, entry.read(*index, rows, columns), row_scales, torch.ones(len(row_scales)))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ...protocol.errors import ConfigError
-from .files import Entry
+from .files import FileTensor
 
 log = logging.getLogger("actors_engine")
 
@@ -26,7 +26,7 @@ def refuse_peft_names(model: str, names: Iterable[str]) -> None:
         )
 
 
-def account_for(model: str, unread: Mapping[str, Entry]) -> None:
+def account_for(model: str, unread: Mapping[str, FileTensor]) -> None:
     unread = {name: entry for name, entry in unread.items() if not WITHOUT_EFFECT.search(name)}
     for name, entry in unread.items():
         if LORA_FACTOR.search(name) and entry.read().any():

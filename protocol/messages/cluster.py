@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from ..config.router import Role
 from ..config.server import ChatConfig
-from ..model import ModelSpec
+from ..model_info import ModelInfo
 from .base import Message
 from .request import Abort, Deltas, Submit
 from .transfer import Recall
@@ -20,7 +20,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     identity: dict[str, str]  # what must be the same in all, by the name of what it stands for
     kv_identity: dict[str, str] | None  # and in all that exchange blocks; None if it cannot
     arithmetic: str
-    model: ModelSpec
+    model: ModelInfo
     chat: ChatConfig
     max_seq_len: int
     max_prompt: int

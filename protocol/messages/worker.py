@@ -2,7 +2,7 @@
 
 from ..config.engine import EngineConfig
 from ..layout import KvLayout
-from ..model import ModelSpec
+from ..model_info import ModelInfo
 from .base import Message
 from .step import Failed, Fingerprint, Sample, Step, StepDone, Swap, Swapped
 from .transfer import Cancel, Lend, Pull, Transferred
@@ -15,7 +15,7 @@ class Spawn(Message, frozen=True):
 
 
 class Start(Spawn, frozen=True):
-    model: ModelSpec
+    model: ModelInfo
     config: EngineConfig
     layout: KvLayout | None  # a replacement takes its predecessor's, to which requests were admitted
     rank: int = 0

@@ -1,48 +1,50 @@
-"""What kind of model a drafter is, and whether it fits its target."""
-
-from collections.abc import Collection
+"""Whether a drafter fits its target."""
 
 from msgspec import structs
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
 from ...protocol.formats.thinking import THINK_TAGS
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 from ..engine.tokenizer import Tokenizer
+from .weight_files import WeightFiles
 
 MOST_PADDING = 1024  # rows that no token has, which bring a vocabulary to a round size
 MARKERS = {"begin_thinking_phase_token": THINK_TAGS.begin, "end_thinking_phase_token": THINK_TAGS.end}
 
 
-def mtp_spec(target: ModelSpec, name: str, tensors: Collection[str]) -> ModelSpec:
-    """Of several MTP layers, the first makes every draft. Without `tensors`, the runner looks for it."""
-    if not target.mtp_layers:
-        raise ConfigError(f"{name} has no MTP layer; use another decoding_type, such as NGram")
-    if tensors and not any(tensor.endswith(f"layers.{target.layers}.eh_proj.weight") for tensor in tensors):
-        raise ConfigError(f"{name} has no MTP layer in its weights; use another decoding_type, such as NGram")
-    layer = target.of_layer(target.layers)
-    return structs.replace(layer, windows=(None,), ropes=target.ropes[-1:], reads_states=True)
+def check_stored_with_target(drafter: ModelInfo, files: WeightFiles) -> None:
+    """It spares a download if an index lists the tensors. Otherwise the runner looks for the drafter."""
+    if files.need_a_download and files.tensors:
+        ending = str(drafter.identifying_tensor).removeprefix("model.")  # a wrapper puts more before it
+        if not any(tensor.endswith(ending) for tensor in files.tensors):
+            raise ConfigError(
+                f"{files.model} has no MTP layer in its weights; use another decoding_type, such as NGram"
+            )
 
 
-def check_vocabulary(name: str, size: int, target: ModelSpec, tokens: object = None, theirs: object = None) -> None:
+def check_vocabulary(
+    name: str, drafter: ModelInfo, target: ModelInfo, tokens: object = None, theirs: object = None
+) -> None:
     """The tokens themselves are compared if both checkpoints list them. Sizes may differ by their padding."""
     if tokens and theirs:
         difference = "with other tokens" if tokens != theirs else None
     else:
-        is_padding = abs(size - target.vocab_size) <= MOST_PADDING
-        difference = None if is_padding else f"of {size} tokens, not {target.vocab_size}"
+        is_padding = abs(drafter.vocab_size - target.vocab_size) <= MOST_PADDING
+        difference = None if is_padding else f"of {drafter.vocab_size} tokens, not {target.vocab_size}"
     if difference:
         raise ConfigError(
             f"the draft model {name} has another vocabulary, {difference}; use one from the model's own family"
         )
 
 
-def within_windows(drafter: ModelSpec, target: ModelSpec) -> ModelSpec:
+def within_windows(drafter: ModelInfo, target: ModelInfo) -> ModelInfo:
     """A drafter sees no further back than its target, so it never takes away the bound on a sequence's memory."""
-    if None in target.windows:
+    windows = [layer.kind.window for layer in target.cached_layers]
+    if None in windows:
         return drafter
-    widest = max(filter(None, target.windows))
-    return structs.replace(drafter, windows=tuple(min(window or widest, widest) for window in drafter.windows))
+    widest = max(filter(None, windows))
+    return drafter.with_windows([min(layer.kind.window or widest, widest) for layer in drafter.cached_layers])
 
 
 def with_thinking_markers(config: EngineConfig, tokenizer: Tokenizer, vocab_size: int) -> EngineConfig:

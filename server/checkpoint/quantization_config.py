@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from ...protocol.errors import ConfigError, first_line
-from ...protocol.model import FP4_GROUP, FP8_BLOCK, Quantization, QuantizationScheme
-from .ignored_settings import unheeded
+from ...protocol.ignored_settings import ignored_keys
+from ...protocol.quantization import FP4_GROUP, FP8_BLOCK, Quantization, QuantizationScheme
 
 SQUARE = [FP8_BLOCK, FP8_BLOCK]
 MODELOPT: dict[str | None, QuantizationScheme] = {
@@ -31,7 +31,7 @@ INERT_KEYS = (
 NEUTRAL_VALUES = {"has_zero_point": False, "pre_quant_scale": False, "dequantize": False}
 
 
-class Numbers(Struct):
+class NumberFormat(Struct):
     type: str = "int"
     num_bits: int = 8
     symmetric: bool = True
@@ -39,29 +39,29 @@ class Numbers(Struct):
     block_structure: list[int] | None = None
 
 
-class Group(Struct):
-    weights: Numbers | None = None
+class ConfigGroup(Struct):
+    weights: NumberFormat | None = None
 
 
-class Module(Struct):
+class ModuleFormat(Struct):
     quant_algo: str | None = None
     group_size: int | None = None
 
 
-class Declared(Struct):
+class DeclaredQuantization(Struct):
     quant_method: str = "modelopt"
     # ModelOpt
     quant_algo: str | None = None
     group_size: int | None = None
     exclude_modules: list[str] | None = None
-    quantized_layers: dict[str, Module] | None = None
+    quantized_layers: dict[str, ModuleFormat] | None = None
     # transformers
     fmt: str = "e4m3"
     weight_block_size: list[int] | None = None
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
     # compressed-tensors
-    config_groups: dict[str, Group] = {}
+    config_groups: dict[str, ConfigGroup] = {}
     transform_config: dict[str, Any] | None = None
     sparsity_config: dict[str, Any] | None = None
     ignore: list[str] | None = None
@@ -73,16 +73,16 @@ def parse_quantization(raw: object, name: str) -> Quantization | None:
         return None
     try:
         fields = msgspec.convert(raw, dict[str, Any])
-        declared = msgspec.convert(fields := fields.get("quantization", fields), Declared)
+        declared = msgspec.convert(fields := fields.get("quantization", fields), DeclaredQuantization)
     except msgspec.ValidationError as error:
         raise _refusal(name, f"in a way that cannot be read ({first_line(error)})") from None
     if declared.quant_method == "modelopt" and "quant_algo" in fields and not declared.quant_algo:
         return None  # only its KV cache was calibrated
     lists = declared.exclude_modules, declared.modules_to_not_convert, declared.ignored_layers, declared.ignore
-    excluded = tuple(_pattern(own, name) for listed in lists for own in listed or ())
+    excluded = tuple(_pattern(module, name) for listed in lists for module in listed or ())
     if declared.quant_method == "modelopt" and declared.quant_algo == "MIXED_PRECISION":
         modules = (declared.quantized_layers or {}).items()
-        by_module = tuple((module, _modelopt_scheme(own, name)) for module, own in modules if own.quant_algo)
+        by_module = tuple((module, _modelopt_scheme(how, name)) for module, how in modules if how.quant_algo)
         return Quantization(None, excluded, by_module)
     return Quantization(_scheme(declared, name), excluded)
 
@@ -90,10 +90,10 @@ def parse_quantization(raw: object, name: str) -> Quantization | None:
 def ignored_in_quantization(raw: Any) -> list[str]:
     """`raw` is what `parse_quantization` has accepted."""
     fields = raw.get("quantization", raw) if raw else {}
-    return unheeded(fields, {*Declared.__struct_fields__, *INERT_KEYS}, NEUTRAL_VALUES)
+    return ignored_keys(fields, {*DeclaredQuantization.__struct_fields__, *INERT_KEYS}, NEUTRAL_VALUES)
 
 
-def _modelopt_scheme(declared: Declared | Module, name: str) -> QuantizationScheme:
+def _modelopt_scheme(declared: DeclaredQuantization | ModuleFormat, name: str) -> QuantizationScheme:
     if not (scheme := MODELOPT.get(declared.quant_algo)):
         raise _refusal(name, f"by ModelOpt's {declared.quant_algo}" if declared.quant_algo else "by no named method")
     if scheme == "nvfp4" and declared.group_size not in (None, FP4_GROUP):
@@ -101,7 +101,7 @@ def _modelopt_scheme(declared: Declared | Module, name: str) -> QuantizationSche
     return scheme
 
 
-def _scheme(declared: Declared, name: str) -> QuantizationScheme:
+def _scheme(declared: DeclaredQuantization, name: str) -> QuantizationScheme:
     match declared.quant_method:
         case "modelopt":
             return _modelopt_scheme(declared, name)
@@ -113,11 +113,13 @@ def _scheme(declared: Declared, name: str) -> QuantizationScheme:
             if declared.transform_config or (declared.sparsity_config or {}).get("format", "dense") != "dense":
                 raise _refusal(name, "by compressed-tensors with transforms or sparsity")
             groups = [group.weights for group in declared.config_groups.values() if group.weights]
-            for own in groups:
-                fits = own.strategy in ("tensor", "channel") or own.block_structure == SQUARE
-                if (own.type, own.num_bits) != ("float", 8) or not own.symmetric or not fits:
-                    raise _refusal(name, f"by compressed-tensors to {own.type}{own.num_bits} by {own.strategy}")
-            return "fp8_by_block" if any(own.block_structure for own in groups) else "fp8_by_row"
+            for numbers in groups:
+                fits = numbers.strategy in ("tensor", "channel") or numbers.block_structure == SQUARE
+                if (numbers.type, numbers.num_bits) != ("float", 8) or not numbers.symmetric or not fits:
+                    raise _refusal(
+                        name, f"by compressed-tensors to {numbers.type}{numbers.num_bits} by {numbers.strategy}"
+                    )
+            return "fp8_by_block" if any(numbers.block_structure for numbers in groups) else "fp8_by_row"
         case method:
             raise _refusal(name, f"by {method}")
 

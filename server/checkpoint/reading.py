@@ -1,27 +1,29 @@
 """Reading what a checkpoint says about itself. All that can be refused is refused before weights are downloaded."""
 
+import json
+import logging
 from collections.abc import Callable
-from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
-from ...protocol.model import Dtype, ModelSpec
+from ...protocol.ignored_settings import ignored_keys
+from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
+from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import check_division
-from .drafter_config import check_vocabulary, mtp_spec, within_windows
-from .eagle_config import eagle3_spec
-from .foreign_config import ForeignConfig, check_before_download, foreign_spec, is_foreign, parse_foreign_config
+from .drafter_config import check_stored_with_target, check_vocabulary, within_windows
 from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES, find_folder
-from .hub_config import HubConfig, model_spec, parse_hub_config
-from .ignored_settings import ignored_in_config, ignored_in_foreign_config, log_ignored, unheeded
 from .json_files import read_json
 from .quantization_config import ignored_in_quantization, parse_quantization
+from .resolved_configs import REMOTE_CODE, resolve_config
 from .weight_files import WeightFiles, list_weight_files, refuse_an_adapter
 
-OWN_CODE = "*.py", "*.json"  # which may read any small file beside it
+log = logging.getLogger("actors_engine")
+
+MOST_NAMED = 24  # ignored keys of each file
 
 
 class GenerationConfig(Struct):
@@ -32,53 +34,71 @@ class TokenizerFile(Struct):
     model: dict[str, Any]
 
 
+class RawConfig(NamedTuple):
+    """A model's or a drafter's config.json, as it was found."""
+
+    name: str
+    folder: Path
+    keys: dict[str, Any]
+
+    @property
+    def file(self) -> ModelConfigFile:
+        return ModelConfigFile(self.name, str(self.folder), json.dumps(self.keys))
+
+
 class Checkpoint(NamedTuple):
     """A model or a drafter, as far as its small files tell."""
 
-    spec: ModelSpec
+    info: ModelInfo
     files: WeightFiles
     ignored: dict[str, list[str]]  # keys, by where they stand
 
-    def fetch(self) -> ModelSpec:
-        spec = structs.replace(self.spec, weight_files=self.files.fetch())
-        log_ignored(self.files.model, self.ignored | {"its folder": self.files.passed_over})
-        return spec
+    def fetch(self) -> ModelInfo:
+        info = structs.replace(self.info, weight_files=self.files.fetch())
+        ignored = self.ignored | {"its folder": self.files.passed_over}
+        if places := [f"{_listed(keys)} in {place}" for place, keys in ignored.items() if keys]:
+            log.warning("%s has settings that are ignored: %s", self.files.model, "; ".join(places))
+        return info
 
 
 def read_checkpoint(
     config: EngineConfig, check_tokenizer: Callable[[Path], object] = lambda folder: None
-) -> tuple[ModelSpec, Path]:
+) -> tuple[ModelInfo, Path]:
     """`check_tokenizer` gets the model's folder if weights must be downloaded, and may raise to prevent that."""
     config.speculative_config.check()
-    model = _read_model(config)
-    folder = model.files.folder
-    drafter = _read_drafter(config, model)
-    if model.files.need_a_download or (drafter and drafter.files.need_a_download):
-        check_tokenizer(folder)
-        if model.spec.foreign:
-            check_before_download(folder, model.spec, config)
+    raw_target = _find_target(config)
+    raw_drafter = _find_drafter(config)
+    resolved = resolve_config(_request(config, raw_target, raw_drafter))
+    target = _target_checkpoint(resolved, raw_target, config)
 
-    draft_spec = None
+    draft_info = resolved.drafter
+    drafter = None
+    if draft_info and raw_drafter:
+        drafter = _drafter_checkpoint(draft_info, raw_drafter, target, config)
+    elif draft_info:
+        check_stored_with_target(draft_info, target.files)
+    if target.files.need_a_download or (drafter and drafter.files.need_a_download):
+        check_tokenizer(raw_target.folder)
+
     if drafter:
-        draft_spec = drafter.fetch()
-    elif config.speculative_config.decoding_type == "MTP":
-        not_yet_here = model.files.tensors if model.files.need_a_download else ()
-        draft_spec = mtp_spec(model.spec, config.model, not_yet_here)
-    return structs.replace(model.fetch(), drafter=draft_spec and within_windows(draft_spec, model.spec)), folder
+        draft_info = drafter.fetch()
+    if draft_info:
+        draft_info = within_windows(structs.replace(draft_info, dtype=target.info.dtype), target.info)
+    return structs.replace(target.fetch(), drafter=draft_info), raw_target.folder
 
 
-def read_spec(config: EngineConfig) -> ModelSpec:
+def read_config_only(config: EngineConfig) -> ModelInfo:
     """The model's shapes, dtype and quantisation. Neither its weights nor its tokenizer need exist."""
     name = config.model
-    raw = _read_config(find_folder(name, config.revision, ["config.json"], OTHER_TOOLS_FILES), name)
-    if is_foreign(raw):
+    raw = _read_config(name, find_folder(name, config.revision, ["config.json"], OTHER_TOOLS_FILES))
+    info = resolve_config(ReadConfig(target=raw.file))
+    if info.foreign:
         raise ConfigError(f"{name} runs through transformers' code, so its config does not tell its shapes; omit MODEL")
-    hub = parse_hub_config(raw, name)
-    spec = _with_options(model_spec(hub, _dtype(hub, config), ()), config)
-    return structs.replace(spec, quantization=parse_quantization(raw.get("quantization_config"), name))
+    quantization = parse_quantization(raw.keys.get("quantization_config"), name)
+    return structs.replace(_with_options(info, config), quantization=quantization)
 
 
-def _read_model(config: EngineConfig) -> Checkpoint:
+def _find_target(config: EngineConfig) -> RawConfig:
     name = config.model
     if config.tokenizer:
         to_compare = ["tokenizer.json"] if config.speculative_config.decoding_type == "DraftTarget" else []
@@ -88,68 +108,98 @@ def _read_model(config: EngineConfig) -> Checkpoint:
         folder = find_folder(name, config.revision, needed, [*OTHER_TOOLS_FILES, *MORE_TEMPLATES])
     if config.load_format != "dummy":
         refuse_an_adapter(name, folder)
-    raw = _read_config(folder, name)
-    hub = parse_foreign_config(raw, config) if is_foreign(raw) else parse_hub_config(raw, name)
-    dtype = _dtype(hub, config)
-    end_tokens, unused_defaults = _read_generation_config(folder, hub)
-    if isinstance(hub, ForeignConfig):
-        spec = foreign_spec(hub, dtype, end_tokens)
-        ignored = ignored_in_foreign_config(raw)
-        if config.trust_remote_code:
-            find_folder(name, folder.name, ["config.json"], OWN_CODE)
-    else:
-        spec = model_spec(hub, dtype, end_tokens)
-        ignored = ignored_in_config(raw, hub, spec)
-    model = _checkpoint(name, folder, raw, _with_options(spec, config), ignored, config)
-    return model._replace(ignored=model.ignored | {"generation_config.json": unused_defaults})
+    raw = _read_config(name, folder)
+    if config.trust_remote_code and raw.keys.get("auto_map"):
+        find_folder(name, folder.name, ["config.json"], REMOTE_CODE)
+    return raw
 
 
-def _dtype(hub: HubConfig | ForeignConfig, config: EngineConfig) -> Dtype:
-    stored = hub.dtype or hub.torch_dtype
-    return cast(Dtype, stored if stored in get_args(Dtype) else "float32") if config.dtype == "auto" else config.dtype
+def _find_drafter(config: EngineConfig) -> RawConfig | None:
+    """None unless the drafter has a checkpoint to itself."""
+    if not (name := config.speculative_config.speculative_model):
+        return None
+    return _read_config(name, find_folder(name, None, MODEL_FILES, [*OTHER_TOOLS_FILES, "tokenizer.json"]))
 
 
-def _with_options(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
-    if config.max_seq_len and config.max_seq_len > spec.max_positions:
+def _read_config(name: str, folder: Path) -> RawConfig:
+    path = folder / "config.json"
+    keys: dict[str, Any] = read_json(path) if path.exists() else {}
+    if any(folder.glob("*.engine")) or keys.keys() & {"build_config", "builder_config", "pretrained_config"}:
+        raise ConfigError(f"{name} is a compiled TensorRT engine; name the Hugging Face checkpoint it was built from")
+    if not path.exists():
+        refuse_an_adapter(name, folder)
+        raise ConfigError(f"{name} has no config.json; name a checkpoint in Hugging Face's format")
+    if (folder / "hf_quant_config.json").exists():  # ModelOpt's file outranks config.json
+        keys["quantization_config"] = read_json(folder / "hf_quant_config.json")
+    return RawConfig(name, folder, keys)
+
+
+def _request(config: EngineConfig, target: RawConfig, drafter: RawConfig | None) -> ReadConfig:
+    speculation = config.speculative_config
+    return ReadConfig(
+        target=target.file,
+        drafter=drafter.file if drafter else None,
+        decoding_type=None if speculation.decoding_type == "NGram" else speculation.decoding_type,
+        eagle3_layers_to_capture=tuple(speculation.eagle3_layers_to_capture or ()),
+        dummy_weights=config.load_format == "dummy",
+        trust_remote_code=config.trust_remote_code,
+    )
+
+
+def _target_checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig) -> Checkpoint:
+    if info.foreign:
+        log.warning(
+            "%s runs through transformers' code on our paged attention. Batching, block reuse, grammars and recovery "
+            "work as ever; steps are slower, and the same bits in every batch are not promised",
+            info.family,
+        )
+    ignored = []
+    if (path := raw.folder / "generation_config.json").exists():
+        info = _with_end_tokens(info, read_json(path, GenerationConfig).eos_token_id)
+        ignored = ignored_keys(read_json(path), GenerationConfig.__struct_fields__)
+    checkpoint = _checkpoint(_with_options(info, config), raw, config)
+    return checkpoint._replace(ignored=checkpoint.ignored | {"generation_config.json": ignored})
+
+
+def _with_end_tokens(info: ModelInfo, given: int | list[int] | None) -> ModelInfo:
+    if given is None:
+        return info
+    tokens = [given] if isinstance(given, int) else given
+    return structs.replace(info, end_tokens=tuple(token for token in tokens if 0 <= token < info.vocab_size))
+
+
+def _with_options(info: ModelInfo, config: EngineConfig) -> ModelInfo:
+    if config.dtype != "auto":
+        info = structs.replace(info, dtype=config.dtype)
+    if config.max_seq_len and config.max_seq_len > info.max_positions:
         raise ConfigError(
-            f"max_seq_len is {config.max_seq_len}, but the model's context is {spec.max_positions}; lower it"
+            f"max_seq_len is {config.max_seq_len}, but the model's context is {info.max_positions}; lower it"
         )
     if windows := config.kv_cache_config.max_attention_window:
-        if len(windows) > spec.layers:
-            raise ConfigError(f"max_attention_window has {len(windows)} entries for {spec.layers} layers; shorten it")
-        spec = structs.replace(spec, windows=tuple(islice(cycle(windows), spec.layers)))
-    check_division(spec, config)
-    return spec
+        if len(windows) > info.layers:
+            raise ConfigError(f"max_attention_window has {len(windows)} entries for {info.layers} layers; shorten it")
+        info = info.with_windows(windows)
+    check_division(info, config)
+    return info
 
 
-def _read_drafter(config: EngineConfig, target: Checkpoint) -> Checkpoint | None:
-    """One that has a checkpoint of its own."""
-    options = config.speculative_config
-    if not (name := options.speculative_model):
-        return None
-    folder = find_folder(name, None, MODEL_FILES, [*OTHER_TOOLS_FILES, "tokenizer.json"])
-    raw = _read_config(folder, name)
-    if options.decoding_type == "Eagle3":
-        spec, ignored = eagle3_spec(raw, name, target.spec, options.eagle3_layers_to_capture)
-        check_vocabulary(name, spec.vocab_size, target.spec)
-    else:
-        hub = parse_hub_config(raw, name)
-        spec = model_spec(hub, target.spec.dtype, ())
-        ignored = ignored_in_config(raw, hub, spec)
-        check_vocabulary(name, spec.vocab_size, target.spec, _tokens(folder), _tokens(target.files.folder))
-    return _checkpoint(name, folder, raw, spec, ignored, config)
+def _drafter_checkpoint(info: ModelInfo, raw: RawConfig, target: Checkpoint, config: EngineConfig) -> Checkpoint:
+    if config.speculative_config.decoding_type == "Eagle3":
+        check_vocabulary(raw.name, info, target.info)
+        return _checkpoint(info, raw, config, allow_pickle=True)
+    check_vocabulary(raw.name, info, target.info, _tokens(raw.folder), _tokens(target.files.folder))
+    return _checkpoint(info, raw, config)
 
 
-def _checkpoint(
-    name: str, folder: Path, raw: dict[str, Any], spec: ModelSpec, ignored: list[str], config: EngineConfig
-) -> Checkpoint:
-    declared = raw.get("quantization_config")
-    spec = structs.replace(spec, quantization=parse_quantization(declared, name))
+def _checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig, allow_pickle: bool = False) -> Checkpoint:
+    declared = raw.keys.get("quantization_config")
+    info = structs.replace(info, quantization=parse_quantization(declared, raw.name))
     if config.load_format == "dummy":
-        files = WeightFiles(name, folder, ())
+        files = WeightFiles(raw.name, raw.folder, ())
     else:
-        files = list_weight_files(name, folder, raw, foreign=spec.foreign, allow_pickle=bool(spec.eagle))
-    return Checkpoint(spec, files, {"config.json": ignored, "its quantisation": ignored_in_quantization(declared)})
+        files = list_weight_files(raw.name, raw.folder, raw.keys, foreign=info.foreign, allow_pickle=allow_pickle)
+    ignored = {"config.json": list(info.ignored_keys), "its quantisation": ignored_in_quantization(declared)}
+    return Checkpoint(info, files, ignored)
 
 
 def _tokens(folder: Path) -> object:
@@ -157,28 +207,6 @@ def _tokens(folder: Path) -> object:
     return read_json(path, TokenizerFile).model.get("vocab") if path.exists() else None
 
 
-def _read_config(folder: Path, name: str) -> dict[str, Any]:
-    path = folder / "config.json"
-    raw: dict[str, Any] = read_json(path) if path.exists() else {}
-    if any(folder.glob("*.engine")) or raw.keys() & {"build_config", "builder_config", "pretrained_config"}:
-        raise ConfigError(f"{name} is a compiled TensorRT engine; name the Hugging Face checkpoint it was built from")
-    if not path.exists():
-        refuse_an_adapter(name, folder)
-        raise ConfigError(f"{name} has no config.json; name a checkpoint in Hugging Face's format")
-    if (folder / "hf_quant_config.json").exists():  # ModelOpt's own file outranks config.json
-        raw["quantization_config"] = read_json(folder / "hf_quant_config.json")
-    return raw
-
-
-def _read_generation_config(folder: Path, hub: HubConfig | ForeignConfig) -> tuple[tuple[int, ...], list[str]]:
-    """Returns the end tokens, and the keys that are ignored."""
-    path = folder / "generation_config.json"
-    ends = None
-    ignored = []
-    if path.exists():
-        ends = read_json(path, GenerationConfig).eos_token_id
-        ignored = unheeded(read_json(path), GenerationConfig.__struct_fields__)
-    if ends is None:
-        ends = hub.eos_token_id
-    listed = [ends] if isinstance(ends, int) else ends or []
-    return tuple(token for token in listed if 0 <= token < hub.vocab_size), ignored
+def _listed(keys: list[str]) -> str:
+    unnamed = len(keys) - MOST_NAMED
+    return ", ".join(keys[:MOST_NAMED]) + (f" and {unnamed} more" if unnamed > 0 else "")

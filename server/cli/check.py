@@ -35,12 +35,12 @@ def check(model: str | None, **flags: Any) -> int:
     config, _ = read_options(NO_MODEL if model is None else model, flags)
 
     from ...actors.workers.process import describe_exit
-    from ..checkpoint.reading import read_spec
+    from ..checkpoint.reading import read_config_only
 
-    spec = None if model is None else read_spec(config)
+    info = None if model is None else read_config_only(config)
     status = subprocess.run(
         [sys.executable, "-P", "-m", CHECKER],
-        input=msgspec.msgpack.encode((config, spec)),
+        input=msgspec.msgpack.encode((config, info)),
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
     ).returncode
     if status == -signal.SIGPIPE:  # whoever read the report has had enough

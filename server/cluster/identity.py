@@ -16,7 +16,7 @@ from ...protocol.errors import ConfigError
 from ...protocol.home import cache_home
 from ...protocol.layout import KvLayout
 from ...protocol.messages import Fingerprint
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 
 SECRET_VARIABLE = "ACTORS_ENGINE_CLUSTER_SECRET"
 LEAST_SECRET = 16
@@ -48,18 +48,21 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def identify(model: ModelSpec, fingerprint: Fingerprint, config: EngineConfig, tokenizer: str) -> dict[str, str]:
+def identify(model: ModelInfo, fingerprint: Fingerprint, config: EngineConfig, tokenizer: str) -> dict[str, str]:
     """All that decides which tokens a request gets."""
     drafter: str = config.speculative_config.decoding_type or "none"
     if model.drafter:
         drafter = f"{drafter} {fingerprint.drafter} {_shape(model.drafter)}"
+    shape = _shape(model)
+    if model.foreign:  # only its runner applies the windows
+        shape += f" {config.kv_cache_config.max_attention_window}"
     return {
         "weights": fingerprint.weights,
         "dtype": model.dtype,
         "quantization": config.quantization or "none",
         "KV dtype": config.kv_cache_config.dtype,
         "drafter": drafter,
-        "config.json or attention windows": _shape(model),
+        "config.json or attention windows": shape,
         "tokenizer": _digest(tokenizer.encode()),
         "guided_decoding_backend": config.guided_decoding_backend,
     }
@@ -73,8 +76,8 @@ def identify_blocks(layout: KvLayout) -> dict[str, str]:
     }
 
 
-def _shape(model: ModelSpec) -> str:
-    return _digest(msgspec.msgpack.encode(structs.replace(model, weight_files=(), drafter=None)))
+def _shape(model: ModelInfo) -> str:
+    return _digest(msgspec.msgpack.encode(structs.replace(model, weight_files=(), ignored_keys=(), drafter=None)))
 
 
 def _digest(data: bytes) -> str:

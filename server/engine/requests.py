@@ -18,7 +18,7 @@ from ...protocol.constraints import Grammar, ReplySpec
 from ...protocol.errors import PromptTooLongError, RequestError, shorten
 from ...protocol.layout import KvLayout
 from ...protocol.messages import Generate, Prompt, Submit, TextOptions
-from ...protocol.model import ModelSpec
+from ...protocol.model_info import ModelInfo
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
 from ..cluster.tickets import PARAM as HAND_OVER
 from ..cluster.tickets import DisaggregatedParams, TicketOffice
@@ -94,7 +94,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Gate:
-    model: ModelSpec
+    model: ModelInfo
     limits: Limits
     tokenizer: Tokenizer
     office: TicketOffice | None = None

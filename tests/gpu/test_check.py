@@ -20,12 +20,12 @@ from actors_engine.gpu.check.shapes import GroupedHeads, LatentHeads, Projection
 from actors_engine.gpu.check.suite import list_checks, run_check
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
+from actors_engine.gpu.kernels.options import Activation, Experts, Scoring
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
-from actors_engine.protocol.model import Experts
 from actors_engine.protocol.parallel import Shard
-from actors_engine.server.checkpoint.reading import read_spec
+from actors_engine.server.checkpoint.reading import read_config_only
 from support.local import LocalRunner, load_alone, local_runtime
 from support.processes import COMMAND
 
@@ -37,10 +37,10 @@ SHAPES = replace(
     projections=(
         Projection(300, 256, bias=True),
         Projection(128, 256, add=True, scheme=NVFP4),
-        Projection(128, 256, activation="silu", scheme=FP8_BY_BLOCK),
+        Projection(128, 256, activation=Activation.SILU, scheme=FP8_BY_BLOCK),
     ),
     attention=(GroupedHeads(4, 2, 32), LatentHeads(2, 32, 16, 16)),
-    experts=Experts(count=8, chosen=2, size=128, scoring="sigmoid", groups=4, kept_groups=2),
+    experts=Experts(count=8, chosen=2, size=128, scoring=Scoring.SIGMOID, groups=4, kept_groups=2),
     expert_schemes=(None,),
     fp8_kv_cache=(False,),
     windowed=(True,),
@@ -73,7 +73,7 @@ def start(tmp_path):
     def message(changes=None, **options):
         (tmp_path / "config.json").write_text(json.dumps(CONFIG | (changes or {})))
         config = parse_options(EngineConfig, {"model": str(tmp_path), "load_format": "dummy"}, options)
-        return m.Start(1, read_spec(config), config, None)
+        return m.Start(1, read_config_only(config), config, None)
 
     return message
 
@@ -164,7 +164,11 @@ WRONG = {
     "no add": ("linear with add", "linear", lambda right, *arguments, add: right(*arguments)),
     "fp4 scales": ("linear with add", "pack_stack", misplaces_scales),
     "fp8 scales": ("gated_linear", "pack_stack", misplaces_scales),
-    "activation": ("gated_linear", "gated_linear", lambda right, x, matrix, _, out: right(x, matrix, "gelu_tanh", out)),
+    "activation": (
+        "gated_linear",
+        "gated_linear",
+        lambda right, x, matrix, _, out: right(x, matrix, Activation.GELU_TANH, out),
+    ),
     "per head": ("linear_per_head", "linear_per_head", drops_the_last_inputs),
     "epsilon": ("rms_norm", "rms_norm", lambda right, x, weight, eps, out: right(x, weight, 0.0, out)),
     "router's bias": ("experts", "route", lambda right, logits, bias, *rest: right(logits, bias * 0, *rest)),
@@ -243,7 +247,7 @@ def test_the_shapes_are_those_of_one_rank_with_the_models_quantisation(start):
     shapes = model_shapes(message.model, message.config, Shard.of_rank(1, message.config))
     assert shapes.attention == (GroupedHeads(2, 1, 32),)
     assert shapes.fp8_kv_cache == (True,)
-    assert Projection(128, 128, activation="silu", scheme=FP8_BY_BLOCK) in shapes.projections
+    assert Projection(128, 128, activation=Activation.SILU, scheme=FP8_BY_BLOCK) in shapes.projections
     assert shapes.projections[-1] == Projection(250, 128, scheme=INT8)
 
 

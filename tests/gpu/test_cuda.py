@@ -14,6 +14,7 @@ from actors_engine import SamplingParams
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cuda import attention
 from actors_engine.gpu.kernels.interface import LayerCache, Rows
+from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol.marks import Mark
 from support.cards import on_card
@@ -51,7 +52,7 @@ def test_every_tile_of_the_matmul_gives_the_same_bits(gated):
     def run(rows):
         out = torch.empty(rows, outputs)
         if gated:
-            ops.gated_linear(x[-rows:], ops.pack_gated(weight), "silu", out)
+            ops.gated_linear(x[-rows:], ops.pack_gated(weight), Activation.SILU, out)
         else:
             ops.linear(x[-rows:], ops.pack(weight), out)
         return out
@@ -150,7 +151,7 @@ def test_offsets_hold_beyond_two_to_the_31_elements():
     assert attended(huge.view(-1, 1, 2, 64)) == (list(range(32, 48)),) * 2
 
 
-@pytest.mark.parametrize("kind", ["add", "silu"])
+@pytest.mark.parametrize("kind", ["add", Activation.SILU])
 def test_without_determinism_the_vendor_takes_the_sizes_that_it_wins(kind, monkeypatch):
     (ops, launches), plain = on_card(deterministic=False), Shuttle(on_card()[0])
     times = iter([2, 1, 1, 2, 1, 2, 1, 2])  # the vendor's, then ours, at each size

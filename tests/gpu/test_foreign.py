@@ -8,12 +8,9 @@ import torch
 import transformers
 
 from actors_engine import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
-from actors_engine.gpu.blueprint import Blueprint
-from actors_engine.gpu.kernels.weighing import Weighing
-from actors_engine.gpu.models.foreign import ForeignDecoder
-from actors_engine.gpu.models.foreign_skeleton import find_obstacle
-from actors_engine.gpu.parallel.peers import Peers
+from actors_engine.gpu.models.foreign.decoder import ForeignDecoder, weigh_foreign
 from actors_engine.gpu.weights.quantised import INT8
+from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import oracle, tiny
@@ -95,28 +92,29 @@ def test_long_rope_is_served_only_within_its_original_context(foreign):
 
 
 @pytest.mark.parametrize("family", REFUSED)
-def test_what_would_be_computed_wrongly_is_refused(foreign, family):
+def test_what_would_be_computed_wrongly_is_refused_by_the_loaded_model_too(foreign, monkeypatch, family):
+    monkeypatch.setattr("actors_engine.gpu.models.foreign.config.check_skeleton", lambda *_: None)
     with pytest.raises(ConfigError, match=REFUSED[family][1]):
         generate(foreign(family), [])
 
 
-@pytest.mark.parametrize("family", [*RUNNING, *REFUSED])
-def test_config_json_alone_shows_whether_it_can_run(foreign, tmp_path, family):
+@pytest.mark.parametrize("family", REFUSED)
+def test_config_json_alone_shows_that_it_cannot_run(foreign, tmp_path, family):
     shutil.copy(foreign(family) / "config.json", tmp_path)
-    obstacle = find_obstacle(tmp_path, 128, trust_remote_code=False)
-    assert obstacle is None if family in RUNNING else REFUSED[family][1] in obstacle
+    with pytest.raises(ConfigError, match=REFUSED[family][1]):
+        read_checkpoint(EngineConfig(model=str(tmp_path)))
 
 
 @pytest.mark.parametrize(("family", "options"), [("olmoe", {}), ("gpt2", {}), ("olmoe", {"quantization": "int8"})])
 def test_it_is_weighed_as_it_is_held(foreign, family, options):
     """Linear layers take the checkpoint's two bytes, or int8's. Fused experts and all else take four."""
     runtime = generate(foreign(family), [], **options).runtime
-    model = runtime.runner.executor.model._halves._model
+    model = runtime.runner.executor.model._model._model
     layers = linear_layers(foreign(family))
     linear = sum(INT8.nbytes(*own.weight.shape) if options else 2 * own.weight.numel() for own in layers)
     linear += sum(4 * own.bias.numel() for own in layers if own.bias is not None)
-    blueprint = Blueprint(read_checkpoint(runtime.config)[0], runtime.config, Weighing(torch.bfloat16), Peers(), print)
-    assert blueprint.weigh() == linear + sum(parameter.nbytes for parameter in model.parameters())
+    weighed = weigh_foreign(read_checkpoint(runtime.config)[0], runtime.config, torch.bfloat16)
+    assert weighed == linear + sum(parameter.nbytes for parameter in model.parameters())
 
 
 def linear_layers(folder):

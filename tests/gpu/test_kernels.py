@@ -6,6 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from actors_engine.gpu.kernels.interface import BANNED, LayerCache, Rows
+from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.memory import lazy_zeros
 from support.kernels import (
     FP8,
@@ -37,13 +38,13 @@ DTYPES = pytest.mark.parametrize(
     st.integers(1, 30),
     st.integers(1, 150),
     st.integers(1, 90),
-    st.sampled_from(["plain", "add", "silu", "gelu_tanh"]),
+    st.sampled_from(["plain", "add", Activation.SILU, Activation.GELU_TANH]),
     st.booleans(),
 )
 @example(230, 70, 33, "plain", True)
 def test_matmul(dtype, rows, outputs, depth, kind, biased):
     torch.manual_seed(rows)
-    gated = kind in ("silu", "gelu_tanh")
+    gated = kind in (Activation.SILU, Activation.GELU_TANH)
     weight = torch.randn(outputs * (1 + gated), depth) * depth**-0.5
     bias = torch.randn(len(weight)) if biased else None
     x, before = torch.randn(rows, depth).to(both(dtype)[0].operand_dtype), torch.randn(rows, outputs + 3)
@@ -102,7 +103,7 @@ def test_silu_at_its_extremes():
     cpu, _ = both(torch.float32)
     x = torch.tensor([[-1e30], [-100.0], [-87.0], [-20.0], [0.0], [1e-9], [20.0], [100.0], [1e18]])
     out = torch.empty_like(x)
-    cpu.gated_linear(x, cpu.pack_gated(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])), "silu", out)
+    cpu.gated_linear(x, cpu.pack_gated(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])), Activation.SILU, out)
     torch.testing.assert_close(out, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-30)
 
 

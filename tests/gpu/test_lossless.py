@@ -6,6 +6,7 @@ import torch
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cpu import lossless
 from actors_engine.gpu.kernels.interface import Rows
+from actors_engine.gpu.kernels.options import Activation
 from support.kernels import integers
 
 pytestmark = pytest.mark.skipif(not lossless.X86, reason="only x86 compresses")
@@ -38,7 +39,7 @@ def test_every_number_of_rows_gives_the_bits_of_plain_weights(ops, weight, gated
 
     def run(x, matrix):
         out = torch.empty(len(x), matrix.outputs)
-        ops.gated_linear(x, matrix, "silu", out) if gated else ops.linear(x, matrix, out)
+        ops.gated_linear(x, matrix, Activation.SILU, out) if gated else ops.linear(x, matrix, out)
         return out.view(torch.int32)
 
     for rows in [*range(1, 27), 230]:

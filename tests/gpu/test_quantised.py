@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
+from actors_engine.gpu.blueprint import Blueprint
 from actors_engine.gpu.kernels.weighing import Weighing
-from actors_engine.gpu.models.decoder import Decoder
+from actors_engine.gpu.parallel.peers import Peers
 from actors_engine.gpu.weights import tensors as reading
+from actors_engine.gpu.weights.files import list_tensors
 from actors_engine.gpu.weights.quantised import FP8, INT8, Quantised, to_int8, unpack
-from actors_engine.gpu.weights.random_weights import RandomWeights
 from actors_engine.gpu.weights.stored import Stored
 from actors_engine.gpu.weights.tensors import Weights
 from actors_engine.protocol.config.engine import EngineConfig
@@ -35,7 +36,7 @@ def r1(tmp_path_factory):
 
 def opened(folder, tensors, int8=False):
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "file")
-    return Weights([str(folder / "file")], Weighing(torch.float32), lambda *_: None, int8)
+    return Weights(list_tensors([str(folder / "file")]), torch.float32, lambda *_: None, int8)
 
 
 def stored_as(form, name, weight):
@@ -62,8 +63,8 @@ def test_a_matrix_is_cut_and_joined_before_it_is_read(form, tmp_path):
 
 def test_only_a_share_is_read(tmp_path, monkeypatch):
     weights, sizes = opened(tmp_path, stored_as("nvfp4", "a", torch.randn(64, 256))[0]), []
-    read = reading.Entry.read
-    monkeypatch.setattr(reading.Entry, "read", lambda *words: sizes.append((own := read(*words)).nbytes) or own)
+    read = reading.FileTensor.read
+    monkeypatch.setattr(reading.FileTensor, "read", lambda *words: sizes.append((own := read(*words)).nbytes) or own)
     share = weights.matrix("a", 64, 256)[8:16, 64:128]
     assert (share.nbytes, sizes) == (8 * (32 + 4 + 4), [])
     share.read()
@@ -125,11 +126,9 @@ def test_the_same_bits_in_a_crowd_with_drafts_reuse_and_chunks(r1, tmp_path, for
 
 
 def weighed(folder, dummy, int8=False):
-    spec = read_checkpoint(EngineConfig(model=str(folder), load_format="dummy" if dummy else "auto"))[0]
-    ops = Weighing(torch.bfloat16)
-    real = Weights(spec.weight_files, ops, None, int8)
-    Decoder(ops, RandomWeights(spec.quantization, ops, int8) if dummy else real, spec, 1)
-    return ops.nbytes
+    options = {"load_format": "dummy" if dummy else "auto", "quantization": "int8" if int8 else None}
+    config = EngineConfig(model=str(folder), **options)
+    return Blueprint(read_checkpoint(config)[0], config, Weighing(torch.bfloat16), Peers(), print).weigh()
 
 
 @pytest.mark.parametrize("int8", [False, True])

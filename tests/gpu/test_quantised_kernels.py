@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, unpack
 from support.kernels import TESTED, assert_close, both, integers, made_up
 
@@ -50,7 +51,7 @@ def test_gated_experts(scheme):
 
     def run(ops, x, *batches):
         out, packed = torch.empty(len(x), 21), ops.pack_stack(3, stack.__getitem__, gated=True)
-        ops.gated_linear(x, packed, "silu", out, batches=integers(batches))
+        ops.gated_linear(x, packed, Activation.SILU, out, batches=integers(batches))
         return out
 
     batches = [0, 0, 1], [2, 1, 19], [1, 20, 0]

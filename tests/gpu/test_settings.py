@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
+from actors_engine.gpu.models.registry import spec_of
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import oracle, tiny
@@ -61,7 +62,7 @@ def test_attn_factor_multiplies_yarns_magnitude(checkpoint, tmp_path, caplog):
 def test_rope_may_be_given_by_layer_type(checkpoint, tmp_path):
     nested = {"full_attention": tiny.rope("linear", factor=4.0)["rope_parameters"]}
     model = with_config(checkpoint("llama-biased-linear"), tmp_path / "model", rope_parameters=nested)
-    assert read(model).ropes == read(checkpoint("llama-biased-linear")).ropes
+    assert spec_of(read(model)).rope(0) == spec_of(read(checkpoint("llama-biased-linear"))).rope(0)
 
 
 def test_config_json_may_name_the_file_of_weights(checkpoint, tmp_path):

@@ -6,8 +6,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from actors_engine.gpu.kernels.interface import LayerCache, Routes
+from actors_engine.gpu.kernels.options import Activation, Experts, Scoring
 from actors_engine.gpu.memory import lazy_zeros
-from actors_engine.protocol.model import Experts
 from support.kernels import (
     FP8,
     HEAVY,
@@ -28,8 +28,8 @@ DTYPES = [
 ROUTERS = {
     "mixtral": Experts(count=8, chosen=2, size=1),
     "qwen": Experts(count=37, chosen=8, size=1, normalised=False),
-    "deepseek": Experts(count=256, chosen=8, size=1, scoring="sigmoid", groups=8, kept_groups=4, scale=2.5),
-    "all-it-may": Experts(count=6, chosen=4, size=1, scoring="sigmoid", groups=3, kept_groups=2),
+    "deepseek": Experts(count=256, chosen=8, size=1, scoring=Scoring.SIGMOID, groups=8, kept_groups=4, scale=2.5),
+    "all-it-may": Experts(count=6, chosen=4, size=1, scoring=Scoring.SIGMOID, groups=3, kept_groups=2),
     "one": Experts(count=1, chosen=1, size=1),
 }
 EVERY_ROUTER = pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_experts(dtype, rows, count, width, size):
         inputs, gated = (torch.empty(3 * len(out), n, dtype=ops.operand_dtype) for n in (width, size))
         results, stack = torch.empty(3 * len(out), width), ops.pack_stack(count, gate_up.__getitem__, gated=True)
         ops.gather(x[picked], routes.sources, inputs)
-        ops.gated_linear(inputs, stack, "silu", gated, batches=routes.batches)
+        ops.gated_linear(inputs, stack, Activation.SILU, gated, batches=routes.batches)
         operand = gated if gated_by_cpu is None else gated_by_cpu  # which may have been rounded
         ops.linear(operand, ops.pack_stack(count, down.__getitem__), results, batches=routes.batches)
         ops.combine(results, routes, out)

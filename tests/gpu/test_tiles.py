@@ -14,6 +14,7 @@ from actors_engine.gpu.kernels.cuda.tiles import (
     read_table,
 )
 from actors_engine.gpu.kernels.interface import LayerCache
+from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, unpack
 from support.cards import names, on_card
@@ -48,7 +49,7 @@ def test_every_timed_tile_gives_the_bits_of_the_untimed_ones(operands):
     weight = made_up(scheme, 2 * outputs, depth) if scheme else torch.randn(2 * outputs, depth) * depth**-0.5
 
     def product(ops):
-        ops.gated_linear(x, ops.pack_gated(weight), "silu", out := torch.empty(rows, outputs))
+        ops.gated_linear(x, ops.pack_gated(weight), Activation.SILU, out := torch.empty(rows, outputs))
         return out
 
     expected = product(Shuttle(on_card()[0]))

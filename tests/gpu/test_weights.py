@@ -8,7 +8,8 @@ import transformers
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
-from actors_engine.gpu.kernels.weighing import Weighing
+from actors_engine.gpu.models.registry import spec_of
+from actors_engine.gpu.weights.files import list_tensors
 from actors_engine.gpu.weights.quantised import unpack
 from actors_engine.gpu.weights.tensors import Weights
 from actors_engine.protocol.config.engine import EngineConfig
@@ -55,7 +56,7 @@ def test_a_checkpoint_as_deepseek_publishes_it(checkpoint, tmp_path):
     config["quantization_config"] = {"fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
     published = rewritten(original, tmp_path / "published", with_mtp_layer(tensors_of(plain)), config)
     assert generate(published, JOBS).outputs == generate(plain, JOBS).outputs
-    assert read_checkpoint(EngineConfig(model=str(published)))[0].mtp_layers == 1
+    assert spec_of(read_checkpoint(EngineConfig(model=str(published)))[0]).mtp_layers == 1
 
 
 def test_an_unread_mtp_layer_needs_no_memory(checkpoint, tmp_path, monkeypatch):
@@ -72,5 +73,5 @@ def test_an_unread_mtp_layer_needs_no_memory(checkpoint, tmp_path, monkeypatch):
 def test_fused_experts_may_be_in_fp8(tmp_path):
     weight, scales = torch.randn(2, 300, 140).to(FP8), torch.rand(2, 3, 2)
     save_file({"a": weight, "a_scale_inv": scales}, tmp_path / "file")
-    stack = Weights([str(tmp_path / "file")], Weighing(torch.float32), lambda *_: None).stack("a", 2, 300, 140)
+    stack = Weights(list_tensors([str(tmp_path / "file")]), torch.float32, lambda *_: None).stack("a", 2, 300, 140)
     assert torch.equal(unpack(stack(1).read()), weight[1].float() * scales[1].kron(torch.ones(128, 128))[:300, :140])

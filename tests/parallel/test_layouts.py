@@ -148,8 +148,8 @@ def test_a_rank_reads_only_its_shard(checkpoint, monkeypatch):
         elements[0] += tensor.numel() * ("_proj.weight" in entry.name)
         return tensor
 
-    read, elements = weights.Entry.read, [0]
-    monkeypatch.setattr(weights.Entry, "read", counted)
+    read, elements = weights.FileTensor.read, [0]
+    monkeypatch.setattr(weights.FileTensor, "read", counted)
     generate(checkpoint("llama-even"), [])
     whole, elements[0] = elements[0], 0
     generate(checkpoint("llama-even"), [], tp_size=2, pp_size=2)

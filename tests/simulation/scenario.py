@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
+from actors_engine.protocol.cache_kinds import Full, Window
 from actors_engine.protocol.config.engine import CacheTransceiverOptions, EngineConfig, parse_options
 from actors_engine.protocol.config.router import RouterConfig
 from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.layout import KvLayout, plan_layout
 from actors_engine.protocol.messages import Generate, Prompt, Submit, TextOptions
-from actors_engine.protocol.model import ModelSpec
+from actors_engine.protocol.model_info import CachedLayer, KeysAndValues, ModelInfo
 from actors_engine.protocol.sampling import Sampling
 
 VOCAB = 12
@@ -44,7 +45,7 @@ class Fault:
 @dataclass
 class Scenario:
     seed: int
-    model: ModelSpec
+    model: ModelInfo
     config: EngineConfig
     layout: KvLayout
     clients: list[Client] = field(default_factory=list)
@@ -56,24 +57,15 @@ class Scenario:
 
 
 def plain_scenario(seed=0, windows=(None,), positions=96, **options):
-    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "heads", "kv_heads", "head_dim"], 1)
-    switches = dict.fromkeys(["qkv_bias", "output_bias", "mlp_bias", "qk_norm", "tied_embeddings"], False)
-    model = ModelSpec(
-        family="stand-in",
-        attention_scale=1.0,
-        dtype="float32",
-        vocab_size=VOCAB,
-        end_tokens=(),
-        windows=tuple(windows),
-        max_positions=positions,
-        norm_eps=0.0,
-        ropes=(),
-        **sizes | switches,
+    layers = tuple(CachedLayer(Window(window) if window else Full(), KeysAndValues(1, 1)) for window in windows)
+    model = ModelInfo(
+        family="stand-in", vocab_size=VOCAB, max_positions=positions, layers=len(layers), cached_layers=layers
     )
     config = parse_options(EngineConfig, {"model": "stand-in", "kv_cache_config": {"max_tokens": 256}}, options)
     if config.speculative_config.decoding_type == "MTP":
-        widest = None if None in windows else max(windows)
-        model = structs.replace(model, drafter=structs.replace(model, windows=(widest,)))
+        widest = Full() if None in windows else Window(max(windows))
+        drafter = structs.replace(model, layers=1, cached_layers=(CachedLayer(widest, KeysAndValues(1, 1)),))
+        model = structs.replace(model, drafter=drafter)
     return Scenario(seed, model, config, plan_layout(model, config, 2**40))
 
 

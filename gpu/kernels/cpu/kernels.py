@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
 
-from ....protocol.model import Experts
 from ...memory import Arena
 from ...weights.quantised import Quantised
 from ...weights.stored import Packable, read
@@ -24,6 +23,7 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
+from ..options import Activation, Experts, Scoring
 from . import attention, drafts, latent, lossless, matmul, quantised_panels, routing, rowwise, sampling
 from .jit import Argument, Kernel, KernelCall
 from .target import BF16_DOT, LANES, PANEL
@@ -104,10 +104,10 @@ class CpuKernels(Kernels):
         self._multiply(matmul.linear if batches is None else matmul.expert_linear, x, matrix, batches, out, add)
 
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         kernel = matmul.gated_linear if batches is None else matmul.expert_gated_linear
-        self._multiply(kernel, x, matrix, batches, out, *matmul.ACTIVATIONS[activation])
+        self._multiply(kernel, x, matrix, batches, out, *matmul.activation_coefficients(activation))
 
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = len(stack.weight)
@@ -133,7 +133,7 @@ class CpuKernels(Kernels):
 
     def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
         choose = routing.choose(
-            logits, bias, experts.count, experts.scoring == "sigmoid", experts.groups, experts.kept_groups,
+            logits, bias, experts.count, _is_sigmoid(experts.scoring), experts.groups, experts.kept_groups,
             experts.chosen, experts.normalised, out.experts, out.weights, experts.scale,
             tasks=len(logits), scratch=routing.scratch_floats(experts.count),
         )  # fmt: skip
@@ -251,3 +251,13 @@ def _run_in_order(parts: list[Callable[[], None]]) -> None:
 
 def _paged(cache: LayerCache) -> tuple[Argument, ...]:
     return cache.pages, cache.pages.stride(0), cache.tables, cache.tables.stride(0), cache.block
+
+
+def _is_sigmoid(scoring: Scoring) -> bool:
+    match scoring:
+        case Scoring.SOFTMAX:
+            return False
+        case Scoring.SIGMOID:
+            return True
+        case _:
+            assert_never(scoring)

@@ -6,11 +6,13 @@ that is summed over. A strip is two panels. A task multiplies one block of rows 
 
 import math
 from collections.abc import Callable
+from typing import assert_never
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..options import Activation
 from . import lossless
 from .functions import sigmoid
 from .jit import Kernel, by_types, inline
@@ -21,8 +23,16 @@ from .tile import multiply
 STRIP = 2 * PANEL
 ROW_BLOCK_BYTES = 256 * 1024  # a block of rows stays in the L2 cache while all the strips pass by
 
-# Each is x * sigmoid(a * x + b * x**3), with this a and b.
-ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+
+def activation_coefficients(activation: Activation) -> tuple[float, float]:
+    """Each activation is x * sigmoid(a * x + b * x**3). Returns a and b."""
+    match activation:
+        case Activation.SILU:
+            return 1.0, 0.0
+        case Activation.GELU_TANH:
+            return math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+        case _:
+            assert_never(activation)
 
 
 def as_strips(columns: Tensor, gated: bool) -> Tensor:

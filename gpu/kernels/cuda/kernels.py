@@ -3,6 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator
+from typing import assert_never
 
 import msgspec
 import torch
@@ -10,9 +11,9 @@ import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ....protocol.model import Experts
 from ...weights.stored import Packable
 from ..interface import Kernels, LayerCache, Matrix, Routes, Rows, SampleRows, SamplerState, SampleRuns, Scores
+from ..options import Activation, Experts, Scoring
 from . import rope, routing, rowwise, sampling
 from .attending import Attending, Queries
 from .gpu import Gpu
@@ -89,7 +90,7 @@ class CudaKernels(Kernels):
         self._products.linear(x, matrix, out, Epilogue(add=add), batches)
 
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: str, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         self._products.linear(x, matrix, out, Epilogue(activation), batches)
 
@@ -100,7 +101,7 @@ class CudaKernels(Kernels):
         self._launch(
             routing.choose, (len(logits),), logits, bias, float(experts.scale), out.experts, out.weights,
             GROUPS=experts.groups, MEMBERS=experts.count // experts.groups, KEPT=experts.kept_groups,
-            CHOSEN=experts.chosen, SIGMOID=experts.scoring == "sigmoid", NORMALISED=experts.normalised, num_warps=1,
+            CHOSEN=experts.chosen, SIGMOID=_is_sigmoid(experts.scoring), NORMALISED=experts.normalised, num_warps=1,
         )  # fmt: skip
         self._launch(
             routing.sort_by_expert, (experts.count,), out.experts, len(out.sources), out.places, out.sources,
@@ -216,3 +217,13 @@ class CudaKernels(Kernels):
 
 def _sweep(vocab: int) -> dict[str, int]:
     return {"CHUNK": min(next_power_of_2(vocab), VOCABULARY_CHUNK), "num_warps": 16}
+
+
+def _is_sigmoid(scoring: Scoring) -> bool:
+    match scoring:
+        case Scoring.SOFTMAX:
+            return False
+        case Scoring.SIGMOID:
+            return True
+        case _:
+            assert_never(scoring)

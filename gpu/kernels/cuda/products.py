@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...weights.quantised import FP4, FP8, WHOLE_ROW, Quantised, Scheme
 from ...weights.stored import Packable, read
 from ..interface import Matrix
+from ..options import Activation
 from . import matmul, rowwise
 from .formats import Rounded
 from .launcher import CHUNK, Launcher, strided, warps_for
@@ -46,7 +47,7 @@ class Rounding(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    activation: str | None = None
+    activation: Activation | None = None
     add: bool = False
 
 
@@ -86,7 +87,7 @@ class Products:
 
     def race_the_vendor(self, matrix: Matrix, gated: bool) -> None:
         def multiply(x: Tensor, out: Tensor, by_vendor: bool) -> None:
-            self._dense(x, matrix, out, Epilogue("silu" if gated else None), by_vendor)
+            self._dense(x, matrix, out, Epilogue(Activation.SILU if gated else None), by_vendor)
 
         if self._vendor and not isinstance(matrix, Scaled):
             self._vendor.race(matrix, gated, multiply)
@@ -131,7 +132,7 @@ class Products:
         def finish(products: Tensor, band: Tensor) -> None:
             self._launch.by_chunks(
                 matmul.finish, products, products, matrix.bias, len(matrix.weight), matrix.outputs, *strided(band),
-                ACTIVATION=epilogue.activation, ADD=epilogue.add,
+                ACTIVATION=_activation_name(epilogue.activation), ADD=epilogue.add,
             )  # fmt: skip
 
         if self._vendor and by_vendor:
@@ -190,9 +191,23 @@ class Products:
         self._launch(
             matmul.multiply, grid, sources[0], x.stride(0), len(out), batches, sources[1], weight, scales, matrix.bias,
             matrix.weight.shape[-2], matrix.outputs, x.shape[1] // heads, *strided(out),
-            ACTIVATION=epilogue.activation, ADD=epilogue.add, GROUP=group, FP4=per_byte == 2, **tile._asdict(),
+            ACTIVATION=_activation_name(epilogue.activation), ADD=epilogue.add,
+            GROUP=group, FP4=per_byte == 2, **tile._asdict(),
         )  # fmt: skip
 
 
 def _suits_copy_engine(matrix: Tensor) -> bool:
     return matrix.data_ptr() % BULK_ALIGNMENT == 0 and matrix.stride(0) * matrix.element_size() % BULK_ALIGNMENT == 0
+
+
+def _activation_name(activation: Activation | None) -> str | None:
+    """As the Triton kernels take it. Only those that `matmul._activate` computes may be listed."""
+    match activation:
+        case None:
+            return None
+        case Activation.SILU:
+            return "silu"
+        case Activation.GELU_TANH:
+            return "gelu_tanh"
+        case _:
+            assert_never(activation)

@@ -2,21 +2,25 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from msgspec import structs
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ...protocol.model import ModelSpec
+from ....protocol.cache_kinds import Full, Window
+from ....protocol.model_info import CachedLayer, KeysAndValues
 
 Mask = Callable[..., Tensor]  # whether a key is seen, by batch, head, query position and key position
 Attend = Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor]  # all of [rows, heads, head_dim]
 
-OURS = "actors_engine"
-LACKING = {"softcap": "caps its attention scores", "s_aux": "has attention sinks", "position_bias": "biases its scores"}
+OUR_ATTENTION = "actors_engine"
+UNSUPPORTED_OPTIONS = {
+    "softcap": "caps its attention scores",
+    "s_aux": "has attention sinks",
+    "position_bias": "biases its scores",
+}
 SHUFFLE = [5, 2, 7, 0, 3, 6, 1, 4]
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # of the logits' spread, by matmul input
 
@@ -29,26 +33,26 @@ class UnfitError(Exception):
 
 def _attention(_: object, *qkv_and_mask: Any, **options: Any) -> tuple[Tensor, None]:
     *qkv, mask = qkv_and_mask
-    if option := next((name for name in LACKING if options.get(name) is not None), None):
-        raise UnfitError(f"it {LACKING[option]}, which our attention cannot do")
+    if option := next((name for name in UNSUPPORTED_OPTIONS if options.get(name) is not None), None):
+        raise UnfitError(f"it {UNSUPPORTED_OPTIONS[option]}, which our attention cannot do")
     query, key, value = (tensor[0].transpose(0, 1) for tensor in qkv)
     return _attend.get()(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, mask)[None], None
 
 
-transformers.AttentionInterface.register(OURS, _attention)
-transformers.AttentionMaskInterface.register(OURS, lambda mask_function, **_: mask_function)
+transformers.AttentionInterface.register(OUR_ATTENTION, _attention)
+transformers.AttentionMaskInterface.register(OUR_ATTENTION, lambda mask_function, **_: mask_function)
 
 
 def run_body(body: Callable[..., Any], tokens: Tensor, positions: Tensor, attend: Attend) -> Any:
     given = {"input_ids": tokens, "position_ids": positions, "attention_mask": torch.ones_like(tokens)}
     token = _attend.set(attend)
     try:
-        return body(**{name: own[None] for name, own in given.items()}, use_cache=False)
+        return body(**{name: tensor[None] for name, tensor in given.items()}, use_cache=False)
     finally:
         _attend.reset(token)
 
 
-class Layers:
+class AttentionCalls:
     """What a model's layers have asked of our attention."""
 
     def __init__(self, context: int) -> None:
@@ -59,26 +63,26 @@ class Layers:
     def note(self, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> None:
         self._shapes.add((key.shape[1], key.shape[2], value.shape[2]))
         self.windows.append(_window(mask, self._context))
-        self.check()
+        self.cached_content()
 
-    def check(self) -> tuple[int, int]:
-        """Returns the number of KV heads, and their size."""
+    def cached_content(self) -> KeysAndValues:
+        """It raises unless that is the same in all layers."""
         if not self.windows:
             raise UnfitError("its attention cannot be replaced by ours")
         (kv_heads, head_dim, value_dim), *others = self._shapes
         if others or head_dim != value_dim or head_dim % 2:
             raise UnfitError("its keys and values do not all have one even size, as our pool needs")
-        return kv_heads, head_dim
+        return KeysAndValues(kv_heads, head_dim)
 
 
-class Halves:
-    """Up to the last states, and from those to the logits, with whatever scaling the model puts around its head."""
+class SplitModel:
+    """The body leads to the last states, and the head from those to the logits, with any scaling around it."""
 
     def __init__(self, model: Any) -> None:
         self.place = next(model.parameters()).device
         self.trial = torch.arange(len(SHUFFLE), device=self.place)
         self.expected: Tensor = model(input_ids=self.trial[None] + 1, use_cache=False).logits[0]  # while it is whole
-        model.set_attn_implementation(OURS)
+        model.set_attn_implementation(OUR_ATTENTION)
         self._model = model
         self._body = model.get_decoder().forward
         self._output: Any = None
@@ -93,25 +97,31 @@ class Halves:
         return torch.as_tensor(self._model(inputs_embeds=states[None], use_cache=False).logits[0])
 
 
-def survey(halves: Halves, spec: ModelSpec, operand_dtype: torch.dtype) -> ModelSpec:
+class Measured(NamedTuple):
+    hidden_size: int
+    head_dim: int
+    cached_layers: tuple[CachedLayer, ...]
+
+
+def survey(model: SplitModel, context: int, operand_dtype: torch.dtype) -> Measured:
     """A short text with its rows shuffled must give the logits that the untouched model gave for it."""
-    positions = halves.trial[SHUFFLE]
-    layers = Layers(spec.max_positions)
+    positions = model.trial[SHUFFLE]
+    calls = AttentionCalls(context)
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> Tensor:
-        layers.note(query, key, value, scale, mask)
-        seen = _seen(positions[:, None], positions, layers.windows[-1])
+        calls.note(query, key, value, scale, mask)
+        seen = _seen(positions[:, None], positions, calls.windows[-1])
         query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
         return scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True).transpose(0, 1)
 
-    states = halves.body(positions + 1, positions, attend)
-    kv_heads, head_dim = layers.check()
-    logits = halves.head(states)
-    expected = halves.expected[positions]
+    states = model.body(positions + 1, positions, attend)
+    content = calls.cached_content()
+    logits = model.head(states)
+    expected = model.expected[positions]
     if not (logits - expected).square().mean().sqrt() <= TOLERANCES[operand_dtype] * expected.std():
         raise UnfitError("its logits change with our attention and positions, so it would be computed wrongly")
-    windows = tuple(layers.windows)
-    return structs.replace(spec, hidden_size=states.shape[1], kv_heads=kv_heads, head_dim=head_dim, windows=windows)
+    cached_layers = tuple(CachedLayer(Window(window) if window else Full(), content) for window in calls.windows)
+    return Measured(states.shape[1], content.head_dim, cached_layers)
 
 
 def _window(mask: Mask | None, context: int) -> int | None:

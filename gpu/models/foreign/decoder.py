@@ -4,8 +4,7 @@ A step's rows go in as one long sequence, each with its own position. That is ri
 row to another, which `survey` finds out before the first step.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +13,43 @@ import transformers
 from msgspec import structs
 from torch import Tensor, nn
 
-from ...protocol.config.engine import EngineConfig
-from ...protocol.errors import ConfigError, first_line
-from ...protocol.model import ModelSpec
-from ..kernels.interface import Kernels, LayerCache, Rows
-from ..step.buffers import Buffers
-from ..weights.quantised import INT8, Weight, to_int8
-from ..weights.unread_tensors import log_unread, refuse_peft_names
-from .decoder import Decoder
-from .foreign_skeleton import build_skeleton
-from .foreign_survey import Halves, survey
+from ....protocol.config.engine import EngineConfig
+from ....protocol.model_info import ModelInfo
+from ...buffers import Buffers
+from ...kernels.interface import Kernels, LayerCache, Rows
+from ...layers.rope import rotation_table
+from ...weights.quantised import INT8, Weight, to_int8
+from ...weights.unread_tensors import log_unread, refuse_peft_names
+from ..interface import Model
+from .skeleton import build_skeleton, load_config, refusing
+from .survey import SplitModel, survey
 
 
-class ForeignDecoder(Decoder):
-    def __init__(self, ops: Kernels, spec: ModelSpec, config: EngineConfig) -> None:
-        with _refusing(config.model):
-            self._halves = Halves(_load(ops, Path(spec.weight_files[0]).parent, config))
-            found = survey(self._halves, spec, ops.operand_dtype)
-        is_overridden = config.kv_cache_config.max_attention_window and found.layers == spec.layers
+class ForeignDecoder(Model):
+    def __init__(self, ops: Kernels, info: ModelInfo, config: EngineConfig) -> None:
+        with refusing(config.model):
+            self._model = SplitModel(_load(ops, Path(info.weight_files[0]).parent, config))
+            measured = survey(self._model, info.max_positions, ops.operand_dtype)
         self.ops = ops
-        self.spec = structs.replace(found, windows=spec.windows) if is_overridden else found
-        shape = config.max_seq_len or spec.max_positions, found.head_dim // 2
-        self._no_rotation = ops.device.put(torch.cat([torch.ones(shape), torch.zeros(shape)], dim=1))
+        self.vocab_size = info.vocab_size
+        self.hidden_size = measured.hidden_size
+        self.info = structs.replace(info, layers=len(measured.cached_layers), cached_layers=measured.cached_layers)
+        windows = config.kv_cache_config.max_attention_window
+        if windows and self.info.layers == info.layers:
+            self.info = self.info.with_windows(windows)
+        # The model's code has already rotated the queries and keys.
+        positions = config.max_seq_len or info.max_positions
+        self._no_rotation = ops.device.put(rotation_table(None, measured.head_dim, positions))
 
     def forward(
-        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers,
+        self,
+        tokens: Tensor,
+        rows: Rows,
+        caches: Sequence[LayerCache],
+        hidden: Tensor,
+        buffers: Buffers,
         taps: Mapping[int, Tensor] | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, _: object) -> Tensor:
             qkv = torch.cat([query, key, value], dim=1).flatten(1)
             cache = next(upcoming)
@@ -51,13 +60,15 @@ class ForeignDecoder(Decoder):
 
         upcoming = iter(caches)
         positions = rows.positions.long()
-        hidden.copy_(self._halves.body(tokens[rows.seats.long(), positions].long(), positions, attend))
+        hidden.copy_(self._model.body(tokens[rows.slots.long(), positions].long(), positions, attend))
 
     def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
-        out.copy_(self._halves.head(hidden))
+        out.copy_(self._model.head(hidden))
 
 
-class Linear(nn.Module):
+class KernelLinear(nn.Module):
+    """Our matmul in place of a linear layer."""
+
     def __init__(self, ops: Kernels, weight: Weight, bias: Tensor | None) -> None:
         super().__init__()
         self._ops = ops
@@ -72,10 +83,11 @@ class Linear(nn.Module):
         return out.view(*x.shape[:-1], self._matrix.outputs)
 
 
-def weigh_foreign(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype) -> int:
+def weigh_foreign(info: ModelInfo, config: EngineConfig, dtype: torch.dtype) -> int:
     """The bytes that the model will hold once it is loaded."""
-    with _refusing(config.model):
-        model = build_skeleton(Path(spec.weight_files[0]).parent, config.trust_remote_code)
+    folder = Path(info.weight_files[0]).parent
+    with refusing(config.model):
+        model = build_skeleton(load_config(folder, config.trust_remote_code), config.trust_remote_code)
     total = 0
     for name, weight in _linear_weights(model).items():
         total += INT8.nbytes(*weight.shape) if config.quantization else weight.numel() * dtype.itemsize
@@ -83,30 +95,27 @@ def weigh_foreign(spec: ModelSpec, config: EngineConfig, dtype: torch.dtype) -> 
     return total + sum(parameter.nbytes for parameter in model.parameters())
 
 
-@contextlib.contextmanager
-def _refusing(model: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:  # code that is not ours can raise anything
-        raise ConfigError(f"{model} cannot run through transformers' code: {first_line(error)}") from None
-
-
 def _linear_weights(model: Any) -> dict[str, Tensor]:
     """Of the layers that our matmul replaces, as [outputs, inputs]."""
-    layers = {name: own for name, own in model.named_modules() if type(own) in (nn.Linear, transformers.Conv1D)}
-    return {name: own.weight if isinstance(own, nn.Linear) else own.weight.T for name, own in layers.items()}
+    return {
+        name: module.weight if isinstance(module, nn.Linear) else module.weight.T
+        for name, module in model.named_modules()
+        if type(module) in (nn.Linear, transformers.Conv1D)
+    }
 
 
 def _load(ops: Kernels, folder: Path, config: EngineConfig) -> Any:
     """Its matrices stay in the model's dtype. All else is float32, as activations are here."""
-    trust_remote_code = config.trust_remote_code
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=ops.dtype, trust_remote_code=trust_remote_code, use_safetensors=True, output_loading_info=True,
-        attn_implementation="eager", experts_implementation="eager",
+        folder,
+        dtype=ops.dtype,
+        trust_remote_code=config.trust_remote_code,
+        use_safetensors=True,
+        output_loading_info=True,
+        attn_implementation="eager",
+        experts_implementation="eager",
         disable_mmap=True,  # a tensor that is mapped would change when its file is overwritten
-    )  # fmt: skip
+    )
     if report["missing_keys"]:  # transformers would make them up
         refuse_peft_names(config.model, sorted(report["unexpected_keys"]))
         raise ValueError(f"tensor {min(report['missing_keys'])} is missing; download the checkpoint again")
@@ -116,5 +125,5 @@ def _load(ops: Kernels, folder: Path, config: EngineConfig) -> Any:
     while weights:  # so that each is freed once it is packed
         name, weight = weights.popitem()
         bias = model.get_submodule(name).bias
-        model.set_submodule(name, Linear(ops, to_int8(weight) if config.quantization else weight, bias))
+        model.set_submodule(name, KernelLinear(ops, to_int8(weight) if config.quantization else weight, bias))
     return model.to(ops.device.place).float()

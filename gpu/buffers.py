@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..device import Device
+from .device import Device
 
 
 class Buffers:

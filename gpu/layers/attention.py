@@ -1,0 +1,88 @@
+"""Grouped-query attention. Ranks split it by heads."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ...protocol.cache_kinds import CacheKind, Full
+from ...protocol.errors import ConfigError
+from ...protocol.model_info import CachedLayer, KeysAndValues, SplitSize
+from ..buffers import Buffers
+from ..kernels.interface import LayerCache, Rows
+from .context import LoadContext
+from .linear import Outputs, column_parallel, row_parallel
+from .norm import NormSpec
+from .rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    cache_kind: CacheKind = field(default_factory=Full)
+    rope: Rope | None  # without one, queries and keys are not rotated
+    scale: float | None = None  # of the scores; the default is 1 / sqrt(head_dim)
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: NormSpec | None = None  # on each head's query and key
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads or self.head_dim % 2 or not self.head_dim:
+            raise ConfigError(
+                f"config.json: {self.heads} heads of size {self.head_dim} cannot share {self.kv_heads} KV heads; "
+                "correct it"
+            )
+
+    @property
+    def cached_layer(self) -> CachedLayer:
+        return CachedLayer(self.cache_kind, KeysAndValues(self.kv_heads, self.head_dim))
+
+    @property
+    def split_sizes(self) -> list[SplitSize]:
+        return [
+            SplitSize(f"{self.heads} heads", self.heads),
+            SplitSize(f"{self.kv_heads} KV heads", self.kv_heads, may_be_shared=True),
+        ]
+
+    def load(self, context: LoadContext, name: str) -> "Attention":
+        return Attention(context, name, self, inputs=self.hidden_size)
+
+
+class Attention:
+    def __init__(self, context: LoadContext, name: str, spec: AttentionSpec, inputs: int) -> None:
+        self.ops = context.ops
+        self.rotations = context.rotations(spec.rope, spec.head_dim)
+        self.scale = spec.scale or spec.head_dim**-0.5
+
+        cut = context.tensor_cut
+        kv_cut = cut.within(spec.kv_heads)
+        query_size = spec.heads * spec.head_dim
+        kv_size = spec.kv_heads * spec.head_dim
+        projections = [
+            Outputs(f"{name}.q_proj", query_size, cut),
+            Outputs(f"{name}.k_proj", kv_size, kv_cut),
+            Outputs(f"{name}.v_proj", kv_size, kv_cut),
+        ]
+        self.qkv_sizes = [projection.size // projection.cut.count for projection in projections]
+        self.qkv = self.ops.pack(*column_parallel(context, projections, inputs, spec.qkv_bias))
+        self.input_matrix = self.qkv
+        output = row_parallel(context, f"{name}.o_proj", spec.hidden_size, query_size, cut, spec.output_bias)
+        self.output = self.ops.pack(*output)
+
+        self.qk_norms = None
+        if spec.qk_norm:
+            self.qk_norms = spec.qk_norm.load(context, f"{name}.q_norm"), spec.qk_norm.load(context, f"{name}.k_norm")
+
+    def __call__(self, x: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> Tensor:
+        """Returns the heads' results, which the caller puts through `output`."""
+        qkv = buffers("qkv", len(x), self.qkv.outputs)
+        attended = buffers("attended", len(x), self.qkv_sizes[0], self.ops.operand_dtype)
+        self.ops.linear(x, self.qkv, qkv)
+        if self.qk_norms:
+            query_norm, key_norm = self.qk_norms
+            queries, keys, _ = qkv.split_with_sizes(self.qkv_sizes, dim=1)
+            query_norm(queries, queries)
+            key_norm(keys, keys)
+        return self.ops.attention_for(self.output, qkv, self.rotations, self.scale, rows, cache, attended)

@@ -1,0 +1,64 @@
+"""Reading linear layers, and splitting them among ranks. Sizes are always those of the whole layer.
+
+A column-parallel layer gives each rank some of its outputs: some heads, or some of an MLP's hidden units. The
+row-parallel layer after it takes those as its inputs, so each rank's result is one term of a sum.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...protocol.parallel import Cut
+from ..kernels.interface import Matrix
+from ..weights.stored import Stored
+from .context import LoadContext
+
+WHOLE = Cut()
+
+
+class Outputs(NamedTuple):
+    """A linear layer's name, how many outputs it has, and this rank's share of them."""
+
+    name: str
+    size: int
+    cut: Cut = WHOLE
+
+
+class LinearWeights(NamedTuple):
+    """As `Kernels.pack` takes them."""
+
+    weight: Stored
+    bias: Tensor | None
+
+
+def column_parallel(context: LoadContext, layers: Sequence[Outputs], inputs: int, bias: bool = False) -> LinearWeights:
+    """Layers that read the same input are joined, so that one matmul serves them all."""
+    weights = []
+    biases = []
+    for name, outputs, cut in layers:
+        weights.append(context.weights.matrix(f"{name}.weight", outputs, inputs)[share(cut, outputs)])
+        if bias:
+            biases.append(context.vector(f"{name}.bias", outputs)[share(cut, outputs)])
+    return LinearWeights(Stored.cat(*weights), torch.cat(biases) if bias else None)
+
+
+def row_parallel(
+    context: LoadContext, name: str, outputs: int, inputs: int, cut: Cut, bias: bool = False
+) -> LinearWeights:
+    weight = context.weights.matrix(f"{name}.weight", outputs, inputs)[:, share(cut, inputs)]
+    if not bias:
+        return LinearWeights(weight, None)
+    vector = context.vector(f"{name}.bias", outputs)
+    return LinearWeights(weight, vector * 0 if cut.index else vector)  # a bias must count once in the sum
+
+
+def replicated(context: LoadContext, name: str, outputs: int, inputs: int) -> Matrix:
+    """A layer that every rank holds whole."""
+    return context.ops.pack(context.weights.matrix(f"{name}.weight", outputs, inputs))
+
+
+def share(cut: Cut, size: int) -> slice:
+    part = cut.of(size)
+    return slice(part.start, part.stop)

@@ -1,0 +1,119 @@
+"""Rotary position embeddings, and the ways in which checkpoints stretch them to longer contexts."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, assert_never
+
+import msgspec
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+from ...protocol.errors import ConfigError
+
+Positive = Annotated[float, Meta(gt=0)]
+ROPE_TYPES = "default", "linear", "llama3", "yarn"
+
+
+# The fields of these classes are the keys of `rope_parameters` in config.json.
+class _RopeBase(Struct, frozen=True, tag_field="rope_type", kw_only=True):
+    rope_theta: Positive
+
+
+class PlainRope(_RopeBase, frozen=True, tag="default", kw_only=True):
+    pass
+
+
+class LinearRope(_RopeBase, frozen=True, tag="linear", kw_only=True):
+    factor: Positive
+
+
+class Llama3Rope(_RopeBase, frozen=True, tag="llama3", kw_only=True):
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Positive
+
+
+class YarnRope(_RopeBase, frozen=True, tag="yarn", kw_only=True):
+    factor: Positive
+    original_max_position_embeddings: Positive
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: float | None = None  # stands for the magnitude that the other fields would give
+    attn_factor: Positive = 1.0  # multiplies that magnitude
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+
+
+Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
+
+
+def parse_rope(parameters: Mapping[str, Any]) -> Rope:
+    """`parameters` are in transformers' standard spelling."""
+    rope_type = parameters.get("rope_type")
+    if rope_type not in ROPE_TYPES:
+        raise ConfigError(f"the RoPE scaling {rope_type!r} is not supported; use a model with {', '.join(ROPE_TYPES)}")
+    if parameters.get("partial_rotary_factor", 1) != 1:
+        raise ConfigError("a partial_rotary_factor is not supported; use a model that rotates whole heads")
+    try:
+        rope: Rope = msgspec.convert(parameters, Rope, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"config.json: in the RoPE scaling {rope_type!r}: {error}; correct it") from None
+    return rope
+
+
+def rotation_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
+    """[positions, head_dim]: the cosines, then the sines. Without a RoPE, every angle is 0."""
+    frequencies, magnitude = _frequencies(rope, head_dim) if rope else (torch.zeros(head_dim // 2), 1.0)
+    # The angles are rounded to float32, as they were in training.
+    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
+    return torch.cat([(angles.cos() * magnitude).float(), (angles.sin() * magnitude).float()], dim=1)
+
+
+def _frequencies(rope: Rope, head_dim: int) -> tuple[Tensor, float]:
+    """Each pair's frequency, and the magnitude of the rotations.
+
+    transformers has functions for these, but for llama3 and YaRN they round differently, which would change logprobs.
+    """
+    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    match rope:
+        case LinearRope():
+            return frequencies / rope.factor, 1.0
+        case Llama3Rope():
+            turns = rope.original_max_position_embeddings * frequencies / math.tau
+            kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+            return torch.lerp(frequencies / rope.factor, frequencies, kept), 1.0
+        case YarnRope():
+            stretched = torch.lerp(frequencies, frequencies / rope.factor, _yarn_ramp(rope, head_dim))
+            return stretched, _yarn_magnitude(rope)
+        case PlainRope():
+            return frequencies, 1.0
+        case _:
+            assert_never(rope)
+
+
+def _yarn_ramp(rope: YarnRope, head_dim: int) -> Tensor:
+    """0 for the pairs that turn often within the original context, rising to 1 for those that turn seldom."""
+
+    def pair_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(rope.original_max_position_embeddings / (times * math.tau), rope.rope_theta)
+
+    low = pair_that_turns(rope.beta_fast)
+    high = pair_that_turns(rope.beta_slow)
+    if rope.truncate:
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, head_dim - 1)
+    return ((torch.arange(head_dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
+
+
+def _yarn_magnitude(rope: YarnRope) -> float:
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    growth = 0.1 * math.log(max(rope.factor, 1))
+    if rope.mscale and rope.mscale_all_dim:
+        return rope.attn_factor * (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return rope.attn_factor * (1 + growth)

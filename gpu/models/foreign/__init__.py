@@ -1,0 +1,1 @@
+"""The adapter for models that have no file here. They run through transformers' code."""

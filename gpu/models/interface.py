@@ -1,0 +1,36 @@
+"""What a step asks of a model, and what a model asks of each of its layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, LayerCache, Rows
+
+
+class Layer(Protocol):
+    def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
+        """Update `hidden` in place."""
+
+
+class Model(ABC):
+    ops: Kernels
+    vocab_size: int
+    hidden_size: int
+
+    @abstractmethod
+    def forward(
+        self,
+        tokens: Tensor,
+        rows: Rows,
+        caches: Sequence[LayerCache],
+        hidden: Tensor,
+        buffers: Buffers,
+        taps: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        """Fill `hidden` with each row's state after the last layer, and each tap with the state after that layer."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None: ...

@@ -1,0 +1,37 @@
+"""Mixtral: Mistral with experts in every layer."""
+
+from dataclasses import replace
+
+from ..kernels.options import Experts
+from ..layers.attention import AttentionSpec
+from ..layers.context import LoadContext
+from ..layers.experts import MixtureOfExperts, MoeSpec, ProjectionNames
+from .llama import LlamaLikeSpec
+from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size, parse_activation
+
+PUBLISHED_NAMES = ProjectionNames(gate="w1", up="w3", down="w2")
+
+
+class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
+    model_type = "mixtral"
+
+    sliding_window: Size | None
+    num_local_experts: Count
+    num_experts_per_tok: Size
+
+    def layer_type(self, layer: int) -> str:
+        return SLIDING_ATTENTION if self.sliding_window else FULL_ATTENTION
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return replace(super().attention(layer), cache_kind=self.cache_kind(layer, self.sliding_window))
+
+    def mlp(self, layer: int) -> MoeSpec:
+        experts = Experts(count=self.num_local_experts, chosen=self.num_experts_per_tok, size=self.intermediate_size)
+        return MoeSpec(hidden_size=self.hidden_size, experts=experts, activation=parse_activation(self.hidden_act))
+
+    def load_mlp(self, context: LoadContext, layer_name: str, layer: int) -> MixtureOfExperts:
+        """Mistral publishes the experts under other names than transformers holds them."""
+        published = f"{layer_name}.block_sparse_moe"
+        if f"{published}.gate.weight" in context.weights:
+            return self.mlp(layer).load(context, published, PUBLISHED_NAMES)
+        return self.mlp(layer).load(context, f"{layer_name}.mlp")

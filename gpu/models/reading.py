@@ -1,0 +1,137 @@
+"""From the configs of a model and its drafter to a `ModelInfo`. It runs in a worker, before weights are downloaded."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, cast, get_args
+
+import msgspec
+import transformers
+from msgspec import Struct, structs
+
+from ...protocol.errors import ConfigError
+from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
+from ...protocol.model_info import CachedLayer, Dtype, ModelInfo
+from .eagle3 import Eagle3Spec, flatten_eagle3_config
+from .foreign.config import read_foreign_config
+from .ignored_config import ignored_in_config
+from .registry import FAMILIES, spec_class
+from .spec import ModelSpec
+from .transformers_config import Spec, resolve
+
+# Each of these changes what is computed, so it is refused unless the family reads it.
+FEATURE_KEYS = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"
+
+
+class CommonKeys(Struct):
+    """transformers' defaults for these would be guesses, so they are read as they stand."""
+
+    dtype: str | None = None
+    torch_dtype: str | None = None
+    eos_token_id: int | list[int] | None = None
+
+
+def read_config(request: ReadConfig) -> ModelInfo:
+    transformers.logging.set_verbosity_error()
+    name = request.target.model
+    raw = json.loads(request.target.json)
+    if str(raw.get("model_type")) not in FAMILIES:
+        return _with_common_keys(read_foreign_config(raw, _architecture(raw), request), raw, name)
+
+    spec, info = _read_native(raw, name)
+    match request.decoding_type, request.drafter:
+        case "MTP", _:
+            drafter = _mtp_info(spec, name)
+        case "Eagle3", ModelConfigFile() as file:
+            drafter = _eagle3_info(file, spec, request.eagle3_layers_to_capture)
+        case "DraftTarget", ModelConfigFile() as file:
+            _, drafter = _read_native(json.loads(file.json), file.model)
+            drafter = structs.replace(drafter, is_replicated=True)
+        case _:
+            return info
+    return structs.replace(info, drafter=drafter)
+
+
+def _read_native(raw: dict[str, Any], name: str) -> tuple[ModelSpec, ModelInfo]:
+    model_type = str(raw.get("model_type"))
+    if model_type not in FAMILIES:
+        raise _unsupported_architecture(raw, name)
+    family = spec_class(model_type)
+
+    if model_type in family.wrapper_types:  # of a multimodal checkpoint we run the text model
+        if not isinstance(raw.get("text_config"), dict):
+            raise _unsupported_architecture(raw, name)
+        wrapper = raw
+        text = raw["text_config"] | {key: raw[key] for key in CommonKeys.__struct_fields__ if raw.get(key) is not None}
+    else:
+        architecture = _architecture(raw)
+        if architecture and not architecture.endswith("ForCausalLM"):
+            raise _unsupported_architecture(raw, name)
+        wrapper = {}
+        text = raw
+
+    spec = _resolve_supported(family, text, name)
+    info = structs.replace(spec.info(), family=model_type, ignored_keys=ignored_in_config(spec, text, wrapper))
+    return spec, _with_common_keys(info, text, name)
+
+
+def _resolve_supported(family: type[Spec], raw: dict[str, Any], name: str) -> Spec:
+    for key in FEATURE_KEYS:
+        if raw.get(key) and key not in family.__struct_fields__:
+            raise ConfigError(f"{name} uses {key}, which is not supported; use a model without it")
+    if raw.get("is_causal") is False:
+        raise ConfigError(f"{name} has is_causal: false, so its tokens see those after them; use a causal model")
+    return resolve(family, raw, name)
+
+
+def _architecture(raw: Mapping[str, Any]) -> str | None:
+    architectures = raw.get("architectures")
+    return str(architectures[0]) if isinstance(architectures, list) and architectures else None
+
+
+def _unsupported_architecture(raw: Mapping[str, Any], name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} has the architecture {_architecture(raw) or raw.get('model_type')!r}, which is not "
+        f"supported; use a causal language model of one of these types: {', '.join(FAMILIES)}"
+    )
+
+
+def _with_common_keys(info: ModelInfo, raw: Mapping[str, Any], name: str) -> ModelInfo:
+    try:
+        keys = msgspec.convert(raw, CommonKeys, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"config.json of {name}: {error}; repair it or download it again") from None
+    stored = keys.dtype or keys.torch_dtype
+    dtype = cast(Dtype, stored if stored in get_args(Dtype) else "float32")
+    end_tokens = [keys.eos_token_id] if isinstance(keys.eos_token_id, int) else keys.eos_token_id or []
+    return structs.replace(info, dtype=dtype, end_tokens=tuple(t for t in end_tokens if 0 <= t < info.vocab_size))
+
+
+def _mtp_info(target: ModelSpec, name: str) -> ModelInfo:
+    if not target.mtp_layers:
+        raise ConfigError(f"{name} has no MTP layer; use another decoding_type, such as NGram")
+    return structs.replace(
+        target.info(),
+        layers=1,
+        cached_layers=(_after_a_state(target.attention(target.num_hidden_layers).cached_layer),),
+        identifying_tensor=f"{target.mtp_names.merge}.weight",
+    )
+
+
+def _eagle3_info(file: ModelConfigFile, target: ModelSpec, layers_to_capture: tuple[int, ...]) -> ModelInfo:
+    raw = flatten_eagle3_config(json.loads(file.json), file.model)
+    spec = _resolve_supported(Eagle3Spec, raw, file.model)
+    spec.check_fits(target, file.model)
+    captured_layers = spec.captured_layers(target, layers_to_capture)
+    if raw.get("num_aux_hidden_states") == len(captured_layers):  # then it is true anyway
+        del raw["num_aux_hidden_states"]
+    return structs.replace(
+        spec.info(),
+        cached_layers=(_after_a_state(spec.attention(0).cached_layer),),
+        ignored_keys=ignored_in_config(spec, raw),
+        is_replicated=True,
+        captured_layers=captured_layers,
+    )
+
+
+def _after_a_state(layer: CachedLayer) -> CachedLayer:
+    return structs.replace(layer, first_position=1)

@@ -1,0 +1,33 @@
+"""Which family serves each `model_type`."""
+
+import importlib
+import json
+
+import msgspec
+
+from ...protocol.model_info import ModelInfo
+from .spec import ModelSpec
+
+# The file in this folder, and the class in it.
+FAMILIES = {
+    "llama": "llama.LlamaSpec",
+    "mistral": "mistral.MistralSpec",
+    "mixtral": "mixtral.MixtralSpec",
+    "qwen2": "qwen2.Qwen2Spec",
+    "qwen3": "qwen3.Qwen3Spec",
+    "qwen3_moe": "qwen3_moe.Qwen3MoeSpec",
+    "deepseek_v3": "deepseek_v3.DeepseekV3Spec",
+    "gemma3_text": "gemma3.Gemma3Spec",
+    "gemma3": "gemma3.Gemma3Spec",
+}
+
+
+def spec_class(model_type: str) -> type[ModelSpec]:
+    module, name = FAMILIES[model_type].split(".")
+    found: type[ModelSpec] = getattr(importlib.import_module(f".{module}", __package__), name)
+    return found
+
+
+def spec_of(model: ModelInfo) -> ModelSpec:
+    """From the resolved config, so that the runner need not spend seconds on importing transformers."""
+    return msgspec.convert(json.loads(model.resolved_config), spec_class(model.family))

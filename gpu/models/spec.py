@@ -1,0 +1,194 @@
+"""What every family's file provides."""
+
+import json
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from ...protocol.cache_kinds import CacheKind, Full, Window
+from ...protocol.errors import ConfigError
+from ...protocol.model_info import ExpertSizes, ModelInfo
+from ..kernels.options import Activation
+from ..layers.attention import AttentionSpec
+from ..layers.context import LoadContext
+from ..layers.experts import MoeSpec
+from ..layers.latent_attention import LatentAttentionSpec
+from ..layers.mlp import MlpSpec
+from ..layers.norm import NormSpec
+from ..layers.rope import Rope, YarnRope, parse_rope
+from .interface import Layer
+
+Size = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
+LAYER_TYPES = FULL_ATTENTION, SLIDING_ATTENTION
+ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu_new": Activation.GELU_TANH,
+}
+
+
+class MtpNames(NamedTuple):
+    """Where a checkpoint stores the parts of its first MTP layer."""
+
+    layer: str
+    embedding_norm: str
+    state_norm: str
+    merge: str
+    final_norm: str
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    """A model's config.json, as its family reads it.
+
+    Each field is a key that the family reads, and the log names any other key that asks for something. A field needs
+    a default only if transformers' config class has none.
+    """
+
+    model_type: ClassVar[str]  # of transformers' config class
+    wrapper_types: ClassVar[tuple[str, ...]] = ()  # the model types that have this one as their `text_config`
+    wrapper_keys: ClassVar[tuple[str, ...]] = ()  # keys of such a wrapper that mean nothing to the text model
+    extra_rope_keys: ClassVar[tuple[str, ...]] = ()  # keys of `rope_parameters` that the family reads for itself
+
+    embedding_name: ClassVar[str] = "model.embed_tokens"
+    layers_name: ClassVar[str] = "model.layers"
+    final_norm_name: ClassVar[str] = "model.norm"
+    head_name: ClassVar[str] = "lm_head"
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=4096)]
+    num_attention_heads: Size
+    num_key_value_heads: Size | None
+    max_position_embeddings: Size
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    rope_parameters: dict[str, Any] | None
+    # Older spellings, which transformers moves into `rope_parameters`.
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float | UnsetType = UNSET
+    partial_rotary_factor: float | None = None
+
+    # A family defines these three.
+
+    def attention(self, layer: int) -> AttentionSpec | LatentAttentionSpec:
+        raise NotImplementedError
+
+    def mlp(self, layer: int) -> MlpSpec | MoeSpec:
+        raise NotImplementedError
+
+    def load_layer(self, context: LoadContext, name: str, layer: int) -> Layer:
+        """An MTP layer is loaded by this too, as layer number `num_hidden_layers`."""
+        raise NotImplementedError
+
+    # It overrides those of the following in which it differs.
+
+    def layer_type(self, layer: int) -> str:
+        """One of LAYER_TYPES. It chooses among several RoPEs, if the config has them."""
+        return FULL_ATTENTION
+
+    def norm(self, size: int) -> NormSpec:
+        return NormSpec(size, self.rms_norm_eps)
+
+    @property
+    def embedding_scale(self) -> float:
+        return 1.0
+
+    @property
+    def mtp_layers(self) -> int:
+        """How many config.json claims. The checkpoint may still lack them."""
+        return 0
+
+    @property
+    def mtp_names(self) -> MtpNames:
+        layer = f"{self.layers_name}.{self.num_hidden_layers}"
+        return MtpNames(layer, f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", f"{layer}.shared_head.norm")
+
+    def is_idle_mtp_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
+        """Of several MTP layers, the first makes every draft."""
+        number = name.removeprefix(f"{self.layers_name}.").partition(".")[0]
+        return bool(self.mtp_layers) and number.isdecimal() and int(number) >= self.num_hidden_layers + drafts_by_mtp
+
+    def true_anyway(self) -> dict[str, Any]:
+        """Keys that other families read, each with the value at which it describes this model and needs no notice."""
+        layer_types = [
+            SLIDING_ATTENTION if layer.kind.window else FULL_ATTENTION for layer in self.info().cached_layers
+        ]
+        settings = {
+            "tie_word_embeddings": self.tie_word_embeddings,
+            "original_max_position_embeddings": self.max_position_embeddings,
+            "layer_types": layer_types,
+            "use_sliding_window": SLIDING_ATTENTION in layer_types,
+            "mlp_bias": False,
+            "use_qk_norm": False,
+        }
+        if isinstance(attention := self.attention(0), AttentionSpec):
+            settings |= dict.fromkeys(["attention_bias", "qkv_bias"], attention.qkv_bias)
+            settings["qk_head_dim"] = attention.head_dim
+            settings["use_qk_norm"] = attention.qk_norm is not None
+        return settings
+
+    # The rest follows from the above.
+
+    def rope_section(self, layer: int) -> dict[str, Any]:
+        parameters = self.rope_parameters or {}
+        layer_type = self.layer_type(layer)
+        if not parameters.keys() & set(LAYER_TYPES):
+            return parameters
+        if not isinstance(section := parameters.get(layer_type), dict):
+            raise ConfigError(f"config.json: rope_parameters has no section for {layer_type} layers; correct it")
+        return section
+
+    def rope(self, layer: int) -> Rope:
+        return parse_rope(self.rope_section(layer))
+
+    def cache_kind(self, layer: int, window: int | None) -> CacheKind:
+        return Window(window) if window and self.layer_type(layer) == SLIDING_ATTENTION else Full()
+
+    def listed_layer_type(self, layer_types: list[str], layer: int) -> str:
+        if len(layer_types) != self.num_hidden_layers:
+            raise ConfigError(
+                f"config.json has {len(layer_types)} layer_types for {self.num_hidden_layers} layers; correct it"
+            )
+        if layer_types[layer] not in LAYER_TYPES:
+            raise ConfigError(
+                f"the layer type {layer_types[layer]!r} is not supported; use a model with {', '.join(LAYER_TYPES)}"
+            )
+        return layer_types[layer]
+
+    def info(self) -> ModelInfo:
+        """It describes every layer, and so raises if any of them cannot be computed."""
+        layers = range(self.num_hidden_layers)
+        attentions = [self.attention(layer) for layer in layers]
+        mlps = [self.mlp(layer) for layer in range(self.num_hidden_layers + bool(self.mtp_layers))]
+        split_sizes = [size for attention in attentions for size in attention.split_sizes]
+        split_sizes += [size for mlp in mlps for size in mlp.split_sizes]
+        experts = next((mlp.experts for mlp in mlps if isinstance(mlp, MoeSpec)), None)
+        # Qwen's users switch YaRN on, and leave max_position_embeddings as it was.
+        stretched = [
+            int(rope.factor * rope.original_max_position_embeddings)
+            for rope in map(self.rope, layers)
+            if isinstance(rope, YarnRope)
+        ]
+        return ModelInfo(
+            family=self.model_type,
+            resolved_config=json.dumps(msgspec.to_builtins(self), sort_keys=True),
+            vocab_size=self.vocab_size,
+            max_positions=max([self.max_position_embeddings, *stretched]),
+            layers=self.num_hidden_layers,
+            cached_layers=tuple(attention.cached_layer for attention in attentions),
+            split_sizes=tuple(dict.fromkeys(split_sizes)),
+            experts=ExpertSizes(experts.count, experts.size) if experts else None,
+        )
+
+
+def parse_activation(name: str) -> Activation:
+    if name not in ACTIVATIONS:
+        raise ConfigError(f"the activation {name!r} is not supported; use a model with {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]

@@ -1,0 +1,101 @@
+"""What the rest of the engine knows of a model. Only `gpu/models/` knows how it computes."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from .cache_kinds import CacheKind, Window
+from .quantization import Quantization
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+TaskName = Literal["generate"]
+
+
+class KeysAndValues(Struct, frozen=True, tag=True):
+    """What attention caches for a position: a key and a value for each KV head."""
+
+    heads: int
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        return 2 * self.heads * self.head_dim
+
+    def on_one_of(self, ranks: int) -> "KeysAndValues":
+        """If there are fewer KV heads than ranks, several ranks hold the same one."""
+        return KeysAndValues(max(self.heads // ranks, 1), self.head_dim)
+
+    def block_shape(self, tokens_per_block: int) -> tuple[int, ...]:
+        return self.heads, 2, tokens_per_block * self.head_dim
+
+
+class LatentEntry(Struct, frozen=True, tag=True):
+    """What latent attention caches for a position: one vector, from which every head's key and value follow."""
+
+    width: int
+
+    def on_one_of(self, ranks: int) -> "LatentEntry":
+        return self
+
+    def block_shape(self, tokens_per_block: int) -> tuple[int, ...]:
+        return tokens_per_block, self.width
+
+
+class CachedLayer(Struct, frozen=True):
+    kind: CacheKind
+    content: KeysAndValues | LatentEntry
+    first_position: int = 0  # 1 in a drafter that reads its target's state before each token, which token 0 lacks
+
+
+class SplitSize(Struct, frozen=True):
+    """A size that tensor parallelism divides among the ranks."""
+
+    name: str  # for an error message, such as "32 heads"
+    size: int
+    may_be_shared: bool = False  # whether several ranks may hold the same unit, if there are too few
+
+
+class ExpertSizes(Struct, frozen=True):
+    count: int
+    intermediate_size: int
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    """The config reader reports it. The front process then applies the options, and adds the files of weights."""
+
+    family: str  # the model_type
+    foreign: bool = False  # it has no file in gpu/models/, and runs through transformers' code
+    resolved_config: str = ""  # JSON with all defaults filled in, which only the family's file can read
+    ignored_keys: tuple[str, ...] = ()  # of config.json
+
+    tasks: tuple[TaskName, ...] = ("generate",)
+    vocab_size: int
+    max_positions: int
+    end_tokens: tuple[int, ...] = ()
+    dtype: Dtype = "float32"  # of the weights and the KV cache in memory
+    layers: int
+    cached_layers: tuple[CachedLayer, ...] = ()  # a foreign model's are known only once the runner has loaded it
+
+    split_sizes: tuple[SplitSize, ...] = ()
+    experts: ExpertSizes | None = None
+
+    weight_files: tuple[str, ...] = ()
+    quantization: Quantization | None = None
+
+    drafter: "ModelInfo | None" = None  # if a model drafts for this one
+    # The rest is about a drafter.
+    is_replicated: bool = False  # each rank of the last stage holds all of it
+    captured_layers: tuple[int, ...] = ()  # those of the target whose outputs it reads, if not the last one's
+    identifying_tensor: str | None = None  # if it is stored among its target's weights, this shows that it is there
+
+    @property
+    def pool_layers(self) -> tuple[CachedLayer, ...]:
+        """All that the KV pool holds: this model's layers, and then its drafter's."""
+        return self.cached_layers + (self.drafter.cached_layers if self.drafter else ())
+
+    def with_windows(self, windows: Sequence[int]) -> "ModelInfo":
+        """The windows replace the layers' kinds, and repeat if there are more layers."""
+        pairs = zip(self.cached_layers, cycle(windows))
+        return structs.replace(self, cached_layers=tuple(structs.replace(layer, kind=Window(w)) for layer, w in pairs))
