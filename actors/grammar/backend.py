@@ -4,11 +4,8 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from ...protocol.constraints import Grammar
-from ...protocol.messages.grammar import StartWorker
-from ..output.token_bytes import TokenDecoder
 
 MOST_WHITESPACE = 20  # characters between two tokens of JSON; without a limit, small models write nothing else
 
@@ -39,23 +36,3 @@ class Backend(Protocol):
         """Does all that may be slow or may fail. Returns what `load` needs, which runs in another process."""
 
     def load(self, compiled: str) -> Matcher: ...
-
-
-def load_backend(start: StartWorker) -> Backend:
-    from .llguidance_backend import LlGuidance
-    from .reply_backend import ReplyBackend
-    from .token_masks import TokenMasks
-    from .validation import ValidatingBackend
-
-    tokenizer = Tokenizer.from_str(start.vocabulary.tokenizer)
-    ends = start.vocabulary.end_tokens
-    decoder = TokenDecoder(tokenizer)
-    # Special tokens stand for no text, and are never allowed. Other added tokens are text like any.
-    tokens = [decoder.token_bytes(token, True) for token in range(start.vocabulary.size)]
-    default = LlGuidance(tokens, ends, tokenizer)
-    chosen: Backend = default
-    if start.backend == "xgrammar":
-        from .xgrammar_backend import XGrammar
-
-        chosen = XGrammar(tokens, ends)
-    return ReplyBackend(ValidatingBackend(chosen, decoder), default, TokenMasks(tokens))

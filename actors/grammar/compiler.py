@@ -14,7 +14,8 @@ from ...protocol.constraints import Grammar
 from ...protocol.messages import grammar as g
 from ..workers.wire import ParentConnection
 from ..workers.worker import connect_to_parent, die_with_parent, limit_memory
-from .backend import Backend, GrammarError, load_backend
+from .backend import Backend, GrammarError
+from .loading import load_backend
 
 MOST_SECONDS = 10
 SECONDS_FOR_A_MIB_OF_TOOLS = 5  # more; the work of reading them, and their budget for any order, grow with their size

@@ -12,7 +12,8 @@ from ...protocol.messages import Ending
 from ...protocol.messages import grammar as g
 from ..workers.wire import ParentConnection
 from ..workers.worker import connect_to_parent, limit_memory, or_die
-from .backend import Backend, GrammarError, Matcher, load_backend
+from .backend import Backend, GrammarError, Matcher
+from .loading import load_backend
 
 MOST_BYTES = 8 * 2**30
 

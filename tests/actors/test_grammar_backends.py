@@ -5,7 +5,8 @@ import json
 import pytest
 
 from actors_engine import GuidedDecodingParams
-from actors_engine.actors.grammar.backend import GrammarError, load_backend
+from actors_engine.actors.grammar.backend import GrammarError
+from actors_engine.actors.grammar.loading import load_backend
 from actors_engine.actors.grammar.matcher import Matchers
 from actors_engine.actors.output.token_bytes import TokenDecoder
 from actors_engine.protocol.messages import grammar as g

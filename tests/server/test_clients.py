@@ -72,8 +72,9 @@ def test_a_named_tool_is_called_once_whatever_its_schema(oai, plain):
     reply = oai(plain).chat.completions.create(model="m", messages=ASKED, tools=tools, tool_choice=named, n=4, seed=1)
     assert [[call.function.name for call in own.message.tool_calls] for own in reply.choices] == [["odd"]] * 4
     tools[1]["function"]["strict"] = True
+    sound = {"type": "json_object"}  # so that the error has two fields to choose from
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
-        oai(plain).chat.completions.create(model="m", messages=ASKED, tools=tools, stream=True)
+        oai(plain).chat.completions.create(model="m", messages=ASKED, tools=tools, response_format=sound, stream=True)
     assert refusal.value.param == "tools"
 
 

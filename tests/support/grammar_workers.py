@@ -1,7 +1,7 @@
 """The real grammar back ends, in the test's own process. As a worker, xgrammar takes seconds to import torch."""
 
-from actors_engine.actors.grammar.backend import load_backend
 from actors_engine.actors.grammar.compiler import compile_or_refuse
+from actors_engine.actors.grammar.loading import load_backend
 from actors_engine.actors.grammar.matcher import Matchers
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.messages import grammar as g

@@ -1,6 +1,6 @@
 """Text written under a real grammar back end, without a model."""
 
-from actors_engine.actors.grammar.backend import load_backend
+from actors_engine.actors.grammar.loading import load_backend
 from actors_engine.actors.output.token_bytes import TokenDecoder
 from actors_engine.protocol.formats import MARKERS
 from actors_engine.protocol.messages import grammar as g
