@@ -22,9 +22,9 @@ from .protocol.config.sections import (
 from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
 
 if TYPE_CHECKING:
-    from .server.cluster.tickets import DisaggregatedParams
     from .server.engine.guided import GuidedDecodingParams
     from .server.engine.params import SamplingParams
+    from .server.engine.tickets import DisaggregatedParams
     from .server.python.background import GenerationResult
     from .server.python.engine import Engine
     from .server.python.llm import LLM
@@ -60,7 +60,7 @@ __all__ = [
 
 # Imported on first use: worker processes import this package too, and need none of the server.
 _IN_SERVER = {
-    "DisaggregatedParams": "cluster.tickets",
+    "DisaggregatedParams": "engine.tickets",
     "Engine": "python.engine",
     "GenerationResult": "python.background",
     "GuidedDecodingParams": "engine.guided",

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Tally(Struct):
+class SchedulerCounters(Struct):
     """The scheduler's running totals."""
 
     steps: int = 0
@@ -33,7 +33,7 @@ class Totals(Struct):
     ended: int = 0  # sequences
 
 
-class Traffic(Struct):
+class TransferCounters(Struct):
     """Of blocks, between servers."""
 
     sent_bytes: int = 0
@@ -42,8 +42,8 @@ class Traffic(Struct):
 
 
 class Statistics(Struct, frozen=True, kw_only=True):
-    tally: Tally
-    traffic: Traffic
+    counters: SchedulerCounters
+    traffic: TransferCounters
     running: int
     waiting: int
     preemptions: int

@@ -28,8 +28,8 @@ INBOX_SIZE = 256
 MOST_ROUTED = 2**16  # open sequences; a router takes no more than its servers would, either
 
 
-class Wiring:
-    """Cores and workers' hosts, with clients in front of them."""
+class ActorSystem:
+    """Runs some cores and workers' hosts, and carries the messages between them and to the clients."""
 
     def __init__(self, cores: dict[Address, Core], most_sequences: int, notify: Callable[[Message], None]) -> None:
         self.cores = cores
@@ -70,8 +70,8 @@ class Wiring:
         return self._channels[address][1]
 
 
-class System(Wiring):
-    """An engine."""
+class EngineActors(ActorSystem):
+    """The actors of an engine."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class System(Wiring):
         scheduler = self.scheduler
         pool = self.cache.pool
         return Statistics(
-            tally=structs.replace(scheduler.tally),
+            counters=structs.replace(scheduler.counters),
             traffic=structs.replace(self.transfers.traffic),
             running=len(scheduler.running),
             waiting=len(scheduler.sequences) - len(scheduler.running),
@@ -117,8 +117,8 @@ class System(Wiring):
         )
 
 
-class RouterSystem(Wiring):
-    """What looks like an engine to its clients, but has servers in place of a runner."""
+class RouterActors(ActorSystem):
+    """The actors of a router. To its clients it looks like an engine, but it has servers in place of a runner."""
 
     def __init__(self, config: RouterConfig, name: str, token_bytes: TokenBytes) -> None:
         self.router = Router(config, name)

@@ -30,7 +30,7 @@ from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.protocol.layout import plan_layout
-from actors_engine.server.engine.runtime import Runtime
+from actors_engine.server.engine.engine_runtime import EngineRuntime
 from actors_engine.server.http.serving import serve
 
 STREAMS = 256
@@ -90,9 +90,9 @@ class InstantRunner(Stopwatch):
         return frame(m.RunnerReply(message.id, m.StepDone(step.step, deltas)))
 
 
-def runtime_for(folder: str, runner: InstantRunner) -> Runtime:
+def runtime_for(folder: str, runner: InstantRunner) -> EngineRuntime:
     config = EngineConfig(model=folder, load_format="dummy", max_batch_size=STREAMS, max_num_tokens=STREAMS * CONTEXT)
-    return Runtime(config, hosts={**HOSTS, m.Address.RUNNER: runner})
+    return EngineRuntime(config, hosts={**HOSTS, m.Address.RUNNER: runner})
 
 
 async def steps(folder: str) -> None:

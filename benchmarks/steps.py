@@ -14,7 +14,7 @@ from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
 from actors_engine.gpu.kernels.cpu.thread_pool import Program
 from actors_engine.gpu.kernels.interface import QUERY_TILE
 from actors_engine.gpu.loading import load_stage
-from actors_engine.gpu.parallel.board import Board
+from actors_engine.gpu.parallel.store import Store
 from actors_engine.gpu.parallel.world import World
 from actors_engine.gpu.step.batch import Extent, Shape
 from actors_engine.gpu.step.executor import Executor
@@ -36,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     config = EngineConfig(model=parser.parse_args().model, device="cpu")
-    world = World(config, 0, Board(lambda _: None), "")
+    world = World(config, 0, Store(lambda _: None), "")
     stage = load_stage(m.Start(0, read_checkpoint(config)[0], config, None), lambda _: None, world)
     stage.pool.pages[:256].zero_()  # so that they are real memory
     launches = _record_launches()

@@ -34,8 +34,8 @@ def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: 
     on_gpu = device.place.type == "cuda"
     if on_gpu and not start.layout:  # a replacement must compute as its predecessor did, which was checked
         check_at_first_start(start, kernels, lambda: _load_kernels(start.model, config, world), report)
-    peers = TensorPeers(shard, kernels, world.layer_mates(on_gpu)) if shard.tensor.count > 1 else Peers(shard)
-    pipeline = world.pipeline(on_gpu) if shard.stage.count > 1 else None
+    peers = TensorPeers(shard, kernels, world.tensor_parallel_group(on_gpu)) if shard.tensor.count > 1 else Peers(shard)
+    pipeline = world.pipeline_parallel_group(on_gpu) if shard.stage.count > 1 else None
 
     if info.foreign:
         from .models.foreign.decoder import ForeignDecoder, weigh_foreign  # transformers takes seconds to import
@@ -62,7 +62,7 @@ def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: 
 
     def plan(left: int) -> KvLayout:
         """All ranks have as many pages as the one with the least room."""
-        left, on_host = map(min, zip(*world.ask_all([left, host_share]), strict=True))
+        left, on_host = map(min, zip(*world.all_gather_object([left, host_share]), strict=True))
         return plan_layout(info, config, on_host, left) if device.has_own_memory else plan_layout(info, config, left)
 
     layout = start.layout or plan(free - weight_bytes)

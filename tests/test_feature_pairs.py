@@ -107,7 +107,7 @@ class Trial:
         def watched(message, now):
             sent = handle(message, now)
             self.steps_in_flight = max(self.steps_in_flight, len(scheduler.in_flight))
-            is_due = isinstance(message, m.StepDone) and scheduler.tally.steps == 5 and server is self.servers[-1]
+            is_due = isinstance(message, m.StepDone) and scheduler.counters.steps == 5 and server is self.servers[-1]
             if is_due and "a runner's death" in self.features:
                 server.runner.ranks[0].kill()
             return sent

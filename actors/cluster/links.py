@@ -109,13 +109,13 @@ async def host_links(servers: int, connect: Connect, inbox: Inbox, post: Post) -
 class Relay:
     """A server's end: the router's subrequests are sequences like any other, and their deltas go back together."""
 
-    def __init__(self, clients: Clients, status: Callable[[], c.Status]) -> None:
+    def __init__(self, clients: Clients, status: Callable[[], c.ServerStatus]) -> None:
         self._clients = clients
         self._status = status
         self._sequences: dict[int, int] = {}  # by subrequest
         self._subrequests: dict[int, int] = {}  # by sequence
         self._unsent: list[m.Delta] = []
-        self._last_sent_status: c.Status | None = None
+        self._last_sent_status: c.ServerStatus | None = None
         self._has_output = trio.Event()
 
     async def run(self, connection: Connection) -> None:

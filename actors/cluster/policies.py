@@ -7,7 +7,7 @@ from itertools import accumulate, takewhile
 
 from ...protocol.config.router import Policy, Role
 from ...protocol.messages import Submit
-from ...protocol.messages.cluster import Profile, Status
+from ...protocol.messages.cluster import ServerProfile, ServerStatus
 from ..workers.watchdog import Watchdog
 
 
@@ -18,8 +18,8 @@ class RemoteServer:
     index: int
     role: Role
     host: str
-    profile: Profile
-    status: Status | None = None
+    profile: ServerProfile
+    status: ServerStatus | None = None
     subrequests: set[int] = field(default_factory=set)  # that it runs
     expected: int = 0  # sequences that will come to it from a context server
     watchdog: Watchdog = field(default_factory=Watchdog)

@@ -307,7 +307,7 @@ class Router(Core):
                         self._on_delta(routed, server, delta)
             case c.Declined(subrequest) if subrequest in self.subrequests:
                 self._on_declined(self.subrequests[subrequest], server)
-            case c.Status():
+            case c.ServerStatus():
                 if server.status and server.status.epoch != message.epoch:
                     server.blocks.clear()
                 server.status = message

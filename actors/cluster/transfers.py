@@ -10,43 +10,43 @@ from ...protocol.config.engine import EngineConfig
 from ...protocol.marks import Mark
 from ...protocol.messages import Address
 from ..core import Core
-from ..statistics import Traffic
+from ..statistics import TransferCounters
 
 
 class Transfers(Core):
     def __init__(self, config: EngineConfig) -> None:
         super().__init__()
-        self.traffic = Traffic()
-        self.due: dict[str, tuple[float, int]] = {}  # each with its runner's epoch; the earliest first
+        self.traffic = TransferCounters()
+        self.deadlines: dict[str, tuple[float, int]] = {}  # each with its runner's epoch; the earliest first
         self._timeout = config.cache_transceiver_config.kv_transfer_timeout_ms / 1000
 
     @property
     def deadline(self) -> float:
-        return next(iter(self.due.values()))[0] if self.due else math.inf
+        return next(iter(self.deadlines.values()))[0] if self.deadlines else math.inf
 
     def receive(self, message: m.Message) -> None:
         match message:
             case m.Lend(epoch, name) | m.Pull(epoch, name):
-                self.due[name] = self.now + self._timeout, epoch
+                self.deadlines[name] = self.now + self._timeout, epoch
                 self.send(Address.SUPERVISOR, message)
             case m.Recall(name):
                 self._cancel(name)
             case m.RunnerUp():
-                self.due.clear()
+                self.deadlines.clear()
             case m.Tick():
                 while self.deadline <= self.now:
                     self.mark(Mark.TRANSFER_TIMED_OUT)
-                    self._cancel(next(iter(self.due)))
+                    self._cancel(next(iter(self.deadlines)))
             case m.Transferred():
                 self._count(message)
-                self.due.pop(message.name, None)
+                self.deadlines.pop(message.name, None)
                 self.send(Address.SCHEDULER, message)
             case _:
                 raise TypeError(message)
 
     def _cancel(self, name: str) -> None:
-        if name in self.due:
-            self.send(Address.SUPERVISOR, m.Cancel(self.due.pop(name)[1], name))
+        if name in self.deadlines:
+            self.send(Address.SUPERVISOR, m.Cancel(self.deadlines.pop(name)[1], name))
 
     def _count(self, done: m.Transferred) -> None:
         self.traffic.sent_bytes += done.sent

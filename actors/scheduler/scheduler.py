@@ -22,7 +22,7 @@ from ...protocol.lifecycle import NEXT, Event, State
 from ...protocol.marks import Mark
 from ...protocol.messages import Address, Ending
 from ..core import Core
-from ..statistics import Tally
+from ..statistics import SchedulerCounters
 from .draft_state import DraftState
 from .drafting import DraftPolicy
 from .sequence import MOST_RECENTLY_ENDED, Progress, Sequence
@@ -50,7 +50,7 @@ class Scheduler(Core):
         self.deadlines = SortedKeyList(key=attrgetter("deadline", "id"))
         self.in_flight: deque[PlannedStep] = deque()
         self.steps = 0
-        self.tally = Tally()
+        self.counters = SchedulerCounters()
         self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
 
         self._draft_policy = DraftPolicy(config, self.mark) if config.speculative_config.decoding_type else None
@@ -179,7 +179,7 @@ class Scheduler(Core):
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
                 joins.append(sequence.join(step, grant.start, self.now))
-                self.tally.admitted(len(sequence.prefill), grant.start)
+                self.counters.admitted(len(sequence.prefill), grant.start)
             if sequence.plan(grant) and sequence.submit.grammar:
                 masked.append(sequence)
             grants.append(grant)
@@ -210,9 +210,9 @@ class Scheduler(Core):
     def _finish_step(self, done: m.StepDone) -> None:
         step, sequences, _, _ = self.in_flight.popleft()
         assert step == done.step
-        self.tally.stepped(done.seconds)
+        self.counters.stepped(done.seconds)
         if self.config.enable_iter_perf_stats:
-            self.send(Address.CLIENTS, m.Stepped(self.tally.steps, done.seconds))
+            self.send(Address.CLIENTS, m.Stepped(self.counters.steps, done.seconds))
         for broken in done.broken:
             self.mark(Mark.BROKEN_LOGITS)
             self._end(sequences[broken], Ending("error", "the model's logits are NaN or infinite; try another dtype"))

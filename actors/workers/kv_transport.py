@@ -25,8 +25,8 @@ from .worker import start_thread
 PEER_TIMEOUT = 5.0  # seconds after which a peer is given up
 LEASE_DELAY = 2.0  # a pull can overtake the news of its lease
 ACCEPT_PAUSE = 0.1  # after a failure, which would most likely come again at once
-MOST_CALLERS = 256
-MOST_REQUEST_BYTES = 2**22
+MAX_CONNECTIONS = 256
+MAX_REQUEST_BYTES = 2**22
 OnDone = Callable[[m.Transferred], None]
 GRANTED = b"+"
 REFUSED = b"-"
@@ -52,10 +52,12 @@ class KvTransport:
         self._open: dict[str, m.Lend | m.Pull] = {}
         self._on_done: dict[str, OnDone] = {}
         self._moving: dict[str, socket.socket] = {}  # only these touch the pool
-        self._callers = threading.Semaphore(MOST_CALLERS)
+        self._connection_slots = threading.Semaphore(MAX_CONNECTIONS)
         try:
             family = socket.AF_INET6 if ":" in options.address else socket.AF_INET
-            self._listener = socket.create_server((options.address, options.port), family=family, backlog=MOST_CALLERS)
+            self._listener = socket.create_server(
+                (options.address, options.port), family=family, backlog=MAX_CONNECTIONS
+            )
         except OSError as error:
             raise ConfigError(
                 f"cannot listen for transfers on {options.address} port {options.port} ({error.strerror}); "
@@ -109,11 +111,11 @@ class KvTransport:
 
     def _accept(self) -> None:
         while True:
-            self._callers.acquire()
+            self._connection_slots.acquire()
             try:
                 start_thread("transfer", self._lend, self._listener.accept()[0])
             except OSError:  # the caller has hung up already, or we are out of files
-                self._callers.release()
+                self._connection_slots.release()
                 time.sleep(ACCEPT_PAUSE)
 
     def _lend(self, peer: socket.socket) -> None:
@@ -126,7 +128,7 @@ class KvTransport:
                 self._send(peer, handshake, request, lease)
             else:
                 peer.sendall(REFUSED)
-        self._callers.release()
+        self._connection_slots.release()
 
     def _claim_lease(self, request: BlockRequest, peer: socket.socket) -> m.Lend | None:
         with self._changed:
@@ -171,7 +173,7 @@ def _read_request(peer: socket.socket, handshake: ListenerHandshake) -> BlockReq
     peer.sendall(handshake.challenge)
     response = _receive(peer, RESPONSE_BYTES)
     (size,) = HEADER.unpack(_receive(peer, HEADER.size))
-    body = _receive(peer, size) if size <= MOST_REQUEST_BYTES else b""
+    body = _receive(peer, size) if size <= MAX_REQUEST_BYTES else b""
     if handshake.accepts(response, body):
         with contextlib.suppress(msgspec.DecodeError):
             return msgspec.msgpack.decode(body, type=BlockRequest)

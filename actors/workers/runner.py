@@ -32,16 +32,16 @@ def run(parent: ParentConnection) -> None:
     try:
         with heartbeat.watching(cpu_clock_of_this_thread()):
             from ...gpu.loading import load_stage
-            from ...gpu.parallel.board import Board
+            from ...gpu.parallel.store import Store
             from ...gpu.parallel.world import World
             from ...gpu.weights.fingerprint import CheckpointFiles
 
-            board = Board(parent.send)
-            inbox.urgent_handlers[m.Note] = lambda note, _: board.hear(note)
+            store = Store(parent.send)
+            inbox.urgent_handlers[m.StoreEntry] = lambda entry, _: store.receive(entry)
             inbox.urgent_handlers[m.Probe] = lambda _, send_reply: send_reply(m.Alive())
             if transfers_kv or config.ranks > 1:
                 inbox.read_in_background()
-            world = World(config, start.rank, board, parent.address)
+            world = World(config, start.rank, store, parent.address)
             files = CheckpointFiles(start.model)
             stage = load_stage(start, parent.send, world)
             fingerprint = files.fingerprint(world, parent.send)
@@ -58,15 +58,15 @@ def run(parent: ParentConnection) -> None:
 
 def _open_kv_transport(stage: "Stage", start: m.Start, world: "World", inbox: RunnerInbox) -> int:
     """Returns the port on which it listens. Of several ranks only the last has one, and the others serve that rank."""
-    from ...gpu.parallel.pages import WholePages
+    from ...gpu.parallel.pages import ShardedPages
 
     config = start.config
     if config.ranks == 1:
         transport = KvTransport(stage.pool, config)
     else:
-        pages = WholePages(stage.pool, world, start.model, stage.layout)
+        pages = ShardedPages(stage.pool, world, start.model, stage.layout)
         if start.rank < config.ranks - 1:
-            start_thread("pages", pages.serve_the_leader)
+            start_thread("pages", pages.serve_leader)
             return 0
         transport = KvTransport(pages, config)
     inbox.urgent_handlers[m.Lend] = transport.begin

@@ -13,8 +13,8 @@ from ..core import Core
 from .watchdog import Attempts, Watchdog
 
 PROBES_PER_TIMEOUT = 16
-LEAST_START_TIMEOUT = 30.0  # importing a large library holds up the runner's heartbeat
-MOST_FAILED_STARTS = 3
+MIN_START_TIMEOUT = 30.0  # importing a large library holds up the runner's heartbeat
+MAX_FAILED_STARTS = 3
 RESTART_DELAY = 1.0
 PROGRESS = "progress"  # the watchdog's one key: a runner may take any time, as long as it advances
 
@@ -43,7 +43,7 @@ class Supervisor(Core):
         self.config = config
         self.state = RunnerState.ABSENT
         self._watchdog = Watchdog()
-        self._starts = Attempts(MOST_FAILED_STARTS)
+        self._starts = Attempts(MAX_FAILED_STARTS)
         self._first_ready: m.Ready | None = None  # each later runner must be like the first
         self._request_ids = itertools.count(1)
         self._unanswered: dict[int, m.Message] = {}  # the body of each request, by its id
@@ -150,7 +150,7 @@ class Supervisor(Core):
     def _timeout(self) -> float:
         if self.state is RunnerState.UP:
             return self.config.stall_timeout
-        return max(self.config.stall_timeout, LEAST_START_TIMEOUT)
+        return max(self.config.stall_timeout, MIN_START_TIMEOUT)
 
     def _on_tick(self) -> None:
         if self._start_at <= self.now:

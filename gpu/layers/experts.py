@@ -121,7 +121,7 @@ class MixtureOfExperts:
 
         ops.linear(x, self.router, logits)
         ops.route(logits, self.bias, self.experts, routes)
-        self.peers.keep_own_experts(routes, results)
+        self.peers.keep_local_experts(routes, results)
         ops.gather(x, routes.sources, inputs)
         ops.gated_linear(inputs, self.gate_up, self.activation, gated, batches=routes.batches)
         ops.linear(gated, self.down, results, batches=routes.batches)

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,9 +10,7 @@ from torch import Tensor
 from ...protocol.parallel import Shard
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, Matrix, Routes
-
-if TYPE_CHECKING:
-    from .world import Circle
+from .process_group import ProcessGroup
 
 SCRATCH = 2**24  # floats
 SMALL = 2**16  # up to so many, one exchange of everything is quicker than two that move less
@@ -29,7 +26,7 @@ class Peers:
         """Within this, each rank adds its part to `total`, or sets it. Afterwards all have the sum."""
         return contextlib.nullcontext()
 
-    def keep_own_experts(self, routes: Routes, results: Tensor) -> None:
+    def keep_local_experts(self, routes: Routes, results: Tensor) -> None:
         """The choices of other ranks' experts are not computed here, and count as zero."""
 
     def logits(self, ops: Kernels, x: Tensor, head: Matrix, out: Tensor, buffers: Buffers) -> None:
@@ -44,10 +41,10 @@ class Peers:
 
 
 class TensorPeers(Peers):
-    def __init__(self, shard: Shard, ops: Kernels, circle: "Circle") -> None:
+    def __init__(self, shard: Shard, ops: Kernels, group: ProcessGroup) -> None:
         super().__init__(shard)
         self._ops = ops
-        self._circle = circle
+        self._group = group
         self._count = shard.tensor.count
         self._scratch = ops.device.zeros([SCRATCH], torch.float32)
 
@@ -61,32 +58,32 @@ class TensorPeers(Peers):
     def _sum(self, total: Tensor) -> None:
         """Each value is added up in the order of the ranks, whichever of them does it."""
         for values in total.split(SCRATCH // self._count):
-            dealt = len(values) // self._count * self._count if len(values) > SMALL and self._count > 2 else 0
-            if dealt:
-                self._circle.deal(values[:dealt], parts := self._parts(dealt // self._count))
+            scattered = len(values) // self._count * self._count if len(values) > SMALL and self._count > 2 else 0
+            if scattered:
+                self._group.all_to_all(values[:scattered], parts := self._parts(scattered // self._count))
                 self._ops.add_in_order(parts, parts[0])
-                self._circle.gather(parts[0], values[:dealt])
-            if len(rest := values[dealt:]):
-                self._circle.gather(rest, parts := self._parts(len(rest)))
+                self._group.all_gather(parts[0], values[:scattered])
+            if len(rest := values[scattered:]):
+                self._group.all_gather(rest, parts := self._parts(len(rest)))
                 self._ops.add_in_order(parts, rest)
 
-    def keep_own_experts(self, routes: Routes, results: Tensor) -> None:
+    def keep_local_experts(self, routes: Routes, results: Tensor) -> None:
         def keep() -> None:
-            self._ops.keep_experts(routes.batches, own)
+            self._ops.keep_experts(routes.batches, local)
             results.zero_()
 
-        if len(own := self.shard.experts.of(len(routes.batches))) < len(routes.batches):
+        if len(local := self.shard.experts.of(len(routes.batches))) < len(routes.batches):
             self._ops.interpose(keep)
 
     def logits(self, ops: Kernels, x: Tensor, head: Matrix, out: Tensor, buffers: Buffers) -> None:
         def join() -> None:
             at_once = SCRATCH // (self._count * head.outputs)
-            for own_rows, rows in zip(own.split(at_once), out.split(at_once), strict=True):
-                self._circle.gather(own_rows, parts := self._parts(own_rows.numel()))
+            for local_rows, rows in zip(local.split(at_once), out.split(at_once), strict=True):
+                self._group.all_gather(local_rows, parts := self._parts(local_rows.numel()))
                 for rank, part in enumerate(parts):
-                    rows[:, self.vocabulary(out.shape[1], rank)] = part.view_as(own_rows)
+                    rows[:, self.vocabulary(out.shape[1], rank)] = part.view_as(local_rows)
 
-        ops.linear(x, head, own := buffers("logits of this rank", len(x), head.outputs))
+        ops.linear(x, head, local := buffers("logits of this rank", len(x), head.outputs))
         ops.interpose(join)
 
     def _parts(self, length: int) -> Tensor:

@@ -19,7 +19,7 @@ from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
 from ..buffers import Buffers
 from ..models.interface import Model
-from ..parallel.world import Circle
+from ..parallel.process_group import ProcessGroup
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
 from .sampler import Sampler
@@ -32,7 +32,7 @@ class Setting(NamedTuple):
     config: EngineConfig
     layout: KvLayout
     shard: Shard
-    pipeline: Circle | None
+    pipeline: ProcessGroup | None
 
 
 class LaunchedStep(NamedTuple):

@@ -41,7 +41,7 @@ class CheckpointFiles:
                 raise ConfigError(f"{file} was changed while it was being loaded; start again once it is complete")
 
         sums = {host: Counter[str]() for host in world.hosts}
-        for host, digests in zip(world.hosts, world.ask_all(local), strict=True):
+        for host, digests in zip(world.hosts, world.all_gather_object(local), strict=True):
             sums[host].update({part: int(digest, 16) for part, digest in digests.items()})
         first, *others = sums
         for other in others:

@@ -13,7 +13,7 @@ from .transfer import Recall
 VERSION = 3  # of all that passes between servers
 
 
-class Profile(Struct, frozen=True, kw_only=True):
+class ServerProfile(Struct, frozen=True, kw_only=True):
     """What a server says of itself."""
 
     role: Role | None
@@ -42,7 +42,7 @@ class Ping(Message, frozen=True):
     pass
 
 
-class Status(Message, frozen=True):
+class ServerStatus(Message, frozen=True):
     """The answer to a ping. It also goes ahead of other messages, whenever it has changed."""
 
     accepting: bool
@@ -58,7 +58,7 @@ class Declined(Message, frozen=True):
 
 
 ToServer = SubRequest | Abort | Recall | Ping
-FromServer = Deltas | Status | Declined
+FromServer = Deltas | ServerStatus | Declined
 
 
 # The router and the host of its links, which passes on what a server says as `Incoming`. Each link has an epoch.
@@ -66,7 +66,7 @@ FromServer = Deltas | Status | Declined
 
 class Joined(Message, frozen=True):
     server: int
-    profile: Profile
+    profile: ServerProfile
     host: str  # by which it was reached
 
 

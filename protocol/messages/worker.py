@@ -57,7 +57,7 @@ class Alive(Message, frozen=True):
     """The answer to a probe."""
 
 
-class Note(Message, frozen=True):
+class StoreEntry(Message, frozen=True):
     """From one rank to all the others."""
 
     key: str
@@ -94,5 +94,5 @@ class Incoming(Message, frozen=True):
 
 
 RunnerWork = Step | Swap | Lend | Pull | Sample | Cancel  # what other actors send to the supervisor
-ToRunner = Start | RunnerRequest | Sample | Cancel | Note | StepDone
-FromRunner = Loading | Warned | Ready | Failed | Heartbeat | RunnerReply | Note
+ToRunner = Start | RunnerRequest | Sample | Cancel | StoreEntry | StepDone
+FromRunner = Loading | Warned | Ready | Failed | Heartbeat | RunnerReply | StoreEntry

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from ...protocol.errors import RequestError
-from ..engine.params import Handling, SamplingParams
+from ..engine.params import RequestOptions, SamplingParams
 from ..engine.requests import convert
 
 Json = dict[str, Any]
@@ -38,7 +38,7 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     disaggregated_params: Json | None = None
 
     @property
-    def handling(self) -> Handling:
+    def request_options(self) -> RequestOptions:
         given = self.disaggregated_params or {}
         hand_over = {("opaque_state" if name == ENCODED_STATE else name): value for name, value in given.items()}
         return convert(
@@ -48,7 +48,7 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
                 "cache_salt": self.cache_salt,
                 "disaggregated_params": hand_over,
             },
-            Handling,
+            RequestOptions,
         )
 
 

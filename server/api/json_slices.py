@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from ..engine.abandoning import stop_if_abandoned
+from ..engine.cancellation import check_cancelled
 from ..engine.text_size import MAX_TEXT_BYTES
 
 SLICE_BYTES = 2**17
@@ -86,7 +86,7 @@ def _cuts(data: memoryview) -> Iterator[int]:
     in_string = False
     escape = b""  # a backslash at the end of the slice before
     for start in range(0, len(data), SLICE_BYTES):
-        stop_if_abandoned()
+        check_cancelled()
         text = (escape + data[start : start + SLICE_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         codes = np.frombuffer(text, np.uint8)[len(escape) :]
         escape = b"\\" if text.endswith(b"\\") else b""
@@ -109,7 +109,7 @@ def _decode_string(data: memoryview) -> str:
     texts = []
     size = 0
     while rest and size <= MAX_TEXT_BYTES:
-        stop_if_abandoned()
+        check_cancelled()
         text, rest = _first_slice_of_a_string(rest)
         texts.append(text)
         size += len(text)

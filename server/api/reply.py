@@ -22,7 +22,7 @@ from .bodies import Json
 from .content import Additions, ContentBlock, add_events
 from .encoding import Pieces, encode_in_pieces, writes
 from .logprobs import LogprobWriter
-from .service import Job, Service
+from .service import ApiService, Job
 
 MAX_REPLY_BYTES = 256 * 2**20  # of memory, for what a reply keeps until its end
 BYTES_PER_VALUE = 4  # a token, or a character
@@ -65,7 +65,7 @@ class Choice:
 class Reply(ABC):
     ID_PREFIX: ClassVar[str]
 
-    def __init__(self, service: Service, job: Job, names: Mapping[str, str | None]) -> None:
+    def __init__(self, service: ApiService, job: Job, names: Mapping[str, str | None]) -> None:
         """`names` maps the fields that errors speak of to what this API calls them."""
         self.service = service
         self.job = job

@@ -7,9 +7,9 @@ from .openai.chat import read_chat
 from .openai.completions import read_completion
 from .openai.responses import read_response
 from .reply import Reply
-from .service import Service
+from .service import ApiService
 
-READERS: dict[str, Callable[[Service, bytes], Reply]] = {
+READERS: dict[str, Callable[[ApiService, bytes], Reply]] = {
     "/v1/completions": read_completion,
     "/v1/chat/completions": read_chat,
     "/v1/responses": read_response,

@@ -9,12 +9,13 @@ from ...protocol.config.server import ChatConfig
 from ...protocol.constraints import ReplySpec, Thought
 from ...protocol.errors import RequestError
 from ...protocol.formats.thinking import ThinkingState
-from ..engine.abandoning import stoppable
-from ..engine.front import Front, log
+from ..engine.cancellation import cancellable
 from ..engine.guided import PARAM, GuidedDecodingParams
 from ..engine.metrics import Metrics
 from ..engine.params import SamplingParams
 from ..engine.requests import PromptInput, Request, convert
+from ..engine.runtime import Runtime
+from ..log import log
 from .bodies import Body, Json, TemplateBody
 from .chat.prompts import PromptBuilder
 from .chat.turn_size import check_turn
@@ -31,8 +32,8 @@ class Job:
     generates: bool = True  # else the one token that each sequence must make is thrown away
 
 
-class Service:
-    def __init__(self, runtime: Front, options: ChatConfig) -> None:
+class ApiService:
+    def __init__(self, runtime: Runtime, options: ChatConfig) -> None:
         self.runtime = runtime
         self._given = options
         self._mentioned: set[str] = set()
@@ -69,12 +70,12 @@ class Service:
     ) -> Job:
         generates = sampling["max_tokens"] != 0
         params = convert(sampling if generates else sampling | {"max_tokens": 1}, SamplingParams)
-        if len(prompts) * params.n > (limit := self.runtime.gate.limits.capacity):
+        if len(prompts) * params.n > (limit := self.runtime.input_processor.limits.capacity):
             raise RequestError(
                 f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt"
             )
         params.guided_decoding = guided
-        requests = self.runtime.gate.admit_all(prompts, params, body.handling, reply)
+        requests = self.runtime.input_processor.admit_all(prompts, params, body.request_options, reply)
         return Job(requests, body.stream, may_call=bool(reply and reply.calls), generates=generates)
 
     def answer(
@@ -98,7 +99,9 @@ class Service:
         if tokens is None:
             prompt_end = text = self.render(turn, body)
         else:
-            prompt_end = self.runtime.tokenizer.decode(self.runtime.gate.token_ids(tokens[-TAIL_TOKENS:], "prompt"))
+            prompt_end = self.runtime.tokenizer.decode(
+                self.runtime.input_processor.token_ids(tokens[-TAIL_TOKENS:], "prompt")
+            )
         state = self._thinking_state(builder, turn, body, prompt_end)
         begun = state is ThinkingState.IN_THOUGHT
         if turn.continues and not begun and guided and (guided.json is not None or guided.json_object):
@@ -118,7 +121,7 @@ class Service:
                 "so the prompt asks for that format instead; the model may call tools less well than in its own"
             )
         shown = turn if self.options.allow_control_tokens else turn.escaped(builder.control_tokens)
-        with stoppable() if is_large else contextlib.nullcontext():
+        with cancellable() if is_large else contextlib.nullcontext():
             prompt = builder.render(shown, variables)
         if variables.get("thinking") is False and not turn.continues:  # the template may have no switch
             state = self._thinking_state(builder, turn, body, prompt)

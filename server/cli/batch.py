@@ -24,11 +24,12 @@ from ..api.decoding import MAX_BODY_BYTES
 from ..api.errors import error_body, status_of
 from ..api.openai.responses import StreamedRefusal
 from ..api.routes import READERS
-from ..api.service import Service
-from ..engine.front import in_thread, log
+from ..api.service import ApiService
+from ..concurrency import in_thread
+from ..engine.engine_runtime import EngineRuntime
 from ..engine.progress import request_bar
-from ..engine.runtime import Runtime
 from ..files import read_lines
+from ..log import log
 
 ID_PREFIX = "batch_req_"
 ROW_START = b'{"id":"' + ID_PREFIX.encode()
@@ -146,7 +147,7 @@ class OutputFile:
             data = data[self._file.write(data) :]
 
 
-async def run_batch(runtime: Runtime, options: ChatConfig, source: str, target: str) -> int:
+async def run_batch(runtime: EngineRuntime, options: ChatConfig, source: str, target: str) -> int:
     """Returns how many lines failed."""
     if os.path.exists(target) and os.path.exists(source) and os.path.samefile(source, target):
         raise ConfigError("--input and --output are the same file; choose another --output")
@@ -157,13 +158,13 @@ async def run_batch(runtime: Runtime, options: ChatConfig, source: str, target: 
         log.info("%d of %d requests are already done in %s", len(lines) - len(pending), len(lines), target)
     if pending:
         async with runtime.open():
-            await _answer_all(Service(runtime, options), pending, output, runtime.config.max_batch_size)
+            await _answer_all(ApiService(runtime, options), pending, output, runtime.config.max_batch_size)
     failed = list(output.outcomes.values()).count(False)
     log.info("%d requests succeeded and %d failed; the results are in %s", len(lines) - failed, failed, target)
     return failed
 
 
-async def _answer_all(service: Service, lines: list[InputLine], output: OutputFile, slots: int) -> None:
+async def _answer_all(service: ApiService, lines: list[InputLine], output: OutputFile, slots: int) -> None:
     async def work() -> None:
         for line in remaining:
             row = await _answer(service, line)
@@ -197,7 +198,7 @@ async def _interruptible() -> AsyncIterator[None]:
             nursery.cancel_scope.cancel()
 
 
-async def _answer(service: Service, line: InputLine) -> BatchResult:
+async def _answer(service: ApiService, line: InputLine) -> BatchResult:
     request = None
     reply = None
     try:

@@ -19,7 +19,7 @@ from .check import check
 from .options import Command, engine_flags, flags_of, read_options
 
 if TYPE_CHECKING:
-    from ..engine.front import Front
+    from ..engine.runtime import Runtime
 
 log = logging.getLogger("actors_engine")
 LOG_LEVELS = {"trace": "DEBUG", "verbose": "DEBUG", "internal_error": "ERROR"}
@@ -95,10 +95,10 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
 
     import trio
 
-    from ..engine.runtime import Runtime
+    from ..engine.engine_runtime import EngineRuntime
     from .batch import run_batch
 
-    return SOME_FAILED if trio.run(run_batch, Runtime(config), options, source, target) else 0
+    return SOME_FAILED if trio.run(run_batch, EngineRuntime(config), options, source, target) else 0
 
 
 def _answer_or_chat(
@@ -140,9 +140,9 @@ def serve(model: str, **flags: Any) -> None:
     """
     config, options = read_options(model, flags)
 
-    from ..engine.runtime import Runtime
+    from ..engine.engine_runtime import EngineRuntime
 
-    _serve(Runtime(config), options)
+    _serve(EngineRuntime(config), options)
 
 
 @commands.command()
@@ -179,12 +179,12 @@ def disaggregated(file: str, **flags: str | None) -> None:
 
     config, options, secret = read_router_file(file, {name: text for name, text in flags.items() if text is not None})
 
-    from ..cluster.routing import RouterRuntime
+    from ..cluster.router_runtime import RouterRuntime
 
     _serve(RouterRuntime(config, secret), options)
 
 
-def _serve(runtime: "Front", options: ServerConfig) -> None:
+def _serve(runtime: "Runtime", options: ServerConfig) -> None:
     import trio
 
     from ..http import serving

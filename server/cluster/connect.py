@@ -9,7 +9,7 @@ import trio_websocket
 
 from ...actors.cluster.links import LinkLostError
 from ...protocol.messages.cluster import FromServer
-from ..engine.front import sole_error
+from ..concurrency import sole_error
 from .link import MOST_MESSAGE_BYTES, PATH, Link
 
 CONNECT_TIMEOUT = 5.0

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ...actors.cluster.links import LinkLostError
 from ...actors.handshake import CallerHandshake, ListenerHandshake
 from ...protocol.errors import ConfigError, first_line
-from ...protocol.messages.cluster import VERSION, Profile
+from ...protocol.messages.cluster import VERSION, ServerProfile
 
 PATH = "/cluster/link"
 HANDSHAKE_TIMEOUT = 60.0
@@ -42,7 +42,7 @@ class ServerDescription(Struct):
     """It is empty if the router was refused."""
 
     confirmation: bytes = b""
-    profile: Profile | None = None
+    profile: ServerProfile | None = None
     tokenizer: TokenizerFiles | None = None
 
 
@@ -67,7 +67,7 @@ class Link:
 async def accept_router(
     link: Link,
     find_secret: Callable[[], str],
-    describe: Callable[[bool], Awaitable[tuple[Profile, TokenizerFiles | None]]],
+    describe: Callable[[bool], Awaitable[tuple[ServerProfile, TokenizerFiles | None]]],
 ) -> bool:
     """The server's side of the handshake. Returns whether the router may go on."""
     try:
@@ -87,7 +87,7 @@ async def accept_router(
     return False
 
 
-async def join_server(link: Link, secret: str, wants_tokenizer: bool) -> tuple[Profile, TokenizerFiles | None]:
+async def join_server(link: Link, secret: str, wants_tokenizer: bool) -> tuple[ServerProfile, TokenizerFiles | None]:
     """The router's side of the handshake. Raises ConfigError if the two can never work together."""
     handshake = CallerHandshake(secret, "link")
     with trio.move_on_after(HANDSHAKE_TIMEOUT):

@@ -11,7 +11,7 @@ from ...protocol.config.router import RouterConfig
 from ...protocol.config.server import ServerConfig
 from ...protocol.errors import ConfigError
 from ..cli.options import FOREIGN, OPTIONS, read_yaml
-from ..engine.front import log
+from ..log import log
 
 HOST = re.compile(r"[\w.:%-]+")
 SECTIONS = {"context_servers": "context", "generation_servers": "generation"}

@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from ...protocol.formats import detect_format
-from .abandoning import stop_if_abandoned
+from .cancellation import check_cancelled
 from .text_size import check_text_size
 
 # Digits, which no filter of a template changes.
@@ -47,7 +47,7 @@ class Escaper:
         return self.text(value) if isinstance(value, str) else value
 
     def _slice(self, text: str, start: int, end: int) -> str:
-        stop_if_abandoned()
+        check_cancelled()
         pieces = []
         while (found := self._pattern.search(text, start, end + self._longest)) and found.start() < end:
             pieces.append(text[start : found.start() + 1])

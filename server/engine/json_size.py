@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ...protocol.errors import RequestError
-from .abandoning import stop_if_abandoned
+from .cancellation import check_cancelled
 
 MAX_ELEMENTS = 2**19
 MAX_DIGITS = 400  # more than any float has; Python takes quadratic time to read or write an integer
@@ -33,7 +33,7 @@ def measure(data: bytes | memoryview) -> JsonSize:
     in_string = has_strings = has_huge_number = False
     unfinished_escape = b""
     for start in range(0, len(data), BYTES_AT_ONCE):
-        stop_if_abandoned()
+        check_cancelled()
         piece = unfinished_escape + data[start : start + BYTES_AT_ONCE]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
         unfinished_escape = b"\\" if piece.endswith(b"\\") else b""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...protocol.errors import RequestError
-from .abandoning import stop_if_abandoned
+from .cancellation import check_cancelled
 
 # In characters.
 WINDOW = 2**17
@@ -20,7 +20,7 @@ MOST_SHIFTS = 8
 class TextWindow:
     def __init__(self, backend: Any, text: str, start: int) -> None:
         """`backend` is a `tokenizers.Tokenizer`."""
-        stop_if_abandoned()
+        check_cancelled()
         self._start = start
         self.end = start + WINDOW
         # The batch form lets go of the GIL.

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ...actors.statistics import RouterStatistics, Statistics
 from ...protocol.messages import Delta
-from .front import Front
+from .runtime import Runtime
 
 Readings = dict[str, tuple[str, float]]  # by name: the help text and the value
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -64,7 +64,7 @@ class Usage:
 
 
 class Metrics:
-    def __init__(self, runtime: Front, model: str) -> None:
+    def __init__(self, runtime: Runtime, model: str) -> None:
         self._runtime = runtime
         self._labels = (model, ENGINE_TYPE)
         registry = self._registry = CollectorRegistry()
@@ -112,10 +112,10 @@ class Metrics:
 
 def _of_engine(now: Statistics) -> tuple[Readings, Readings]:
     return {
-        "kv_cache_hit_rate": ("The share of admitted tokens that were cached.", now.tally.hit_rate),
+        "kv_cache_hit_rate": ("The share of admitted tokens that were cached.", now.counters.hit_rate),
         "kv_cache_utilization": ("The share of blocks in use.", now.used_blocks / max(now.blocks, 1)),
     }, {
-        "iterations": ("Steps.", now.tally.steps),
+        "iterations": ("Steps.", now.counters.steps),
         "preemptions": ("Sequences that gave up their blocks.", now.preemptions),
         "kv_cache_evictions": ("Cached blocks that made way.", now.evictions),
         "runner_restarts": ("Runners that replaced another.", now.restarts),
@@ -141,8 +141,8 @@ def iteration_record(now: Statistics | RouterStatistics) -> dict[str, Any]:
     if isinstance(now, RouterStatistics):
         return structs.asdict(now)
     return {
-        "iter": now.tally.steps,
-        "iterLatencyMS": now.tally.last_step_seconds * 1000,
+        "iter": now.counters.steps,
+        "iterLatencyMS": now.counters.last_step_seconds * 1000,
         "gpuMemUsage": now.pool_bytes,
         "numActiveRequests": now.running,
         "numQueuedRequests": now.waiting,
@@ -151,8 +151,8 @@ def iteration_record(now: Statistics | RouterStatistics) -> dict[str, Any]:
             "freeNumBlocks": now.blocks - now.used_blocks,
             "usedNumBlocks": now.used_blocks,
             "tokensPerBlock": now.tokens_per_block,
-            "reusedBlocks": now.tally.reused_tokens // now.tokens_per_block,
-            "missedBlocks": -(-now.tally.missed_tokens // now.tokens_per_block),
-            "cacheHitRate": now.tally.hit_rate,
+            "reusedBlocks": now.counters.reused_tokens // now.tokens_per_block,
+            "missedBlocks": -(-now.counters.missed_tokens // now.tokens_per_block),
+            "cacheHitRate": now.counters.hit_rate,
         },
     }

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
-from ..cluster.tickets import DisaggregatedParams
 from .guided import GuidedDecodingParams
+from .tickets import DisaggregatedParams
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
@@ -79,7 +79,7 @@ UNSUPPORTED = {
 }
 
 
-class Handling(Struct):
+class RequestOptions(Struct):
     """How the engine treats a request. None of it changes a token."""
 
     priority: Fraction = 0.5

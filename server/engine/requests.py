@@ -1,4 +1,4 @@
-"""The one gate that every request passes: what comes out is immutable, and safe to put into a batch."""
+"""Checks and tokenises every request. What comes out is immutable, and safe to put into a batch."""
 
 import operator
 import re
@@ -20,11 +20,11 @@ from ...protocol.layout import KvLayout
 from ...protocol.messages import Generate, Prompt, Submit, TextOptions
 from ...protocol.model_info import ModelInfo
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
-from ..cluster.tickets import PARAM as HAND_OVER
-from ..cluster.tickets import DisaggregatedParams, TicketOffice
-from .abandoning import stop_if_abandoned
+from .cancellation import check_cancelled
 from .guided import GuidedDecodingParams, read_grammar
-from .params import UNSUPPORTED, Handling, SamplingParams
+from .params import UNSUPPORTED, RequestOptions, SamplingParams
+from .tickets import PARAM as HAND_OVER
+from .tickets import DisaggregatedParams, TicketSigner
 from .tokenizer import Tokenizer
 
 BAN = -1e30  # a bias that no logit makes up for
@@ -93,24 +93,24 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Gate:
+class InputProcessor:
     model: ModelInfo
     limits: Limits
     tokenizer: Tokenizer
-    office: TicketOffice | None = None
+    ticket_signer: TicketSigner | None = None
 
     @property
     def max_seq_len(self) -> int:
         return self.limits.max_seq_len
 
-    def admit(self, prompt: PromptInput, params: SamplingParams | None, handling: Handling) -> Request:
-        return self.admit_all([prompt], params, handling)[0]
+    def admit(self, prompt: PromptInput, params: SamplingParams | None, request_options: RequestOptions) -> Request:
+        return self.admit_all([prompt], params, request_options)[0]
 
     def admit_all(
         self,
         prompts: Iterable[PromptInput],
         params: SamplingParams | None,
-        handling: Handling,
+        request_options: RequestOptions,
         reply: ReplySpec | None = None,
     ) -> list[Request]:
         """A request for each prompt. What they share is checked once."""
@@ -118,7 +118,7 @@ class Gate:
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
         _refuse_unsupported(params)
         params = _check(params)
-        handling = _check(handling)
+        request_options = _check(request_options)
         if params.best_of not in (None, params.n):
             raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
         if params.n > self.limits.capacity:
@@ -146,15 +146,17 @@ class Gate:
             grammar = structs.replace(grammar or Grammar("text", ""), reply=reply)
         if grammar and not self.end_tokens:
             raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
-        empty = Prompt((), namespace=handling.cache_salt or "")
-        shared = Submit(0, empty, Generate(0, sampling), text, handling.priority, handling.timeout, grammar)
+        empty = Prompt((), namespace=request_options.cache_salt or "")
+        shared = Submit(
+            0, empty, Generate(0, sampling), text, request_options.priority, request_options.timeout, grammar
+        )
         requests = (self._request(prompt, params, shared, frozenset(ends)) for prompt in prompts)
-        return [self._hand_over(own, handling.disaggregated_params, params.seed is not None) for own in requests]
+        return [self._hand_over(own, request_options.disaggregated_params, params.seed is not None) for own in requests]
 
     def _request(
         self, prompt: PromptInput, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]
     ) -> Request:
-        stop_if_abandoned()
+        check_cancelled()
         if isinstance(prompt, Mapping):
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         tokens, is_whole = self._tokenize(prompt, params)
@@ -170,14 +172,14 @@ class Gate:
     def _hand_over(self, request: Request, given: DisaggregatedParams | None, is_seeded: bool) -> Request:
         if not given or given.request_type in (None, "context_and_generation"):
             return request
-        if not self.office:
+        if not self.ticket_signer:
             raise RequestError(
                 f"{given.request_type} needs an engine with cache_transceiver_config; a router hands over by itself",
                 HAND_OVER,
             )
         if given.request_type == "generation_only":
-            return replace(request, submits=self.office.redeem(request.submits, given.opaque_state, is_seeded))
-        submits, ticket = self.office.issue(request.submits)
+            return replace(request, submits=self.ticket_signer.redeem(request.submits, given.opaque_state, is_seeded))
+        submits, ticket = self.ticket_signer.issue(request.submits)
         return replace(request, submits=submits, ticket=ticket)
 
     def _tokenize(self, prompt: Any, params: SamplingParams) -> tuple[tuple[int, ...], bool]:

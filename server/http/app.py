@@ -22,7 +22,7 @@ from ..api.openai import tokens
 from ..api.openai.responses import StreamedRefusal
 from ..api.reply import Reply
 from ..api.routes import READERS
-from ..api.service import Service
+from ..api.service import ApiService
 from ..engine.metrics import iteration_record
 from . import live
 from .access import allow_origins, require_key
@@ -37,7 +37,7 @@ HEALTH_REQUEST = b'{"prompt": [0], "max_tokens": 1, "temperature": 0, "priority"
 LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1/messages/count_tokens": count_tokens}
 
 
-def create_app(service: Service, options: ServerConfig) -> QuartTrio:
+def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
     app = QuartTrio(__name__, static_folder=None)
     runtime = service.runtime
     app.config.update(RESPONSE_TIMEOUT=None)
@@ -53,12 +53,12 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         reply.usage.began = exchange.began
         await reply.start()
 
-    async def read_body(reader: Callable[[Service, bytes], Result]) -> Result:
+    async def read_body(reader: Callable[[ApiService, bytes], Result]) -> Result:
         async with _exchange().upload.body() as body:
             runtime.check_open()
             return await parsers.read(partial(reader, service), body)
 
-    async def generate(reader: Callable[[Service, bytes], Reply]) -> quart.Response:
+    async def generate(reader: Callable[[ApiService, bytes], Reply]) -> quart.Response:
         reply = await read_body(reader)
         await start(reply)
         if reply.job.streamed:
@@ -68,7 +68,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         response.headers["X-Request-Id"] = reply.id
         return response
 
-    async def look_up(answer: Callable[[Service, bytes], Json]) -> quart.Response:
+    async def look_up(answer: Callable[[ApiService, bytes], Json]) -> quart.Response:
         return _json(await read_body(answer))
 
     for view, table in ((generate, READERS), (look_up, LOOK_UPS)):
@@ -110,7 +110,7 @@ def create_app(service: Service, options: ServerConfig) -> QuartTrio:
         runtime.check_open()
         if name not in (None, service.name):
             raise StatusError(404, f"the one model here is {service.name}", "model_not_found")
-        entry = {"id": service.name, **card, "max_model_len": runtime.gate.max_seq_len}
+        entry = {"id": service.name, **card, "max_model_len": runtime.input_processor.max_seq_len}
         return _json(entry if name else {"object": "list", "data": [entry]})
 
     @app.get("/tokenizer_info")

@@ -17,7 +17,7 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 
 from ...protocol.errors import ConfigError, UnavailableError
-from ..engine.front import log
+from ..log import log
 
 CONNECTION = "actors_engine.connection"  # its key in the state of an ASGI scope
 MOST_CONNECTIONS = 2**15

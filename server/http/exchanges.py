@@ -10,7 +10,7 @@ from urllib.parse import quote
 import trio
 
 from ..api.reply import Reply
-from ..engine.front import log
+from ..log import log
 from .connections import CONNECTION, Connections, HttpConnection
 from .uploads import HeldBodies, Upload
 

@@ -9,11 +9,11 @@ import quart
 
 from ...actors.cluster.router import RoutedSequence
 from ...actors.scheduler.sequence import Progress, Sequence
-from ...actors.system import RouterSystem, System
+from ...actors.system import EngineActors, RouterActors
 from ...protocol.errors import UnavailableError
 from ...protocol.lifecycle import State
 from ..api.bodies import Json
-from ..api.service import Service
+from ..api.service import ApiService
 
 FOLDER = Path(__file__).with_name("page")
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".mjs": "text/javascript"}
@@ -31,7 +31,7 @@ async def page_file() -> quart.Response:
     return quart.Response(path.read_bytes(), mimetype=TYPES[path.suffix], headers=HEADERS)
 
 
-def snapshot(service: Service) -> Json:
+def snapshot(service: ApiService) -> Json:
     runtime = service.runtime
     trouble = runtime.refusal
     try:
@@ -39,13 +39,13 @@ def snapshot(service: Service) -> Json:
     except UnavailableError as error:
         trouble = trouble or str(error)
     system = runtime.system
-    assert isinstance(system, System | RouterSystem)
+    assert isinstance(system, EngineActors | RouterActors)
     return {
         "model": service.name,
         "has_chat_template": runtime.tokenizer.has_chat_template,
         "trouble": trouble,
         "totals": system.clients.totals,
-        **(_of_engine(system) if isinstance(system, System) else _of_router(system)),
+        **(_of_engine(system) if isinstance(system, EngineActors) else _of_router(system)),
     }
 
 
@@ -60,7 +60,7 @@ def _row(stage: str, progress: Progress) -> Json:
 # An engine.
 
 
-def _of_engine(system: System) -> Json:
+def _of_engine(system: EngineActors) -> Json:
     scheduler = system.scheduler
     statistics = system.statistics()
     preparing = [sequence for sequence in scheduler.sequences.values() if sequence.state is State.PREPARING]
@@ -71,9 +71,9 @@ def _of_engine(system: System) -> Json:
         "sequences": [_row(_sequence_stage(sequence), scheduler.progress(sequence)) for sequence in listed],
         "ended": [_row(State.DONE, progress) for progress in scheduler.recently_ended],
         "pool": _pool_in_tokens(system),
-        "hit_rate": statistics.tally.hit_rate,
+        "hit_rate": statistics.counters.hit_rate,
         "counters": {
-            "steps": statistics.tally.steps,
+            "steps": statistics.counters.steps,
             "preemptions": statistics.preemptions,
             "runner restarts": statistics.restarts,
         },
@@ -86,7 +86,7 @@ def _sequence_stage(sequence: Sequence) -> str:
     return "decode" if sequence.is_decoding else "prefill"
 
 
-def _pool_in_tokens(system: System) -> dict[str, int]:
+def _pool_in_tokens(system: EngineActors) -> dict[str, int]:
     pool = system.cache.pool
     used = sum(pool.held)
     free = len(pool.free) + pool.size - pool.untouched
@@ -97,7 +97,7 @@ def _pool_in_tokens(system: System) -> dict[str, int]:
 # A router.
 
 
-def _of_router(system: RouterSystem) -> Json:
+def _of_router(system: RouterActors) -> Json:
     router = system.router
     statistics = system.statistics()
     listed = islice(router.sequences.values(), MOST_OPEN_ROWS)

@@ -15,10 +15,12 @@ import trio
 
 from ...protocol.config.server import ServerConfig
 from ...protocol.errors import ConfigError, UnavailableError
-from ..api.service import Service
+from ..api.service import ApiService
 from ..cluster.endpoint import RouterEndpoint
-from ..engine.front import Front, log, sole_error
+from ..concurrency import sole_error
+from ..engine.engine_runtime import EngineRuntime
 from ..engine.runtime import Runtime
+from ..log import log
 from .app import create_app
 from .connections import Connections, listen, raise_descriptor_limit
 from .exchanges import ExchangeMiddleware
@@ -58,18 +60,18 @@ def _url(listener: socket.socket, is_secure: bool) -> str:
     return f"{'https' if is_secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-async def serve(runtime: Front, options: ServerConfig) -> None:
+async def serve(runtime: Runtime, options: ServerConfig) -> None:
     """Returns after a signal, and raises if the engine cannot go on."""
     sys.setswitchinterval(SWITCH_SECONDS)
     settings = _settings(options)
     tls = _tls(settings)
     listener = listen(options.host, options.port)
     url = _url(listener, is_secure=tls is not None)
-    service = Service(runtime, options)
+    service = ApiService(runtime, options)
     app = create_app(service, options)
     connections = Connections(settings, raise_descriptor_limit())
     exchanges = ExchangeMiddleware(app, connections)
-    if isinstance(runtime, Runtime):
+    if isinstance(runtime, EngineRuntime):
         RouterEndpoint(runtime, options).add_route(app)
     closing = trio.Event()
     stopping = trio.CancelScope()
@@ -94,7 +96,7 @@ async def serve(runtime: Front, options: ServerConfig) -> None:
 
 async def _handle_signals(
     signals: AsyncIterator[int],
-    runtime: Front,
+    runtime: Runtime,
     exchanges: ExchangeMiddleware,
     timeout: float,
     stopping: trio.CancelScope,

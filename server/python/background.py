@@ -17,13 +17,13 @@ import trio
 from ...actors.clients import Stream
 from ...protocol.errors import UnavailableError
 from ...protocol.messages import Delta, Ending
+from ..engine.engine_runtime import EngineRuntime
 from ..engine.requests import Request
-from ..engine.runtime import Runtime
 from .outputs import RequestOutput
 
 
 class EngineThread:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: EngineRuntime) -> None:
         self.runtime = runtime
         self._pid = os.getpid()
         self._token: Future[trio.lowlevel.TrioToken] = Future()

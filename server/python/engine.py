@@ -9,11 +9,11 @@ import trio
 
 from ...actors.clients import Stream
 from ...protocol.errors import UnavailableError
-from ..cluster.tickets import DisaggregatedParams
-from ..engine.front import in_thread
-from ..engine.params import Handling, SamplingParams
+from ..concurrency import in_thread
+from ..engine.engine_runtime import EngineRuntime
+from ..engine.params import RequestOptions, SamplingParams
 from ..engine.requests import PromptInput
-from ..engine.runtime import Runtime
+from ..engine.tickets import DisaggregatedParams
 from .outputs import RequestOutput
 
 
@@ -25,7 +25,7 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], tokenizer: Any = None, **options: Any) -> None:
-        self._runtime = Runtime.from_arguments(model, tokenizer, options)
+        self._runtime = EngineRuntime.from_arguments(model, tokenizer, options)
         self._runtime.refusal = "the engine has not been started; use `async with`"
         self._running: contextlib.AbstractAsyncContextManager[None] | None = None
 
@@ -84,8 +84,8 @@ class Engine:
     ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
         """Iterate over the output as it grows. Leaving the block aborts what is left."""
         self._runtime.check_open()
-        handling = Handling(priority, timeout, cache_salt, disaggregated_params)
-        request = await in_thread(self._runtime.gate.admit, inputs, sampling_params, handling)
+        request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params)
+        request = await in_thread(self._runtime.input_processor.admit, inputs, sampling_params, request_options)
         stream = await self._runtime.submit_in_turn(request.submits)
         try:
             async with contextlib.aclosing(_accumulate(RequestOutput(request), stream)) as outputs:

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
 from ...protocol.errors import EngineError, RequestError
-from ..cluster.tickets import DisaggregatedParams
-from ..engine.front import log
+from ..engine.engine_runtime import EngineRuntime
 from ..engine.metrics import iteration_record
-from ..engine.params import Handling, SamplingParams
+from ..engine.params import RequestOptions, SamplingParams
 from ..engine.progress import request_bar
 from ..engine.requests import PromptInput, Request
-from ..engine.runtime import Runtime
+from ..engine.tickets import DisaggregatedParams
+from ..log import log
 from .background import EngineThread, GenerationResult
 from .outputs import RequestOutput
 
@@ -37,7 +37,7 @@ class LLM:
         if len(more) > len(POSITIONAL):
             raise TypeError(f"LLM takes at most {2 + len(POSITIONAL)} positional arguments")
         options = dict(**dict(zip(POSITIONAL, more, strict=False)), **options)
-        self._runtime = Runtime.from_arguments(model, tokenizer, options)
+        self._runtime = EngineRuntime.from_arguments(model, tokenizer, options)
         self._engine = EngineThread(self._runtime)
         self._stop = weakref.finalize(self, self._engine.stop)
 
@@ -109,7 +109,9 @@ class LLM:
         hand_overs = _for_each(prompts, disaggregated_params, "disaggregated_params")
         self._runtime.check_open()
         requests = [
-            self._runtime.gate.admit(prompt, prompt_params, Handling(priority, timeout, cache_salt, hand_over))
+            self._runtime.input_processor.admit(
+                prompt, prompt_params, RequestOptions(priority, timeout, cache_salt, hand_over)
+            )
             for prompt, prompt_params, hand_over in zip(prompts, params, hand_overs, strict=True)
         ]
         results: list[GenerationResult] = []
@@ -148,8 +150,8 @@ class LLM:
         """
         _refuse(lacking)
         self._runtime.check_open()
-        handling = Handling(priority, timeout, cache_salt, disaggregated_params)
-        return self._start(self._runtime.gate.admit(inputs, sampling_params, handling), streaming)
+        request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params)
+        return self._start(self._runtime.input_processor.admit(inputs, sampling_params, request_options), streaming)
 
     def _start(self, request: Request, streaming: bool) -> GenerationResult:
         result = GenerationResult(request, streaming, self._engine, self)

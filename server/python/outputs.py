@@ -8,8 +8,8 @@ from typing import ClassVar
 from ...protocol.errors import GenerationError, RequestError
 from ...protocol.messages import Delta, FinishReason
 from ...protocol.sampling import Scored
-from ..cluster.tickets import DisaggregatedParams
 from ..engine.requests import Request
+from ..engine.tickets import DisaggregatedParams
 
 _request_ids = itertools.count(1)
 

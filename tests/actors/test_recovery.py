@@ -20,9 +20,9 @@ import trio.testing
 from safetensors.torch import load_file, save_file
 
 from actors_engine import SamplingParams
-from actors_engine.actors.workers.supervisor import MOST_FAILED_STARTS
+from actors_engine.actors.workers.supervisor import MAX_FAILED_STARTS
 from actors_engine.protocol.marks import Mark
-from actors_engine.server.engine.params import Handling
+from actors_engine.server.engine.params import RequestOptions
 from simulation.invariants import audit
 from support import SMOLLM
 from support.local import generate, local_runtime, random_prompt
@@ -107,7 +107,7 @@ def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path, c
         for shard in model.glob("*.safetensors"):
             shard.write_bytes(b"gone")
         killed = []
-        for _ in range(1 + MOST_FAILED_STARTS * (cause == "kills")):  # a replacement, long before it has loaded
+        for _ in range(1 + MAX_FAILED_STARTS * (cause == "kills")):  # a replacement, long before it has loaded
             killed.append(eventually(lambda: (runner := server.runner) not in killed and runner))
             killed[-1].kill()
         assert "cannot be restarted" in list(events)[-1]["error"]["message"]
@@ -183,7 +183,7 @@ async def test_ten_waves_of_requests_with_a_third_cancelled_leave_nothing_behind
     async def visit():
         params = SamplingParams(max_tokens=rng.randint(4, 24), temperature=1, stop="zq")
         stream = runtime.submit(
-            runtime.gate.admit(rng.choices(range(4), k=rng.randint(1, 30)), params, Handling()).submits
+            runtime.input_processor.admit(rng.choices(range(4), k=rng.randint(1, 30)), params, RequestOptions()).submits
         )
         turns = rng.randrange(4) if rng.random() < 1 / 3 else -1
         if turns == 0:

@@ -96,7 +96,7 @@ def test_an_eagle_may_be_pickled(family, tmp_path, monkeypatch):
     eagle = random_eagle(tmp_path / "eagle")
     pickled(tmp_path / "eagle", eagle.state_dict() | {"t2d": torch.ones(tiny.VOCAB, dtype=torch.bool)})
     run = check_drafts(family, monkeypatch, eagle, eagle_options(tmp_path / "eagle"))
-    assert run.runtime.gate.model.drafter.weight_files == (str(tmp_path / "eagle/pytorch_model.bin"),)
+    assert run.runtime.input_processor.model.drafter.weight_files == (str(tmp_path / "eagle/pytorch_model.bin"),)
 
 
 class Touching:

@@ -15,7 +15,7 @@ from actors_engine.protocol.formats.thinking import ThinkingSyntax
 from actors_engine.protocol.reply_events import ArgumentsDelta, CallEnd, CallStart, TextDelta, ThoughtDelta, join_events
 from actors_engine.server.api.bodies import TemplateBody
 from actors_engine.server.api.chat.turns import Call, ChatMessage, Function, Turn
-from actors_engine.server.api.service import Service
+from actors_engine.server.api.service import ApiService
 from actors_engine.server.engine.tokenizer import Tokenizer
 from support import tiny
 from support.grammar_writer import Writer
@@ -90,7 +90,7 @@ def test_its_template_writes_the_calls_itself_and_its_markers_switch_thinking_of
         ChatMessage("assistant", calls=[Call("1", "weather", ARGUMENTS)]),
         ChatMessage("tool", "wet", call_id="1"),
     ]
-    service = Service(runtime, ChatConfig(reasoning_parser="auto"))
+    service = ApiService(runtime, ChatConfig(reasoning_parser="auto"))
     prompt = service.render(Turn(chat, TOOLS, thinking=False), TemplateBody())
     assert prompt == f"weather<user>Rain?<assistant>{CALL}<tool>wet<assistant>[THINK][/THINK]"
 

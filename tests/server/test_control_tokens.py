@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 
 from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.server.api.openai.chat import ChatBody
-from actors_engine.server.api.service import Service
+from actors_engine.server.api.service import ApiService
 from actors_engine.server.engine.requests import convert
 from actors_engine.server.engine.tokenizer import Tokenizer, load_tokenizer
 from support import SMOLLM, tiny
@@ -44,7 +44,7 @@ def test_in_every_api_a_users_and_a_tools_control_tokens_stay_text(plain):
 def tokens_of(tokenizer, messages, options={}, **fields):  # noqa: B006
     runtime = SimpleNamespace(tokenizer=tokenizer, chat_options=lambda given: given)
     body = convert({"messages": [{"role": role, "content": text} for role, text in messages], **fields}, ChatBody)
-    return tokenizer.encode(Service(runtime, ChatConfig(**options)).render(body.turn(), body), False)
+    return tokenizer.encode(ApiService(runtime, ChatConfig(**options)).render(body.turn(), body), False)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from actors_engine.actors import clients
 from actors_engine.protocol.messages import Delta
 from actors_engine.server.api import reply
 from actors_engine.server.api.routes import READERS
-from actors_engine.server.engine.abandoning import stop_if_abandoned
+from actors_engine.server.engine.cancellation import check_cancelled
 from actors_engine.server.http import parser_threads, uploads
 from support.in_process import raw_request, request_head, served
 
@@ -93,7 +93,7 @@ async def test_the_threads_and_their_backlog_are_bounded_and_health_says_so(chec
     def endless(_service, data):
         begun.append(threading.get_ident())
         while b"endless" in data:
-            stop_if_abandoned()
+            check_cancelled()
             threading.Event().wait(0.01)
         return original(_service, data)
 

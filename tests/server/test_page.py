@@ -78,7 +78,7 @@ async def test_a_chunk_of_a_prompt_counts_as_computed_once_its_step_is_done(chec
         def receive_and_look(message):
             receive(message)
             for sequence in scheduler.running:
-                seen.add((scheduler.tally.steps, scheduler.progress(sequence).computed))
+                seen.add((scheduler.counters.steps, scheduler.progress(sequence).computed))
 
         scheduler.receive = receive_and_look
         await complete(runtime, [(random_prompt(100), SamplingParams(max_tokens=2, ignore_eos=True))])

@@ -11,7 +11,7 @@ from actors_engine.protocol.formats import FORMATS, detect_format
 from actors_engine.server.api.bodies import TemplateBody
 from actors_engine.server.api.chat.prompts import PromptBuilder
 from actors_engine.server.api.chat.turns import Call, ChatMessage, Function, Turn
-from actors_engine.server.api.service import Service
+from actors_engine.server.api.service import ApiService
 from actors_engine.server.engine.tokenizer import Tokenizer
 from support import tiny
 
@@ -150,7 +150,7 @@ def service_for(source, **options):
     wrapped.add_tokens(["<think>", "</think>"])
     wrapped.chat_template = source
     runtime = SimpleNamespace(tokenizer=Tokenizer(wrapped), chat_options=lambda given: given)
-    return Service(runtime, ChatConfig(**options))
+    return ApiService(runtime, ChatConfig(**options))
 
 
 LISTING = "{% if tools %}Tools: {{ tools | tojson }}. INSTRUCTION{% endif %}"

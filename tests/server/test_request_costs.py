@@ -13,7 +13,7 @@ from actors_engine.actors.output.detokenizer import Detokenizer
 from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.messages import TextOptions
 from actors_engine.server.api.routes import READERS
-from actors_engine.server.api.service import Service
+from actors_engine.server.api.service import ApiService
 from support.local import local_runtime
 
 MIB = 2**20
@@ -32,7 +32,7 @@ def service(checkpoint):
 
     runtime = local_runtime(checkpoint(), num_threads=1)
     trio.run(load)
-    return Service(runtime, ChatConfig())
+    return ApiService(runtime, ChatConfig())
 
 
 def read(service, route, body):
@@ -173,7 +173,7 @@ async def test_other_tasks_run_while_a_large_reply_is_written(checkpoint):
     runtime = local_runtime(checkpoint(), num_threads=1)
     body = json.dumps({"prompt": [1] * 500, "echo": True, "logprobs": 20, "n": 8, "max_tokens": 1}).encode()
     async with runtime.open(), trio.open_nursery() as nursery:
-        answer = READERS[COMPLETIONS](Service(runtime, ChatConfig()), body)
+        answer = READERS[COMPLETIONS](ApiService(runtime, ChatConfig()), body)
         await answer.start()
         await runtime.system.clients.wait_until_idle()
         nursery.start_soon(work_between_turns)

@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from actors_engine.actors.cluster.links import LinkLostError, Relay, host_links
-from actors_engine.actors.system import RouterSystem
+from actors_engine.actors.system import RouterActors
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.marks import Mark
@@ -48,11 +48,11 @@ class LinkEnd:
             end.outbox.send_nowait(None)
 
 
-class SimulatedCluster(Harness, RouterSystem):
+class SimulatedCluster(Harness, RouterActors):
     hits_its_earlier_blocks = True  # those that a lost subrequest has left behind
 
     def __init__(self, scenario, log=None):
-        RouterSystem.__init__(self, scenario.routing, "router", token_bytes)
+        RouterActors.__init__(self, scenario.routing, "router", token_bytes)
         self.set_up(scenario, log)
         self.network = Network(self.rng)
         self.engines = {}  # those that are up, by index
@@ -95,7 +95,7 @@ class SimulatedCluster(Harness, RouterSystem):
         theirs.other = ours
 
         def status():
-            return c.Status(not engine.failure, engine.latest_runner.epoch, "", engine.latest_runner.kv_port)
+            return c.ServerStatus(not engine.failure, engine.latest_runner.epoch, "", engine.latest_runner.kv_port)
 
         async def relay():
             try:
@@ -168,7 +168,7 @@ class SimulatedCluster(Harness, RouterSystem):
 def _profile(scenario):
     config = scenario.config
     layout = scenario.layout
-    return c.Profile(
+    return c.ServerProfile(
         role=None,
         identity={},
         kv_identity={},

@@ -4,7 +4,7 @@ import contextlib
 
 import trio
 
-from actors_engine.actors.system import System
+from actors_engine.actors.system import EngineActors
 from actors_engine.protocol import messages as m
 
 from .drafters import guess
@@ -17,9 +17,11 @@ from .ranks import SimulatedRanks
 from .runners import SimulatedRunners
 
 
-class SimulatedEngine(Harness, System):
+class SimulatedEngine(Harness, EngineActors):
     def __init__(self, scenario, log=None, tracer=None, network=None):
-        System.__init__(self, scenario.model, scenario.config, token_bytes, lambda: VOCABULARY, self._on_event, tracer)
+        EngineActors.__init__(
+            self, scenario.model, scenario.config, token_bytes, lambda: VOCABULARY, self._on_event, tracer
+        )
         self.set_up(scenario, log)
         self.checker = Checker(self, scenario.config)
         self.check = self.checker.after

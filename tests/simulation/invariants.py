@@ -130,4 +130,4 @@ class Checker:
             assert not (audit(system.cache) or system.cache.host.swaps or system.cache.leases.open), (
                 "blocks are still held"
             )
-            assert not (system.transfers.due or system.cache.leases.tried)
+            assert not (system.transfers.deadlines or system.cache.leases.tried)

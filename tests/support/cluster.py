@@ -10,8 +10,8 @@ from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.protocol.messages.cluster import FromServer, ToServer
 from actors_engine.server.cluster.endpoint import RouterEndpoint
 from actors_engine.server.cluster.link import Link
-from actors_engine.server.cluster.routing import RouterRuntime
-from actors_engine.server.engine.front import sole_error
+from actors_engine.server.cluster.router_runtime import RouterRuntime
+from actors_engine.server.concurrency import sole_error
 
 from .local import local_runtime
 

@@ -9,7 +9,7 @@ import hypercorn
 import trio
 
 from actors_engine.protocol.config.server import ServerConfig
-from actors_engine.server.api.service import Service
+from actors_engine.server.api.service import ApiService
 from actors_engine.server.http.app import create_app
 from actors_engine.server.http.connections import Connections, listen
 from actors_engine.server.http.exchanges import ExchangeMiddleware
@@ -19,7 +19,7 @@ from .local import local_runtime
 
 @dataclass
 class Served:
-    service: Service
+    service: ApiService
     port: int
     http: httpx.AsyncClient
 
@@ -48,7 +48,7 @@ async def served(model, most_connections=100, **options):
 @contextlib.asynccontextmanager
 async def serving(runtime, options, most_connections=100):
     """Serves a runtime that is already open."""
-    service = Service(runtime, options)
+    service = ApiService(runtime, options)
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     connections = Connections(hypercorn.Config(), most_connections)

@@ -13,8 +13,8 @@ from actors_engine.gpu.weights.fingerprint import CheckpointFiles
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.errors import EngineError
-from actors_engine.server.engine.params import Handling
-from actors_engine.server.engine.runtime import Runtime
+from actors_engine.server.engine.engine_runtime import EngineRuntime
+from actors_engine.server.engine.params import RequestOptions
 from actors_engine.server.python.outputs import RequestOutput
 
 from .kernels import TESTED
@@ -107,14 +107,14 @@ def local_runtime(model, *layers, killable=False, hosts=(), **options):
     usual = {"model": model, "kernels": TESTED, "kv_cache_config": {"max_tokens": 8192}}
     config = parse_options(EngineConfig, usual, *layers, options)
     runner = ThreadRanks(config.ranks) if config.ranks > 1 or killable else LocalRunner()
-    runtime = Runtime(config, hosts={m.Address.RUNNER: runner, **dict(hosts)})
+    runtime = EngineRuntime(config, hosts={m.Address.RUNNER: runner, **dict(hosts)})
     runtime.runner = runner
     return runtime
 
 
 async def complete(runtime, jobs, **handling):
     """Submit (prompt, params) pairs all at once."""
-    requests = [runtime.gate.admit(prompt, params, Handling(**handling)) for prompt, params in jobs]
+    requests = [runtime.input_processor.admit(prompt, params, RequestOptions(**handling)) for prompt, params in jobs]
     streams = [runtime.submit(request.submits) for request in requests]
     outputs = [RequestOutput(request) for request in requests]
     for output, stream in zip(outputs, streams, strict=True):
@@ -126,7 +126,7 @@ async def complete(runtime, jobs, **handling):
 @dataclass
 class Run:
     results: list
-    runtime: Runtime
+    runtime: EngineRuntime
 
     @property
     def outputs(self):

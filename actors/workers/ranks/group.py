@@ -69,7 +69,7 @@ class RankGroup:
                     for earlier in self._earlier_stages:  # ahead of any plan that goes on from these tokens
                         earlier.send(reply.body)
                 return reply
-            case m.Note():
+            case m.StoreEntry():
                 for other in self.ranks:
                     if other is not rank:
                         other.send(message)

@@ -16,7 +16,7 @@ from ..decoding import read_fields
 from ..encoding import Pieces
 from ..errors import anthropic_error
 from ..reply import BlockReply, Reply
-from ..service import Job, Service
+from ..service import ApiService, Job
 
 HINTS = ("cache_control", "inference_geo", "speed", "diagnostics")
 HARMLESS = {"n": 1, "mcp_servers": []}
@@ -165,7 +165,7 @@ class MessagesBody(TemplateBody, kw_only=True):
     output_format: OutputFormat | None = None  # its earlier place
     context_management: ContextManagement | None = None
 
-    def turn(self, service: Service) -> Turn:
+    def turn(self, service: ApiService) -> Turn:
         system = [ChatMessage("system", text)] if (text := _system_text(self.system)) else []
         messages = system + [message for given in self.messages for message in given.read()]
         tools = [tool for tool in self.tools if tool.type in (None, "custom")]
@@ -190,7 +190,7 @@ class MessagesBody(TemplateBody, kw_only=True):
 class MessagesReply(BlockReply):
     ID_PREFIX = "msg_"
 
-    def __init__(self, service: Service, job: Job) -> None:
+    def __init__(self, service: ApiService, job: Job) -> None:
         super().__init__(service, job, NAMES)
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": service.name}
 
@@ -237,7 +237,7 @@ class MessagesReply(BlockReply):
         (choice,) = self.choices
         if choice.finish_reason == "stop" and isinstance(choice.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
-        is_full = len(choice.request.prompt) + len(choice.tokens) == self.service.runtime.gate.max_seq_len
+        is_full = len(choice.request.prompt) + len(choice.tokens) == self.service.runtime.input_processor.max_seq_len
         reasons = {"stop": "end_turn", "tool_calls": "tool_use"}
         reason = reasons.get(choice.finish_reason or "", "model_context_window_exceeded" if is_full else "max_tokens")
         return {"stop_reason": reason, "stop_sequence": None}
@@ -258,7 +258,7 @@ def _read(data: bytes) -> tuple[Json, MessagesBody]:
     return split_fields(fields, MessagesBody)
 
 
-def read_messages(service: Service, data: bytes) -> Reply:
+def read_messages(service: ApiService, data: bytes) -> Reply:
     sampling, body = _read(data)
     if body.stop_sequences:
         sampling["stop"] = body.stop_sequences
@@ -269,7 +269,7 @@ def read_messages(service: Service, data: bytes) -> Reply:
     return MessagesReply(service, job)
 
 
-def count_tokens(service: Service, data: bytes) -> Json:
+def count_tokens(service: ApiService, data: bytes) -> Json:
     _, body = _read(data)
     with naming(NAMES):
         prompt = service.render(body.turn(service), body)

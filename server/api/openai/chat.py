@@ -16,7 +16,7 @@ from ..content import Additions, ContentBlock
 from ..decoding import read_fields
 from ..logprobs import ChatLogprobs
 from ..reply import Choice, Reply
-from ..service import Job, Service
+from ..service import ApiService, Job
 from .chunks import ChunkedReply, StreamOptions
 from .response_format import GuidedFields
 
@@ -149,7 +149,7 @@ class ChatReply(ChunkedReply):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def __init__(self, service: Service, job: Job, names: dict[str, str | None], body: ChatBody) -> None:
+    def __init__(self, service: ApiService, job: Job, names: dict[str, str | None], body: ChatBody) -> None:
         super().__init__(service, job, names, body.stream_options)
         for choice in self.choices if body.logprobs else ():
             choice.logprobs = ChatLogprobs(service.runtime.tokenizer)
@@ -189,7 +189,7 @@ class ChatReply(ChunkedReply):
         return {"id": self.call_id(choice, block), "type": "function", "function": function}
 
 
-def read_chat(service: Service, data: bytes) -> Reply:
+def read_chat(service: ApiService, data: bytes) -> Reply:
     fields = read_fields(data, harmless=HARMLESS)
     source, guided = GuidedFields.take_from(fields)
     sampling, body = split_fields(fields, ChatBody)

@@ -13,7 +13,7 @@ from ..content import Additions
 from ..encoding import JsonArray, Pieces, encode_in_pieces
 from ..errors import openai_error
 from ..reply import Choice, Reply
-from ..service import Job, Service
+from ..service import ApiService, Job
 
 DONE = b"data: [DONE]\n\n"
 
@@ -28,7 +28,7 @@ class ChunkedReply(Reply):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, service: Service, job: Job, names: Mapping[str, str | None], options: StreamOptions) -> None:
+    def __init__(self, service: ApiService, job: Job, names: Mapping[str, str | None], options: StreamOptions) -> None:
         super().__init__(service, job, names)
         self._options = options
         self._head = {"id": self.id, "object": self.CHUNK, "created": self.created, "model": service.name}

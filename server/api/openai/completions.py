@@ -13,7 +13,7 @@ from ..content import Additions
 from ..decoding import IdLists, read_fields
 from ..logprobs import CompletionLogprobs
 from ..reply import BYTES_PER_VALUE, Choice, Reply
-from ..service import Job, Service
+from ..service import ApiService, Job
 from .chunks import ChunkedReply, StreamOptions
 from .response_format import GuidedFields
 
@@ -32,7 +32,7 @@ class CompletionReply(ChunkedReply):
     WHOLE = "text_completion"
     CHUNK = "text_completion"
 
-    def __init__(self, service: Service, job: Job, names: dict[str, str | None], body: CompletionBody) -> None:
+    def __init__(self, service: ApiService, job: Job, names: dict[str, str | None], body: CompletionBody) -> None:
         super().__init__(service, job, names, body.stream_options)
         tokenizer = service.runtime.tokenizer
         self._unechoed: dict[int, str] = {}  # by choice
@@ -60,7 +60,7 @@ class CompletionReply(ChunkedReply):
         return {"text": echo + text, "logprobs": choice.logprobs and choice.logprobs.take()}
 
 
-def read_completion(service: Service, data: bytes) -> Reply:
+def read_completion(service: ApiService, data: bytes) -> Reply:
     fields = read_fields(data, harmless={"suffix": ""})
     source, guided = GuidedFields.take_from(fields)
     id_lists = fields["prompt"] if isinstance(fields.get("prompt"), IdLists) else None  # decoding has checked them

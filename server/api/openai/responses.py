@@ -12,7 +12,7 @@ from ..content import ContentBlock
 from ..decoding import read_fields
 from ..encoding import JsonValue, Pieces
 from ..reply import BlockReply, Reply
-from ..service import Job, Service
+from ..service import ApiService, Job
 from .responses_input import OfferedTool, ResponsesBody, expand_input
 
 HINTS = ("stream_options", "max_tool_calls")
@@ -38,7 +38,7 @@ CONTENT_TYPES = {"text": "output_text", "thought": "reasoning_text"}
 class ResponsesReply(BlockReply):
     ID_PREFIX = "resp_"
 
-    def __init__(self, service: Service, job: Job, fields: Json, offered: list[OfferedTool]) -> None:
+    def __init__(self, service: ApiService, job: Job, fields: Json, offered: list[OfferedTool]) -> None:
         super().__init__(service, job, NAMES)
         self._offered = {tool.function.name: tool for tool in offered}
         self._numbers = itertools.count()
@@ -151,7 +151,7 @@ def _custom_input(arguments: str) -> str:
     return ""  # the call was cut short
 
 
-def read_response(service: Service, data: bytes) -> Reply:
+def read_response(service: ApiService, data: bytes) -> Reply:
     fields = read_fields(data, HINTS, HARMLESS)
     for name in fields.keys() & {"previous_response_id", "conversation"}:
         raise RequestError(f"{name} is not supported, as nothing is stored; send the history in input", name)

@@ -10,7 +10,7 @@ from ....protocol.errors import RequestError
 from ...engine.guided import GuidedDecodingParams
 from ..bodies import MAX_MESSAGES, Json, TemplateBody
 from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
-from ..service import Service
+from ..service import ApiService
 
 NAMESPACE_SEPARATOR = "__"
 
@@ -164,7 +164,7 @@ class ResponsesBody(TemplateBody, kw_only=True):
             return GuidedDecodingParams(json_object=True)
         return GuidedDecodingParams(json=text_format.schema)
 
-    def offered(self, service: Service) -> list[OfferedTool]:
+    def offered(self, service: ApiService) -> list[OfferedTool]:
         """A tool that an item brings replaces one of the same name."""
         brought = [tool for item in self.input if isinstance(item, AdditionalToolsItem) for tool in item.tools]
         later = {tool.function.name: tool for tool in _offer(service, brought)}
@@ -223,7 +223,7 @@ def expand_input(given: Any) -> Any:
     return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
 
-def _offer(service: Service, tools: list[ResponsesTool], namespace: str | None = None) -> list[OfferedTool]:
+def _offer(service: ApiService, tools: list[ResponsesTool], namespace: str | None = None) -> list[OfferedTool]:
     """Models know only functions, under one name each. A custom tool is a function of one string."""
     offered = []
     for tool in tools:
@@ -240,7 +240,7 @@ def _offer(service: Service, tools: list[ResponsesTool], namespace: str | None =
     return offered
 
 
-def _input_schema(service: Service, form: Json) -> Json:
+def _input_schema(service: ApiService, form: Json) -> Json:
     text = {"type": "string"}
     if form.get("syntax") == "regex":
         text["pattern"] = f"^(?:{form.get('definition')})$"

@@ -6,7 +6,7 @@ from ...engine.requests import convert
 from ..bodies import Json, naming
 from ..decoding import read_fields
 from ..encoding import JsonArray, JsonString
-from ..service import Service
+from ..service import ApiService
 from .chat import ChatBody
 
 
@@ -24,7 +24,7 @@ class TokensBody(Struct, forbid_unknown_fields=True):
     skip_special_tokens: bool = False
 
 
-def tokenize(service: Service, data: bytes) -> Json:
+def tokenize(service: ApiService, data: bytes) -> Json:
     fields = read_fields(data)
     tokenizer = service.runtime.tokenizer
     options = convert(
@@ -46,22 +46,22 @@ def tokenize(service: Service, data: bytes) -> Json:
             tokens.extend(window)
             if token_strs:
                 token_strs.extend(tokenizer.wrapped.convert_ids_to_tokens(window))
-    limit = service.runtime.gate.max_seq_len
+    limit = service.runtime.input_processor.max_seq_len
     return {"count": count, "max_model_len": limit, "tokens": tokens, "token_strs": token_strs}
 
 
-def detokenize(service: Service, data: bytes) -> Json:
+def detokenize(service: ApiService, data: bytes) -> Json:
     body = convert(read_fields(data), TokensBody)
-    tokens = service.runtime.gate.token_ids(body.tokens, "tokens")
+    tokens = service.runtime.input_processor.token_ids(body.tokens, "tokens")
     with naming({"prompt": "tokens"}):
         return {"prompt": JsonString(service.runtime.tokenizer.decode(tokens, body.skip_special_tokens))}
 
 
-def tokenizer_info(service: Service) -> Json:
+def tokenizer_info(service: ApiService) -> Json:
     tokenizer = service.runtime.tokenizer
     special = {name: getattr(tokenizer.wrapped, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
     return special | {
         "tokenizer_class": type(tokenizer.wrapped).__name__,
         "chat_template": tokenizer.chat_template,
-        "model_max_length": service.runtime.gate.max_seq_len,
+        "model_max_length": service.runtime.input_processor.max_seq_len,
     }

@@ -45,7 +45,7 @@ class Ticket(Struct):
 
 
 @dataclass(frozen=True)
-class TicketOffice:
+class TicketSigner:
     secret: str
     identity: dict[str, str]
     host: str

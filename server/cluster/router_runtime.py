@@ -11,22 +11,24 @@ from msgspec import structs
 
 from ...actors.cluster.links import LinkLostError, host_links
 from ...actors.statistics import RouterStatistics
-from ...actors.system import MOST_ROUTED, RouterSystem
+from ...actors.system import MOST_ROUTED, RouterActors
 from ...protocol.config.router import RouterConfig
 from ...protocol.config.server import ChatConfig
 from ...protocol.errors import ConfigError, UnavailableError
 from ...protocol.messages import Address
 from ...protocol.messages import cluster as c
-from ..engine.front import Front, in_thread, log, sole_error
-from ..engine.requests import Gate, Limits
+from ..concurrency import in_thread, sole_error
+from ..engine.identity import find_secret
+from ..engine.requests import InputProcessor, Limits
+from ..engine.runtime import Runtime
 from ..engine.tokenizer import Tokenizer
+from ..log import log
 from .connect import ConnectToServer, connect_to_server
-from .identity import find_secret
 from .link import Link, TokenizerFiles, join_server
 
 
-class RouterRuntime(Front):
-    system: RouterSystem
+class RouterRuntime(Runtime):
+    system: RouterActors
 
     def __init__(self, config: RouterConfig, secret: str | None, connect: ConnectToServer = connect_to_server) -> None:
         super().__init__("the servers have not answered yet")
@@ -34,14 +36,14 @@ class RouterRuntime(Front):
         self._connect_to_server = connect
         self._hosts = [urlsplit(url).hostname or "" for url, _ in config.servers]
         self._secret = find_secret(secret, self._hosts)
-        self._profiles: dict[int, c.Profile] = {}  # of those that have ever joined
+        self._profiles: dict[int, c.ServerProfile] = {}  # of those that have ever joined
         self._files: TokenizerFiles | None = None
         self._problems: dict[int, str | None] = {}  # each server's latest
         self._settled = trio.Event()  # all have joined, or one never can
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        self.system = RouterSystem(self.config, secrets.token_hex(8), lambda *token: self.tokenizer.token_bytes(*token))
+        self.system = RouterActors(self.config, secrets.token_hex(8), lambda *token: self.tokenizer.token_bytes(*token))
         with sole_error():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(
@@ -71,7 +73,7 @@ class RouterRuntime(Front):
         max_seq_len = min(profile.max_seq_len for profile in profiles)
         max_prompt = min(profile.max_prompt for profile in profiles)
         limits = Limits(max_seq_len, max_prompt, capacity)
-        self.gate = Gate(profiles[0].model, limits, self.tokenizer)
+        self.input_processor = InputProcessor(profiles[0].model, limits, self.tokenizer)
         self.system.clients.limit = capacity
         self.refusal = None
 
@@ -112,7 +114,7 @@ class RouterRuntime(Front):
         self._report(index, problem)
         raise LinkLostError(problem)
 
-    def _check_and_add(self, index: int, profile: c.Profile, files: TokenizerFiles | None) -> None:
+    def _check_and_add(self, index: int, profile: c.ServerProfile, files: TokenizerFiles | None) -> None:
         url, role = self.config.servers[index]
         if profile.role not in (None, role):
             raise ConfigError(f"it was started with --server_role {profile.role}")
@@ -128,7 +130,7 @@ class RouterRuntime(Front):
                     profile.arithmetic,
                     other.arithmetic,
                 )
-        if role == "GENERATION" and self.has_opened and profile.max_seq_len < self.gate.max_seq_len:
+        if role == "GENERATION" and self.has_opened and profile.max_seq_len < self.input_processor.max_seq_len:
             log.warning("%s has max_seq_len %d, and gets no longer requests", url, profile.max_seq_len)
         self._profiles[index] = profile
         self._files = self._files or files
@@ -136,7 +138,7 @@ class RouterRuntime(Front):
         if len(self._profiles) == len(self._hosts):
             self._settled.set()
 
-    def _identity(self, profile: c.Profile) -> dict[str, str]:
+    def _identity(self, profile: c.ServerProfile) -> dict[str, str]:
         """The blocks' layout matters only if servers exchange blocks."""
         if self.config.context_urls and profile.kv_identity:
             return profile.identity | profile.kv_identity

@@ -24,7 +24,7 @@ class _OutOfTime(BaseException):
     """Not an Exception, so that nothing takes it for a template's refusal."""
 
 
-def stop_if_abandoned() -> None:
+def check_cancelled() -> None:
     """Raises if the task that waits for this thread was cancelled, or if the work's time is up."""
     now = time.thread_time()
     if now > _deadline.get():
@@ -38,13 +38,13 @@ def stop_if_abandoned() -> None:
 
 
 @contextlib.contextmanager
-def stoppable() -> Iterator[None]:
+def cancellable() -> Iterator[None]:
     """For a library's code, which does not ask. A trace function asks for it, which halves its speed."""
     calls = itertools.count(1)
 
     def on_call(*_: object) -> None:
         if next(calls) % CALLS_PER_CHECK == 0:
-            stop_if_abandoned()
+            check_cancelled()
 
     outer = sys.gettrace()
     sys.settrace(on_call)
