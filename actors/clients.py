@@ -13,12 +13,12 @@ from ..protocol import messages as m
 from ..protocol.errors import OverloadedError, RequestError, UnavailableError
 from ..protocol.reply_events import join_events
 from .core import Inbox
-from .statistics import Totals
+from .statistics import OutputCounters
 
 # A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
 # scheduler; waking a few at a time lets tokens gather, and each write takes all that has.
 WAKES_PER_TURN = 3
-MOST_DELTAS_AT_ONCE = 4096  # so that a reader that has fallen behind catches up in short turns
+MAX_DELTAS_AT_ONCE = 4096  # so that a reader that has fallen behind catches up in short turns
 CANCELLED = m.Ending("cancelled")
 TOO_SLOW = m.Ending("error", "the client reads too slowly, and too much of its reply is waiting")
 
@@ -33,7 +33,7 @@ class Reader(Protocol):
 class Stream:
     """The deltas of one request's sequences. Unread ones gather here."""
 
-    most_unread: float = math.inf  # in tokens and their logprobs; beyond that, the request ends with an error
+    max_unread: float = math.inf  # in tokens and their logprobs; beyond that, the request ends with an error
 
     def __init__(self, sequences: Sequence[int], tell_scheduler: Callable[[m.Message], None]) -> None:
         self._choices = {sequence: choice for choice, sequence in enumerate(sequences)}
@@ -41,7 +41,7 @@ class Stream:
         self._open = set(sequences)
         self._unread: dict[int, list[m.Delta]] = {}
         self._unread_values = 0
-        self._news = trio.Event()
+        self._changed = trio.Event()
         self._has_turn = False  # a reader that helped itself would keep those that wait from ever being woken
         self._aborted = False
         self._unanswered = set(sequences)
@@ -53,30 +53,30 @@ class Stream:
     async def __anext__(self) -> list[tuple[int, m.Delta]]:
         """What has gathered, as at most one delta for each choice."""
         while (self._open or self._unread) and not self._has_turn:
-            self._news = trio.Event()
-            await self._news.wait()
+            self._changed = trio.Event()
+            await self._changed.wait()
         if not self._unread:
             raise StopAsyncIteration
-        news = []
-        room = MOST_DELTAS_AT_ONCE
+        gathered = []
+        room = MAX_DELTAS_AT_ONCE
         for sequence in list(self._unread):
             deltas = self._unread.pop(sequence)
             if len(deltas) > room:
                 self._unread[sequence] = deltas[room:]
             merged = merge(deltas[:room])
-            news.append((self._choices[sequence], merged))
+            gathered.append((self._choices[sequence], merged))
             self._unread_values -= _values(merged)
             room -= len(deltas)
             if room <= 0:
                 break
         self._has_turn = bool(self._unread)
-        return news
+        return gathered
 
     async def wait_until_accepted(self) -> None:
         """For guided sequences: raises if their grammar is refused."""
         while self._unanswered and not self._refusal:
-            self._news = trio.Event()
-            await self._news.wait()
+            self._changed = trio.Event()
+            await self._changed.wait()
         if self._refusal:
             raise RequestError(str(self._refusal.cause), self._refusal.param or "guided_decoding")
 
@@ -96,13 +96,13 @@ class Stream:
             self._refusal = delta.ending if delta.ending.refused else self._refusal
             self._open.remove(delta.sequence)
         self._unread_values += _values(delta)
-        if self._unread_values > self.most_unread:
+        if self._unread_values > self.max_unread:
             self.abort(TOO_SLOW)
         return first
 
     def wake(self) -> None:
         self._has_turn = bool(self._unread)
-        self._news.set()
+        self._changed.set()
 
 
 def _values(delta: m.Delta) -> int:
@@ -134,7 +134,7 @@ class Clients:
     ) -> None:
         self.limit = limit
         self.streams: dict[int, Reader] = {}  # by open sequence
-        self.totals = Totals()
+        self.totals = OutputCounters()
         self.tell_scheduler = tell_scheduler
         self._notify = notify
         self._next_id = 0

@@ -24,7 +24,7 @@ class SchedulerCounters(Struct):
         return self.reused_tokens / max(self.reused_tokens + self.missed_tokens, 1)
 
 
-class Totals(Struct):
+class OutputCounters(Struct):
     """Of what clients have been given."""
 
     generated: int = 0

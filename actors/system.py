@@ -25,20 +25,20 @@ from .tracer import Tracer
 from .workers.supervisor import Supervisor
 
 INBOX_SIZE = 256
-MOST_ROUTED = 2**16  # open sequences; a router takes no more than its servers would, either
+MAX_ROUTED = 2**16  # open sequences; a router takes no more than its servers would, either
 
 
 class ActorSystem:
     """Runs some cores and workers' hosts, and carries the messages between them and to the clients."""
 
-    def __init__(self, cores: dict[Address, Core], most_sequences: int, notify: Callable[[Message], None]) -> None:
+    def __init__(self, cores: dict[Address, Core], max_sequences: int, notify: Callable[[Message], None]) -> None:
         self.cores = cores
-        self.clients = Clients(most_sequences, self.tell_scheduler, notify)
+        self.clients = Clients(max_sequences, self.tell_scheduler, notify)
         # A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through
         # the scheduler or a worker's host, and neither's inbox can fill. A host never waits. The scheduler is owed at
         # most a Submit, a MaskReady, a Recall, a Transferred and three Aborts for each open sequence, twice over
         # while ended ones are queued.
-        sizes = {Address.SCHEDULER: 14 * most_sequences + INBOX_SIZE}
+        sizes = {Address.SCHEDULER: 14 * max_sequences + INBOX_SIZE}
         self._channels = {a: trio.open_memory_channel[Message](sizes.get(a, INBOX_SIZE)) for a in Address}
 
     async def run(self, hosts: Hosts) -> None:
@@ -123,7 +123,7 @@ class RouterActors(ActorSystem):
     def __init__(self, config: RouterConfig, name: str, token_bytes: TokenBytes) -> None:
         self.router = Router(config, name)
         self.output = Output(token_bytes)
-        super().__init__({Address.SCHEDULER: self.router, Address.OUTPUT: self.output}, MOST_ROUTED, lambda _: None)
+        super().__init__({Address.SCHEDULER: self.router, Address.OUTPUT: self.output}, MAX_ROUTED, lambda _: None)
 
     def statistics(self) -> RouterStatistics:
         router = self.router

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from actors_engine.server.cli.options import read_options
-from actors_engine.server.cluster.router_file import read_router_file
+from actors_engine.server.cli.router_file import read_router_file
 from support import SMOLLM
 from support.processes import COMMAND
 from support.surface import RELEASED, RELEASED_HTTP, served_surface, surface

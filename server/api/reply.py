@@ -113,7 +113,7 @@ class Reply(ABC):
         runtime = self.service.runtime
         submits = [submit for request in self.job.requests for submit in request.submits]
         self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
-        self._stream.most_unread = MAX_UNREAD_VALUES
+        self._stream.max_unread = MAX_UNREAD_VALUES
         try:
             if self.job.requests[0].submits[0].grammar:
                 await self._stream.wait_until_accepted()

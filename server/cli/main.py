@@ -175,7 +175,7 @@ def disaggregated(file: str, **flags: str | None) -> None:
     The router serves the same APIs as `serve`. It sends each request's prefill to a context server and its decode to a
     generation server. If the file lists only generation servers, it balances requests over them as replicas.
     """
-    from ..cluster.router_file import read_router_file
+    from .router_file import read_router_file
 
     config, options, secret = read_router_file(file, {name: text for name, text in flags.items() if text is not None})
 

@@ -1,1 +1,1 @@
-"""Disaggregated serving, outside the actors: the router's file and runtime, and both ends of its links."""
+"""Disaggregated serving, outside the actors: the router's runtime, and both ends of its links."""

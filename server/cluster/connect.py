@@ -10,7 +10,7 @@ import trio_websocket
 from ...actors.cluster.links import LinkLostError
 from ...protocol.messages.cluster import FromServer
 from ..concurrency import sole_error
-from .link import MOST_MESSAGE_BYTES, PATH, Link
+from .link import MAX_MESSAGE_BYTES, PATH, Link
 
 CONNECT_TIMEOUT = 5.0
 ConnectToServer = Callable[[str], contextlib.AbstractAsyncContextManager[Link]]
@@ -28,7 +28,7 @@ async def connect_to_server(url: str) -> AsyncIterator[Link]:
 
     opening = trio_websocket.open_websocket_url(
         url.replace("http", "ws", 1) + PATH,
-        max_message_size=MOST_MESSAGE_BYTES,
+        max_message_size=MAX_MESSAGE_BYTES,
         connect_timeout=CONNECT_TIMEOUT,
         disconnect_timeout=0.1,
     )

@@ -14,7 +14,7 @@ from ...protocol.messages.cluster import VERSION, ServerProfile
 
 PATH = "/cluster/link"
 HANDSHAKE_TIMEOUT = 60.0
-MOST_MESSAGE_BYTES = 2**27
+MAX_MESSAGE_BYTES = 2**27
 
 
 class ServerHello(Struct):

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ...actors.cluster.links import LinkLostError, host_links
 from ...actors.statistics import RouterStatistics
-from ...actors.system import MOST_ROUTED, RouterActors
+from ...actors.system import MAX_ROUTED, RouterActors
 from ...protocol.config.router import RouterConfig
 from ...protocol.config.server import ChatConfig
 from ...protocol.errors import ConfigError, UnavailableError
@@ -69,7 +69,7 @@ class RouterRuntime(Runtime):
         assert self._files
         self.tokenizer = await in_thread(Tokenizer.from_parts, *structs.astuple(self._files))
         self.chat = profiles[0].chat
-        capacity = min(sum(profile.capacity for profile in profiles), MOST_ROUTED)
+        capacity = min(sum(profile.capacity for profile in profiles), MAX_ROUTED)
         max_seq_len = min(profile.max_seq_len for profile in profiles)
         max_prompt = min(profile.max_prompt for profile in profiles)
         limits = Limits(max_seq_len, max_prompt, capacity)

@@ -16,7 +16,7 @@ CALLS_PER_CHECK = 1024
 TURN_SECONDS = 0.002
 PAUSE_SECONDS = 0.00005
 
-_deadline = ContextVar("deadline", default=math.inf)  # in the thread's own CPU time
+_deadline = ContextVar("deadline", default=math.inf)  # in this thread's CPU time
 _turn_ends = ContextVar("turn_ends", default=0.0)
 
 
@@ -33,7 +33,7 @@ def check_cancelled() -> None:
         # A thread that often drops the GIL for a moment is never asked to hand it over, and starves the event loop.
         time.sleep(PAUSE_SECONDS)
         _turn_ends.set(now + TURN_SECONDS)
-    with contextlib.suppress(RuntimeError):  # the caller's own thread, for which no task waits
+    with contextlib.suppress(RuntimeError):  # the caller's thread, for which no task waits
         trio.from_thread.check_cancelled()
 
 

@@ -36,7 +36,7 @@ from .runtime import Runtime
 from .tickets import TicketSigner
 from .tokenizer import Tokenizer, load_tokenizer
 
-MOST_RECORDS = 1000
+MAX_RECORDS = 1000
 
 
 class EngineRuntime(Runtime):
@@ -51,7 +51,7 @@ class EngineRuntime(Runtime):
         self.config = config
         self._tokenizer_object = tokenizer
         self._hosts = hosts or {}
-        self._records: deque[Statistics] = deque(maxlen=MOST_RECORDS)
+        self._records: deque[Statistics] = deque(maxlen=MAX_RECORDS)
         self._answered = trio.Event()  # by the first runner, one way or the other
 
     @classmethod

@@ -19,14 +19,14 @@ from ...protocol.messages import Fingerprint
 from ...protocol.model_info import ModelInfo
 
 SECRET_VARIABLE = "ACTORS_ENGINE_CLUSTER_SECRET"
-LEAST_SECRET = 16
+MIN_SECRET = 16
 
 
 def find_secret(given: str | None, hosts: Sequence[str]) -> str:
     """Among one user's processes on one host, a file that only they can read will do."""
     if secret := given or os.environ.get(SECRET_VARIABLE):
-        if len(secret) < LEAST_SECRET:
-            raise ConfigError(f"{SECRET_VARIABLE} needs at least {LEAST_SECRET} characters")
+        if len(secret) < MIN_SECRET:
+            raise ConfigError(f"{SECRET_VARIABLE} needs at least {MIN_SECRET} characters")
         return secret
     if remote := [host for host in hosts if not _is_loopback(host)]:
         raise ConfigError(f"{remote[0]} is beyond loopback, so all servers need the same secret in {SECRET_VARIABLE}")

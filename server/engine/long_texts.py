@@ -14,7 +14,7 @@ from .cancellation import check_cancelled
 WINDOW = 2**17
 OVERLAP = 2**12
 COMPARED = 2**8  # on each side of a seam
-MOST_SHIFTS = 8
+MAX_SHIFTS = 8
 
 
 class TextWindow:
@@ -57,7 +57,7 @@ def _next_window(backend: Any, text: str, previous: TextWindow, seam: int) -> Te
     boundary = previous.first_token_from(start)
     if boundary < previous.first_token_from(seam - COMPARED):
         start = previous.position_of(boundary)
-    for shift in range(MOST_SHIFTS):
+    for shift in range(MAX_SHIFTS):
         window = TextWindow(backend, text, start + shift)
         if window.around(seam) == previous.around(seam):
             return window

@@ -30,7 +30,7 @@ from .tokenizer import Tokenizer
 BAN = -1e30  # a bias that no logit makes up for
 IDS_AT_ONCE = 2**16  # checked in one call, during which no other thread runs
 GREEDY_BELOW = 1e-5  # a temperature
-MOST_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
+MAX_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Checked = TypeVar("Checked", bound=Struct)
@@ -151,7 +151,8 @@ class InputProcessor:
             0, empty, Generate(0, sampling), text, request_options.priority, request_options.timeout, grammar
         )
         requests = (self._request(prompt, params, shared, frozenset(ends)) for prompt in prompts)
-        return [self._hand_over(own, request_options.disaggregated_params, params.seed is not None) for own in requests]
+        is_seeded = params.seed is not None
+        return [self._hand_over(request, request_options.disaggregated_params, is_seeded) for request in requests]
 
     def _request(
         self, prompt: PromptInput, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]
@@ -186,8 +187,8 @@ class InputProcessor:
         """The tokens, and whether none were cut off."""
         kept = params.truncate_prompt_tokens
         if isinstance(prompt, str):
-            if not kept and len(prompt) > MOST_CHARACTERS_PER_TOKEN * self.max_seq_len:
-                raise self._too_long(f"{len(prompt)} characters", len(prompt) // MOST_CHARACTERS_PER_TOKEN)
+            if not kept and len(prompt) > MAX_CHARACTERS_PER_TOKEN * self.max_seq_len:
+                raise self._too_long(f"{len(prompt)} characters", len(prompt) // MAX_CHARACTERS_PER_TOKEN)
             parts: Iterable[Any] = self.tokenizer.encode_in_parts(prompt, params.add_special_tokens)
         else:
             parts = [prompt]
@@ -214,7 +215,7 @@ class InputProcessor:
 
     @cached_property
     def _shared_ids(self) -> list[int]:
-        """One object for each token id. With objects of their own, prompts would take five times the memory."""
+        """One object for each token id. Without this sharing, prompts would take five times the memory."""
         return list(range(self.model.vocab_size))
 
     def _too_long(self, size: str, tokens: int) -> RequestError:
@@ -255,10 +256,11 @@ class InputProcessor:
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        own = self.tokenizer.end_token
-        return tuple(
-            sorted({*self.model.end_tokens, *([own] if own is not None and own < self.model.vocab_size else [])})
-        )
+        tokens = set(self.model.end_tokens)
+        eos = self.tokenizer.end_token
+        if eos is not None and eos < self.model.vocab_size:
+            tokens.add(eos)
+        return tuple(sorted(tokens))
 
     def _sampling(self, params: SamplingParams, stop_tokens: list[int]) -> Sampling:
         """Without the seed and `min_tokens`, which each prompt has for itself."""

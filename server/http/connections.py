@@ -20,10 +20,10 @@ from ...protocol.errors import ConfigError, UnavailableError
 from ..log import log
 
 CONNECTION = "actors_engine.connection"  # its key in the state of an ASGI scope
-MOST_CONNECTIONS = 2**15
+MAX_CONNECTIONS = 2**15
 BACKLOG = 4096
 STUCK_CLIENT_SECONDS = 120  # a connection that takes no data for this long is closed
-LEAST_IDLE_SECONDS = 1.0  # before a connection must make way; a new one may be about to send its request
+MIN_IDLE_SECONDS = 1.0  # before a connection must make way; a new one may be about to send its request
 PAUSE_SECONDS = 0.05
 CONTINUE = b"HTTP/1.1 100 "
 
@@ -47,7 +47,7 @@ def raise_descriptor_limit() -> int:
     with contextlib.suppress(ValueError, OSError):  # the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(descriptors * 3 // 4, MOST_CONNECTIONS)
+    return min(descriptors * 3 // 4, MAX_CONNECTIONS)
 
 
 class Connections:
@@ -102,7 +102,7 @@ class Connections:
         """Meanwhile, further clients wait in the kernel's backlog."""
         while len(self._open) >= self.limit:
             oldest = next(iter(self._idle_since), None)
-            if oldest and trio.current_time() - self._idle_since[oldest] >= LEAST_IDLE_SECONDS:
+            if oldest and trio.current_time() - self._idle_since[oldest] >= MIN_IDLE_SECONDS:
                 oldest.hang_up()
             self._one_closed = trio.Event()
             with trio.move_on_after(PAUSE_SECONDS):

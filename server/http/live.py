@@ -23,7 +23,7 @@ HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-cache",
 }
-MOST_OPEN_ROWS = 48
+MAX_OPEN_ROWS = 48
 
 
 async def page_file() -> quart.Response:
@@ -65,7 +65,7 @@ def _of_engine(system: EngineActors) -> Json:
     statistics = system.statistics()
     preparing = [sequence for sequence in scheduler.sequences.values() if sequence.state is State.PREPARING]
     sequences = [*scheduler.running, *scheduler.waiting, *preparing]
-    listed = sequences[:MOST_OPEN_ROWS]
+    listed = sequences[:MAX_OPEN_ROWS]
     return {
         "stages": _count(["preparing", "waiting", "prefill", "decode"], map(_sequence_stage, sequences)),
         "sequences": [_row(_sequence_stage(sequence), scheduler.progress(sequence)) for sequence in listed],
@@ -100,7 +100,7 @@ def _pool_in_tokens(system: EngineActors) -> dict[str, int]:
 def _of_router(system: RouterActors) -> Json:
     router = system.router
     statistics = system.statistics()
-    listed = islice(router.sequences.values(), MOST_OPEN_ROWS)
+    listed = islice(router.sequences.values(), MAX_OPEN_ROWS)
     return {
         "stages": _count(["waiting", "context", "generation"], map(_routed_stage, router.sequences.values())),
         "sequences": [_row(_routed_stage(routed), routed.progress) for routed in listed],

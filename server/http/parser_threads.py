@@ -13,8 +13,8 @@ Result = TypeVar("Result")
 
 ORDINARY_THREADS = 4
 LARGE_BODY_BYTES = 2**20  # these share one thread, which bounds their memory and keeps them out of the others' way
-MOST_WAITING = 8192  # for each of the two kinds
-MOST_CPU_SECONDS = 60.0
+MAX_WAITING = 8192  # for each of the two kinds
+MAX_CPU_SECONDS = 60.0
 HEALTH_TIMEOUT = 5.0
 
 
@@ -26,8 +26,8 @@ class ParserThreads:
     async def read(self, reader: Callable[[bytes], Result], chunks: list[bytes]) -> Result:
         """If it is cancelled, a body that waits is never read, and the work on one that has begun soon stops."""
         threads = self._large if sum(map(len, chunks)) > LARGE_BODY_BYTES else self._ordinary
-        if threads.statistics().tasks_waiting >= MOST_WAITING:
-            raise OverloadedError(f"{MOST_WAITING} requests are waiting to be read; try again shortly")
+        if threads.statistics().tasks_waiting >= MAX_WAITING:
+            raise OverloadedError(f"{MAX_WAITING} requests are waiting to be read; try again shortly")
         return await in_thread(_read, reader, chunks, limiter=threads)
 
     async def check_health(self) -> None:
@@ -41,5 +41,5 @@ class ParserThreads:
 def _read(reader: Callable[[bytes], Result], chunks: list[bytes]) -> Result:
     body = b"".join(chunks)
     chunks.clear()
-    with cpu_time_limit(MOST_CPU_SECONDS):
+    with cpu_time_limit(MAX_CPU_SECONDS):
         return reader(body)

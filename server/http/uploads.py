@@ -13,7 +13,7 @@ from ..api.errors import StatusError
 SILENCE_SECONDS = 30.0
 UPLOAD_SECONDS = 600.0
 SLOW_SECONDS = 2.0
-MOST_HELD_BYTES = 512 * 2**20
+MAX_HELD_BYTES = 512 * 2**20
 FREE_BYTES = 2**16  # of each body do not count, so that large ones cannot lock small ones out
 COMPRESSIONS = re.compile("gzip|deflate|br|zstd|compress")  # some clients name a character set there, harmlessly
 
@@ -28,7 +28,7 @@ class HeldBodies:
     def hold(self, upload: "Upload", nbytes: int) -> bool:
         """Returns whether there is room for that much of it."""
         more = nbytes - self._sizes.get(upload, 0)
-        while self._total + more > MOST_HELD_BYTES:
+        while self._total + more > MAX_HELD_BYTES:
             slow = next((other for other in self._sizes if other is not upload and other.is_slow), None)
             if not slow:
                 return False
@@ -41,7 +41,7 @@ class HeldBodies:
         self._total -= self._sizes.pop(upload, 0)
 
     def check_health(self) -> None:
-        if sum(size for upload, size in self._sizes.items() if not upload.is_slow) > MOST_HELD_BYTES - MAX_BODY_BYTES:
+        if sum(size for upload, size in self._sizes.items() if not upload.is_slow) > MAX_HELD_BYTES - MAX_BODY_BYTES:
             raise UnavailableError("too many large bodies are waiting to be read")
 
 

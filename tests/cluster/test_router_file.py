@@ -1,7 +1,7 @@
 import pytest
 
 from actors_engine import ConfigError
-from actors_engine.server.cluster.router_file import read_router_file
+from actors_engine.server.cli.router_file import read_router_file
 from actors_engine.server.cluster.router_runtime import RouterRuntime
 
 FILE = """\

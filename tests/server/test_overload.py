@@ -47,7 +47,7 @@ async def test_large_bodies_share_a_limit_from_which_small_ones_are_free_and_slo
         return (await server.http.post("/v1/completions", json=SHORT | {"user": "a" * padding})).status_code
 
     monkeypatch.setattr(uploads, "MAX_BODY_BYTES", 2**20 + 1)
-    monkeypatch.setattr(uploads, "MOST_HELD_BYTES", 2**21 - uploads.FREE_BYTES * 2)
+    monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 2**21 - uploads.FREE_BYTES * 2)
     monkeypatch.setattr(uploads, "SLOW_SECONDS", 1000)
     async with served(checkpoint()) as server:
         stalled = [await server.connect(request_head(2**20 + 1) + b" " * 2**20) for _ in range(2)]
@@ -104,7 +104,7 @@ async def test_the_threads_and_their_backlog_are_bounded_and_health_says_so(chec
 
     begun, connections, original = [], [], READERS["/v1/completions"]
     monkeypatch.setitem(READERS, "/v1/completions", endless)
-    monkeypatch.setattr(parser_threads, "MOST_WAITING", 3)
+    monkeypatch.setattr(parser_threads, "MAX_WAITING", 3)
     monkeypatch.setattr(parser_threads, "HEALTH_TIMEOUT", 0.2)
     async with served(checkpoint()) as server:
         await until(is_refused)
@@ -118,7 +118,7 @@ async def test_the_threads_and_their_backlog_are_bounded_and_health_says_so(chec
 
 
 async def test_reading_a_request_has_a_limit_of_cpu_time(checkpoint, monkeypatch):
-    monkeypatch.setattr(parser_threads, "MOST_CPU_SECONDS", 0.05)
+    monkeypatch.setattr(parser_threads, "MAX_CPU_SECONDS", 0.05)
     cubic = "{% for m in messages %}" * 3 + "{% set role = m.role %}" + "{% endfor %}" * 3
     async with served(checkpoint(), chat_template=cubic) as server:
         refusal = await server.http.post("/tokenize", json={"messages": [{"role": "user", "content": ""}] * 1000})
@@ -150,7 +150,7 @@ async def test_a_reader_that_falls_too_far_behind_gets_an_error(checkpoint, monk
 
 
 async def test_a_reader_catches_up_in_bounded_turns_that_reach_every_choice(monkeypatch):
-    monkeypatch.setattr(clients, "MOST_DELTAS_AT_ONCE", 4)
+    monkeypatch.setattr(clients, "MAX_DELTAS_AT_ONCE", 4)
     stream = clients.Stream([0, 1], print)
     for token in range(6):
         stream.put(Delta(0, (token,)))

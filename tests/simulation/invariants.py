@@ -1,4 +1,4 @@
-"""What must hold after every message. The checker reads the cores' state, and keeps its own books."""
+"""What must hold after every message. The checker reads the cores' state, and keeps separate records."""
 
 from collections import Counter
 

@@ -128,7 +128,7 @@ async def test_a_client_that_leaves_frees_its_blocks_within_two_steps(autojump_c
 
 async def test_a_reader_that_never_reads_holds_up_nobody(autojump_clock):
     async with SimulatedEngine(plain_scenario()).started() as engine:
-        unread = engine.clients.open(client(max_tokens=80, salt="own").submits)
+        unread = engine.clients.open(client(max_tokens=80, salt="unshared").submits)
         await visit_all(engine, [client(max_tokens=90)])
         engine.checker.drained(runner_is_back=True)
         ((_, everything),) = await anext(unread)

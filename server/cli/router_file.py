@@ -10,8 +10,8 @@ from ...protocol.config.options import check_options
 from ...protocol.config.router import RouterConfig
 from ...protocol.config.server import ServerConfig
 from ...protocol.errors import ConfigError
-from ..cli.options import FOREIGN, OPTIONS, read_yaml
 from ..log import log
+from .options import FOREIGN, OPTIONS, read_yaml
 
 HOST = re.compile(r"[\w.:%-]+")
 SECTIONS = {"context_servers": "context", "generation_servers": "generation"}
