@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 
-MOST_LINES = 10_000
+MAX_LINES = 10_000
 FLUSH_SECONDS = 1.0
 
 
@@ -15,7 +15,7 @@ class QueuedLog(logging.handlers.QueueHandler):
     """When the queue is full, lines are dropped, and a later one says how many."""
 
     def __init__(self, descriptor: int) -> None:
-        self._lines: queue.Queue[str | threading.Event] = queue.Queue(MOST_LINES)
+        self._lines: queue.Queue[str | threading.Event] = queue.Queue(MAX_LINES)
         super().__init__(self._lines)
         self._descriptor = descriptor
         self._dropped = 0

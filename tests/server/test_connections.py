@@ -81,7 +81,7 @@ def test_a_log_that_nobody_reads_holds_up_neither_requests_nor_the_exit(checkpoi
 def test_a_full_log_drops_lines_and_says_how_many(monkeypatch):
     from actors_engine.server.cli import log_queue
 
-    monkeypatch.setattr(log_queue, "MOST_LINES", 10)
+    monkeypatch.setattr(log_queue, "MAX_LINES", 10)
     reading, writing = os.pipe()
     fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 4096)
     handler = log_queue.QueuedLog(writing)
