@@ -18,13 +18,15 @@ from .kernels.interface import LayerCache
 class KvPool:
     def __init__(self, device: Device, model: ModelInfo, layout: KvLayout, config: EngineConfig, shard: Shard) -> None:
         dtype = torch.float8_e4m3fn if config.kv_cache_config.dtype == "fp8" else getattr(torch, model.dtype)
-        slots, block = config.max_batch_size + 1, layout.tokens_per_block  # the last slot and page are for padding
+        slots = config.max_batch_size + 1  # the last slot and the last page are for padding
+        block = layout.tokens_per_block
         page_bytes = layout.rank_page_bytes
         self.pages = device.zeros([layout.pages + 1, page_bytes // dtype.itemsize], dtype, huge_pages=True)
-        self._device, self._bytes = device, self.pages.view(torch.uint8)
+        self._device = device
+        self._bytes = self.pages.view(torch.uint8)
         self._host = device.staging(layout.host_pages, page_bytes) if layout.host_pages else np.empty(0, np.uint8)
-        longest = layout.blocks(layout.max_seq_len)
-        tables = [device.zeros([slots, group.pages_per_block, longest], torch.int32) for group in layout.groups]
+        most_blocks = layout.blocks(layout.max_seq_len)
+        tables = [device.zeros([slots, group.pages_per_block, most_blocks], torch.int32) for group in layout.groups]
         for table in tables:
             table[-1] = layout.pages
         self._tables = [(device.writer(table.transpose(1, 2)), table.shape[1]) for table in tables]
@@ -35,10 +37,8 @@ class KvPool:
         for piece in sorted(pieces(model, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
             layer = pool_layers[piece.layer]
             window = layout.groups[piece.group].kind.window
-            shape = layer.content.block_shape(block)
-            pages = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * layer.content.width).unflatten(
-                1, shape
-            )
+            values = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * layer.content.width)
+            pages = values.unflatten(1, layer.content.block_shape(block))
             cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=layer.first_position)
             (self.layers if piece.layer < model.layers else self.draft_layers).append(cache)
 

@@ -16,7 +16,7 @@ from actors_engine.protocol.sampling import Sampling
 
 VOCAB = 12
 LONG_TIMEOUT_MS = 2_000_000  # a transfer that times out even so was stuck
-BYTES_PER_SLOT = 8  # of one layer
+BYTES_PER_POSITION = 8  # of one layer
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
 POISONOUS = -1
 BROKEN = -2
@@ -90,7 +90,7 @@ def draw_scenario(seed):
             "max_tokens": block * rng.choice([4, 6, 10, 16, 32, 64]),
             "enable_block_reuse": reuse,
             "enable_partial_reuse": rng.random() < 0.8,
-            "host_cache_size": reuse * rng.choice([0, 0, 0, 1, 8, 64, 64]) * block * layers * BYTES_PER_SLOT,
+            "host_cache_size": reuse * rng.choice([0, 0, 0, 1, 8, 64, 64]) * block * layers * BYTES_PER_POSITION,
         },
         scheduler_config={"capacity_scheduler_policy": rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT"])},
         speculative_config=speculation,

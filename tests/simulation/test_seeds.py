@@ -80,6 +80,9 @@ PLANTED = {
         Sequence.rewind,
         ".followed_by(self.generated)",
         "",
+        Sequence.join,
+        "tuple(self.generated)",
+        "()",
         "differs from the plain run",
     ),
     "slide a window under a step in flight": (
