@@ -6,12 +6,17 @@ import math
 from collections import Counter
 from dataclasses import replace
 from itertools import combinations
+from unittest import mock
 
 import pytest
 import trio
 from msgspec import structs
 
 from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
+from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
+from actors_engine.gpu.parallel.peers import TensorPeers
+from actors_engine.gpu.pool import KvPool
+from actors_engine.gpu.weights.quantised import Quantised
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from support.cluster import all_blocks_return, routed
@@ -67,6 +72,11 @@ def engine(family, features, *layers):
     return local_runtime(family.folder, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
 
 
+def spy(owner, method):
+    """Records the calls of a method, which works as before."""
+    return mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method))
+
+
 class Trial:
     def __init__(self, family, features):
         self.features, self.outputs, self.prompts = features, [], []
@@ -76,6 +86,10 @@ class Trial:
 
     async def run(self):
         async with contextlib.AsyncExitStack() as stack:
+            pools = stack.enter_context(spy(KvPool, "__init__"))
+            sums = stack.enter_context(spy(TensorPeers, "_sum"))
+            kept_experts = stack.enter_context(spy(CpuKernels, "keep_experts"))
+            quantised = stack.enter_context(spy(Quantised, "__init__"))
             if len(self.servers) == 2:
                 front = await stack.enter_async_context(routed(self.servers[:1], self.servers[1:]))
             else:
@@ -87,6 +101,10 @@ class Trial:
                 self.outputs += [result.outputs for result in results]
                 self.prompts += [result.prompt_token_ids for result in results]
             await all_blocks_return(*self.servers)
+        self.pool_dtypes = {str(call.args[0].pages.dtype) for call in pools.call_args_list}
+        self.sums_across_ranks = sums.call_count
+        self.expert_sets = {call.args[-1] for call in kept_experts.call_args_list}
+        self.quantised_matrices = quantised.call_count
         self.marks = sum((server.system.marks for server in self.servers), Counter())
         self.steps = [step for server in self.servers for step in server.runner.steps]
         reports = [done for server in self.servers for done in server.runner.reports]
@@ -166,6 +184,8 @@ async def test_features_work_together(family, plainest, features):
 
     idle = [name for name in features if not FEATURES[name].proof(trial)]
     assert not idle, f"not at work: {idle}"
+    unasked = [name for name, feature in FEATURES.items() if feature.rounds_differently and name not in features]
+    assert not [name for name in unasked if FEATURES[name].proof(trial)], "a proof holds without its feature"
 
 
 @pytest.mark.parametrize("name", [name for name, own in FEATURES.items() if own.rounds_differently])

@@ -11,7 +11,7 @@ from actors_engine.protocol.marks import Mark
 class Feature:
     proof: Callable
     options: dict = field(default_factory=dict)
-    rounds_differently: bool = False  # so the plain run has it too, and proves it by its own logprobs
+    rounds_differently: bool = False  # so the plain run has it too
     one_of: str | None = None  # the option that takes only one value
     needs: tuple[str, ...] = ()
 
@@ -34,7 +34,7 @@ def grammars(backend):
     return Feature(lambda trial: any(step.masked for step in trial.steps), options, one_of="guided_decoding_backend")
 
 
-def rounding(options, proof=lambda trial: True, **more):
+def rounding(options, proof, **more):
     return Feature(proof, options, rounds_differently=True, **more)
 
 
@@ -44,7 +44,7 @@ FEATURES = {
     "partial reuse": Feature(marked(Mark.PARTIAL_HIT), cache(enable_partial_reuse=True), needs=("block reuse",)),
     "windows": rounding(cache(max_attention_window=[13, 4096]), marked(Mark.WINDOW_SLID)),
     "host tier": Feature(marked(Mark.HOST_HIT), cache(host_cache_size=2**22, max_tokens=120), needs=("block reuse",)),
-    "fp8 KV": rounding(cache(dtype="fp8")),
+    "fp8 KV": rounding(cache(dtype="fp8"), lambda trial: trial.pool_dtypes == {"torch.float8_e4m3fn"}),
     "preemption": Feature(marked(Mark.PREEMPTED), cache(max_tokens=72)),
     "overlap": Feature(lambda trial: trial.planned_ahead, {"disable_overlap_scheduler": False}),
     "padding": Feature(lambda trial: trial.padded, {"cuda_graph_config": {"batch_sizes": [8], "enable_padding": True}}),
@@ -61,10 +61,10 @@ FEATURES = {
     "`n`": Feature(lambda trial: any(len({own.text for own in choices}) > 1 for choices in trial.outputs)),
     "logprobs": Feature(lambda trial: all(own.logprobs for choices in trial.outputs for own in choices)),
     "disaggregation": Feature(marked(Mark.PULLED), {"cache_transceiver_config": {"backend": "DEFAULT"}}),
-    "tensor parallel": rounding({"tp_size": 2}),
-    "expert parallel": rounding({"ep_size": 2}, needs=("tensor parallel",)),
+    "tensor parallel": rounding({"tp_size": 2}, lambda trial: trial.sums_across_ranks),
+    "expert parallel": rounding({"ep_size": 2}, lambda trial: len(trial.expert_sets) == 2, needs=("tensor parallel",)),
     "pipeline parallel": Feature(lambda trial: trial.steps_in_flight > 1, {"pp_size": 2}),
-    "quantised weights": rounding({"quantization": "int8"}),
+    "quantised weights": rounding({"quantization": "int8"}, lambda trial: trial.quantised_matrices),
     "a runner's death": Feature(marked(Mark.RUNNER_DIED)),
 }
 DRAFTERS = [name for name, own in FEATURES.items() if own.one_of == "decoding_type"]
