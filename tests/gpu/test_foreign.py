@@ -1,6 +1,7 @@
 """Models that have no file here: they agree with transformers, keep the engine's features, or are refused."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 
 from actors_engine import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
 from actors_engine.gpu.models.foreign.decoder import ForeignDecoder, weigh_foreign
-from actors_engine.gpu.weights.quantised import INT8
+from actors_engine.gpu.weights.quantised import INT8, to_int8, unpack
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.checkpoint.reading import read_checkpoint
@@ -19,6 +20,7 @@ from support.local import PLAINEST, generate, random_prompt
 from support.quantised import rewritten, tensors_of
 
 SCORED = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=2, prompt_logprobs=2)
+TOLERANCE = 1e-4  # of a logprob in float32
 LONG_ROPE = tiny.rope("longrope", short_factor=[1.5] * 7, long_factor=[4.0] * 7, original_max_position_embeddings=128)
 RUNNING = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -66,13 +68,19 @@ def test_a_chunked_and_preempted_crowd_agrees_with_transformers(foreign, caplog,
     assert isinstance(run.runtime.runner.executor.model, ForeignDecoder)
     assert any(len(step.grants) > 1 for step in run.steps) and any(done.bucket for done in run.reports)
     assert run.marks[Mark.WINDOW_SLID if family == "phi3" else Mark.PREEMPTED]
-    assert max(worst_error(foreign(family), result) for result in run.results) < 1e-3
+    assert max(worst_error(foreign(family), result) for result in run.results) < TOLERANCE
     assert caplog.text.count("the same bits in every batch are not promised") == 1
 
 
-def test_int8_costs_a_foreign_model_a_little_precision(foreign):
-    run = generate(foreign("granite"), [(random_prompt(30), SCORED)], dtype="float32", quantization="int8")
-    assert 1e-3 < worst_error(foreign("granite"), run.results[0]) < 0.3
+def test_with_int8_it_agrees_with_transformers_on_the_rounded_weights(foreign, tmp_path):
+    model = foreign("granite")
+    (result,) = generate(model, [(random_prompt(30), SCORED)], dtype="float32", quantization="int8").results
+    rounded = {
+        name: unpack(to_int8(tensor.float())) if re.search("(_proj|lm_head).weight", name) else tensor.float()
+        for name, tensor in tensors_of(model).items()
+    }
+    assert worst_error(rewritten(model, tmp_path / "rounded", rounded), result) < TOLERANCE
+    assert worst_error(model, result) > 100 * TOLERANCE
 
 
 def test_reuse_drafts_and_grammars_work_in_the_checkpoints_own_dtype(foreign):

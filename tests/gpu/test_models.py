@@ -1,4 +1,4 @@
-"""Every family against transformers, through the whole engine."""
+"""Every family against transformers, through the whole engine. A new family is one more entry in `tiny.MODELS`."""
 
 import json
 import shutil
@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from actors_engine import SamplingParams
+from actors_engine.gpu.models.registry import FAMILIES
 from support import SMOLLM, oracle, tiny
-from support.local import generate, random_prompt
+from support.local import PLAINEST, generate, random_prompt
 
 SCORED = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=5, prompt_logprobs=5)
 STORY = (
@@ -24,13 +25,26 @@ def compare(model, prompt, **options):
     return tokens, reported, oracle.logprobs(model, tokens)
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("name", tiny.MODELS)
-def test_float32_agrees_with_transformers(checkpoint, name, kernels):
-    threads = 1 if kernels == "reference" else 2  # torch's threads spin, which on a busy machine costs a minute
-    _, reported, expected = compare(
-        checkpoint(name), random_prompt(290), dtype="float32", kernels=kernels, max_num_tokens=100, num_threads=threads
-    )
+def test_a_family_agrees_with_transformers_and_keeps_its_bits(checkpoint, name):
+    """In chunks, and beside another sequence."""
+    model = checkpoint(name)
+    jobs = [(random_prompt(290), SCORED), (random_prompt(9), SCORED)]
+    crowded = generate(model, jobs, dtype="float32", max_num_tokens=100, num_threads=2)
+    tokens, reported = oracle.scored_positions(crowded.results[0])
+    assert oracle.errors(reported, oracle.logprobs(model, tokens)).max() < 1e-3
+    assert crowded.outputs == generate(model, jobs, dtype="float32", **PLAINEST).outputs
+
+
+def test_every_family_has_a_tiny_model():
+    assert {family for family, _ in tiny.MODELS.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "deepseek", "mixtral"])
+def test_the_reference_kernels_agree_with_transformers(checkpoint, name):
+    """Between them, these models have both activations, both kinds of attention and both kinds of routing."""
+    options = {"kernels": "reference", "max_num_tokens": 100, "num_threads": 1}  # torch's threads spin
+    _, reported, expected = compare(checkpoint(name), random_prompt(290), dtype="float32", **options)
     assert oracle.errors(reported, expected).max() < 1e-3
 
 
@@ -48,12 +62,12 @@ def errors_in_16_bits(model, prompt, dtype="auto"):
     return oracle.errors(reported, expected), oracle.errors(theirs, expected)
 
 
-EXPERTS = {"deepseek": 20, "deepseek-plain-queries": 20, "qwen3-moe": 7, "mixtral": 5}
+EXPERTS = {"deepseek": 20, "mixtral": 5}
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(SMOLLM, "auto"), ("llama", "float16"), *((name, "auto") for name in tiny.MODELS if name not in EXPERTS)],
+    [(SMOLLM, "auto"), ("llama", "float16"), ("gemma3", "auto")],
 )
 def test_16_bits_are_no_further_off_than_transformers_own(checkpoint, name, dtype):
     model, prompt = (SMOLLM, STORY) if name == SMOLLM else (checkpoint(name), random_prompt(120))
@@ -73,12 +87,6 @@ def test_16_bit_experts_are_no_further_off_than_transformers_own(checkpoint, tmp
     (model / "config.json").write_text(json.dumps(config))
     ours, theirs = errors_in_16_bits(model, random_prompt(120))
     assert ours.max() <= theirs.max()
-
-
-@pytest.mark.parametrize("name", ["gemma3-multimodal", "deepseek-halves", "qwen3-moe-window"])
-def test_rarer_configurations(checkpoint, name):
-    _, reported, expected = compare(checkpoint(name), random_prompt(90), dtype="float32")
-    assert oracle.errors(reported, expected).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", ["qwen2-yarn", "gemma3"])

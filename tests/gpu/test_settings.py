@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from actors_engine import ConfigError, SamplingParams
@@ -65,6 +66,20 @@ def test_rope_may_be_given_by_layer_type(checkpoint, tmp_path):
     assert spec_of(read(model)).rope(0) == spec_of(read(checkpoint("llama-biased-linear"))).rope(0)
 
 
+def test_a_config_that_only_transformers_validation_refuses_is_read(checkpoint, tmp_path):
+    """The hidden size is not a multiple of the heads, and a whole number stands for a float."""
+    model = with_config(checkpoint(), tmp_path / "model", hidden_size=86, rms_norm_eps=1)
+    assert spec_of(read(model)).attention(0).head_dim == 14
+
+
+def test_a_missing_key_has_transformers_default(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral"}))
+    spec = spec_of(read_checkpoint(EngineConfig(model=str(tmp_path), load_format="dummy"))[0])
+    defaults = transformers.MixtralConfig()
+    assert spec.mlp(0).experts.count == defaults.num_local_experts
+    assert spec.rope(0).rope_theta == defaults.rope_parameters["rope_theta"]
+
+
 def test_config_json_may_name_the_file_of_weights(checkpoint, tmp_path):
     model = with_config(checkpoint(), tmp_path / "model", transformers_weights="other.safetensors")
     save_file({name: -tensor for name, tensor in tensors_of(model).items()}, model / "other.safetensors")
@@ -80,6 +95,8 @@ def test_config_json_may_name_the_file_of_weights(checkpoint, tmp_path):
         ("llama", {"is_causal": False}, "has is_causal: false"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "uses per_layer_config"),
         ("llama", {"transformers_weights": "../other.safetensors"}, "transformers_weights is '../other"),
+        ("llama", {"rope_theta": None}, "in rope_theta: Expected `float`, got `null`"),
+        ("mistral-window", {"rope_parameters": {"full_attention": {}}}, "no section for sliding_attention"),
         ("mistral-window", {"layer_types": ["full_attention"]}, "1 layer_types for 2 layers"),
         ("gemma3", {"layer_types": ["chunked_attention"] * 7}, "layer type 'chunked_attention' is not supported"),
     ],
@@ -138,7 +155,7 @@ def test_ignored_settings_share_one_line(checkpoint, tmp_path, caplog):
     ]
 
 
-@pytest.mark.parametrize("name", [*tiny.MODELS, "gemma3-multimodal", "qwen3-moe-window"])
+@pytest.mark.parametrize("name", tiny.MODELS)
 def test_nothing_that_transformers_writes_is_ignored(checkpoint, caplog, name):
     read(checkpoint(name))
     assert not ignored_lines(caplog)

@@ -62,6 +62,9 @@ DEEPSEEK = {
     "n_shared_experts": 2,
 }
 QWEN3_MOE = {"head_dim": 16, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 26}
+GEMMA_7 = GEMMA | {"num_hidden_layers": 7, "sliding_window": 20}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+# Each is compared with transformers. Its fields are added to SHAPE.
 MODELS = {
     "llama": ("llama", {}),
     "llama-biased-linear": ("llama", rope("linear", factor=4.0) | {"attention_bias": True, "mlp_bias": True}),
@@ -80,7 +83,11 @@ MODELS = {
         "qwen3",
         rope("yarn", mscale=1.0, mscale_all_dim=0.5, beta_fast=16, truncate=False, **STRETCH) | {"head_dim": 16},
     ),
-    "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 7, "sliding_window": 20}),
+    "gemma3": ("gemma3_text", GEMMA_7),
+    "gemma3-multimodal": (
+        "gemma3",
+        {"text_config": SHAPE | GEMMA_7, "vision_config": VISION, "mm_tokens_per_image": 4},
+    ),
     "deepseek": ("deepseek_v3", DEEPSEEK | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **STRETCH)),
     "deepseek-plain-queries": (
         "deepseek_v3",
@@ -88,31 +95,26 @@ MODELS = {
         | {"q_lora_rank": None, "attention_bias": True, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
         | {"num_hidden_layers": 2, "rms_norm_eps": 0.01},
     ),
+    "deepseek-halves": ("deepseek_v3", DEEPSEEK | {"rope_interleave": False, "attention_bias": True}),
+    "qwen3-moe-window": (
+        "qwen3_moe",
+        QWEN3_MOE | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 24},
+    ),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 40}),
 }
 # The layers and windows of Gemma 3 1B.
 GEMMA_26 = GEMMA | {"num_hidden_layers": 26, "sliding_window": 512, "max_position_embeddings": 8192}
 GEMMA_26 |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 # For two and four ranks. The vocabulary divides by neither, and there are fewer KV heads than four.
 EVEN = {"num_attention_heads": 4, "head_dim": 16, "intermediate_size": 108, "num_hidden_layers": 4}
 OTHERS = {
-    "deepseek-halves": ("deepseek_v3", SHAPE | DEEPSEEK | {"rope_interleave": False, "attention_bias": True}),
-    "qwen3-moe-window": (
-        "qwen3_moe",
-        SHAPE | QWEN3_MOE | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 24},
-    ),
-    "llama-even": ("llama", SHAPE | EVEN | {"attention_bias": True, "mlp_bias": True}),
-    "gemma3-even": ("gemma3_text", SHAPE | MODELS["gemma3"][1] | EVEN | {"num_hidden_layers": 7}),
-    "mixtral-even": ("mixtral", SHAPE | EVEN | {"num_local_experts": 6}),
-    "qwen3-moe-even": ("qwen3_moe", SHAPE | EVEN | QWEN3_MOE | {"num_experts": 8, "moe_intermediate_size": 28}),
-    "llama-wide": ("llama", SHAPE | {"num_hidden_layers": 4, "num_key_value_heads": 6, "head_dim": 128}),
-    "gemma3-26": ("gemma3_text", SHAPE | GEMMA_26),
-    "gemma3-multimodal": (
-        "gemma3",
-        {"text_config": SHAPE | MODELS["gemma3"][1], "vision_config": VISION, "mm_tokens_per_image": 4},
-    ),
+    "llama-even": ("llama", EVEN | {"attention_bias": True, "mlp_bias": True}),
+    "gemma3-even": ("gemma3_text", GEMMA_7 | EVEN | {"num_hidden_layers": 7}),
+    "mixtral-even": ("mixtral", EVEN | {"num_local_experts": 6}),
+    "qwen3-moe-even": ("qwen3_moe", EVEN | QWEN3_MOE | {"num_experts": 8, "moe_intermediate_size": 28}),
+    "llama-wide": ("llama", {"num_hidden_layers": 4, "num_key_value_heads": 6, "head_dim": 128}),
+    "gemma3-26": ("gemma3_text", GEMMA_26),
 }
 
 
@@ -153,7 +155,8 @@ def randomise(model, family):
 
 
 def save(name, folder):
-    save_random(*OTHERS.get(name) or (MODELS[name][0], SHAPE | MODELS[name][1]), folder)
+    family, fields = (MODELS | OTHERS)[name]
+    save_random(family, fields if "text_config" in fields else SHAPE | fields, folder)
 
 
 def save_random(family, fields, folder):
