@@ -13,6 +13,7 @@ FAMILIES = {
     "llama": "llama.LlamaSpec",
     "mistral": "mistral.MistralSpec",
     "mixtral": "mixtral.MixtralSpec",
+    "smollm3": "smollm3.SmolLM3Spec",
     "qwen2": "qwen2.Qwen2Spec",
     "qwen3": "qwen3.Qwen3Spec",
     "qwen3_moe": "qwen3_moe.Qwen3MoeSpec",

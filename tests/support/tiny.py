@@ -102,6 +102,10 @@ MODELS = {
     ),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 40}),
+    "smollm3": (
+        "smollm3",
+        {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 24, "pad_token_id": None},
+    ),
 }
 # The layers and windows of Gemma 3 1B.
 GEMMA_26 = GEMMA | {"num_hidden_layers": 26, "sliding_window": 512, "max_position_embeddings": 8192}
