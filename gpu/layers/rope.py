@@ -75,7 +75,7 @@ def rotation_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
 def _frequencies(rope: Rope, head_dim: int) -> tuple[Tensor, float]:
     """Each pair's frequency, and the magnitude of the rotations.
 
-    transformers has functions for these, but for llama3 and YaRN they round differently, which would change logprobs.
+    transformers has functions for these, but its YaRN rounds differently, and importing it would slow every start.
     """
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     match rope:
