@@ -71,4 +71,4 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
         else:
             continue
         group = Path(path.lstrip("/"))
-        yield from (tree / own for own in (group, *group.parents))
+        yield from (tree / ancestor for ancestor in (group, *group.parents))

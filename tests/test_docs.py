@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+SOURCE_PATH = r"(?:actors|benchmarks|gpu|protocol|server|tests)/[\w/]*(?:\.py)?"
 
 
 def prose(page):
@@ -36,6 +37,20 @@ def test_every_relative_link_and_anchor_resolves():
             if not target.exists() or (link.fragment and link.fragment not in anchors(target)):
                 broken.append(f"{page.name}: {link.geturl()}")
     assert broken == []
+
+
+def test_every_file_and_function_that_the_manual_names_exists():
+    missing = []
+    for page in PAGES:
+        for names, path in re.findall(rf"(?:`([\w.]+)`\s+in\s+)?`({SOURCE_PATH})`", prose(page)):
+            if path.endswith("/example.py"):  # for the reader to write
+                continue
+            if not (ROOT / path).exists():
+                missing.append(f"{page.name}: {path}")
+            elif path.endswith(".py"):
+                words = re.findall(r"\w+", (ROOT / path).read_text())
+                missing += [f"{page.name}: {name} in {path}" for name in names.split(".") if name and name not in words]
+    assert missing == []
 
 
 def test_the_readme_lists_every_page():
