@@ -3,12 +3,11 @@
 import argparse
 import os
 import tempfile
-import time
 
 import psutil
 from limits import CpuLimits
 from load import Workload, seconds_for
-from servers import engine_command, running
+from servers import engine_command, running, seconds_to_start
 
 POOL = 40960  # tokens
 JOBS = {
@@ -27,16 +26,11 @@ def main() -> None:
     def command(port: int) -> list[str]:
         return engine_command(model, port, f"--kv_cache_max_tokens={POOL}")
 
-    def seconds_to_start() -> float:
-        began = time.perf_counter()
-        with running(command):
-            return time.perf_counter() - began
-
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
         os.environ["XDG_CACHE_HOME"] = cache  # so that the first start compiles
-        print(f"First start: {seconds_to_start():.1f} s")
-        print(f"Later starts: {', '.join(f'{seconds_to_start():.1f}' for _ in range(5))} s")
+        print(f"First start: {seconds_to_start(command):.1f} s")
+        print(f"Later starts: {', '.join(f'{seconds_to_start(command):.1f}' for _ in range(5))} s")
         with running(command) as port:
             limits = CpuLimits(model)
             for name, work in JOBS.items():

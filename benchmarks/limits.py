@@ -64,9 +64,12 @@ def _multiply(_task: int, scratch: Ptr, x: float) -> None:
 
 
 class CpuLimits:
-    """The arithmetic is float32's. A CPU with bfloat16 dot products can exceed it."""
+    """The arithmetic is float32's. A CPU with bfloat16 dot products can exceed it.
 
-    def __init__(self, model: str) -> None:
+    With `quantised_bytes`, the weights have that size and are multiplied as integers, so only memory counts.
+    """
+
+    def __init__(self, model: str, quantised_bytes: int | None = None) -> None:
         info = read_checkpoint(EngineConfig(model=model))[0]
         spec = spec_of(info)
         attention = spec.attention(0)
@@ -77,6 +80,9 @@ class CpuLimits:
         self._body = spec.hidden_size * (2 * self._query_size + self._kv_size + mlp_size)
         self._head = spec.vocab_size * spec.hidden_size
         self._weight_bytes = 1.5 if X86 and info.dtype == "bfloat16" else 2  # as the kernels hold them
+        if quantised_bytes:
+            self._weight_bytes = quantised_bytes / (self._body + self._head)
+        self._is_quantised = bool(quantised_bytes)
         threads = ThreadPool(usable_cores())
         memory = lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
 
@@ -100,5 +106,8 @@ class CpuLimits:
         context = prompt + work.output / 2
         cached = self._kv_size * (work.shared + work.streams * (context - work.shared))
         reading = (self._weight_bytes * (self._body + self._head) + 2 * cached) / self.bytes_per_second
+        steps = work.requests / work.streams * (work.output - 1)
+        if self._is_quantised:
+            return (steps + 1) * reading
         computing = (flops(work.streams, context) + 2 * work.streams * self._head) / self.flops
-        return prefill / self.flops + work.requests / work.streams * (work.output - 1) * max(reading, computing)
+        return prefill / self.flops + steps * max(reading, computing)

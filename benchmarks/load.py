@@ -28,6 +28,10 @@ WORKLOADS = {
     "batch": Workload(requests=32, streams=16, shared=0, unique=128, output=128),
     "long": Workload(requests=4, streams=4, shared=0, unique=2048, output=32),
     "prefix": Workload(requests=24, streams=8, shared=1000, unique=24, output=32),
+    # Shorter ones, for a model of billions of weights.
+    "chat": Workload(requests=1, streams=1, shared=0, unique=16, output=96),
+    "crowd": Workload(requests=8, streams=8, shared=0, unique=32, output=48),
+    "document": Workload(requests=1, streams=1, shared=0, unique=1024, output=4),
 }
 
 

@@ -17,7 +17,7 @@ ENVIRONMENT = HOME / "openvino"
 PYTHON = ENVIRONMENT / "bin/python"
 
 
-def prepare(model: str) -> Path:
+def prepare(model: str, weight_format: str) -> Path:
     def run(*words: object) -> None:
         subprocess.run(list(map(str, words)), check=True, stdout=subprocess.DEVNULL)
 
@@ -26,20 +26,21 @@ def prepare(model: str) -> Path:
         run(PYTHON, "-m", "pip", "install", "torch==2.13.0", "openvino-genai", "optimum-intel")
         run(PYTHON, "-m", "pip", "uninstall", "--yes", "torchvision", "openvino-telemetry")
         (ENVIRONMENT / "installed").touch()
-    if not (folder := HOME / f"{Path(model).name}.openvino").exists():
-        export = "export", "openvino", "--weight-format", "fp16", "--task", "text-generation-with-past"
+    if not (folder := HOME / f"{Path(model).name}.{weight_format}.openvino").exists():
+        export = "export", "openvino", "--weight-format", weight_format, "--task", "text-generation-with-past"
         run(ENVIRONMENT / "bin/optimum-cli", *export, "--model", model, folder.with_suffix(".part"))
         folder.with_suffix(".part").rename(folder)
     return folder
 
 
 @contextlib.contextmanager
-def running(model: str) -> Iterator[Callable[[Workload], float]]:
+def running(model: str, weight_format: str) -> Iterator[Callable[[Workload], float]]:
     def seconds_for(work: Workload) -> float:
         assert worker.stdin and worker.stdout
         print(json.dumps(work._asdict()), file=worker.stdin, flush=True)
         return float(worker.stdout.readline())
 
-    command: list[str | Path] = [PYTHON, "-P", Path(__file__).with_name("openvino_worker.py"), prepare(model)]
+    script = Path(__file__).with_name("openvino_worker.py")
+    command: list[str | Path] = [PYTHON, "-P", script, prepare(model, weight_format)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
         yield seconds_for

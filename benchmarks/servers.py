@@ -32,3 +32,9 @@ def running(command: Callable[[int], list[str]]) -> Iterator[int]:
             yield port
         finally:
             server.terminate()
+
+
+def seconds_to_start(command: Callable[[int], list[str]]) -> float:
+    began = time.perf_counter()
+    with running(command):
+        return time.perf_counter() - began
