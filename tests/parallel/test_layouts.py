@@ -177,7 +177,7 @@ def test_deepseek_r1_plans_onto_eight_ranks(tmp_path):
         ("mixtral-even", {"tp_size": 4, "ep_size": 4}, "does not divide the model's 6 experts .* use 1 or 2$"),
         ("mixtral-even", {"ep_size": 2}, r"must be tp_size \(1\)"),
         ("llama-even", {"tp_size": 2, "deterministic": False}, "leave deterministic on"),
-        ("llama-even", {"tp_size": 2, "enable_attention_dp": True}, "enable_attention_dp .* a router spreads"),
+        ("llama-even", {"tp_size": 2, "enable_attention_dp": True}, "enable_attention_dp .* or a router"),
     ],
 )
 def test_what_does_not_divide_is_refused_from_the_configuration(checkpoint, name, options, complaint):
