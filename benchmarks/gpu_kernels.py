@@ -14,7 +14,8 @@ from actors_engine.gpu.kernels.interface import LayerCache, Rows, SampleRows
 from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.step.sampler import Sampler
-from actors_engine.gpu.weights.quantised import FP4, FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
+from actors_engine.gpu.weights.codes import Codes
+from actors_engine.gpu.weights.quantised import FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
 
 BF16 = torch.bfloat16
 BLOCK = 32
@@ -46,12 +47,12 @@ def random_weight(scheme: Scheme | None, outputs: int, inputs: int, place: torch
     values = torch.randn(outputs, inputs, dtype=BF16, device=place)
     if scheme is None:
         return values.mul_(inputs**-0.5)
-    if scheme.codes == FP4:
-        codes = torch.randint(256, (outputs, inputs // 2), dtype=FP4, device=place)
+    if scheme.codes is Codes.FP4:
+        codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=place)
     else:
-        codes = (4 * values).to(scheme.codes)
+        codes = (4 * values).to(scheme.codes.dtype)
     scales = (1 + torch.rand(outputs, -(-inputs // scheme.group), device=place)).to(scheme.scales)
-    return Quantised(scheme, codes, scales, torch.full([outputs], inputs**-0.5 / 6, device=place))
+    return Quantised(scheme, codes, scales, torch.full([outputs, 1], inputs**-0.5 / 6, device=place))
 
 
 def weight_bytes(scheme: Scheme | None, outputs: int, inputs: int) -> int:

@@ -45,7 +45,7 @@ class Blueprint:
 
     def weigh(self) -> int:
         """In bytes. It also checks the shape and the format of every matrix, and that no tensor is overlooked."""
-        weighing = Weighing(self._ops.dtype)
+        weighing = Weighing(self._ops.dtype, self._ops.embeds_integers)
         self._build(weighing, positions=1)
         shard = self._peers.shard
         if shard == Shard():
@@ -62,10 +62,10 @@ class Blueprint:
         def report(done: int, total: int) -> None:
             self._report(Loading("Loading weights", done, total))
 
-        int8 = self._config.quantization == "int8"
+        rounding = self._config.quantization
         if self._config.load_format == "dummy":
-            return RandomWeights(model.quantization, self._ops.dtype, self._ops.device.place, int8)
-        return Weights(list_tensors(model.weight_files), self._ops.dtype, report, int8)
+            return RandomWeights(model.quantization, self._ops.dtype, self._ops.device.place, rounding)
+        return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding)
 
     def _build(self, ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
         context = LoadContext(ops, self._weights, self._peers, positions)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..device import Device
 from ..kernels.interface import Kernels
-from ..weights.quantised import FP8, Scheme
+from ..weights.codes import Codes
+from ..weights.quantised import Scheme
 
 FLOAT32_TOLERANCE = 1e-4  # for sums in another order; TF32 is beyond it
 FP8_TOLERANCE = 0.06  # rounding activations to fp8 costs 3 to 4%
@@ -17,7 +18,7 @@ WORST_TO_RMS = 6  # one value among millions may be so many times further off th
 
 def tolerance(ops: Kernels, scheme: Scheme | None = None) -> float:
     """For one matmul. Rounding each of its operands to 16 bits costs about a fifth of this."""
-    if scheme and scheme.codes == FP8 and ops.device.has_own_memory and ops.dtype != torch.float32:
+    if scheme and scheme.codes is Codes.FP8 and ops.device.has_own_memory and ops.dtype != torch.float32:
         return FP8_TOLERANCE
     return max(torch.finfo(ops.dtype).eps, FLOAT32_TOLERANCE)
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ..device import Device
-from ..weights.quantised import FP4, FP8, Quantised, Scheme, Weight, unpack
+from ..weights.codes import Codes
+from ..weights.quantised import FP8, INT4, Quantised, Scheme, unpack
+from ..weights.rounding import quantise
 
 
 class Inputs:
@@ -31,20 +33,22 @@ class Inputs:
         """Exact in the model's dtype. Rows differ in size, so that a scale which they share would show."""
         return (self.normal(rows, width) * self.uniform(0.5, 2, rows, 1)).to(self._dtype).float()
 
-    def weight(self, outputs: int, inputs: int, scheme: Scheme | None) -> Weight:
+    def weight(self, outputs: int, inputs: int, scheme: Scheme | None) -> Tensor | Quantised:
         """Its products are about as large as its inputs."""
-        if not scheme or inputs % scheme.per_byte:
+        if not scheme or inputs % scheme.codes.alignment:
             return (self.normal(outputs, inputs) / math.sqrt(inputs)).to(self._dtype)
-        if scheme.codes == FP4:
+        if scheme == INT4:
+            return quantise(self.normal(outputs, inputs) / math.sqrt(inputs), scheme)
+        if scheme.codes is Codes.FP4:
             codes = self.integers(256, outputs, inputs // 2)
-        elif scheme.codes == FP8:
+        elif scheme.codes is Codes.FP8:
             codes = (self.normal(outputs, inputs) * 100).clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
         else:
             codes = self.integers(255, outputs, inputs) - 127
-        codes = codes.to(scheme.codes)
+        codes = codes.to(scheme.codes.dtype)
         scales = self.uniform(0.5, 2, outputs, -(-inputs // scheme.group)).to(scheme.scales)
-        lengths = unpack(Quantised(scheme, codes, scales, torch.ones(outputs))).norm(dim=1)
-        return Quantised(scheme, codes, scales, self.uniform(0.7, 1.4, outputs) / lengths)
+        lengths = unpack(Quantised(scheme, codes, scales, torch.ones(outputs, 1))).norm(dim=1, keepdim=True)
+        return Quantised(scheme, codes, scales, self.uniform(0.7, 1.4, outputs, 1) / lengths)
 
 
 def to_device(device: Device, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -16,9 +16,9 @@ from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..models.registry import spec_of
-from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, Scheme
+from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT4, INT8, NVFP4, Scheme
 
-SCHEMES = {"int8": INT8, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW, "nvfp4": NVFP4}
+SCHEMES = {"int8": INT8, "int4": INT4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW, "nvfp4": NVFP4}
 
 
 class GroupedHeads(NamedTuple):
@@ -80,9 +80,9 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
     for mlp in filter(None, dense_mlps):
         projections += _mlp_projections(mlp, ranks)
 
-    unquantised = INT8 if config.quantization == "int8" else None
+    unquantised = SCHEMES[config.quantization] if config.quantization else None
     schemes = _declared_schemes(model) or (unquantised,)
-    lm_head = Projection(spec.vocab_size // ranks, spec.hidden_size, scheme=unquantised)
+    lm_head = Projection(spec.vocab_size // ranks, spec.hidden_size, scheme=INT8 if unquantised else None)
     return Shapes(
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
@@ -175,7 +175,7 @@ def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
 def foreign_shapes(config: EngineConfig) -> Shapes:
     """For a model that transformers' code runs. Its shapes are known only once it has been loaded."""
     shapes = default_shapes(config, on_gpu=False)
-    scheme = INT8 if config.quantization == "int8" else None
+    scheme = SCHEMES[config.quantization] if config.quantization else None
     return replace(
         shapes,
         projections=(shapes.projections[0]._replace(scheme=scheme),),

@@ -182,7 +182,7 @@ def _eagle_embedding(target: Decoder, weights: Weights, spec: Eagle3Spec) -> tup
     if "embed_tokens.weight" in weights or spec.hidden_size != target.hidden_size:
         table = weights.matrix("embed_tokens.weight", spec.vocab_size, spec.hidden_size)
         if not are_equal(table, target.table):
-            return target.ops.pack(padded(table, target.vocab_size).plain), 1.0
+            return target.ops.pack_embedding(padded(table, target.vocab_size)), 1.0
     return target.embedding, target.embedding_scale
 
 

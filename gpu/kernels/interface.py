@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..device import Device
-from ..weights.stored import Packable
+from ..weights.stored import Packable, Stored
 from .options import Activation, Experts
 
 QUERY_TILE = 16
@@ -125,9 +125,10 @@ class Kernels(ABC):
     arithmetic: str  # equal exactly where two sets of kernels round alike
     dtype: torch.dtype  # of the weights
     operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
+    embeds_integers = True  # whether `embed` reads a matrix of integer codes
 
     def pack(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
-        """Prepare an [outputs, inputs] matrix for `linear`, and unless it is quantised, for `embed`."""
+        """Prepare an [outputs, inputs] matrix for `linear`, and for `embed` if it is plain or `can_embed` says so."""
         return self._single(self.pack_stack(1, lambda _: weight), bias, gated=False)
 
     def pack_gated(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
@@ -137,6 +138,15 @@ class Kernels(ABC):
     @abstractmethod
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         """Prepare a matrix for each expert or head, all quantised alike. They are read in turn, to spare memory."""
+
+    def pack_embedding(self, table: Stored) -> Matrix:
+        """Prepare a matrix for `embed`. It stays quantised if these kernels can read it so."""
+        return self.pack(table if self.can_embed(table) else table.plain)
+
+    def can_embed(self, table: Stored) -> bool:
+        """Whether `embed` can read this matrix as `pack` leaves it."""
+        schemes = table.schemes
+        return len(schemes) == 1 and (not schemes[0] or (self.embeds_integers and schemes[0].codes.is_integer))
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
         return replace(stack, weight=stack.weight[0], bias=bias)

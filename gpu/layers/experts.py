@@ -90,7 +90,7 @@ class MixtureOfExperts:
         else:
             gate_ups, downs = _separate_experts(context, f"{name}.experts", spec, projections)
         local = self.peers.shard.experts.of(count)
-        if any(len({matrices(expert).scheme for expert in local}) > 1 for matrices in (gate_ups, downs)):
+        if any(len({matrices(expert).schemes for expert in local}) > 1 for matrices in (gate_ups, downs)):
             raise ConfigError(
                 f"{name}.experts are not all quantised alike; use a checkpoint in which a layer's experts are"
             )

@@ -44,11 +44,11 @@ class Decoder(Model):
         self.table = context.weights.matrix(f"{spec.embedding_name}.weight", spec.vocab_size, spec.hidden_size)
         has_embedding = 0 in self.layers or (shard.is_last and lends_embedding)
         if has_embedding:
-            self.embedding = self.ops.pack(padded(self.table, embeddable_ids).plain)
+            self.embedding = self.ops.pack_embedding(padded(self.table, embeddable_ids))
         if shard.is_last:
             self.norm = spec.norm(spec.hidden_size).load(context, spec.final_norm_name)
             head = _head(context.weights, spec, self.table)
-            if has_embedding and head is self.table and not head.scheme and shard.tensor.count == 1:
+            if has_embedding and head is self.table and self.ops.can_embed(head) and shard.tensor.count == 1:
                 self.head = self.embedding
             else:
                 self.head = self.ops.pack(head[self.peers.vocabulary(spec.vocab_size)])

@@ -1,110 +1,218 @@
-"""Quantised matrices. Every format that is read is brought into this one form, which is all that the kernels know."""
+"""Quantised matrices. Every format that is read is brought into this one form, which is all that the kernels know.
+
+A weight is a small code. A group of adjacent columns of one row shares a scale and perhaps an offset, and a block of
+groups may share a factor, which is a second level of scales. In float32, rounded after each operation:
+
+    weight = (value(code) - zero point) * (scale * factor) + minimum * minimum's factor
+
+What a scheme lacks is left out. Each row has its own scales and factors, even if the file shares them, so rows can be
+picked, reordered and joined freely.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...protocol.quantization import FP4_GROUP, FP8_BLOCK
+from .codes import Codes, code_values
 
-FP8, FP4 = torch.float8_e4m3fn, torch.uint8  # fp4 is two to a byte, with the even column in the low half
-FP4_VALUES = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+FP8 = torch.float8_e4m3fn
+EXPONENT = torch.uint8  # as a scale, it stands for 2 ** (exponent - 127)
 WHOLE_ROW = 2**30
 SMALLEST_GROUP = 16  # a step of a tensor core
-ROWS_AT_ONCE = 1024
+
+
+class Offset(Enum):
+    NONE = "none"  # unsigned codes are then centred: their zero point is 8, 16 or 32
+    ZERO_POINT = "zero point"  # an int8 for each group, taken from the code
+    MINIMUM = "minimum"  # a number for each group, of the scales' dtype, added to the scaled code
+
+
+class Field(NamedTuple):
+    """One of a quantised matrix's tensors. It has a row for each of the matrix's."""
+
+    dtype: torch.dtype
+    columns: int  # of the matrix, to each element
+
+    def width(self, inputs: int) -> int:
+        return -(-inputs // self.columns)
 
 
 class Scheme(NamedTuple):
-    codes: torch.dtype
-    group: int  # columns to a scale, a power of two
+    codes: Codes
+    group: int  # columns to a scale: a power of two from SMALLEST_GROUP to WHOLE_ROW
+    scales: torch.dtype  # a float type, int8, or EXPONENT
+    factors: torch.dtype | None = None  # a float type
+    block: int = WHOLE_ROW  # columns to a factor: a power of two, and no less than the group
+    offset: Offset = Offset.NONE
 
     @property
-    def per_byte(self) -> int:
-        return 2 if self.codes == FP4 else 1
+    def fields(self) -> dict[str, Field]:
+        """The tensors that a `Quantised` of this scheme has, by name."""
+        fields = {
+            "codes": Field(self.codes.dtype, self.codes.per_byte),
+            "scales": Field(self.scales, self.group),
+        }
+        if self.factors:
+            fields["factors"] = Field(self.factors, self.block)
+        if self.codes.high_bits:
+            fields["high_bits"] = Field(torch.int32, self.codes.alignment)
+        if self.offset is Offset.ZERO_POINT:
+            fields["zero_points"] = Field(torch.int8, self.group)
+        if self.offset is Offset.MINIMUM:
+            fields["minimums"] = Field(self.scales, self.group)
+            if self.factors:
+                fields["minimum_factors"] = Field(self.factors, self.block)
+        return fields
 
     @property
-    def scales(self) -> torch.dtype:
-        return FP8 if self.codes == FP4 else torch.float32
+    def implied_zero_point(self) -> int:
+        return 2 ** (self.codes.bits - 1) if self.codes.is_unsigned and self.offset is Offset.NONE else 0
+
+    @property
+    def period(self) -> int:
+        """A run of columns that begins at a multiple of this has the same scheme as the whole row."""
+        return max(field.columns for field in self.fields.values() if field.columns != WHOLE_ROW)
 
     def nbytes(self, outputs: int, inputs: int) -> int:
-        return outputs * (inputs // self.per_byte + -(-inputs // self.group) * self.scales.itemsize + 4)
+        return outputs * sum(field.width(inputs) * field.dtype.itemsize for field in self.fields.values())
 
     def cut(self, start: int, stop: int) -> "Scheme | None":
-        """For these columns. A cut through a group makes all groups smaller; None if they would be too small."""
+        """For these columns. A cut through a group or block makes them all smaller; None if they would be too small."""
         group = self.group if self.group == WHOLE_ROW else math.gcd(self.group, start)
-        return Scheme(self.codes, group) if group >= SMALLEST_GROUP and stop % self.per_byte == 0 else None
+        block = self.block if self.block == WHOLE_ROW else math.gcd(self.block, start)
+        if group < SMALLEST_GROUP or start % self.codes.alignment or stop % self.codes.alignment:
+            return None
+        return self._replace(group=group, block=block)
 
 
-NVFP4 = Scheme(FP4, FP4_GROUP)
-FP8_BY_BLOCK = Scheme(FP8, FP8_BLOCK)
-FP8_BY_ROW = Scheme(FP8, WHOLE_ROW)
-INT8 = Scheme(torch.int8, 64)  # heads are multiples of this, so a rank's share is quantised as the whole would be
+NVFP4 = Scheme(Codes.FP4, FP4_GROUP, FP8, torch.float32)
+MXFP4 = Scheme(Codes.FP4, 32, EXPONENT)
+FP8_BY_BLOCK = Scheme(Codes.FP8, FP8_BLOCK, torch.float32, torch.float32)
+FP8_BY_ROW = Scheme(Codes.FP8, WHOLE_ROW, torch.float32, torch.float32)
+# Heads are multiples of 64 columns, so cutting among ranks seldom makes these groups smaller.
+INT8 = Scheme(Codes.INT8, 64, torch.float32, torch.float32)
+INT4 = Scheme(Codes.UINT4, 32, torch.int8, torch.bfloat16, 256, Offset.MINIMUM)
 
 
 @dataclass(frozen=True)
 class Quantised:
-    """weight[row, column] = codes[row, column] * scales[row, column // group] * factors[row]
-
-    Each row has scales of its own, even if the file shares them, so rows can be picked, reordered and joined freely.
-    """
+    """`Scheme.fields` says which tensors there are, and `codes.py` how the codes are laid out."""
 
     scheme: Scheme
     codes: Tensor
     scales: Tensor
-    factors: Tensor
+    factors: Tensor | None = None
+    high_bits: Tensor | None = None
+    zero_points: Tensor | None = None
+    minimums: Tensor | None = None
+    minimum_factors: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        outputs, inputs = self.shape
+        found = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in self.tensors.items()}
+        needed = {name: (field.dtype, (outputs, field.width(inputs))) for name, field in self.scheme.fields.items()}
+        assert found == needed, f"{self.scheme} needs {needed}, not {found}"
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.codes.shape[1] * self.scheme.per_byte
+        return len(self.codes), self.codes.shape[1] * self.scheme.codes.per_byte
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.codes, self.scales, self.factors
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantised":
-        return Quantised(self.scheme, *(tensor[rows] for tensor in self.tensors))
+        return Quantised(self.scheme, **{name: tensor[rows] for name, tensor in self.tensors.items()})
 
-    def columns(self, start: int, stop: int, scheme: Scheme) -> "Quantised":
-        """`scheme` is what `Scheme.cut` gives."""
-        codes = self.codes[:, start // scheme.per_byte : stop // scheme.per_byte]
-        groups = torch.arange(start, stop, scheme.group) // self.scheme.group
-        return Quantised(scheme, codes, self.scales[:, groups.to(codes.device)], self.factors)
+    def columns(self, start: int, stop: int) -> "Quantised":
+        """`Scheme.cut` must allow this cut."""
+        scheme = self.scheme.cut(start, stop)
+        assert scheme
+        tensors = {}
+        for name, tensor in self.tensors.items():
+            before = self.scheme.fields[name]
+            after = scheme.fields[name]
+            if before == after:
+                first = start // before.columns
+                tensors[name] = tensor[:, first : first + after.width(stop - start)]
+            else:
+                firsts = torch.arange(start, stop, after.columns, device=tensor.device)
+                tensors[name] = tensor[:, firsts // before.columns]
+        return Quantised(scheme, **tensors)
 
 
-Weight = Tensor | Quantised
+@dataclass(frozen=True)
+class Mixed:
+    """Matrices of different schemes, row after row. GGUF files often give values more bits than queries and keys."""
+
+    parts: tuple[Tensor | Quantised, ...]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
+
+
+Weight = Tensor | Quantised | Mixed
 
 
 def unpack(weight: Weight) -> Tensor:
+    """In float32, unless it is plain already."""
     if isinstance(weight, Tensor):
         return weight
-    codes, scales, factors = weight.tensors
-    if codes.dtype == FP4:
-        halves = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        codes = torch.tensor(FP4_VALUES, device=codes.device)[halves.int()]
-    groups = torch.arange(codes.shape[1], device=codes.device) // weight.scheme.group
-    return codes.float() * (scales.float() * factors[:, None])[:, groups]
+    if isinstance(weight, Mixed):
+        return torch.cat([unpack(part).float() for part in weight.parts])
+    scheme = weight.scheme
+
+    def for_each_column(by_group: Tensor) -> Tensor:
+        return by_group[:, torch.arange(weight.shape[1], device=by_group.device) // scheme.group]
+
+    values = code_values(scheme.codes, weight.codes, weight.high_bits) - scheme.implied_zero_point
+    if weight.zero_points is not None:
+        values -= for_each_column(weight.zero_points)
+    values *= for_each_column(_with_factors(weight.scales, weight.factors, scheme, scheme.codes.unit))
+    if weight.minimums is not None:
+        values += for_each_column(_with_factors(weight.minimums, weight.minimum_factors, scheme))
+    return values
 
 
-def join(parts: Sequence[Weight]) -> Weight:
-    """Row after row. Parts of different schemes are unpacked."""
+def _with_factors(by_group: Tensor, factors: Tensor | None, scheme: Scheme, unit: float = 1.0) -> Tensor:
+    if by_group.dtype == EXPONENT:
+        floats = (torch.exp2(by_group.double() - 127) * unit).float()
+    else:
+        floats = by_group.float() * unit
+    if factors is None:
+        return floats
+    blocks = torch.arange(floats.shape[1], device=floats.device) // (scheme.block // scheme.group)
+    return floats * factors.float()[:, blocks]
+
+
+def scheme_of(weight: Tensor | Quantised) -> Scheme | None:
+    return weight.scheme if isinstance(weight, Quantised) else None
+
+
+def parts_of(weight: Weight) -> tuple[Tensor | Quantised, ...]:
+    return weight.parts if isinstance(weight, Mixed) else (weight,)
+
+
+def join(weights: Sequence[Weight]) -> Weight:
+    """Row after row. Neighbours of one scheme become one matrix."""
+    parts = [part for weight in weights for part in parts_of(weight)]
+    joined = tuple(_join_alike(list(alike)) for _, alike in groupby(parts, scheme_of))
+    return joined[0] if len(joined) == 1 else Mixed(joined)
+
+
+def _join_alike(parts: Sequence[Tensor | Quantised]) -> Tensor | Quantised:
+    first = parts[0]
     if len(parts) == 1:
-        return parts[0]
-    packed = [part for part in parts if isinstance(part, Quantised)]
-    if len(packed) < len(parts) or len({part.scheme for part in packed}) > 1:
+        return first
+    if isinstance(first, Tensor):
         return torch.cat([unpack(part) for part in parts])
-    return Quantised(packed[0].scheme, *map(torch.cat, zip(*(part.tensors for part in packed), strict=True)))
-
-
-def to_int8(weight: Tensor) -> Weight:
-    """To the nearest, with each group's largest weight at 127."""
-    bands = []
-    for band in weight.split(ROWS_AT_ONCE):
-        groups = functional.pad(band.float(), (0, -band.shape[1] % INT8.group)).unflatten(1, (-1, INT8.group))
-        scales = groups.abs().amax(-1) / 127
-        codes = (groups / scales[..., None].clamp(min=1e-30)).round_().to(torch.int8).flatten(1)
-        bands.append(Quantised(INT8, codes[:, : band.shape[1]], scales, scales.new_ones(len(band))))
-    return join(bands)
+    tensors = {name: torch.cat([getattr(part, name) for part in parts]) for name in first.tensors}
+    return Quantised(first.scheme, **tensors)

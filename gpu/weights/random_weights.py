@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ...protocol.quantization import Quantization, QuantizationScheme
-from .quantised import FP4, FP8, FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Weight
+from .codes import Codes
+from .quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised
+from .rounding import rounding_for
 from .stored import MatrixSource
 from .tensors import TEXT_PREFIX, Weights
 
@@ -19,9 +21,9 @@ NORM = re.compile(r"norm(\.\d+)?\.weight$")
 
 class RandomWeights(Weights):
     def __init__(
-        self, quantization: Quantization | None, dtype: torch.dtype, place: torch.device, int8: bool = False
+        self, quantization: Quantization | None, dtype: torch.dtype, place: torch.device, rounding: str | None = None
     ) -> None:
-        super().__init__((), dtype, lambda done, total: None, int8)
+        super().__init__((), dtype, lambda done, total: None, rounding)
         self._quantization = quantization
         self._place = place
         by_module = quantization.by_module if quantization else ()
@@ -44,7 +46,7 @@ class RandomWeights(Weights):
         declared = self._declared_scheme(name.removesuffix(".weight"))
         scheme = SCHEMES[declared].cut(0, inputs) if declared else None
 
-        def read(rows: slice, columns: slice) -> Weight:
+        def read(rows: slice, columns: slice) -> Tensor | Quantised:
             """All of it is made, so that a part is the same however it is cut."""
             generator = torch.Generator("cuda" if self._place.type == "cuda" else "cpu")
             generator.manual_seed(zlib.crc32(name.encode()))
@@ -54,12 +56,12 @@ class RandomWeights(Weights):
 
             if not scheme:
                 return empty(inputs, self._dtype).normal_(0, inputs**-0.5, generator=generator)[rows, columns]
-            if scheme.codes == FP4:
-                codes = empty(inputs // 2, FP4).random_(generator=generator)
+            if scheme.codes is Codes.FP4:
+                codes = empty(inputs // 2, torch.uint8).random_(generator=generator)
             else:
                 codes = empty(inputs, torch.float16).normal_(0, SPREAD_OF_FP4, generator=generator).to(FP8)
             scales = empty(-(-inputs // scheme.group), scheme.scales).fill_(1)
-            factors = empty(1, torch.float32).fill_(inputs**-0.5 / SPREAD_OF_FP4)[:, 0]
-            return Quantised(scheme, codes, scales, factors)[rows].columns(columns.start, columns.stop, scheme)
+            factors = empty(1, torch.float32).fill_(inputs**-0.5 / SPREAD_OF_FP4)
+            return Quantised(scheme, codes, scales, factors)[rows].columns(columns.start, columns.stop)
 
-        return MatrixSource(outputs, inputs, scheme, read)
+        return MatrixSource(outputs, inputs, scheme, read, rounding_for(self._rounding, name, inputs))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .quantised import INT8, WHOLE_ROW, Quantised, Scheme, Weight, join, to_int8, unpack
+from .quantised import Quantised, Scheme, Weight, join, unpack
+from .rounding import quantise
 
 Index = slice | Tensor
 
@@ -20,7 +22,8 @@ class MatrixSource(NamedTuple):
     outputs: int
     inputs: int
     scheme: Scheme | None
-    read: Callable[[slice, slice], Weight]  # rows, and columns that begin with a group
+    read: Callable[[slice, slice], Tensor | Quantised]  # rows, and columns from a multiple of the scheme's period
+    rounding: Scheme | None = None  # to which it is quantised as it is read, unless it is quantised already
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +32,12 @@ class Stored:
     rows: NDArray[np.int64]  # counted through all the sources, one after the other
     columns: range
     dtype: torch.dtype  # in which it is held unless it is quantised
-    int8: bool  # whether it is to be quantised, unless it is already
     unpacked: bool = False
     transposed: bool = False
 
     @staticmethod
-    def of(source: MatrixSource, dtype: torch.dtype, int8: bool = False) -> "Stored":
-        return Stored((source,), np.arange(source.outputs), range(source.inputs), dtype, int8)
+    def of(source: MatrixSource, dtype: torch.dtype) -> "Stored":
+        return Stored((source,), np.arange(source.outputs), range(source.inputs), dtype)
 
     @staticmethod
     def cat(*parts: "Stored") -> "Stored":
@@ -70,48 +72,57 @@ class Stored:
         return (len(self.columns), len(self.rows)) if self.transposed else (len(self.rows), len(self.columns))
 
     @property
-    def scheme(self) -> Scheme | None:
-        """Of the weight that `read` will return."""
-        whole = self._uncut_scheme
-        return whole.cut(self.columns.start, self.columns.stop) if whole else None
+    def schemes(self) -> tuple[Scheme | None, ...]:
+        """Of the parts that `read` will return. None is plain."""
+        return tuple(scheme for scheme, _ in self._parts())
 
     @property
     def nbytes(self) -> int:
         """Once packed, but for the kernels' padding."""
-        outputs, inputs = self.shape
-        return scheme.nbytes(outputs, inputs) if (scheme := self.scheme) else outputs * inputs * self.dtype.itemsize
+        inputs = len(self.columns)
+        return sum(
+            scheme.nbytes(rows, inputs) if scheme else rows * inputs * self.dtype.itemsize
+            for scheme, rows in self._parts()
+        )
 
     def read(self) -> Weight:
-        # Whole groups are read and quantised, so that a weight does not depend on where the matrix is cut.
-        schemes = self._uncut_scheme, *(source.scheme for source in self.sources)
-        step = max((scheme.group for scheme in schemes if scheme and scheme.group != WHOLE_ROW), default=1)
-        first = self.columns.start // step * step
-        end = min(-(-self.columns.stop // step) * step, self.sources[0].inputs)
-        weight = join(list(self._read_runs(slice(first, end))))
-        if self._uncut_scheme == INT8:
-            weight = to_int8(unpack(weight))
-        start = self.columns.start - first
-        stop = self.columns.stop - first
-        if isinstance(weight, Quantised) and (scheme := self.scheme):
-            return weight.columns(start, stop, scheme)
-        plain = unpack(weight)[:, start:stop]
-        return plain.T if self.transposed else plain
+        weight = join([self._read_run(source, rows) for source, rows in self._runs()])
+        return unpack(weight).T if self.transposed else weight
 
-    @property
-    def _uncut_scheme(self) -> Scheme | None:
-        schemes = {source.scheme for source in self.sources}
-        common = schemes.pop() if len(schemes) == 1 else None
-        return None if self.unpacked else common or (INT8 if self.int8 else None)
-
-    def _read_runs(self, columns: slice) -> Iterator[Weight]:
-        """A run is neighbouring rows that come from one source. It is read from its lowest row to its highest."""
+    def _runs(self) -> Iterator[tuple[MatrixSource, NDArray[np.int64]]]:
+        """Each run of adjacent rows that come from one source, numbered as they are there."""
         first_rows = np.cumsum([0, *(source.outputs for source in self.sources)])
         source_of_row = np.searchsorted(first_rows, self.rows, "right") - 1
-        for run in np.split(np.arange(len(self.rows)), np.flatnonzero(np.diff(source_of_row)) + 1):
+        for run in np.split(np.arange(len(source_of_row)), np.flatnonzero(np.diff(source_of_row)) + 1):
             source = source_of_row[run[0]]
-            rows = self.rows[run] - first_rows[source]
-            span = self.sources[source].read(slice(int(rows.min()), int(rows.max()) + 1), columns)
-            yield span if (np.diff(rows) == 1).all() else span[torch.from_numpy(rows - rows.min())]
+            yield self.sources[source], self.rows[run] - first_rows[source]
+
+    def _parts(self) -> Iterator[tuple[Scheme | None, int]]:
+        """The scheme and the number of rows of each part that `read` will return."""
+        for scheme, runs in groupby(self._runs(), lambda run: self._cut_scheme(run[0])):
+            yield scheme, sum(len(rows) for _, rows in runs)
+
+    def _uncut_scheme(self, source: MatrixSource) -> Scheme | None:
+        return None if self.unpacked else source.scheme or source.rounding
+
+    def _cut_scheme(self, source: MatrixSource) -> Scheme | None:
+        whole = self._uncut_scheme(source)
+        return whole.cut(self.columns.start, self.columns.stop) if whole else None
+
+    def _read_run(self, source: MatrixSource, rows: NDArray[np.int64]) -> Weight:
+        # Whole groups and blocks are read and rounded, so that a weight does not depend on where the matrix is cut.
+        whole = source.scheme or self._uncut_scheme(source)
+        step = whole.period if whole else 1
+        first = self.columns.start // step * step
+        end = min(-(-self.columns.stop // step) * step, source.inputs)
+        span = source.read(slice(int(rows.min()), int(rows.max()) + 1), slice(first, end))
+        picked = span if (np.diff(rows) == 1).all() else span[torch.from_numpy(rows - rows.min())]
+        weight = quantise(picked, whole) if whole and isinstance(picked, Tensor) else picked
+        start = self.columns.start - first
+        stop = self.columns.stop - first
+        if isinstance(weight, Quantised) and self._cut_scheme(source):
+            return weight.columns(start, stop)
+        return unpack(weight)[:, start:stop]
 
 
 Packable = Stored | Weight

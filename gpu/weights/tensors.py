@@ -11,7 +11,8 @@ from torch import Tensor
 from ...protocol.errors import ConfigError
 from ...protocol.quantization import FP4_GROUP, FP8_BLOCK
 from .files import DAMAGED, FileTensor
-from .quantised import FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Scheme, Weight
+from .quantised import FP8_BY_BLOCK, FP8_BY_ROW, NVFP4, Quantised, Scheme
+from .rounding import rounding_for
 from .stored import MatrixSource, Stored
 from .unread_tensors import refuse_peft_names
 
@@ -22,12 +23,19 @@ FLOATS = "BF16", "F16", "F32", "F64"
 
 class Weights:
     def __init__(
-        self, tensors: Iterable[FileTensor], dtype: torch.dtype, report: Callable[[int, int], None], int8: bool = False
+        self,
+        tensors: Iterable[FileTensor],
+        dtype: torch.dtype,
+        report: Callable[[int, int], None],
+        rounding: str | None = None,
     ) -> None:
-        """`report` hears how many matrices have been read, and how many have been asked for."""
+        """`report` hears how many matrices have been read, and how many have been asked for.
+
+        `rounding` is the `quantization` option.
+        """
         self._dtype = dtype
         self._report = report
-        self._int8 = int8
+        self._rounding = rounding
         self._entries = {TEXT_PREFIX.sub(r"\1", tensor.name): tensor for tensor in tensors}
         self._wanted = set[str]()  # tensors of any kind
         self._matrices_asked = set[tuple[str, int]]()  # by name, and place in a stack
@@ -46,11 +54,11 @@ class Weights:
         return self._entry(name, size).read()
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Stored:
-        return Stored.of(self._source(name, outputs, inputs), self._dtype, self._int8)
+        return Stored.of(self._source(name, outputs, inputs), self._dtype)
 
     def stack(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int], Stored]:
         """Each matrix of a tensor that has `count` of them."""
-        return lambda at: Stored.of(self._source(name, outputs, inputs, count, at), self._dtype, self._int8)
+        return lambda at: Stored.of(self._source(name, outputs, inputs, count, at), self._dtype)
 
     def _entry(self, name: str, *shape: int) -> FileTensor:
         if not (entry := self._entries.get(name)):
@@ -70,7 +78,7 @@ class Weights:
         index = (at,) if count else ()
         entry = self._entry(name)
         scheme: Scheme | None = None
-        read: Callable[[slice, slice], Weight] = partial(entry.read, *index)
+        read: Callable[[slice, slice], Tensor | Quantised] = partial(entry.read, *index)
         if entry.dtype == "U8" and not count and f"{name}_scale_2" in self:
             scales = self._entry(f"{name}_scale", outputs, inputs // FP4_GROUP)
             factor = self._entry(f"{name}_scale_2")
@@ -85,21 +93,21 @@ class Weights:
             read = partial(_read_fp8, scheme, entry, scales, grid, index)
         elif entry.dtype not in FLOATS:
             raise ConfigError(f"{entry} is quantised ({entry.dtype}), but not as NVFP4 or fp8; use a 16-bit checkpoint")
-        self._entry(name, *stacked, outputs, inputs // (scheme.per_byte if scheme else 1))
+        self._entry(name, *stacked, outputs, inputs // (scheme.codes.per_byte if scheme else 1))
         self._matrices_asked.add((name, at))
 
-        def counted(rows: slice, columns: slice) -> Weight:
+        def counted(rows: slice, columns: slice) -> Tensor | Quantised:
             self._matrices_read.add((name, at))
             self._report(len(self._matrices_read), len(self._matrices_asked))
             return read(rows, columns)
 
-        return MatrixSource(outputs, inputs, scheme, counted)
+        return MatrixSource(outputs, inputs, scheme, counted, rounding_for(self._rounding, name, inputs))
 
 
 def _read_nvfp4(entry: FileTensor, scales: FileTensor, factor: FileTensor, rows: slice, columns: slice) -> Quantised:
     codes = entry.read(rows, slice(columns.start // 2, columns.stop // 2))
     group_scales = scales.read(rows, slice(columns.start // FP4_GROUP, columns.stop // FP4_GROUP))
-    return Quantised(NVFP4, codes, group_scales, factor.read().float().reshape(1).expand(len(codes)))
+    return Quantised(NVFP4, codes, group_scales, factor.read().float().reshape(1, 1).expand(len(codes), 1))
 
 
 def _grid(scales: FileTensor, shape: tuple[int, ...], outputs: int, inputs: int) -> tuple[int, int]:
@@ -126,4 +134,4 @@ def _read_fp8(
     height = 1 if grid[0] == outputs else outputs if grid[0] == 1 else FP8_BLOCK
     groups = slice(columns.start // scheme.group, -(-columns.stop // scheme.group))
     row_scales = scales.read()[index].float().reshape(grid)[torch.arange(outputs)[rows] // height, groups]
-    return Quantised(scheme, entry.read(*index, rows, columns), row_scales, torch.ones(len(row_scales)))
+    return Quantised(scheme, entry.read(*index, rows, columns), row_scales, torch.ones(len(row_scales), 1))

@@ -127,10 +127,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         doc("The data type of the weights and the KV cache. `auto` uses the checkpoint's."),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8"] | None,
+        Literal["int8", "int4"] | None,
         doc(
-            "Set this to `int8` to quantise the weight matrices as they load. Matrices that are already quantised "
-            "stay as they are."
+            "Set this to `int8` or `int4` to quantise the weight matrices as they load. Matrices that are already "
+            "quantised stay as they are."
         ),
     ] = None
     load_format: Annotated[

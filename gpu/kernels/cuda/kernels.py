@@ -25,6 +25,8 @@ VOCABULARY_CHUNK = 4096
 
 
 class CudaKernels(Kernels):
+    embeds_integers = False
+
     device: Gpu
 
     def __init__(

@@ -9,7 +9,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...weights.quantised import FP4, FP8, WHOLE_ROW, Quantised, Scheme
+from ...weights.codes import Codes
+from ...weights.quantised import FP8, FP8_BY_ROW, INT8, NVFP4, WHOLE_ROW, Quantised, Scheme, Weight, unpack
 from ...weights.stored import Packable, read
 from ..interface import Matrix
 from ..options import Activation
@@ -51,6 +52,15 @@ class Epilogue(NamedTuple):
     add: bool = False
 
 
+def _as_kernel_reads(weight: Weight) -> Tensor | Quantised:
+    """The matmul reads three schemes, in groups of any size. Other matrices are held in the model's dtype."""
+    if isinstance(weight, Quantised):
+        for known in (INT8, NVFP4, FP8_BY_ROW):
+            if weight.scheme._replace(group=known.group) == known:
+                return weight
+    return unpack(weight)
+
+
 class Products:
     def __init__(self, launch: Launcher, dtype: torch.dtype, tiles: Tiles, deterministic: bool) -> None:
         self._launch = launch
@@ -61,8 +71,11 @@ class Products:
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], gated: bool) -> Matrix:
         for index in range(count):
-            matrix = read(weight(index))
-            tensors = matrix.tensors if isinstance(matrix, Quantised) else (self._gpu.put(matrix).to(self._dtype),)
+            matrix = _as_kernel_reads(read(weight(index)))
+            if isinstance(matrix, Quantised):
+                tensors = list(matrix.tensors.values())
+            else:
+                tensors = [self._gpu.put(matrix).to(self._dtype)]
             parts = [self.lines(tensor, gated) for tensor in tensors]
             if index == 0:
                 stacks = [self._gpu.zeros([count, *part.shape], part.dtype) for part in parts]
@@ -72,7 +85,7 @@ class Products:
         if isinstance(matrix, Tensor):
             return Matrix(stacks[0], None, outputs)
         codes, scales, factors = map(self._launch.as_card_takes, stacks)
-        return Scaled(codes, None, outputs, matrix.scheme, scales, factors)
+        return Scaled(codes, None, outputs, matrix.scheme, scales, factors[..., 0])
 
     def lines(self, part: Tensor, gated: bool) -> Tensor:
         """On the device, in the kernel's order. Gates and ups that fill no whole turn are padded with zeros."""
@@ -105,7 +118,7 @@ class Products:
 
     def rounding(self, matrix: Matrix | None, x: Tensor) -> Rounding | None:
         """None unless the matrix takes activations in fp8."""
-        if not isinstance(matrix, Scaled) or matrix.scheme.codes != FP8 or matrix.scheme.group < SCALED_DEPTH:
+        if not isinstance(matrix, Scaled) or matrix.scheme.codes is not Codes.FP8 or matrix.scheme.group < SCALED_DEPTH:
             return None
         if not self._gpu.card.has_fp8 or self._dtype.itemsize != 2:
             return None
@@ -162,7 +175,7 @@ class Products:
             return Operands.PACKED_FLOAT32
         if x.dtype == FP8:
             return Operands.FP8 if matrix.scheme.group == WHOLE_ROW else Operands.FP8_BLOCKS
-        return Operands.FP4 if matrix.scheme.codes == FP4 else Operands.BYTES
+        return Operands.FP4 if matrix.scheme.codes is Codes.FP4 else Operands.BYTES
 
     def _launch_tile(
         self, tile: MatmulTile, grid: tuple[int, int], x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue,
@@ -174,7 +187,7 @@ class Products:
         if isinstance(matrix, Scaled):
             of_rows = self._scales_of(x) if x.dtype == FP8 else (None, None)
             scales = matmul.Scales(matrix.scales, matrix.factors, *of_rows)
-            per_byte = matrix.scheme.per_byte
+            per_byte = matrix.scheme.codes.per_byte
             if self._operands(x, matrix) != Operands.FP8:
                 group = matrix.scheme.group
                 # All tiles have the depth at which sums are scaled.

@@ -18,7 +18,8 @@ from ....protocol.model_info import ModelInfo
 from ...buffers import Buffers
 from ...kernels.interface import Kernels, LayerCache, Rows
 from ...layers.rope import rotation_table
-from ...weights.quantised import INT8, Weight, to_int8
+from ...weights.quantised import Weight
+from ...weights.rounding import quantise, rounding_for
 from ...weights.unread_tensors import log_unread, refuse_peft_names
 from ..interface import Model
 from .skeleton import build_skeleton, load_config, refusing
@@ -90,7 +91,8 @@ def weigh_foreign(info: ModelInfo, config: EngineConfig, dtype: torch.dtype) -> 
         model = build_skeleton(load_config(folder, config.trust_remote_code), config.trust_remote_code)
     total = 0
     for name, weight in _linear_weights(model).items():
-        total += INT8.nbytes(*weight.shape) if config.quantization else weight.numel() * dtype.itemsize
+        scheme = rounding_for(config.quantization, name, weight.shape[1])
+        total += scheme.nbytes(*weight.shape) if scheme else weight.numel() * dtype.itemsize
         del model.get_submodule(name).weight
     return total + sum(parameter.nbytes for parameter in model.parameters())
 
@@ -125,5 +127,6 @@ def _load(ops: Kernels, folder: Path, config: EngineConfig) -> Any:
     while weights:  # so that each is freed once it is packed
         name, weight = weights.popitem()
         bias = model.get_submodule(name).bias
-        model.set_submodule(name, KernelLinear(ops, to_int8(weight) if config.quantization else weight, bias))
+        scheme = rounding_for(config.quantization, name, weight.shape[1])
+        model.set_submodule(name, KernelLinear(ops, quantise(weight, scheme) if scheme else weight, bias))
     return model.to(ops.device.place).float()
