@@ -83,7 +83,7 @@ def pack_codes(kind: Codes, codes: Bytes) -> dict[str, Tensor]:
     return {"codes": torch.from_numpy(low), "high_bits": torch.from_numpy(words.view(np.int32))}
 
 
-def _merge_pairs(pairs: NDArray[np.uint16], bits: int) -> Bytes:
+def _merge_pairs(pairs: NDArray[np.integer], bits: int) -> Bytes:
     """Two bytes of so many bits each become one, with the first in its lowest bits."""
     return (pairs | pairs >> 8 - bits).astype(np.uint8)
 

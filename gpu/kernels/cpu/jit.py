@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 from filelock import FileLock
+from llvmlite import ir
 from numba import types
-from numba.extending import overload
 from torch import Tensor
 
 from ....protocol.home import cache_home
+from ...weights import codes, quantised
 from . import target
-from .simd import Pointer
+from .simd import Builder, Pointer, Value, primitive
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Argument = Tensor | int | float
@@ -38,18 +39,21 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
-def by_types(choose: Callable[..., Callable[..., None]]) -> Callable[..., None]:
-    """An inline helper whose code is chosen while compiling: `choose` gets the types of its arguments."""
-    overload(choose, jit_options={"error_model": "numpy", "forceinline": True}, strict=False)(choose)
-    return cast(Callable[..., None], choose)
+@primitive(types.Integer, types.none)
+def call_address(b: Builder, address: Value, *arguments: Value) -> None:
+    """In a kernel, call a function from `compile_native`. Each of the two is then compiled only for its own types."""
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    b.call(b.inttoptr(address, signature.as_pointer()), arguments)
 
 
 @cache
 def cache_folder() -> Path:
     """Named after all that the code depends on: Numba itself notices a change only in a kernel's own file."""
     here = Path(__file__).parent
-    digest = hashlib.sha256(repr((numba.__version__, target.LANES, target.TILE_ROWS, target.BF16_DOT)).encode())
-    for source in sorted(here.parent.glob("*.py")) + sorted(here.glob("*.py")):
+    shapes = target.REGISTER_LANES, target.TILE_ROWS, target.BF16_DOT, target.BYTE_DOT
+    digest = hashlib.sha256(repr((numba.__version__, shapes)).encode())
+    packed_form = [Path(module.__file__ or "") for module in (codes, quantised)]
+    for source in packed_form + sorted(here.parent.glob("*.py")) + sorted(here.glob("*.py")):
         digest.update(source.read_bytes())
     folder = cache_home() / "kernels" / digest.hexdigest()[:16]
     try:
@@ -105,7 +109,7 @@ class Kernel:
     def __call__(self, *arguments: Argument, tasks: int, scratch: int = 0) -> KernelCall:
         kinds = tuple([value.dtype if isinstance(value, Tensor) else type(value) for value in arguments])
         if kinds not in self._addresses:
-            signature = types.int64, Pointer("float32"), *map(_numba_type, kinds)
+            signature = types.int64, Pointer("float32"), *map(numba_type, kinds)
             self._addresses[kinds] = compile_native(self.function, *signature).address
         words = [_as_word(value) for value in arguments if not isinstance(value, float)]
         floats = [value for value in arguments if isinstance(value, float)]
@@ -116,7 +120,7 @@ def _as_word(value: Tensor | int) -> int:
     return value.data_ptr() if isinstance(value, Tensor) else value
 
 
-def _numba_type(kind: object) -> Any:
+def numba_type(kind: object) -> Any:
     if kind is float:
         return types.float32
     return types.int64 if kind in (int, bool) else Pointer(str(kind).removeprefix("torch."))

@@ -8,77 +8,37 @@ from typing import Any, assert_never
 import torch
 from torch import Tensor
 
-from ...memory import Arena
-from ...weights.quantised import Quantised
-from ...weights.stored import Packable, read
-from ..interface import (
-    QUERY_TILE,
-    Kernels,
-    LayerCache,
-    Matrix,
-    Routes,
-    Rows,
-    SampleRows,
-    SamplerState,
-    SampleRuns,
-    Scores,
-)
 from ..options import Activation, Experts, Scoring
-from . import attention, drafts, latent, lossless, matmul, quantised_panels, routing, rowwise, sampling
-from .jit import Argument, Kernel, KernelCall
-from .target import BF16_DOT, LANES, PANEL
+from ...weights.stored import Packable
+from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, SampleRows, Routes, Rows, SampleRuns, SamplerState, Scores
+from . import attention, drafts, latent, matmul, routing, rowwise, sampling
+from .jit import Argument, KernelCall
+from .matrices import Matrices
+from .target import BF16_DOT
 from .thread_pool import Program, ThreadPool
 
 NO_WINDOW = 2**40
 
 
 class CpuKernels(Kernels):
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, bf16_dot_products: bool = True) -> None:
         torch.set_num_threads(1)  # torch's own threads would spin against ours
         self.dtype = dtype
-        self._paired = BF16_DOT and dtype == torch.bfloat16
-        self.operand_dtype = torch.bfloat16 if self._paired else torch.float32
-        self.arithmetic = f"cpu, {LANES} lanes" + ", bf16 dot products" * self._paired
+        paired = BF16_DOT and bf16_dot_products and dtype == torch.bfloat16
+        self.operand_dtype = torch.bfloat16 if paired else torch.float32
+        self.arithmetic = "cpu, bf16 dot products" if paired else "cpu"
         self._threads = ThreadPool(threads)
-        self._arena = Arena()
-        self._no_bias = torch.empty(0)
+        self._matrices = Matrices(dtype, self.operand_dtype, self._launch)
         self._recording: list[KernelCall | Callable[[], None]] | None = None
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
-        for index in range(count):
-            if isinstance(matrix := read(weight(index)), Quantised):
-                strips = quantised_panels.as_panels(matrix, partial(matmul.as_strips, gated=gated))
-                tag = quantised_panels.TAGS[matrix.scheme.codes]
-            else:
-                plain = matrix.to(self.dtype)
-                if self._paired and plain.shape[1] % 2 == 0:
-                    plain = matmul.pair_up(plain)
-                strips = matmul.as_strips(plain, gated).transpose(2, 3)
-                tag = plain.dtype
-                # A stack's matrices would not all get the same size.
-                may_compress = count == 1 and self.dtype == torch.bfloat16
-                if may_compress and (smaller := lossless.compress(strips, self._launch)) is not None:
-                    strips = smaller
-                    tag = lossless.TAG
-            if index == 0:
-                stack = self._arena.empty([count, *strips.shape], strips.dtype)
-            stack[index] = strips
-        return Matrix(stack.view(tag), None, matrix.shape[0] // (1 + gated))
+        return self._matrices.pack_stack(count, weight, gated)
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
-        return super()._single(stack, None if bias is None else matmul.as_strips(bias, gated).contiguous(), gated)
+        return self._matrices.single(stack, bias, gated)
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
-        ids = (tokens, tokens.stride(0), rows.slots, rows.positions)
-        weight = table.weight
-        width = out.shape[1]
-        if weight.dtype == lossless.TAG:
-            kernel = matmul.embed_compressed
-            stored = (weight, weight.stride(1))
-        else:
-            kernel = matmul.embed
-            stored = (weight.view(self.dtype), weight.element_size() // self.dtype.itemsize)
-        self._launch(kernel(*ids, *stored, out, width, scale, tasks=len(out)))
+        self._matrices.embed((tokens, tokens.stride(0), rows.slots, rows.positions), table, scale, out)
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         self._launch(rowwise.gather(x, indices, out, x.shape[1], tasks=len(out)))
@@ -101,35 +61,15 @@ class CpuKernels(Kernels):
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
     ) -> None:
-        self._multiply(matmul.linear if batches is None else matmul.expert_linear, x, matrix, batches, out, add)
+        self._matrices.linear(x, matrix, out, add, batches)
 
     def gated_linear(
         self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
-        kernel = matmul.gated_linear if batches is None else matmul.expert_gated_linear
-        self._multiply(kernel, x, matrix, batches, out, *matmul.activation_coefficients(activation))
+        self._matrices.gated_linear(x, matrix, matmul.activation_coefficients(activation), out, batches)
 
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
-        heads = len(stack.weight)
-        inputs = x.shape[1] // heads
-        self._multiply(matmul.linear_per_head, x[:, :inputs], stack, None, out, inputs, heads=heads)
-
-    def _multiply(
-        self, kernel: Kernel, x: Tensor, matrix: Matrix, batches: Tensor | None, out: Tensor, *options: Argument,
-        heads: int = 1,
-    ) -> None:  # fmt: skip
-        assert x.dtype == self.operand_dtype
-        rows = x.shape[0]
-        row_block = matmul.row_block_height(x)
-        strips, _, depth, _ = matrix.weight.shape[-4:]
-        bias = (self._no_bias, False) if matrix.bias is None else (matrix.bias, True)
-        runs = heads * -(-rows // row_block) if batches is None else min(rows, len(batches))
-        scratch = row_block * matmul.STRIP + x.shape[1] * PANEL // 2  # the sums, and a decompressed panel
-        launch = kernel(
-            x, x.stride(0), rows if batches is None else batches, row_block, matrix.weight, strips, depth, *bias,
-            out, out.stride(0), matrix.outputs, *options, tasks=runs * strips, scratch=scratch,
-        )  # fmt: skip
-        self._launch(launch)
+        self._matrices.linear_per_head(x, stack, out)
 
     def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
         choose = routing.choose(

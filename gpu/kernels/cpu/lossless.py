@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .jit import Kernel, KernelCall, helper, inline
 from .simd import I8, I16, I32, I64, Builder, Ptr, Value, as_pointer, call, lanes_of, shuffle
-from .target import BF16_DOT, LANES, PANEL, TILE_ROWS, X86
+from .target import BF16_DOT, PANEL, REGISTER_LANES, TILE_ROWS, X86
 from .tile import Tile, by_shape, even_and_odd, multiply
 
 TAG = torch.uint32  # tells a kernel that a matrix is compressed
@@ -192,8 +192,8 @@ def _decompress(b: Builder, head: Value, body: Value, groups: Value, group: Valu
         nibbles = b.lshr(both, BYTES(4)) if half else b.and_(both, BYTES(15))
         lows = load(encoded, BYTES, I64(1 + half))
         highs = call(b, "llvm.x86.avx2.pshuf.b", BYTES, table, nibbles)
-        for start in range(0, 32, 2 * LANES):
-            places = map(_place_of.py_func, range(start, start + 2 * LANES))  # type: ignore[attr-defined]
+        for start in range(0, 32, 2 * REGISTER_LANES):
+            places = map(_place_of.py_func, range(start, start + 2 * REGISTER_LANES))  # type: ignore[attr-defined]
             yield b.bitcast(shuffle(b, lows, highs, [at + plane for at in places for plane in (0, 32)]), lanes_of(I32))
 
 

@@ -5,8 +5,7 @@ that is summed over. A strip is two panels. A task multiplies one block of rows 
 """
 
 import math
-from collections.abc import Callable
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 import torch
 from torch import Tensor
@@ -15,12 +14,11 @@ from torch.nn import functional
 from ..options import Activation
 from . import lossless
 from .functions import sigmoid
-from .jit import Kernel, by_types, inline
-from .simd import Ptr, fma, load, store
-from .target import LANES, PANEL, TILE_ROWS
+from .jit import Kernel, call_address, inline
+from .simd import Ptr, Vec, fma, load, store
+from .target import LANES, PANEL, STRIP, TILE_ROWS
 from .tile import multiply
 
-STRIP = 2 * PANEL
 ROW_BLOCK_BYTES = 256 * 1024  # a block of rows stays in the L2 cache while all the strips pass by
 
 
@@ -55,29 +53,43 @@ def pair_up(weight: Tensor) -> Tensor:
     return weight.contiguous().view(torch.int32)
 
 
-def _multiply_plain(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> None:
+class Layout(NamedTuple):
+    """What the kernels below need to know of a matrix, however its strips are stored."""
+
+    strips: int
+    strip_bytes: int
+    depth: int  # as `product` counts it
+    product: int  # the address of function(sums, x, x_stride, rows, strip, depth, decoder), which fills [rows, STRIP]
+    decoder: int = 0  # for integer codes, the address of the function that turns them into floats
+
+
+STRIPS, STRIP_BYTES, DEPTH, PRODUCT, DECODER = range(len(Layout._fields))
+
+
+def multiply_plain(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int, _decoder: int) -> None:
     multiply(sums, STRIP, x, x_stride, strip, PANEL, PANEL * lines, rows, 2, lines, False, strip + STRIP * lines)
 
 
-def _multiply_compressed(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> None:
+def multiply_compressed(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int, _decoder: int) -> None:
     lossless.multiply_strip(sums, x, x_stride, rows, strip, lines)
 
 
-@by_types
-def _multiply_strip(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr, lines: int) -> Callable[..., None]:
-    return _multiply_compressed if f"torch.{strip.element}" == str(lossless.TAG) else _multiply_plain
+@inline
+def _gated(gate: Vec, up: Vec, a: float, b: float) -> Vec:
+    return gate * sigmoid(gate * fma(gate * b, gate, a)) * up
 
 
 @inline
 def _product(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, layout: Ptr,
     bias: Ptr, biased: int,
 ) -> tuple[int, int, int]:  # fmt: skip
     """Fill `sums` with this task's block of rows times its strip. Returns the first row, the rows and the strip."""
-    first = task // strips * row_block
-    strip = task % strips
+    first = task // layout[STRIPS] * row_block
+    strip = task % layout[STRIPS]
     count = min(row_block, rows - first)
-    _multiply_strip(sums, x + first * x_stride, x_stride, count, weight + strip * STRIP * depth, depth)
+    start = weight + strip * layout[STRIP_BYTES]
+    call_address(layout[PRODUCT], sums, x + first * x_stride, x_stride, count, start, layout[DEPTH], layout[DECODER])
     if biased:
         for at in range(0, count * STRIP, LANES):
             store(sums + at, load(sums + at) + load(bias + (strip * STRIP + at % STRIP)))
@@ -86,10 +98,10 @@ def _product(
 
 @Kernel
 def linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, layout: Ptr,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, add: int,
 ) -> None:  # fmt: skip
-    first, count, strip = _product(task, sums, x, x_stride, rows, row_block, weight, strips, depth, bias, biased)
+    first, count, strip = _product(task, sums, x, x_stride, rows, row_block, weight, layout, bias, biased)
     width = min(STRIP, outputs - strip * STRIP)
     for row in range(count):
         target = out + ((first + row) * out_stride + strip * STRIP)
@@ -100,17 +112,25 @@ def linear(
 
 @Kernel
 def gated_linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, layout: Ptr,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
 ) -> None:  # fmt: skip
-    first, count, strip = _product(task, sums, x, x_stride, rows, row_block, weight, strips, depth, bias, biased)
+    first, count, strip = _product(task, sums, x, x_stride, rows, row_block, weight, layout, bias, biased)
     width = min(PANEL, outputs - strip * PANEL)
     for row in range(count):
-        gate = sums + row * STRIP
+        gates = sums + row * STRIP
         target = out + ((first + row) * out_stride + strip * PANEL)
         for at in range(0, width, LANES):
-            z = load(gate + at)
-            store(target + at, z * sigmoid(z * fma(z * b, z, a)) * load(gate + (PANEL + at)), width - at)
+            store(target + at, _gated(load(gates + at), load(gates + (PANEL + at)), a, b), width - at)
+
+
+@Kernel
+def gate(row: int, _: Ptr, gates_and_ups: Ptr, out: Ptr, out_stride: int, outputs: int, a: float, b: float) -> None:
+    """The end of `gated_linear`, where the gates and the ups are of different schemes."""
+    gates = gates_and_ups + row * 2 * outputs
+    for at in range(0, outputs, LANES):
+        gated = _gated(load(gates + at, outputs - at), load(gates + (outputs + at), outputs - at), a, b)
+        store(out + (row * out_stride + at), gated, outputs - at)
 
 
 _linear = inline(linear.function)
@@ -119,10 +139,11 @@ _gated_linear = inline(gated_linear.function)
 
 @Kernel
 def expert_linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, row_block: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, row_block: int, weight: Ptr, layout: Ptr,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, add: int,
 ) -> None:  # fmt: skip
     """A task takes all of an expert's rows through one strip, which therefore comes from memory once."""
+    strips = layout[STRIPS]
     batch = batches + task // strips * 3
     expert = batch[0]
     first = batch[1]
@@ -130,16 +151,17 @@ def expert_linear(
     for step in range((rows + row_block - 1) // row_block):
         _linear(
             step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, row_block,
-            weight + expert * strips * STRIP * depth, strips, depth, bias, biased,
+            weight + expert * strips * layout[STRIP_BYTES], layout, bias, biased,
             out + first * out_stride, out_stride, outputs, add,
         )  # fmt: skip
 
 
 @Kernel
 def expert_gated_linear(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, row_block: int, weight: Ptr, strips: int, depth: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, row_block: int, weight: Ptr, layout: Ptr,
     bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
 ) -> None:  # fmt: skip
+    strips = layout[STRIPS]
     batch = batches + task // strips * 3
     expert = batch[0]
     first = batch[1]
@@ -147,21 +169,23 @@ def expert_gated_linear(
     for step in range((rows + row_block - 1) // row_block):
         _gated_linear(
             step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, row_block,
-            weight + expert * strips * STRIP * depth, strips, depth, bias, biased,
+            weight + expert * strips * layout[STRIP_BYTES], layout, bias, biased,
             out + first * out_stride, out_stride, outputs, a, b,
         )  # fmt: skip
 
 
 @Kernel
 def linear_per_head(
-    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, strips: int, depth: int,
-    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, inputs: int,
+    task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, layout: Ptr,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, head_stride: int,
 ) -> None:  # fmt: skip
+    strips = layout[STRIPS]
     per_head = (rows + row_block - 1) // row_block * strips
     head = task // per_head
     _linear(
-        task % per_head, sums, x + head * inputs, x_stride, rows, row_block, weight + head * strips * STRIP * depth,
-        strips, depth, bias, biased, out + head * outputs, out_stride, outputs, 0,
+        task % per_head, sums, x + head * head_stride, x_stride, rows, row_block,
+        weight + head * strips * layout[STRIP_BYTES], layout, bias, biased,
+        out + head * outputs, out_stride, outputs, 0,
     )  # fmt: skip
 
 

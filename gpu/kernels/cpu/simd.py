@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-from .target import LANES
+from .target import LANES, REGISTER_LANES
 
 # What the names stand for inside a kernel; Numba infers the real types.
 Ptr: TypeAlias = Any
@@ -27,16 +27,16 @@ Emitter: TypeAlias = Callable[..., Value]
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F16 = ir.HalfType()
 F32 = ir.FloatType()
-# The codes of quantised panels. Each is a byte, under a type that tells it from the others.
-CODES = INT8, FP8_CODE, FP4_PAIR = ir.ArrayType(I8, 1), ir.VectorType(I8, 1), ir.VectorType(ir.IntType(4), 2)
+# Bytes that are not a KV pool's fp8, under types that tell them apart.
+OPAQUE_BYTE = ir.ArrayType(I8, 1)
+FP8_CODE = ir.VectorType(I8, 1)  # of `fp8_panels`
 ELEMENTS = {
     "float32": F32,
     "bfloat16": I16,
     "float16": F16,
     "float8_e4m3fn": I8,
-    "int8": INT8,
+    "int8": OPAQUE_BYTE,
     "uint8": FP8_CODE,
-    "float4_e2m1fn_x2": FP4_PAIR,
     "uint32": I32,
     "int32": I32,
     "int64": I64,
@@ -60,11 +60,17 @@ class Vector(types.Type):  # type: ignore[misc]
 
 
 def lanes_of(element: Any) -> Any:
+    """The type of a matmul's vectors."""
+    return ir.VectorType(element, REGISTER_LANES)
+
+
+def _vector_of(element: Any) -> Any:
+    """The type of a kernel's `Vec`."""
     return ir.VectorType(element, LANES)
 
 
 register_model(Pointer)(lambda manager, t: models.PrimitiveModel(manager, t, ELEMENTS[t.element].as_pointer()))
-register_model(Vector)(lambda manager, t: models.PrimitiveModel(manager, t, lanes_of(ELEMENTS[t.element])))
+register_model(Vector)(lambda manager, t: models.PrimitiveModel(manager, t, _vector_of(ELEMENTS[t.element])))
 FLOATS = Vector("float32")
 WORDS = Vector("int32")
 MASK = Vector("bool")
@@ -115,20 +121,20 @@ def call(b: Builder, name: str, returns: Any, *arguments: Value) -> Value:
 
 def like(value: Value, element: Any) -> Any:
     """The type with the shape of `value`, vector or scalar, and another element."""
-    return lanes_of(element) if isinstance(value.type, ir.VectorType) else element
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
 def shuffle(b: Builder, left: Value, right: Value, indices: list[int]) -> Value:
     return b.shuffle_vector(left, right, ir.Constant(ir.VectorType(I32, len(indices)), indices))
 
 
-def broadcast(b: Builder, value: Value, element: Any = F32) -> Value:
+def broadcast(b: Builder, value: Value, element: Any = F32, lanes: int = REGISTER_LANES) -> Value:
     if isinstance(value.type, ir.VectorType):
         return value
     if value.type == I64:
         value = b.sitofp(value, F32) if element == F32 else b.trunc(value, element)
-    single = b.insert_element(lanes_of(element)(ir.Undefined), value, I32(0))
-    return shuffle(b, single, single, [0] * LANES)
+    single = b.insert_element(ir.VectorType(element, lanes)(ir.Undefined), value, I32(0))
+    return shuffle(b, single, single, [0] * lanes)
 
 
 def widen(b: Builder, stored: Value) -> Value:
@@ -177,8 +183,8 @@ def _to_fp8(b: Builder, value: Value) -> Value:
     return b.or_(b.trunc(magnitude, like(value, I8)), b.trunc(sign, like(value, I8)))
 
 
-def vector_at(b: Builder, pointer: Value) -> Value:
-    return b.bitcast(pointer, lanes_of(pointer.type.pointee).as_pointer())
+def vector_at(b: Builder, pointer: Value, lanes: int = REGISTER_LANES) -> Value:
+    return b.bitcast(pointer, ir.VectorType(pointer.type.pointee, lanes).as_pointer())
 
 
 # Pointers: p + n, p[i] and p[i] = x.
@@ -206,11 +212,11 @@ def as_pointer(element: str) -> Callable[..., Ptr]:
 def load(b: Builder, pointer: Value, count: Value = None) -> Value:
     """A vector of floats. With `count`, at most that many are read and the other lanes are zero."""
     if count is None:
-        return widen(b, b.load(vector_at(b, pointer), align=1))
-    stored = cgutils.alloca_once(b, lanes_of(pointer.type.pointee))
+        return widen(b, b.load(vector_at(b, pointer, LANES), align=1))
+    stored = cgutils.alloca_once(b, _vector_of(pointer.type.pointee))
     with b.if_else(b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
-            b.store(b.load(vector_at(b, pointer), align=1), stored)
+            b.store(b.load(vector_at(b, pointer, LANES), align=1), stored)
         with part:
             b.store(stored.type.pointee(None), stored)
             cgutils.memcpy(b, b.bitcast(stored, pointer.type), pointer, count)
@@ -223,7 +229,7 @@ def store(b: Builder, pointer: Value, vector: Value, count: Value = None) -> Non
     narrowed = narrow(b, vector, pointer.type.pointee)
     with b.if_else(I1(1) if count is None else b.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
-            b.store(narrowed, vector_at(b, pointer), align=1)
+            b.store(narrowed, vector_at(b, pointer, LANES), align=1)
         with part, cgutils.for_range(b, I64(0) if count is None else count) as lane:
             b.store(b.extract_element(narrowed, lane.index), b.gep(pointer, [lane.index]))
 
@@ -235,7 +241,7 @@ def _lanewise(on_floats: str | None, on_words: str | None, *predicate: str) -> E
     def emit(b: Builder, left: Value, right: Value) -> Value:
         instruction = on_floats if left.type.element == F32 else on_words
         assert instruction, f"no such operation on {left.type}"
-        return getattr(b, instruction)(*predicate, left, broadcast(b, right, left.type.element))
+        return getattr(b, instruction)(*predicate, left, broadcast(b, right, left.type.element, LANES))
 
     return emit
 
@@ -258,22 +264,24 @@ define(operator.neg, Vector, FLOATS, lambda b, vector: b.fneg(vector))
 
 @primitive(types.Number, FLOATS)
 def splat(b: Builder, value: Value) -> Value:
-    return broadcast(b, value)
+    return broadcast(b, value, F32, LANES)
 
 
 @primitive(types.Integer, WORDS)
 def splat_word(b: Builder, value: Value) -> Value:
-    return broadcast(b, value, I32)
+    return broadcast(b, value, I32, LANES)
 
 
 @primitive(types.Integer, WORDS)
 def count_from(b: Builder, first: Value) -> Value:
-    return b.add(broadcast(b, first, I32), lanes_of(I32)(list(range(LANES))))
+    return b.add(broadcast(b, first, I32, LANES), _vector_of(I32)(list(range(LANES))))
 
 
 def multiply_add(b: Builder, left: Value, right: Value, addend: Value) -> Value:
     """left * right + addend, rounded once."""
-    return call(b, f"llvm.fma.v{LANES}f32", left.type, left, broadcast(b, right), broadcast(b, addend))
+    lanes = left.type.count
+    operands = [broadcast(b, operand, F32, lanes) for operand in (left, right, addend)]
+    return call(b, f"llvm.fma.v{lanes}f32", left.type, *operands)
 
 
 fma = primitive(Vector, FLOATS)(multiply_add)
@@ -281,11 +289,11 @@ fma = primitive(Vector, FLOATS)(multiply_add)
 
 @primitive(Vector, FLOATS)
 def where(b: Builder, mask: Value, chosen: Value, otherwise: Value) -> Value:
-    return b.select(mask, broadcast(b, chosen), broadcast(b, otherwise))
+    return b.select(mask, broadcast(b, chosen, F32, LANES), broadcast(b, otherwise, F32, LANES))
 
 
 def _larger(b: Builder, left: Value, right: Value) -> Value:
-    right = broadcast(b, right)
+    right = broadcast(b, right, F32, LANES)
     return b.select(b.fcmp_ordered(">", left, right), left, right)
 
 
@@ -314,14 +322,14 @@ def any_lane(b: Builder, mask: Value) -> Value:
 
 @primitive(Vector, WORDS)
 def bits_of(b: Builder, floats: Value) -> Value:
-    return b.bitcast(floats, lanes_of(I32))
+    return b.bitcast(floats, _vector_of(I32))
 
 
 @primitive(Vector, FLOATS)
 def from_bits(b: Builder, words: Value) -> Value:
-    return b.bitcast(words, lanes_of(F32))
+    return b.bitcast(words, _vector_of(F32))
 
 
 @primitive(Vector, FLOATS)
 def to_floats(b: Builder, words: Value) -> Value:
-    return b.sitofp(words, lanes_of(F32))
+    return b.sitofp(words, _vector_of(F32))

@@ -1,7 +1,7 @@
 """The register tile, which all products go through: the matmuls, and both halves of attention.
 
 Each output is one chain of float32 multiply-adds, in the order of the depth. The tile's shape only decides which
-chains run side by side, so a row's bits cannot depend on the rows beside it. With quantised weights each group
+chains run side by side, so a row's bits cannot depend on the rows beside it. With fp8 weights each group
 of the depth is such a chain, and the groups' sums are scaled and added in their order.
 """
 
@@ -13,12 +13,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from . import quantised_panels
+from . import fp8_panels
 from .jit import helper
 from .simd import (
-    CODES,
     F32,
-    FP4_PAIR,
+    FP8_CODE,
     I8,
     I16,
     I32,
@@ -36,7 +35,7 @@ from .simd import (
     vector_at,
     widen,
 )
-from .target import LANES, PANEL, TILE_ROWS
+from .target import PANEL, REGISTER_LANES, TILE_ROWS
 
 WIDE_TILE_ROWS = (TILE_ROWS - 1) // 2  # a tile this short has registers to spare, and takes two panels at once
 CACHE_LINE = 64
@@ -58,25 +57,25 @@ class _BFloat(ir.Type):  # type: ignore[misc]
 
 def dot_pairs(b: Builder, left: Value, right: Value, addend: Value) -> Value:
     """Two multiply-adds in one instruction: each word of the operands is a pair of bfloat16."""
-    pairs = ir.VectorType(_BFloat(), 2 * LANES)
+    pairs = ir.VectorType(_BFloat(), 2 * REGISTER_LANES)
     return call(
         b, "llvm.x86.avx512bf16.dpbf16ps.512", addend.type, addend, b.bitcast(left, pairs), b.bitcast(right, pairs)
     )
 
 
 def _element_bytes(pointer: Value) -> int:
-    return 1 if pointer.type.pointee in (I8, *CODES) else 4 if pointer.type.pointee in (F32, I32) else 2
+    return 1 if pointer.type.pointee in (I8, FP8_CODE) else 4 if pointer.type.pointee in (F32, I32) else 2
 
 
-def _load_panel(b: Builder, line: Value, step: int = 0) -> list[Value]:
+def _load_panel(b: Builder, line: Value) -> list[Value]:
     """One step of a panel's depth, as two vectors.
 
     Plain bfloat16 comes as the even and the odd columns, since that takes one instruction each.
     """
-    if line.type.pointee in CODES:
-        return quantised_panels.decode(b, line, step)
+    if line.type.pointee == FP8_CODE:
+        return fp8_panels.decode(b, line)
     if line.type.pointee != I16:
-        return [widen(b, b.load(vector_at(b, b.gep(line, [I64(at)])), align=1)) for at in (0, LANES)]
+        return [widen(b, b.load(vector_at(b, b.gep(line, [I64(at)])), align=1)) for at in (0, REGISTER_LANES)]
     return even_and_odd(b, b.load(b.bitcast(line, lanes_of(I32).as_pointer()), align=1))
 
 
@@ -87,7 +86,7 @@ def even_and_odd(b: Builder, words: Value) -> list[Value]:
 
 
 def _reorder(b: Builder, halves: list[Value], order: list[int]) -> list[Value]:
-    return [shuffle(b, halves[0], halves[1], order[at : at + LANES]) for at in (0, LANES)]
+    return [shuffle(b, halves[0], halves[1], order[at : at + REGISTER_LANES]) for at in (0, REGISTER_LANES)]
 
 
 _EVEN_THEN_ODD = [*range(0, PANEL, 2), *range(1, PANEL, 2)]
@@ -124,23 +123,23 @@ class Tile:
             for half, place in zip(halves, self._places(*cell), strict=True):
                 b.store(half, place, align=4)
 
-    def quantised(self) -> None:
+    def scaled(self) -> None:
         """The registers hold one group's sums, and `out` those of the groups before."""
         b = self.b
         zeros = lanes_of(F32)(None)
         sizes = self.b.bitcast(self.right, I32.as_pointer())
-        scale_type, scale_lines = (I8, 1) if self.kind == FP4_PAIR else (F32, 4)
         group, lines = (b.sext(b.load(b.gep(sizes, [I64(at)])), I64) for at in (0, 1))
         for cell in self.sums:
             for place in self._places(*cell):
                 b.store(zeros, place, align=4)
         with cgutils.for_range_slice(b, I64(0), lines, group) as (done, number):
-            head = b.add(b.add(done, b.mul(number, I64(scale_lines))), I64(quantised_panels.GROUPS))
+            head = b.add(b.add(done, b.mul(number, I64(fp8_panels.SCALE_LINES))), I64(fp8_panels.GROUPS))
             rest = b.sub(lines, done)
-            self._chain(b.add(head, I64(scale_lines)), done, b.select(b.icmp_signed("<", rest, group), rest, group))
+            count = b.select(b.icmp_signed("<", rest, group), rest, group)
+            self._chain(b.add(head, I64(fp8_panels.SCALE_LINES)), done, count)
             for panel in range(self.panels):
-                scales = _load_panel(b, b.bitcast(self._line(head, panel), scale_type.as_pointer()))
-                factors = _load_panel(b, b.bitcast(self._line(I64(quantised_panels.FACTORS), panel), F32.as_pointer()))
+                scales = _load_panel(b, b.bitcast(self._line(head, panel), F32.as_pointer()))
+                factors = _load_panel(b, b.bitcast(self._line(I64(fp8_panels.FACTORS), panel), F32.as_pointer()))
                 for half, scale in enumerate(map(b.fmul, scales, factors)):
                     for row in range(len(self.lefts)):
                         total = self.sums[row, panel][half]
@@ -151,13 +150,11 @@ class Tile:
     def _chain(self, first: Value, done: Value, count: Value) -> None:
         """Through `count` lines of the panels from `first` on. So many lines' worth of the left are `done`."""
         b = self.b
-        steps = 2 if self.kind == FP4_PAIR else 1
         with cgutils.for_range(b, count) as loop:
             line = b.add(first, loop.index)
             self._prefetch(line, self.depth, self.panels * PANEL * _element_bytes(self.right))
-            for step in range(steps):
-                columns = {panel: _load_panel(b, self._line(line, panel), step) for panel in range(self.panels)}
-                self._multiply_step(columns, b.add(b.mul(b.add(done, loop.index), I64(steps)), I64(step)))
+            columns = {panel: _load_panel(b, self._line(line, panel)) for panel in range(self.panels)}
+            self._multiply_step(columns, b.add(done, loop.index))
 
     def _prefetch(self, iteration: Value, iterations: Value, size: int) -> None:
         """One iteration's share of the next panels. Memory serves a wide tile faster as several streams."""
@@ -183,23 +180,27 @@ class Tile:
 
     def _line(self, line: Value, panel: int) -> Value:
         b = self.b
-        stride = I64(PANEL) if self.kind in CODES else self.right_stride
+        stride = I64(PANEL) if self.kind == FP8_CODE else self.right_stride
         return b.gep(b.gep(self.right, [b.mul(line, stride)]), [b.mul(self.panel_stride, I64(panel))])
 
     def _places(self, row: int, panel: int) -> list[Value]:
         start = self.b.gep(self.out, [self.b.mul(self.out_stride, I64(row))])
-        return [vector_at(self.b, self.b.gep(start, [I64(panel * PANEL + at)])) for at in (0, LANES)]
+        return [vector_at(self.b, self.b.gep(start, [I64(panel * PANEL + at)])) for at in (0, REGISTER_LANES)]
 
 
-def _tile_function(kind: type[Tile], module: Any, rows: int, panels: int, argument_types: list[Any]) -> Value:
-    """A tile needs every register. Inlined or unrolled, LLVM spills its sums, and it runs at half the speed."""
+def separate_function(module: Any, argument_types: list[Any]) -> tuple[Value, Builder]:
+    """For a loop that needs every register. Inlined or unrolled, LLVM spills some, and it runs at half the speed."""
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), argument_types), module.get_unique_name("tile"))
     function.linkage = "internal"
     function.attributes.add("noinline")
     function.attributes.add("optsize")
-    b = ir.IRBuilder(function.append_basic_block())
+    return function, ir.IRBuilder(function.append_basic_block())
+
+
+def _tile_function(kind: type[Tile], module: Any, rows: int, panels: int, argument_types: list[Any]) -> Value:
+    function, b = separate_function(module, argument_types)
     tile = kind(b, rows, panels, *function.args)
-    tile.quantised() if tile.kind in CODES else tile.plain()
+    tile.scaled() if tile.kind == FP8_CODE else tile.plain()
     b.ret_void()
     return function
 
@@ -241,7 +242,7 @@ def multiply(
     each word holds two steps of the depth, which is then counted in words. Meanwhile as many bytes as `right` has
     are fetched from `next_panels`, at an even pace, so that the next product does not wait for memory.
 
-    Quantised panels are counted in lines, and can be neither cut nor resumed.
+    Panels of fp8 weights are counted in lines, and can be neither cut nor resumed.
     """
     wide = 2 if rows <= WIDE_TILE_ROWS and panels % 2 == 0 else 1
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
