@@ -4,9 +4,9 @@ Each int32 lane of a vector belongs to one output, and holds four of its weights
 activations, which are the same in all lanes.
 """
 
-from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import product
 
 from llvmlite import ir
 
@@ -20,58 +20,61 @@ LARGEST_ACTIVATION = 127
 NEON_LANES = 4
 
 
-class Multiplicands(NamedTuple):
-    """Some steps' weights, as the instructions take them."""
+class Dots:
+    """Writes the code that sums products with weights from `lowest` to `highest`, over so many steps."""
 
-    digits: list[list[Value]]  # in base 16, the lowest first; for each, a vector for each step
-    largest: int  # that a digit can be
+    def __init__(self, b: Builder, lowest: int, highest: int, steps: int) -> None:
+        self.b = b
+        self.steps = steps
+        # x86 multiplies unsigned bytes by signed ones, so the weights have to come with this added.
+        self.bias = -lowest if X86 else 0
+        # Without VNNI, pmaddubsw adds pairs of products in int16. Weights that would saturate it are split into two
+        # digits of four bits. As many steps as cannot overflow are added in int16 too, before they are widened.
+        self._by_pairs = X86 and not BYTE_DOT
+        self.digits = 2 if self._by_pairs and _steps_to_a_short(highest + self.bias) == 0 else 1
+        self._run = _steps_to_a_short(15 if self.digits == 2 else highest + self.bias) if self._by_pairs else steps
 
-    def steps(self, steps: slice) -> "Multiplicands":
-        return Multiplicands([digit[steps] for digit in self.digits], self.largest)
+    @property
+    def registers_to_a_sum(self) -> int:
+        return 1 if self.digits == 1 and self._run >= self.steps else 2
 
+    def digit(self, weights: Value, number: int) -> Value:
+        return weights if self.digits == 1 else (low_halves, high_halves)[number](self.b, weights)
 
-def bias_for(lowest: int) -> int:
-    """What to add to weights that go down to this. x86 multiplies unsigned bytes by signed ones."""
-    return -lowest if X86 else 0
-
-
-def is_split(largest: int) -> bool:
-    """Whether weights up to this come as two digits, because they would saturate pmaddubsw."""
-    return X86 and not BYTE_DOT and _steps_to_a_short(largest) == 0
-
-
-def prepare(b: Builder, steps: list[Value], largest: int) -> Multiplicands:
-    """The weights have their bias already, and go up to `largest`."""
-    if not is_split(largest):
-        return Multiplicands([steps], largest)
-    return Multiplicands([[low_halves(b, step) for step in steps], [high_halves(b, step) for step in steps]], 15)
-
-
-def dot(b: Builder, weights: Multiplicands, activations: Sequence[Value]) -> Value:
-    """For each lane, the int32 sum over all steps."""
-    if X86 and not BYTE_DOT:
-        sums = [_by_pairs(b, steps, activations, weights.largest, 16**at) for at, steps in enumerate(weights.digits)]
-        return reduce(b.add, sums)
-    accumulate = _plainly if not BYTE_DOT else _by_vnni if X86 else _by_sdot
-    total = WORDS(None)
-    for step, four in zip(weights.digits[0], activations, strict=True):
-        total = accumulate(b, total, step, four)
-    return total
+    def sums(
+        self, weights: Callable[[int, int], list[Value]], activations: Callable[[int], list[Value]]
+    ) -> list[Value]:
+        """The int32 sums for each vector of `weights(step, digit)`, and within that each row of `activations(step)`."""
+        b = self.b
+        accumulate = _by_pairs if self._by_pairs else _plainly if not BYTE_DOT else _by_vnni if X86 else _by_sdot
+        totals: list[Value] = []
+        for digit, first in product(range(self.digits), range(0, self.steps, self._run)):
+            sums = defaultdict[int, Value](lambda: (SHORTS if self._by_pairs else WORDS)(None))
+            for step in range(first, min(first + self._run, self.steps)):
+                for cell, operands in enumerate(product(weights(step, digit), activations(step))):
+                    sums[cell] = accumulate(b, sums[cell], *operands)
+            run = [_widen_pairs(b, each, 16**digit) if self._by_pairs else each for each in sums.values()]
+            totals = list(map(b.add, totals, run)) if totals else run
+        return totals
 
 
 def _steps_to_a_short(largest: int) -> int:
     return (2**15 - 1) // (2 * largest * LARGEST_ACTIVATION)
 
 
-def _by_pairs(b: Builder, steps: list[Value], activations: Sequence[Value], largest: int, times: int) -> Value:
-    """pmaddubsw adds pairs of products in int16. As many of those as cannot overflow are added before widening."""
-    wide = REGISTER_LANES == 16
-    pmaddubsw = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
-    pmaddwd = "llvm.x86.avx512.pmaddw.d.512" if wide else "llvm.x86.avx2.pmadd.wd"
-    pairs = [call(b, pmaddubsw, SHORTS, step, four) for step, four in zip(steps, activations, strict=True)]
-    run = _steps_to_a_short(largest)
-    shorts = [reduce(b.add, pairs[first : first + run]) for first in range(0, len(pairs), run)]
-    return reduce(b.add, [call(b, pmaddwd, WORDS, each, SHORTS(times)) for each in shorts])
+def _by_pairs(b: Builder, total: Value, step: Value, four: Value) -> Value:
+    pmaddubsw = "llvm.x86.avx512.pmaddubs.w.512" if REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+    return _in_this_order(b, b.add(total, call(b, pmaddubsw, SHORTS, step, four)))
+
+
+def _in_this_order(b: Builder, vector: Value) -> Value:
+    """No instruction. It keeps LLVM from regrouping the sums, for which it would run out of registers."""
+    return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=True)
+
+
+def _widen_pairs(b: Builder, shorts: Value, times: int) -> Value:
+    pmaddwd = "llvm.x86.avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+    return call(b, pmaddwd, WORDS, shorts, SHORTS(times))
 
 
 def _by_vnni(b: Builder, total: Value, step: Value, four: Value) -> Value:

@@ -6,10 +6,11 @@ The slices are then scaled and added in their order, in float32:
     term   = (sum of products - zero point * sum of activations) * scale + minimum * sum of activations
     result = result + term * activations' scale
 
-A slice's weights are unpacked once into registers, and all the rows pass by.
+A slice's weights are unpacked once, and all the rows pass by.
 """
 
 from collections.abc import Callable
+from itertools import count, product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -18,17 +19,19 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...weights.quantised import Scheme
-from .dot_products import BYTES, WORDS, Multiplicands, bias_for, dot, is_split, prepare
+from .dot_products import BYTES, WORDS, Dots
 from .integer_strips import CACHE_LINE, FLOATS, SLICE, STEP_COLUMNS, STEPS, StripReader, strip_bytes, value_range
 from .jit import Kernel, call_address
 from .rounded_rows import HALF_SUMS, RECORD, SCALE, SUM
-from .simd import F32, I32, I64, Builder, Ptr, Value, broadcast, call, multiply_add, splat, store
+from .simd import F32, I32, I64, Builder, Ptr, Value, broadcast, call, multiply_add, splat, store, vector_at
 from .target import LANES, PANEL, REGISTER_LANES, STRIP
 from .tile import multiply, separate_function
 
 DECODED_DEPTH = 4 * SLICE  # that is held as floats at a time
 SCRATCH_FLOATS = DECODED_DEPTH * STRIP
 STREAMS = 4
+OUTPUTS = [I64(first) for first in range(0, STRIP, REGISTER_LANES)]  # where each vector of a strip begins
+SUM_REGISTERS = REGISTER_LANES  # half of all; NEON takes two registers for each of these
 
 
 def _for_scheme(emit: Callable[..., None]) -> Any:
@@ -47,68 +50,123 @@ def _for_scheme(emit: Callable[..., None]) -> Any:
     return intrinsic(typed)
 
 
-class _Group(NamedTuple):
-    """What a slice has of one group, for one vector of outputs."""
-
-    weights: Multiplicands
+class _Scaling(NamedTuple):
     scale: Value
     zero_point: Value | None
     minimum: Value | None
 
 
+class _Slice:
+    """Writes the code that unpacks one slice of a strip. Its methods give a value for each vector of outputs."""
+
+    def __init__(self, reader: StripReader, dots: Dots, index: Value) -> None:
+        self.reader = reader
+        self.dots = dots
+        self.index = index
+
+    def weights(self, step: int, digit: int) -> list[Value]:
+        values = [self.reader.values(self.index, step, output, self.dots.bias) for output in OUTPUTS]
+        return [self.dots.digit(each, digit) for each in values]
+
+    def scaling(self, group: int, vector: int) -> _Scaling:
+        place = self.index, group, OUTPUTS[vector]
+        return _Scaling(
+            self.reader.scale(*place), self.reader.zero_point(*place, self.dots.bias), self.reader.minimum(*place)
+        )
+
+
+class _UnpackedSlice(_Slice):
+    """It is unpacked once, to `scratch`, from where any number of rows can read it."""
+
+    def __init__(self, packed: _Slice, scratch: Value) -> None:
+        super().__init__(packed.reader, packed.dots, packed.index)
+        b = self.reader.b
+        lines = (b.gep(scratch, [I64(line * REGISTER_LANES)]) for line in count())
+
+        def keep(value: Value | None) -> Callable[[], Value]:
+            if value is None or isinstance(value, ir.Constant):
+                return lambda: value
+            place = b.bitcast(next(lines), value.type.as_pointer())
+            b.store(value, place, align=4)
+            return lambda: b.load(place, align=4)
+
+        digits = product(range(STEPS), range(self.dots.digits))
+        self._weights = {key: list(map(keep, packed.weights(*key))) for key in digits}
+        groups = product(range(self.reader.groups), range(len(OUTPUTS)))
+        self._scalings = {key: list(map(keep, packed.scaling(*key))) for key in groups}
+
+    def weights(self, step: int, digit: int) -> list[Value]:
+        return [reload() for reload in self._weights[step, digit]]
+
+    def scaling(self, group: int, vector: int) -> _Scaling:
+        return _Scaling(*(reload() for reload in self._scalings[group, vector]))
+
+
 @_for_scheme
 def _add_products(b: Builder, scheme: Scheme, strip: Value, depth: Value, x: Value, rows: Value, sums: Value) -> None:
     reader = StripReader(b, scheme, strip, depth)
-    lowest, highest = value_range(scheme.codes)
-    bias = bias_for(lowest)
-    steps = STEPS // reader.groups
+    dots = Dots(b, *value_range(scheme.codes), STEPS // reader.groups)
+    registers_to_a_row = len(OUTPUTS) * (dots.registers_to_a_sum + reader.groups - 1)
+    tile_rows = max(SUM_REGISTERS // registers_to_a_row, 1)
+    scratch = b.gep(sums, [b.mul(rows, I64(STRIP))])
+    in_whole_tiles = b.mul(b.udiv(rows, I64(tile_rows)), I64(tile_rows))
 
-    def unpack(index: Value, output: Value) -> list[_Group]:
-        weights = prepare(b, reader.values(index, output, bias), highest + bias)
-        return [
-            _Group(
-                weights.steps(slice(group * steps, (group + 1) * steps)),
-                reader.scale(index, group, output),
-                reader.zero_point(index, group, output, bias),
-                reader.minimum(index, group, output),
-            )
-            for group in range(reader.groups)
-        ]
-
-    # AVX-512's 32 registers hold two vectors of weights, unless those come as two digits.
-    vectors = 2 if REGISTER_LANES == 16 and not is_split(highest + bias) else 1
     with cgutils.for_range(b, reader.slices) as slices:
         _prefetch_next_strip(b, reader, strip, slices.index)
+        packed = _Slice(reader, dots, slices.index)
         records = b.gep(x, [b.mul(b.mul(slices.index, rows), I64(RECORD))])
-        with cgutils.for_range_slice(b, I64(0), I64(STRIP), I64(vectors * REGISTER_LANES)) as (first, _):
-            outputs = [b.add(first, I64(vector * REGISTER_LANES)) for vector in range(vectors)]
-            unpacked = [unpack(slices.index, output) for output in outputs]
-            with cgutils.for_range(b, rows) as row:
-                record = b.gep(records, [b.mul(row.index, I64(RECORD))])
-                for output, groups in zip(outputs, unpacked, strict=True):
-                    place = b.bitcast(b.gep(sums, [b.add(b.mul(row.index, I64(STRIP)), output)]), FLOATS.as_pointer())
-                    b.store(_add_slice(b, groups, record, b.load(place, align=4)), place, align=4)
+
+        def add_rows(weights: _Slice, start: Value, stop: Value, height: int) -> None:
+            with cgutils.for_range_slice(b, start, stop, I64(height)) as (row, _):
+                first_record = b.gep(records, [b.mul(row, I64(RECORD))])
+                _add_tile(b, weights, height, first_record, b.gep(sums, [b.mul(row, I64(STRIP))]))
+
+        with b.if_else(b.icmp_signed("==", rows, I64(1))) as (one_row, several_rows):
+            with one_row:
+                _add_tile(b, packed, 1, records, sums)
+            with several_rows:
+                unpacked = _UnpackedSlice(packed, scratch)
+                add_rows(unpacked, I64(0), in_whole_tiles, tile_rows)
+                if tile_rows > 1:
+                    add_rows(unpacked, in_whole_tiles, rows, 1)
 
 
-def _add_slice(b: Builder, groups: list[_Group], record: Value, result: Value) -> Value:
-    def in_all_lanes(offset: int, element: Any) -> Value:
-        return broadcast(b, b.load(b.bitcast(b.gep(record, [I64(offset)]), element.as_pointer()), align=4), element)
+def _add_tile(b: Builder, weights: _Slice, rows: int, records: Value, sums: Value) -> None:
+    """sums[rows, STRIP] += the slice's products with so many rows."""
+
+    def from_each_row(offset: int, element: Any) -> list[Value]:
+        places = [b.gep(records, [I64(row * RECORD + offset)]) for row in range(rows)]
+        return [broadcast(b, b.load(b.bitcast(place, element.as_pointer()), align=4), element) for place in places]
+
+    def exact_sums(first: int) -> list[Value]:
+        return weights.dots.sums(
+            lambda step, digit: weights.weights(first + step, digit),
+            lambda step: [b.bitcast(four, BYTES) for four in from_each_row(4 * (first + step), I32)],
+        )
 
     def add(left: Value, right: Value, term: Value | None) -> Value:
         return b.fmul(left, right) if term is None else multiply_add(b, left, right, term)
 
-    steps = STEPS // len(groups)
-    term = None
-    for number, group in enumerate(groups):
-        fours = [b.bitcast(in_all_lanes(4 * (number * steps + step), I32), BYTES) for step in range(steps)]
-        exact = b.sitofp(dot(b, group.weights, fours), FLOATS)
-        activations = in_all_lanes(SUM if len(groups) == 1 else HALF_SUMS + 4 * number, F32)
-        if group.zero_point is not None:  # still exact: all these integers are below 2**24
-            exact = multiply_add(b, activations, b.fneg(group.zero_point), exact)
-        if group.minimum is not None:
-            term = add(activations, group.minimum, term)
-        term = add(exact, group.scale, term)
-    return multiply_add(b, term, in_all_lanes(SCALE, F32), result)
+    groups = weights.reader.groups
+    terms: dict[tuple[int, int], Value] = {}
+    for group in range(groups):
+        integers = iter(exact_sums(group * weights.dots.steps))
+        activations = from_each_row(SUM if groups == 1 else HALF_SUMS + 4 * group, F32)
+        row_scales = from_each_row(SCALE, F32)
+        for vector, output in enumerate(OUTPUTS):
+            scale, zero_point, minimum = weights.scaling(group, vector)
+            for row in range(rows):
+                exact = b.sitofp(next(integers), FLOATS)
+                if zero_point is not None:  # still exact: all these integers are below 2**24
+                    exact = multiply_add(b, activations[row], b.fneg(zero_point), exact)
+                term = terms.get((row, vector))
+                if minimum is not None:
+                    term = add(activations[row], minimum, term)
+                terms[row, vector] = add(exact, scale, term)
+                if group == groups - 1:
+                    place = vector_at(b, b.gep(sums, [b.add(I64(row * STRIP), output)]))
+                    result = multiply_add(b, terms[row, vector], row_scales[row], b.load(place, align=4))
+                    b.store(result, place, align=4)
 
 
 def _prefetch_next_strip(b: Builder, reader: StripReader, strip: Value, index: Value) -> None:
@@ -130,23 +188,23 @@ def multiply_rounded(sums: Ptr, x: Ptr, _x_stride: int, rows: int, strip: Ptr, d
 
 
 @_for_scheme
-def _decode(b: Builder, scheme: Scheme, strip: Value, depth: Value, first: Value, count: Value, out: Value) -> None:
+def _decode(b: Builder, scheme: Scheme, strip: Value, depth: Value, first: Value, number: Value, out: Value) -> None:
     reader = StripReader(b, scheme, strip, depth)
     steps = STEPS // reader.groups
     with (
-        cgutils.for_range(b, count) as slices,
+        cgutils.for_range(b, number) as slices,
         cgutils.for_range_slice(b, I64(0), I64(STRIP), I64(REGISTER_LANES)) as (output, _),
     ):
         index = b.add(first, slices.index)
         start = b.gep(out, [b.add(b.mul(slices.index, I64(SLICE * STRIP)), output)])
-        values = reader.values(index, output)
         for group in range(reader.groups):
             scale = reader.scale(index, group, output)
             zero_point = reader.zero_point(index, group, output)
             minimum = reader.minimum(index, group, output)
             for step in range(group * steps, (group + 1) * steps):
+                values = b.bitcast(reader.values(index, step, output), WORDS)
                 for byte, column in enumerate(STEP_COLUMNS[step]):
-                    on_top = b.shl(b.bitcast(values[step], WORDS), WORDS(24 - 8 * byte))
+                    on_top = b.shl(values, WORDS(24 - 8 * byte))
                     weights = b.sitofp(b.ashr(on_top, WORDS(24)), FLOATS)
                     weights = b.fmul(weights if zero_point is None else b.fsub(weights, zero_point), scale)
                     weights = weights if minimum is None else b.fadd(weights, minimum)

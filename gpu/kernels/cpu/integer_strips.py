@@ -102,23 +102,18 @@ class StripReader:
             lines = b.udiv(b.add(b.mul(self.slices, I64(SLICE)), I64(field.columns - 1)), I64(field.columns))
             self.nbytes = b.add(self.nbytes, b.mul(lines, I64(STRIP * field.dtype.itemsize)))
 
-    def values(self, index: Value, output: Value, bias: int = 0) -> list[Value]:
-        """For each step, a vector of bytes with the codes' values plus `bias`."""
+    def values(self, index: Value, step: int, output: Value, bias: int = 0) -> Value:
+        """A vector of bytes, with the codes' values plus `bias`."""
         b = self.b
         codes = self.scheme.codes
-        steps = []
-        for column in range(0, SLICE, CODE_WORDS.columns):
-            word = b.bitcast(self._load("codes", index, column, output), BYTES)
-            if codes is Codes.INT8:
-                odd = b.bitcast(self._load("odd_codes", index, column, output), BYTES)
-                steps += [b.add(each, BYTES(bias)) for each in (word, odd)]
-            else:
-                steps += [low_halves(b, word), high_halves(b, word)]
+        if codes is Codes.INT8:
+            stored = self._load("odd_codes" if step % 2 else "codes", index, 4 * step, output)
+            return b.add(b.bitcast(stored, BYTES), BYTES(bias))
+        both = b.bitcast(self._load("codes", index, 4 * step, output), BYTES)
+        low_bits = high_halves(b, both) if step % 2 else low_halves(b, both)
         if codes in TABLES:
-            return [look_up(b, [value + bias for value in TABLES[codes]], step) for step in steps]
-        if codes.high_bits:
-            return [b.or_(low, self._high_bits(index, step, output)) for step, low in enumerate(steps)]
-        return steps
+            return look_up(b, [value + bias for value in TABLES[codes]], low_bits)
+        return b.or_(low_bits, self._high_bits(index, step, output)) if codes.high_bits else low_bits
 
     def _high_bits(self, index: Value, step: int, output: Value) -> Value:
         b = self.b

@@ -10,7 +10,18 @@ from torch import Tensor
 
 from ..options import Activation, Experts, Scoring
 from ...weights.stored import Packable
-from ..interface import QUERY_TILE, Kernels, LayerCache, Matrix, SampleRows, Routes, Rows, SampleRuns, SamplerState, Scores
+from ..interface import (
+    QUERY_TILE,
+    Kernels,
+    LayerCache,
+    Matrix,
+    Routes,
+    Rows,
+    SampleRows,
+    SamplerState,
+    SampleRuns,
+    Scores,
+)
 from . import attention, drafts, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices

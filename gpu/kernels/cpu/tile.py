@@ -194,6 +194,7 @@ def separate_function(module: Any, argument_types: list[Any]) -> tuple[Value, Bu
     function.linkage = "internal"
     function.attributes.add("noinline")
     function.attributes.add("optsize")
+    function.attributes.alignstack = CACHE_LINE
     return function, ir.IRBuilder(function.append_basic_block())
 
 
