@@ -7,7 +7,7 @@ from load import Workload
 
 from actors_engine.gpu.kernels.cpu.jit import Kernel, KernelCall
 from actors_engine.gpu.kernels.cpu.simd import Ptr, fma, load, splat, store
-from actors_engine.gpu.kernels.cpu.target import LANES, X86
+from actors_engine.gpu.kernels.cpu.target import LANES, REGISTER_LANES, X86
 from actors_engine.gpu.kernels.cpu.thread_pool import Program, ThreadPool
 from actors_engine.gpu.layers.attention import AttentionSpec
 from actors_engine.gpu.limits import usable_cores
@@ -55,11 +55,12 @@ def _multiply(_task: int, scratch: Ptr, x: float) -> None:
         c = fma(c, x, x)
         d = fma(d, x, x)
         e = fma(e, x, x)
-        f = fma(f, x, x)
-        g = fma(g, x, x)
-        h = fma(h, x, x)
-        i = fma(i, x, x)
-        j = fma(j, x, x)
+        if LANES == REGISTER_LANES:  # otherwise each vector above is two chains
+            f = fma(f, x, x)
+            g = fma(g, x, x)
+            h = fma(h, x, x)
+            i = fma(i, x, x)
+            j = fma(j, x, x)
     store(scratch, a + b + c + d + e + f + g + h + i + j)
 
 
@@ -90,7 +91,8 @@ class CpuLimits:
             return min(timeit.repeat(lambda: threads.run(Program([launch])), number=1, repeat=30))
 
         self.bytes_per_second = memory.nbytes / best(_read(memory, tasks=TASKS, scratch=LANES))
-        self.flops = 2 * TASKS * CHAIN_LENGTH * CHAINS * LANES / best(_multiply(0.5, tasks=TASKS, scratch=LANES))
+        seconds = best(_multiply(0.5, tasks=TASKS, scratch=LANES))
+        self.flops = 2 * TASKS * CHAIN_LENGTH * CHAINS * REGISTER_LANES / seconds
 
     def __str__(self) -> str:
         return f"whose limits are {self.bytes_per_second / 1e9:.0f} GB/s and {self.flops / 1e9:.0f} GFLOP/s"

@@ -98,7 +98,14 @@ def _load_kernels(info: ModelInfo, config: EngineConfig, world: World) -> Kernel
             )
         torch.cuda.set_device(world.device_index)
     threads = config.num_threads or max(usable_cores() // world.on_this_host, 1)
-    return load_kernels(config.kernels, getattr(torch, info.dtype), threads, config.device, config.deterministic)
+    return load_kernels(
+        config.kernels,
+        getattr(torch, info.dtype),
+        threads,
+        config.device,
+        config.deterministic,
+        config.bf16_dot_products,
+    )
 
 
 @contextlib.contextmanager

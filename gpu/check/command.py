@@ -21,7 +21,9 @@ def check_and_report(config: EngineConfig, model: ModelInfo | None) -> bool:
     chosen_dtype = DEFAULT_DTYPE if config.dtype == "auto" else config.dtype
     dtype = model.dtype if model else chosen_dtype
     threads = config.num_threads or usable_cores()
-    ops = load_kernels(config.kernels, getattr(torch, dtype), threads, config.device, config.deterministic)
+    ops = load_kernels(
+        config.kernels, getattr(torch, dtype), threads, config.device, config.deterministic, config.bf16_dot_products
+    )
     on_gpu = ops.device.place.type == "cuda"
     shapes = model_shapes(model, config, Shard.of_rank(0, config)) if model else default_shapes(config, on_gpu)
 

@@ -13,6 +13,7 @@ from ..weights.quantised import Scheme
 
 FLOAT32_TOLERANCE = 1e-4  # for sums in another order; TF32 is beyond it
 FP8_TOLERANCE = 0.06  # rounding activations to fp8 costs 3 to 4%
+INT8_TOLERANCE = 0.012  # rounding them to int8 costs about 0.6%
 WORST_TO_RMS = 6  # one value among millions may be so many times further off than the typical one
 
 
@@ -20,6 +21,8 @@ def tolerance(ops: Kernels, scheme: Scheme | None = None) -> float:
     """For one matmul. Rounding each of its operands to 16 bits costs about a fifth of this."""
     if scheme and scheme.codes is Codes.FP8 and ops.device.has_own_memory and ops.dtype != torch.float32:
         return FP8_TOLERANCE
+    if scheme and scheme.codes.is_integer and ops.rounds_to_int8:
+        return INT8_TOLERANCE
     return max(torch.finfo(ops.dtype).eps, FLOAT32_TOLERANCE)
 
 

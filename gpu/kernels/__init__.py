@@ -18,7 +18,12 @@ NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def load_kernels(
-    name: str, dtype: torch.dtype, threads: int, device: str = "auto", deterministic: bool = True
+    name: str,
+    dtype: torch.dtype,
+    threads: int,
+    device: str = "auto",
+    deterministic: bool = True,
+    bf16_dot_products: bool = True,
 ) -> Kernels:
     match choose_kernels(name, device):
         case "reference":
@@ -28,7 +33,7 @@ def load_kernels(
         case "cpu":
             from .cpu.kernels import CpuKernels
 
-            return CpuKernels(dtype, threads)
+            return CpuKernels(dtype, threads, bf16_dot_products)
         case "interpreted":
             from .cuda.interpreter import InterpretedGpu as Gpu
         case _:

@@ -125,6 +125,7 @@ class Kernels(ABC):
     arithmetic: str  # equal exactly where two sets of kernels round alike
     dtype: torch.dtype  # of the weights
     operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
+    rounds_to_int8 = False  # whether activations are rounded, by row and in groups of 32, for a matrix of integer codes
     embeds_integers = True  # whether `embed` reads a matrix of integer codes
 
     def pack(self, weight: Packable, bias: Tensor | None = None) -> Matrix:

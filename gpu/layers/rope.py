@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, assert_never
+from decimal import Decimal
+from typing import Annotated, Any, Literal, assert_never
 
 import msgspec
 import torch
@@ -13,6 +14,7 @@ from ...protocol.errors import ConfigError
 
 Positive = Annotated[float, Meta(gt=0)]
 ROPE_TYPES = "default", "linear", "llama3", "yarn"
+FLOAT64_ERROR = 2.0**-48  # more than any machine's cosine or sine is off by
 
 
 # The fields of these classes are the keys of `rope_parameters` in config.json.
@@ -69,7 +71,20 @@ def rotation_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
     frequencies, magnitude = _frequencies(rope, head_dim) if rope else (torch.zeros(head_dim // 2), 1.0)
     # The angles are rounded to float32, as they were in training.
     angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-    return torch.cat([(angles.cos() * magnitude).float(), (angles.sin() * magnitude).float()], dim=1)
+    return torch.cat([_nearest_floats(function, angles, magnitude) for function in ("cos", "sin")], dim=1)
+
+
+def _nearest_floats(function: Literal["cos", "sin"], angles: Tensor, magnitude: float) -> Tensor:
+    """The float32 that are nearest to the true values, and so the same on every machine."""
+    estimates: Tensor = getattr(torch, function)(angles).mul_(magnitude)
+    nearest = (estimates * (1 - FLOAT64_ERROR)).float()
+    in_doubt = nearest != estimates.mul_(1 + FLOAT64_ERROR).float()  # about one in ten million
+    for position, pair in in_doubt.nonzero().tolist():
+        import mpmath  # it takes a while, and most tables do not need it
+
+        with mpmath.workprec(100):
+            nearest[position, pair] = float(getattr(mpmath, function)(float(angles[position, pair])) * magnitude)
+    return nearest
 
 
 def _frequencies(rope: Rope, head_dim: int) -> tuple[Tensor, float]:
@@ -77,21 +92,29 @@ def _frequencies(rope: Rope, head_dim: int) -> tuple[Tensor, float]:
 
     transformers has functions for these, but its YaRN rounds differently, and importing it would slow every start.
     """
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    # torch's pow and lerp round differently from one kind of CPU to another.
+    theta = Decimal(torch.tensor(rope.rope_theta, dtype=torch.float32).item())
+    exponents = torch.arange(0, head_dim, 2).float() / head_dim
+    powers = [float(theta ** Decimal(exponent)) for exponent in exponents.tolist()]
+    frequencies = 1 / torch.tensor(powers, dtype=torch.float32)
     match rope:
         case LinearRope():
             return frequencies / rope.factor, 1.0
         case Llama3Rope():
             turns = rope.original_max_position_embeddings * frequencies / math.tau
             kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-            return torch.lerp(frequencies / rope.factor, frequencies, kept), 1.0
+            return _interpolate(frequencies / rope.factor, frequencies, kept), 1.0
         case YarnRope():
-            stretched = torch.lerp(frequencies, frequencies / rope.factor, _yarn_ramp(rope, head_dim))
+            stretched = _interpolate(frequencies, frequencies / rope.factor, _yarn_ramp(rope, head_dim))
             return stretched, _yarn_magnitude(rope)
         case PlainRope():
             return frequencies, 1.0
         case _:
             assert_never(rope)
+
+
+def _interpolate(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    return (start.double() * (1 - weight.double()) + end.double() * weight.double()).float()
 
 
 def _yarn_ramp(rope: YarnRope, head_dim: int) -> Tensor:

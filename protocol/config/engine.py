@@ -161,6 +161,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             "and results can depend on the batch."
         ),
     ] = True
+    bf16_dot_products: Annotated[
+        bool,
+        doc(
+            "Uses the CPU's bfloat16 dot product instructions, if it has them. They are faster, but round differently. "
+            "If false, every kind of CPU gives the same results, bit for bit."
+        ),
+    ] = True
     allow_failed_kernel_check: Annotated[
         bool,
         doc(

@@ -18,9 +18,10 @@ from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol.marks import Mark
 from support.cards import on_card
-from support.kernels import FP8, INTERPRETED, integers, made_up
+from support.kernels import FP8, INTERPRETED, integers
 from support.local import PLAINEST, generate, random_prompt
 from support.quantised import quantise, save_wide_r1
+from support.schemes import made_up
 from support.shuttle import Shuttle
 
 HERE = Path(__file__).parent
@@ -249,7 +250,7 @@ def test_blocks_come_back_from_the_host_tier(checkpoint, _):
 def test_fp8_weights_get_fp8_activations_where_the_card_has_them(capability, names):
     torch.manual_seed(0)
     (ops, launches), codes = on_card(capability=capability), (100 * torch.randn(20, 200)).to(FP8)
-    weight = Quantised(FP8_BY_BLOCK, codes, torch.rand(20, 2), torch.ones(20))
+    weight = Quantised(FP8_BY_BLOCK, codes, torch.rand(20, 2), torch.ones(20, 1))
     x, ops = (torch.randn(3, 200) * torch.tensor([[1e-4], [1], [1e4]])).to(BF16), Shuttle(ops)
     ops.linear(x, ops.pack(weight), together := torch.empty(3, 20))
     assert [name for name, *_ in launches] == names

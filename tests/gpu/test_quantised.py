@@ -1,6 +1,7 @@
-"""Quantised checkpoints, and `quantization: int8`."""
+"""Quantised checkpoints, and the `quantization` option."""
 
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.parallel.peers import Peers
 from actors_engine.gpu.weights import tensors as reading
 from actors_engine.gpu.weights.files import list_tensors
-from actors_engine.gpu.weights.quantised import FP8, INT8, Quantised, to_int8, unpack
+from actors_engine.gpu.weights.quantised import FP8, INT8, Quantised, unpack
+from actors_engine.gpu.weights.rounding import quantise as rounded_to
+from actors_engine.gpu.weights.rounding import rounding_for
 from actors_engine.gpu.weights.stored import Stored
 from actors_engine.gpu.weights.tensors import Weights
 from actors_engine.protocol.config.engine import EngineConfig
@@ -34,9 +37,9 @@ def r1(tmp_path_factory):
     return save_nvfp4_r1(tmp_path_factory.mktemp("r1"))[0].parent
 
 
-def opened(folder, tensors, int8=False):
+def opened(folder, tensors, rounding=None):
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "file")
-    return Weights(list_tensors([str(folder / "file")]), torch.float32, lambda *_: None, int8)
+    return Weights(list_tensors([str(folder / "file")]), torch.float32, lambda *_: None, rounding)
 
 
 def stored_as(form, name, weight):
@@ -48,15 +51,15 @@ def stored_as(form, name, weight):
 def test_a_matrix_is_cut_and_joined_before_it_is_read(form, tmp_path):
     torch.manual_seed(0)
     (a, first), (b, second) = (stored_as(form, name, torch.randn(rows, 400)) for name, rows in [("a", 200), ("b", 150)])
-    weights, expected = opened(tmp_path, a | b, form == "int8"), torch.cat([first, second])
+    weights, expected = opened(tmp_path, a | b, form if form == "int8" else None), torch.cat([first, second])
     whole = Stored.cat(weights.matrix("a", 200, 400), weights.matrix("b", 150, 400))
-    expected = unpack(to_int8(expected)) if form == "int8" else expected
+    expected = unpack(rounded_to(expected, INT8)) if form == "int8" else expected
     for rows in (slice(None), slice(130, 260), torch.tensor([349, 3, 2, 200, 199])):
         for columns in (slice(None), slice(128, 256), slice(48, 390), slice(7, 20)):
             part = whole[rows, columns]
             read = part.read()
             assert torch.equal(unpack(read), expected[rows, columns])
-            assert part.nbytes == sum(own.nbytes for own in (read.tensors if part.scheme else [read]))
+            assert part.nbytes == sum(each.nbytes for each in (read.tensors.values() if any(part.schemes) else [read]))
             assert isinstance(read, Quantised) or form == "plain" or columns.start == 7
     assert torch.equal(whole[5:9].T.read(), torch.cat([first, second])[5:9].T)
 
@@ -69,19 +72,6 @@ def test_only_a_share_is_read(tmp_path, monkeypatch):
     assert (share.nbytes, sizes) == (8 * (32 + 4 + 4), [])
     share.read()
     assert sizes == [8 * 32, 8 * 4, 4]
-
-
-def test_parts_that_are_quantised_differently_are_joined_unpacked(tmp_path):
-    (a, first), (b, second) = (stored_as(f, n, torch.randn(4, 32)) for f, n in [("nvfp4", "a"), ("plain", "b")])
-    weights = opened(tmp_path, a | b)
-    assert torch.equal(Stored.cat(*(weights.matrix(n, 4, 32) for n in "ab")).read(), torch.cat([first, second]))
-
-
-def test_int8_is_within_half_a_step_of_each_groups_largest():
-    weight = torch.randn(1030, 100) * torch.logspace(-6, 2, 100)
-    weight[0] = 0
-    for own, rounded in zip(weight.split(64, 1), unpack(to_int8(weight)).split(64, 1), strict=True):
-        assert ((own - rounded).abs() <= own.abs().amax(1, keepdim=True) / 253.9).all()
 
 
 def largest_error(model, unpacked, **options):
@@ -100,20 +90,29 @@ def test_deepseek_agrees_with_transformers_on_the_unpacked_weights(r1, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3-tied", pytest.param("qwen3-moe", marks=SLOW), pytest.param("gemma3", marks=SLOW)]
+    ("name", "option"),
+    [
+        ("llama3-tied", "int4"),
+        *(pytest.param(name, "int8", marks=SLOW) for name in ("llama3-tied", "gemma3")),
+        pytest.param("qwen3-moe", "int4", marks=SLOW),
+    ],
 )
-def test_int8_agrees_with_transformers_on_the_unpacked_weights(checkpoint, tmp_path, name):
+def test_rounded_weights_agree_with_transformers_once_unpacked(checkpoint, tmp_path, name, option):
     tensors, config = tensors_of(checkpoint(name)), json.loads((checkpoint(name) / "config.json").read_text())
     tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
-    rounded = {key: unpack(to_int8(own)) for key, own in tensors.items() if "_proj" in key or "lm_head" in key}
+    rounded = {
+        key: unpack(rounded_to(weight, rounding_for(option, key, weight.shape[1])))
+        for key, weight in tensors.items()
+        if re.search("_proj|lm_head|embed_tokens", key)
+    }
     unpacked = rewritten(checkpoint(name), tmp_path / "own", tensors | rounded, config | {"tie_word_embeddings": False})
-    assert largest_error(checkpoint(name), unpacked, quantization="int8") < 1e-3
+    assert largest_error(checkpoint(name), unpacked, quantization=option) < 1e-3
 
 
-@pytest.mark.parametrize("form", ["nvfp4", pytest.param("fp8-block", marks=SLOW), pytest.param("int8", marks=SLOW)])
+@pytest.mark.parametrize("form", ["nvfp4", pytest.param("fp8-block", marks=SLOW), pytest.param("int4", marks=SLOW)])
 def test_the_same_bits_in_a_crowd_with_drafts_reuse_and_chunks(r1, tmp_path, form):
     model = quantise(r1 / "wide", tmp_path, form)[0] if form == "fp8-block" else r1 / "packed"
-    options = {"quantization": "int8"} if form == "int8" else {}
+    options = {"quantization": "int4"} if form == "int4" else {}
     jobs = [
         (random_prompt(30)[:length], SamplingParams(max_tokens=12, logprobs=2, temperature=length % 2, seed=length))
         for length in (30, 1, 17, 22, 8)
@@ -214,5 +213,5 @@ def test_tensors_that_make_no_sense_are_refused_before_any_matrix_is_read(r1, tm
 
 
 def test_int8_leaves_what_is_quantised_already(tmp_path):
-    weights = opened(tmp_path, stored_as("nvfp4", "a", torch.randn(4, 32))[0] | {"b": torch.randn(4, 32)}, int8=True)
-    assert [weights.matrix(name, 4, 32).scheme == INT8 for name in "ab"] == [False, True]
+    weights = opened(tmp_path, stored_as("nvfp4", "a", torch.randn(4, 32))[0] | {"b": torch.randn(4, 32)}, "int8")
+    assert [weights.matrix(name, 4, 32).schemes == (INT8,) for name in "ab"] == [False, True]

@@ -12,20 +12,22 @@ from huggingface_hub import constants
 X86 = platform.machine() == "x86_64"
 HERE = Path(__file__).parent
 
-# LLVM splits wide vectors to fit any CPU, so AVX-512's shapes can run anywhere. Only the dot product is imitated.
 AS_IF = """
 import sys, pytest
-from actors_engine.gpu.kernels.cpu import target
-target.LANES, target.PANEL, target.TILE_ROWS, target.BF16_DOT = {lanes}, 2 * {lanes}, {rows}, {dot}
-from actors_engine.gpu.kernels.cpu import simd, tile
-
-def dot_pairs(b, left, right, addend):
-    for half in (lambda w: b.and_(w, w.type(-65536)), lambda w: b.shl(w, w.type(16))):
-        addend = simd.multiply_add(b, b.bitcast(half(left), addend.type), b.bitcast(half(right), addend.type), addend)
-    return addend
-
-tile.dot_pairs = dot_pairs
+from support.other_cpus import imitate
+imitate("{cpu}")
 sys.exit(pytest.main(["-v", "-p", "no:cacheprovider", *sys.argv[1:]]))
+"""
+
+INTEGERS = """
+from numba import njit, types
+from actors_engine.gpu.kernels.cpu.integer_matmul import multiply_rounded
+from actors_engine.gpu.kernels.cpu.integer_strips import StripPointer
+from actors_engine.gpu.kernels.cpu.simd import Pointer
+from actors_engine.gpu.weights.gguf_blocks import BLOCK_TYPES
+n, product = types.int64, njit(no_cpython_wrapper=True)(multiply_rounded)
+product.compile((Pointer("float32"), Pointer("int8"), n, n, StripPointer(BLOCK_TYPES["{name}"].scheme), n, n))
+print(*product.inspect_asm().values())
 """
 
 ASSEMBLY = """
@@ -56,27 +58,30 @@ def python(source, *arguments, **environment):
 
 
 @pytest.mark.parametrize(
-    ("lanes", "rows", "dot", "tests"),
+    ("cpu", "tests"),
     [
-        (16, 12, True, ["test_kernels.py::test_matmul[bf16]"]),
-        *(pytest.param(16, 12, dot, ["test_lossless.py"], marks=pytest.mark.soak) for dot in (True, False)),
-        pytest.param(16, 12, True, ["test_quantised_kernels.py"], marks=pytest.mark.soak),
-        pytest.param(16, 12, True, ["test_speculation.py::test_in_bf16"], marks=pytest.mark.soak),
+        ("avx512-bf16", ["test_kernels.py::test_matmul[bf16]"]),
+        *(pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.slow) for cpu in ("avx512", "avx512-bf16")),
+        *(pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.soak) for cpu in ("avx-vnni", "portable")),
+        *(pytest.param(cpu, ["test_lossless.py"], marks=pytest.mark.soak) for cpu in ("avx512", "avx512-bf16")),
+        pytest.param("avx512-bf16", ["test_quantised_kernels.py"], marks=pytest.mark.soak),
+        pytest.param("avx512-bf16", ["test_speculation.py::test_in_bf16"], marks=pytest.mark.soak),
         *(
             pytest.param(
-                *shape,
+                cpu,
                 ["test_kernels.py", "test_sparse_kernels.py", "test_sampler.py", "test_same_bits.py", "test_models.py"],
                 marks=pytest.mark.soak,
             )
-            for shape in [(16, 12, True), (16, 12, False), (8, 6, False)]
+            for cpu in ("avx512-bf16", "avx512", "avx2")
         ),
     ],
 )
-def test_each_shape_of_tile_passes_the_kernel_tests(lanes, rows, dot, tests, tmp_path):
+def test_each_kind_of_cpu_passes_the_kernel_tests(cpu, tests, tmp_path):
     arguments = [str(HERE / test) for test in tests]
     # A cache of its own, so that the imitation is never taken for the real thing.
     home = {"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": constants.HF_HOME}
-    assert " passed" in python(AS_IF.format(lanes=lanes, rows=rows, dot=dot), *arguments, **home)
+    path = os.pathsep.join([str(HERE.parent), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
+    assert " passed" in python(AS_IF.format(cpu=cpu), *arguments, PYTHONPATH=path, **home)
 
 
 @pytest.mark.skipif(not X86, reason="LLVM compiles only for the machine's own architecture here")
@@ -105,3 +110,22 @@ def test_weights_are_decompressed_in_the_loop_that_multiplies(cpu, features, lef
     assembly = python(DECOMPRESSING.format(left=left), NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     loops = [block.split("\tj")[0] for block in assembly.split("\n.LBB")]
     assert sum("vpshufb" in loop and instruction in loop and "%zmm" in loop for loop in loops) == 12 + 4  # every shape
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not X86, reason="LLVM compiles only for the machine's own architecture here")
+@pytest.mark.parametrize(
+    ("cpu", "features", "instruction", "register", "rows"),
+    [
+        ("haswell", "", "vpmaddubsw", "%ymm", 2),
+        ("alderlake", "+avxvnni", "vpdpbusd", "%ymm", 2),
+        ("skylake-avx512", "+avx512f", "vpmaddubsw", "%zmm", 4),
+        ("icelake-server", "+avx512f,+avx512vnni", "vpdpbusd", "%zmm", 4),
+    ],
+)
+def test_the_integer_tile_keeps_its_sums_in_registers(cpu, features, instruction, register, rows):
+    assembly = python(INTEGERS.format(name="Q4_K"), NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    loops = [block.split("\tj")[0].splitlines() for block in assembly.split("\n.LBB")]
+    products = rows * 4 * 8  # of four vectors, in eight steps
+    (loop,) = [lines for lines in loops if sum(instruction in line and register in line for line in lines) == products]
+    assert not [line for line in loop if register in line and "%rsp" in line]

@@ -18,7 +18,8 @@ from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, unpack
 from support.cards import names, on_card
-from support.kernels import FP8, INTERPRETED, integers, made_up
+from support.kernels import FP8, INTERPRETED, integers
+from support.schemes import made_up
 from support.shuttle import Shuttle
 
 BF16 = torch.bfloat16
@@ -55,7 +56,7 @@ def test_every_timed_tile_gives_the_bits_of_the_untimed_ones(operands):
     expected = product(Shuttle(on_card()[0]))
     gates, ups = (x.float() @ unpack(weight).T).chunk(2, 1)
     exact = torch.nn.functional.silu(gates) * ups
-    assert (expected - exact).norm() < (0.06 if scheme and scheme.codes == FP8 else 0.01) * exact.norm()
+    assert (expected - exact).norm() < (0.06 if scheme and scheme.codes.dtype == FP8 else 0.01) * exact.norm()
     for tile in {tile for tiles in cards_table().matmul.get(operands, {}).values() for tile in tiles}:
         ops, launches = on_card(table=TileTable(matmul={operands: {1: [tile] * len(TIMED_ROWS)}}))
         assert torch.equal(product(Shuttle(ops)), expected), tile

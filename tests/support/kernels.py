@@ -9,7 +9,6 @@ from hypothesis import Phase, settings
 
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import QUERY_TILE, Rows
-from actors_engine.gpu.weights.quantised import FP4, Quantised
 
 from .shuttle import Shuttle
 
@@ -66,11 +65,10 @@ def in_chunks(length, cuts):
         yield slice(start, end), Rows(integers([1] * (end - start)), integers(range(start, end)), integers(tiles))
 
 
-def made_up(scheme, outputs, inputs):
-    """A quantised matrix with every code but NaN."""
-    codes = torch.randint(256, (outputs, inputs // scheme.per_byte), dtype=torch.uint8)
-    if scheme.codes == FP8:
-        codes[codes & 127 == 127] = 0
-    scales = (torch.rand(outputs, -(-inputs // scheme.group)) * 4).to(scheme.scales)
-    factors = (1 + torch.rand(outputs)) * inputs**-0.5 / (10 if scheme.codes == FP4 else 300)
-    return Quantised(scheme, codes.view(scheme.codes), scales, factors)
+def rounded_for(ops, scheme, x):
+    """The activations as these kernels multiply them by a matrix of this scheme, in float32."""
+    if not (ops.rounds_to_int8 and scheme and scheme.codes.is_integer):
+        return x.float()
+    slices = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+    scales = (slices.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+    return ((slices / scales).round() * scales).flatten(1)[:, : x.shape[1]]

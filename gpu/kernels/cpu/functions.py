@@ -1,9 +1,12 @@
-"""Elementary functions on vectors, good to about one unit in the last place of float32."""
+"""Elementary functions on vectors, good to about one unit in the last place of float32.
+
+Kernels use these for scalars too, because the C library's may round differently on another machine.
+"""
 
 import math
 
 from .jit import inline
-from .simd import Vec, bits_of, fma, from_bits, to_floats, where
+from .simd import Vec, bits_of, fma, from_bits, lane_max, splat, to_floats, where
 
 # ln 2 in two parts; the first is short enough that a whole multiple of it is exact.
 LN2_HIGH = 355 / 512
@@ -34,6 +37,16 @@ def log(x: Vec) -> Vec:
     square = ratio * ratio
     series = fma(fma(fma(fma(square, 2 / 9, 2 / 7), square, 2 / 5), square, 2 / 3), square, 2.0)
     return fma(twos, math.log(2), series * ratio)
+
+
+@inline
+def scalar_exp(x: float) -> float:
+    return float(lane_max(exp(splat(x))))
+
+
+@inline
+def scalar_log(x: float) -> float:
+    return float(lane_max(log(splat(x))))
 
 
 @inline

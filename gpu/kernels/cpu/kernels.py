@@ -8,7 +8,6 @@ from typing import Any, assert_never
 import torch
 from torch import Tensor
 
-from ..options import Activation, Experts, Scoring
 from ...weights.stored import Packable
 from ..interface import (
     QUERY_TILE,
@@ -22,6 +21,7 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
+from ..options import Activation, Experts, Scoring
 from . import attention, drafts, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices
@@ -37,9 +37,10 @@ class CpuKernels(Kernels):
         self.dtype = dtype
         paired = BF16_DOT and bf16_dot_products and dtype == torch.bfloat16
         self.operand_dtype = torch.bfloat16 if paired else torch.float32
+        self.rounds_to_int8 = dtype != torch.float32
         self.arithmetic = "cpu, bf16 dot products" if paired else "cpu"
         self._threads = ThreadPool(threads)
-        self._matrices = Matrices(dtype, self.operand_dtype, self._launch)
+        self._matrices = Matrices(self, self._launch)
         self._recording: list[KernelCall | Callable[[], None]] | None = None
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:

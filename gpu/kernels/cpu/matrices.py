@@ -12,7 +12,7 @@ from torch import Tensor
 from ...memory import Arena, lazy_zeros
 from ...weights.quantised import Mixed, Quantised, parts_of
 from ...weights.stored import Packable, read
-from ..interface import Matrix
+from ..interface import Kernels, Matrix
 from . import fp8_panels, integer_matmul, integer_strips, lossless, matmul, rounded_rows
 from .jit import Argument, Kernel, KernelCall, compile_native, numba_type
 from .target import PANEL, STRIP
@@ -46,9 +46,10 @@ class _Operand(NamedTuple):
 
 
 class Matrices:
-    def __init__(self, dtype: torch.dtype, operand_dtype: torch.dtype, launch: Callable[[KernelCall], None]) -> None:
-        self._dtype = dtype
-        self._operand_dtype = operand_dtype
+    def __init__(self, ops: Kernels, launch: Callable[[KernelCall], None]) -> None:
+        self._dtype = ops.dtype
+        self._operand_dtype = ops.operand_dtype
+        self._rounds_to_int8 = ops.rounds_to_int8
         self._launch = launch
         self._arena = Arena()
         self._no_bias = torch.empty(0)
@@ -115,8 +116,7 @@ class Matrices:
         outputs = first.shape[0] // (1 + gated)
         depth = first.shape[1]
         strip = integer_strips.StripPointer(first.scheme)
-        rounds = self._dtype != torch.float32
-        if rounds:
+        if self._rounds_to_int8:
             product = _compile_product(integer_matmul.multiply_rounded, torch.int8, strip)
         else:
             product = _compile_product(integer_matmul.multiply_unrounded, torch.float32, numba_type(torch.int8))
@@ -125,7 +125,7 @@ class Matrices:
         strips = -(-outputs // (PANEL if gated else STRIP))
         layout = matmul.Layout(strips, integer_strips.strip_bytes(first.scheme, depth), depth, product, decoder)
         weight = self._arena.empty([count, strips, layout.strip_bytes], torch.int8)
-        return StripMatrix(weight, None, outputs, torch.tensor(layout), rounds)
+        return StripMatrix(weight, None, outputs, torch.tensor(layout), self._rounds_to_int8)
 
     # Launching.
 

@@ -4,7 +4,7 @@ import math
 
 from ..interface import BANNED, BANNING_BIAS
 from ..noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
-from .functions import exp, log
+from .functions import exp, log, scalar_exp, scalar_log
 from .jit import Kernel, helper, inline
 from .simd import Ptr, Vec, any_lane, count_from, lane_sum, load, splat, splat_word, store, to_floats, where
 from .target import LANES
@@ -89,7 +89,7 @@ def _draw(scores: Ptr, vocab: int, key: int, top_k: int, top_p: float, min_p: fl
     cutoff = _kth_largest(scores, vocab, top_k, noisy) if top_k else -math.inf
     nucleus = top_p * _mass_above(scores, vocab, cutoff, True) if top_p < 1 else math.inf
     if min_p > 0:
-        cutoff = max(cutoff, math.log(min_p))
+        cutoff = max(cutoff, scalar_log(min_p))
     for at in range(0, vocab, LANES):
         values = load(scores + at)
         result = splat(-math.inf)
@@ -140,7 +140,7 @@ def _is_close(scores: Ptr, vocab: int, draft: int, highest: float, top_k: int, d
         return False
     for at in range(0, vocab, LANES):
         store(shifted + at, load(scores + at) - highest)
-    return bool(1 - math.exp(shifted[draft]) <= delta * _mass_above(shifted, vocab, -math.inf, False))
+    return bool(1 - scalar_exp(shifted[draft]) <= delta * _mass_above(shifted, vocab, -math.inf, False))
 
 
 @Kernel
@@ -201,7 +201,7 @@ def logprobs(
     highest = scores[_argmax(scores, vocab)]
     for at in range(0, vocab, LANES):
         store(shifted + at, load(scores + at) - highest)
-    normaliser = math.log(_mass_above(shifted, vocab, -math.inf, False))
+    normaliser = scalar_log(_mass_above(shifted, vocab, -math.inf, False))
     logprob[row] = shifted[tokens[row]] - normaliser
     rank[row] = 1 + _count_above(scores, vocab, raw[tokens[row]])
     for at in range(row * top_stride, row * top_stride + top[row]):
