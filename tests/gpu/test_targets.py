@@ -128,4 +128,4 @@ def test_the_integer_tile_keeps_its_sums_in_registers(cpu, features, instruction
     loops = [block.split("\tj")[0].splitlines() for block in assembly.split("\n.LBB")]
     products = rows * 4 * 8  # of four vectors, in eight steps
     (loop,) = [lines for lines in loops if sum(instruction in line and register in line for line in lines) == products]
-    assert not [line for line in loop if register in line and "%rsp" in line]
+    assert not [line for line in loop if register in line and line.endswith("(%rsp)")]

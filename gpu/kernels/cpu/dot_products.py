@@ -4,9 +4,8 @@ Each int32 lane of a vector belongs to one output, and holds four of its weights
 activations, which are the same in all lanes.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Callable, Iterable, Sequence
+from itertools import cycle, product
 
 from llvmlite import ir
 
@@ -21,18 +20,31 @@ NEON_LANES = 4
 
 
 class Dots:
-    """Writes the code that sums products with weights from `lowest` to `highest`, over so many steps."""
+    """Writes the code that sums products over so many steps, with weights from `lowest` to `highest`.
 
-    def __init__(self, b: Builder, lowest: int, highest: int, steps: int) -> None:
+    Without VNNI, x86 adds pairs of products in int16, with pmaddubsw. Weights that would saturate it are split into two
+    digits of four bits. Several steps are added in int16 too, and widened only when they could overflow.
+    """
+
+    def __init__(self, b: Builder, lowest: int, highest: int, zero_point: int, steps: int) -> None:
         self.b = b
         self.steps = steps
         # x86 multiplies unsigned bytes by signed ones, so the weights have to come with this added.
         self.bias = -lowest if X86 else 0
-        # Without VNNI, pmaddubsw adds pairs of products in int16. Weights that would saturate it are split into two
-        # digits of four bits. As many steps as cannot overflow are added in int16 too, before they are widened.
+        # The sums are of the weights less their zero point, but for this many times the activations' sum.
+        self.excess = zero_point + self.bias
+        self.digits = 1
         self._by_pairs = X86 and not BYTE_DOT
-        self.digits = 2 if self._by_pairs and _steps_to_a_short(highest + self.bias) == 0 else 1
-        self._run = _steps_to_a_short(15 if self.digits == 2 else highest + self.bias) if self._by_pairs else steps
+        self._run = _steps_to_a_short(highest + self.bias) if self._by_pairs else steps
+        self._start_factor = 0
+        if self._run == 0:
+            self.digits = 2
+            self._run = _steps_to_a_short(15)
+        elif self._run < steps <= _steps_to_a_short(max(zero_point - lowest, highest - zero_point)):
+            # Without the excess the sums do fit int16. If they start that much lower, they wrap around and back.
+            self._start_factor = -self.excess
+            self._run = steps
+            self.excess = 0
 
     @property
     def registers_to_a_sum(self) -> int:
@@ -42,18 +54,25 @@ class Dots:
         return weights if self.digits == 1 else (low_halves, high_halves)[number](self.b, weights)
 
     def sums(
-        self, weights: Callable[[int, int], list[Value]], activations: Callable[[int], list[Value]]
+        self,
+        weights: Callable[[int, int], list[Value]],
+        activations: Callable[[int], list[Value]],
+        pair_sums: list[Value],
     ) -> list[Value]:
-        """The int32 sums for each vector of `weights(step, digit)`, and within that each row of `activations(step)`."""
+        """The int32 sums for each vector of `weights(step, digit)`, and within that each row of `activations(step)`.
+
+        A row's `pair_sums` are two int16 in every lane: the sums of its steps' first two activations, and last two.
+        """
         b = self.b
         accumulate = _by_pairs if self._by_pairs else _plainly if not BYTE_DOT else _by_vnni if X86 else _by_sdot
+        starts = [b.mul(each, SHORTS(self._start_factor)) if self._by_pairs else WORDS(None) for each in pair_sums]
         totals: list[Value] = []
         for digit, first in product(range(self.digits), range(0, self.steps, self._run)):
-            sums = defaultdict[int, Value](lambda: (SHORTS if self._by_pairs else WORDS)(None))
+            sums: Iterable[Value] = cycle(starts)
             for step in range(first, min(first + self._run, self.steps)):
-                for cell, operands in enumerate(product(weights(step, digit), activations(step))):
-                    sums[cell] = accumulate(b, sums[cell], *operands)
-            run = [_widen_pairs(b, each, 16**digit) if self._by_pairs else each for each in sums.values()]
+                operands = product(weights(step, digit), activations(step))
+                sums = [accumulate(b, total, *both) for both, total in zip(operands, sums, strict=False)]
+            run = [_widen_pairs(b, each, 16**digit) if self._by_pairs else each for each in sums]
             totals = list(map(b.add, totals, run)) if totals else run
         return totals
 
@@ -68,7 +87,7 @@ def _by_pairs(b: Builder, total: Value, step: Value, four: Value) -> Value:
 
 
 def _in_this_order(b: Builder, vector: Value) -> Value:
-    """No instruction. It keeps LLVM from regrouping the sums, for which it would run out of registers."""
+    """No instruction. It keeps LLVM from reordering the steps, for which it would run out of registers."""
     return b.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=True)
 
 
@@ -78,7 +97,7 @@ def _widen_pairs(b: Builder, shorts: Value, times: int) -> Value:
 
 
 def _by_vnni(b: Builder, total: Value, step: Value, four: Value) -> Value:
-    return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}", WORDS, total, step, four)
+    return _in_this_order(b, call(b, f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER_LANES}", WORDS, total, step, four))
 
 
 def _by_sdot(b: Builder, total: Value, step: Value, four: Value) -> Value:

@@ -19,10 +19,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...weights.quantised import Scheme
-from .dot_products import BYTES, WORDS, Dots
+from .dot_products import BYTES, SHORTS, WORDS, Dots
 from .integer_strips import CACHE_LINE, FLOATS, SLICE, STEP_COLUMNS, STEPS, StripReader, strip_bytes, value_range
 from .jit import Kernel, call_address
-from .rounded_rows import HALF_SUMS, RECORD, SCALE, SUM
+from .rounded_rows import HALF_SUMS, PAIR_SUMS, RECORD, SCALE, SUM
 from .simd import F32, I32, I64, Builder, Ptr, Value, broadcast, call, multiply_add, splat, store, vector_at
 from .target import LANES, PANEL, REGISTER_LANES, STRIP
 from .tile import multiply, separate_function
@@ -71,7 +71,7 @@ class _Slice:
     def scaling(self, group: int, vector: int) -> _Scaling:
         place = self.index, group, OUTPUTS[vector]
         return _Scaling(
-            self.reader.scale(*place), self.reader.zero_point(*place, self.dots.bias), self.reader.minimum(*place)
+            self.reader.scale(*place), self.reader.zero_point(*place, self.dots.excess), self.reader.minimum(*place)
         )
 
 
@@ -105,7 +105,7 @@ class _UnpackedSlice(_Slice):
 @_for_scheme
 def _add_products(b: Builder, scheme: Scheme, strip: Value, depth: Value, x: Value, rows: Value, sums: Value) -> None:
     reader = StripReader(b, scheme, strip, depth)
-    dots = Dots(b, *value_range(scheme.codes), STEPS // reader.groups)
+    dots = Dots(b, *value_range(scheme.codes), scheme.implied_zero_point, STEPS // reader.groups)
     registers_to_a_row = len(OUTPUTS) * (dots.registers_to_a_sum + reader.groups - 1)
     tile_rows = max(SUM_REGISTERS // registers_to_a_row, 1)
     scratch = b.gep(sums, [b.mul(rows, I64(STRIP))])
@@ -133,24 +133,27 @@ def _add_products(b: Builder, scheme: Scheme, strip: Value, depth: Value, x: Val
 
 def _add_tile(b: Builder, weights: _Slice, rows: int, records: Value, sums: Value) -> None:
     """sums[rows, STRIP] += the slice's products with so many rows."""
+    groups = weights.reader.groups
 
     def from_each_row(offset: int, element: Any) -> list[Value]:
         places = [b.gep(records, [I64(row * RECORD + offset)]) for row in range(rows)]
         return [broadcast(b, b.load(b.bitcast(place, element.as_pointer()), align=4), element) for place in places]
 
-    def exact_sums(first: int) -> list[Value]:
+    def exact_sums(group: int) -> list[Value]:
+        first = group * weights.dots.steps
+        halves = [[b.bitcast(each, SHORTS) for each in from_each_row(PAIR_SUMS + 4 * half, I32)] for half in (0, 1)]
         return weights.dots.sums(
             lambda step, digit: weights.weights(first + step, digit),
             lambda step: [b.bitcast(four, BYTES) for four in from_each_row(4 * (first + step), I32)],
+            halves[group] if groups == 2 else list(map(b.add, *halves)),
         )
 
     def add(left: Value, right: Value, term: Value | None) -> Value:
         return b.fmul(left, right) if term is None else multiply_add(b, left, right, term)
 
-    groups = weights.reader.groups
     terms: dict[tuple[int, int], Value] = {}
     for group in range(groups):
-        integers = iter(exact_sums(group * weights.dots.steps))
+        integers = iter(exact_sums(group))
         activations = from_each_row(SUM if groups == 1 else HALF_SUMS + 4 * group, F32)
         row_scales = from_each_row(SCALE, F32)
         for vector, output in enumerate(OUTPUTS):
@@ -199,7 +202,7 @@ def _decode(b: Builder, scheme: Scheme, strip: Value, depth: Value, first: Value
         start = b.gep(out, [b.add(b.mul(slices.index, I64(SLICE * STRIP)), output)])
         for group in range(reader.groups):
             scale = reader.scale(index, group, output)
-            zero_point = reader.zero_point(index, group, output)
+            zero_point = reader.zero_point(index, group, output, scheme.implied_zero_point)
             minimum = reader.minimum(index, group, output)
             for step in range(group * steps, (group + 1) * steps):
                 values = b.bitcast(reader.values(index, step, output), WORDS)

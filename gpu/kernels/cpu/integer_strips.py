@@ -132,9 +132,8 @@ class StripReader:
             return None
         return self._with_factor("minimums", "minimum_factors", index, group, output, 1.0)
 
-    def zero_point(self, index: Value, group: int, output: Value, bias: int = 0) -> Value | None:
-        """As floats, and plus `bias`. None if that is always zero."""
-        constant = bias + self.scheme.implied_zero_point
+    def zero_point(self, index: Value, group: int, output: Value, constant: int) -> Value | None:
+        """The stored one, if any, plus `constant`, as floats. None if that is always zero."""
         if "zero_points" not in self.planes:
             return FLOATS(float(constant)) if constant else None
         stored = self._floats("zero_points", index, group, output)

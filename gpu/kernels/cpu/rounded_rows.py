@@ -1,6 +1,6 @@
 """Rounding activations to int8, for the integer matmul. Each slice of 32 columns of each row is rounded by itself.
 
-A slice becomes a record: its codes in the order of the steps, and then four floats. The records of a block of rows lie
+A slice becomes a record: its codes in the order of the steps, and then its scale and some sums. The records of a block of rows lie
 slice by slice, as the matmul reads them. A block takes the place that its rows would take one after another.
 """
 
@@ -10,11 +10,14 @@ from numba import types
 from .dot_products import LARGEST_ACTIVATION
 from .integer_strips import SLICE, STEP_COLUMNS
 from .jit import Kernel, inline
-from .simd import F32, I8, I32, I64, Builder, Pointer, Ptr, Value, broadcast, call, primitive, shuffle, widen
+from .simd import F32, I8, I16, I32, I64, Builder, Pointer, Ptr, Value, broadcast, call, primitive, shuffle, widen
 
-# Where a record has its scale, the sum of its codes, and the sums of each half's.
-SCALE, SUM, HALF_SUMS = 32, 36, 40
-RECORD = 48
+# Where these are in a record.
+SCALE = 32  # a float
+SUM = 36  # of the codes, as a float
+HALF_SUMS = 40  # the same for each half of the slice
+PAIR_SUMS = 48  # for each half, two int16: the sums of its steps' first two codes, and of their last two
+RECORD = 56
 ROW_BLOCK = 64
 SMALLEST_SCALE = 1e-30  # so that a slice of zeros is not divided by zero
 
@@ -40,16 +43,21 @@ def _round_slice(b: Builder, x: Value, record: Value) -> None:
     narrow = b.trunc(codes, ir.VectorType(I8, SLICE))
 
     def put(offset: int, value: Value) -> None:
-        b.store(value, b.bitcast(b.gep(record, [I64(offset)]), value.type.as_pointer()), align=4)
+        b.store(value, b.bitcast(b.gep(record, [I64(offset)]), value.type.as_pointer()), align=2)
 
-    half = SLICE // 2
-    halves = [shuffle(b, codes, codes, list(range(first, first + half))) for first in (0, half)]
-    sums = [call(b, f"llvm.vector.reduce.add.v{half}i32", I32, each) for each in halves]
+    def sum_of(columns: list[int]) -> Value:
+        return call(b, f"llvm.vector.reduce.add.v{len(columns)}i32", I32, shuffle(b, codes, codes, columns))
+
     put(0, shuffle(b, narrow, narrow, [column for step in STEP_COLUMNS for column in step]))
     put(SCALE, scale)
-    put(SUM, b.sitofp(b.add(*sums), F32))
-    put(HALF_SUMS, b.sitofp(sums[0], F32))
-    put(HALF_SUMS + 4, b.sitofp(sums[1], F32))
+    half_sums = []
+    for half, steps in enumerate([STEP_COLUMNS[:4], STEP_COLUMNS[4:]]):
+        pair_sums = [sum_of([column for step in steps for column in step[first : first + 2]]) for first in (0, 2)]
+        half_sums.append(b.add(*pair_sums))
+        put(HALF_SUMS + 4 * half, b.sitofp(half_sums[half], F32))
+        put(PAIR_SUMS + 4 * half, b.trunc(pair_sums[0], I16))
+        put(PAIR_SUMS + 4 * half + 2, b.trunc(pair_sums[1], I16))
+    put(SUM, b.sitofp(b.add(*half_sums), F32))
 
 
 @inline
