@@ -11,7 +11,7 @@ from .codes import Bytes, Codes, pack_codes
 from .quantised import MXFP4, Offset, Quantised, Scheme
 
 HALF = torch.float16
-WEIGHTS_AT_ONCE = 2**18  # so that the arrays between the steps stay in the cache
+WEIGHTS_AT_ONCE = 2**21  # fewer would cost more calls, and the arrays of more would not stay in the cache
 
 # Each function below takes [blocks, bytes], and returns its scheme's tensors with a row for each block.
 Tensors = dict[str, Tensor]
