@@ -126,7 +126,6 @@ class Kernels(ABC):
     dtype: torch.dtype  # of the weights
     operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
     rounds_to_int8 = False  # whether activations are rounded, by row and in groups of 32, for a matrix of integer codes
-    embeds_integers = True  # whether `embed` reads a matrix of integer codes
 
     def pack(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
         """Prepare an [outputs, inputs] matrix for `linear`, and for `embed` if it is plain or `can_embed` says so."""
@@ -147,7 +146,7 @@ class Kernels(ABC):
     def can_embed(self, table: Stored) -> bool:
         """Whether `embed` can read this matrix as `pack` leaves it."""
         schemes = table.schemes
-        return len(schemes) == 1 and (not schemes[0] or (self.embeds_integers and schemes[0].codes.is_integer))
+        return len(schemes) == 1 and (not schemes[0] or schemes[0].codes.is_integer)
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
         return replace(stack, weight=stack.weight[0], bias=bias)

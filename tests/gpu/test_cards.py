@@ -47,21 +47,39 @@ CASES = [
 ]
 
 
+def compile_for(card, folder, subject):
+    """In a process of its own, since this one has Triton's interpreter."""
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    done = subprocess.run(
+        [sys.executable, "-m", "support.phantom", card, folder, subject],
+        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}, capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    return json.loads((folder / "report.json").read_text())
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize("scheme", ["Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "awq", "gptq8", "w8a8"])
+def test_every_packed_form_compiles_without_a_race(card, scheme, tmp_path):
+    report = compile_for(card, tmp_path, scheme)
+    assert max(build["shared"] for build in report["builds"]) <= report["shared_limit"]
+    matmuls = [build for build in report["builds"] if build["name"] == "multiply"]
+    assert len(matmuls) == 3
+    assert {tuple(build["instructions"]) for build in matmuls} in ({(kind,)} for kind in KINDS)
+    if card == "sm_90":
+        assert not [build for build in matmuls if build["register_races"] or build["spills"]]
+
+
 @pytest.mark.parametrize(
     ("card", "model", "options"),
     [pytest.param(*case, marks=() if case == ("sm_90", "llama", {}) else pytest.mark.soak) for case in CASES],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
 )
 def test_every_kernel_fits_and_no_step_compiles_or_waits(card, model, options, tmp_path):
-    shape, own = MODELS[model]
+    shape, model_options = MODELS[model]
     (tmp_path / "config.json").write_text(json.dumps(shape))
-    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
-    done = subprocess.run(
-        [sys.executable, "-m", "support.phantom", card, tmp_path, json.dumps(own | options)],
-        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}, capture_output=True, text=True,
-    )  # fmt: skip
-    assert done.returncode == 0, done.stderr
-    report = json.loads((tmp_path / "report.json").read_text())
+    report = compile_for(card, tmp_path, json.dumps(model_options | options))
     assert not report["compiled_late"]
     assert report["graphs"]
     assert max(build["shared"] for build in report["builds"]) <= report["shared_limit"]

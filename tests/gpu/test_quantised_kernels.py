@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from actors_engine.gpu.kernels.cuda.matrices import scaling_of
 from actors_engine.gpu.kernels.interface import Rows
 from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.weights.codes import Codes
@@ -13,15 +14,13 @@ from actors_engine.gpu.weights.quantised import FP8, Quantised, join, scheme_of,
 from support.kernels import TESTED, assert_close, both, integers, rounded_for
 from support.schemes import INTEGER_SCHEMES, SCHEMES, made_up
 
-ON_A_GPU = "int8", "nvfp4", "block", "row", "cut"  # the others are unpacked there
 # These differ from those that always run only in how they combine the same kinds of code and scale.
 SLOW = "Q4_0", "Q5_1", "Q5_K", "Q8_0", "IQ4_NL", "int4", "w4a16", "w8a8", "gptq8", "Q4_K-cut"
-CPU_ONLY = pytest.mark.skipif(TESTED != "cpu", reason="only the CPU kernels hold these packed")
+CPU_ONLY = pytest.mark.skipif(TESTED != "cpu", reason="of the CPU's integer arithmetic")
 
 
 def each(names):
-    tested = [name for name in names if TESTED == "cpu" or name in ON_A_GPU]
-    cases = [pytest.param(SCHEMES[name], id=name, marks=[pytest.mark.slow] * (name in SLOW)) for name in tested]
+    cases = [pytest.param(SCHEMES[name], id=name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
     return pytest.mark.parametrize("scheme", cases)
 
 
@@ -38,6 +37,12 @@ def tolerance(scheme):
     return 2e-3 if TESTED == "cuda" and scheme.codes is Codes.FP8 and torch.cuda.is_available() else 2e-5
 
 
+def as_multiplied(ops, weight):
+    """A GPU rounds the weights of small groups to the model's dtype."""
+    is_rounded = TESTED == "cuda" and isinstance(weight, Quantised) and scaling_of(weight.scheme) == "weights"
+    return unpack(weight).to(ops.dtype) if is_rounded else weight
+
+
 def product(ops, x, matrix):
     ops.linear(x.to(ops.operand_dtype), matrix, out := torch.empty(len(x), matrix.outputs))
     return out
@@ -51,13 +56,14 @@ def test_matmul(scheme, rows, outputs, inputs):
     inputs += -inputs % scheme.codes.alignment
     weight, bias, x = made_up(scheme, outputs, inputs), torch.randn(outputs), operand(ours, rows, inputs)
 
-    def run(ops, x):
+    def run(ops, x, weight=weight):
         ops.linear(x, ops.pack(weight, bias), out := torch.ones(len(x), outputs), add=True)
         return out
 
     together = run(ours, x)
     assert ours.pack(weight).weight.element_size() == 1
-    assert_close(together, run(reference, rounded_for(ours, scheme, x)), tolerance(scheme))
+    expected = run(reference, rounded_for(ours, scheme, x), as_multiplied(ours, weight))
+    assert_close(together, expected, tolerance(scheme))
     for picked in (slice(1), slice(rows - 1, rows), slice(rows // 2, rows // 2 + 5)):
         assert torch.equal(run(ours, x[picked]), together[picked])
 
@@ -81,7 +87,6 @@ def test_in_float32_it_gives_the_bits_of_the_unpacked_matrix(scheme):
     assert torch.equal(product(ops, x, ops.pack(weight)), product(ops, x, ops.pack(unpack(weight))))
 
 
-@CPU_ONLY
 @each(INTEGER_SCHEMES)
 def test_embeddings_are_read_from_the_packed_matrix(scheme):
     ops, _ = both(torch.bfloat16)
@@ -122,7 +127,7 @@ def test_the_largest_sums_are_exact(scheme):
     assert torch.equal(product(ops, x[:1], matrix), x[:1] @ unpack(weight).T)
 
 
-@each(ON_A_GPU)
+@each(["int8", "nvfp4", "block", "row", "cut"])
 def test_every_code_is_decoded_exactly(scheme):
     ops, _ = both(torch.bfloat16)
     codes = torch.arange(256, dtype=torch.uint8).view(16, 16)
@@ -150,14 +155,17 @@ def test_gated_experts(scheme):
     rows = 90 if TESTED == "cpu" else 20  # there, more than a block of rounded rows
     stack, x = [made_up(scheme, 2 * 21, 144) for _ in range(3)], operand(ours, rows, 144)
 
-    def run(ops, x, *batches):
+    def run(ops, x, *batches, stack=stack):
         out, packed = torch.empty(len(x), 21), ops.pack_stack(3, stack.__getitem__, gated=True)
         ops.gated_linear(x, packed, Activation.SILU, out, batches=integers(batches))
         return out
 
     batches = [0, 0, 1], [2, 1, rows - 1], [1, rows, 0]
     together = run(ours, x, *batches)
-    assert_close(together, run(reference, rounded_for(ours, scheme, x), *batches), 2 * tolerance(scheme))
+    multiplied = [as_multiplied(ours, weight) for weight in stack]
+    assert_close(
+        together, run(reference, rounded_for(ours, scheme, x), *batches, stack=multiplied), 2 * tolerance(scheme)
+    )
     assert torch.equal(run(ours, x[-1:], [2, 0, 1]), together[-1:])
 
 
@@ -171,8 +179,7 @@ def test_each_head_is_a_product_of_its_own(dtype):
     assert torch.equal(out, torch.cat(apart, 1))
 
 
-@CPU_ONLY
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("gated", [False, pytest.param(True, marks=CPU_ONLY)])
 def test_parts_of_different_schemes_stay_packed(gated):
     torch.manual_seed(0)
     ops, _ = both(torch.bfloat16)
@@ -182,9 +189,13 @@ def test_parts_of_different_schemes_stay_packed(gated):
         made_up(SCHEMES["Q6_K"], 20, 256),
     ]
     bias, x = torch.randn(70), operand(ops, 5, 256)
-    expected = torch.cat([rounded_for(ops, scheme_of(part), x) @ unpack(part).float().T for part in parts], 1) + bias
+    products = [rounded_for(ops, scheme_of(part), x) @ unpack(as_multiplied(ops, part)).float().T for part in parts]
+    expected = torch.cat(products, 1) + bias
     matrix = (ops.pack_gated if gated else ops.pack)(join(parts), bias)
-    assert [part.rounds_activations for part in matrix.parts] == [True, False, True]
+    if TESTED == "cpu":
+        assert [part.rounds_activations for part in matrix.parts] == [True, False, True]
+    else:
+        assert [part.weight.dtype for part in matrix.parts] == [torch.uint8, torch.bfloat16, torch.uint8]
     if gated:
         ops.gated_linear(x, matrix, Activation.SILU, out := torch.empty(5, 35))
         assert_close(out, torch.nn.functional.silu(expected[:, :35]) * expected[:, 35:], 4e-5)

@@ -21,6 +21,8 @@ from actors_engine.gpu import loading
 from actors_engine.gpu.kernels.cuda.gpu import Gpu
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.cuda.tiles import Card
+from actors_engine.gpu.kernels.interface import Rows
+from actors_engine.gpu.weights.quantised import Quantised
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.messages import Generate, Grant, Join, PageCopy, Prompt, Start, Step, TableEdit
 from actors_engine.protocol.sampling import Sampling
@@ -28,6 +30,7 @@ from actors_engine.server.checkpoint.reading import read_checkpoint
 
 from . import machine_code
 from .local import load_alone
+from .schemes import SCHEMES
 
 CARDS = {
     "sm_80": Card(80, 108, 163 * 1024),
@@ -208,6 +211,24 @@ def rehearse(card, folder, options):
     return report | {"pool_bytes": executor.pool.pages.nbytes, "shared_limit": gpu.card.shared_bytes}
 
 
+def compile_scheme(card, scheme):
+    """The matmul of every tile, and the embedding, for a matrix of 4,096 by 4,096."""
+    gpu = PhantomGpu(CARDS[card])
+    ops = CudaKernels(torch.bfloat16, gpu)
+    tensors = {name: gpu.zeros([4096, field.width(4096)], field.dtype) for name, field in scheme.fields.items()}
+    matrix = ops.pack(Quantised(scheme, **tensors))
+    out = gpu.zeros([1, 4096], torch.float32)
+    zeros = gpu.zeros([1], torch.int32)
+    with ops.warming_up():
+        ops.linear(gpu.zeros([1, 4096], torch.bfloat16), matrix, out)
+        ops.embed(zeros[None], Rows(zeros, zeros, None), matrix, 1.0, out)
+    return {"builds": [describe(build) for build in gpu.builds.values()], "shared_limit": gpu.card.shared_bytes}
+
+
 if __name__ == "__main__":
-    card, folder, options = sys.argv[1:]
-    Path(folder, "report.json").write_text(json.dumps(rehearse(card, folder, json.loads(options))))
+    card, folder, subject = sys.argv[1:]
+    if subject in SCHEMES:
+        report = compile_scheme(card, SCHEMES[subject])
+    else:
+        report = rehearse(card, folder, json.loads(subject))
+    Path(folder, "report.json").write_text(json.dumps(report))

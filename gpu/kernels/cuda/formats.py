@@ -19,6 +19,21 @@ class Rounded(NamedTuple):
 
 
 @triton.jit
+def read_block(
+    source: tensor, stride: tensor, first: tensor, end: tensor, at: tensor, depth: tensor,
+    COUNT: constexpr, DEPTH: constexpr, BULK: constexpr,
+) -> tensor:  # fmt: skip
+    """A block of a matrix, with zeros beyond its depth. With BULK, `source` is a descriptor for the copy engine."""
+    if BULK:
+        block = source.load([first, at])
+    else:
+        lines = first + tl.arange(0, COUNT)[:, None]
+        columns = at + tl.arange(0, DEPTH)[None, :]
+        block = tl.load(source + lines.to(tl.int64) * stride + columns, (lines < end) & (columns < depth), other=0.0)
+    return block
+
+
+@triton.jit
 def widen(stored: tensor, dtype: constexpr) -> tensor:
     """Exactly: both 16-bit types hold every fp8 value."""
     if stored.dtype == tl.uint8:
@@ -29,9 +44,8 @@ def widen(stored: tensor, dtype: constexpr) -> tensor:
 
 
 @triton.jit
-def widen_fp4(pairs: tensor) -> tensor:
-    """To float16, with twice the columns."""
-    bits = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint16)
+def widen_fp4(bits: tensor) -> tensor:
+    """From a uint16 for each code to float16."""
     return ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True) * 16384.0
 
 

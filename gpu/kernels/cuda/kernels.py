@@ -14,10 +14,11 @@ from triton import cdiv, next_power_of_2
 from ...weights.stored import Packable
 from ..interface import Kernels, LayerCache, Matrix, Routes, Rows, SampleRows, SamplerState, SampleRuns, Scores
 from ..options import Activation, Experts, Scoring
-from . import rope, routing, rowwise, sampling
+from . import packed, rope, routing, rowwise, sampling
 from .attending import Attending, Queries
 from .gpu import Gpu
 from .launcher import CHUNK, Launcher, strided, warps_for
+from .matrices import Packer, described
 from .products import Epilogue, Products, Rounding
 from .tiles import Tiles, TileTable, read_table
 
@@ -25,8 +26,6 @@ VOCABULARY_CHUNK = 4096
 
 
 class CudaKernels(Kernels):
-    embeds_integers = False
-
     device: Gpu
 
     def __init__(
@@ -43,20 +42,23 @@ class CudaKernels(Kernels):
             self.arithmetic += ", cuBLAS"
         tiles = Tiles(gpu.card, table)
         self._launch = Launcher(gpu)
+        self._packer = Packer(self._launch, dtype)
         self._products = Products(self._launch, dtype, tiles, deterministic)
         self._attending = Attending(self._launch, dtype, tiles)
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
-        return self._products.pack_stack(count, weight, gated)
+        return self._packer.pack_stack(count, weight, gated)
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
-        matrix = super()._single(stack, None if bias is None else self._products.lines(bias, gated), gated)
+        matrix = super()._single(stack, None if bias is None else self._packer.lines(bias, gated), gated)
         self._products.race_the_vendor(matrix, gated)
         return matrix
 
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         ids = *strided(tokens), rows.slots, rows.positions
-        self._launch.by_chunks(rowwise.embed, out, *ids, table.weight, out.shape[1], float(scale), *strided(out))
+        fields, form = described(table)
+        arguments = table.weight, fields, out.shape[1], float(scale), *strided(out)
+        self._launch.by_chunks(packed.embed, out, *ids, *arguments, **form)
 
     def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
         self._launch.by_chunks(rowwise.gather, out, *strided(x), indices, out.shape[1], *strided(out))

@@ -7,59 +7,16 @@ A line is a row of the weights. In a gated matrix, the lines of gates and of ups
 core then leaves an output's gate and its up in the same thread.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from .chaining import await_earlier_kernels
-from .formats import widen, widen_fp4
+from .formats import Rounded, read_block, widen
+from .packed import PackedFields, read_codes, read_nvfp4, read_weights
 
 PAIRED = constexpr(8)
 BAND = constexpr(2048)  # rows that go through all the weights together, and stay in the L2 cache meanwhile
-
-
-class Scales(NamedTuple):
-    """All are None for plain weights."""
-
-    groups: tensor  # of a `Quantised`
-    factors: tensor
-    rows: tensor  # of a `Rounded`, or None if the activations are not in fp8
-    rows_stride: tensor
-
-
-@triton.jit
-def _read(
-    source: tensor, stride: tensor, first: tensor, end: tensor, at: tensor, depth: tensor,
-    COUNT: constexpr, DEPTH: constexpr, BULK: constexpr,
-) -> tensor:  # fmt: skip
-    """A block of a matrix, with zeros beyond its depth. With BULK, `source` is a descriptor for the copy engine."""
-    if BULK:
-        block = source.load([first, at])
-    else:
-        lines = first + tl.arange(0, COUNT)[:, None]
-        columns = at + tl.arange(0, DEPTH)[None, :]
-        block = tl.load(source + lines.to(tl.int64) * stride + columns, (lines < end) & (columns < depth), other=0.0)
-    return block
-
-
-@triton.jit
-def _read_fp4(
-    weight: tensor, scales: tensor, first: tensor, end: tensor, at: tensor, depth: tensor,
-    LINES: constexpr, DEPTH: constexpr, GROUP: constexpr, BULK: constexpr,
-) -> tensor:  # fmt: skip
-    """Times their fp8 scales. Such a product has six bits, so it is exact."""
-    pairs = _read(weight, depth // 2, first, end, at // 2, depth // 2, LINES, DEPTH // 2, BULK)
-    groups = tl.cdiv(depth, GROUP)
-    group_scales = _read(scales, groups, first, end, at // GROUP, groups, LINES, DEPTH // GROUP, False)
-    scaled = widen_fp4(pairs).reshape(LINES, DEPTH // GROUP, GROUP) * widen(group_scales, tl.float16)[:, :, None]
-    return scaled.reshape(LINES, DEPTH)
-
-
-@triton.jit
-def _add_scaled(sums: tensor, products: tensor, scale: tensor) -> tensor:
-    return tl.fma(products, tl.broadcast_to(scale, sums.shape), sums)
 
 
 @triton.jit
@@ -119,22 +76,28 @@ def _prefetch(weight: tensor, first: tensor, end: tensor, width: tensor, LINES: 
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
-    x: tensor, x_stride: tensor, rows: tensor, batches: tensor, weight: tensor, weight_address: tensor, scales: Scales,
-    bias: tensor, lines: tensor, outputs: tensor, depth: tensor, out: tensor, out_stride: tensor,
-    ACTIVATION: constexpr, ADD: constexpr, GROUP: constexpr, FP4: constexpr,
+    x: tensor, x_stride: tensor, rounded: Rounded, rows: tensor, batches: tensor, weight: tensor,
+    weight_address: tensor, fields: PackedFields, bias: tensor, lines: tensor, outputs: tensor, depth: tensor,
+    out: tensor, out_stride: tensor,
+    ACTIVATION: constexpr, ADD: constexpr, SCALING: constexpr, PER_BYTE: constexpr,
+    CODES: constexpr, GROUP: constexpr, BLOCK: constexpr, EXPONENTS: constexpr,
     LINES: constexpr, ROWS: constexpr, DEPTH: constexpr, BULK: constexpr, PREFETCH: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tile, head), or with `batches`, (tile of lines, expert's run).
 
-    GROUP is how many columns share a scale. It is None if there are no scales, or if fp8 meets fp8 with one scale for
-    each line and each row, which can be applied after the loop.
+    `rounded` has the scales of `x`, if that is in fp8. SCALING says where the scales of packed weights are applied:
+
+    - "sums": the codes are multiplied as they are, and each step's products are scaled. A step lies within a group.
+    - "at the end": likewise, where fp8 meets fp8 with one scale for each line and each row.
+    - "nvfp4": a code times its scale is exact in 16 bits, and the line's factor scales the products.
+    - "weights": the weights are computed, and rounded to the type of `x`. This is for small groups.
     """
     if batches is None:
         matrix = tl.program_id(1)
         first_row, first_line = _place_in_bands(rows, lines, ROWS, LINES)
         end_row = tl.minimum(first_row + ROWS, rows)
         if CHAINED and PREFETCH:
-            width = depth // 2 if FP4 else depth
+            width = depth // PER_BYTE
             _prefetch(weight_address, matrix * lines + first_line, (matrix + 1) * lines, width, LINES, PREFETCH)
         await_earlier_kernels(CHAINED)
         if not BULK:
@@ -155,27 +118,33 @@ def multiply(
         real_rows = tile_rows < end_row
         sums = tl.zeros([LINES, ROWS], tl.float32)
         for at in range(0, depth, DEPTH):
-            values = _read(x, x_stride, start, end_row, at, depth, ROWS, DEPTH, BULK).T
-            if GROUP is None:
-                sums = tl.dot(_read(weight, depth, first, end, at, depth, LINES, DEPTH, BULK), values, sums, "ieee")
-            elif FP4:
-                codes = _read_fp4(weight, scales.groups, first, end, at, depth, LINES, DEPTH, GROUP, BULK)
-                # Scaling each step's products waits for them. Otherwise, on sm_90, ptxas lets the next step's
-                # weights overwrite the registers that the tensor cores are still reading.
-                products = tl.dot(codes.to(values.dtype), values, input_precision="ieee")
-                sums = _add_scaled(sums, products, tl.load(scales.factors + tile_lines))
+            values = read_block(x, x_stride, start, end_row, at, depth, ROWS, DEPTH, BULK).T
+            if SCALING is None or SCALING == "at the end":
+                weights = read_block(weight, depth, first, end, at, depth, LINES, DEPTH, BULK)
+                sums = tl.dot(weights, values, sums, "ieee")
             else:
-                codes = _read(weight, depth, first, end, at, depth, LINES, DEPTH, BULK)
-                scale = tl.load(scales.groups + tile_lines * tl.cdiv(depth, GROUP) + at // GROUP)
-                if scales.rows is not None:
-                    scale *= tl.load(scales.rows + at // GROUP * scales.rows_stride + tile_rows)
-                sums = _add_scaled(sums, tl.dot(widen(codes, values.dtype), values, input_precision="ieee"), scale)
-        if scales.factors is not None and not FP4:
-            factors = tl.load(scales.factors + tile_lines)
-            if GROUP is None:
-                factors *= tl.load(scales.groups + tile_lines)
-                sums *= tl.load(scales.rows + tile_rows)
-            sums *= factors
+                if SCALING == "sums":
+                    weights = read_codes(weight, fields, first, end, at, depth, LINES, DEPTH, CODES, GROUP, BULK)
+                    scale = tl.load(fields.scales + tile_lines * tl.cdiv(depth, GROUP) + at // GROUP).to(tl.float32)
+                    if rounded is not None:
+                        scale *= tl.load(rounded.scales + at // GROUP * rounded.scales_stride + tile_rows)
+                elif SCALING == "nvfp4":
+                    weights = read_nvfp4(weight, fields, first, end, at, depth, LINES, DEPTH, GROUP, BULK)
+                    scale = tl.load(fields.factors + tile_lines)
+                else:
+                    weights = read_weights(
+                        weight, fields, first, end, at, depth, LINES, DEPTH, CODES, GROUP, BLOCK, EXPONENTS, BULK
+                    )
+                    scale = tl.full([LINES, 1], 1, tl.float32)
+                # Scaling each step's products, even by one, waits for them. Otherwise, on sm_90, ptxas lets the next
+                # step's weights overwrite the registers that the tensor cores are still reading.
+                products = tl.dot(widen(weights, values.dtype), values, input_precision="ieee")
+                sums = tl.fma(products, tl.broadcast_to(scale, sums.shape), sums)
+        if SCALING == "at the end":
+            sums *= tl.load(rounded.scales + tile_rows)
+            sums *= tl.load(fields.scales + tile_lines).to(tl.float32)
+        if (SCALING == "at the end" or SCALING == "sums") and fields.factors is not None:
+            sums *= tl.load(fields.factors + tile_lines).to(tl.float32)
         _finish(sums, bias, first_line, outputs, out + tile_rows * out_stride, real_rows, ACTIVATION, ADD)
 
 

@@ -1,7 +1,6 @@
-"""The host's side of matrix products: how weights are packed, and which kernel and tile a product gets."""
+"""The host's side of matrix products: which kernel and tile a product gets."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple, assert_never
 
 import torch
@@ -10,29 +9,19 @@ from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...weights.codes import Codes
-from ...weights.quantised import FP8, FP8_BY_ROW, INT8, NVFP4, WHOLE_ROW, Quantised, Scheme, Weight, unpack
-from ...weights.stored import Packable, read
+from ...weights.quantised import FP8, WHOLE_ROW
 from ..interface import Matrix
 from ..options import Activation
 from . import matmul, rowwise
 from .formats import Rounded
 from .launcher import CHUNK, Launcher, strided, warps_for
+from .matrices import MatrixInParts, PackedMatrix, described, scaling_of
 from .tiles import SCALED_DEPTH, MatmulTile, Operands, Tiles
 from .vendor import Vendor
 
-PAIRED = matmul.PAIRED.value
 BULK_ALIGNMENT = 16  # bytes, of what the copy engine reads
 TALLEST_TILE = 256  # rows
 USUAL_EXPERTS = 8  # that a row chooses
-
-
-@dataclass(frozen=True)
-class Scaled(Matrix):
-    """A `Quantised`, on the device."""
-
-    scheme: Scheme
-    scales: Tensor
-    factors: Tensor
 
 
 class Rounding(NamedTuple):
@@ -52,15 +41,6 @@ class Epilogue(NamedTuple):
     add: bool = False
 
 
-def _as_kernel_reads(weight: Weight) -> Tensor | Quantised:
-    """The matmul reads three schemes, in groups of any size. Other matrices are held in the model's dtype."""
-    if isinstance(weight, Quantised):
-        for known in (INT8, NVFP4, FP8_BY_ROW):
-            if weight.scheme._replace(group=known.group) == known:
-                return weight
-    return unpack(weight)
-
-
 class Products:
     def __init__(self, launch: Launcher, dtype: torch.dtype, tiles: Tiles, deterministic: bool) -> None:
         self._launch = launch
@@ -69,44 +49,19 @@ class Products:
         self._tiles = tiles
         self._vendor = None if deterministic else Vendor(launch.gpu, dtype)
 
-    def pack_stack(self, count: int, weight: Callable[[int], Packable], gated: bool) -> Matrix:
-        for index in range(count):
-            matrix = _as_kernel_reads(read(weight(index)))
-            if isinstance(matrix, Quantised):
-                tensors = list(matrix.tensors.values())
-            else:
-                tensors = [self._gpu.put(matrix).to(self._dtype)]
-            parts = [self.lines(tensor, gated) for tensor in tensors]
-            if index == 0:
-                stacks = [self._gpu.zeros([count, *part.shape], part.dtype) for part in parts]
-            for stack, part in zip(stacks, parts, strict=True):
-                stack[index] = part
-        outputs = matrix.shape[0] // (1 + gated)
-        if isinstance(matrix, Tensor):
-            return Matrix(stacks[0], None, outputs)
-        codes, scales, factors = map(self._launch.as_card_takes, stacks)
-        return Scaled(codes, None, outputs, matrix.scheme, scales, factors[..., 0])
-
-    def lines(self, part: Tensor, gated: bool) -> Tensor:
-        """On the device, in the kernel's order. Gates and ups that fill no whole turn are padded with zeros."""
-        part = self._gpu.put(part)
-        if not gated:
-            return part
-        outputs = len(part) // 2
-        rest = part.shape[1:]
-        padded = self._gpu.zeros([2, cdiv(outputs, PAIRED) * PAIRED, *rest], part.dtype)
-        padded[:, :outputs] = part.reshape(2, outputs, *rest)
-        return padded.view(2, -1, PAIRED, *rest).transpose(0, 1).flatten(0, 2)
-
     def race_the_vendor(self, matrix: Matrix, gated: bool) -> None:
         def multiply(x: Tensor, out: Tensor, by_vendor: bool) -> None:
             self._dense(x, matrix, out, Epilogue(Activation.SILU if gated else None), by_vendor)
 
-        if self._vendor and not isinstance(matrix, Scaled):
+        if self._vendor and type(matrix) is Matrix:
             self._vendor.race(matrix, gated, multiply)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue, batches: Tensor | None) -> None:
-        if self._vendor and batches is None and not isinstance(matrix, Scaled):
+        if isinstance(matrix, MatrixInParts):
+            self._in_parts(x, matrix, out, epilogue, batches)
+            return
+        # cuBLAS was raced against whole matrices only, and a part is held as a stack of one.
+        if self._vendor and batches is None and type(matrix) is Matrix and matrix.weight.dim() == 2:
             by_vendor = self._vendor.wins(matrix, bool(epilogue.activation), len(x))
             if self._launch.warming_up:
                 self._dense(x, matrix, out[:0], epilogue, not by_vendor)
@@ -116,9 +71,21 @@ class Products:
             x = self.round(x, rounding)
         self.multiply(x, matrix, out, epilogue, batches)
 
+    def _in_parts(
+        self, x: Tensor, matrix: MatrixInParts, out: Tensor, epilogue: Epilogue, batches: Tensor | None
+    ) -> None:
+        first = 0
+        for part in matrix.parts:
+            columns = slice(first, first + part.outputs)
+            bias = None if matrix.bias is None else matrix.bias[columns]
+            self.linear(x, replace(part, bias=bias), out[:, columns], epilogue, batches)
+            first = columns.stop
+
     def rounding(self, matrix: Matrix | None, x: Tensor) -> Rounding | None:
         """None unless the matrix takes activations in fp8."""
-        if not isinstance(matrix, Scaled) or matrix.scheme.codes is not Codes.FP8 or matrix.scheme.group < SCALED_DEPTH:
+        if not isinstance(matrix, PackedMatrix):
+            return None
+        if matrix.scheme.codes is not Codes.FP8 or matrix.scheme.group < SCALED_DEPTH:
             return None
         if not self._gpu.card.has_fp8 or self._dtype.itemsize != 2:
             return None
@@ -169,29 +136,32 @@ class Products:
             self._launch_tile(tile, grid, x, matrix, out, epilogue, batches, heads)
 
     def _operands(self, x: Tensor, matrix: Matrix) -> Operands:
-        if not isinstance(matrix, Scaled):
+        if not isinstance(matrix, PackedMatrix):
             return Operands.FLOAT32 if self._dtype == torch.float32 else Operands.HALF
         if self._dtype == torch.float32:
             return Operands.PACKED_FLOAT32
         if x.dtype == FP8:
             return Operands.FP8 if matrix.scheme.group == WHOLE_ROW else Operands.FP8_BLOCKS
-        return Operands.FP4 if matrix.scheme.codes is Codes.FP4 else Operands.BYTES
+        return Operands.FP4 if matrix.scheme.codes.per_byte == 2 else Operands.BYTES
 
     def _launch_tile(
         self, tile: MatmulTile, grid: tuple[int, int], x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue,
         batches: Tensor | None, heads: int,
     ) -> None:  # fmt: skip
-        scales = matmul.Scales(None, None, None, None)
-        group = None
+        rounded = Rounded(x, *self._scales_of(x)) if x.dtype == FP8 else None
+        fields, form = described(matrix)
+        scaling = None
         per_byte = 1
-        if isinstance(matrix, Scaled):
-            of_rows = self._scales_of(x) if x.dtype == FP8 else (None, None)
-            scales = matmul.Scales(matrix.scales, matrix.factors, *of_rows)
+        if isinstance(matrix, PackedMatrix):
             per_byte = matrix.scheme.codes.per_byte
-            if self._operands(x, matrix) != Operands.FP8:
-                group = matrix.scheme.group
+            if self._operands(x, matrix) == Operands.FP8:
+                scaling = "at the end"
+            else:
+                scaling = scaling_of(matrix.scheme)
                 # All tiles have the depth at which sums are scaled.
-                tile = tile._replace(DEPTH=SCALED_DEPTH if per_byte == 2 else min(group, SCALED_DEPTH))
+                tile = tile._replace(
+                    DEPTH=min(matrix.scheme.group, SCALED_DEPTH) if scaling == "sums" else SCALED_DEPTH
+                )
         weight = matrix.weight.flatten(0, -2)
         sources: tuple[object, object] = x, weight
         if tile.BULK and heads == 1 and _suits_copy_engine(x) and _suits_copy_engine(weight):
@@ -202,10 +172,10 @@ class Products:
         else:
             tile = tile._replace(BULK=False)
         self._launch(
-            matmul.multiply, grid, sources[0], x.stride(0), len(out), batches, sources[1], weight, scales, matrix.bias,
-            matrix.weight.shape[-2], matrix.outputs, x.shape[1] // heads, *strided(out),
+            matmul.multiply, grid, sources[0], x.stride(0), rounded, len(out), batches, sources[1], weight, fields,
+            matrix.bias, matrix.weight.shape[-2], matrix.outputs, x.shape[1] // heads, *strided(out),
             ACTIVATION=_activation_name(epilogue.activation), ADD=epilogue.add,
-            GROUP=group, FP4=per_byte == 2, **tile._asdict(),
+            SCALING=scaling, PER_BYTE=per_byte, **form, **tile._asdict(),
         )  # fmt: skip
 
 

@@ -109,16 +109,3 @@ def add_in_order(
     for term in tl.static_range(1, TERMS):
         total += tl.load(terms + term * length + at, at < length)
     tl.store(out + at, total, at < length)
-
-
-@triton.jit(do_not_specialize=["slots", "positions"])
-def embed(
-    tokens: tensor, tokens_stride: tensor, slots: tensor, positions: tensor, table: tensor, width: tensor,
-    scale: tensor, out: tensor, out_stride: tensor, CHUNK: constexpr, CHAINED: constexpr,
-) -> None:  # fmt: skip
-    await_earlier_kernels(CHAINED)
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    token = tl.load(tokens + tl.load(slots + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
-    values = tl.load(table + token.to(tl.int64) * width + columns, columns < width).to(tl.float32) * scale
-    tl.store(out + row * out_stride + columns, values, columns < width)
