@@ -20,6 +20,7 @@ FULL_LOAD_OUTPUT = 1000
 FULL_LOAD_REQUESTS = 448  # whose keys and values fill an 80 GB card by their end
 DECLARED = {
     "bf16": {},
+    "int4": {},
     "fp8": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}},
     "NVFP4": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
 }
@@ -29,6 +30,7 @@ DECLARED = {
 def engine(form: str, model: dict[str, Any] = LLAMA_8B, **options: Any) -> Iterator[LLM]:
     """With fp8 weights, the KV cache is in fp8 too."""
     cache = {"dtype": "fp8" if form == "fp8" else "auto"}
+    options["quantization"] = "int4" if form == "int4" else None
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(folder, model | DECLARED[form])
         with LLM(
@@ -64,7 +66,7 @@ def decode_rate(llm: LLM, streams: int) -> float:
 def report_steps(races: Races, limits: Limits) -> None:
     decoding = " | ".join(f"Decode, {streams} at once" for streams in STREAMS)
     print(f"\n| Tokens/s | {decoding} | Prefill | One stream, of the memory's limit |\n" + "| --- " * 6 + "|")
-    for form, deterministic in [("bf16", True), ("bf16", False), ("fp8", True), ("NVFP4", True)]:
+    for form, deterministic in [("bf16", True), ("bf16", False), ("fp8", True), ("int4", True), ("NVFP4", True)]:
         with engine(form, deterministic=deterministic, max_batch_size=max(STREAMS)) as llm:
             rates = [*(decode_rate(llm, streams) for streams in STREAMS), prefill_rate(llm)]
         name = form if deterministic else f"{form}, `deterministic: false`"

@@ -15,11 +15,13 @@ from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.gpu.weights.codes import Codes
-from actors_engine.gpu.weights.quantised import FP8, FP8_BY_ROW, INT8, NVFP4, Quantised, Scheme, Weight
+from actors_engine.gpu.weights.quantised import FP8, FP8_BY_ROW, INT4, INT8, NVFP4, Quantised, Scheme, Weight
+from actors_engine.gpu.weights.rounding import quantise
 
 BF16 = torch.bfloat16
 BLOCK = 32
-FORMATS = {"bf16": None, "fp8": FP8_BY_ROW, "int8": INT8, "NVFP4": NVFP4}
+DISTINCT_ROWS = 64
+FORMATS = {"bf16": None, "fp8": FP8_BY_ROW, "int8": INT8, "int4": INT4, "NVFP4": NVFP4}
 
 
 class Sizes(NamedTuple):
@@ -47,6 +49,9 @@ def random_weight(scheme: Scheme | None, outputs: int, inputs: int, place: torch
     values = torch.randn(outputs, inputs, dtype=BF16, device=place)
     if scheme is None:
         return values.mul_(inputs**-0.5)
+    if scheme == INT4:  # rounding is slow, so a few rows are repeated
+        some = quantise(values[:DISTINCT_ROWS].cpu() * inputs**-0.5, scheme)
+        return some[torch.arange(outputs) % len(some.codes)]
     if scheme.codes is Codes.FP4:
         codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=place)
     else:

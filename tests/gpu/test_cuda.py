@@ -299,4 +299,4 @@ def test_the_benchmark_of_the_kernels_runs_at_a_tiny_size(monkeypatch, capsys):
     shape = bench["LLAMA_8B"] | shape | {"num_attention_heads": 2, "num_key_value_heads": 1}
     sizes = bench["Sizes"](shape, streams=8, context=32, beyond_cache=1)
     bench["report_kernels"](bench["Races"](load_kernels("cuda", BF16, 1), sizes), bench["Limits"](1e9, 1e9))
-    assert capsys.readouterr().out.count("% |") == 32
+    assert capsys.readouterr().out.count("% |") == 36
