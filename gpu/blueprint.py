@@ -45,7 +45,7 @@ class Blueprint:
 
     def weigh(self) -> int:
         """In bytes. It also checks the shape and the format of every matrix, and that no tensor is overlooked."""
-        weighing = Weighing(self._ops.dtype, self._ops.embeds_integers)
+        weighing = Weighing(self._ops.dtype)
         self._build(weighing, positions=1)
         shard = self._peers.shard
         if shard == Shard():

@@ -10,9 +10,8 @@ from .reference import ReferenceKernels
 
 
 class Weighing(ReferenceKernels):
-    def __init__(self, dtype: torch.dtype, embeds_integers: bool = True) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype, torch.get_num_threads())
-        self.embeds_integers = embeds_integers
         self.nbytes = 0
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
