@@ -1,9 +1,11 @@
 """One rank's models before they are built: the checkpoints are open, and no matrix has been read."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
+from ..protocol.gguf_header import join_shards, read_header
 from ..protocol.messages import Loading
 from ..protocol.model_info import ModelInfo
 from ..protocol.parallel import Shard
@@ -16,6 +18,7 @@ from .models.decoder import Decoder
 from .models.registry import spec_of
 from .parallel.peers import Peers
 from .weights.files import list_tensors
+from .weights.gguf_weights import GgufNames, GgufWeights
 from .weights.random_weights import RandomWeights
 from .weights.tensors import Weights
 from .weights.unread_tensors import account_for
@@ -65,6 +68,12 @@ class Blueprint:
         rounding = self._config.quantization
         if self._config.load_format == "dummy":
             return RandomWeights(model.quantization, self._ops.dtype, self._ops.device.place, rounding)
+        if model.gguf_types:
+            spec = spec_of(model)
+            tensors = join_shards([read_header(file) for file in model.weight_files]).tensors
+            weights = GgufWeights(tensors.values(), GgufNames(spec.gguf_names), self._ops.dtype, report, rounding)
+            spec.rearrange_gguf(weights)
+            return weights
         return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding)
 
     def _build(self, ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
@@ -80,11 +89,14 @@ class Blueprint:
 
     def _account_for_unread_tensors(self) -> None:
         speculation = self._config.speculative_config
-        unread = {
-            name: tensor
-            for name, tensor in self._weights.unread.items()
-            if not self._spec.is_idle_mtp_tensor(name, drafts_by_mtp=speculation.decoding_type == "MTP")
-        }
-        account_for(self._config.model, unread)
+        is_idle = partial(self._spec.is_idle_mtp_tensor, drafts_by_mtp=speculation.decoding_type == "MTP")
+        _account_for(self._config.model, self._weights, is_idle)
         if speculation.speculative_model:
-            account_for(speculation.speculative_model, self._draft_weights.unread)
+            _account_for(speculation.speculative_model, self._draft_weights, lambda name: False)
+
+
+def _account_for(model: str, weights: Weights, is_idle: Callable[[str], bool]) -> None:
+    if isinstance(weights, GgufWeights):
+        weights.account_for_tensors(model, is_idle)
+    else:
+        account_for(model, {name: tensor for name, tensor in weights.unread.items() if not is_idle(name)})

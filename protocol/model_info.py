@@ -82,6 +82,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     experts: ExpertSizes | None = None
 
     weight_files: tuple[str, ...] = ()
+    gguf_types: tuple[str, ...] = ()  # if those are GGUF files, the types of their tensors
     quantization: Quantization | None = None
 
     drafter: "ModelInfo | None" = None  # if a model drafts for this one

@@ -16,6 +16,7 @@ from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..models.registry import spec_of
+from ..weights.gguf_blocks import BLOCK_TYPES
 from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT4, INT8, NVFP4, Scheme
 
 SCHEMES = {"int8": INT8, "int4": INT4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW, "nvfp4": NVFP4}
@@ -133,7 +134,7 @@ def _in_schemes(projections: Sequence[Projection], schemes: Iterable[Scheme | No
 
 def _declared_schemes(model: ModelInfo) -> tuple[Scheme, ...]:
     if not model.quantization:
-        return ()
+        return tuple(dict.fromkeys(BLOCK_TYPES[name].scheme for name in model.gguf_types if name in BLOCK_TYPES))
     names = {model.quantization.scheme, *(name for _, name in model.quantization.by_module)}
     return tuple(scheme for name, scheme in SCHEMES.items() if name in names)
 

@@ -7,7 +7,7 @@ from ...protocol.parallel import Cut
 from ..kernels.interface import Kernels
 from ..parallel.peers import Peers
 from ..weights.tensors import Weights
-from .rope import Rope, rotation_table
+from .rope import ROPE_FACTORS, Rope, rotation_table
 
 
 class LoadContext:
@@ -31,5 +31,7 @@ class LoadContext:
     def rotations(self, rope: Rope | None, head_dim: int) -> Tensor:
         """Layers with the same RoPE share one table."""
         if (rope, head_dim) not in self._rotations:
-            self._rotations[rope, head_dim] = self.ops.device.put(rotation_table(rope, head_dim, self._positions))
+            factors = self.weights.tensor(ROPE_FACTORS, head_dim // 2) if ROPE_FACTORS in self.weights else None
+            table = rotation_table(rope, head_dim, self._positions, factors)
+            self._rotations[rope, head_dim] = self.ops.device.put(table)
         return self._rotations[rope, head_dim]

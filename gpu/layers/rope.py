@@ -13,6 +13,7 @@ from torch import Tensor
 from ...protocol.errors import ConfigError
 
 Positive = Annotated[float, Meta(gt=0)]
+ROPE_FACTORS = "model.rope_factors"  # weights may have this vector, which divides the frequencies
 ROPE_TYPES = "default", "linear", "llama3", "yarn"
 FLOAT64_ERROR = 2.0**-48  # more than any machine's cosine or sine is off by
 
@@ -66,9 +67,11 @@ def parse_rope(parameters: Mapping[str, Any]) -> Rope:
     return rope
 
 
-def rotation_table(rope: Rope | None, head_dim: int, positions: int) -> Tensor:
+def rotation_table(rope: Rope | None, head_dim: int, positions: int, factors: Tensor | None = None) -> Tensor:
     """[positions, head_dim]: the cosines, then the sines. Without a RoPE, every angle is 0."""
     frequencies, magnitude = _frequencies(rope, head_dim) if rope else (torch.zeros(head_dim // 2), 1.0)
+    if factors is not None:
+        frequencies = frequencies / factors
     # The angles are rounded to float32, as they were in training.
     angles = torch.outer(torch.arange(positions).float(), frequencies).double()
     return torch.cat([_nearest_floats(function, angles, magnitude) for function in ("cos", "sin")], dim=1)

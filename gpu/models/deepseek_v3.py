@@ -3,19 +3,50 @@
 import math
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ...protocol.errors import ConfigError
 from ..kernels.options import Experts, Scoring
 from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..layers.rope import PlainRope, Positive
+from ..weights.gguf_weights import GgufWeights
+from ..weights.quantised import unpack
+from ..weights.stored import MatrixSource, Stored
+from .gguf_config import GgufConfig
+from .gguf_layout import EXPERT_NAMES, LAYER, SHARED_NAMES
 from .llama import LlamaLayerSpec
 from .spec import Count, Size, parse_activation
+
+GGUF_NAMES = {
+    "blk.*.attn_q_a": f"{LAYER}.self_attn.q_a_proj",
+    "blk.*.attn_q_a_norm": f"{LAYER}.self_attn.q_a_layernorm",
+    "blk.*.attn_q_b": f"{LAYER}.self_attn.q_b_proj",
+    "blk.*.attn_kv_a_mqa": f"{LAYER}.self_attn.kv_a_proj_with_mqa",
+    "blk.*.attn_kv_a_norm": f"{LAYER}.self_attn.kv_a_layernorm",
+    "blk.*.attn_kv_b": f"{LAYER}.self_attn.kv_b_proj",
+    "blk.*.attn_k_b": f"{LAYER}.self_attn.k_b_proj",
+    "blk.*.attn_v_b": f"{LAYER}.self_attn.v_b_proj",
+    "blk.*.exp_probs_b.bias": f"{LAYER}.mlp.gate.e_score_correction_bias",
+    "blk.*.ffn_gate_shexp": f"{LAYER}.mlp.shared_experts.gate_proj",
+    "blk.*.ffn_up_shexp": f"{LAYER}.mlp.shared_experts.up_proj",
+    "blk.*.ffn_down_shexp": f"{LAYER}.mlp.shared_experts.down_proj",
+    "blk.*.nextn.enorm": f"{LAYER}.enorm",
+    "blk.*.nextn.hnorm": f"{LAYER}.hnorm",
+    "blk.*.nextn.eh_proj": f"{LAYER}.eh_proj",
+    "blk.*.nextn.shared_head_norm": f"{LAYER}.shared_head.norm",
+    "blk.*.nextn.embed_tokens": f"{LAYER}.embed_tokens",
+    "blk.*.nextn.shared_head_head": f"{LAYER}.shared_head.head",
+}
+GGUF_SCORING = {1: "softmax", 2: "sigmoid"}
 
 
 class DeepseekV3Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     model_type = "deepseek_v3"
     extra_rope_keys = ("mscale_all_dim",)
+    gguf_names = SHARED_NAMES | EXPERT_NAMES | GGUF_NAMES
 
     attention_bias: bool
     q_lora_rank: Size | None
@@ -101,3 +132,69 @@ class DeepseekV3Spec(LlamaLayerSpec, frozen=True, kw_only=True):
             "qk_head_dim": self.qk_nope_head_dim + self.qk_rope_head_dim,
             "qkv_bias": self.attention_bias,
         }
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        config = super().config_from_gguf(gguf)
+        if strength := gguf.get("rope.scaling.yarn_log_multiplier", float, 0) * 10:
+            config["rope_parameters"] |= {"mscale": strength, "mscale_all_dim": strength}
+        mtp_layers = gguf.get("nextn_predict_layers", Count, 0)
+        rope_dim = gguf.get("rope.dimension_count")
+        # Newer files give the sizes of the cached entry under the plain keys.
+        key_dim = gguf.get("attention.key_length_mla", Size, gguf.get("attention.key_length"))
+        value_dim = gguf.get("attention.value_length_mla", Size, gguf.get("attention.value_length"))
+        has_correction = any(name.endswith(".exp_probs_b.bias") for name in gguf.tensors)
+        scoring = gguf.get("expert_gating_func", Count, 0) or (2 if has_correction else 1)
+        return config | {
+            "num_hidden_layers": config["num_hidden_layers"] - mtp_layers,
+            "num_nextn_predict_layers": mtp_layers,
+            "q_lora_rank": gguf.get("attention.q_lora_rank", Count, 0) or None,
+            "kv_lora_rank": gguf.get("attention.kv_lora_rank"),
+            "qk_nope_head_dim": key_dim - rope_dim,
+            "qk_rope_head_dim": rope_dim,
+            "v_head_dim": value_dim,
+            "first_k_dense_replace": gguf.get("leading_dense_block_count", Count, 0),
+            "n_routed_experts": gguf.get("expert_count"),
+            "n_shared_experts": gguf.get("expert_shared_count", Count),
+            "num_experts_per_tok": gguf.get("expert_used_count"),
+            "moe_intermediate_size": gguf.get("expert_feed_forward_length"),
+            "n_group": gguf.get("expert_group_count", Count, 0) or None,
+            "topk_group": gguf.get("expert_group_used_count", Count, 0) or None,
+            "norm_topk_prob": gguf.get("expert_weights_norm", bool, False),
+            "routed_scaling_factor": gguf.get("expert_weights_scale", float, 0) or 1.0,
+            "scoring_func": GGUF_SCORING.get(scoring, f"expert_gating_func {scoring}"),
+        }
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        for layer in range(self.num_hidden_layers + self.mtp_layers):
+            name = f"{self.layers_name}.{layer}"
+            if f"{name}.self_attn.k_b_proj.weight" in weights:
+                self._join_keys_and_values(weights, f"{name}.self_attn")
+            if layer >= self.num_hidden_layers:  # these are copies of the model's
+                weights.entries.pop(f"{name}.embed_tokens.weight", None)
+                weights.entries.pop(f"{name}.shared_head.head.weight", None)
+
+    def _join_keys_and_values(self, weights: GgufWeights, name: str) -> None:
+        """The converter has split `kv_b_proj` in two, and transposed each head's part of the keys' half."""
+        heads = self.num_attention_heads
+        rank = self.kv_lora_rank
+        per_head = self.qk_nope_head_dim + self.v_head_dim
+        keys = weights.entry(f"{name}.k_b_proj.weight", heads * rank, self.qk_nope_head_dim)
+        values = weights.entry(f"{name}.v_b_proj.weight", heads * self.v_head_dim, rank)
+        del weights.entries[f"{name}.k_b_proj.weight"], weights.entries[f"{name}.v_b_proj.weight"]
+
+        def read_head(stack: Tensor | Stored, head: int) -> Tensor:
+            assert isinstance(stack, Stored)
+            rows = stack.shape[0] // heads
+            return unpack(stack[head * rows : (head + 1) * rows].plain.read()).float()
+
+        def read(rows: slice, columns: slice) -> Tensor:
+            needed = range(rows.start // per_head, -(-rows.stop // per_head))
+            joined = torch.cat(
+                [part for head in needed for part in (read_head(keys.value, head).T, read_head(values.value, head))]
+            )
+            skipped = needed.start * per_head
+            return joined[rows.start - skipped : rows.stop - skipped, columns]
+
+        joined = Stored.of(MatrixSource(heads * per_head, rank, None, read), keys.value.dtype)
+        weights.entries[f"{name}.kv_b_proj.weight"] = keys._replace(value=joined)

@@ -12,14 +12,24 @@ from ..layers.context import LoadContext
 from ..layers.mlp import MlpSpec
 from ..layers.norm import NormSpec
 from ..layers.rope import Positive
+from ..weights.gguf_weights import GgufWeights
+from .gguf_config import DEFAULT_ROPE_THETA, GgufConfig, head_dim
+from .gguf_layout import LAYER, SHARED_NAMES
 from .interface import Layer
-from .spec import ModelSpec, Size, parse_activation
+from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, ModelSpec, Size, parse_activation
+
+LAYERS_OF_27B = 62
 
 
 class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
     model_type = "gemma3_text"
     wrapper_types = ("gemma3",)
     wrapper_keys = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"
+    gguf_names = SHARED_NAMES | {
+        "blk.*.post_attention_norm": f"{LAYER}.post_attention_layernorm",
+        "blk.*.ffn_norm": f"{LAYER}.pre_feedforward_layernorm",
+        "blk.*.post_ffw_norm": f"{LAYER}.post_feedforward_layernorm",
+    }
 
     head_dim: Size | None
     hidden_activation: str
@@ -35,18 +45,18 @@ class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
         return self.listed_layer_type(self.layer_types or [], layer)
 
     def attention(self, layer: int) -> AttentionSpec:
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        size = self.head_dim or self.hidden_size // self.num_attention_heads
         return AttentionSpec(
             hidden_size=self.hidden_size,
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=head_dim,
+            head_dim=size,
             cache_kind=self.cache_kind(layer, self.sliding_window),
             rope=self.rope(layer),
             scale=self.query_pre_attn_scalar**-0.5 if self.query_pre_attn_scalar else None,
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
-            qk_norm=self.norm(head_dim),
+            qk_norm=self.norm(size),
         )
 
     def mlp(self, layer: int) -> MlpSpec:
@@ -65,6 +75,35 @@ class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
 
     def true_anyway(self) -> dict[str, Any]:
         return super().true_anyway() | {"hidden_act": self.hidden_activation}
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        config = super().config_from_gguf(gguf)
+        layers = config["num_hidden_layers"]
+        window = gguf.get("attention.sliding_window", Count, 0)
+        pattern = gguf.get("attention.sliding_window_pattern", Size | list[bool], 6)
+        has_window = pattern if isinstance(pattern, list) else [(layer + 1) % pattern for layer in range(layers)]
+        local_rope = {
+            "rope_type": "default",
+            "rope_theta": gguf.get("rope.freq_base_swa", Positive, DEFAULT_ROPE_THETA),
+        }
+        # The file lacks query_pre_attn_scalar. Only in the 27B model is that not the size of a head.
+        is_27b = layers == LAYERS_OF_27B
+        scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else head_dim(gguf)
+        return config | {
+            "head_dim": head_dim(gguf),
+            "query_pre_attn_scalar": scalar,
+            "sliding_window": window or None,
+            "layer_types": [SLIDING_ATTENTION if window and slides else FULL_ATTENTION for slides in has_window],
+            "rope_parameters": {FULL_ATTENTION: config["rope_parameters"], SLIDING_ATTENTION: local_rope},
+        }
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        """The converter has added the norms' 1 already. In float32, taking it off and adding it again is exact."""
+        super().rearrange_gguf(weights)
+        for name, entry in weights.entries.items():
+            if name.endswith("norm.weight") and isinstance(entry.value, Tensor):
+                weights.entries[name] = entry._replace(value=entry.value - 1)
 
 
 class Gemma3Layer:

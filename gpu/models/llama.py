@@ -1,6 +1,7 @@
 """Llama. Many other families use its layer, and most of its config."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from ..layers.context import LoadContext
 from ..layers.experts import MixtureOfExperts, MoeSpec
 from ..layers.mlp import GatedMlp, MlpSpec
 from ..layers.rope import Positive
+from ..weights.gguf_weights import GgufWeights
+from .gguf_config import GgufConfig, head_dim
+from .gguf_layout import ROPE_FACTOR_NAMES, SHARED_NAMES, undo_interleaving
 from .interface import Layer
 from .spec import ModelSpec, Size, parse_activation
 
@@ -49,9 +53,18 @@ class LlamaLikeSpec(LlamaLayerSpec, frozen=True, kw_only=True):
             rope=self.rope(layer),
         )
 
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        return super().config_from_gguf(gguf) | {
+            "head_dim": head_dim(gguf),
+            "attention_bias": "blk.0.attn_output.bias" in gguf.tensors,
+            "mlp_bias": "blk.0.ffn_up.bias" in gguf.tensors,
+        }
+
 
 class LlamaSpec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "llama"
+    gguf_names = SHARED_NAMES | ROPE_FACTOR_NAMES
 
     attention_bias: bool
     mlp_bias: bool
@@ -61,6 +74,11 @@ class LlamaSpec(LlamaLikeSpec, frozen=True, kw_only=True):
 
     def mlp(self, layer: int) -> MlpSpec:
         return replace(self.dense_mlp(), bias=self.mlp_bias)
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        super().rearrange_gguf(weights)
+        for layer in range(self.num_hidden_layers):
+            undo_interleaving(weights, layer, self.attention(layer))
 
 
 class LlamaLayer:

@@ -1,11 +1,15 @@
 """Mixtral: Mistral with experts in every layer."""
 
 from dataclasses import replace
+from typing import Any
 
 from ..kernels.options import Experts
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MixtureOfExperts, MoeSpec, ProjectionNames
+from ..weights.gguf_weights import GgufWeights
+from .gguf_config import GgufConfig
+from .gguf_layout import EXPERT_NAMES, ROPE_FACTOR_NAMES, SHARED_NAMES, undo_interleaving
 from .llama import LlamaLikeSpec
 from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size, parse_activation
 
@@ -14,6 +18,7 @@ PUBLISHED_NAMES = ProjectionNames(gate="w1", up="w3", down="w2")
 
 class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "mixtral"
+    gguf_names = SHARED_NAMES | EXPERT_NAMES | ROPE_FACTOR_NAMES
 
     sliding_window: Size | None
     num_local_experts: Count
@@ -35,3 +40,15 @@ class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
         if f"{published}.gate.weight" in context.weights:
             return self.mlp(layer).load(context, published, PUBLISHED_NAMES)
         return self.mlp(layer).load(context, f"{layer_name}.mlp")
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        return super().config_from_gguf(gguf) | {
+            "num_local_experts": gguf.get("expert_count"),
+            "num_experts_per_tok": gguf.get("expert_used_count"),
+        }
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        super().rearrange_gguf(weights)
+        for layer in range(self.num_hidden_layers):
+            undo_interleaving(weights, layer, self.attention(layer))

@@ -1,17 +1,21 @@
 """Qwen3-MoE: Qwen3's attention, with experts in most layers. A sliding window holds for all layers or for none."""
 
 from dataclasses import replace
+from typing import Any
 
 from ..kernels.options import Experts
 from ..layers.attention import AttentionSpec
 from ..layers.experts import MoeSpec
 from ..layers.mlp import MlpSpec
+from .gguf_config import GgufConfig
+from .gguf_layout import EXPERT_NAMES, SHARED_NAMES
 from .llama import LlamaLikeSpec
 from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size, parse_activation
 
 
 class Qwen3MoeSpec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "qwen3_moe"
+    gguf_names = SHARED_NAMES | EXPERT_NAMES
 
     attention_bias: bool
     sliding_window: Size | None
@@ -47,3 +51,13 @@ class Qwen3MoeSpec(LlamaLikeSpec, frozen=True, kw_only=True):
             normalised=bool(self.norm_topk_prob),
         )
         return MoeSpec(hidden_size=self.hidden_size, experts=experts, activation=parse_activation(self.hidden_act))
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        gguf.expect("expert_shared_feed_forward_length", 0)
+        return super().config_from_gguf(gguf) | {
+            "num_local_experts": gguf.get("expert_count"),
+            "num_experts_per_tok": gguf.get("expert_used_count"),
+            "moe_intermediate_size": gguf.get("expert_feed_forward_length"),
+            "norm_topk_prob": True,  # the file does not say, and every published model has it
+        }

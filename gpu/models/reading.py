@@ -11,10 +11,13 @@ from msgspec import Struct, structs
 from ...protocol.errors import ConfigError
 from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
 from ...protocol.model_info import CachedLayer, Dtype, ModelInfo
+from ..weights.gguf_tensors import is_readable
+from ..weights.gguf_weights import GgufNames, unused_tensor
 from .eagle3 import Eagle3Spec, flatten_eagle3_config
 from .foreign.config import read_foreign_config
+from .gguf_config import GgufConfig
 from .ignored_config import ignored_in_config
-from .registry import FAMILIES, spec_class
+from .registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, spec_class
 from .spec import ModelSpec
 from .transformers_config import Spec, resolve
 
@@ -34,21 +37,53 @@ def read_config(request: ReadConfig) -> ModelInfo:
     transformers.logging.set_verbosity_error()
     name = request.target.model
     raw = json.loads(request.target.json)
-    if str(raw.get("model_type")) not in FAMILIES:
+    if not request.target.is_gguf and str(raw.get("model_type")) not in FAMILIES:
         return _with_common_keys(read_foreign_config(raw, _architecture(raw), request), raw, name)
 
-    spec, info = _read_native(raw, name)
+    spec, info = _read_file(request.target)
     match request.decoding_type, request.drafter:
         case "MTP", _:
             drafter = _mtp_info(spec, name)
         case "Eagle3", ModelConfigFile() as file:
             drafter = _eagle3_info(file, spec, request.eagle3_layers_to_capture)
         case "DraftTarget", ModelConfigFile() as file:
-            _, drafter = _read_native(json.loads(file.json), file.model)
+            _, drafter = _read_file(file)
             drafter = structs.replace(drafter, is_replicated=True)
         case _:
             return info
     return structs.replace(info, drafter=drafter)
+
+
+def _read_file(file: ModelConfigFile) -> tuple[ModelSpec, ModelInfo]:
+    raw = json.loads(file.json)
+    if not file.is_gguf:
+        return _read_native(raw, file.model)
+    try:
+        return _read_gguf(msgspec.convert(raw, GgufConfig))
+    except ConfigError as error:
+        raise ConfigError(f"{file.model}: {str(error).replace('config.json', 'its header')}") from None
+
+
+def _read_gguf(gguf: GgufConfig) -> tuple[ModelSpec, ModelInfo]:
+    families = GGUF_FAMILIES | GGUF_FAMILIES_WITH_EXPERTS if gguf.keys.get("expert_count") else GGUF_FAMILIES
+    if gguf.architecture not in families:
+        raise ConfigError(
+            f"the architecture {gguf.architecture!r} is not supported in a GGUF file; "
+            f"use the model's safetensors, or a file of one of these: {', '.join(families)}"
+        )
+    family = spec_class(families[gguf.architecture])
+    names = GgufNames(family.gguf_names)
+    for name, (kind, _) in gguf.tensors.items():
+        if not names.in_checkpoint(name):
+            raise unused_tensor(f"the tensor {name}")
+        if not is_readable(kind):
+            raise ConfigError(f"the tensor {name} has the type {kind}, which cannot be read; use a Q4_K_M file")
+
+    config = family.config_from_gguf(gguf)
+    ignored_keys = gguf.check_unread_keys()
+    spec = resolve(family, config, "the file")
+    types = tuple(sorted({kind for kind, _ in gguf.tensors.values()}))
+    return spec, structs.replace(spec.info(), dtype=config["dtype"], ignored_keys=ignored_keys, gguf_types=types)
 
 
 def _read_native(raw: dict[str, Any], name: str) -> tuple[ModelSpec, ModelInfo]:
@@ -118,6 +153,8 @@ def _mtp_info(target: ModelSpec, name: str) -> ModelInfo:
 
 
 def _eagle3_info(file: ModelConfigFile, target: ModelSpec, layers_to_capture: tuple[int, ...]) -> ModelInfo:
+    if file.is_gguf:
+        raise ConfigError(f"{file.model} is a GGUF file, which Eagle3 cannot use; name the drafter's own checkpoint")
     raw = flatten_eagle3_config(json.loads(file.json), file.model)
     spec = _resolve_supported(Eagle3Spec, raw, file.model)
     spec.check_fits(target, file.model)

@@ -21,6 +21,17 @@ FAMILIES = {
     "gemma3_text": "gemma3.Gemma3Spec",
     "gemma3": "gemma3.Gemma3Spec",
 }
+# By a GGUF file's general.architecture. Mistral and Mixtral count as "llama" there.
+GGUF_FAMILIES = {
+    "llama": "llama",
+    "smollm3": "smollm3",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "deepseek2": "deepseek_v3",
+    "gemma3": "gemma3_text",
+}
+GGUF_FAMILIES_WITH_EXPERTS = {"llama": "mixtral"}
 
 
 def spec_class(model_type: str) -> type[ModelSpec]:

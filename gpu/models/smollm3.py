@@ -1,9 +1,11 @@
 """SmolLM3: Llama in which every fourth layer has no RoPE. Those layers may have a sliding window."""
 
 from dataclasses import replace
+from typing import Any
 
 from ...protocol.errors import ConfigError
 from ..layers.attention import AttentionSpec
+from .gguf_config import GgufConfig
 from .llama import LlamaSpec
 from .spec import Size
 
@@ -30,3 +32,8 @@ class SmolLM3Spec(LlamaSpec, frozen=True, kw_only=True):
             rope=self.rope(layer) if has_rope[layer] else None,
             cache_kind=self.cache_kind(layer, self.sliding_window),
         )
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        has_rope = gguf.get("attention.rope_pattern", list[bool], None)
+        return super().config_from_gguf(gguf) | {"no_rope_layers": has_rope and list(map(int, has_rope))}

@@ -17,6 +17,9 @@ from ..layers.latent_attention import LatentAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..layers.norm import NormSpec
 from ..layers.rope import Rope, YarnRope, parse_rope
+from ..weights.gguf_weights import GgufWeights
+from .gguf_config import GgufConfig, shared_config
+from .gguf_layout import SHARED_NAMES, split_fused_qkv
 from .interface import Layer
 
 Size = Annotated[int, Meta(ge=1)]
@@ -59,6 +62,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     layers_name: ClassVar[str] = "model.layers"
     final_norm_name: ClassVar[str] = "model.norm"
     head_name: ClassVar[str] = "lm_head"
+    gguf_names: ClassVar[dict[str, str]] = SHARED_NAMES  # from a GGUF file's names of tensors to the checkpoint's
 
     vocab_size: Size
     hidden_size: Size
@@ -133,6 +137,17 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             settings["qk_head_dim"] = attention.head_dim
             settings["use_qk_norm"] = attention.qk_norm is not None
         return settings
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        """The config.json that a GGUF file's keys stand for."""
+        return shared_config(gguf)
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        """Undo what llama.cpp's converter has done to the family's tensors."""
+        for layer in range(self.num_hidden_layers):
+            if isinstance(attention := self.attention(layer), AttentionSpec):
+                split_fused_qkv(weights, layer, attention)
 
     # The rest follows from the above.
 

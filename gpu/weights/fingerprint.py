@@ -11,10 +11,12 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from ...protocol.errors import ConfigError, first_line
+from ...protocol.gguf_header import GgufTensor, read_header
 from ...protocol.messages import Fingerprint, Loading
 from ...protocol.model_info import ModelInfo
 from ..limits import usable_cores
 from ..parallel.world import World
+from .gguf_tensors import map_bytes
 
 # What transformers reads beside the weights, each time that it loads a model.
 LOADER_FILES = "config.json", "adapter_config.json", "model.safetensors.index.json", "*.py"
@@ -30,12 +32,14 @@ class CheckpointFiles:
             "drafter": model.drafter.weight_files if model.drafter else (),
             "code": _loader_files(model),
         }
+        models = [model, model.drafter] if model.drafter else [model]
+        self._gguf_files = {file for info in models if info.gguf_types for file in info.weight_files}
         self._versions = self._current_versions()
 
     def fingerprint(self, world: World, report: Callable[[Loading], None]) -> Fingerprint:
         """The ranks of a host share the work. A digest is a sum, so it does not matter who adds which tensor."""
         shares = {part: files[world.index_on_host :: world.on_this_host] for part, files in self._files.items()}
-        local = {part: f"{_digest(files, report):x}" for part, files in shares.items()}
+        local = {part: f"{_digest(files, self._gguf_files, report):x}" for part, files in shares.items()}
         for file, version in self._current_versions().items():
             if version != self._versions[file]:
                 raise ConfigError(f"{file} was changed while it was being loaded; start again once it is complete")
@@ -68,12 +72,15 @@ def _version(file: str) -> object:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _digest(files: Sequence[str], report: Callable[[Loading], None]) -> int:
+def _digest(files: Sequence[str], gguf_files: set[str], report: Callable[[Loading], None]) -> int:
     total = 0
     for done, file in enumerate(files):
         report(Loading("Fingerprinting weights", done, len(files)))
         try:
-            total += _digest_tensors(file) if file.endswith(".safetensors") else _digest_bytes(file)
+            if file in gguf_files:
+                total += _digest_gguf(file)
+            else:
+                total += _digest_tensors(file) if file.endswith(".safetensors") else _digest_bytes(file)
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"cannot read {file} ({first_line(error)})") from None
     return total
@@ -90,6 +97,19 @@ def _digest_tensors(file: str) -> int:
 
     with safe_open(file, "pt") as shard, ThreadPoolExecutor(usable_cores()) as pool:
         return sum(pool.map(digest, shard.keys()))
+
+
+def _digest_gguf(file: str) -> int:
+    """Tensor by tensor too. The file's keys are read only once, by the front process."""
+
+    def digest(tensor: GgufTensor) -> int:
+        hasher = xxhash.xxh3_128(f"{tensor.name} {tensor.type} {list(tensor.shape)}".encode())
+        for start in range(0, tensor.nbytes, BYTES_AT_ONCE):
+            hasher.update(map_bytes(tensor, start, min(start + BYTES_AT_ONCE, tensor.nbytes)).data)
+        return hasher.intdigest()
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return sum(pool.map(digest, read_header(file).tensors.values()))
 
 
 def _digest_bytes(file: str) -> int:

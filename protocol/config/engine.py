@@ -105,7 +105,7 @@ class CacheTransceiverOptions(Struct, kw_only=True):
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: Annotated[
-        str, Meta(min_length=1), doc("The model's name on the Hugging Face hub, or the folder that holds it.")
+        str, Meta(min_length=1), doc("The model's name on the Hugging Face hub, its folder, or its GGUF file.")
     ]
     revision: Annotated[str | None, doc("The branch, tag or commit to download, for a model on the hub.")] = None
     trust_remote_code: Annotated[
@@ -117,7 +117,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     ] = False
     tokenizer: Annotated[
         str | None,
-        doc("A hub name or a folder to load the tokenizer from. If unset, the model's own tokenizer is used."),
+        doc("A hub name, a folder or a GGUF file to load the tokenizer from. If unset, the model's own is used."),
     ] = None
     chat_template: Annotated[
         str | None, doc("A Jinja chat template, or a file that holds one, to use in place of the model's own.")

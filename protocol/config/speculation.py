@@ -38,7 +38,9 @@ class SpeculativeConfig(Struct, kw_only=True):
     ] = None
     speculative_model: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
-        doc("The hub name or folder of the draft model, for `Eagle3` and `DraftTarget`."),
+        doc(
+            "The hub name or folder of the draft model, for `Eagle3` and `DraftTarget`, or for the latter a GGUF file."
+        ),
     ] = None
     eagle3_layers_to_capture: Annotated[
         Annotated[list[int], Meta(min_length=1)] | None,

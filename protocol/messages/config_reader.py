@@ -10,6 +10,7 @@ class ModelConfigFile(Struct, frozen=True):
     model: str  # as the user named it
     folder: str
     json: str  # as text, since it may hold numbers that msgpack cannot
+    is_gguf: bool = False  # the JSON is then a GGUF file's header, and not config.json
 
 
 class ReadConfig(Message, frozen=True, kw_only=True):

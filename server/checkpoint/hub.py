@@ -5,9 +5,11 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ...protocol.errors import ConfigError, first_line
@@ -38,8 +40,10 @@ def find_folder(
     if os.path.isdir(path):
         return Path(path).absolute()
     if os.path.exists(path):
-        raise ConfigError(f"{name} is a file; name a folder with config.json and safetensors weights")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise ConfigError(
+            f"{name} is a file, but not a GGUF file; name one, or a folder with config.json and safetensors weights"
+        )
+    if not is_hub_name(name):
         raise ConfigError(f"there is no folder {name}; name a checkpoint's folder, or a hub model as owner/name")
     with _hub_errors(name, revision):
         try:
@@ -51,6 +55,11 @@ def find_folder(
                 raise lack from None
             log.warning("going on without some files of %s: %s", name, first_line(lack))
             return folder
+
+
+def is_hub_name(name: str) -> bool:
+    """Whether it has the form of one."""
+    return not name.startswith(("/", ".", "~")) and name.count("/") <= 1
 
 
 def is_on_the_hub(name: str) -> bool:
@@ -77,6 +86,33 @@ def has_file(name: str, folder: Path, file: str) -> bool:
     except errors.LocalEntryNotFoundError:
         return True
     return False
+
+
+def list_repository(name: str, revision: str | None) -> tuple[Path, list[str]]:
+    """Its folder in the cache, and the names of its files. If the hub cannot be reached, those in the cache."""
+    with _hub_errors(name, revision):
+        folder = _snapshot(name, revision, [])
+    with contextlib.suppress(Exception):  # whatever keeps us from the hub
+        return folder, huggingface_hub.list_repo_files(name, revision=folder.name)
+    log.warning("the hub cannot be reached, so only the cached files of %s are known", name)
+    return folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def growing_starts(name: str, folder: Path, file: str) -> Iterator[bytes]:
+    """Ever longer starts of a large file, until the caller has enough. None if the repository lacks the file."""
+    address = huggingface_hub.hf_hub_url(name, file, revision=folder.name)
+    with _hub_errors(name, folder.name), contextlib.suppress(errors.RemoteEntryNotFoundError):
+        options: dict[str, Any] = {"follow_redirects": True, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT}
+        with huggingface_hub.get_session().stream("GET", address, headers=build_hf_headers(), **options) as response:
+            huggingface_hub.hf_raise_for_status(response)
+            start = bytearray()
+            yielded = 0
+            for chunk in response.iter_bytes():
+                start += chunk
+                if len(start) >= 2 * yielded:
+                    yielded = len(start)
+                    yield bytes(start)
+            yield bytes(start)
 
 
 def _snapshot(name: str, revision: str | None, files: Sequence[str], local_files_only: bool = False) -> Path:

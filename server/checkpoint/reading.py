@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +10,16 @@ from msgspec import Struct, structs
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
+from ...protocol.gguf_header import GgufHeader
 from ...protocol.ignored_settings import ignored_keys
 from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import check_division
 from .drafter_config import check_stored_with_target, check_vocabulary, within_windows
-from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES, find_folder
+from .gguf_files import GgufModel, find_gguf, find_untagged_gguf
+from .gguf_metadata import config_json, ignored_outside_the_config
+from .gguf_tokenizer import TokenType, end_tokens, read_tokens
+from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES, find_folder, is_on_the_hub
 from .json_files import read_json
 from .quantization_config import ignored_in_quantization, parse_quantization
 from .resolved_configs import REMOTE_CODE, resolve_config
@@ -40,9 +44,20 @@ class RawConfig(NamedTuple):
     name: str
     folder: Path
     keys: dict[str, Any]
+    gguf: GgufModel | None = None  # it has no config.json then
+
+    @classmethod
+    def of_gguf(cls, name: str, gguf: GgufModel) -> "RawConfig":
+        return cls(name, gguf.files.folder, {}, gguf)
+
+    @property
+    def tokenizer_source(self) -> Path | GgufHeader:
+        return self.gguf.header if self.gguf else self.folder
 
     @property
     def file(self) -> ModelConfigFile:
+        if self.gguf:
+            return ModelConfigFile(self.name, str(self.folder), config_json(self.gguf.header), is_gguf=True)
         return ModelConfigFile(self.name, str(self.folder), json.dumps(self.keys))
 
 
@@ -55,16 +70,19 @@ class Checkpoint(NamedTuple):
 
     def fetch(self) -> ModelInfo:
         info = structs.replace(self.info, weight_files=self.files.fetch())
-        ignored = self.ignored | {"its folder": self.files.passed_over}
+        ignored = self.ignored | {"its folder": [] if info.gguf_types else self.files.passed_over}
         if places := [f"{_listed(keys)} in {place}" for place, keys in ignored.items() if keys]:
             log.warning("%s has settings that are ignored: %s", self.files.model, "; ".join(places))
         return info
 
 
 def read_checkpoint(
-    config: EngineConfig, check_tokenizer: Callable[[Path], object] = lambda folder: None
-) -> tuple[ModelInfo, Path]:
-    """`check_tokenizer` gets the model's folder if weights must be downloaded, and may raise to prevent that."""
+    config: EngineConfig, check_tokenizer: Callable[[Path | GgufHeader], object] = lambda source: None
+) -> tuple[ModelInfo, Path | GgufHeader]:
+    """Also returns what has the model's tokenizer.
+
+    `check_tokenizer` gets that if weights must be downloaded, and may raise to prevent the download.
+    """
     config.speculative_config.check()
     raw_target = _find_target(config)
     raw_drafter = _find_drafter(config)
@@ -74,23 +92,23 @@ def read_checkpoint(
     draft_info = resolved.drafter
     drafter = None
     if draft_info and raw_drafter:
-        drafter = _drafter_checkpoint(draft_info, raw_drafter, target, config)
+        drafter = _drafter_checkpoint(draft_info, raw_drafter, target, raw_target, config)
     elif draft_info:
         check_stored_with_target(draft_info, target.files)
     if target.files.need_a_download or (drafter and drafter.files.need_a_download):
-        check_tokenizer(raw_target.folder)
+        check_tokenizer(raw_target.tokenizer_source)
 
     if drafter:
         draft_info = drafter.fetch()
     if draft_info:
         draft_info = within_windows(structs.replace(draft_info, dtype=target.info.dtype), target.info)
-    return structs.replace(target.fetch(), drafter=draft_info), raw_target.folder
+    return structs.replace(target.fetch(), drafter=draft_info), raw_target.tokenizer_source
 
 
 def read_config_only(config: EngineConfig) -> ModelInfo:
     """The model's shapes, dtype and quantisation. Neither its weights nor its tokenizer need exist."""
     name = config.model
-    raw = _read_config(name, find_folder(name, config.revision, ["config.json"], OTHER_TOOLS_FILES))
+    raw = _find_config(name, config.revision, ["config.json"], OTHER_TOOLS_FILES)
     info = resolve_config(ReadConfig(target=raw.file))
     if info.foreign:
         raise ConfigError(f"{name} runs through transformers' code, so its config does not tell its shapes; omit MODEL")
@@ -102,15 +120,14 @@ def _find_target(config: EngineConfig) -> RawConfig:
     name = config.model
     if config.tokenizer:
         to_compare = ["tokenizer.json"] if config.speculative_config.decoding_type == "DraftTarget" else []
-        folder = find_folder(name, config.revision, MODEL_FILES, [*OTHER_TOOLS_FILES, *to_compare])
+        raw = _find_config(name, config.revision, MODEL_FILES, [*OTHER_TOOLS_FILES, *to_compare])
     else:
         needed = [*MODEL_FILES, *TOKENIZER_FILES]
-        folder = find_folder(name, config.revision, needed, [*OTHER_TOOLS_FILES, *MORE_TEMPLATES])
-    if config.load_format != "dummy":
-        refuse_an_adapter(name, folder)
-    raw = _read_config(name, folder)
+        raw = _find_config(name, config.revision, needed, [*OTHER_TOOLS_FILES, *MORE_TEMPLATES])
+    if config.load_format != "dummy" and not raw.gguf:
+        refuse_an_adapter(name, raw.folder)
     if config.trust_remote_code and raw.keys.get("auto_map"):
-        find_folder(name, folder.name, ["config.json"], REMOTE_CODE)
+        find_folder(name, raw.folder.name, ["config.json"], REMOTE_CODE)
     return raw
 
 
@@ -118,7 +135,19 @@ def _find_drafter(config: EngineConfig) -> RawConfig | None:
     """None unless the drafter has a checkpoint to itself."""
     if not (name := config.speculative_config.speculative_model):
         return None
-    return _read_config(name, find_folder(name, None, MODEL_FILES, [*OTHER_TOOLS_FILES, "tokenizer.json"]))
+    return _find_config(name, None, MODEL_FILES, [*OTHER_TOOLS_FILES, "tokenizer.json"])
+
+
+def _find_config(name: str, revision: str | None, needed: Sequence[str], wanted: Sequence[str]) -> RawConfig:
+    if gguf := find_gguf(name, revision):
+        return RawConfig.of_gguf(name, gguf)
+    folder = find_folder(name, revision, needed, wanted)
+    # A repository of GGUF files may have a config.json too. The hub is asked only if something else is missing.
+    essential = {"config.json", "tokenizer.json"}.intersection(needed)
+    is_incomplete = is_on_the_hub(name) and not all((folder / file).exists() for file in essential)
+    if is_incomplete and (gguf := find_untagged_gguf(name, folder.name)):
+        return RawConfig.of_gguf(name, gguf)
+    return _read_config(name, folder)
 
 
 def _read_config(name: str, folder: Path) -> RawConfig:
@@ -154,7 +183,9 @@ def _target_checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig) ->
             info.family,
         )
     ignored = []
-    if (path := raw.folder / "generation_config.json").exists():
+    if raw.gguf:
+        info = _with_end_tokens(info, end_tokens(raw.gguf.header))
+    elif (path := raw.folder / "generation_config.json").exists():
         info = _with_end_tokens(info, read_json(path, GenerationConfig).eos_token_id)
         ignored = ignored_keys(read_json(path), GenerationConfig.__struct_fields__)
     checkpoint = _checkpoint(_with_options(info, config), raw, config)
@@ -183,15 +214,25 @@ def _with_options(info: ModelInfo, config: EngineConfig) -> ModelInfo:
     return info
 
 
-def _drafter_checkpoint(info: ModelInfo, raw: RawConfig, target: Checkpoint, config: EngineConfig) -> Checkpoint:
+def _drafter_checkpoint(
+    info: ModelInfo, raw: RawConfig, target: Checkpoint, raw_target: RawConfig, config: EngineConfig
+) -> Checkpoint:
     if config.speculative_config.decoding_type == "Eagle3":
         check_vocabulary(raw.name, info, target.info)
         return _checkpoint(info, raw, config, allow_pickle=True)
-    check_vocabulary(raw.name, info, target.info, _tokens(raw.folder), _tokens(target.files.folder))
+    if bool(raw.gguf) == bool(raw_target.gguf):
+        check_vocabulary(raw.name, info, target.info, _tokens(raw), _tokens(raw_target))
+    else:  # the two formats spell some tokens differently
+        check_vocabulary(raw.name, info, target.info)
     return _checkpoint(info, raw, config)
 
 
 def _checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig, allow_pickle: bool = False) -> Checkpoint:
+    if raw.gguf:
+        files = raw.gguf.files._replace(names=()) if config.load_format == "dummy" else raw.gguf.files
+        return Checkpoint(
+            info, files, {"its header": [*info.ignored_keys, *ignored_outside_the_config(raw.gguf.header)]}
+        )
     declared = raw.keys.get("quantization_config")
     info = structs.replace(info, quantization=parse_quantization(declared, raw.name))
     if config.load_format == "dummy":
@@ -202,8 +243,10 @@ def _checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig, allow_pic
     return Checkpoint(info, files, ignored)
 
 
-def _tokens(folder: Path) -> object:
-    path = folder / "tokenizer.json"
+def _tokens(raw: RawConfig) -> object:
+    if raw.gguf:
+        return [token.text for token in read_tokens(raw.gguf.header) if token.type == TokenType.NORMAL]
+    path = raw.folder / "tokenizer.json"
     return read_json(path, TokenizerFile).model.get("vocab") if path.exists() else None
 
 

@@ -12,11 +12,17 @@ from msgspec import structs
 
 from ...actors.workers.config_reader import run_config_reader
 from ...protocol.home import cache_home
-from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
+from ...protocol.messages.config_reader import ReadConfig
 from ...protocol.model_info import ModelInfo
 
 PACKAGE = Path(__file__).parents[2]
-READER_SOURCES = "gpu/models/**/*.py", "gpu/layers/*.py", "gpu/kernels/options.py", "protocol/*.py"
+READER_SOURCES = (
+    "gpu/models/**/*.py",
+    "gpu/layers/*.py",
+    "gpu/weights/gguf_*.py",
+    "gpu/kernels/options.py",
+    "protocol/*.py",
+)
 REMOTE_CODE = "*.py", "*.json"  # a checkpoint's code may read any small file beside it
 
 
@@ -43,8 +49,8 @@ def _key(request: ReadConfig) -> str:
         files += [path for pattern in REMOTE_CODE for path in sorted(Path(request.target.folder).glob(pattern))]
     anonymous = structs.replace(
         request,
-        target=ModelConfigFile("", "", request.target.json),
-        drafter=request.drafter and ModelConfigFile("", "", request.drafter.json),
+        target=structs.replace(request.target, model="", folder=""),
+        drafter=request.drafter and structs.replace(request.drafter, model="", folder=""),
     )
     digest = hashlib.sha256(msgspec.json.encode([anonymous, importlib.metadata.version("transformers")]))
     for path in files:

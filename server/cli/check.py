@@ -29,8 +29,8 @@ def check(model: str | None, **flags: Any) -> int:
     Each kernel is compared with a reference written in plain torch, and tested for giving the same bits in any batch.
     The report is Markdown, which you can paste into a bug report.
 
-    MODEL is a name on the Hugging Face hub, or a folder. Only its config is read, for its shapes, dtype and
-    quantisation. Without MODEL, default shapes are checked in every weight format.
+    MODEL is a name on the Hugging Face hub, a folder, or a GGUF file. Only its config is read, for its shapes, dtype
+    and quantisation. Without MODEL, default shapes are checked in every weight format.
     """
     config, _ = read_options(NO_MODEL if model is None else model, flags)
 

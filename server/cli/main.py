@@ -75,8 +75,8 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
     Example:
       actors-engine run HuggingFaceTB/SmolLM2-135M-Instruct "Name three rivers."
 
-    MODEL is a name on the Hugging Face hub, or a folder. Without PROMPT, the prompt is read from a pipe if there is
-    one, and otherwise an interactive chat starts.
+    MODEL is a name on the Hugging Face hub, a folder, or a GGUF file (on the hub, owner/name:Q4_K_M). Without PROMPT,
+    the prompt is read from a pipe if there is one, and otherwise an interactive chat starts.
     """
     sampling = {name: flags[name] for name in ("temperature", "max_tokens", "seed") if flags[name] is not None}
     config, options = read_options(model, flags)
@@ -135,8 +135,8 @@ def serve(model: str, **flags: Any) -> None:
     Example:
       actors-engine serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000
 
-    MODEL is a name on the Hugging Face hub, or a folder. The server has OpenAI's and Anthropic's APIs, and a chat page
-    that you can open in a browser.
+    MODEL is a name on the Hugging Face hub, a folder, or a GGUF file (on the hub, owner/name:Q4_K_M). The server has
+    OpenAI's and Anthropic's APIs, and a chat page that you can open in a browser.
     """
     config, options = read_options(model, flags)
 

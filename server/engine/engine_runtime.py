@@ -23,6 +23,7 @@ from ...protocol import messages as m
 from ...protocol.config.engine import EngineConfig, parse_options
 from ...protocol.config.server import ChatConfig
 from ...protocol.errors import ConfigError, UnavailableError
+from ...protocol.gguf_header import GgufHeader
 from ...protocol.layout import KvLayout
 from ...protocol.messages.grammar import Vocabulary, WorkerLost
 from ..checkpoint.drafter_config import with_thinking_markers
@@ -75,9 +76,9 @@ class EngineRuntime(Runtime):
     async def _start(self, nursery: trio.Nursery, stack: contextlib.AsyncExitStack, tracer: Tracer | None) -> None:
         if self.config.guided_decoding_backend == "xgrammar" and not importlib.util.find_spec("xgrammar"):
             raise ConfigError("guided_decoding_backend is xgrammar, which is not installed; pip install xgrammar")
-        model, folder = await in_thread(read_checkpoint, self.config, self._load_tokenizer)
+        model, tokenizer_source = await in_thread(read_checkpoint, self.config, self._load_tokenizer)
         hosts = await self._place_ranks(stack)
-        load = partial(in_thread, self._load_tokenizer, folder)
+        load = partial(in_thread, self._load_tokenizer, tokenizer_source)
         # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
         if relaxed := self.config.speculative_config.use_relaxed_acceptance_for_thinking:
             self.tokenizer = await load()
@@ -109,8 +110,8 @@ class EngineRuntime(Runtime):
                 model.max_positions,
             )
 
-    def _load_tokenizer(self, folder: Path) -> Tokenizer:
-        source = self.config.tokenizer or folder if self._tokenizer_object is None else self._tokenizer_object
+    def _load_tokenizer(self, from_model: Path | GgufHeader) -> Tokenizer:
+        source = self.config.tokenizer or from_model if self._tokenizer_object is None else self._tokenizer_object
         return load_tokenizer(source, self.config.chat_template)
 
     async def _place_ranks(self, stack: contextlib.AsyncExitStack) -> Hosts:
@@ -142,8 +143,11 @@ class EngineRuntime(Runtime):
 
     def chat_options(self, given: ChatConfig) -> ChatConfig:
         model = self.config.model
-        name = given.served_model_name or (Path(model).resolve().name if os.path.isdir(model) else model)
-        return structs.replace(given, served_model_name=name)
+        if os.path.isdir(model):
+            model = Path(model).resolve().name
+        elif os.path.isfile(model):
+            model = Path(model).name
+        return structs.replace(given, served_model_name=given.served_model_name or model)
 
     def check_health(self) -> None:
         if not self.system.supervisor.healthy:

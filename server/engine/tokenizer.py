@@ -13,6 +13,9 @@ import jinja2
 
 from ...actors.output.token_bytes import TokenDecoder
 from ...protocol.errors import ConfigError, RequestError, first_line
+from ...protocol.gguf_header import GgufHeader
+from ..checkpoint.gguf_files import find_gguf
+from ..checkpoint.gguf_tokenizer import build_tokenizer
 from ..checkpoint.hub import find_folder
 from ..checkpoint.json_files import read_json
 from ..files import read_text
@@ -134,11 +137,16 @@ class Tokenizer:
 
 
 def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:
-    """Loads from a hub name, a folder, or a tokenizer object of transformers or tokenizers."""
+    """Loads from a hub name, a folder, a GGUF model, or a tokenizer object of transformers or tokenizers."""
     from transformers import PreTrainedTokenizerFast
 
     required_bos = None
-    if isinstance(source, str | Path):
+    if isinstance(source, str | Path) and not Path(source, "tokenizer.json").expanduser().exists():
+        gguf = find_gguf(str(source), None)
+        source = gguf.header if gguf else source
+    if isinstance(source, GgufHeader):
+        source = build_tokenizer(source)
+    elif isinstance(source, str | Path):
         folder = find_folder(str(source), None)
         if not (folder / "tokenizer.json").exists():
             raise ConfigError(
