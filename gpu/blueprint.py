@@ -74,7 +74,7 @@ class Blueprint:
             weights = GgufWeights(tensors.values(), GgufNames(spec.gguf_names), self._ops.dtype, report, rounding)
             spec.rearrange_gguf(weights)
             return weights
-        return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding)
+        return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding, model.quantization)
 
     def _build(self, ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
         context = LoadContext(ops, self._weights, self._peers, positions)

@@ -17,7 +17,8 @@ from ..layers.latent_attention import LatentAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..models.registry import spec_of
 from ..weights.gguf_blocks import BLOCK_TYPES
-from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT4, INT8, NVFP4, Scheme
+from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT4, INT8, NVFP4, WHOLE_ROW, Scheme
+from ..weights.random_weights import scheme_for
 
 SCHEMES = {"int8": INT8, "int4": INT4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW, "nvfp4": NVFP4}
 
@@ -135,8 +136,7 @@ def _in_schemes(projections: Sequence[Projection], schemes: Iterable[Scheme | No
 def _declared_schemes(model: ModelInfo) -> tuple[Scheme, ...]:
     if not model.quantization:
         return tuple(dict.fromkeys(BLOCK_TYPES[name].scheme for name in model.gguf_types if name in BLOCK_TYPES))
-    names = {model.quantization.scheme, *(name for _, name in model.quantization.by_module)}
-    return tuple(scheme for name, scheme in SCHEMES.items() if name in names)
+    return tuple(map(scheme_for, model.quantization.schemes))
 
 
 def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
@@ -192,7 +192,11 @@ def kv_cache_dtype(model_dtype: torch.dtype, fp8: bool) -> torch.dtype:
 
 
 def describe_weights(scheme: Scheme | None) -> str:
-    return next((name for name, known in SCHEMES.items() if known == scheme), "plain") + " weights"
+    if not scheme:
+        return "plain weights"
+    grouping = "by row" if scheme.group == WHOLE_ROW else f"in groups of {scheme.group}"
+    name = next((name for name, known in SCHEMES.items() if known == scheme), None)
+    return f"{name} weights" if name else f"{scheme.codes.value} weights {grouping}"
 
 
 def describe_projection(projection: Projection) -> str:

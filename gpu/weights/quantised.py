@@ -19,13 +19,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...protocol.quantization import FP4_GROUP, FP8_BLOCK
+from ...protocol.quantization import FP4_GROUP, FP8_BLOCK, MXFP4_GROUP, SMALLEST_GROUP
 from .codes import Codes, code_values
 
 FP8 = torch.float8_e4m3fn
 EXPONENT = torch.uint8  # as a scale, it stands for 2 ** (exponent - 127)
 WHOLE_ROW = 2**30
-SMALLEST_GROUP = 16  # a step of a tensor core
 
 
 class Offset(Enum):
@@ -93,7 +92,7 @@ class Scheme(NamedTuple):
 
 
 NVFP4 = Scheme(Codes.FP4, FP4_GROUP, FP8, torch.float32)
-MXFP4 = Scheme(Codes.FP4, 32, EXPONENT)
+MXFP4 = Scheme(Codes.FP4, MXFP4_GROUP, EXPONENT)
 FP8_BY_BLOCK = Scheme(Codes.FP8, FP8_BLOCK, torch.float32, torch.float32)
 FP8_BY_ROW = Scheme(Codes.FP8, WHOLE_ROW, torch.float32, torch.float32)
 # Heads are multiples of 64 columns, so cutting among ranks seldom makes these groups smaller.

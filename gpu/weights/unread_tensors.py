@@ -15,7 +15,7 @@ LORA_FACTOR = re.compile(r"\.lora_(B|embedding_A)\b")  # which is zero until the
 # Tables that follow from config.json, the inverse of EAGLE-3's d2t, and what only images need.
 WITHOUT_EFFECT = re.compile(r"\.rotary_emb\.|^t2d$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 # A matrix means something else beside one of these, unless all of it has this value.
-NEUTRAL_VALUES = {".weight_zero_point": 0, ".pre_quant_scale": 1}
+NEUTRAL_VALUES = {".weight_zero_point": 0, ".pre_quant_scale": 1, ".act.scales": 1}
 
 
 def refuse_peft_names(model: str, names: Iterable[str]) -> None:

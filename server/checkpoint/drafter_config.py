@@ -17,7 +17,8 @@ def check_stored_with_target(drafter: ModelInfo, files: WeightFiles) -> None:
     """It spares a download if an index lists the tensors. Otherwise the runner looks for the drafter."""
     if files.need_a_download and files.tensors:
         ending = str(drafter.identifying_tensor).removeprefix("model.")  # a wrapper puts more before it
-        if not any(tensor.endswith(ending) for tensor in files.tensors):
+        module = ending.removesuffix("weight")  # a quantised matrix's tensors have other names
+        if not any(module in tensor for tensor in files.tensors):
             raise ConfigError(
                 f"{files.model} has no MTP layer in its weights; use another decoding_type, such as NGram"
             )

@@ -18,7 +18,8 @@ log = logging.getLogger("actors_engine")
 
 # Only what is read is asked for. Offline, the cache counts as incomplete if it lacks anything that is asked for.
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
-OTHER_TOOLS_FILES = ("hf_quant_config.json", "adapter_config.json")  # transformers leaves these on the hub
+# transformers leaves these on the hub.
+OTHER_TOOLS_FILES = ("hf_quant_config.json", "quantize_config.json", "adapter_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

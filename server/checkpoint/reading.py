@@ -21,7 +21,7 @@ from .gguf_metadata import config_json, ignored_outside_the_config
 from .gguf_tokenizer import TokenType, end_tokens, read_tokens
 from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES, find_folder, is_on_the_hub
 from .json_files import read_json
-from .quantization_config import ignored_in_quantization, parse_quantization
+from .quantization.reading import parse_quantization, with_quantization_config
 from .resolved_configs import REMOTE_CODE, resolve_config
 from .weight_files import WeightFiles, list_weight_files, refuse_an_adapter
 
@@ -112,7 +112,7 @@ def read_config_only(config: EngineConfig) -> ModelInfo:
     info = resolve_config(ReadConfig(target=raw.file))
     if info.foreign:
         raise ConfigError(f"{name} runs through transformers' code, so its config does not tell its shapes; omit MODEL")
-    quantization = parse_quantization(raw.keys.get("quantization_config"), name)
+    quantization = parse_quantization(raw.keys.get("quantization_config"), name).quantization
     return structs.replace(_with_options(info, config), quantization=quantization)
 
 
@@ -158,9 +158,7 @@ def _read_config(name: str, folder: Path) -> RawConfig:
     if not path.exists():
         refuse_an_adapter(name, folder)
         raise ConfigError(f"{name} has no config.json; name a checkpoint in Hugging Face's format")
-    if (folder / "hf_quant_config.json").exists():  # ModelOpt's file outranks config.json
-        keys["quantization_config"] = read_json(folder / "hf_quant_config.json")
-    return RawConfig(name, folder, keys)
+    return RawConfig(name, folder, with_quantization_config(keys, folder))
 
 
 def _request(config: EngineConfig, target: RawConfig, drafter: RawConfig | None) -> ReadConfig:
@@ -233,13 +231,13 @@ def _checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig, allow_pic
         return Checkpoint(
             info, files, {"its header": [*info.ignored_keys, *ignored_outside_the_config(raw.gguf.header)]}
         )
-    declared = raw.keys.get("quantization_config")
-    info = structs.replace(info, quantization=parse_quantization(declared, raw.name))
+    declared = parse_quantization(raw.keys.get("quantization_config"), raw.name)
+    info = structs.replace(info, quantization=declared.quantization)
     if config.load_format == "dummy":
         files = WeightFiles(raw.name, raw.folder, ())
     else:
         files = list_weight_files(raw.name, raw.folder, raw.keys, foreign=info.foreign, allow_pickle=allow_pickle)
-    ignored = {"config.json": list(info.ignored_keys), "its quantisation": ignored_in_quantization(declared)}
+    ignored = {"config.json": list(info.ignored_keys), "its quantisation": declared.ignored_keys}
     return Checkpoint(info, files, ignored)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from safetensors import SafetensorError, safe_open
 
 from ...protocol.errors import ConfigError
 from .hub import find_file, has_file, is_on_the_hub
@@ -76,7 +77,26 @@ def _first_file(model: str, folder: Path, raw: dict[str, Any], foreign: bool, al
         is_cached = (folder / PICKLE_FILE).exists()
         if is_cached or (has_file(model, folder, PICKLE_FILE) and not has_file(model, folder, SINGLE_FILE)):
             return PICKLE_FILE
+    if (named := _autogptq_file(raw)) and not has_file(model, folder, SINGLE_FILE) and has_file(model, folder, named):
+        return named
     return SINGLE_FILE
+
+
+def _autogptq_file(raw: dict[str, Any]) -> str | None:
+    declared = raw.get("quantization_config")
+    stem = declared.get("model_file_base_name") if isinstance(declared, dict) else None
+    return f"{stem}.safetensors" if isinstance(stem, str) and stem != "model" and "/" not in stem else None
+
+
+def known_tensor_names(folder: Path) -> list[str]:
+    """As far as they can be told without a download."""
+    if (folder / INDEX_FILE).exists():
+        return list(read_json(folder / INDEX_FILE, ShardIndex).weight_map)
+    try:
+        with safe_open(folder / SINGLE_FILE, "numpy") as file:
+            return list(file.keys())
+    except (SafetensorError, OSError):
+        return []
 
 
 def refuse_an_adapter(model: str, folder: Path) -> None:

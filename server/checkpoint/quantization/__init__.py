@@ -1,0 +1,1 @@
+"""How a checkpoint says that it is quantised, in the spelling of each tool that writes one."""
