@@ -3,6 +3,7 @@
 Nothing here comes from the engine.
 """
 
+import hashlib
 import json
 import re
 import shutil
@@ -61,6 +62,12 @@ FORMATS = {
 
 def tensors_of(folder):
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def digest(matrix):
+    """Of its dtype and values. Adding zero turns -0.0 into 0.0."""
+    values = (matrix.detach().float() + 0).contiguous().numpy().tobytes()
+    return f"{str(matrix.dtype).removeprefix('torch.')} {hashlib.sha256(values).hexdigest()[:16]}"
 
 
 def rewritten(original, folder, tensors, config=None):
