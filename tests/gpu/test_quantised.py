@@ -166,7 +166,7 @@ def test_the_weight_of_deepseek_r1(tmp_path):
 @pytest.mark.parametrize(
     ("declared", "how"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "by gptq"),
+        ({"quant_method": "bitsandbytes"}, "by bitsandbytes"),
         ({"load_in_4bit": True}, "by no named method"),
         ("int4", "in a way that cannot be read"),
         (modelopt("W4A8_AWQ"), "by ModelOpt's W4A8_AWQ"),
@@ -176,7 +176,6 @@ def test_the_weight_of_deepseek_r1(tmp_path):
             "by ModelOpt's INT4_AWQ",
         ),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "to fp8 e5m2"),
-        (compressed(type="int", strategy="channel"), "by compressed-tensors to int8 by channel"),
         (compressed(strategy="block", block_structure=[1, 32]), "by compressed-tensors to float8 by block"),
         (compressed(strategy="tensor") | {"transform_config": {"config_groups": {}}}, "by compressed-tensors with tr"),
         (compressed(strategy="tensor") | {"ignore": ["re:("]}, "with a broken pattern"),
@@ -185,7 +184,7 @@ def test_the_weight_of_deepseek_r1(tmp_path):
 def test_an_unknown_quantisation_is_refused_before_the_weights_are_looked_for(checkpoint, tmp_path, declared, how):
     config = json.loads((checkpoint() / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": declared}))
-    with pytest.raises(ConfigError, match=f"is quantised {how}.*NVFP4, in fp8.*--quantization int8"):
+    with pytest.raises(ConfigError, match=f"is quantised {how}.*docs/quantization.md.*--quantization int4"):
         read_checkpoint(EngineConfig(model=str(tmp_path)))
 
 
@@ -196,7 +195,7 @@ EXPERT = "model.layers.1.mlp.experts.15.down_proj.weight"
     ("changes", "message"),
     [
         ({"_scale": None}, "weight_scale is missing"),
-        ({"_scale_2": None}, r"is quantised \(U8\), but not as NVFP4 or fp8"),
+        ({"_scale_2": None}, r"is quantised \(U8\), but not in a format"),
         ({"_scale": torch.ones(144, 8)}, "is not NVFP4"),
         ({"": torch.ones(144, 128).to(FP8), "_scale": torch.ones(144, 4)}, r"shape \[144, 4\]; an fp8 matrix .* needs"),
         ({"": torch.ones(144, 128)}, "experts are not all quantised alike"),

@@ -29,7 +29,7 @@ def shard(folder):
             "architecture 'MambaForCausalLM'.*with attention",
         ),
         (edit(architectures=["LlamaForSequenceClassification"]), "architecture 'LlamaForSequenceClassification'"),
-        (edit(quantization_config={"quant_method": "awq"}), "is quantised"),
+        (edit(quantization_config={"quant_method": "hqq"}), "is quantised"),
         (edit(rope_parameters={"rope_type": "dynamic"}), "RoPE scaling 'dynamic' is not supported"),
         (edit(rope_parameters={"rope_type": "linear"}), "missing required field `factor`"),
         (edit(hidden_act="relu"), "activation 'relu'"),

@@ -8,7 +8,7 @@ from ....protocol.errors import ConfigError
 from ....protocol.quantization import FP4_GROUP, MXFP4_GROUP
 from ..files import DAMAGED, FileTensor
 from ..quantised import MXFP4, NVFP4, Quantised
-from .matrix import FLOATS, MatrixReader, WantedMatrix, covering, finite, parts
+from .matrix import FLOATS, MatrixReader, WantedMatrix, covering, finite
 
 NOT_A_NUMBER = 255  # as an exponent
 
@@ -57,7 +57,7 @@ def mxfp4_in_blocks(matrix: WantedMatrix) -> MatrixReader:
     scales = matrix.tensor(f"{matrix.name}_scales", ["U8"], matrix.outputs, groups)
 
     def read(rows: slice, columns: slice) -> Quantised:
-        index = *matrix.stack_index, rows, covering(columns, MXFP4_GROUP)
+        index: list[int | slice] = [*matrix.stack_index, rows, covering(columns, MXFP4_GROUP)]
         return Quantised(MXFP4, codes.read(*index).flatten(1), _exponents(scales, *index))
 
     return MatrixReader(MXFP4, read)
@@ -69,7 +69,7 @@ def _mxfp4_groups(matrix: WantedMatrix) -> int:
             f"{matrix.name} is in MXFP4, but config.json gives it {matrix.inputs} columns, which are not whole groups "
             f"of {MXFP4_GROUP}; use the config.json that belongs to these weights"
         )
-    return parts(matrix.inputs, MXFP4_GROUP)
+    return matrix.inputs // MXFP4_GROUP
 
 
 def _exponents(scales: FileTensor, *index: int | slice) -> Tensor:

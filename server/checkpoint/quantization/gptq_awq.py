@@ -21,12 +21,12 @@ REFUSED_KEYS = "rotation", "rotation_config", "rotation_configs", "hadamard_conf
 # fmt: off
 INERT_KEYS = (
     # Who wrote the checkpoint, and what its tensors show anyway.
-    "provider", "meta", "autoround_version", "intel/auto-round", "model_name_or_path", "model_file_base_name", "lm_head",
+    "provider", "autoround_version", "intel/auto-round", "model_name_or_path", "model_file_base_name", "lm_head",
     "block_name_to_quantize", "modules_in_block_to_quantize", "to_quant_block_names", "quant_block_list", "scale_dtype",
     # How it was calibrated.
     "damp_percent", "damp_auto_increment", "true_sequential", "act_group_aware", "dataset", "tokenizer", "batch_size",
-    "model_seqlen", "module_name_preceding_first_block", "cache_block_outputs", "mse", "iters", "lr", "minmax_lr", "amp",
-    "nsamples", "seqlen", "enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "train_bs",
+    "model_seqlen", "module_name_preceding_first_block", "cache_block_outputs", "mse", "iters", "lr", "minmax_lr",
+    "amp", "nsamples", "seqlen", "enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "train_bs",
     "gradient_accumulate_steps", "low_gpu_mem_usage",
     # Which of their kernels other programs are to use.
     "use_exllama", "disable_exllama", "exllama_config", "use_cuda_fp16", "max_input_length", "do_fuse",
@@ -45,6 +45,7 @@ class IntegerConfig(Struct):
     zero_point: bool = True  # AWQ's opposite of `sym`
     desc_act: bool | None = None
     static_groups: bool | None = None
+    meta: dict[str, Any] | None = None  # where GPTQModel puts `static_groups`
     data_type: str = "int"
     pack_dtype: str = "int32"
     # The layout goes by all of these names.
@@ -100,7 +101,8 @@ def _scheme(keys: dict[str, Any]) -> IntegerScheme:
     if refused := next(filter(keys.get, REFUSED_KEYS), None):
         raise UnsupportedQuantization(f"by {method} with {refused}")
     # Static groups are chosen before the columns are reordered, so they are still runs of adjacent columns.
-    if config.desc_act and not config.static_groups and config.group_size != -1:
+    static_groups = config.static_groups or (config.meta or {}).get("static_groups")
+    if config.desc_act and not static_groups and config.group_size != -1:
         raise UnsupportedQuantization(f"by {method} with desc_act (act-order)")
     if not config.data_type.removeprefix("rtn_").startswith("int"):
         raise UnsupportedQuantization(f"by {method} with data_type {config.data_type}")

@@ -1,10 +1,11 @@
 """Writes the checkpoints in this folder with the formats' own tools, which the project does not depend on.
 
     pip install compressed-tensors==0.21.0 auto-round==0.16.1 gptqmodel==7.7.0
-    PYTHONPATH=tests python tests/samples/quantised/write.py [SAMPLE...] [--model MODEL --out FOLDER]
+    export GPTQMODEL_CPU_WORKERS=2 PYTHONPATH=tests
+    python tests/samples/quantised/write.py [SAMPLE...] [--model MODEL --out FOLDER]
 
-They ran with torch 2.13.0 and transformers 5.27.1. All round to the nearest, with no calibration. Beside each checkpoint,
-digests.json has a digest of every quantised matrix, as the tool that wrote it unpacks it.
+They ran with torch 2.13.0 and transformers 5.27.1. All round to the nearest, with no calibration. Beside each
+checkpoint, digests.json has a digest of every quantised matrix, as its own tool unpacks it.
 """
 
 import argparse
@@ -32,7 +33,10 @@ SHAPE = {
     "eos_token_id": tiny.END,
     "tie_word_embeddings": True,
 }
-FAMILY_SHAPES = {"qwen3": {"head_dim": 16}, "qwen3_moe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}}
+FAMILY_SHAPES = {
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
 KEPT_FILES = "config.json", "quantize_config.json", "model.safetensors"
 
 
@@ -86,7 +90,8 @@ def by_compressed_tensors(preset, source, folder, **changes):
     model.save_pretrained(folder)
     compressor.update_config(folder)
 
-    reader = BaseCompressor.get_value_from_registry(json.loads((folder / "config.json").read_text())["quantization_config"]["format"])
+    declared = json.loads((folder / "config.json").read_text())["quantization_config"]
+    reader = BaseCompressor.get_value_from_registry(declared["format"])
     unpacked = {}
     for prefix, tensors in modules_of(folder, "weight_scale").items():
         if tensors["weight_scale"].element_size() > 1:  # it computes in the scales' dtype, and FP4 in bfloat16
@@ -101,7 +106,9 @@ def by_auto_round(form, source, folder, *, bits, group_size, sym):
     from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 
     settings = {"bits": bits, "group_size": group_size, "sym": sym}
-    writer = AutoRound(str(source), iters=0, disable_opt_rtn=True, disable_model_free=True, device_map="cpu", **settings)
+    writer = AutoRound(
+        str(source), iters=0, disable_opt_rtn=True, disable_model_free=True, device_map="cpu", **settings
+    )
     with tempfile.TemporaryDirectory() as scratch:
         writer.quantize_and_save(scratch, format=form)
         shutil.copytree(next(Path(scratch).rglob("config.json")).parent, folder)
@@ -175,7 +182,9 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             if not arguments.model:
                 save_tiny(family, scratch)
-            unpacked = {f"{prefix}weight": weight for prefix, weight in write(arguments.model or scratch, folder).items()}
+            unpacked = {
+                f"{prefix}weight": weight for prefix, weight in write(arguments.model or scratch, folder).items()
+            }
         if not arguments.model:
             for file in folder.iterdir():
                 if file.name not in KEPT_FILES:
