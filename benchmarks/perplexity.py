@@ -13,8 +13,10 @@ PIECES = 16
 LENGTH = 1024
 
 
-def perplexity(model: str, **options: Any) -> float:
-    tokens = PreTrainedTokenizerFast.from_pretrained(model).encode("\n".join(topics.values()), verbose=False)
+def perplexity(model: str, original: str | None = None, **options: Any) -> float:
+    """`original` is the model whose tokenizer to use, if `model` has no tokenizer.json."""
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(original or model)
+    tokens = tokenizer.encode("\n".join(topics.values()), verbose=False)
     pieces = [tokens[at : at + LENGTH] for at in range(0, PIECES * LENGTH, LENGTH)]
     with LLM(model, **options) as llm:
         results = llm.generate(pieces, SamplingParams(max_tokens=1, prompt_logprobs=0))

@@ -1,5 +1,6 @@
 """The tensors in a file of weights: their names and shapes at once, and their values on request."""
 
+import math
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,10 @@ from torch import Tensor
 from ...protocol.errors import ConfigError, first_line
 
 DAMAGED = "the checkpoint is damaged or incomplete; download it again"
+# Opening a file parses its whole header, and a mixture of experts in four bits can have 70,000 tensors in one file.
+# So a file with many stays open for its small tensors. These are then read whole, and nothing is mapped.
+MANY_TENSORS = 1000
+SMALL_TENSOR = 2**22  # elements
 # As safetensors names them.
 DTYPE_NAMES = {
     torch.float64: "F64",
@@ -31,6 +36,7 @@ class FileTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     unpickled: Tensor | None = None  # a pickle has no header, and is read whole
+    open_file: safe_open | None = None
 
     def __str__(self) -> str:
         return f"tensor {self.name} in {Path(self.file).name}"
@@ -38,9 +44,14 @@ class FileTensor(NamedTuple):
     def read(self, *index: int | slice) -> Tensor:
         if self.unpickled is not None:
             return self.unpickled[index].clone(memory_format=torch.contiguous_format)
+        if self.open_file and math.prod(self.shape) <= SMALL_TENSOR:
+            return self._read_from(self.open_file, index)
         # Opened anew each time, so that no more of the file stays mapped than is being read.
         with safe_open(self.file, "pt") as shard:
-            tensor: Tensor = shard.get_slice(self.name)[index] if index else shard.get_tensor(self.name)
+            return self._read_from(shard, index)
+
+    def _read_from(self, shard: safe_open, index: tuple[int | slice, ...]) -> Tensor:
+        tensor: Tensor = shard.get_slice(self.name)[index] if index else shard.get_tensor(self.name)
         return tensor
 
 
@@ -55,8 +66,9 @@ def _list_safetensors(file: str) -> list[FileTensor]:
     try:
         with safe_open(file, "pt") as shard:
             headers = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118
+            open_file = safe_open(file, "pt", backend="pread") if len(headers) > MANY_TENSORS else None
             return [
-                FileTensor(file, name, header.get_dtype(), tuple(header.get_shape()))
+                FileTensor(file, name, header.get_dtype(), tuple(header.get_shape()), open_file=open_file)
                 for name, header in headers.items()
             ]
     except (SafetensorError, OSError) as error:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from actors_engine import ConfigError, SamplingParams
 from actors_engine.gpu.blueprint import Blueprint
 from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.parallel.peers import Peers
+from actors_engine.gpu.weights import files
 from actors_engine.gpu.weights.files import list_tensors
 from actors_engine.gpu.weights.quantised import Quantised, unpack
 from actors_engine.gpu.weights.stored import Stored
@@ -157,6 +159,15 @@ def test_the_same_bits_in_a_chunked_crowd_with_a_drafter_and_two_ranks(tmp_path)
 @pytest.mark.parametrize("name", ["awq-experts", "gptq-8-bits", "w4a16", "w8a16-asymmetric", "nvfp4", "mxfp4"])
 def test_made_up_weights_take_as_much_room_as_real_ones(name):
     assert weighed(SAMPLES / name, load_format="dummy") == weighed(SAMPLES / name)
+
+
+def test_a_file_of_many_tensors_is_not_opened_again_for_each(tmp_path, monkeypatch):
+    many = {f"other.{index}": torch.zeros(1) for index in range(files.MANY_TENSORS)}
+    model = copy_of("awq-experts", tmp_path, many)
+    openings = []
+    monkeypatch.setattr(files, "safe_open", lambda *words, **more: openings.append(words) or safe_open(*words, **more))
+    assert_as_its_tool_unpacks(model)
+    assert len(openings) == 2
 
 
 # Other spellings.
