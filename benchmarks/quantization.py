@@ -1,4 +1,4 @@
-"""What quantised weights cost in perplexity: `--quantization int8` and `int4`, beside llama.cpp's types of four bits."""
+"""What quantised weights cost in perplexity: `--quantization int8` and `int4`, beside 4-bit GGUF files."""
 
 import argparse
 from collections.abc import Callable
