@@ -18,6 +18,7 @@ from .check.first_start import check_at_first_start
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
 from .limits import free_memory, usable_cores
+from .memory import release_freed_memory
 from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
 from .step.executor import Executor
@@ -68,6 +69,7 @@ def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: 
     layout = start.layout or plan(free - weight_bytes)
     with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
         model, drafter = (foreign, None) if foreign else blueprint.build(layout.max_seq_len)
+    release_freed_memory()
     report(Loading("Preparing kernels", 0, 0))
 
     def ready(layout: KvLayout) -> Stage:

@@ -1,6 +1,7 @@
 """Tensors that take host memory only as they are written."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -27,6 +28,12 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, *, huge_pages: bool = F
         with contextlib.suppress(AttributeError, OSError):  # not every system has them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype, count=count).view(tuple(shape))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps much of what loading has freed: after a GGUF file, a tenth of that file's size."""
+    with contextlib.suppress(AttributeError):  # other C libraries lack the function
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
