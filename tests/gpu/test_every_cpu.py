@@ -4,7 +4,10 @@ After a deliberate change of the arithmetic, `python -m support.cpu_digests` pri
 """
 
 import pytest
+import torch
 
+from actors_engine.gpu.kernels import load_kernels
+from actors_engine.gpu.kernels.cpu import kernels
 from support.cpu_digests import CASES, digest
 
 DIGESTS = {
@@ -31,3 +34,10 @@ DIGESTS = {
 @pytest.mark.parametrize("name", CASES)
 def test_results_have_the_bits_of_every_other_cpu(name):
     assert digest(name) == DIGESTS[name]
+
+
+def test_bf16_dot_products_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(kernels, "BF16_DOT", True)
+    on, off = (load_kernels("cpu", torch.bfloat16, 1, bf16_dot_products=option) for option in (True, False))
+    assert (on.operand_dtype, on.arithmetic) == (torch.bfloat16, "cpu, bf16 dot products")
+    assert (off.operand_dtype, off.arithmetic) == (torch.float32, "cpu")

@@ -10,7 +10,8 @@ import transformers
 
 from actors_engine import LLM, ConfigError, GuidedDecodingParams, RequestError, SamplingParams
 from actors_engine.gpu.models.foreign.decoder import ForeignDecoder, weigh_foreign
-from actors_engine.gpu.weights.quantised import INT8, to_int8, unpack
+from actors_engine.gpu.weights.quantised import INT8, unpack
+from actors_engine.gpu.weights.rounding import quantise
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.checkpoint.reading import read_checkpoint
@@ -76,7 +77,7 @@ def test_with_int8_it_agrees_with_transformers_on_the_rounded_weights(foreign, t
     model = foreign("granite")
     (result,) = generate(model, [(random_prompt(30), SCORED)], dtype="float32", quantization="int8").results
     rounded = {
-        name: unpack(to_int8(tensor.float())) if re.search("(_proj|lm_head).weight", name) else tensor.float()
+        name: unpack(quantise(tensor.float(), INT8)) if re.search("(_proj|lm_head).weight", name) else tensor.float()
         for name, tensor in tensors_of(model).items()
     }
     assert worst_error(rewritten(model, tmp_path / "rounded", rounded), result) < TOLERANCE

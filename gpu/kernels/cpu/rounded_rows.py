@@ -1,7 +1,7 @@
 """Rounding activations to int8, for the integer matmul. Each slice of 32 columns of each row is rounded by itself.
 
-A slice becomes a record: its codes in the order of the steps, and then its scale and some sums. The records of a block of
-rows lie slice by slice, as the matmul reads them. A block takes the place that its rows would take one after another.
+A slice becomes a record: its codes in the order of the steps, and then its scale and some sums. A block of rows has
+its records slice by slice, as the matmul reads them. It takes the place that its rows would take one after another.
 """
 
 from llvmlite import ir
