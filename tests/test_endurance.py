@@ -32,12 +32,13 @@ VICTIMS = "runner", "grammar.matcher", "runner", "grammar.compiler"
 def plainest():
     def params(style):
         guided = {name.removeprefix("guided_"): value for name, value in style.items() if name.startswith("guided_")}
-        own = {"guided_decoding": GuidedDecodingParams(**guided)} if guided else style
-        return SamplingParams(max_tokens=24, logprobs=0, **own)
+        settings = {"guided_decoding": GuidedDecodingParams(**guided)} if guided else style
+        return SamplingParams(max_tokens=24, logprobs=0, **settings)
 
     outputs = generate(SMOLLM, [(text, params(style)) for text, style in ORDERS], **PLAINEST).outputs
     return [
-        [scores[token].logprob for token, scores in zip(own.token_ids, own.logprobs, strict=True)] for (own,) in outputs
+        [scores[token].logprob for token, scores in zip(output.token_ids, output.logprobs, strict=True)]
+        for (output,) in outputs
     ]
 
 
@@ -63,19 +64,21 @@ def test_nothing_fails_changes_or_leaks(capsys):
         clients = [pool.submit(client, seed) for seed in range(8)]
         for victim in itertools.cycle(VICTIMS):
             time.sleep(max(min(60, until - time.monotonic()), 0))
-            if time.monotonic() >= until or any(own.done() for own in clients):
+            if time.monotonic() >= until or any(future.done() for future in clients):
                 break
-            megabytes.append([own.memory_info().rss / 2**20 for own in (front, server.runner)])
+            megabytes.append([process.memory_info().rss / 2**20 for process in (front, server.runner)])
             eventually(lambda victim=victim: worker_of(victim, front.pid)).kill()
             kills += 1
-        counts = sum((own.result() for own in clients), Counter())
+        counts = sum((future.result() for future in clients), Counter())
         eventually(lambda: not server.metric("kv_cache_utilization"))
         cache = server.http.get("/metrics").json()[-1]["kvCacheStats"]
         assert cache["freeNumBlocks"] == cache["maxNumBlocks"]
         names = "runner_restarts", "prompt_cached_tokens", "spec_decode_num_accepted_tokens"
         metrics = {name: server.metric(name) for name in names}
     third = len(megabytes) // 3
-    early, late = ([*map(statistics.median, zip(*own, strict=True))] for own in (megabytes[:third], megabytes[-third:]))
+    early, late = (
+        [*map(statistics.median, zip(*samples, strict=True))] for samples in (megabytes[:third], megabytes[-third:])
+    )
     with capsys.disabled():
         print(f"\n{dict(counts)}, {kills} kills, {metrics}; MiB of front and runner: {early} early, {late} late")
     assert all(metrics.values()) and all(after < before * 1.03 for before, after in zip(early, late, strict=True))

@@ -63,11 +63,11 @@ def waves(family, features):
         steered.append(("aaa", repeating("a", 6, logprobs=logprobs)))
         if "relaxed acceptance" in features:
             steered.append(job(near_miss(family, kind), 6))
-    return [first, second + thoughts[:1], *([own] for own in again + thoughts[1:] + steered)]
+    return [first, second + thoughts[:1], *([single] for single in again + thoughts[1:] + steered)]
 
 
 def engine(family, features, *layers):
-    layers = [*layers, *(own.options for name, own in FEATURES.items() if name in features)]
+    layers = [*layers, *(feature.options for name, feature in FEATURES.items() if name in features)]
     layers += [{"speculative_config": family.options(kind)} for kind in drafter_kinds(features)]
     return local_runtime(family.folder, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
 
@@ -142,8 +142,10 @@ def plainest(family):
         kept = frozenset(name for name in features if FEATURES[name].rounds_differently or name in GRAMMARS)
         if missing := [job for job in jobs if (kept, repr(job)) not in known]:
             async with (runtime := engine(family, kept, PLAINEST)).open():
-                results = await complete(runtime, [(text, structs.replace(own, logprobs=1)) for text, own in missing])
-            known.update({(kept, repr(job)): own.outputs for job, own in zip(missing, results, strict=True)})
+                results = await complete(
+                    runtime, [(text, structs.replace(params, logprobs=1)) for text, params in missing]
+                )
+            known.update({(kept, repr(job)): result.outputs for job, result in zip(missing, results, strict=True)})
         return copy.deepcopy([known[kept, repr(job)] for job in jobs])
 
     return run
@@ -169,7 +171,7 @@ async def test_features_work_together(family, plainest, features):
     thinking = [at for at, prompt in enumerate(trial.prompts) if THINK in prompt]
     for at, (ours, plain) in enumerate(zip(trial.outputs, await plainest(features, jobs), strict=True)):
         if "logprobs" not in features:
-            plain = [replace(own, logprobs=None, cumulative_logprob=None) for own in plain]
+            plain = [replace(choice, logprobs=None, cumulative_logprob=None) for choice in plain]
         assert ours == plain or at in thinking
 
     texts = [trial.prompts[at] + trial.outputs[at][0].token_ids for at in thinking]
@@ -177,10 +179,10 @@ async def test_features_work_together(family, plainest, features):
     for at, text, (again,) in zip(thinking, texts, scored, strict=True):
         for position in range(len(trial.prompts[at]), len(text)):
             scores = again.prompt_logprobs[position - 1]
-            own, best = scores[text[position]], max(score.logprob for score in scores.values())
+            chosen, best = scores[text[position]], max(score.logprob for score in scores.values())
             is_thinking = [token for token in text[:position] if token in (THINK, END_THINK)][-1] == THINK
-            assert own.rank <= (10 if is_thinking else 1) and math.exp(best) - math.exp(own.logprob) <= 0.6
-            trial.lenient += own.rank > 1
+            assert chosen.rank <= (10 if is_thinking else 1) and math.exp(best) - math.exp(chosen.logprob) <= 0.6
+            trial.lenient += chosen.rank > 1
 
     idle = [name for name in features if not FEATURES[name].proof(trial)]
     assert not idle, f"not at work: {idle}"
@@ -188,7 +190,7 @@ async def test_features_work_together(family, plainest, features):
     assert not [name for name in unasked if FEATURES[name].proof(trial)], "a proof holds without its feature"
 
 
-@pytest.mark.parametrize("name", [name for name, own in FEATURES.items() if own.rounds_differently])
+@pytest.mark.parametrize("name", [name for name, feature in FEATURES.items() if feature.rounds_differently])
 async def test_what_the_plain_run_shares_has_an_effect_of_its_own(family, plainest, name):
     jobs, needs = waves(family, set())[0][:1], {*FEATURES[name].needs}
     assert await plainest({name} | needs, jobs) != await plainest(needs, jobs)

@@ -122,7 +122,9 @@ async def test_servers_whose_weights_differ_by_one_bit_are_refused(checkpoint, m
 async def test_the_fingerprint_is_the_same_however_files_and_ranks_divide_the_weights(checkpoint, model):
     tensors = {}
     for shard in list(model.glob("model*")):
-        tensors |= {name: own.clone() for name, own in load_file(shard).items()} if shard.suffix != ".json" else {}
+        tensors |= (
+            {name: tensor.clone() for name, tensor in load_file(shard).items()} if shard.suffix != ".json" else {}
+        )
         shard.unlink()
     save_file(tensors, model / "model.safetensors")
     whole, divided = local_runtime(model), local_runtime(checkpoint(), pipeline_parallel_size=2)

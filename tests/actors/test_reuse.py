@@ -56,7 +56,7 @@ def test_generated_tokens_are_reused(checkpoint, name):
 
 @MODELS
 def test_those_who_arrive_together_compute_their_prefix_once(checkpoint, name):
-    run = check(checkpoint(name), [[*BASE, own] for own in range(6)], max_num_tokens=64)
+    run = check(checkpoint(name), [[*BASE, last] for last in range(6)], max_num_tokens=64)
     assert hits(run) == [0] + [150] * 5
     assert run.runtime.runner.rows == 150 + 6 * (1 + 11)
 

@@ -103,12 +103,12 @@ def unread(port):
     """Bytes in the kernel's queues of the connections with this port: at its own end, and at the other."""
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
     ends = ([row for row in rows if row[end].endswith(f":{port:04X}") and row[3] == "01"] for end in (1, 2))
-    return [[int(row[4].partition(":")[2], 16) for row in own] for own in ends]
+    return [[int(row[4].partition(":")[2], 16) for row in table] for table in ends]
 
 
 def halt_in_mid_transfer(context, generators):
     """The two runners take turns, a word each, until pages are on their way. Returns the server that pulls."""
-    puller = eventually(lambda: next((own for own in generators if own.metric("num_requests_waiting")), None))
+    puller = eventually(lambda: next((member for member in generators if member.metric("num_requests_waiting")), None))
     for runner, has_spoken in (
         (puller.runner, lambda _, at_puller: at_puller),
         (context.runner, lambda _, at_puller: any(at_puller)),
@@ -129,35 +129,38 @@ def test_killing_either_kind_of_server_changes_no_output(cluster):
 
     def survives(interfere, length=60):
         """`interfere` runs once the context server's token is there, while the generation servers are halted."""
-        prompt, up = random_prompt(length, next(seeds)), [own for own in generators if own.process.poll() is None]
-        for own in up if interfere else ():
-            own.runner.suspend()
+        prompt, up = (
+            random_prompt(length, next(seeds)),
+            [member for member in generators if member.process.poll() is None],
+        )
+        for member in up if interfere else ():
+            member.runner.suspend()
         events = router.events(prompt=prompt, max_tokens=100, **SAMPLED)
         seen = [next(events)]
         if interfere:
             interfere(lambda: seen.extend(itertools.islice(events, 2)), up)
         resume(up)
         scores = [score for event in [*seen, *events] for score in event["choices"][0]["logprobs"]["token_logprobs"]]
-        witness = next(own for own in generators if own.process.poll() is None)
+        witness = next(member for member in generators if member.process.poll() is None)
         assert scores == said(witness, prompt, max_tokens=100, cache_salt="alone")[0]["logprobs"]["token_logprobs"]
 
     def resume(servers):
-        for own in servers:
-            if own.process.poll() is None:
-                own.runner.resume()
+        for member in servers:
+            if member.process.poll() is None:
+                member.runner.resume()
 
     def kill(server):
         server.process.kill()
         server.process.wait()
 
     def bring_back():
-        for own in (context, *generators):
-            if own.process.poll() is not None:
-                own.restart()
+        for member in (context, *generators):
+            if member.process.poll() is not None:
+                member.restart()
         eventually(lambda: router.metric("router_servers_up") == 3)
 
     def generation_after(read_on, up):
-        busy = eventually(lambda: next((own for own in up if own.metric("num_requests_waiting")), None))
+        busy = eventually(lambda: next((member for member in up if member.metric("num_requests_waiting")), None))
         resume(up)
         read_on()
         kill(busy)
@@ -171,7 +174,7 @@ def test_killing_either_kind_of_server_changes_no_output(cluster):
     assert router.metric("router_resumed") == 2 and holds_no_blocks(context)
 
     survives(lambda _, up: (halt_in_mid_transfer(context, up), kill(context)), 900)
-    assert sum(own.metric("kv_transfer_failures") for own in generators if own.process.poll() is None) == 1
+    assert sum(member.metric("kv_transfer_failures") for member in generators if member.process.poll() is None) == 1
     survives(None)  # with no context server at all
     bring_back()
 

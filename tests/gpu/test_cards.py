@@ -156,7 +156,9 @@ def test_pages_move_through_cupy_on_the_copy_stream(monkeypatch):
         hostRegister=lambda address, size, flags: pinned.update({address: size}),
         hostUnregister=pinned.pop,
         memcpyAsync=lambda target, source, size, kind, stream: queued.append((stream, target, source, size)),
-        streamSynchronize=lambda stream: [ctypes.memmove(*copy) for own, *copy in queued if own == stream == 7],
+        streamSynchronize=lambda stream: [
+            ctypes.memmove(*copy) for queued_on, *copy in queued if queued_on == stream == 7
+        ],
     )
     monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(runtime=runtime))
     gpu = NvidiaGpu.__new__(NvidiaGpu)

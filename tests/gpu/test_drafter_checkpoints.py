@@ -64,7 +64,7 @@ def test_an_eagle_as_modelopt_exports_it(family, tmp_path, monkeypatch, caplog):
     """Its layer is `layers.0`, it has no head, and its settings are nested or null."""
     eagle = random_eagle(tmp_path / "own", norm_before_fc=True, captured=[1], all_tokens=True)
     eagle.lm_head = family.target.whole.lm_head
-    tensors = {name.replace("midlayer", "layers.0"): own for name, own in tensors_of(tmp_path / "own").items()}
+    tensors = {name.replace("midlayer", "layers.0"): tensor for name, tensor in tensors_of(tmp_path / "own").items()}
     del tensors["lm_head.weight"], tensors["d2t"]
     config = json.loads((tmp_path / "own/config.json").read_text()) | {"mlp_bias": None, "rope_theta": None}
     config["eagle_config"] = {
@@ -117,9 +117,9 @@ def test_a_pickle_runs_no_code(family, tmp_path):
 
 def drafter_spec(tmp_path, fields, **options):
     """Beside a model of twelve layers."""
-    for name, own in {"target": {"num_hidden_layers": 12}, "eagle": {"num_hidden_layers": 1} | fields}.items():
+    for name, settings in {"target": {"num_hidden_layers": 12}, "eagle": {"num_hidden_layers": 1} | fields}.items():
         (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(tiny.SHAPE | {"model_type": "llama"} | own))
+        (tmp_path / name / "config.json").write_text(json.dumps(tiny.SHAPE | {"model_type": "llama"} | settings))
     drafter = {"decoding_type": "Eagle3", "speculative_model": str(tmp_path / "eagle"), **options}
     config = {"model": str(tmp_path / "target"), "load_format": "dummy", "speculative_config": drafter}
     return read_checkpoint(parse_options(EngineConfig, config))[0].drafter

@@ -120,15 +120,15 @@ def test_it_is_weighed_as_it_is_held(foreign, family, options):
     runtime = generate(foreign(family), [], **options).runtime
     model = runtime.runner.executor.model._model._model
     layers = linear_layers(foreign(family))
-    linear = sum(INT8.nbytes(*own.weight.shape) if options else 2 * own.weight.numel() for own in layers)
-    linear += sum(4 * own.bias.numel() for own in layers if own.bias is not None)
+    linear = sum(INT8.nbytes(*layer.weight.shape) if options else 2 * layer.weight.numel() for layer in layers)
+    linear += sum(4 * layer.bias.numel() for layer in layers if layer.bias is not None)
     weighed = weigh_foreign(read_checkpoint(runtime.config)[0], runtime.config, torch.bfloat16)
     assert weighed == linear + sum(parameter.nbytes for parameter in model.parameters())
 
 
 def linear_layers(folder):
     modules = transformers.AutoModelForCausalLM.from_pretrained(folder).modules()
-    return [own for own in modules if isinstance(own, torch.nn.Linear | transformers.Conv1D)]
+    return [module for module in modules if isinstance(module, torch.nn.Linear | transformers.Conv1D)]
 
 
 def test_what_transformers_passes_over_is_named(foreign, tmp_path, caplog):

@@ -67,7 +67,9 @@ def test_a_matrix_is_cut_and_joined_before_it_is_read(form, tmp_path):
 def test_only_a_share_is_read(tmp_path, monkeypatch):
     weights, sizes = opened(tmp_path, stored_as("nvfp4", "a", torch.randn(64, 256))[0]), []
     read = reading.FileTensor.read
-    monkeypatch.setattr(reading.FileTensor, "read", lambda *words: sizes.append((own := read(*words)).nbytes) or own)
+    monkeypatch.setattr(
+        reading.FileTensor, "read", lambda *words: sizes.append((tensor := read(*words)).nbytes) or tensor
+    )
     share = weights.matrix("a", 64, 256)[8:16, 64:128]
     assert (share.nbytes, sizes) == (8 * (32 + 4 + 4), [])
     share.read()
@@ -204,7 +206,7 @@ EXPERT = "model.layers.1.mlp.experts.15.down_proj.weight"
 def test_tensors_that_make_no_sense_are_refused_before_any_matrix_is_read(r1, tmp_path, monkeypatch, changes, message):
     tensors = tensors_of(r1 / "packed") | {EXPERT + suffix: tensor for suffix, tensor in changes.items()}
     model = rewritten(
-        r1 / "packed", tmp_path / "model", {name: own for name, own in tensors.items() if own is not None}
+        r1 / "packed", tmp_path / "model", {name: tensor for name, tensor in tensors.items() if tensor is not None}
     )
     monkeypatch.setattr(Stored, "read", lambda _: pytest.fail("a matrix was read"))
     with pytest.raises(ConfigError, match=message):

@@ -11,16 +11,20 @@ from actors_engine.gpu.kernels.options import Activation
 from actors_engine.gpu.weights.codes import Codes
 from actors_engine.gpu.weights.gguf_blocks import BLOCK_TYPES
 from actors_engine.gpu.weights.quantised import FP8, Quantised, join, scheme_of, unpack
-from support.kernels import TESTED, assert_close, both, integers, rounded_for
+from support.kernels import HEAVY, TESTED, assert_close, both, integers, rounded_for
 from support.schemes import INTEGER_SCHEMES, SCHEMES, made_up
 
 # These differ from those that always run only in how they combine the same kinds of code and scale.
 SLOW = "Q4_0", "Q5_1", "Q5_K", "Q8_0", "IQ4_NL", "int4", "w4a16", "w8a8", "gptq8", "Q4_K-cut"
+LIGHT = "Q4_K", "awq", "nvfp4", "block", "row"  # one for each way in which a GPU applies the scales
 CPU_ONLY = pytest.mark.skipif(TESTED != "cpu", reason="of the CPU's integer arithmetic")
 
 
 def each(names):
-    cases = [pytest.param(SCHEMES[name], id=name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
+    cases = []
+    for name in names:
+        marks = [pytest.mark.slow] * (name in SLOW) + [HEAVY] * (name not in LIGHT)
+        cases.append(pytest.param(SCHEMES[name], id=name, marks=marks))
     return pytest.mark.parametrize("scheme", cases)
 
 

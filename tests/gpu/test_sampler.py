@@ -72,8 +72,8 @@ def test_a_row_in_several_chunks_gets_the_plain_token(monkeypatch):
     settings = [{name: value} for name, values in EXTREMES.items() for value in values]
     settings += [{"top_k": k, "top_p": 0.8, "temperature": 3.0} for k in (5, 60, 200)]
     samplings = [
-        Sampling(**{"seed": seed, "temperature": 1.0, "stop_tokens": (9, 1002)} | own)
-        for seed, own in enumerate(settings)
+        Sampling(**{"seed": seed, "temperature": 1.0, "stop_tokens": (9, 1002)} | setting)
+        for seed, setting in enumerate(settings)
     ]
     logits = (torch.randn(len(samplings), VOCAB, generator=torch.Generator().manual_seed(0)) * 16).round() / 8  # ties
     logits[:, list(HISTORY)] += 5

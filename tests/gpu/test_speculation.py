@@ -148,7 +148,7 @@ def test_a_grammar_masks_every_draft_relaxed_or_not(family, backend):
     pattern = "((apple|bricks|cloud|dingy) ){6}"
     guided = {"max_tokens": 60, "logprobs": 1, "guided_decoding": GuidedDecodingParams(regex=pattern)}
     params = [SamplingParams(**guided), SamplingParams(**guided, temperature=1.0, seed=1, n=3)]
-    jobs = [(opening + words(2), own) for opening in ("", "<think>") for own in params]
+    jobs = [(opening + words(2), style) for opening in ("", "<think>") for style in params]
     (outsider,) = TOKENIZER.encode("z")  # which the drafter then always proposes, and the grammar never allows
     jobs.append(("<think>", SamplingParams(**guided, logit_bias={outsider: 100})))
     loose = family.options("MTP", 4, **RELAXED | {"relaxed_topk": tiny.VOCAB, "relaxed_delta": 1.0})
@@ -201,11 +201,11 @@ def test_relaxed_output_keeps_to_its_rule_through_markers_reuse_and_preemption(f
         first = len(result.prompt_token_ids)
         assert result.outputs[0].logprobs == scored.prompt_logprobs[first - 1 :]
         for at, scores in enumerate(result.outputs[0].logprobs, first):
-            own, best = scores[text[at]], max(score.logprob for score in scores.values())
+            chosen, best = scores[text[at]], max(score.logprob for score in scores.values())
             thinking = [token for token in (end, *text[:at]) if token in (begin, end)][-1] == begin
-            assert own.rank <= (top_k if thinking else 1)
-            assert math.exp(best) - math.exp(own.logprob) <= delta + 1e-6
-            lenient, strict = lenient + (own.rank > 1), strict + (not thinking)
+            assert chosen.rank <= (top_k if thinking else 1)
+            assert math.exp(best) - math.exp(chosen.logprob) <= delta + 1e-6
+            lenient, strict = lenient + (chosen.rank > 1), strict + (not thinking)
     assert lenient and strict
 
 

@@ -36,9 +36,9 @@ def test_experts_may_be_stored_apart_or_fused(checkpoint, tmp_path, name, publis
 def with_mtp_layer(tensors):
     mtp = {name.replace(".2.", ".3.", 1): tensor for name, tensor in tensors.items() if ".layers.2." in name}
     norm, embeddings = tensors["model.norm.weight"], tensors["model.embed_tokens.weight"]
-    own = dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], norm) | {"eh_proj": torch.zeros(84, 168)}
-    own |= dict.fromkeys(["embed_tokens", "shared_head.head"], embeddings)
-    return tensors | mtp | {f"model.layers.3.{name}.weight": tensor for name, tensor in own.items()}
+    extra = dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], norm) | {"eh_proj": torch.zeros(84, 168)}
+    extra |= dict.fromkeys(["embed_tokens", "shared_head.head"], embeddings)
+    return tensors | mtp | {f"model.layers.3.{name}.weight": tensor for name, tensor in extra.items()}
 
 
 def test_a_checkpoint_as_deepseek_publishes_it(checkpoint, tmp_path):

@@ -20,7 +20,7 @@ def page(browser, tmp_path):
     try:
         yield page
         page.screenshot(tmp_path / "end.png")
-        assert not page.heard("EngineRuntime.exceptionThrown")
+        assert not page.heard("Runtime.exceptionThrown")
         assert not [logged for logged in page.heard("Log.entryAdded") if logged["entry"]["source"] == "security"]
     finally:
         page.close()

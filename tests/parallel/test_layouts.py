@@ -26,8 +26,8 @@ from support.trained import words
 
 SCORED = SamplingParams(max_tokens=4, logprobs=3, prompt_logprobs=3, ignore_eos=True)
 JOBS = [
-    (random_prompt(70)[:shared] + random_prompt(own, shared), SamplingParams(**style, logprobs=2, ignore_eos=True))
-    for shared, own, style in [
+    (random_prompt(70)[:shared] + random_prompt(unique, shared), SamplingParams(**style, logprobs=2, ignore_eos=True))
+    for shared, unique, style in [
         (70, 3, {"max_tokens": 14}),
         (0, 9, {"max_tokens": 14, "temperature": 1.0, "seed": 1, "n": 2, "prompt_logprobs": 1}),
         (45, 20, {"max_tokens": 14, "temperature": 0.8, "seed": 2, "top_p": 0.9}),
@@ -120,7 +120,7 @@ async def test_servers_of_different_layouts_hand_over(checkpoint, caplog, name, 
     assert [grant.end - grant.start for step in servers[1].runner.steps for grant in step.grants] == [1] * 5
     expected = oracle.logprobs(model, job[0] + result.outputs[0].token_ids)[89:]
     scores = [
-        (at, token, own.logprob) for at, top in enumerate(result.outputs[0].logprobs) for token, own in top.items()
+        (at, token, score.logprob) for at, top in enumerate(result.outputs[0].logprobs) for token, score in top.items()
     ]
     assert oracle.errors(scores, expected).max() < 1e-3
     assert "tokens may depend on where a request runs" in caplog.text
@@ -132,14 +132,14 @@ async def test_servers_of_one_layout_hand_over_to_the_bit(r1):
     async with routed(servers[:1], servers[1:]) as router:
         results = await complete(router, JOBS)
     async with (alone := local_runtime(r1[0], tp_size=2, **PLAINEST)).open():
-        assert [own.outputs for own in results] == [own.outputs for own in await complete(alone, JOBS)]
+        assert [result.outputs for result in results] == [result.outputs for result in await complete(alone, JOBS)]
     assert servers[1].system.transfers.traffic.received_bytes and not servers[1].system.marks[Mark.PULL_FAILED]
 
 
 def blueprint(rank, **options):
     config = parse_options(EngineConfig, options)
-    own = peers.Peers(Shard.of_rank(rank, config))
-    return Blueprint(read_checkpoint(config)[0], config, Weighing(torch.bfloat16), own, lambda _: None)
+    rank_peers = peers.Peers(Shard.of_rank(rank, config))
+    return Blueprint(read_checkpoint(config)[0], config, Weighing(torch.bfloat16), rank_peers, lambda _: None)
 
 
 def test_a_rank_reads_only_its_shard(checkpoint, monkeypatch):

@@ -36,7 +36,7 @@ def same_but_for_ids(*replies):
 def dump(model, *without):
     def strip(value):
         if isinstance(value, dict):
-            return {name: strip(own) for name, own in value.items() if name not in without and own is not None}
+            return {name: strip(inner) for name, inner in value.items() if name not in without and inner is not None}
         return list(map(strip, value)) if isinstance(value, list) else value
 
     return strip(model.model_dump(warnings=False))
@@ -49,12 +49,12 @@ def test_a_chat_tool_loop(oai, thinker):
     with oai(thinker).chat.completions.stream(**first, stream_options={"include_usage": True}) as stream:
         folded = stream.get_final_completion()
     assert same_but_for_ids(
-        *(dump(own, "index", "parsed_arguments", "avg_decoded_tokens_per_iter") for own in (whole, folded))
+        *(dump(form, "index", "parsed_arguments", "avg_decoded_tokens_per_iter") for form in (whole, folded))
     )
     calls = [call for choice in whole.choices for call in choice.message.tool_calls]
     assert len({call.id for call in calls}) == len(calls) > 4, "some choice makes parallel calls"
     assert all(Weather.model_validate_json(call.function.arguments) for call in calls)
-    assert {(own.finish_reason, own.message.content) for own in whole.choices} == {("tool_calls", None)}
+    assert {(option.finish_reason, option.message.content) for option in whole.choices} == {("tool_calls", None)}
     assert whole.usage.completion_tokens_details.reasoning_tokens == 4 * (6 + len("</think>"))
 
     said = folded.choices[0].message
@@ -67,10 +67,10 @@ def test_a_chat_tool_loop(oai, thinker):
 
 def test_a_named_tool_is_called_once_whatever_its_schema(oai, plain):
     odd = {"properties": {"set": {"type": "array", "items": {"const": 1}, "maxItems": 2, "uniqueItems": True}}}
-    tools = [{"type": "function", "function": own} for own in (FUNCTION, {"name": "odd", "parameters": odd})]
+    tools = [{"type": "function", "function": function} for function in (FUNCTION, {"name": "odd", "parameters": odd})]
     named = {"type": "function", "function": {"name": "odd"}}
     reply = oai(plain).chat.completions.create(model="m", messages=ASKED, tools=tools, tool_choice=named, n=4, seed=1)
-    assert [[call.function.name for call in own.message.tool_calls] for own in reply.choices] == [["odd"]] * 4
+    assert [[call.function.name for call in option.message.tool_calls] for option in reply.choices] == [["odd"]] * 4
     tools[1]["function"]["strict"] = True
     sound = {"type": "json_object"}  # so that the error has two fields to choose from
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
@@ -181,8 +181,8 @@ def test_a_history_from_a_hosted_model_is_read_for_what_a_text_model_can_use(pla
     tools, result = [{"type": "function", **FUNCTION}], {"type": "function_call_output", "call_id": "1"}
     hosted = [{"type": "additional_tools", "role": "developer", "tools": tools}, {"type": "web_search_call"}]
     hosted.append(result | {"output": [{"type": "input_image", "image_url": "data:,"}]})
-    own = [result | {"output": UNSEEN}]
-    assert prompt_tokens("responses", input=hosted) == prompt_tokens("responses", input=own, tools=tools)
+    explicit = [result | {"output": UNSEEN}]
+    assert prompt_tokens("responses", input=hosted) == prompt_tokens("responses", input=explicit, tools=tools)
 
     def messages(*blocks):
         result = {"type": "tool_result", "tool_use_id": "1", "content": blocks}
@@ -296,10 +296,10 @@ def test_echo_scores_the_prompt_as_transformers_does(oai, plain, checkpoint, max
         assert choice.logprobs.token_logprobs[: len(tokens)] == pytest.approx([None, *expected.tolist()], abs=0.1)
         assert len(choice.logprobs.tokens) == len(tokens) + max_tokens
         assert choice.logprobs.text_offset[:9] == list(range(9))
-        own = [chunk for chunk in chunks if chunk.index == choice.index]
-        assert "".join(chunk.text for chunk in own) == choice.text
+        its_chunks = [chunk for chunk in chunks if chunk.index == choice.index]
+        assert "".join(chunk.text for chunk in its_chunks) == choice.text
         for name, column in choice.logprobs:
-            assert [value for chunk in own for value in getattr(chunk.logprobs, name)] == column
+            assert [value for chunk in its_chunks for value in getattr(chunk.logprobs, name)] == column
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def ask_and_close(server):
 
 def open_connections(server):
     sockets = psutil.Process(server.process.pid).net_connections("tcp")
-    return sum(own.status != psutil.CONN_LISTEN for own in sockets)
+    return sum(connection.status != psutil.CONN_LISTEN for connection in sockets)
 
 
 def test_a_connection_that_its_client_closes_leaves_no_socket(plain):

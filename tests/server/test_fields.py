@@ -228,9 +228,9 @@ def test_a_number_or_a_switch_in_quotes_means_the_same(plain):
     assert post(plain, "messages", {"max_tokens": "3"}).json()["stop_reason"] == "max_tokens"
     off, quoted, on = (
         outcome(
-            plain, "chat/completions", {"chat_template": TEMPLATE, "chat_template_kwargs": {"enable_thinking": own}}
+            plain, "chat/completions", {"chat_template": TEMPLATE, "chat_template_kwargs": {"enable_thinking": enabled}}
         )
-        for own in (False, "false", True)
+        for enabled in (False, "false", True)
     )
     assert off == quoted != on
 

@@ -22,9 +22,9 @@ def count(value):
     """Containers and separators."""
     if not isinstance(value, list | dict):
         return 0, 0
-    inner = [count(own) for own in (value.values() if isinstance(value, dict) else value)]
+    inner = [count(item) for item in (value.values() if isinstance(value, dict) else value)]
     separators = max(len(value) - 1, 0) + len(value) * isinstance(value, dict)
-    return 1 + sum(own[0] for own in inner), separators + sum(own[1] for own in inner)
+    return 1 + sum(item[0] for item in inner), separators + sum(item[1] for item in inner)
 
 
 @given(VALUE, st.integers(1, 9))

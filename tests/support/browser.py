@@ -68,7 +68,7 @@ class Tab:
         self._browser = browser
         self._target = browser.call("Target.createTarget", url="about:blank")
         self._session = browser.call("Target.attachToTarget", **self._target, flatten=True)["sessionId"]
-        for domain in ("EngineRuntime", "Network", "Page", "Log"):
+        for domain in ("Runtime", "Network", "Page", "Log"):
             self.call(f"{domain}.enable")
         self.call("Emulation.setFocusEmulationEnabled", enabled=True)
         self.resize(*DESKTOP)
@@ -88,7 +88,7 @@ class Tab:
         return [sent["request"] for sent in self.heard("Network.requestWillBeSent")]
 
     def run(self, script):
-        outcome = self.call("EngineRuntime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
+        outcome = self.call("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
         assert "exceptionDetails" not in outcome, outcome
         return outcome["result"].get("value")
 

@@ -58,8 +58,8 @@ FEATURES = {
     ),
     "llguidance": grammars("llguidance"),
     "xgrammar": grammars("xgrammar"),
-    "`n`": Feature(lambda trial: any(len({own.text for own in choices}) > 1 for choices in trial.outputs)),
-    "logprobs": Feature(lambda trial: all(own.logprobs for choices in trial.outputs for own in choices)),
+    "`n`": Feature(lambda trial: any(len({choice.text for choice in choices}) > 1 for choices in trial.outputs)),
+    "logprobs": Feature(lambda trial: all(choice.logprobs for choices in trial.outputs for choice in choices)),
     "disaggregation": Feature(marked(Mark.PULLED), {"cache_transceiver_config": {"backend": "DEFAULT"}}),
     "tensor parallel": rounding({"tp_size": 2}, lambda trial: trial.sums_across_ranks),
     "expert parallel": rounding({"ep_size": 2}, lambda trial: len(trial.expert_sets) == 2, needs=("tensor parallel",)),
@@ -67,8 +67,8 @@ FEATURES = {
     "quantised weights": rounding({"quantization": "int8"}, lambda trial: trial.quantised_matrices),
     "a runner's death": Feature(marked(Mark.RUNNER_DIED)),
 }
-DRAFTERS = [name for name, own in FEATURES.items() if own.one_of == "decoding_type"]
-GRAMMARS = [name for name, own in FEATURES.items() if own.one_of == "guided_decoding_backend"]
+DRAFTERS = [name for name, feature in FEATURES.items() if feature.one_of == "decoding_type"]
+GRAMMARS = [name for name, feature in FEATURES.items() if feature.one_of == "guided_decoding_backend"]
 
 
 def obstacle(first, second):

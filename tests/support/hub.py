@@ -22,14 +22,14 @@ class Handler(BaseHTTPRequestHandler):
             return self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         name, verb, file = route.groups()
         folder = self.server.models[name]
-        files = {str(own.relative_to(folder)): own for own in folder.rglob("*") if own.is_file()}
+        files = {str(entry.relative_to(folder)): entry for entry in folder.rglob("*") if entry.is_file()}
         if verb == "resolve":
             return self._send_file(file, files.get(file))
         if verb == "tree":
-            listed = {own: path for own, path in files.items() if own.startswith(file)}
-            body = [{"type": "file", "path": own, "size": 1, "oid": _digest(path)} for own, path in listed.items()]
+            listed = {entry: path for entry, path in files.items() if entry.startswith(file)}
+            body = [{"type": "file", "path": entry, "size": 1, "oid": _digest(path)} for entry, path in listed.items()]
         else:
-            body = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": own} for own in files]}
+            body = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": entry} for entry in files]}
         return self._reply(200, json.dumps(body).encode(), {})
 
     do_HEAD = do_GET

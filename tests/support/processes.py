@@ -126,7 +126,9 @@ class Server:
 class Router(Server):
     def __init__(self, path, context, generation, **options):
         servers = {"context_servers": context, "generation_servers": generation}
-        sections = {name: {"urls": [f"127.0.0.1:{own.port}" for own in listed]} for name, listed in servers.items()}
+        sections = {
+            name: {"urls": [f"127.0.0.1:{member.port}" for member in listed]} for name, listed in servers.items()
+        }
         port = free_port()
         path.write_text(json.dumps({"hostname": "127.0.0.1", "port": port} | sections | options))
         self._launch(port, ["disaggregated", "-c", path])

@@ -86,7 +86,7 @@ def quantise(original, folder, form, chosen=r"_proj(_with_mqa)?\.weight", declar
     unpacked = {}
     for name, tensor in sorted(tensors_of(original).items()):
         stored, unpacked[name] = method(tensor.float()) if re.search(chosen, name) else ({"": tensor}, tensor.float())
-        packed |= {name + suffix: own for suffix, own in stored.items()}
+        packed |= {name + suffix: part for suffix, part in stored.items()}
         if len(stored) > 1 and "quantization" in usual:
             packed[name.replace(".weight", ".input_scale")] = torch.tensor(0.01)
     config = json.loads((original / "config.json").read_text())
@@ -120,9 +120,9 @@ def save_wide_r1(folder):
     model.model.embed_tokens.weight.data.normal_(0, 8)
     model.to(torch.bfloat16).save_pretrained(folder)
     tensors = tensors_of(folder)
-    own = {"enorm": torch.ones(size), "hnorm": torch.ones(size), "shared_head.norm": tensors["model.norm.weight"]}
-    own["eh_proj"] = torch.cat([8 * torch.eye(size), torch.randn(size, size) / size], 1)
-    tensors |= {f"model.layers.{R1_LAYERS}.{name}.weight": tensor.bfloat16() for name, tensor in own.items()}
+    extra = {"enorm": torch.ones(size), "hnorm": torch.ones(size), "shared_head.norm": tensors["model.norm.weight"]}
+    extra["eh_proj"] = torch.cat([8 * torch.eye(size), torch.randn(size, size) / size], 1)
+    tensors |= {f"model.layers.{R1_LAYERS}.{name}.weight": tensor.bfloat16() for name, tensor in extra.items()}
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     fields = json.loads((folder / "config.json").read_text())
     fields.pop("num_mtp_layers", None)
