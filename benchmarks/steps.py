@@ -28,27 +28,35 @@ STEPS = {  # sequences, the tokens that each has, and its rows
     "16 streams at 192": (16, 192, 1),
     "512 prompt tokens after 1,024": (1, 1024, 512),
 }
-PARTS = {"linear": "Matmuls", "gated_linear": "Matmuls", "attend": "Attention"}
+SHORTER_STEPS = {  # those of the workloads for a larger model
+    "1 stream at 64 tokens": (1, 64, 1),
+    "8 streams at 56": (8, 56, 1),
+    "512 prompt tokens after 512": (1, 512, 512),
+}
+PART_OF_KERNEL = {"linear": "Matmuls", "gated_linear": "Matmuls", "round_rows": "Rounding", "attend": "Attention"}
+PARTS = "Matmuls", "Rounding", "Attention", "Other kernels"
 SECONDS = 6.0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    config = EngineConfig(model=parser.parse_args().model, device="cpu")
+    parser.add_argument("--shorter", action="store_true", help="times the steps of `chat`, `crowd` and `document`")
+    arguments = parser.parse_args()
+    config = EngineConfig(model=arguments.model, device="cpu")
     world = World(config, 0, Store(lambda _: None), "")
     stage = load_stage(m.Start(0, read_checkpoint(config)[0], config, None), lambda _: None, world)
     stage.pool.pages[:256].zero_()  # so that they are real memory
     launches = _record_launches()
     assert isinstance(stage, Executor) and isinstance(stage.ops, CpuKernels)
-    print("| Step | Milliseconds | Matmuls | Attention | Other kernels |\n" + "| --- " * 5 + "|")
-    for name, shape in STEPS.items():
-        rows, tiles, picks, *_ = (step := partial(_step, stage, *shape))()
+    print(f"| Step | Milliseconds | {' | '.join(PARTS)} |\n" + "| --- " * (2 + len(PARTS)) + "|")
+    for name, shape in (SHORTER_STEPS if arguments.shorter else STEPS).items():
+        rows, tiles, sample_rows, *_ = (step := partial(_step, stage, *shape))()
         extent = Extent(rows, tiles, min(shape[2], QUERY_TILE))
         launches.clear()
         stage.ops.record(partial(stage._forward_pass, extent))
-        stage.ops.record(partial(stage._logit_pass, picks))
-        parts = [Program(launches[part]) for part in ("Matmuls", "Attention", "Other")]
+        stage.ops.record(partial(stage._logit_pass, sample_rows))
+        parts = [Program(launches[part]) for part in PARTS]
         times = _median_seconds([step, *(partial(stage.ops._threads.run, part) for part in parts)])
         print(f"| {name} | {' | '.join(f'{seconds * 1000:.1f}' for seconds in times)} |", flush=True)
 
@@ -58,7 +66,8 @@ def _record_launches() -> defaultdict[str, list[KernelCall]]:
     launch = Kernel.__call__
 
     def recorded(kernel: Kernel, *arguments: Any, **options: Any) -> KernelCall:
-        launches[PARTS.get(kernel.function.__name__, "Other")].append(made := launch(kernel, *arguments, **options))
+        made = launch(kernel, *arguments, **options)
+        launches[PART_OF_KERNEL.get(kernel.function.__name__, "Other kernels")].append(made)
         return made
 
     Kernel.__call__ = recorded  # type: ignore[method-assign, assignment]
