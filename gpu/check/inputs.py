@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..device import Device
 from ..weights.codes import Codes
-from ..weights.quantised import FP8, INT4, Quantised, Scheme, unpack
+from ..weights.quantised import EXPONENT, FP8, INT4, Quantised, Scheme, unpack
 from ..weights.rounding import quantise
 
 
@@ -39,6 +39,8 @@ class Inputs:
             return (self.normal(outputs, inputs) / math.sqrt(inputs)).to(self._dtype)
         if scheme == INT4:
             return quantise(self.normal(outputs, inputs) / math.sqrt(inputs), scheme)
+        if scheme.factors != torch.float32:
+            return self._random_fields(outputs, inputs, scheme)
         if scheme.codes is Codes.FP4:
             codes = self.integers(256, outputs, inputs // 2)
         elif scheme.codes is Codes.FP8:
@@ -49,6 +51,36 @@ class Inputs:
         scales = self.uniform(0.5, 2, outputs, -(-inputs // scheme.group)).to(scheme.scales)
         lengths = unpack(Quantised(scheme, codes, scales, torch.ones(outputs, 1))).norm(dim=1, keepdim=True)
         return Quantised(scheme, codes, scales, self.uniform(0.7, 1.4, outputs, 1) / lengths)
+
+    def _random_fields(self, outputs: int, inputs: int, scheme: Scheme) -> Quantised:
+        """For the schemes of GGUF and other files, which may have high bits, offsets and two levels of scales."""
+        tensors = {}
+        for name, field in scheme.fields.items():
+            shape = outputs, field.width(inputs)
+            if name in ("codes", "high_bits"):
+                data = self.integers(256, outputs, shape[1] * field.dtype.itemsize)
+                tensors[name] = data.to(torch.uint8).view(field.dtype)
+            elif name == "zero_points":
+                tensors[name] = (6 + self.integers(5, *shape)).to(field.dtype)
+            elif name in ("minimums", "minimum_factors"):
+                # They take about half the codes' range off, so that the weights lie around zero.
+                scales = tensors["scales" if name == "minimums" else "factors"]
+                size = 1 if field.dtype == torch.int8 else -(2 ** (scheme.codes.bits - 1))
+                tensors[name] = (scales * self.uniform(0.8, 1.2, *shape) * size).to(field.dtype)
+            elif field.dtype == EXPONENT:
+                tensors[name] = (126 + self.integers(3, *shape)).to(field.dtype)
+            elif field.dtype == torch.int8:
+                tensors[name] = (1 + self.integers(63, *shape)).to(field.dtype)
+            else:
+                tensors[name] = self.uniform(0.5, 2, *shape).to(field.dtype)
+
+        lengths = unpack(Quantised(scheme, **tensors)).norm(dim=1, keepdim=True)
+        outer_level = ("factors", "minimum_factors") if scheme.factors else ("scales", "minimums")
+        for name in tensors.keys() & outer_level:
+            scales = tensors[name]
+            smaller = scales - lengths.log2().round() if scales.dtype == EXPONENT else scales / lengths
+            tensors[name] = smaller.to(scales.dtype)
+        return Quantised(scheme, **tensors)
 
 
 def to_device(device: Device, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

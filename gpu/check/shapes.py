@@ -195,7 +195,8 @@ def describe_weights(scheme: Scheme | None) -> str:
     if not scheme:
         return "plain weights"
     grouping = "by row" if scheme.group == WHOLE_ROW else f"in groups of {scheme.group}"
-    name = next((name for name, known in SCHEMES.items() if known == scheme), None)
+    named = SCHEMES | {name: kind.scheme for name, kind in BLOCK_TYPES.items()}
+    name = next((name for name, known in named.items() if known == scheme), None)
     return f"{name} weights" if name else f"{scheme.codes.value} weights {grouping}"
 
 

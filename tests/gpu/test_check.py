@@ -16,18 +16,20 @@ from actors_engine.actors.workers.wire import FrameDecoder, frame
 from actors_engine.gpu import loading
 from actors_engine.gpu.check import command, first_start, speeds
 from actors_engine.gpu.check.effort import Effort
+from actors_engine.gpu.check.inputs import Inputs
 from actors_engine.gpu.check.shapes import GroupedHeads, LatentHeads, Projection, default_shapes, model_shapes
 from actors_engine.gpu.check.suite import list_checks, run_check
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
 from actors_engine.gpu.kernels.options import Activation, Experts, Scoring
-from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised
+from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.parallel import Shard
 from actors_engine.server.checkpoint.reading import read_config_only
 from support.local import LocalRunner, load_alone, local_runtime
 from support.processes import COMMAND
+from support.schemes import SCHEMES
 
 EFFORT = Effort(batch_sizes=(17, 40), context=300, window=70, neighbours=2)
 SHAPES = replace(
@@ -190,6 +192,12 @@ WRONG = {
     "logprobs": ("logprobs, values", "logprobs", lambda right, logits, *rest: right(logits * 1.01, *rest)),
     "an exception": ("linear,", "linear", fails_to_compile),
 }
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_it_has_weights_for_every_scheme(name):
+    lengths = unpack(Inputs(torch.bfloat16).weight(8, 576, SCHEMES[name])).float().norm(dim=1)
+    assert lengths.min() > 0.5 and lengths.max() < 2
 
 
 def test_right_kernels_pass():
