@@ -91,7 +91,7 @@ def planted(kernel=None, fault=None):
 
 def finding(ops, name, shapes=SHAPES, effort=EFFORT):
     checks = list_checks(ops, shapes, effort)
-    name = next(own for own in checks if own.startswith(name))
+    name = next(full_name for full_name in checks if full_name.startswith(name))
     return run_check(name, checks[name], promised=True)
 
 
@@ -113,9 +113,11 @@ def skips_the_last_row(right, x, matrix, out, **options):
 
 def misplaces_scales(right, count, weight, **options):
     def misread(index):
-        own = weight(index)
+        given = weight(index)
         return (
-            replace(own, scales=own.scales.float().flip(1).to(own.scales.dtype)) if isinstance(own, Quantised) else own
+            replace(given, scales=given.scales.float().flip(1).to(given.scales.dtype))
+            if isinstance(given, Quantised)
+            else given
         )
 
     return right(count, misread, **options)
@@ -204,7 +206,7 @@ def test_right_kernels_pass():
     shapes = replace(SHAPES, fp8_kv_cache=(False, True))
     findings = [run_check(*check, promised=True) for check in list_checks(planted(), shapes, EFFORT).items()]
     assert len(findings) == 14
-    assert [own for own in findings if own.failed] == []
+    assert [finding for finding in findings if finding.failed] == []
 
 
 @pytest.mark.parametrize(("name", "kernel", "fault"), WRONG.values(), ids=WRONG)

@@ -103,7 +103,7 @@ def test_short_and_tall_tiles_of_attention_give_the_same_bits_with_rope_fused_or
         ops.attention_for(reader, qkv, ops.device.put(sequences.rotations), 0.1, rows, cache, out)
         return out.cpu(), cache.pages.cpu()
 
-    mixed = {0: 1, 1: 20, 2: 3}
+    mixed = {0: 1, 1: 24, 2: 3}  # the second sequence's last eight rows are too many for a short tile
     expected, sequences.pages = apart(mixed)
     results, pages = fused(mixed)
     assert torch.equal(results, expected)
@@ -111,7 +111,7 @@ def test_short_and_tall_tiles_of_attention_give_the_same_bits_with_rope_fused_or
     assert len({constants["LINES"] for name, _, constants in launches if name == "attend"}) == (
         2 if table.attention else 1
     )
-    assert torch.equal(fused({1: 2})[0], expected[19:21])
+    assert torch.equal(fused({1: 2})[0], expected[23:25])
 
     sequences.pages = torch.randn(pages.shape).to(pool)  # so that a key that is not stored shows
     decoded = fused({0: 1, 2: 3})
