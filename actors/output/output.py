@@ -33,11 +33,15 @@ class SequenceOutput:
             self._parser = chat_format.parser(spec, constrained)
             self._thought_counter = ThoughtTokenCounter(chat_format.thinking) if spec.thought else None
         self._detokenizer = Detokenizer(submit.text, self._parser)
+        self._is_plain_text = not self._parser and not submit.text.stop
 
     def with_events(self, delta: m.Delta) -> m.Delta:
         """At a stop string, the delta is cut short and gets an ending."""
         if not self._options.detokenize and not self._parser:
             return delta
+        if self._is_plain_text and len(delta.tokens) == 1 and not delta.ending:  # the usual step, kept short for speed
+            text = self._text_of(delta.tokens[0])
+            return structs.replace(delta, events=(TextDelta(text),)) if text else delta
         events: list[ReplyEvent] = []
         for count, token in enumerate(delta.tokens, 1):
             events += self._parse(self._text_of(token))
