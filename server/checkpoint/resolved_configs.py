@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.metadata
-import os
 import tempfile
 from pathlib import Path
 
@@ -34,11 +33,10 @@ def resolve_config(request: ReadConfig) -> ModelInfo:
     model = run_config_reader(request)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent) as draft:
-            draft.write(msgspec.json.encode(model))
-            draft.flush()
-            path.unlink(missing_ok=True)  # a damaged one
-            os.link(draft.name, path)  # so that nobody reads a part of it
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            temporary = Path(folder, path.name)
+            temporary.write_bytes(msgspec.json.encode(model))
+            temporary.replace(path)  # so that nobody reads a part of it
     return model
 
 

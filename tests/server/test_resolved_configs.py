@@ -2,6 +2,7 @@
 
 import json
 import signal
+from unittest import mock
 
 import pytest
 from msgspec import structs
@@ -67,6 +68,12 @@ def test_a_damaged_answer_is_replaced(tmp_path, reads):
     stored.write_bytes(stored.read_bytes()[:-9])
     assert [resolve_config(request(tmp_path)) for _ in range(2)] == [model, model]
     assert len(reads) == 2
+
+
+def test_an_answer_is_kept_on_a_file_system_without_hard_links(tmp_path, monkeypatch, reads):
+    monkeypatch.setattr("os.link", mock.Mock(side_effect=PermissionError))
+    assert resolve_config(request(tmp_path)) == resolve_config(request(tmp_path))
+    assert len(reads) == 1
 
 
 def test_a_cache_that_cannot_be_written_stops_no_start(tmp_path, reads):
