@@ -21,9 +21,9 @@ import psutil
 from request_kinds import KINDS, Kind
 from servers import ENGINE, engine_command, running
 
-MOST_HELD_SECONDS = 0.1
-MOST_ADDED_MB = 500
-MOST_GROWTH = 12
+MAX_HELD_SECONDS = 0.1
+MAX_ADDED_MB = 500
+MAX_GROWTH = 12
 ROUNDS = 3
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = {
@@ -50,8 +50,8 @@ class Cost(NamedTuple):
 
     @property
     def is_within_bounds(self) -> bool:
-        is_linear = self.growth <= MOST_GROWTH
-        return self.held_seconds <= MOST_HELD_SECONDS and self.added_mb <= MOST_ADDED_MB and is_linear
+        is_linear = self.growth <= MAX_GROWTH
+        return self.held_seconds <= MAX_HELD_SECONDS and self.added_mb <= MAX_ADDED_MB and is_linear
 
 
 def send(port: int, route: str, body: bytes) -> int:

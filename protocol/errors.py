@@ -1,7 +1,7 @@
 """Errors that users see. Each message is one line that names the cause and, where there is one, the remedy."""
 
-MOST_MESSAGE_CHARACTERS = 1000
-MOST_PARAM_CHARACTERS = 100
+MAX_MESSAGE_CHARACTERS = 1000
+MAX_PARAM_CHARACTERS = 100
 
 
 class EngineError(Exception):
@@ -17,7 +17,7 @@ class RequestError(EngineError, ValueError):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(shorten(message))  # it may quote the request
-        self.param = param and param[:MOST_PARAM_CHARACTERS]
+        self.param = param and param[:MAX_PARAM_CHARACTERS]
         self.code = code
 
 
@@ -50,5 +50,5 @@ def first_line(error: BaseException) -> str:
 
 def shorten(message: str) -> str:
     """Without its middle, if it is long: a cause stands at the start, and a remedy at the end."""
-    half = MOST_MESSAGE_CHARACTERS // 2
-    return message if len(message) <= MOST_MESSAGE_CHARACTERS else f"{message[:half]}...{message[-half:]}"
+    half = MAX_MESSAGE_CHARACTERS // 2
+    return message if len(message) <= MAX_MESSAGE_CHARACTERS else f"{message[:half]}...{message[-half:]}"

@@ -11,7 +11,7 @@ from .config.engine import EngineConfig
 from .errors import ConfigError
 from .model_info import CachedLayer, ModelInfo
 
-MOST_SUGGESTED = 64
+MAX_SUGGESTED = 64
 
 
 class Cut(Struct, frozen=True):
@@ -75,7 +75,7 @@ def check_division(model: ModelInfo, config: EngineConfig) -> None:
             f"pp_size is {config.pipeline_parallel_size}, but the model has {model.layers} layers; lower it"
         )
     if misfit := _misfit(model, tensor):
-        fitting = _listed(range(1, MOST_SUGGESTED + 1), lambda size: not _misfit(model, size))
+        fitting = _listed(range(1, MAX_SUGGESTED + 1), lambda size: not _misfit(model, size))
         raise ConfigError(f"tp_size {tensor} does not divide the model's {misfit}; use {fitting}, or pp_size")
     if sets > 1 and not experts:
         raise ConfigError(f"ep_size is {sets}, but the model has no experts; remove it")

@@ -10,7 +10,7 @@ from typing import Any
 DEVICE = 0
 HOST = 1
 
-MOST_NEIGHBOURS = 16  # on each side, that are tried for a partial hit before we settle for none
+MAX_NEIGHBOURS = 16  # on each side, that are tried for a partial hit before we settle for none
 _tokens_of = attrgetter("tokens")
 
 
@@ -52,7 +52,7 @@ class PrefixNode:
         best = None
         most = 0
         for side in (range(at, len(self.children)), range(at - 1, -1, -1)):
-            nearest = (self.children[index] for index in islice(side, MOST_NEIGHBOURS))
+            nearest = (self.children[index] for index in islice(side, MAX_NEIGHBOURS))
             node = next(filter(PrefixNode.is_whole, nearest), None)
             if node and (shared := _shared(node.tokens, tokens)) > most:
                 best = node

@@ -10,7 +10,7 @@ from .blocks import DEVICE, HOST, Block
 from .pool import BlockPool
 from .table import BlockTable
 
-MOST_SWAPS = 16  # in flight
+MAX_SWAPS = 16  # in flight
 
 
 class BlockCopy(NamedTuple):
@@ -32,7 +32,7 @@ class HostTier:
 
     @property
     def is_busy(self) -> bool:
-        return len(self.swaps) >= MOST_SWAPS
+        return len(self.swaps) >= MAX_SWAPS
 
     @property
     def will_free_pages(self) -> bool:

@@ -21,7 +21,7 @@ from ...protocol.messages import Address, Ending
 from ...protocol.messages import cluster as c
 from ...protocol.sampling import Scored
 from ..core import Core
-from ..scheduler.sequence import MOST_RECENTLY_ENDED, Progress
+from ..scheduler.sequence import MAX_RECENTLY_ENDED, Progress
 from ..workers.watchdog import Attempts
 from .policies import LoadBalancer, RemoteServer
 
@@ -83,7 +83,7 @@ class Router(Core):
         self.subrequests: dict[int, RoutedSequence] = {}
         self.waiting: dict[RoutedSequence, None] = {}  # that no generation server can take
         self.deadlines = SortedKeyList(key=attrgetter("deadline"))
-        self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
+        self.recently_ended: deque[Progress] = deque(maxlen=MAX_RECENTLY_ENDED)  # the latest first
         self._balancers = {
             "CONTEXT": LoadBalancer(config.context_policy),
             "GENERATION": LoadBalancer(config.generation_policy),

@@ -17,13 +17,13 @@ from .budget import COST_OF_A_CHECK, COST_OF_A_COPY, COST_OF_A_PART, Budget
 from .keywords import TYPE_OF_KEYWORD, TYPES, Schema, named_types, resolve, standalone
 from .locations import Location, Locations, listed_names, required_names, schema_inside
 
-MOST_PROPERTIES = 64  # of one object; the bits of llguidance's parameter
+MAX_PROPERTIES = 64  # of one object; the bits of llguidance's parameter
 # Unlisted properties before the required ones. A model that has forgotten one would else add them for ever.
-MOST_EARLY_OTHERS = 8
-MOST_ALTERNATIVES = 1000  # for one value, once its unions are multiplied out
+MAX_EARLY_OTHERS = 8
+MAX_ALTERNATIVES = 1000  # for one value, once its unions are multiplied out
 # These two keep the writer within Python's stack.
-MOST_DEPTH = 180  # objects and arrays, one inside another
-MOST_COMBINING_DEPTH = 50  # references and unions, one inside another, for one value
+MAX_DEPTH = 180  # objects and arrays, one inside another
+MAX_COMBINING_DEPTH = 50  # references and unions, one inside another, for one value
 
 # Each name has one spelling, so that a listed one cannot come again as another.
 ANY_NAME = r'NAME: /"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*"/'
@@ -94,7 +94,7 @@ class RuleWriter:
         return self._value(schemas, self._locations.inside(location, step), depth - 1)
 
     def _all_of(self, schemas: list[Any]) -> list[Parts]:
-        alternatives = self._product([self._alternatives(schema, MOST_COMBINING_DEPTH) for schema in schemas])
+        alternatives = self._product([self._alternatives(schema, MAX_COMBINING_DEPTH) for schema in schemas])
         return [parts for parts in alternatives if _types(parts)]
 
     def _alternatives(self, schema: Any, depth_left: int) -> list[Parts]:
@@ -115,7 +115,7 @@ class RuleWriter:
         return self._product(factors)
 
     def _product(self, factors: list[list[Parts]]) -> list[Parts]:
-        if math.prod(map(len, factors)) > MOST_ALTERNATIVES:
+        if math.prod(map(len, factors)) > MAX_ALTERNATIVES:
             raise TooIntricateError
         if len(factors) == 1:
             return factors[0]
@@ -148,7 +148,7 @@ class RuleWriter:
         fewest, most = _counts(parts, "minProperties", "maxProperties")
         fewest_optional = max(fewest - len(required), 0)
         most_optional = most - len(required)
-        bits_for_names = MOST_PROPERTIES - _bits_to_count(fewest_optional, most_optional)
+        bits_for_names = MAX_PROPERTIES - _bits_to_count(fewest_optional, most_optional)
         if len(names) > bits_for_names or any(part.get("patternProperties") for part in parts):
             return None
         if most < max(len(required), fewest, 1):
@@ -209,9 +209,9 @@ class RuleWriter:
                 choices.append(f"{body} {after_optional}::set_bit({bit}) %if {condition}")
         if other:
             choices.append(f"{other} {after_optional}::_ %if {_both(has_required, may_add_optional)}")
-        if other and required and used_bits < MOST_PROPERTIES:
-            early = f"[{used_bits}:{MOST_PROPERTIES}]"
-            limit = min(MOST_EARLY_OTHERS, 2 ** (MOST_PROPERTIES - used_bits) - 1)
+        if other and required and used_bits < MAX_PROPERTIES:
+            early = f"[{used_bits}:{MAX_PROPERTIES}]"
+            limit = min(MAX_EARLY_OTHERS, 2 ** (MAX_PROPERTIES - used_bits) - 1)
             condition = _both(f"and(not({has_required}), lt({early}, {limit}))", may_add_optional)
             choices.append(f"{other} {after_optional}::incr({early}) %if {condition}")
 

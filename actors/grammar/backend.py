@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ...protocol.constraints import Grammar
 
-MOST_WHITESPACE = 20  # characters between two tokens of JSON; without a limit, small models write nothing else
+MAX_WHITESPACE = 20  # characters between two tokens of JSON; without a limit, small models write nothing else
 
 
 class GrammarError(Exception):

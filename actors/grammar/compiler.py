@@ -17,17 +17,17 @@ from ..workers.worker import connect_to_parent, die_with_parent, limit_memory
 from .backend import Backend, GrammarError
 from .loading import load_backend
 
-MOST_SECONDS = 10
+MAX_SECONDS = 10
 SECONDS_FOR_A_MIB_OF_TOOLS = 5  # more; the work of reading them, and their budget for any order, grow with their size
-MOST_BYTES = 2**30
-MOST_COMPILED_BYTES = 2**26
-MOST_CAUSE = 400  # characters; back ends quote whole grammars
+MAX_BYTES = 2**30
+MAX_COMPILED_BYTES = 2**26
+MAX_CAUSE = 400  # characters; back ends quote whole grammars
 
 
 def compile_or_refuse(backend: Backend, order: g.Compile) -> g.Compiled | g.Refused:
     try:
         compiled = backend.compile(order.grammar)
-        if len(compiled) > MOST_COMPILED_BYTES:
+        if len(compiled) > MAX_COMPILED_BYTES:
             raise MemoryError
         return g.Compiled(order.id, compiled)
     except GrammarError as error:
@@ -45,13 +45,13 @@ def _refusal(order: g.Compile, cause: str, param: str | None = None) -> g.Refuse
     subjects = ["tools"] if order.grammar.calls else []
     if order.grammar.constrains_answer:
         subjects.append(g.NAMES[order.grammar.kind])
-    one_line = " ".join(cause.split())[:MOST_CAUSE]
+    one_line = " ".join(cause.split())[:MAX_CAUSE]
     return g.Refused(order.id, f"the {' and the '.join(subjects)} cannot be used: {one_line}", param)
 
 
 def seconds_allowed(grammar: Grammar) -> int:
     size = sum(len(tool.schema) for tool in grammar.calls.tools) if grammar.calls else 0
-    return MOST_SECONDS + SECONDS_FOR_A_MIB_OF_TOOLS * size // 2**20
+    return MAX_SECONDS + SECONDS_FOR_A_MIB_OF_TOOLS * size // 2**20
 
 
 class Fork:
@@ -65,7 +65,7 @@ class Fork:
         if not self._pid:
             try:
                 die_with_parent(parent)
-                limit_memory(MOST_BYTES)
+                limit_memory(MAX_BYTES)
                 signal.alarm(self._seconds)
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is the client's news, not the log's
                 with open(theirs, "wb") as pipe:
@@ -84,7 +84,7 @@ class Fork:
         if status == -signal.SIGALRM:
             return _refusal(self.order, f"it takes more than {self._seconds} s to compile")
         if status:
-            return _refusal(self.order, f"it crashed the compiler, or needs more than {MOST_BYTES // 2**20} MiB")
+            return _refusal(self.order, f"it crashed the compiler, or needs more than {MAX_BYTES // 2**20} MiB")
         outcome: g.Compiled | g.Refused = msgspec.msgpack.decode(self._answer, type=g.Compiled | g.Refused)
         return outcome
 

@@ -23,9 +23,9 @@ from ..workers.watchdog import Attempts, Watchdog
 MASK_WAIT = 0.25  # how long a step waits for its masks, from when the step before it reported
 MASK_TIMEOUT = 10.0  # for one batch of masks, after which the matcher is replaced
 WORKER_TIMEOUT = 60.0  # to compile or load one grammar; the compiler enforces a shorter limit itself
-MOST_AT_ONCE = 8  # grammars that are being compiled or loaded
-MOST_CACHED = 64  # grammars that nobody uses
-MOST_ATTEMPTS = 3
+MAX_AT_ONCE = 8  # grammars that are being compiled or loaded
+MAX_CACHED = 64  # grammars that nobody uses
+MAX_ATTEMPTS = 3
 MASKS = "masks"  # the watchdog's key for a batch of masks; a grammar's key is its id
 
 
@@ -43,7 +43,7 @@ class GrammarEntry:
     state: GrammarState = GrammarState.QUEUED
     users: int = 0
     # An attempt fails when the worker that holds the grammar is lost.
-    attempts: Attempts = field(default_factory=partial(Attempts, MOST_ATTEMPTS))
+    attempts: Attempts = field(default_factory=partial(Attempts, MAX_ATTEMPTS))
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class GuidedSequence:
     drafts: tuple[int, ...] = ()  # that the runner has for the tokens after them
     mask: tuple[bytes, ...] | None = None  # for the token after all of them, then for the one after each allowed draft
     awaited: bool = True  # the scheduler holds the sequence back until there is a mask
-    attempts: Attempts = field(default_factory=partial(Attempts, MOST_ATTEMPTS))  # to make its next mask
+    attempts: Attempts = field(default_factory=partial(Attempts, MAX_ATTEMPTS))  # to make its next mask
 
 
 @dataclass
@@ -179,7 +179,7 @@ class Guide(Core):
 
     def _compile(self) -> None:
         queued = [entry for entry in self._unloaded.values() if entry.state is GrammarState.QUEUED]
-        for entry in queued[: MOST_AT_ONCE - (len(self._unloaded) - len(queued))]:
+        for entry in queued[: MAX_AT_ONCE - (len(self._unloaded) - len(queued))]:
             entry.state = GrammarState.COMPILING
             self.compiler.watchdog.expect(entry.id, self.now, WORKER_TIMEOUT)
             self._start(self.matcher)  # so that the two start side by side
@@ -219,7 +219,7 @@ class Guide(Core):
                 entry = self._unloaded.pop(id)
                 entry.state = GrammarState.LOADED
                 entry.attempts.succeed()
-                for unused in [entry for entry in self.entries.values() if not entry.users][:-MOST_CACHED]:
+                for unused in [entry for entry in self.entries.values() if not entry.users][:-MAX_CACHED]:
                     if unused.state is GrammarState.LOADED:
                         self._forget(unused)
             case g.Refused(id, cause, param):
@@ -250,7 +250,7 @@ class Guide(Core):
 
     def _on_worker_lost(self, worker: GrammarWorker, cause: str) -> None:
         """All that it held is made again. What keeps being in the hands of a dying worker ends with an error."""
-        ending = Ending("error", f"the grammar workers failed {MOST_ATTEMPTS} times on this request: {cause}")
+        ending = Ending("error", f"the grammar workers failed {MAX_ATTEMPTS} times on this request: {cause}")
         self.send(Address.CLIENTS, g.WorkerLost(cause))
         worker.watchdog.stop()
         entries = self._entries_at(worker)

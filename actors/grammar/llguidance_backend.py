@@ -15,14 +15,14 @@ from ...protocol.constraints import Calls, Grammar
 from ...protocol.formats import MARKERS
 from ...protocol.formats.base import ChatFormat, JsonRule
 from . import any_order
-from .backend import MOST_WHITESPACE, GrammarError
+from .backend import MAX_WHITESPACE, GrammarError
 from .budget import Budget, OverBudgetError
 from .ebnf import EbnfRules, character_class, is_regular, read_ebnf, write_rule
 from .keywords import Schema
 from .locations import has_an_order
 from .schema import read_schema
 
-WHITESPACE = rf"[\x20\x0A\x09]{{1,{MOST_WHITESPACE}}}"
+WHITESPACE = rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"
 # As within `%json`. Lexemes of another shape would outrun those of a `%json` that is an alternative to them.
 SKIP_WHITESPACE = f'%llguidance {{"ignore_once": true}}\n%ignore /{WHITESPACE}/'
 JSON_OPTIONS = {
@@ -142,7 +142,7 @@ class LlGuidance:
         in_order = source_with(ordered_json)
         # The rules for any order take it for granted that the schema is well formed, and that it can be enforced.
         if has_an_order(schema) and _is_sound(in_order, lenient):
-            for depth in (any_order.MOST_DEPTH, 1):  # every object, or else the arguments themselves
+            for depth in (any_order.MAX_DEPTH, 1):  # every object, or else the arguments themselves
                 with contextlib.suppress(GrammarError, OverBudgetError):
                     return in_any_order(depth, Budget(allowance))
         return self._verified(in_order, lenient)

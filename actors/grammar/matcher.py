@@ -15,7 +15,7 @@ from ..workers.worker import connect_to_parent, limit_memory, or_die
 from .backend import Backend, GrammarError, Matcher
 from .loading import load_backend
 
-MOST_BYTES = 8 * 2**30
+MAX_BYTES = 8 * 2**30
 
 
 class SequenceMatcher(NamedTuple):
@@ -90,7 +90,7 @@ class Matchers:
 def run(parent: ParentConnection) -> None:
     start = parent.receive()
     matchers = Matchers(load_backend(start), start.vocabulary)
-    limit_memory(MOST_BYTES)
+    limit_memory(MAX_BYTES)
     while True:
         message = parent.receive()
         if isinstance(message, g.Compiled):  # beside the masks: the back ends let go of the GIL

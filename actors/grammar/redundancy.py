@@ -27,7 +27,7 @@ FREE_FORMATS = (
 )
 MATCHING_ALL = ("", ".*", "^.*", ".*$", r"[\s\S]*", r"^[\s\S]*$")
 SCALAR_BOUNDS = (*OF_A_NUMBER, "minLength", "maxLength", "pattern")
-MOST_OPEN_REFERENCES = 32  # one behind another; Python's stack would not hold a long chain
+MAX_OPEN_REFERENCES = 32  # one behind another; Python's stack would not hold a long chain
 UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
 
 
@@ -73,7 +73,7 @@ class RedundantKeywords:
 
     def _types_behind(self, reference: str) -> Types:
         if reference not in self._types_by_reference:
-            if self._open_references == MOST_OPEN_REFERENCES:
+            if self._open_references == MAX_OPEN_REFERENCES:
                 return TYPES
             self._types_by_reference[reference] = TYPES  # for a cycle to find
             with self._opened(reference) as target:
@@ -83,7 +83,7 @@ class RedundantKeywords:
     def _allows_all_behind(self, reference: str, types: Types) -> bool:
         key = (reference, types)
         if key not in self._allows_all_by_reference:
-            if self._open_references == MOST_OPEN_REFERENCES:
+            if self._open_references == MAX_OPEN_REFERENCES:
                 return False
             self._allows_all_by_reference[key] = False  # for a cycle to find
             with self._opened(reference) as target:

@@ -13,7 +13,7 @@ import xgrammar
 from numpy.typing import NDArray
 
 from ...protocol.constraints import Grammar
-from .backend import MOST_WHITESPACE, GrammarError
+from .backend import MAX_WHITESPACE, GrammarError
 from .byte_filters import ByteFilter, clean_json_strings, valid_utf8
 from .ebnf import character_class, read_ebnf, write_rule
 from .keywords import ROOT_COPY, TYPE_OF_KEYWORD, Schema, walk
@@ -75,7 +75,7 @@ class XGrammar:
                 case "json":
                     schema = json.dumps(_schema(json.loads(grammar.text)))
                     compiled = compiler.compile_json_schema(
-                        schema, strict_mode=False, max_whitespace_cnt=MOST_WHITESPACE
+                        schema, strict_mode=False, max_whitespace_cnt=MAX_WHITESPACE
                     )
                 case "regex":
                     compiled = compiler.compile_regex(DOT.sub(lambda match: match[1] or r"[^\n]", grammar.text))
@@ -131,7 +131,7 @@ def _tag(part: Any) -> Any:
         # Amid free text no filter can tell where a string is. A pattern is slower, but keeps control characters out.
         for bounded in [each for each in walk(schema) if each.keys() & {"minLength", "maxLength"}]:
             bounded["pattern"] = f"^.{{{int(bounded.pop('minLength', 0))},{bounded.pop('maxLength', '')}}}$"
-        return part | {"json_schema": schema, "max_whitespace_cnt": MOST_WHITESPACE}
+        return part | {"json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE}
     if part.get("type") == "grammar":
         return part | {"grammar": _ebnf(part["grammar"])}
     return {name: _tag(inner) for name, inner in part.items()}

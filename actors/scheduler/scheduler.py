@@ -25,11 +25,11 @@ from ..core import Core
 from ..statistics import SchedulerCounters
 from .draft_state import DraftState
 from .drafting import DraftPolicy
-from .sequence import MOST_RECENTLY_ENDED, Progress, Sequence
+from .sequence import MAX_RECENTLY_ENDED, Progress, Sequence
 
-MOST_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue
-MOST_ADMISSION_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
-MOST_RUNNER_FAILURES = 3
+MAX_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue
+MAX_ADMISSION_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
+MAX_RUNNER_FAILURES = 3
 
 
 class PlannedStep(NamedTuple):
@@ -51,7 +51,7 @@ class Scheduler(Core):
         self.in_flight: deque[PlannedStep] = deque()
         self.steps = 0
         self.counters = SchedulerCounters()
-        self.recently_ended: deque[Progress] = deque(maxlen=MOST_RECENTLY_ENDED)  # the latest first
+        self.recently_ended: deque[Progress] = deque(maxlen=MAX_RECENTLY_ENDED)  # the latest first
 
         self._draft_policy = DraftPolicy(config, self.mark) if config.speculative_config.decoding_type else None
         self._epoch: int | None = None  # of the runner, while there is one
@@ -142,12 +142,12 @@ class Scheduler(Core):
             self.send(Address.CACHE, m.Reserve(self.steps, self._budget, running, waiting, drafts))
 
     def _first_in_line(self) -> Iterator[Sequence]:
-        free_slots = min(self.config.max_batch_size - len(self.running), MOST_ADMISSIONS)
+        free_slots = min(self.config.max_batch_size - len(self.running), MAX_ADMISSIONS)
         tokens = 0
         for sequence in islice(self.waiting, free_slots):
             yield sequence
             tokens += len(sequence.prefill)
-            if tokens >= MOST_ADMISSION_TOKENS:
+            if tokens >= MAX_ADMISSION_TOKENS:
                 return
 
     def _micro_batch(self, candidates: list[Sequence]) -> list[Sequence]:
@@ -305,9 +305,9 @@ class Scheduler(Core):
                 self.mark(Mark.RETRIED_ALONE)
                 self.suspects.add(sequence)
             sequence.runner_failures += len(failed) == 1
-            if sequence.runner_failures == MOST_RUNNER_FAILURES:
+            if sequence.runner_failures == MAX_RUNNER_FAILURES:
                 self.mark(Mark.STRUCK_OUT)
-                error = f"the runner failed {MOST_RUNNER_FAILURES} times on this request: {cause}"
+                error = f"the runner failed {MAX_RUNNER_FAILURES} times on this request: {cause}"
                 self._end(sequence, Ending("error", error))
         self._epoch = None
         self._offer = None

@@ -9,7 +9,7 @@ from .draft_state import DraftState
 
 # A priority is a head start in the queue: up to this many seconds. So nothing waits for ever behind later arrivals.
 HEAD_START = 60.0
-MOST_RECENTLY_ENDED = 8  # whose progress is kept for the live page
+MAX_RECENTLY_ENDED = 8  # whose progress is kept for the live page
 
 
 class Progress(NamedTuple):

@@ -9,7 +9,7 @@ from .files import FileTensor
 
 log = logging.getLogger("actors_engine")
 
-MOST_NAMED = 12
+MAX_NAMED = 12
 PEFT_NAME = re.compile(r"^base_model\.model\.|\.base_layer\.|\.lora_(embedding_)?[AB]\b")
 LORA_FACTOR = re.compile(r"\.lora_(B|embedding_A)\b")  # which is zero until the adapter has been trained
 # Tables that follow from config.json, the inverse of EAGLE-3's d2t, and what only images need.
@@ -42,5 +42,5 @@ def log_unread(model: str, names: Iterable[str]) -> None:
     kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names})
     kinds.sort(key=lambda kind: kind.endswith("_scale"))  # there are many, and they matter least
     if kinds:
-        more = f" and {len(kinds) - MOST_NAMED} more kinds" if len(kinds) > MOST_NAMED else ""
-        log.warning("%s has tensors that are ignored: %s%s", model, ", ".join(kinds[:MOST_NAMED]), more)
+        more = f" and {len(kinds) - MAX_NAMED} more kinds" if len(kinds) > MAX_NAMED else ""
+        log.warning("%s has tensors that are ignored: %s%s", model, ", ".join(kinds[:MAX_NAMED]), more)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, structs
 from ..errors import ConfigError
 from .options import Count, doc
 
-MOST_DRAFTS = 15  # with the token before them, one tile of attention
+MAX_DRAFTS = 15  # with the token before them, one tile of attention
 Token = Annotated[int, Meta(ge=0)]
 
 RELAXED = "relaxed_topk", "relaxed_delta", "begin_thinking_phase_token", "end_thinking_phase_token"
@@ -27,7 +27,7 @@ class SpeculativeConfig(Struct, kw_only=True):
         doc("The method that drafts tokens for speculative decoding. If unset, speculative decoding is off."),
     ] = None
     max_draft_len: Annotated[
-        Annotated[int, Meta(ge=1, le=MOST_DRAFTS)] | None,
+        Annotated[int, Meta(ge=1, le=MAX_DRAFTS)] | None,
         doc(
             "The maximum number of draft tokens that one step checks for a sequence. If unset, it is 8 for "
             "`NGram` and 3 for the other methods."

@@ -133,18 +133,18 @@ class Reply(ABC):
                 await self._take(index, delta)
         return encode_in_pieces(await self.body())
 
-    async def frames(self, patience: float) -> AsyncIterator[bytes]:
-        """All that has gathered goes into one write. After `patience` seconds without any, a keep-alive does."""
+    async def frames(self, keep_alive_interval: float) -> AsyncIterator[bytes]:
+        """All that has gathered goes into one write. After so many seconds without any, a keep-alive does."""
         assert self._stream
         frames = self.frame_all(self.opening())
-        due = trio.current_time() + patience
+        due = trio.current_time() + keep_alive_interval
         try:
             while True:
                 if frames or trio.current_time() >= due:
                     for data in writes(frames or self.keep_alive()):
                         yield data
                     frames = []
-                    due = trio.current_time() + patience
+                    due = trio.current_time() + keep_alive_interval
                 deltas: list[tuple[int, Delta]] | None = []
                 with trio.move_on_at(due):
                     deltas = await anext(self._stream, None)

@@ -9,7 +9,7 @@ from ...protocol.model_info import ModelInfo
 from ..engine.tokenizer import Tokenizer
 from .weight_files import WeightFiles
 
-MOST_PADDING = 1024  # rows that no token has, which bring a vocabulary to a round size
+MAX_PADDING = 1024  # rows that no token has, which bring a vocabulary to a round size
 MARKERS = {"begin_thinking_phase_token": THINK_TAGS.begin, "end_thinking_phase_token": THINK_TAGS.end}
 
 
@@ -31,7 +31,7 @@ def check_vocabulary(
     if tokens and theirs:
         difference = "with other tokens" if tokens != theirs else None
     else:
-        is_padding = abs(drafter.vocab_size - target.vocab_size) <= MOST_PADDING
+        is_padding = abs(drafter.vocab_size - target.vocab_size) <= MAX_PADDING
         difference = None if is_padding else f"of {drafter.vocab_size} tokens, not {target.vocab_size}"
     if difference:
         raise ConfigError(

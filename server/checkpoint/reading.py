@@ -27,7 +27,7 @@ from .weight_files import WeightFiles, list_weight_files, refuse_an_adapter
 
 log = logging.getLogger("actors_engine")
 
-MOST_NAMED = 24  # ignored keys of each file
+MAX_NAMED = 24  # ignored keys of each file
 
 
 class GenerationConfig(Struct):
@@ -249,5 +249,5 @@ def _tokens(raw: RawConfig) -> object:
 
 
 def _listed(keys: list[str]) -> str:
-    unnamed = len(keys) - MOST_NAMED
-    return ", ".join(keys[:MOST_NAMED]) + (f" and {unnamed} more" if unnamed > 0 else "")
+    unnamed = len(keys) - MAX_NAMED
+    return ", ".join(keys[:MAX_NAMED]) + (f" and {unnamed} more" if unnamed > 0 else "")

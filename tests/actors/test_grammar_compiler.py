@@ -15,7 +15,7 @@ class Backend:
     def compile(self, grammar):
         {behaviour}
 
-compiler.MOST_SECONDS = 1
+compiler.MAX_SECONDS = 1
 fork = compiler.Fork(Backend(), g.Compile(1, Grammar("regex", "a")))
 while not (outcome := fork.read()):
     pass

@@ -1,4 +1,4 @@
-"""SimulatedRunners that take time, lag, freeze, die and fail to start."""
+"""Runners that take time, lag, freeze, die and fail to start."""
 
 import math
 from collections import Counter

@@ -266,7 +266,7 @@ async def test_a_larger_batch_drafts_less_and_beyond_max_concurrency_not_at_all(
 
 
 async def test_a_step_is_offered_only_so_many_tokens_of_prompts(autojump_clock, monkeypatch):
-    monkeypatch.setattr("actors_engine.actors.scheduler.scheduler.MOST_ADMISSION_TOKENS", 10)
+    monkeypatch.setattr("actors_engine.actors.scheduler.scheduler.MAX_ADMISSION_TOKENS", 10)
     async with SimulatedEngine(plain_scenario()).started() as engine:
         await visit_all(engine, [client(length=5, salt=str(salt)) for salt in range(8)])
         assert max(len(step.joins) for step in engine.runners.steps) == 2

@@ -94,7 +94,7 @@ PLANTED = {
     "blame a crowd for a runner's death": (
         Scheduler._recover,
         "len(failed) == 1",
-        "MOST_RUNNER_FAILURES",
+        "MAX_RUNNER_FAILURES",
         "an innocent request",
     ),
     "take a slow step for a stall": (
