@@ -241,6 +241,7 @@ def compressed(**weights):
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 2}}}, "by GPTQ to 2 bits"),
         (GPTQ | {"dynamic": {".*down_proj": {"desc_act": True}}}, "by GPTQ with desc_act"),
         (GPTQ | {"group_size": 96}, "by GPTQ with group_size 96"),
+        (GPTQ | {"group_size": 2**70}, f"by GPTQ with group_size {2**70}"),
         (GPTQ | {"group_size": 0}, "by GPTQ with group_size 0"),
         (GPTQ | {"checkpoint_format": "marlin"}, "by GPTQ in the format marlin"),
         (GPTQ | {"is_marlin_format": True}, "by GPTQ in the format marlin"),

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ....protocol.quantization import SMALLEST_GROUP, IntegerScheme, Quantization
 
+LARGEST_GROUP = 2**20  # more than any row has
+
 
 class Declared(NamedTuple):
     quantization: Quantization | None
@@ -22,9 +24,10 @@ def integer_scheme(method: str, bits: int, group_size: int | None, symmetric: bo
         raise UnsupportedQuantization(f"by {method} to {bits} bits")
     if group_size is None or group_size == -1:
         return IntegerScheme(bits, None, symmetric)
-    if group_size < SMALLEST_GROUP or group_size.bit_count() != 1:
+    if not SMALLEST_GROUP <= group_size <= LARGEST_GROUP or group_size.bit_count() != 1:
         raise UnsupportedQuantization(
-            f"by {method} with group_size {group_size} (it must be -1, or a power of two from {SMALLEST_GROUP})"
+            f"by {method} with group_size {group_size} "
+            f"(it must be -1, or a power of two from {SMALLEST_GROUP} to {LARGEST_GROUP})"
         )
     return IntegerScheme(bits, group_size, symmetric)
 
