@@ -19,7 +19,7 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
 
     served_model_name: Annotated[
         str | None,
-        doc("The model name that replies carry. If unset, it is the hub name, or the name of the model's folder."),
+        doc("The model name that replies carry. If unset, it is the hub name, or the name of the folder or file."),
     ] = None
     tool_parser: Annotated[
         ToolParser,
