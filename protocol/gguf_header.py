@@ -19,6 +19,10 @@ OLDER_MAGICS = b"lmgg", b"fmgg", b"tjgg"
 VERSIONS = 2, 3
 DEFAULT_ALIGNMENT = 32
 MAX_HEADER_BYTES = 2**28
+# A damaged count would otherwise turn the weights behind the header into gigabytes of Python objects.
+MAX_ENTRIES = 2**16  # keys, and tensors
+MAX_ARRAY_VALUES = 2**22  # of all arrays together; a vocabulary needs about five for each token
+MAX_NAME_BYTES = 2**16
 MAX_DIMENSIONS = 4
 # The types of values, by their numbers. Those of a fixed size have their format for `struct`.
 NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -99,8 +103,8 @@ def parse_header(file: str, data: bytes | mmap.mmap) -> GgufHeader:
     if version not in VERSIONS:
         kind = "is big-endian" if version >> 24 in VERSIONS else f"has version {version} of the GGUF format"
         raise ConfigError(f"{file} {kind}, which is not supported; use a little-endian file of version 2 or 3")
-    tensor_count = reader.count()
-    key_count = reader.count()
+    tensor_count = reader.count(MAX_ENTRIES)
+    key_count = reader.count(MAX_ENTRIES)
 
     header = GgufHeader(file, {}, {})
     for _ in range(key_count):
@@ -162,19 +166,20 @@ class _HeaderReader:
     def __init__(self, file: str, data: bytes | mmap.mmap, position: int) -> None:
         self._file = file
         self._data = data
+        self._array_values_left = MAX_ARRAY_VALUES
         self.position = position
 
     def number(self, code: str) -> Any:
         return self._numbers(code, 1)[0]
 
-    def count(self) -> int:
+    def count(self, limit: int) -> int:
         count: int = self.number("Q")
-        if count > MAX_HEADER_BYTES:
+        if count > limit:
             raise damaged(self._file, f"its header has the length {count:,} before byte {self.position:,}")
         return count
 
     def name(self) -> str:
-        name = self._string()
+        name = self._string(MAX_NAME_BYTES)
         if not name or not name.isprintable():
             raise damaged(self._file, f"its header has an unreadable name before byte {self.position:,}")
         return name
@@ -182,12 +187,13 @@ class _HeaderReader:
     def value(self, key: str) -> Any:
         kind = self.number("I")
         if kind == STRING:
-            return self._string()
+            return self._string(MAX_HEADER_BYTES)
         if kind != ARRAY:
             code = self._number_format(kind, key)
             return _shortest_float32(self.number(code)) if code == "f" else self.number(code)
         kind = self.number("I")
-        count = self.count()
+        count = self.count(self._array_values_left)
+        self._array_values_left -= count
         if kind == STRING:
             return self._string_array(count)
         return list(self._numbers(self._number_format(kind, key), count))
@@ -222,8 +228,8 @@ class _HeaderReader:
     def _numbers(self, code: str, count: int) -> tuple[Any, ...]:
         return struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(f"<{code}")))
 
-    def _string(self) -> str:
-        return self._take(self.count()).decode(errors="replace")
+    def _string(self, limit: int) -> str:
+        return self._take(self.count(limit)).decode(errors="replace")
 
     def _string_array(self, count: int) -> StringArray:
         end = self.position

@@ -51,9 +51,8 @@ def undo_interleaving(weights: GgufWeights, layer: int, attention: AttentionSpec
     for projection, heads in [("q_proj", attention.heads), ("k_proj", attention.kv_heads)]:
         name = f"model.layers.{layer}.self_attn.{projection}"
         outputs = heads * attention.head_dim
+        matrix = weights.entry(f"{name}.weight", outputs, attention.hidden_size)  # checks the size, so it comes first
         order = torch.arange(outputs).view(heads, -1, 2).mT.flatten()
-        weights.entries[f"{name}.weight"] = weights.entry(f"{name}.weight", outputs, attention.hidden_size).take_rows(
-            order
-        )
+        weights.entries[f"{name}.weight"] = matrix.take_rows(order)
         if attention.qkv_bias:
             weights.entries[f"{name}.bias"] = weights.entry(f"{name}.bias", outputs).take_rows(order)

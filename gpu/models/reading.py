@@ -61,7 +61,8 @@ def _read_file(file: ModelConfigFile) -> tuple[ModelSpec, ModelInfo]:
     try:
         return _read_gguf(msgspec.convert(raw, GgufConfig))
     except ConfigError as error:
-        raise ConfigError(f"{file.model}: {str(error).replace('config.json', 'its header')}") from None
+        cause = str(error).replace("config.json of the file", "its header").replace("config.json", "its header")
+        raise ConfigError(f"{file.model}: {cause}") from None
 
 
 def _read_gguf(gguf: GgufConfig) -> tuple[ModelSpec, ModelInfo]:

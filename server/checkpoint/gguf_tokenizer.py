@@ -7,7 +7,7 @@ import re
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from ...protocol.errors import ConfigError, first_line
+from ...protocol.errors import ConfigError
 from ...protocol.gguf_header import GgufHeader, StringArray, damaged
 from .gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
@@ -23,6 +23,7 @@ SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # A file lists one end token, where its model may have several. These end a reply in every vocabulary that has them.
 END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
 SPACE = "\u2581"
+LONGEST_PIECE = 1024  # characters; finding the merges of a SentencePiece token takes the square of its length
 USE_ANOTHER = "name the original model's tokenizer with --tokenizer"
 
 
@@ -115,10 +116,10 @@ def _byte_level_backend(header: GgufHeader, vocabulary: dict[str, int], pre_toke
     if merges is None:
         raise ConfigError(f"{header.file} lacks the key {PREFIX}merges; {USE_ANOTHER}")
     pairs = [merge.partition(" ")[::2] for merge in merges.decode()]
-    try:
-        backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer.ignore_merges))
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise damaged(header.file, f"its merges do not fit its tokens ({first_line(error)})") from None
+    for left, right in pairs:  # the tokenizers library panics at some of these
+        if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
+            raise damaged(header.file, f"its merges do not fit its tokens, as with {left[:40]!r} and {right[:40]!r}")
+    backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer.ignore_merges))
     if header.get(f"{PREFIX}normalizer.nfc", bool):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
@@ -150,6 +151,8 @@ def _merges_by_score(header: GgufHeader, tokens: list[GgufToken]) -> list[tuple[
     if len(scores) < len(tokens):
         raise damaged(header.file, f"it has {len(scores)} scores for {len(tokens)} tokens")
     pieces = {token.text: score for token, score in zip(tokens, scores, strict=False) if token.type == TokenType.NORMAL}
+    if (longest := max(map(len, pieces), default=0)) > LONGEST_PIECE:
+        raise damaged(header.file, f"it has a token of {longest:,} characters")
     if len(set(pieces.values())) == 1:  # the converter had no scores, and the ids are in the order of the merges
         pieces = {text: -index for index, text in enumerate(pieces)}
     merges = [

@@ -11,7 +11,7 @@ import pytest
 
 from actors_engine import ConfigError
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
-from actors_engine.protocol.gguf_header import parse_header, read_header
+from actors_engine.protocol.gguf_header import StringArray, parse_header, read_header
 from actors_engine.server.checkpoint.gguf_pre_tokenizers import PRE_TOKENIZERS
 from actors_engine.server.checkpoint.reading import read_checkpoint
 from actors_engine.server.engine.tokenizer import load_tokenizer
@@ -69,6 +69,12 @@ def test_the_templates_and_the_end_tokens_come_from_the_file():
     assert tokenizer.decode(read(sample_file("mistral")).end_tokens) == "</s><|im_end|>"
 
 
+def test_a_sentencepiece_token_that_would_take_long_to_split_is_refused():
+    tokens = StringArray(struct.pack("<Q", 5000) + b"a" * 5000)
+    with pytest.raises(ConfigError, match="a token of 5,000 characters"):
+        tokenizer_with("mistral", {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": [1]})
+
+
 def test_another_tokenizer_stands_in_for_an_unknown_one(tmp_path, checkpoint):
     file = edited("qwen3", tmp_path / "model.gguf", {"tokenizer.ggml.pre": "novel"})
     with pytest.raises(ConfigError, match=r"unknown pre-tokenizer 'novel'.*--tokenizer"):
@@ -116,6 +122,12 @@ def with_type(data, number):
     return data[:position] + struct.pack("<I", number) + data[position + 4 :]
 
 
+def with_number(data, key, number, skip=4, code="<I"):
+    """The number stands `skip` bytes after the key, whose type is the first four."""
+    position = data.index(key.encode()) + len(key) + skip
+    return data[:position] + struct.pack(code, number) + data[position + struct.calcsize(code) :]
+
+
 DAMAGES = {
     "is empty": lambda data: b"",
     "cut off or damaged within its header": lambda data: data[:3000],
@@ -126,6 +138,8 @@ DAMAGES = {
     "version 9": lambda data: data[:4] + struct.pack("<I", 9) + data[8:],
     "big-endian": lambda data: data[:4] + struct.pack(">I", 3) + data[8:],
     "has the length": lambda data: data[:8] + b"\xff" * 8 + data[16:],
+    "has the length 1,000,000 ": lambda data: data[:16] + struct.pack("<Q", 10**6) + data[24:],
+    "has the length 10,000,000 ": lambda data: with_number(data, "tokenizer.ggml.token_type", 10**7, 8, "<Q"),
     "unknown type 99": lambda data: with_type(data, 99),
     "is all zeros": lambda data: data[:-20000] + bytes(20000),
     "not a number": lambda data: data[:-20000] + b"\xff" * 20000,
@@ -161,6 +175,7 @@ REFUSED = {
     "quantization_version 1": ({"general.quantization_version": 1}, {}),
     "qwen3.block_count is missing": ({"qwen3.block_count": None}, {}),
     r"qwen3.attention.head_count_kv is \[2, 1\]": ({"qwen3.attention.head_count_kv": [2, 1]}, {}),
+    "its header: in num_hidden_layers": ({"qwen3.block_count": 5000}, {}),
     "qwen3.rope.dimension_count is 8": ({"qwen3.rope.dimension_count": 8}, {}),
     "qwen3.rope.scaling.type is 'longrope'": ({"qwen3.rope.scaling.type": "longrope"}, {}),
     "qwen3.attention.causal is False": ({"qwen3.attention.causal": False}, {}),
@@ -168,6 +183,7 @@ REFUSED = {
     "tokenizer 'bert'": ({"tokenizer.ggml.model": "bert"}, {}),
     "too old to name its pre-tokenizer": ({"tokenizer.ggml.pre": None}, {}),
     "tokenizer.ggml.merges has the wrong type": ({"tokenizer.ggml.merges": 3}, {}),
+    "merges do not fit its tokens": ({"tokenizer.ggml.merges": ["<|im_end|> <|im_end|>"]}, {}),
     "blk.0.attn_sinks.weight has no place": ({}, {"blk.0.attn_sinks.weight": VECTOR}),
     "blk.0.ffn_down.bias in model.gguf has no place": ({}, {"blk.0.ffn_down.bias": VECTOR}),
     "lacks the tensor blk.1.ffn_up.weight": ({}, {"blk.1.ffn_up.weight": None}),
@@ -181,6 +197,14 @@ REFUSED = {
 def test_what_would_be_computed_wrongly_is_refused_by_name(tmp_path, message):
     with pytest.raises(ConfigError, match=message):
         start(edited("qwen3", tmp_path / "model.gguf", *REFUSED[message]))
+
+
+def test_a_damaged_count_of_heads_is_refused_before_memory_is_taken_for_them(tmp_path):
+    sizes = {"attention.head_count": 2**30, "attention.key_length": 2**30}
+    absent = {"attention.value_length": None, "rope.dimension_count": None}
+    keys = {f"llama.{key}": value for key, value in (sizes | absent).items()}
+    with pytest.raises(ConfigError, match=r"blk\.0\.attn_q\.weight does not fit"):
+        start(edited("llama3", tmp_path / "model.gguf", keys))
 
 
 def test_other_keys_are_reported_as_ignored(tmp_path, caplog):
