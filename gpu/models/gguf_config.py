@@ -84,12 +84,18 @@ def shared_config(gguf: GgufConfig) -> dict[str, Any]:
         raise ConfigError(f"the tensor {EMBEDDING} is missing; name a file that has a model's weights")
     _, (embedded_tokens, *_) = gguf.tensors[EMBEDDING]
     heads = gguf.get("attention.head_count")
+    layers = gguf.get("block_count")
+    if layers > len(gguf.tensors):  # a family may make a list of that length
+        raise ConfigError(
+            f"{gguf.architecture}.block_count is {layers}, but there are only {len(gguf.tensors)} tensors; "
+            "download the file again"
+        )
     return {
         "dtype": _dtype({kind for kind, _ in gguf.tensors.values()}),
         "vocab_size": gguf.get("vocab_size", Size, embedded_tokens),
         "hidden_size": gguf.get("embedding_length"),
         "intermediate_size": gguf.get("feed_forward_length"),
-        "num_hidden_layers": gguf.get("block_count"),
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": gguf.get("attention.head_count_kv", Size, heads),
         "max_position_embeddings": gguf.get("context_length"),

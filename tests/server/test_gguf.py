@@ -175,7 +175,7 @@ REFUSED = {
     "quantization_version 1": ({"general.quantization_version": 1}, {}),
     "qwen3.block_count is missing": ({"qwen3.block_count": None}, {}),
     r"qwen3.attention.head_count_kv is \[2, 1\]": ({"qwen3.attention.head_count_kv": [2, 1]}, {}),
-    "its header: in num_hidden_layers": ({"qwen3.block_count": 5000}, {}),
+    "qwen3.block_count is 5000, but": ({"qwen3.block_count": 5000}, {}),
     "qwen3.rope.dimension_count is 8": ({"qwen3.rope.dimension_count": 8}, {}),
     "qwen3.rope.scaling.type is 'longrope'": ({"qwen3.rope.scaling.type": "longrope"}, {}),
     "qwen3.attention.causal is False": ({"qwen3.attention.causal": False}, {}),
@@ -205,6 +205,11 @@ def test_a_damaged_count_of_heads_is_refused_before_memory_is_taken_for_them(tmp
     keys = {f"llama.{key}": value for key, value in (sizes | absent).items()}
     with pytest.raises(ConfigError, match=r"blk\.0\.attn_q\.weight does not fit"):
         start(edited("llama3", tmp_path / "model.gguf", keys))
+
+
+def test_sizes_that_contradict_each_other_are_blamed_on_the_header(tmp_path):
+    with pytest.raises(ConfigError, match="its header: in qk_nope_head_dim"):
+        read(edited("deepseek", tmp_path / "model.gguf", {"deepseek2.rope.dimension_count": 4096}))
 
 
 def test_other_keys_are_reported_as_ignored(tmp_path, caplog):
