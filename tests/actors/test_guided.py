@@ -41,7 +41,9 @@ def choices(llm, sampling=None, n=8, **constraint):
     return llm.generate("Hi", guided(sampling={"n": n} | (sampling or {}), **constraint)).outputs
 
 
-@pytest.mark.parametrize("name", ["xgrammar", pytest.param("llguidance", marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "name", [pytest.param("xgrammar", marks=pytest.mark.slow), pytest.param("llguidance", marks=pytest.mark.soak)]
+)
 def test_a_schema_is_followed_on_a_cold_partly_warm_or_warm_cache(name):
     cache = KvCacheConfig(enable_block_reuse=True)
     params = SamplingParams(max_tokens=120, logprobs=1, guided_decoding=GuidedDecodingParams(json=json.dumps(PERSON)))

@@ -26,6 +26,7 @@ def holds_no_blocks(server):
     return eventually(lambda: not server.metric("kv_cache_utilization"))
 
 
+@pytest.mark.slow
 def test_prompts_that_share_little_are_handed_over_with_partial_reuse(tmp_path):
     options = tmp_path / "options.yaml"
     options.write_text(

@@ -40,6 +40,7 @@ MODELS |= {
         ("fp8 by row", "llama", {"quant_method": "modelopt", "quant_algo": "FP8"}, FP8),
     ]
 }
+IN_CI = "sm_90", "llama", {}
 CASES = [
     *((card, model, {}) for card in ("sm_80", "sm_90", "sm_100", "sm_120") for model in MODELS),
     *((card, model, FP8) for card, model in [("sm_80", "llama"), ("sm_90", "deepseek"), ("sm_120", "gemma")]),
@@ -73,7 +74,7 @@ def test_every_packed_form_compiles_without_a_race(card, scheme, tmp_path):
 
 @pytest.mark.parametrize(
     ("card", "model", "options"),
-    [pytest.param(*case, marks=() if case == ("sm_90", "llama", {}) else pytest.mark.soak) for case in CASES],
+    [pytest.param(*case, marks=pytest.mark.slow if case == IN_CI else pytest.mark.soak) for case in CASES],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
 )
 def test_every_kernel_fits_and_no_step_compiles_or_waits(card, model, options, tmp_path):

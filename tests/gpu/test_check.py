@@ -261,6 +261,7 @@ def test_the_shapes_are_those_of_one_rank_with_the_models_quantisation(start):
     assert shapes.projections[-1] == Projection(250, 128, scheme=INT8)
 
 
+@pytest.mark.slow
 def test_the_command_needs_only_a_config(start):
     done = subprocess.run([COMMAND, "check", start().config.model, "--device", "cpu"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")

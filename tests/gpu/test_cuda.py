@@ -26,7 +26,8 @@ from support.shuttle import Shuttle
 
 HERE = Path(__file__).parent
 BF16 = torch.bfloat16
-SLOW = pytest.mark.soak if INTERPRETED else ()
+SLOW = pytest.mark.slow if INTERPRETED else ()
+SOAK = pytest.mark.soak if INTERPRETED else ()
 SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels", "quantised_kernels", "sampler")]
 
 
@@ -34,7 +35,7 @@ SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels"
 @pytest.mark.parametrize(
     "chosen",
     [
-        pytest.param("not heavy_when_interpreted and not slow", id="light"),
+        pytest.param("not heavy_when_interpreted and not slow", id="light", marks=pytest.mark.slow),
         pytest.param("heavy_when_interpreted or slow", id="heavy", marks=pytest.mark.soak),
     ],
 )
@@ -202,7 +203,9 @@ def plainest(model):
     return generate(model, JOBS, kernels="cuda", **PLAINEST | {"cuda_graph_config": None}).outputs
 
 
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=SLOW) for name in ("gemma3", "deepseek"))])
+@pytest.mark.parametrize(
+    "name", [pytest.param("llama", marks=SLOW), *(pytest.param(name, marks=SOAK) for name in ("gemma3", "deepseek"))]
+)
 def test_padded_graphs_give_the_bits_of_the_plainest_run(checkpoint, monkeypatch, name):
     gpu, captured = type(load_kernels("cuda", BF16, 1).device), []
     capture = gpu.capture
@@ -215,7 +218,7 @@ def test_padded_graphs_give_the_bits_of_the_plainest_run(checkpoint, monkeypatch
     assert any(done.bucket == 4 and len(done.deltas) == 3 for done in run.reports)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek"])
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=SLOW) for name in ("gemma3", "deepseek"))])
 def test_the_engine_agrees_with_the_reference(checkpoint, name):
     params = SamplingParams(max_tokens=2, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     options = {"dtype": "float32", "cuda_graph_config": {"batch_sizes": [2], "enable_padding": True}}
@@ -227,7 +230,7 @@ def test_the_engine_agrees_with_the_reference(checkpoint, name):
     assert ours.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=SLOW) for kind in ("DraftTarget", "NGram")])
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=SOAK) for kind in ("DraftTarget", "NGram")])
 def test_drafts_change_nothing(checkpoint, kind):
     model, jobs = checkpoint(), [([4] * 4, SamplingParams(max_tokens=8, logprobs=1, logit_bias={4: 9.0}))]
     drafter = {"decoding_type": kind, "max_draft_len": 2} | ({"speculative_model": model} if kind != "NGram" else {})
@@ -236,7 +239,7 @@ def test_drafts_change_nothing(checkpoint, kind):
     assert any(grant.drafts for step in run.steps for grant in step.grants)
 
 
-@pytest.mark.parametrize("_", [pytest.param(0, marks=SLOW)])
+@pytest.mark.parametrize("_", [pytest.param(0, marks=SOAK)])
 def test_blocks_come_back_from_the_host_tier(checkpoint, _):
     jobs = [(random_prompt(9, seed), SamplingParams(max_tokens=1, logprobs=1)) for seed in (0, 1, 2, 0)]
     cache = {"max_tokens": 16, "tokens_per_block": 4, "host_cache_size": 2**20}
@@ -275,7 +278,7 @@ def test_every_tile_gives_the_same_bits_with_packed_weights(scheme):
     assert len({(constants["LINES"], constants["ROWS"]) for name, _, constants in launches if name == "multiply"}) == 3
 
 
-@pytest.mark.parametrize("form", [pytest.param(form, marks=SLOW) for form in ("nvfp4", "fp8-block")])
+@pytest.mark.parametrize("form", [pytest.param(form, marks=SOAK) for form in ("nvfp4", "fp8-block")])
 def test_a_quantised_deepseek_gives_the_bits_of_the_plainest_run(tmp_path, form):
     model = quantise(save_wide_r1(tmp_path / "wide"), tmp_path, form)[0]
     jobs = [(prompt, SamplingParams(max_tokens=2, logprobs=1)) for prompt in ([1, 2], [3])]

@@ -144,6 +144,7 @@ def test_mxfp4_experts_in_blocks_are_those_that_transformers_unpacks(tmp_path):
         assert torch.equal(unpack(matrix[2:7, 48:96].read()), expected[expert, 2:7, 48:96])
 
 
+@pytest.mark.slow
 def test_the_same_bits_in_a_chunked_crowd_with_a_drafter_and_two_ranks(tmp_path):
     model = copy_of("awq-experts", tmp_path)
     drafter = {"decoding_type": "DraftTarget", "speculative_model": str(copy_of("gptq-v1", tmp_path))}

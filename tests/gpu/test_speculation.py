@@ -277,7 +277,7 @@ def test_a_step_runs_as_a_bucket_only_as_configured(checkpoint, graphs, buckets)
 @pytest.mark.parametrize(
     ("sample", "drafts"),
     [
-        (SAMPLES[0], None),
+        pytest.param(SAMPLES[0], None, marks=pytest.mark.slow),
         pytest.param(SAMPLES[1], None, marks=pytest.mark.soak),  # the same options, as the next test shows
         *(pytest.param(SAMPLES[drafts % 2], drafts, marks=pytest.mark.soak) for drafts in (1, 2, 4, 5, 6, 7, 8)),
     ],

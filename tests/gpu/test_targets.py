@@ -60,7 +60,7 @@ def python(source, *arguments, **environment):
 @pytest.mark.parametrize(
     ("cpu", "tests"),
     [
-        ("avx512-bf16", ["test_kernels.py::test_matmul[bf16]"]),
+        pytest.param("avx512-bf16", ["test_kernels.py::test_matmul[bf16]"], marks=pytest.mark.slow),
         *(pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.slow) for cpu in ("avx512", "avx512-bf16")),
         *(pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.soak) for cpu in ("avx-vnni", "portable")),
         *(pytest.param(cpu, ["test_lossless.py"], marks=pytest.mark.soak) for cpu in ("avx512", "avx512-bf16")),

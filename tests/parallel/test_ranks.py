@@ -22,7 +22,7 @@ from support.thousand_chats import CLIENTS, after_a_thousand_chats
 ASKED = {"ignore_eos": True, "logprobs": 1, "temperature": 0.7, "seed": 1}
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.soak)])
 def test_a_thousand_chats_finish_on_a_divided_nvfp4_deepseek(r1, tmp_path, ranks):
     def length(index):
         return 32 if index < CLIENTS else 1 + index % 8

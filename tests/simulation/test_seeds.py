@@ -264,6 +264,8 @@ LAST_CAUGHT_BY = {
     "never recall a lease": 49,
     "resume from the start": 38,
     "never probe a runner": 1798233503438,
+    "run before a fetch has landed": 225,
+    "free a pull's blocks while it writes": 1798282578539,
 }
 
 
@@ -297,7 +299,7 @@ def test_a_seed_replays_exactly_in_another_process():
         return subprocess.check_output([sys.executable, "-m", "simulation", "replay", str(seed)], env=environment)
 
     wanted = {Mark.PREEMPTED, Mark.RUNNER_DIED, Mark.PULLED}
-    seed = next(seed for seed in SEEDS if draw(seed).servers and wanted <= set(simulate(seed)[1]))
+    seed = next(seed for seed in reversed(SEEDS) if draw(seed).servers and wanted <= set(simulate(seed)[1]))
     first = replay("1")
     assert first == replay("2")
     assert b"RunnerLost" in first
