@@ -61,8 +61,11 @@ def python(source, *arguments, **environment):
     ("cpu", "tests"),
     [
         pytest.param("avx512-bf16", ["test_kernels.py::test_matmul[bf16]"], marks=pytest.mark.slow),
-        *(pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.slow) for cpu in ("avx512", "avx512-bf16")),
-        *(pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.soak) for cpu in ("avx-vnni", "portable")),
+        pytest.param("avx512", ["test_every_cpu.py"], marks=pytest.mark.slow),
+        *(
+            pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.soak)
+            for cpu in ("avx512-bf16", "avx-vnni", "portable")
+        ),
         *(pytest.param(cpu, ["test_lossless.py"], marks=pytest.mark.soak) for cpu in ("avx512", "avx512-bf16")),
         pytest.param("avx512-bf16", ["test_quantised_kernels.py"], marks=pytest.mark.soak),
         pytest.param("avx512-bf16", ["test_speculation.py::test_in_bf16"], marks=pytest.mark.soak),
