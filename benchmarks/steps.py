@@ -49,16 +49,16 @@ def main() -> None:
     stage.pool.pages[:256].zero_()  # so that they are real memory
     launches = _record_launches()
     assert isinstance(stage, Executor) and isinstance(stage.ops, CpuKernels)
-    print(f"| Step | Milliseconds | {' | '.join(PARTS)} |\n" + "| --- " * (2 + len(PARTS)) + "|")
     for name, shape in (SHORTER_STEPS if arguments.shorter else STEPS).items():
         rows, tiles, sample_rows, *_ = (step := partial(_step, stage, *shape))()
         extent = Extent(rows, tiles, min(shape[2], QUERY_TILE))
         launches.clear()
         stage.ops.record(partial(stage._forward_pass, extent))
         stage.ops.record(partial(stage._logit_pass, sample_rows))
-        parts = [Program(launches[part]) for part in PARTS]
-        times = _median_seconds([step, *(partial(stage.ops._threads.run, part) for part in parts)])
-        print(f"| {name} | {' | '.join(f'{seconds * 1000:.1f}' for seconds in times)} |", flush=True)
+        parts = {part: partial(stage.ops._threads.run, Program(launches[part])) for part in PARTS if launches[part]}
+        times = _median_seconds([step, *parts.values()])
+        cells = [f"{part} {seconds * 1000:.1f} ms" for part, seconds in zip(["Whole step", *parts], times, strict=True)]
+        print(f"{name}: {', '.join(cells)}", flush=True)
 
 
 def _record_launches() -> defaultdict[str, list[KernelCall]]:
