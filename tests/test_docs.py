@@ -59,13 +59,13 @@ def test_the_readme_lists_every_page():
 
 
 def speed_table():
-    """The cells of the four workloads' rows in the first table of the page on performance."""
-    rows = re.findall(r"^\| `(?:single|batch|long|prefix)` \|.*", (ROOT / "docs/performance.md").read_text(), re.M)
-    return [row.split(" | ") for row in rows[:4]]
+    """The cells of the workloads' rows on the page on performance. The first four are those in 16 bits."""
+    rows = re.findall(r"^\| `\w+` \|.* to .*x \|.*", (ROOT / "docs/performance.md").read_text(), re.M)
+    return [row.split(" | ") for row in rows]
 
 
 def test_the_chart_shows_the_tables_seconds():
-    seconds = [cell for row in speed_table() for cell in row[2:5]]
+    seconds = [cell for row in speed_table()[:4] for cell in row[2:5]]
     chart = ElementTree.parse(ROOT / "docs/speed.svg")
     labels = [label.text for label in chart.findall("{*}text") if label.text.endswith(" s")]
     assert labels == [f"{cell} s" for cell in seconds]
