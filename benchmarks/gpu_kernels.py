@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from actors_engine.gpu.kernels.cuda.kernels import CudaKernels
 from actors_engine.gpu.kernels.interface import LayerCache, Rows, SampleRows
-from actors_engine.gpu.kernels.options import Activation
+from actors_engine.gpu.kernels.options import Activation, AttentionOptions
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.step.sampler import Sampler
 from actors_engine.gpu.weights.codes import Codes
@@ -148,7 +148,7 @@ class Races:
         keys, values = cache.pages.to(BF16).view(2, sequences, self.kv_heads, context, self.dim)
         return Race(
             f"attention, {'fp8' if pool == FP8 else 'bf16'} pool, {sequences} x {each} rows over {context} positions",
-            lambda: self.ops.attention_for(reader, qkv, rotations, self.dim**-0.5, rows, cache, out),
+            lambda: self.ops.attention_for(reader, qkv, rotations, AttentionOptions(self.dim**-0.5), rows, cache, out),
             lambda: functional.scaled_dot_product_attention(query, keys, values, is_causal=each > 1, enable_gqa=True),
             cache.pages.nbytes + qkv.nbytes + out.nbytes,
             4 * out.numel() * (context - each // 2),

@@ -32,7 +32,7 @@ from actors_engine.gpu.kernels.cuda.tiles import (
     pool_kind,
 )
 from actors_engine.gpu.kernels.interface import LayerCache, Matrix
-from actors_engine.gpu.kernels.options import Activation
+from actors_engine.gpu.kernels.options import Activation, AttentionOptions
 from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4
@@ -183,7 +183,9 @@ class Attention:
         qkv = self._qkv[first:][: len(rows.slots)]
         out = self._out[: len(rows.slots)]
         reader = Matrix(out, None, 0)
-        return partial(ops.attention_for, reader, qkv, self._rotations, TIMED_HEAD**-0.5, rows, self.cache, out)
+        return partial(
+            ops.attention_for, reader, qkv, self._rotations, AttentionOptions(TIMED_HEAD**-0.5), rows, self.cache, out
+        )
 
 
 @cache

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import QUERY_TILE, Kernels, LayerCache, Rows
+from ..kernels.options import AttentionOptions
 from ..step.batch import RowBuffer, Shape
 from .inputs import Inputs, to_device, unwritten
 from .shapes import Heads, LatentHeads
@@ -17,6 +18,7 @@ PADDING_SLOT = 0
 CHECKED_SLOT = 1
 DISTINCT_QUERIES = 61
 SCORE_SPREAD = 2.0  # a few positions then have most of the weight, so that a wrong one shows
+SINKS = 0.0, 8.0  # their range, over which they take anything from little of the weight to most of it
 TABLE_ALIGNMENT = 16  # that of the engine's tables; Triton would compile anew for another
 
 
@@ -54,6 +56,7 @@ class RandomSequence:
         self.rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
         self.queries = inputs.normal(DISTINCT_QUERIES, heads.heads * self.key_dim) * SCORE_SPREAD
         _rotate_back(rotated, angles[:, None])
+        self.sinks = inputs.uniform(*SINKS, heads.heads)
 
 
 def _rotate_back(keys: Tensor, angles: Tensor) -> None:
@@ -75,6 +78,7 @@ class PagedLayer:
         self._entries = ops.device.put(sequence.entries)
         self._queries = ops.device.put(sequence.queries)
         self._rotations = to_device(ops.device, sequence.rotations)
+        self._sinks = to_device(ops.device, sequence.sinks)
 
         heads = sequence.heads
         tables = _scattered_tables([-(-length // block) for length in (2, *lengths)])
@@ -103,7 +107,8 @@ class PagedLayer:
             return PendingAttention(partial(ops.latent_attention, absorbed, rotary, scale, rows, cache, out), out)
         qkv = to_device(ops.device, torch.cat([queries, entries], dim=1))
         ops.rotate_and_store(qkv, self._rotations, rows, cache)
-        return PendingAttention(partial(ops.attention, qkv[:, : out.shape[1]], scale, rows, cache, out), out)
+        options = AttentionOptions(scale, heads.soft_cap, self._sinks if heads.sinks else None)
+        return PendingAttention(partial(ops.attention, qkv[:, : out.shape[1]], options, rows, cache, out), out)
 
     def run(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
         step = self.store(spans, padding)

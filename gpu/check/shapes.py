@@ -27,6 +27,8 @@ class GroupedHeads(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    sinks: bool = False
+    soft_cap: float | None = None
 
 
 class LatentHeads(NamedTuple):
@@ -107,7 +109,7 @@ def _attention_shapes(spec: AttentionSpec | LatentAttentionSpec, ranks: int) -> 
         case AttentionSpec():
             kv_heads = max(spec.kv_heads // ranks, 1)
             return (
-                GroupedHeads(heads, kv_heads, spec.head_dim),
+                GroupedHeads(heads, kv_heads, spec.head_dim, spec.sinks, spec.soft_cap),
                 Projection((heads + 2 * kv_heads) * spec.head_dim, spec.hidden_size, spec.qkv_bias),
                 Projection(spec.hidden_size, heads * spec.head_dim, spec.output_bias, add=True),
             )
@@ -163,7 +165,7 @@ def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
         vocab_size=vocab_size,
         activation=Activation.SILU,
         projections=(qkv, *mlps, Projection(vocab_size, hidden_size)),
-        attention=(grouped, latent),
+        attention=(grouped, grouped._replace(sinks=True, soft_cap=50.0), latent),
         experts=Experts(count=32, chosen=4, size=256, scoring=Scoring.SIGMOID, groups=4, kept_groups=2, scale=2.5),
         normed_head_dim=grouped.head_dim,
         expert_schemes=(None, FP8_BY_BLOCK),
@@ -180,7 +182,7 @@ def foreign_shapes(config: EngineConfig) -> Shapes:
     return replace(
         shapes,
         projections=(shapes.projections[0]._replace(scheme=scheme),),
-        attention=shapes.attention[:1],
+        attention=shapes.attention[:2],
         experts=None,
         normed_head_dim=None,
         fp8_kv_cache=(config.kv_cache_config.dtype == "fp8",),
@@ -209,4 +211,5 @@ def describe_projection(projection: Projection) -> str:
 def describe_heads(heads: Heads) -> str:
     if isinstance(heads, LatentHeads):
         return f"latent_attention, {heads.heads} heads of rank {heads.kv_rank}"
-    return f"attention, {heads.heads}/{heads.kv_heads} heads of {heads.head_dim}"
+    options = ", sinks" * heads.sinks + ", soft cap" * bool(heads.soft_cap)
+    return f"attention, {heads.heads}/{heads.kv_heads} heads of {heads.head_dim}{options}"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..device import Device
 from ..weights.stored import Packable, Stored
-from .options import Activation, Experts
+from .options import Activation, AttentionOptions, Experts
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
@@ -210,7 +210,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
+    def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         """Causal attention over the pool. Positions that a row may not see can hold anything, NaN too."""
 
     @abstractmethod
@@ -265,11 +265,18 @@ class Kernels(ABC):
         return out
 
     def attention_for(
-        self, matrix: Matrix, qkv: Tensor, rotations: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
+        self,
+        matrix: Matrix,
+        qkv: Tensor,
+        rotations: Tensor,
+        options: AttentionOptions,
+        rows: Rows,
+        cache: LayerCache,
+        out: Tensor,
     ) -> Tensor:
         """`rotate_and_store`, and then `attention`. What is left in `qkv` may be anything."""
         self.rotate_and_store(qkv, rotations, rows, cache)
-        self.attention(qkv[:, : out.shape[1]], scale, rows, cache, out)
+        self.attention(qkv[:, : out.shape[1]], options, rows, cache, out)
         return out
 
     def add_in_order(self, terms: Tensor, out: Tensor) -> None:

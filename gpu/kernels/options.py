@@ -1,8 +1,11 @@
 """The choices that a layer passes to the kernels. Each set of kernels matches on all the members of each enum."""
 
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import assert_never
 
 from msgspec import Struct
+from torch import Tensor
 
 
 class Activation(StrEnum):
@@ -16,6 +19,17 @@ class Scoring(StrEnum):
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"  # comes with a bias, which sways only the choice
 
+    @property
+    def is_sigmoid(self) -> bool:
+        """Compiled kernels take the choice as a flag."""
+        match self:
+            case Scoring.SOFTMAX:
+                return False
+            case Scoring.SIGMOID:
+                return True
+            case _:
+                assert_never(self)
+
 
 class Experts(Struct, frozen=True, kw_only=True):
     """A layer's routed experts, and how a token chooses among them."""
@@ -28,3 +42,13 @@ class Experts(Struct, frozen=True, kw_only=True):
     kept_groups: int = 1  # a token chooses within so many groups: those whose two best experts add up to most
     normalised: bool = True  # whether the chosen experts' scores are divided by their sum
     scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    """How the products of queries and keys become the weights of the values."""
+
+    scale: float  # a score is the product times this
+    soft_cap: float | None = None  # with one, a score then becomes soft_cap * tanh(score / soft_cap)
+    # [heads] in float32, on the device. A head's sink joins its softmax as one more score, whose value is zero.
+    sinks: Tensor | None = None

@@ -26,7 +26,7 @@ from .interface import (
     Scores,
 )
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
-from .options import Activation, Experts, Scoring
+from .options import Activation, AttentionOptions, Experts, Scoring
 
 WORD = 0xFFFFFFFF
 
@@ -129,12 +129,12 @@ class ReferenceKernels(Kernels):
         _store(keys, heads[:, -2 * kv_heads : -kv_heads], rows, cache)
         _store(values, heads[:, -kv_heads:], rows, cache)
 
-    def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
+    def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         keys, values = _keys_and_values(cache)
         kv_heads, head_dim = keys.shape[2:]
         for row, visible in enumerate(_visible_entries(rows, cache)):
             query = queries[row].view(kv_heads, -1, head_dim)
-            weights = (torch.einsum("hgd,thd->hgt", query, keys[visible].float()) * scale).softmax(-1)
+            weights = _attention_weights(torch.einsum("hgd,thd->hgt", query, keys[visible].float()), options)
             out[row] = torch.einsum("hgt,thd->hgd", weights, values[visible].float()).flatten()
             self._products += 1
 
@@ -202,6 +202,17 @@ class ReferenceKernels(Kernels):
 
 def _best_first(values: Tensor) -> Tensor:
     return values.argsort(dim=-1, descending=True, stable=True)
+
+
+def _attention_weights(products: Tensor, options: AttentionOptions) -> Tensor:
+    """`products` is [kv_heads, group, positions]."""
+    scores = products * options.scale
+    if options.soft_cap:
+        scores = (scores / options.soft_cap).tanh() * options.soft_cap
+    if options.sinks is None:
+        return scores.softmax(-1)
+    sinks = options.sinks.view(*scores.shape[:2], 1)
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
 
 
 def _rotate(heads: Tensor, rotations: Tensor) -> None:

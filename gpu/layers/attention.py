@@ -9,8 +9,9 @@ from ...protocol.errors import ConfigError
 from ...protocol.model_info import CachedLayer, KeysAndValues, SplitSize
 from ..buffers import Buffers
 from ..kernels.interface import LayerCache, Rows
+from ..kernels.options import AttentionOptions
 from .context import LoadContext
-from .linear import Outputs, column_parallel, row_parallel
+from .linear import Outputs, column_parallel, row_parallel, share
 from .norm import NormSpec
 from .rope import Rope
 
@@ -24,6 +25,8 @@ class AttentionSpec:
     cache_kind: CacheKind = field(default_factory=Full)
     rope: Rope | None  # without one, queries and keys are not rotated
     scale: float | None = None  # of the scores; the default is 1 / sqrt(head_dim)
+    soft_cap: float | None = None  # on the scores
+    sinks: bool = False  # whether each head has a learnt score that competes with those of the keys
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: NormSpec | None = None  # on each head's query and key
@@ -54,9 +57,10 @@ class Attention:
     def __init__(self, context: LoadContext, name: str, spec: AttentionSpec, inputs: int) -> None:
         self.ops = context.ops
         self.rotations = context.rotations(spec.rope, spec.head_dim)
-        self.scale = spec.scale or spec.head_dim**-0.5
-
         cut = context.tensor_cut
+        sinks = context.vector(f"{name}.sinks", spec.heads)[share(cut, spec.heads)] if spec.sinks else None
+        self.options = AttentionOptions(spec.scale or spec.head_dim**-0.5, spec.soft_cap, sinks)
+
         kv_cut = cut.within(spec.kv_heads)
         query_size = spec.heads * spec.head_dim
         kv_size = spec.kv_heads * spec.head_dim
@@ -85,4 +89,4 @@ class Attention:
             queries, keys, _ = qkv.split_with_sizes(self.qkv_sizes, dim=1)
             query_norm(queries, queries)
             key_norm(keys, keys)
-        return self.ops.attention_for(self.output, qkv, self.rotations, self.scale, rows, cache, attended)
+        return self.ops.attention_for(self.output, qkv, self.rotations, self.options, rows, cache, attended)

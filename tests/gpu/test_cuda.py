@@ -14,7 +14,7 @@ from actors_engine import SamplingParams
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.cuda import attention
 from actors_engine.gpu.kernels.interface import LayerCache, Rows
-from actors_engine.gpu.kernels.options import Activation
+from actors_engine.gpu.kernels.options import Activation, AttentionOptions
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol.marks import Mark
 from support.cards import on_card
@@ -64,7 +64,7 @@ def test_every_tile_of_the_matmul_gives_the_same_bits(gated):
     assert len({constants["ROWS"] for _, _, constants in launches}) == 3
 
 
-def attend(ops, queries, pages, start, latent, window=None):
+def attend(ops, queries, pages, start, latent, window, options):
     """Rows of one sequence from `start` on, over blocks of 32 that lie in the pool backwards."""
     rows = Rows(
         integers([0] * len(queries)), integers(range(start, start + len(queries))), integers([[0, len(queries)]])
@@ -72,26 +72,32 @@ def attend(ops, queries, pages, start, latent, window=None):
     cache, out = LayerCache(pages, integers([range(len(pages))]).flip(1), 32, window), torch.empty(len(queries), 96)
     out = out.to(ops.operand_dtype)
     if latent:
-        ops.latent_attention(queries[:, :96], queries[:, 96:], 0.2, rows, cache, out)
+        ops.latent_attention(queries[:, :96], queries[:, 96:], options.scale, rows, cache, out)
     else:
-        ops.attention(queries[:, :96], 0.2, rows, cache, out)
+        ops.attention(queries[:, :96], options, rows, cache, out)
     return out
 
 
-@pytest.mark.parametrize("latent", [False, True], ids=["grouped", "latent"])
-@pytest.mark.parametrize("window", [None, 300])
-def test_splits_give_the_same_bits_apart_and_together(latent, window):
+@pytest.mark.parametrize(
+    ("latent", "window", "options"),
+    [
+        *((latent, window, AttentionOptions(0.2)) for latent in (False, True) for window in (None, 300)),
+        (False, 300, AttentionOptions(0.2, soft_cap=2.0, sinks=torch.tensor([7.0, -torch.inf, 5.0]))),
+    ],
+    ids=["grouped", "grouped, window", "latent", "latent, window", "sinks and a soft cap"],
+)
+def test_splits_give_the_same_bits_apart_and_together(latent, window, options):
     start = attention.KV_SPLITS.value * (64 if latent else 256) + 250  # round all splits, to the end of the next span
     pages = torch.randn(start // 32 + 2, *((32, 48) if latent else (1, 2, 32 * 32))).to(BF16)
     # With no processor to spare, no step shares out its splits.
     queries, (together, few), (apart, many) = torch.randn(9, 144), on_card(processors=0), on_card(processors=100)
-    chunk = attend(Shuttle(together), queries, pages, start, latent, window)
+    chunk = attend(Shuttle(together), queries, pages, start, latent, window, options)
     for row in (0, 8):
         assert torch.equal(
-            attend(Shuttle(apart), queries[row : row + 1], pages, start + row, latent, window)[0], chunk[row]
+            attend(Shuttle(apart), queries[row : row + 1], pages, start + row, latent, window, options)[0], chunk[row]
         )
     assert ([name for name, *_ in few], [name for name, *_ in many]) == (["attend"], ["attend", "merge"] * 2)
-    expected = attend(load_kernels("reference", BF16, 1), queries, pages, start, latent, window)
+    expected = attend(load_kernels("reference", BF16, 1), queries, pages, start, latent, window, options)
     torch.testing.assert_close(chunk.float(), expected, atol=2e-3, rtol=2**-6)
 
 
@@ -101,7 +107,7 @@ def stored(ops, dtype, qkv):
     rows = Rows(integers([0] * count), integers(range(count)), integers([[0, count]]))
     cache, out = LayerCache(pages, integers([[0]]), 4, None), torch.empty(count, dim, dtype=BF16)
     ops.rotate_and_store(qkv.clone(), rotations, rows, cache)
-    ops.attention(qkv[:, :dim], 0.01, rows, cache, out)
+    ops.attention(qkv[:, :dim], AttentionOptions(0.01), rows, cache, out)
     return pages, out
 
 
@@ -147,7 +153,7 @@ def test_offsets_hold_beyond_two_to_the_31_elements():
         rows = Rows(*(put(integers(values)) for values in ([0], [0], [[0, 1]])))
         cache = LayerCache(pages, put(integers([[len(pages) - 1]])), 4, None)
         ops.rotate_and_store(qkv, put(torch.ones(1, 16)), rows, cache)
-        ops.attention(qkv[:, :16], 1.0, rows, cache, out)
+        ops.attention(qkv[:, :16], AttentionOptions(1.0), rows, cache, out)
         return pages[-1, 0, 1, :16].tolist(), out[0].tolist()
 
     assert attended(huge.view(-1, 1, 2, 64)) == (list(range(32, 48)),) * 2

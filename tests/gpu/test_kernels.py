@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from actors_engine.gpu.kernels.interface import BANNED, LayerCache, Rows
-from actors_engine.gpu.kernels.options import Activation
+from actors_engine.gpu.kernels.options import Activation, AttentionOptions
 from actors_engine.gpu.memory import lazy_zeros
 from support.kernels import (
     FP8,
@@ -107,7 +107,7 @@ def test_silu_at_its_extremes():
     torch.testing.assert_close(out, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-30)
 
 
-def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0):
+def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0, **options):
     """One sequence, in chunks, over scattered pages that start out as NaN."""
     dim, blocks = rotations.shape[1], -(-len(qkv) // block)
     pages = lazy_zeros([blocks + 2, 2, kv_heads, 2, block * dim], dtype).fill_(torch.nan)[:, 1]
@@ -116,7 +116,7 @@ def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0)
     out = torch.empty(len(qkv), width, dtype=ops.operand_dtype)
     for step, rows in in_chunks(len(qkv), chunks):
         ops.rotate_and_store(qkv[step], rotations, rows, cache)
-        ops.attention(qkv[step, :width], 0.3, rows, cache, out[step])
+        ops.attention(qkv[step, :width], AttentionOptions(0.3, **options), rows, cache, out[step])
     return out, pages
 
 
@@ -159,6 +159,27 @@ def test_attention_can_leave_out_position_0(block, window):
     for ops in both(torch.float32):
         out, _ = attend(ops, torch.float32, qkv, rotations, [1, 9], 1, block, window, first=1)
         assert_close(out[1:], attend(ops, torch.float32, qkv[1:], rotations, [], 1, block, window)[0])
+
+
+@HEAVY
+@pytest.mark.parametrize(
+    "options",
+    [{"soft_cap": 1.5}, {"sinks": torch.tensor([3.0, -torch.inf, 0.0, 200.0, 5.0, -2.0])}],
+    ids=["soft cap", "sinks"],
+)
+def test_attention_with_options(options):
+    torch.manual_seed(0)
+    length = 280 if TESTED == "cpu" else 40
+    qkv, rotations = torch.randn(length, 10 * 14), torch.cat([torch.ones(length, 7), torch.zeros(length, 7)], 1)
+
+    def run(ops, chunk=length, **options):
+        return attend(ops, torch.float32, qkv, rotations, range(chunk, length, chunk), 2, 4, 37, **options)[0]
+
+    cpu, reference = both(torch.float32)
+    whole = run(cpu, **options)
+    assert_close(whole, run(reference, **options))
+    assert (whole - run(cpu)).abs().max() > 0.1
+    assert all(torch.equal(run(cpu, chunk, **options), whole) for chunk in (1, 7))
 
 
 def test_fp8_rounds_as_torch_does_and_saturates():

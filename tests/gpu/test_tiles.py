@@ -14,7 +14,7 @@ from actors_engine.gpu.kernels.cuda.tiles import (
     read_table,
 )
 from actors_engine.gpu.kernels.interface import LayerCache
-from actors_engine.gpu.kernels.options import Activation
+from actors_engine.gpu.kernels.options import Activation, AttentionOptions
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4, unpack
 from support.cards import names, on_card
@@ -94,13 +94,13 @@ def test_short_and_tall_tiles_of_attention_give_the_same_bits_with_rope_fused_or
     def apart(counts):
         qkv, rows, cache, out = sequences.step(ops, counts)
         ops.rotate_and_store(qkv, ops.device.put(sequences.rotations), rows, cache)
-        ops.attention(qkv[:, :WIDTH], 0.1, rows, cache, out)
+        ops.attention(qkv[:, :WIDTH], AttentionOptions(0.1), rows, cache, out)
         return out.cpu(), cache.pages.cpu()
 
     def fused(counts):
         qkv, rows, cache, out = sequences.step(ops, counts)
         launches.clear()
-        ops.attention_for(reader, qkv, ops.device.put(sequences.rotations), 0.1, rows, cache, out)
+        ops.attention_for(reader, qkv, ops.device.put(sequences.rotations), AttentionOptions(0.1), rows, cache, out)
         return out.cpu(), cache.pages.cpu()
 
     mixed = {0: 1, 1: 24, 2: 3}  # the second sequence's last eight rows are too many for a short tile
@@ -132,11 +132,13 @@ def test_rounding_to_fp8_in_the_norm_or_the_merge_gives_the_bits_of_rounding_apa
     qkv, rows, cache, out = sequences.step(ops, {0: 1, 1: 2})
     x, weight = qkv[:, :WIDTH].clone(), put(torch.rand(WIDTH))
     normed = product(ops.norm_for(matrix, x, weight, 1e-5, out))
-    attended = product(ops.attention_for(matrix, qkv, put(sequences.rotations), 0.1, rows, cache, out))
+    attended = product(
+        ops.attention_for(matrix, qkv, put(sequences.rotations), AttentionOptions(0.1), rows, cache, out)
+    )
     assert names(launches) == ["rms_norm", "multiply", "attend", "merge", "multiply"]
 
     assert torch.equal(normed, product(ops.norm_for(None, x, weight, 1e-5, out)))
     ops.rotate_and_store(qkv, put(sequences.rotations), rows, cache)
-    ops.attention(qkv[:, :WIDTH], 0.1, rows, cache, out)
+    ops.attention(qkv[:, :WIDTH], AttentionOptions(0.1), rows, cache, out)
     assert torch.equal(attended, product(out))
     assert names(launches).count("round_to_fp8") == 2

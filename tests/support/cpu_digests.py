@@ -11,7 +11,7 @@ import torch
 
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import LayerCache, Routes, Rows, SampleRows
-from actors_engine.gpu.kernels.options import Activation, Experts, Scoring
+from actors_engine.gpu.kernels.options import Activation, AttentionOptions, Experts, Scoring
 from actors_engine.gpu.layers.rope import Llama3Rope, PlainRope, YarnRope, rotation_table
 from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.gpu.step.sampler import Sampler, ScoreBuffer
@@ -61,7 +61,7 @@ def attention(chance):
     rows, cache = sequence(1, 2, BLOCK * 40)
     qkv = uniform(chance, LENGTH, 4 * 40)
     kernels().rotate_and_store(qkv, uniform(chance, LENGTH, 40), rows, cache)
-    kernels().attention(qkv[:, :80], 0.1, rows, cache, out := torch.empty(LENGTH, 80))
+    kernels().attention(qkv[:, :80], AttentionOptions(0.1), rows, cache, out := torch.empty(LENGTH, 80))
     yield out
 
 
@@ -69,7 +69,9 @@ def latent_attention(chance):
     rows, cache = sequence(BLOCK, 48)
     rotary = uniform(chance, LENGTH, 3 * 8)
     kernels().rotate_and_store_latent(rotary, uniform(chance, LENGTH, 48), uniform(chance, LENGTH, 8), rows, cache)
-    kernels().latent_attention(uniform(chance, LENGTH, 120), rotary, 0.1, rows, cache, out := torch.empty(LENGTH, 120))
+    kernels().latent_attention(
+        uniform(chance, LENGTH, 120), rotary, AttentionOptions(0.1), rows, cache, out := torch.empty(LENGTH, 120)
+    )
     yield out
 
 

@@ -7,7 +7,7 @@ a block or a head from whatever lies there; lanes never mix, and those are never
 
 import math
 
-from .functions import exp
+from .functions import exp, tanh
 from .jit import Kernel, helper, inline
 from .simd import Ptr, fma, lane_max, lane_sum, load, maximum, splat, store
 from .target import LANES, PANEL
@@ -105,6 +105,21 @@ def start_softmax(sums: Ptr, width: int, running: Ptr, queries: int) -> None:
 
 
 @inline
+def _start_from_sinks(running: Ptr, sinks: Ptr, queries: int, group: int) -> None:
+    """A sink is the first score that its head sees. It has a weight, and no value to add to the sums."""
+    for query in range(queries):
+        running[2 * query] = sinks[query % group]
+        running[2 * query + 1] = 1.0
+
+
+@inline
+def _cap_scores(scores: Ptr, queries: int, begin: int, end: int, soft_cap: float) -> None:
+    for query in range(queries):
+        for at in range(query * SCORES_STRIDE + begin, query * SCORES_STRIDE + end, LANES):
+            store(scores + at, tanh(load(scores + at) / soft_cap) * soft_cap)
+
+
+@inline
 def accumulate_span(
     sums: Ptr, width: int, running: Ptr, scores: Ptr, tile: tuple[int, int, int, int], positions: tuple[int, int, int],
     paged: tuple[Ptr, int, Ptr, int, int],
@@ -150,8 +165,9 @@ def finish_softmax(
 def attend(
     task: int, scratch: Ptr, x: Ptr, x_stride: int, slots: Ptr, positions: Ptr, tiles: Ptr, tile_count: int,
     pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, group: int, dim: int, window: int,
-    earliest: int, out: Ptr, out_stride: int, scale: float,
+    earliest: int, out: Ptr, out_stride: int, sinks: Ptr, has_sinks: int, scale: float, soft_cap: float,
 ) -> None:  # fmt: skip
+    """A `soft_cap` of zero is none."""
     head = task // tile_count
     tile = task % tile_count
     row = tiles[2 * tile]
@@ -175,6 +191,8 @@ def attend(
         for at in range(0, dim, LANES):
             store(queries + (query * width + at), load(source + at, dim - at) * scale)
     start_softmax(sums, width, running, count)
+    if has_sinks:
+        _start_from_sinks(running, sinks + head * group, count, group)
 
     oldest = max(first + 1 - window, earliest)
     for span in range(oldest // SPAN * SPAN, first + tokens, SPAN):
@@ -187,5 +205,7 @@ def attend(
                 scores + (index * block - span), SCORES_STRIDE, queries, width, keys + table[index] * page_stride,
                 block, PANEL, count, (block + PANEL - 1) // PANEL, dim, False, next_block,
             )  # fmt: skip
+        if soft_cap:
+            _cap_scores(scores, count, begin - span, end - span, soft_cap)
         accumulate_span(sums, width, running, scores, (first, tokens, group, window), (span, begin, end), paged_values)
     finish_softmax(sums, width, running, tokens, group, dim, out + (row * out_stride + head * group * dim), out_stride)

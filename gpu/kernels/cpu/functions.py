@@ -50,6 +50,14 @@ def scalar_log(x: float) -> float:
 
 
 @inline
+def tanh(x: Vec) -> Vec:
+    """Near zero its error is about 1e-7, however small the result."""
+    decay = exp(where(x > 0.0, -x, x) * 2.0)
+    size = (-decay + 1.0) / (decay + 1.0)
+    return where(x > 0.0, size, -size)
+
+
+@inline
 def sigmoid(x: Vec) -> Vec:
     decay = exp(where(x > 0.0, -x, x))
     return where(x > 0.0, 1.0, decay) / (decay + 1.0)

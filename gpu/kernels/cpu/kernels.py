@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
-from typing import Any, assert_never
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
-from ..options import Activation, Experts, Scoring
+from ..options import Activation, AttentionOptions, Experts
 from . import attention, drafts, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices
@@ -29,6 +29,7 @@ from .target import BF16_DOT
 from .thread_pool import Program, ThreadPool
 
 NO_WINDOW = 2**40
+NO_SINKS = torch.empty(0)
 
 
 class CpuKernels(Kernels):
@@ -85,7 +86,7 @@ class CpuKernels(Kernels):
 
     def route(self, logits: Tensor, bias: Tensor, experts: Experts, out: Routes) -> None:
         choose = routing.choose(
-            logits, bias, experts.count, _is_sigmoid(experts.scoring), experts.groups, experts.kept_groups,
+            logits, bias, experts.count, experts.scoring.is_sigmoid, experts.groups, experts.kept_groups,
             experts.chosen, experts.normalised, out.experts, out.weights, experts.scale,
             tasks=len(logits), scratch=routing.scratch_floats(experts.count),
         )  # fmt: skip
@@ -109,14 +110,16 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         self._launch(launch)
 
-    def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
+    def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         kv_heads = cache.pages.shape[1]
         dim = cache.pages.shape[3] // cache.block
         tiles = len(rows.tiles)
         group = queries.shape[1] // (kv_heads * dim)
         launch = attention.attend(
             queries, queries.stride(0), rows.slots, rows.positions, rows.tiles, tiles, *_paged(cache), group, dim,
-            cache.window or NO_WINDOW, cache.first, out, out.stride(0), scale,
+            cache.window or NO_WINDOW, cache.first, out, out.stride(0),
+            NO_SINKS if options.sinks is None else options.sinks, options.sinks is not None,
+            float(options.scale), float(options.soft_cap or 0),
             tasks=tiles * kv_heads, scratch=attention.scratch_floats(QUERY_TILE * group, dim),
         )  # fmt: skip
         self._launch(launch)
@@ -203,13 +206,3 @@ def _run_in_order(parts: list[Callable[[], None]]) -> None:
 
 def _paged(cache: LayerCache) -> tuple[Argument, ...]:
     return cache.pages, cache.pages.stride(0), cache.tables, cache.tables.stride(0), cache.block
-
-
-def _is_sigmoid(scoring: Scoring) -> bool:
-    match scoring:
-        case Scoring.SOFTMAX:
-            return False
-        case Scoring.SIGMOID:
-            return True
-        case _:
-            assert_never(scoring)

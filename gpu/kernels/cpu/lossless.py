@@ -33,7 +33,7 @@ NOT_LISTED = 16
 SAMPLES = 2**15  # by which the first table is chosen
 # Tiles of these heights leave registers for decompressing.
 TOP_ROWS = TILE_ROWS * 2 // 3
-MOST_WIDE_ROWS = TILE_ROWS // 3
+MAX_WIDE_ROWS = TILE_ROWS // 3
 BYTES = ir.VectorType(I8, 32)
 
 _as_words = as_pointer("int32")
@@ -197,7 +197,7 @@ def _decompress(b: Builder, head: Value, body: Value, groups: Value, group: Valu
             yield b.bitcast(shuffle(b, lows, highs, [at + plane for at in places for plane in (0, 32)]), lanes_of(I32))
 
 
-_decompressing_tile = by_shape(_DecompressingTile, TILE_ROWS, MOST_WIDE_ROWS)
+_decompressing_tile = by_shape(_DecompressingTile, TILE_ROWS, MAX_WIDE_ROWS)
 
 
 @helper
@@ -208,7 +208,7 @@ def multiply_strip(sums: Ptr, left: Ptr, left_stride: int, rows: int, strip: Ptr
     decompressed = _as_lines(sums + rows * 2 * PANEL)
     depth = panels[0]
     top = rows if rows <= TILE_ROWS else TOP_ROWS
-    wide = 2 if rows <= MOST_WIDE_ROWS else 1
+    wide = 2 if rows <= MAX_WIDE_ROWS else 1
     step = GROUP // LINE * PANEL if top < rows else 0  # lines that nobody will read may all go to one place
     prefetch_step = wide * (GROUP_WORDS * 4 + 2)
     for panel in range(0, 2, wide):

@@ -24,7 +24,7 @@ FLOATS = WORDS + WORD_ARGUMENTS
 COLUMNS = FLOATS + FLOAT_ARGUMENTS
 
 COUNTER_STRIDE = 8  # words from one counter to the next, so that each has its own cache line
-MOST_SHARES = 8  # every thread looks at every share, so beyond this many, several threads start on one
+MAX_SHARES = 8  # every thread looks at every share, so beyond this many, several threads start on one
 SPINS_BEFORE_SLEEP = 4000
 
 
@@ -59,7 +59,7 @@ class ThreadPool:
     def run(self, program: Program) -> None:
         # Fresh counters, so a thread that wakes after the run has ended finds all taken, and leaves.
         threads = min(self.threads, program.most_tasks)
-        self._counters = np.zeros((len(program.table), 1 + min(threads, MOST_SHARES), COUNTER_STRIDE), np.int64)
+        self._counters = np.zeros((len(program.table), 1 + min(threads, MAX_SHARES), COUNTER_STRIDE), np.int64)
         self._runs += 1
         for queue in self._queues[: max(threads - 1, 0)]:
             queue.put((program, self._counters))

@@ -9,6 +9,7 @@ from triton import cdiv
 
 from ...weights.quantised import FP8
 from ..interface import QUERY_TILE, LayerCache, Rows
+from ..options import AttentionOptions
 from . import attention, rope
 from .launcher import Launcher, strided, warps_for
 from .products import Rounding
@@ -23,7 +24,7 @@ IN_TRITON = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat1
 
 class Queries(NamedTuple):
     plain: Tensor
-    scale: float
+    options: AttentionOptions
     kv_heads: int
     dim: int
     rotary: Tensor | None = None  # of latent attention
@@ -69,6 +70,7 @@ class Attending:
     ) -> bool:
         """Returns whether the results were rounded on the way, in place of going to `out`."""
         warming_up = self._launch.warming_up
+        options = queries.options
         tiles = self._tiles.attention(self._dtype.itemsize, cache, queries.group, queries.dim, queries.rope_dim)
         # Only a tile that is its sequence's whole part of the step needs no keys from another.
         stores = rows.longest_tile < QUERY_TILE
@@ -86,7 +88,8 @@ class Attending:
             rotary = (None, 0) if queries.rotary is None else strided(queries.rotary)
             if needed or warming_up:
                 self._launch(
-                    attention.attend, (programs, shares), *strided(queries.plain), *rotary, float(queries.scale),
+                    attention.attend, (programs, shares), *strided(queries.plain), *rotary,
+                    float(options.scale), float(options.soft_cap) if options.soft_cap else None, options.sinks,
                     queries.projected, int(stores), rows.slots, rows.positions, rows.tiles, fewest_lines, most_lines,
                     self.paged(cache), window, cache.first, self._partials(), *strided(out),
                     KV_HEADS=queries.kv_heads, GROUP=queries.group, DIM=queries.dim, WIDE=padded(queries.dim),
@@ -115,7 +118,7 @@ class Attending:
     def _merge(self, queries: Queries, rows: Rows, span: int, out: Tensor, rounding: Rounding | None) -> None:
         chunk = max(MERGED_AT_ONCE, rounding.group if rounding else 0)
         self._launch(
-            attention.merge, (len(out), cdiv(out.shape[1], chunk)), rows.positions, self._partials(), *strided(out),
-            rounding and rounding.target, HEADS=queries.heads, DIM=queries.dim, SPAN=span,
-            SCALED=rounding and rounding.group, CHUNK=chunk, num_warps=warps_for(4 * chunk),
+            attention.merge, (len(out), cdiv(out.shape[1], chunk)), rows.positions, queries.options.sinks,
+            self._partials(), *strided(out), rounding and rounding.target, HEADS=queries.heads, DIM=queries.dim,
+            SPAN=span, SCALED=rounding and rounding.group, CHUNK=chunk, num_warps=warps_for(4 * chunk),
         )  # fmt: skip

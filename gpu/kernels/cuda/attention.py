@@ -33,6 +33,19 @@ def _fold(
 
 
 @triton.jit
+def _sink_peaks(sinks: tensor, heads: tensor, inside: tensor) -> tensor:
+    """A sink is folded in before the splits, as one of mass 1 whose sums are zero."""
+    return tl.maximum(tl.load(sinks + heads, inside, other=0.0) * LOG2_E, NO_PEAK)
+
+
+@triton.jit
+def _tanh(x: tensor) -> tensor:
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    size = (1 - decay) / (1 + decay)
+    return tl.where(x > 0, size, -size)
+
+
+@triton.jit
 def _steps_before(step: tensor, split: tensor, PER_SPAN: constexpr) -> tensor:
     """How many of the context's steps before this one are the split's."""
     rest = step % (KV_SPLITS * PER_SPAN) - split * PER_SPAN
@@ -60,18 +73,20 @@ def _pages(table: tensor, first: tensor, highest: tensor, STEP: constexpr, BLOCK
 
 
 @triton.jit(
-    do_not_specialize=["slots", "positions", "tiles", "window", "earliest", "fewest_lines", "most_lines", "stores"]
-)
+    do_not_specialize=[
+        "sinks", "slots", "positions", "tiles", "window", "earliest", "fewest_lines", "most_lines", "stores"
+    ]
+)  # fmt: skip
 def attend(
-    queries: tensor, query_stride: tensor, rotary: tensor, rotary_stride: tensor, scale: tensor,
-    projected: Projected, stores: tensor, slots: tensor, positions: tensor, tiles: tensor, fewest_lines: tensor,
-    most_lines: tensor, cache: Paged, window: tensor, earliest: tensor, partials: tensor, out: tensor,
-    out_stride: tensor,
+    queries: tensor, query_stride: tensor, rotary: tensor, rotary_stride: tensor, scale: tensor, soft_cap: tensor,
+    sinks: tensor, projected: Projected, stores: tensor, slots: tensor, positions: tensor, tiles: tensor,
+    fewest_lines: tensor, most_lines: tensor, cache: Paged, window: tensor, earliest: tensor, partials: tensor,
+    out: tensor, out_stride: tensor,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, ROPE: constexpr, WIDE_ROPE: constexpr,
     BLOCK: constexpr, SPAN: constexpr, MATH: constexpr, LINES: constexpr, STEP: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tile of rows, its lines and key head; share of the splits). `rotary` is None unless latent, and
-    `window` if every row sees all before it.
+    `window` if every row sees all before it. `soft_cap` and `sinks` may be None too.
 
     Tiles of rows with fewer than `fewest_lines` or more than `most_lines` are left to another launch. With `stores`,
     a program first makes its tile's queries, keys and values from `projected`. Several may write the same ones.
@@ -120,6 +135,9 @@ def attend(
     all_peak = tl.full([LINES, 1], NO_PEAK, tl.float32)
     all_mass = tl.zeros([LINES, 1], tl.float32)
     all_sums = tl.zeros([LINES, WIDE], tl.float32)
+    if sinks is not None:
+        all_peak = _sink_peaks(sinks, heads, real)
+        all_mass += 1
     ones = tl.full([STEP, 16], 1, tl.float32).to(MATH)
     PER_SPAN: constexpr = SPAN // STEP
     for split in range(tl.program_id(1), splits, tl.num_programs(1)):
@@ -151,7 +169,11 @@ def attend(
                 keys = widen(tl.load(entries + DIM + turns, written & (turns < ROPE), other=0.0), MATH)
                 scores = tl.dot(query, tl.trans(values), input_precision="ieee")
                 scores = tl.dot(turned, tl.trans(keys), scores, "ieee")
-            scores = tl.where(seen, scores * (scale * LOG2_E), -float("inf"))
+            if soft_cap is None:
+                scores *= scale * LOG2_E
+            else:
+                scores = _tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
+            scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             share = tl.exp2(peak - higher)
             weights = tl.exp2(scores - higher).to(MATH)
@@ -171,9 +193,9 @@ def attend(
         tl.store(out + rows * out_stride + columns, result.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["positions"])
+@triton.jit(do_not_specialize=["positions", "sinks"])
 def merge(
-    positions: tensor, partials: tensor, out: tensor, out_stride: tensor, rounded: Rounded,
+    positions: tensor, sinks: tensor, partials: tensor, out: tensor, out_stride: tensor, rounded: Rounded,
     HEADS: constexpr, DIM: constexpr, SPAN: constexpr, SCALED: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row, chunk of its columns). With `rounded`, the results go there, SCALED columns to a scale."""
@@ -185,6 +207,9 @@ def merge(
     peak = tl.full([CHUNK], NO_PEAK, tl.float32)
     mass = tl.zeros([CHUNK], tl.float32)
     sums = tl.zeros([CHUNK], tl.float32)
+    if sinks is not None:
+        peak = _sink_peaks(sinks, columns // DIM, inside)
+        mass += 1
     for split in tl.range(tl.minimum(tl.load(positions + row) // SPAN + 1, KV_SPLITS), loop_unroll_factor=4):
         partial = _partial(partials, row * HEADS + columns // DIM, split, DIM)
         split_peak = tl.load(partial + DIM, inside, other=0.0)

@@ -3,7 +3,6 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator
-from typing import assert_never
 
 import msgspec
 import torch
@@ -13,7 +12,7 @@ from triton import cdiv, next_power_of_2
 
 from ...weights.stored import Packable
 from ..interface import Kernels, LayerCache, Matrix, Routes, Rows, SampleRows, SamplerState, SampleRuns, Scores
-from ..options import Activation, Experts, Scoring
+from ..options import Activation, AttentionOptions, Experts
 from . import packed, rope, routing, rowwise, sampling
 from .attending import Attending, Queries
 from .gpu import Gpu
@@ -105,7 +104,7 @@ class CudaKernels(Kernels):
         self._launch(
             routing.choose, (len(logits),), logits, bias, float(experts.scale), out.experts, out.weights,
             GROUPS=experts.groups, MEMBERS=experts.count // experts.groups, KEPT=experts.kept_groups,
-            CHOSEN=experts.chosen, SIGMOID=_is_sigmoid(experts.scoring), NORMALISED=experts.normalised, num_warps=1,
+            CHOSEN=experts.chosen, SIGMOID=experts.scoring.is_sigmoid, NORMALISED=experts.normalised, num_warps=1,
         )  # fmt: skip
         self._launch(
             routing.sort_by_expert, (experts.count,), out.experts, len(out.sources), out.places, out.sources,
@@ -137,17 +136,24 @@ class CudaKernels(Kernels):
             RANK=entries.shape[1] - turned, ROPE=turned, BLOCK=cache.block, num_warps=8,
         )  # fmt: skip
 
-    def attention(self, queries: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor) -> None:
+    def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         kv_heads = cache.pages.shape[1]
         dim = cache.pages.shape[3] // cache.block
-        self._attending.attend(Queries(queries, scale, kv_heads, dim), rows, cache, out)
+        self._attending.attend(Queries(queries, options, kv_heads, dim), rows, cache, out)
 
     def attention_for(
-        self, matrix: Matrix, qkv: Tensor, rotations: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
+        self,
+        matrix: Matrix,
+        qkv: Tensor,
+        rotations: Tensor,
+        options: AttentionOptions,
+        rows: Rows,
+        cache: LayerCache,
+        out: Tensor,
     ) -> Tensor:
         rotated = self._launch.scratch("queries", out, out.shape[1], self._attending.math(cache))
         projected = rope.Projected(*strided(qkv), rotations)
-        queries = Queries(rotated, scale, cache.pages.shape[1], rotations.shape[1], projected=projected)
+        queries = Queries(rotated, options, cache.pages.shape[1], rotations.shape[1], projected=projected)
         rounding = self._products.rounding(matrix, out)
         was_rounded = self._attending.attend(queries, rows, cache, out, rounding)
         if rounding and (not was_rounded or self._launch.warming_up):
@@ -158,7 +164,8 @@ class CudaKernels(Kernels):
         self, absorbed: Tensor, rotary: Tensor, scale: float, rows: Rows, cache: LayerCache, out: Tensor
     ) -> None:
         heads = (absorbed.shape[1] + rotary.shape[1]) // cache.pages.shape[2]
-        self._attending.attend(Queries(absorbed, scale, 1, absorbed.shape[1] // heads, rotary), rows, cache, out)
+        queries = Queries(absorbed, AttentionOptions(scale), 1, absorbed.shape[1] // heads, rotary)
+        self._attending.attend(queries, rows, cache, out)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
@@ -221,13 +228,3 @@ class CudaKernels(Kernels):
 
 def _sweep(vocab: int) -> dict[str, int]:
     return {"CHUNK": min(next_power_of_2(vocab), VOCABULARY_CHUNK), "num_warps": 16}
-
-
-def _is_sigmoid(scoring: Scoring) -> bool:
-    match scoring:
-        case Scoring.SOFTMAX:
-            return False
-        case Scoring.SIGMOID:
-            return True
-        case _:
-            assert_never(scoring)

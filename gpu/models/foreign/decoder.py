@@ -17,6 +17,7 @@ from ....protocol.config.engine import EngineConfig
 from ....protocol.model_info import ModelInfo
 from ...buffers import Buffers
 from ...kernels.interface import Kernels, LayerCache, Rows
+from ...kernels.options import AttentionOptions
 from ...layers.rope import rotation_table
 from ...weights.quantised import Weight
 from ...weights.rounding import quantise, rounding_for
@@ -56,7 +57,7 @@ class ForeignDecoder(Model):
             cache = next(upcoming)
             attended = qkv.new_zeros(query.shape, dtype=self.ops.operand_dtype).flatten(1)
             self.ops.rotate_and_store(qkv, self._no_rotation, rows, cache)
-            self.ops.attention(qkv[:, : attended.shape[1]], scale, rows, cache, attended)
+            self.ops.attention(qkv[:, : attended.shape[1]], AttentionOptions(scale), rows, cache, attended)
             return attended.float().view(query.shape)
 
         upcoming = iter(caches)
