@@ -28,7 +28,7 @@ def find_secret(given: str | None, hosts: Sequence[str]) -> str:
         if len(secret) < MIN_SECRET:
             raise ConfigError(f"{SECRET_VARIABLE} needs at least {MIN_SECRET} characters")
         return secret
-    if remote := [host for host in hosts if not _is_loopback(host)]:
+    if remote := [host for host in hosts if not is_loopback(host)]:
         raise ConfigError(f"{remote[0]} is beyond loopback, so all servers need the same secret in {SECRET_VARIABLE}")
     path = cache_home() / "cluster-secret"
     try:
@@ -42,7 +42,7 @@ def find_secret(given: str | None, hosts: Sequence[str]) -> str:
         raise ConfigError(f"cannot keep a secret in {path} ({error.strerror}); set {SECRET_VARIABLE}") from None
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"

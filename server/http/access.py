@@ -1,13 +1,20 @@
 """Who may call: clients that have the key, and pages from the listed origins."""
 
 import hmac
+import os
 
 import quart
 
+from ...protocol.config.server import ServerConfig
 from ..api.errors import StatusError
 from .live import FILES
 
+KEY_VARIABLE = "ACTORS_ENGINE_API_KEY"
 OPEN_TO_ALL = ("/health", *FILES)  # probes send no key, and the page asks for it
+
+
+def find_key(options: ServerConfig) -> str | None:
+    return options.api_key or os.environ.get(KEY_VARIABLE)
 
 
 def require_key(app: quart.Quart, key: str) -> None:

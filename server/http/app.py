@@ -1,6 +1,5 @@
 """The routes."""
 
-import os
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -25,14 +24,13 @@ from ..api.routes import READERS
 from ..api.service import ApiService
 from ..engine.metrics import iteration_record
 from . import live
-from .access import allow_origins, require_key
+from .access import allow_origins, find_key, require_key
 from .exchanges import EXCHANGE, Exchange
 from .parser_threads import ParserThreads
 
 Result = TypeVar("Result")
 
 RETRY_AFTER_SECONDS = "1"
-KEY_VARIABLE = "ACTORS_ENGINE_API_KEY"
 HEALTH_REQUEST = b'{"prompt": [0], "max_tokens": 1, "temperature": 0, "priority": 1, "timeout": 60}'
 LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1/messages/count_tokens": count_tokens}
 
@@ -43,7 +41,7 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
     app.config.update(RESPONSE_TIMEOUT=None)
     parsers = ParserThreads()
     card = {"object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
-    if key := options.api_key or os.environ.get(KEY_VARIABLE):
+    if key := find_key(options):
         require_key(app, key)
     allow_origins(app, options.allowed_origins or [])
 
