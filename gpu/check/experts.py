@@ -34,11 +34,16 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
     # They are given, not computed, so that rounding cannot change a row's choice.
     logits = inputs.normal(DISTINCT_ROWS, experts.count)
     bias = inputs.normal(experts.count) / 10 if experts.scoring is Scoring.SIGMOID else torch.zeros(experts.count)
+    gate_up_biases = inputs.normal(experts.count, 2 * size) / 10
+    down_biases = inputs.normal(experts.count, width) / 10
 
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device
         gate_up = kernels.pack_stack(experts.count, lambda expert: gate_ups[gate_up_outputs[expert]], gated=True)
         down = kernels.pack_stack(experts.count, lambda expert: downs[down_outputs[expert]])
+        if shapes.expert_biases:
+            gate_up = kernels.with_biases(gate_up, to_device(device, gate_up_biases), gated=True)
+            down = kernels.with_biases(down, to_device(device, down_biases))
         device_x = to_device(device, x)
         device_residual = to_device(device, residual)
         device_logits = to_device(device, logits)

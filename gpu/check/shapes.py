@@ -10,7 +10,7 @@ from msgspec import structs
 from ...protocol.config.engine import EngineConfig
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
-from ..kernels.options import Activation, Experts, Scoring
+from ..kernels.options import Activation, Experts, GatedActivation, Scoring
 from ..layers.attention import AttentionSpec
 from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
@@ -54,7 +54,7 @@ class Projection(NamedTuple):
 class Shapes:
     hidden_size: int
     vocab_size: int
-    activation: Activation
+    activation: GatedActivation
     projections: tuple[Projection, ...]
     attention: tuple[Heads, ...]
     experts: Experts | None
@@ -63,6 +63,7 @@ class Shapes:
     fp8_kv_cache: tuple[bool, ...]  # attention is checked with each of these,
     windowed: tuple[bool, ...]  # and each of these
     tokens_per_block: int
+    expert_biases: bool = False
 
 
 def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..device import Device
 from ..weights.stored import Packable, Stored
-from .options import Activation, AttentionOptions, Experts
+from .options import AttentionOptions, Experts, GatedActivation
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
@@ -139,6 +139,10 @@ class Kernels(ABC):
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         """Prepare a matrix for each expert or head, all quantised alike. They are read in turn, to spare memory."""
 
+    def with_biases(self, stack: Matrix, biases: Tensor, *, gated: bool = False) -> Matrix:
+        """Give each matrix of a stack its row of `biases`, which is in float32 and on the device."""
+        return replace(stack, bias=biases)
+
     def pack_embedding(self, table: Stored) -> Matrix:
         """Prepare a matrix for `embed`. It stays quantised if these kernels can read it so."""
         return self.pack(table if self.can_embed(table) else table.plain)
@@ -186,7 +190,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         """out = activation(gate(x)) * up(x). `batches` is as for `linear`."""
 

@@ -13,6 +13,19 @@ class Activation(StrEnum):
     GELU_TANH = "gelu_tanh"
 
 
+class ClampedSwiglu(Struct, frozen=True):
+    """gpt-oss's activation: g * sigmoid(alpha * g) * (u + 1).
+
+    `g` is the gate, and at most `limit`. `u` is the up, and within `limit` of zero.
+    """
+
+    alpha: float
+    limit: float
+
+
+GatedActivation = Activation | ClampedSwiglu
+
+
 class Scoring(StrEnum):
     """How a router's logits become the experts' scores."""
 

@@ -26,7 +26,7 @@ from .interface import (
     Scores,
 )
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
-from .options import Activation, AttentionOptions, Experts, Scoring
+from .options import Activation, AttentionOptions, ClampedSwiglu, Experts, GatedActivation, Scoring
 
 WORD = 0xFFFFFFFF
 
@@ -72,7 +72,7 @@ class ReferenceKernels(Kernels):
         out.copy_(out + product if add else product)
 
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         gate, up = self._multiply(x, matrix, batches).chunk(2, dim=1)
         match activation:
@@ -80,6 +80,9 @@ class ReferenceKernels(Kernels):
                 out.copy_(functional.silu(gate) * up)
             case Activation.GELU_TANH:
                 out.copy_(functional.gelu(gate, approximate="tanh") * up)
+            case ClampedSwiglu(alpha, limit):
+                gate = gate.clamp(max=limit)
+                out.copy_(gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1))
             case _:
                 assert_never(activation)
 
@@ -87,8 +90,11 @@ class ReferenceKernels(Kernels):
         self._products += 1
         if batches is None:
             return functional.linear(x.float(), matrix.weight.float(), matrix.bias)
-        runs = [(x[first : first + rows], matrix.weight[expert]) for expert, first, rows in batches.tolist() if rows]
-        return torch.cat([functional.linear(run.float(), weight.float()) for run, weight in runs])
+        products = []
+        for expert, first, rows in batches[batches[:, 2] > 0].tolist():
+            bias = None if matrix.bias is None else matrix.bias[expert]
+            products.append(functional.linear(x[first : first + rows].float(), matrix.weight[expert].float(), bias))
+        return torch.cat(products)
 
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = x.float().unflatten(1, (len(stack.weight), -1))

@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from actors_engine.gpu.kernels.interface import LayerCache, Routes
-from actors_engine.gpu.kernels.options import Activation, Experts, Scoring
+from actors_engine.gpu.kernels.options import Activation, ClampedSwiglu, Experts, Scoring
 from actors_engine.gpu.memory import lazy_zeros
 from support.kernels import (
     FP8,
@@ -80,23 +80,30 @@ def test_a_row_of_garbage_gets_valid_experts_and_harms_no_other(experts, garbage
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @examples(15)
-@given(rows=st.integers(1, 30), count=st.integers(3, 20), width=st.integers(1, 90), size=st.integers(1, 70))
-@example(rows=400, count=4, width=40, size=34)  # an expert's rows fill several bands
-def test_experts(dtype, rows, count, width, size):
+@given(st.integers(1, 30), st.integers(3, 20), st.integers(1, 90), st.integers(1, 70), st.booleans())
+@example(400, 4, 40, 34, False)  # an expert's rows fill several bands
+@example(9, 5, 70, 37, True)
+def test_experts(dtype, rows, count, width, size, biased_and_clamped):
     torch.manual_seed(rows)
     cpu, reference = both(dtype)
     experts, logits = Experts(count=count, chosen=3, size=size), torch.randn(rows, count)
     gate_up, down = torch.randn(count, 2 * size, width) * width**-0.5, torch.randn(count, width, size) * size**-0.5
     x, before = torch.randn(rows, width).to(cpu.operand_dtype), torch.randn(rows, width)
+    activation = ClampedSwiglu(alpha=1.7, limit=0.9) if biased_and_clamped else Activation.SILU
+
+    def pack(ops, weights, gated):
+        stack = ops.pack_stack(count, weights.__getitem__, gated=gated)
+        biases = ops.device.put(weights[..., 0] * weights.shape[2] ** 0.5)
+        return ops.with_biases(stack, biases, gated=gated) if biased_and_clamped else stack
 
     def run(ops, picked=slice(None), gated_by_cpu=None):
         routes, out = route(ops, logits[picked], torch.zeros(count), experts), before[picked].clone()
         inputs, gated = (torch.empty(3 * len(out), n, dtype=ops.operand_dtype) for n in (width, size))
-        results, stack = torch.empty(3 * len(out), width), ops.pack_stack(count, gate_up.__getitem__, gated=True)
+        results = torch.empty(3 * len(out), width)
         ops.gather(x[picked], routes.sources, inputs)
-        ops.gated_linear(inputs, stack, Activation.SILU, gated, batches=routes.batches)
+        ops.gated_linear(inputs, pack(ops, gate_up, True), activation, gated, batches=routes.batches)
         operand = gated if gated_by_cpu is None else gated_by_cpu  # which may have been rounded
-        ops.linear(operand, ops.pack_stack(count, down.__getitem__), results, batches=routes.batches)
+        ops.linear(operand, pack(ops, down, False), results, batches=routes.batches)
         ops.combine(results, routes, out)
         return gated, out
 

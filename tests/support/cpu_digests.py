@@ -69,9 +69,7 @@ def latent_attention(chance):
     rows, cache = sequence(BLOCK, 48)
     rotary = uniform(chance, LENGTH, 3 * 8)
     kernels().rotate_and_store_latent(rotary, uniform(chance, LENGTH, 48), uniform(chance, LENGTH, 8), rows, cache)
-    kernels().latent_attention(
-        uniform(chance, LENGTH, 120), rotary, 0.1, rows, cache, out := torch.empty(LENGTH, 120)
-    )
+    kernels().latent_attention(uniform(chance, LENGTH, 120), rotary, 0.1, rows, cache, out := torch.empty(LENGTH, 120))
     yield out
 
 

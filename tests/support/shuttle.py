@@ -24,9 +24,10 @@ class Shuttle:
         def operation(*arguments, **keywords):
             storages = {}
             keywords = {key: self._over(value, storages) for key, value in keywords.items()}
-            attribute(*(self._over(argument, storages) for argument in arguments), **keywords)
+            result = attribute(*(self._over(argument, storages) for argument in arguments), **keywords)
             for here, there in storages.values():
                 here.copy_(there)
+            return result if isinstance(result, Matrix) else None
 
         return operation
 

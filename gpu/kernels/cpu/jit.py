@@ -25,7 +25,7 @@ Argument = Tensor | int | float
 # The C calling convention passes words and floats apart, and a function ignores those beyond its own.
 # So one call with this many of each can start any kernel.
 WORD_ARGUMENTS = 26
-FLOAT_ARGUMENTS = 2
+FLOAT_ARGUMENTS = 3
 
 
 def helper(function: Function) -> Function:

@@ -21,7 +21,7 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
-from ..options import Activation, AttentionOptions, Experts
+from ..options import AttentionOptions, Experts, GatedActivation
 from . import attention, drafts, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices
@@ -46,6 +46,9 @@ class CpuKernels(Kernels):
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         return self._matrices.pack_stack(count, weight, gated)
+
+    def with_biases(self, stack: Matrix, biases: Tensor, *, gated: bool = False) -> Matrix:
+        return self._matrices.with_biases(stack, biases, gated)
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
         return self._matrices.single(stack, bias, gated)
@@ -77,7 +80,7 @@ class CpuKernels(Kernels):
         self._matrices.linear(x, matrix, out, add, batches)
 
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         self._matrices.gated_linear(x, matrix, matmul.activation_coefficients(activation), out, batches)
 

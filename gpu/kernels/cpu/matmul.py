@@ -11,24 +11,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..options import Activation
+from ..options import Activation, ClampedSwiglu, GatedActivation
 from . import lossless
 from .functions import sigmoid
 from .jit import Kernel, call_address, inline
-from .simd import Ptr, Vec, fma, load, store
+from .simd import Ptr, Vec, fma, load, store, where
 from .target import LANES, PANEL, STRIP, TILE_ROWS
 from .tile import multiply
 
 ROW_BLOCK_BYTES = 256 * 1024  # a block of rows stays in the L2 cache while all the strips pass by
 
 
-def activation_coefficients(activation: Activation) -> tuple[float, float]:
-    """Each activation is x * sigmoid(a * x + b * x**3). Returns a and b."""
+def activation_coefficients(activation: GatedActivation) -> tuple[float, float, float]:
+    """Each activation is x * sigmoid(a * x + b * x**3). Returns a, b, and the limit if it is clamped, or else 0."""
     match activation:
         case Activation.SILU:
-            return 1.0, 0.0
+            return 1.0, 0.0, 0.0
         case Activation.GELU_TANH:
-            return math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)
+            return math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), 0.0
+        case ClampedSwiglu(alpha, limit):
+            return float(alpha), 0.0, float(limit)
         case _:
             assert_never(activation)
 
@@ -75,7 +77,10 @@ def multiply_compressed(sums: Ptr, x: Ptr, x_stride: int, rows: int, strip: Ptr,
 
 
 @inline
-def _gated(gate: Vec, up: Vec, a: float, b: float) -> Vec:
+def _gated(gate: Vec, up: Vec, a: float, b: float, limit: float) -> Vec:
+    if limit:  # NaN stays NaN
+        gate = where(gate > limit, limit, gate)
+        up = where(up > limit, limit, where(up < -limit, -limit, up)) + 1.0
     return gate * sigmoid(gate * fma(gate * b, gate, a)) * up
 
 
@@ -113,7 +118,7 @@ def linear(
 @Kernel
 def gated_linear(
     task: int, sums: Ptr, x: Ptr, x_stride: int, rows: int, row_block: int, weight: Ptr, layout: Ptr,
-    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float, limit: float,
 ) -> None:  # fmt: skip
     first, count, strip = _product(task, sums, x, x_stride, rows, row_block, weight, layout, bias, biased)
     width = min(PANEL, outputs - strip * PANEL)
@@ -121,15 +126,17 @@ def gated_linear(
         gates = sums + row * STRIP
         target = out + ((first + row) * out_stride + strip * PANEL)
         for at in range(0, width, LANES):
-            store(target + at, _gated(load(gates + at), load(gates + (PANEL + at)), a, b), width - at)
+            store(target + at, _gated(load(gates + at), load(gates + (PANEL + at)), a, b, limit), width - at)
 
 
 @Kernel
-def gate(row: int, _: Ptr, gates_and_ups: Ptr, out: Ptr, out_stride: int, outputs: int, a: float, b: float) -> None:
+def gate(
+    row: int, _: Ptr, gates_and_ups: Ptr, out: Ptr, out_stride: int, outputs: int, a: float, b: float, limit: float
+) -> None:
     """The end of `gated_linear`, where the gates and the ups are of different schemes."""
     gates = gates_and_ups + row * 2 * outputs
     for at in range(0, outputs, LANES):
-        gated = _gated(load(gates + at, outputs - at), load(gates + (outputs + at), outputs - at), a, b)
+        gated = _gated(load(gates + at, outputs - at), load(gates + (outputs + at), outputs - at), a, b, limit)
         store(out + (row * out_stride + at), gated, outputs - at)
 
 
@@ -151,7 +158,7 @@ def expert_linear(
     for step in range((rows + row_block - 1) // row_block):
         _linear(
             step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, row_block,
-            weight + expert * strips * layout[STRIP_BYTES], layout, bias, biased,
+            weight + expert * strips * layout[STRIP_BYTES], layout, bias + expert * strips * STRIP, biased,
             out + first * out_stride, out_stride, outputs, add,
         )  # fmt: skip
 
@@ -159,7 +166,7 @@ def expert_linear(
 @Kernel
 def expert_gated_linear(
     task: int, sums: Ptr, x: Ptr, x_stride: int, batches: Ptr, row_block: int, weight: Ptr, layout: Ptr,
-    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float,
+    bias: Ptr, biased: int, out: Ptr, out_stride: int, outputs: int, a: float, b: float, limit: float,
 ) -> None:  # fmt: skip
     strips = layout[STRIPS]
     batch = batches + task // strips * 3
@@ -169,8 +176,8 @@ def expert_gated_linear(
     for step in range((rows + row_block - 1) // row_block):
         _gated_linear(
             step * strips + task % strips, sums, x + first * x_stride, x_stride, rows, row_block,
-            weight + expert * strips * layout[STRIP_BYTES], layout, bias, biased,
-            out + first * out_stride, out_stride, outputs, a, b,
+            weight + expert * strips * layout[STRIP_BYTES], layout, bias + expert * strips * STRIP, biased,
+            out + first * out_stride, out_stride, outputs, a, b, limit,
         )  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from numba import types
@@ -79,17 +79,15 @@ class Matrices:
 
     def single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
         """A stack's only matrix, with this bias."""
-        stack = replace(stack, weight=stack.weight[0])
-        if bias is None:
-            return stack
+        matrix = replace(stack, weight=stack.weight[0])
+        return matrix if bias is None else self.with_biases(matrix, bias[None], gated)
+
+    def with_biases(self, stack: Matrix, biases: Tensor, gated: bool) -> Matrix:
         if not isinstance(stack, MixedMatrix):
-            return replace(stack, bias=matmul.as_strips(bias, gated).contiguous())
-        biases = bias.split([part.outputs for part in stack.parts])
-        parts = [
-            replace(part, bias=matmul.as_strips(each, gated=False).contiguous())
-            for part, each in zip(stack.parts, biases, strict=True)
-        ]
-        return replace(stack, parts=tuple(parts))
+            return replace(stack, bias=torch.stack([matmul.as_strips(bias, gated) for bias in biases]))
+        by_part = biases.split([part.outputs for part in stack.parts], dim=1)
+        parts = [self.with_biases(part, each, gated=False) for part, each in zip(stack.parts, by_part, strict=True)]
+        return replace(stack, parts=cast(tuple[StripMatrix, ...], tuple(parts)))
 
     def _float_strips(self, weight: Tensor | Quantised, gated: bool, count: int) -> Tensor:
         """[strips, 2, lines, PANEL], in a dtype that tells how they are stored."""
@@ -159,7 +157,7 @@ class Matrices:
             first += part.outputs
 
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: tuple[float, float], out: Tensor, batches: Tensor | None
+        self, x: Tensor, matrix: Matrix, activation: tuple[float, ...], out: Tensor, batches: Tensor | None
     ) -> None:
         if isinstance(matrix, StripMatrix):
             kernel = matmul.gated_linear if batches is None else matmul.expert_gated_linear

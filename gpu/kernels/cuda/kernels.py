@@ -3,6 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import msgspec
 import torch
@@ -12,12 +13,12 @@ from triton import cdiv, next_power_of_2
 
 from ...weights.stored import Packable
 from ..interface import Kernels, LayerCache, Matrix, Routes, Rows, SampleRows, SamplerState, SampleRuns, Scores
-from ..options import Activation, AttentionOptions, Experts
+from ..options import AttentionOptions, Experts, GatedActivation
 from . import packed, rope, routing, rowwise, sampling
 from .attending import Attending, Queries
 from .gpu import Gpu
 from .launcher import CHUNK, Launcher, strided, warps_for
-from .matrices import Packer, described
+from .matrices import MatrixInParts, Packer, described
 from .products import Epilogue, Products, Rounding
 from .tiles import Tiles, TileTable, read_table
 
@@ -47,6 +48,10 @@ class CudaKernels(Kernels):
 
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
         return self._packer.pack_stack(count, weight, gated)
+
+    def with_biases(self, stack: Matrix, biases: Tensor, *, gated: bool = False) -> Matrix:
+        assert not isinstance(stack, MatrixInParts)
+        return replace(stack, bias=torch.stack([self._packer.lines(bias, gated) for bias in biases]))
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
         matrix = super()._single(stack, None if bias is None else self._packer.lines(bias, gated), gated)
@@ -93,7 +98,7 @@ class CudaKernels(Kernels):
         self._products.linear(x, matrix, out, Epilogue(add=add), batches)
 
     def gated_linear(
-        self, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor, *, batches: Tensor | None = None
+        self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         self._products.linear(x, matrix, out, Epilogue(activation), batches)
 

@@ -20,17 +20,21 @@ BAND = constexpr(2048)  # rows that go through all the weights together, and sta
 
 
 @triton.jit
-def _activate(gate: tensor, ACTIVATION: constexpr) -> tensor:
+def _activate(gate: tensor, up: tensor, ACTIVATION: constexpr, ALPHA: constexpr, LIMIT: constexpr) -> tensor:
     steepness = gate
+    if ACTIVATION == "clamped_swiglu":  # NaN stays NaN
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        steepness = ALPHA * gate
     if ACTIVATION == "gelu_tanh":  # as (1 + tanh(x)) / 2 is sigmoid(2x)
         steepness = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    return gate / (1 + tl.exp(-steepness))
+    return gate / (1 + tl.exp(-steepness)) * up
 
 
 @triton.jit
 def _finish(
     sums: tensor, bias: tensor, first_line: tensor, outputs: tensor, out_rows: tensor, real_rows: tensor,
-    ACTIVATION: constexpr, ADD: constexpr,
+    ACTIVATION: constexpr, ALPHA: constexpr, LIMIT: constexpr, ADD: constexpr,
 ) -> None:  # fmt: skip
     """`sums` is [lines, rows]. `out_rows` points to each row's first output."""
     LINES: constexpr = sums.shape[0]
@@ -41,7 +45,7 @@ def _finish(
         sums += tl.load(bias + columns, columns < lines)
     if ACTIVATION is not None:
         gates, ups = sums.reshape(LINES // (2 * PAIRED), 2, PAIRED, ROWS).permute(0, 2, 3, 1).split()
-        sums = (_activate(gates, ACTIVATION) * ups).reshape(LINES // 2, ROWS)
+        sums = _activate(gates, ups, ACTIVATION, ALPHA, LIMIT).reshape(LINES // 2, ROWS)
         columns = first_line // (2 * PAIRED) * PAIRED + tl.arange(0, LINES // 2)[:, None]
         columns = tl.max_contiguous(tl.multiple_of(columns, [LINES // 2, 1]), [LINES // 2, 1])
     places = out_rows + columns
@@ -79,8 +83,8 @@ def multiply(
     x: tensor, x_stride: tensor, rounded: Rounded, rows: tensor, batches: tensor, weight: tensor,
     weight_address: tensor, fields: PackedFields, bias: tensor, lines: tensor, outputs: tensor, depth: tensor,
     out: tensor, out_stride: tensor,
-    ACTIVATION: constexpr, ADD: constexpr, SCALING: constexpr, PER_BYTE: constexpr,
-    CODES: constexpr, GROUP: constexpr, BLOCK: constexpr, EXPONENTS: constexpr,
+    ACTIVATION: constexpr, ALPHA: constexpr, LIMIT: constexpr, ADD: constexpr, SCALING: constexpr,
+    PER_BYTE: constexpr, CODES: constexpr, GROUP: constexpr, BLOCK: constexpr, EXPONENTS: constexpr,
     LINES: constexpr, ROWS: constexpr, DEPTH: constexpr, BULK: constexpr, PREFETCH: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tile, head), or with `batches`, (tile of lines, expert's run).
@@ -110,6 +114,8 @@ def multiply(
         first_row = tl.load(batch + 1)
         first_line = tl.program_id(0) * LINES
         end_row = first_row + tl.load(batch + 2)
+        if bias is not None:
+            bias += matrix * lines
 
     first, end = matrix * lines + first_line, (matrix + 1) * lines  # among the lines of the whole stack
     tile_lines = tl.minimum(first + tl.arange(0, LINES)[:, None], end - 1).to(tl.int64)
@@ -145,13 +151,14 @@ def multiply(
             sums *= tl.load(fields.scales + tile_lines).to(tl.float32)
         if (SCALING == "at the end" or SCALING == "sums") and fields.factors is not None:
             sums *= tl.load(fields.factors + tile_lines).to(tl.float32)
-        _finish(sums, bias, first_line, outputs, out + tile_rows * out_stride, real_rows, ACTIVATION, ADD)
+        out_rows = out + tile_rows * out_stride
+        _finish(sums, bias, first_line, outputs, out_rows, real_rows, ACTIVATION, ALPHA, LIMIT, ADD)
 
 
 @triton.jit
 def finish(
     products: tensor, bias: tensor, lines: tensor, outputs: tensor, out: tensor, out_stride: tensor,
-    ACTIVATION: constexpr, ADD: constexpr, CHUNK: constexpr, CHAINED: constexpr,
+    ACTIVATION: constexpr, ALPHA: constexpr, LIMIT: constexpr, ADD: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """What `multiply` does with its sums, for those that cuBLAS has made."""
     await_earlier_kernels(CHAINED)
@@ -159,4 +166,4 @@ def finish(
     first_line = tl.program_id(1) * CHUNK
     tile_lines = first_line + tl.arange(0, CHUNK)[:, None]
     sums = tl.load(products + row * lines + tile_lines, tile_lines < lines).to(tl.float32)
-    _finish(sums, bias, first_line, outputs, out + row * out_stride, True, ACTIVATION, ADD)
+    _finish(sums, bias, first_line, outputs, out + row * out_stride, True, ACTIVATION, ALPHA, LIMIT, ADD)

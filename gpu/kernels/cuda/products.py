@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...weights.codes import Codes
 from ...weights.quantised import FP8, WHOLE_ROW
 from ..interface import Matrix
-from ..options import Activation
+from ..options import Activation, ClampedSwiglu, GatedActivation
 from . import matmul, rowwise
 from .formats import Rounded
 from .launcher import CHUNK, Launcher, strided, warps_for
@@ -37,7 +37,7 @@ class Rounding(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    activation: Activation | None = None
+    activation: GatedActivation | None = None
     add: bool = False
 
 
@@ -112,7 +112,7 @@ class Products:
         def finish(products: Tensor, band: Tensor) -> None:
             self._launch.by_chunks(
                 matmul.finish, products, products, matrix.bias, len(matrix.weight), matrix.outputs, *strided(band),
-                ACTIVATION=_activation_name(epilogue.activation), ADD=epilogue.add,
+                **_activation_constants(epilogue.activation), ADD=epilogue.add,
             )  # fmt: skip
 
         if self._vendor and by_vendor:
@@ -174,7 +174,7 @@ class Products:
         self._launch(
             matmul.multiply, grid, sources[0], x.stride(0), rounded, len(out), batches, sources[1], weight, fields,
             matrix.bias, matrix.weight.shape[-2], matrix.outputs, x.shape[1] // heads, *strided(out),
-            ACTIVATION=_activation_name(epilogue.activation), ADD=epilogue.add,
+            **_activation_constants(epilogue.activation), ADD=epilogue.add,
             SCALING=scaling, PER_BYTE=per_byte, **form, **tile._asdict(),
         )  # fmt: skip
 
@@ -183,14 +183,17 @@ def _suits_copy_engine(matrix: Tensor) -> bool:
     return matrix.data_ptr() % BULK_ALIGNMENT == 0 and matrix.stride(0) * matrix.element_size() % BULK_ALIGNMENT == 0
 
 
-def _activation_name(activation: Activation | None) -> str | None:
+def _activation_constants(activation: GatedActivation | None) -> dict[str, str | float | None]:
     """As the Triton kernels take it. Only those that `matmul._activate` computes may be listed."""
     match activation:
         case None:
-            return None
+            name = None
         case Activation.SILU:
-            return "silu"
+            name = "silu"
         case Activation.GELU_TANH:
-            return "gelu_tanh"
+            name = "gelu_tanh"
+        case ClampedSwiglu(alpha, limit):
+            return {"ACTIVATION": "clamped_swiglu", "ALPHA": float(alpha), "LIMIT": float(limit)}
         case _:
             assert_never(activation)
+    return {"ACTIVATION": name, "ALPHA": None, "LIMIT": None}
