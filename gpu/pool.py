@@ -1,7 +1,6 @@
 """The KV pool's memory, the host tier's, and the runner's copy of the block tables."""
 
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 
 import numpy as np
 import torch
@@ -31,16 +30,23 @@ class KvPool:
             table[-1] = layout.pages
         self._tables = [(device.writer(table.transpose(1, 2)), table.shape[1]) for table in tables]
 
-        self.layers: list[LayerCache] = []
-        self.draft_layers: list[LayerCache] = []
+        caches: dict[int | None, LayerCache] = {}
         pool_layers = shard.pool_layers(model)
-        for piece in sorted(pieces(model, config.kv_cache_config, layout.groups, shard), key=attrgetter("layer")):
+        for piece in pieces(model, config.kv_cache_config, layout.groups, shard):
             layer = pool_layers[piece.layer]
             window = layout.groups[piece.group].kind.window
             values = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * layer.content.width)
             pages = values.unflatten(1, layer.content.block_shape(block))
-            cache = LayerCache(pages, tables[piece.group][:, piece.page], block, window, first=layer.first_position)
-            (self.layers if piece.layer < model.layers else self.draft_layers).append(cache)
+            table = tables[piece.group][:, piece.page]
+            caches[piece.layer] = LayerCache(pages, table, block, window, first=layer.first_position)
+
+        # For each layer that this rank computes. Several may have the same cache, and some none.
+        self.layers = [caches.get(model.cache_of(layer)) for layer in shard.stage.of(model.layers)]
+        self.draft_layers: list[LayerCache | None] = []
+        if model.drafter and shard.is_last:
+            first = len(model.cached_layers)
+            numbers = map(model.drafter.cache_of, range(model.drafter.layers))
+            self.draft_layers = [None if number is None else caches[first + number] for number in numbers]
 
     def edit(self, slot: int, edit: TableEdit) -> None:
         table, pages_per_block = self._tables[edit.group]

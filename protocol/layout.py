@@ -119,8 +119,8 @@ def pieces(model: ModelInfo, cache: KvCacheOptions, groups: Sequence[LayerGroup]
     """What one rank keeps of each block."""
     whole = model.pool_layers
     narrowed = shard.pool_layers(model)
-    drafter_layers = range(model.layers, len(whole)) if shard.is_last else ()
-    rank_layers = {*shard.stage.of(model.layers), *drafter_layers}
+    drafter_layers = range(len(model.cached_layers), len(whole)) if shard.is_last else ()
+    rank_layers = {*map(model.cache_of, shard.stage.of(model.layers)), *drafter_layers}
     for number, group in enumerate(groups):
         used = [0] * group.pages_per_block
         for layer, (page, byte) in zip(group.layers, group.places, strict=True):
@@ -132,13 +132,25 @@ def pieces(model: ModelInfo, cache: KvCacheOptions, groups: Sequence[LayerGroup]
 
 
 def _group_layers(model: ModelInfo, cache: KvCacheOptions, max_seq_len: int) -> tuple[tuple[LayerGroup, ...], int]:
-    """The groups, and the bytes in a page: the most that divides every group's block, but at least any one layer's."""
+    """The groups, and the bytes in a page: the most that divides every group's block, but at least any one layer's.
+
+    Where layers differ in size, such a page may be left partly empty. It is then just the largest layer's size, if
+    that wastes less.
+    """
     sizes: defaultdict[CacheKind, dict[int, int]] = defaultdict(dict)  # by kind and layer, in bytes for a block
     for number, layer in enumerate(model.pool_layers):
         sizes[layer.kind.within(max_seq_len)][number] = _block_bytes(layer, model, cache)
     common = math.gcd(*(sum(layers.values()) for layers in sizes.values()))
-    page_bytes = max(common, *(size for layers in sizes.values() for size in layers.values()))
-    return tuple(_pack(kind, layers, page_bytes) for kind, layers in sizes.items()), page_bytes
+    largest = max(size for layers in sizes.values() for size in layers.values())
+
+    def groups(page_bytes: int) -> tuple[LayerGroup, ...]:
+        return tuple(_pack(kind, layers, page_bytes) for kind, layers in sizes.items())
+
+    def block_bytes(page_bytes: int) -> int:
+        return page_bytes * sum(group.pages_per_block for group in groups(page_bytes))
+
+    page_bytes = min(max(common, largest), largest, key=block_bytes)
+    return groups(page_bytes), page_bytes
 
 
 def _block_bytes(layer: CachedLayer, model: ModelInfo, cache: KvCacheOptions) -> int:
@@ -147,7 +159,7 @@ def _block_bytes(layer: CachedLayer, model: ModelInfo, cache: KvCacheOptions) ->
 
 
 def _pack(kind: CacheKind, sizes: dict[int, int], page_bytes: int) -> LayerGroup:
-    """Layers of one size fill their pages exactly. A drafter's may differ, and leave a rest."""
+    """Layers of one size fill their pages exactly. Those that differ, as a drafter's may, can leave a rest."""
     places = []
     page = 0
     used = 0

@@ -1,7 +1,6 @@
 """What the rest of the engine knows of a model. Only `gpu/models/` knows how it computes."""
 
 from collections.abc import Sequence
-from itertools import cycle
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -65,9 +64,10 @@ class ExpertSizes(Struct, frozen=True):
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """The config reader reports it. The front process then applies the options, and adds the files of weights."""
 
-    family: str  # the model_type
+    family: str  # the model_type; of a wrapper, that of the text model in it
     foreign: bool = False  # it has no file in gpu/models/, and runs through transformers' code
     resolved_config: str = ""  # JSON with all defaults filled in, which only the family's file can read
+    wrapper_config: str = ""  # if config.json wraps a text model, the JSON around its `text_config`
     ignored_keys: tuple[str, ...] = ()  # of config.json
 
     tasks: tuple[TaskName, ...] = ("generate",)
@@ -77,8 +77,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     dtype: Dtype = "float32"  # of the weights and the KV cache in memory
     layers: int
     cached_layers: tuple[CachedLayer, ...] = ()  # a foreign model's are known only once the runner has loaded it
+    # Unless each layer has its own: which of `cached_layers` each layer uses, or None. Its first user writes a cache.
+    cache_numbers: tuple[int | None, ...] = ()
 
     split_sizes: tuple[SplitSize, ...] = ()
+    why_no_pipeline: str | None = None  # if its layers cannot be cut into stages, such as "its layers share KV"
     experts: ExpertSizes | None = None
 
     weight_files: tuple[str, ...] = ()
@@ -96,7 +99,12 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
         """All that the KV pool holds: this model's layers, and then its drafter's."""
         return self.cached_layers + (self.drafter.cached_layers if self.drafter else ())
 
+    def cache_of(self, layer: int) -> int | None:
+        """Its place in `cached_layers`."""
+        return self.cache_numbers[layer] if self.cache_numbers else layer
+
     def with_windows(self, windows: Sequence[int]) -> "ModelInfo":
-        """The windows replace the layers' kinds, and repeat if there are more layers."""
-        pairs = zip(self.cached_layers, cycle(windows))
-        return structs.replace(self, cached_layers=tuple(structs.replace(layer, kind=Window(w)) for layer, w in pairs))
+        """The windows replace the layers' kinds, and repeat if there are more layers. A cache has its writer's."""
+        by_cache = {self.cache_of(layer): windows[layer % len(windows)] for layer in reversed(range(self.layers))}
+        caches = [structs.replace(cache, kind=Window(by_cache[at])) for at, cache in enumerate(self.cached_layers)]
+        return structs.replace(self, cached_layers=tuple(caches))

@@ -74,6 +74,10 @@ def check_division(model: ModelInfo, config: EngineConfig) -> None:
         raise ConfigError(
             f"pp_size is {config.pipeline_parallel_size}, but the model has {model.layers} layers; lower it"
         )
+    if config.pipeline_parallel_size > 1 and model.why_no_pipeline:
+        raise ConfigError(
+            f"pp_size cannot divide this {model.family} model, since {model.why_no_pipeline}; use tp_size instead"
+        )
     if misfit := _misfit(model, tensor):
         fitting = _listed(range(1, MAX_SUGGESTED + 1), lambda size: not _misfit(model, size))
         raise ConfigError(f"tp_size {tensor} does not divide the model's {misfit}; use {fitting}, or pp_size")

@@ -7,7 +7,8 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from ..buffers import Buffers
-from ..kernels.interface import Kernels, LayerCache, Rows, SamplerState
+from ..kernels.interface import Kernels, Rows, SamplerState
+from ..models.interface import Caches
 from ..step.batch import Buckets, SequenceRows, Shape, Slot
 
 
@@ -20,7 +21,7 @@ class DrafterContext(NamedTuple):
     vocab_size: int
     hidden: Tensor  # [rows] the target's states after its last layer
     accepted: Tensor  # [runs] how many of its drafts each sampled sequence has kept
-    caches: Sequence[LayerCache]  # of the drafter's own layers
+    caches: Caches  # of the drafter's own layers
 
 
 class Drafter(ABC):
@@ -52,9 +53,7 @@ class DraftModel(ABC):
         """Fill `hidden` from the target's states and taps."""
 
     @abstractmethod
-    def forward(
-        self, tokens: Tensor, rows: Rows, caches: Sequence[LayerCache], hidden: Tensor, buffers: Buffers
-    ) -> None:
+    def forward(self, tokens: Tensor, rows: Rows, caches: Caches, hidden: Tensor, buffers: Buffers) -> None:
         """Turn each row's state before its token into the state after it."""
 
     @abstractmethod

@@ -57,6 +57,11 @@ class LayerCache:
     window: int | None
     first: int = 0  # no row sees a position before this one
 
+    @property
+    def head_dim(self) -> int:
+        """Unless the attention is latent."""
+        return self.pages.shape[3] // self.block
+
 
 @dataclass(frozen=True)
 class Routes:
@@ -176,6 +181,18 @@ class Kernels(ABC):
         """cursors += by, for integers: [any, n] and [n]."""
 
     @abstractmethod
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
+        """out = x * by, column by column. `out` may be `x`, or have another dtype."""
+
+    @abstractmethod
+    def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        """Multiply each row in place by `factors[indices[row]]`. Without indices there is one factor, for all."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap). An infinity becomes NaN, so that the sampler still sees the fault."""
+
+    @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         """Normalise each run of `len(weight)` columns by itself: a whole row, or each head. `out` may be `x`."""
 
@@ -210,8 +227,13 @@ class Kernels(ABC):
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
         """Apply RoPE to the queries in place, and write the rotated keys and the values to the pool.
 
-        `rotations` is [positions, head_dim]: the cosines, then the sines. An fp8 pool saturates at its limits.
+        `rotations` has a line for each position: the cosines, then the sines. If it is narrower than a head, only the
+        first columns of each head are rotated. An fp8 pool saturates at its limits.
         """
+
+    @abstractmethod
+    def rotate(self, queries: Tensor, head_dim: int, rotations: Tensor, rows: Rows) -> None:
+        """Apply RoPE in place, for a layer whose keys and values another has written."""
 
     @abstractmethod
     def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:

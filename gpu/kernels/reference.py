@@ -60,6 +60,15 @@ class ReferenceKernels(Kernels):
     def advance(self, cursors: Tensor, by: Tensor) -> None:
         cursors += by
 
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
+        out.copy_(x * by)
+
+    def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        x *= factors if indices is None else factors[indices, None]
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.copy_(torch.where(x.isinf(), torch.nan, cap * (x / cap).tanh()))
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         runs = x.unflatten(1, (-1, len(weight)))
         normed = (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
@@ -134,6 +143,9 @@ class ReferenceKernels(Kernels):
         _rotate(heads[:, :-kv_heads], rotations[rows.positions])
         _store(keys, heads[:, -2 * kv_heads : -kv_heads], rows, cache)
         _store(values, heads[:, -kv_heads:], rows, cache)
+
+    def rotate(self, queries: Tensor, head_dim: int, rotations: Tensor, rows: Rows) -> None:
+        _rotate(queries.unflatten(1, (-1, head_dim)), rotations[rows.positions])
 
     def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         keys, values = _keys_and_values(cache)
@@ -223,8 +235,9 @@ def _attention_weights(products: Tensor, options: AttentionOptions) -> Tensor:
 
 def _rotate(heads: Tensor, rotations: Tensor) -> None:
     cos, sin = rotations[:, None].chunk(2, dim=-1)
-    low, high = heads.chunk(2, dim=-1)
-    heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+    rotated = heads[..., : rotations.shape[1]]
+    low, high = rotated.chunk(2, dim=-1)
+    rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
 
 
 def _store(pool: Tensor, values: Tensor, rows: Rows, cache: LayerCache) -> None:

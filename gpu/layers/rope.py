@@ -14,13 +14,25 @@ from ...protocol.errors import ConfigError
 
 Positive = Annotated[float, Meta(gt=0)]
 ROPE_FACTORS = "model.rope_factors"  # weights may have this vector, which divides the frequencies
-ROPE_TYPES = "default", "linear", "llama3", "yarn"
+ROPE_TYPES = "default", "linear", "llama3", "yarn", "proportional"
 FLOAT64_ERROR = 2.0**-48  # more than any machine's cosine or sine is off by
 
 
 # The fields of these classes are the keys of `rope_parameters` in config.json.
 class _RopeBase(Struct, frozen=True, tag_field="rope_type", kw_only=True):
     rope_theta: Positive
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = (
+        1.0  # the share of each head, from its start, that turns
+    )
+
+    def rotated_dims(self, head_dim: int) -> int:
+        dims = int(head_dim * self.partial_rotary_factor)
+        if dims % 2 or not dims:
+            raise ConfigError(
+                f"config.json: partial_rotary_factor would rotate {dims} of a head's {head_dim} columns, "
+                "but RoPE turns pairs; correct it"
+            )
+        return dims
 
 
 class PlainRope(_RopeBase, frozen=True, tag="default", kw_only=True):
@@ -50,7 +62,16 @@ class YarnRope(_RopeBase, frozen=True, tag="yarn", kw_only=True):
     truncate: bool = True
 
 
-Rope = PlainRope | LinearRope | Llama3Rope | YarnRope
+class ProportionalRope(_RopeBase, frozen=True, tag="proportional", kw_only=True):
+    """It pairs columns and sets frequencies as for a whole head. The pairs beyond its share then stand still."""
+
+    factor: Positive = 1.0
+
+    def rotated_dims(self, head_dim: int) -> int:
+        return head_dim
+
+
+Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
 
 
 def parse_rope(parameters: Mapping[str, Any]) -> Rope:
@@ -58,8 +79,6 @@ def parse_rope(parameters: Mapping[str, Any]) -> Rope:
     rope_type = parameters.get("rope_type")
     if rope_type not in ROPE_TYPES:
         raise ConfigError(f"the RoPE scaling {rope_type!r} is not supported; use a model with {', '.join(ROPE_TYPES)}")
-    if parameters.get("partial_rotary_factor", 1) != 1:
-        raise ConfigError("a partial_rotary_factor is not supported; use a model that rotates whole heads")
     try:
         rope: Rope = msgspec.convert(parameters, Rope, strict=False)
     except msgspec.ValidationError as error:
@@ -68,8 +87,11 @@ def parse_rope(parameters: Mapping[str, Any]) -> Rope:
 
 
 def rotation_table(rope: Rope | None, head_dim: int, positions: int, factors: Tensor | None = None) -> Tensor:
-    """[positions, head_dim]: the cosines, then the sines. Without a RoPE, every angle is 0."""
-    frequencies, magnitude = _frequencies(rope, head_dim) if rope else (torch.zeros(head_dim // 2), 1.0)
+    """[positions, rotated columns of a head]: the cosines, then the sines. Without a RoPE, every angle is 0."""
+    if rope:
+        frequencies, magnitude = _frequencies(rope, rope.rotated_dims(head_dim))
+    else:
+        frequencies, magnitude = torch.zeros(head_dim // 2), 1.0
     if factors is not None:
         frequencies = frequencies / factors
     # The angles are rounded to float32, as they were in training.
@@ -110,6 +132,9 @@ def _frequencies(rope: Rope, head_dim: int) -> tuple[Tensor, float]:
         case YarnRope():
             stretched = _interpolate(frequencies, frequencies / rope.factor, _yarn_ramp(rope, head_dim))
             return stretched, _yarn_magnitude(rope)
+        case ProportionalRope():
+            frequencies[int(rope.partial_rotary_factor * head_dim // 2) :] = 0
+            return frequencies / rope.factor, 1.0
         case PlainRope():
             return frequencies, 1.0
         case _:

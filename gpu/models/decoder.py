@@ -1,18 +1,18 @@
 """What lies around the layers of every family: the embeddings before them, and the logits after."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ..buffers import Buffers
-from ..kernels.interface import LayerCache, Rows
+from ..kernels.interface import Rows
 from ..layers.context import LoadContext
 from ..weights.quantised import unpack
 from ..weights.stored import Stored
 from ..weights.tensors import Weights
-from .interface import Model
+from .interface import Caches, Model
 from .spec import ModelSpec
 
 COMPARED_AT_ONCE = 4096  # rows
@@ -57,7 +57,7 @@ class Decoder(Model):
         self,
         tokens: Tensor,
         rows: Rows,
-        caches: Sequence[LayerCache],
+        caches: Caches,
         hidden: Tensor,
         buffers: Buffers,
         taps: Mapping[int, Tensor] | None = None,

@@ -23,8 +23,6 @@ LAYERS_OF_27B = 62
 
 class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
     model_type = "gemma3_text"
-    wrapper_types = ("gemma3",)
-    wrapper_keys = "vision_config", "mm_tokens_per_image", "boi_token_index", "eoi_token_index", "image_token_index"
     gguf_names = SHARED_NAMES | {
         "blk.*.post_attention_norm": f"{LAYER}.post_attention_layernorm",
         "blk.*.ffn_norm": f"{LAYER}.pre_feedforward_layernorm",

@@ -9,6 +9,7 @@ from ...protocol.ignored_settings import ignored_keys
 from ..layers.rope import YarnRope
 from .spec import LAYER_TYPES, ModelSpec
 from .transformers_config import keys_read
+from .wrappers import is_about_media
 
 # These are read whatever the family, in a wrapper around a text model too.
 READ_FOR_ALL = (
@@ -30,7 +31,9 @@ def ignored_in_config(spec: ModelSpec, text: Mapping[str, Any], wrapper: Mapping
     true_anyway["max_window_layers"] = 0 if true_anyway["use_sliding_window"] else text.get("max_window_layers")
     return (
         *ignored_keys(text, {*READ_FOR_ALL, *keys_read(spec)}, true_anyway),
-        *ignored_keys(wrapper, {*READ_FOR_ALL, "text_config", *spec.wrapper_keys}, {**true_anyway, **text}),
+        *ignored_keys(
+            wrapper, {*READ_FOR_ALL, "tie_word_embeddings", *filter(is_about_media, wrapper)}, {**true_anyway, **text}
+        ),
         *_ignored_in_rope(spec),
         *["rope_parameters"] * _is_rope_parameters_ignored(spec, text),
     )
@@ -40,7 +43,7 @@ def _ignored_in_rope(spec: ModelSpec) -> list[str]:
     ignored = set[str]()
     for layer in range(spec.num_hidden_layers):
         rope = spec.rope(layer)
-        read = {"rope_type", "type", "partial_rotary_factor", *structs.asdict(rope), *spec.extra_rope_keys}
+        read = {"rope_type", "type", *structs.asdict(rope), *spec.extra_rope_keys}
         if isinstance(rope, YarnRope) and rope.attention_factor is not None:
             read.remove("attn_factor")
         ignored.update(ignored_keys(spec.rope_section(layer), read, NEUTRAL_IN_ROPE))

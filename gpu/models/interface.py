@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from ..buffers import Buffers
-from ..kernels.interface import Kernels, LayerCache, Rows
+from ..kernels.interface import Kernels, Rows
+
+# One for each layer, of the type that the layer's spec has asked the pool for: a `LayerCache` for attention, or None.
+Caches = Sequence[Any]
 
 
 class Layer(Protocol):
-    def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
+    def __call__(self, hidden: Tensor, rows: Rows, cache: Any, buffers: Buffers) -> None:
         """Update `hidden` in place."""
 
 
@@ -25,7 +28,7 @@ class Model(ABC):
         self,
         tokens: Tensor,
         rows: Rows,
-        caches: Sequence[LayerCache],
+        caches: Caches,
         hidden: Tensor,
         buffers: Buffers,
         taps: Mapping[int, Tensor] | None = None,

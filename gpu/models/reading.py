@@ -17,9 +17,10 @@ from .eagle3 import Eagle3Spec, flatten_eagle3_config
 from .foreign.config import read_foreign_config
 from .gguf_config import GgufConfig
 from .ignored_config import ignored_in_config
-from .registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, spec_class
+from .registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, native_types, spec_class
 from .spec import ModelSpec
 from .transformers_config import Spec, resolve
+from .wrappers import unwrap
 
 # Each of these changes what is computed, so it is refused unless the family reads it.
 FEATURE_KEYS = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"
@@ -37,7 +38,7 @@ def read_config(request: ReadConfig) -> ModelInfo:
     transformers.logging.set_verbosity_error()
     name = request.target.model
     raw = json.loads(request.target.json)
-    if not request.target.is_gguf and str(raw.get("model_type")) not in FAMILIES:
+    if not request.target.is_gguf and not _is_native(raw):
         return _with_common_keys(read_foreign_config(raw, _architecture(raw), request), raw, name)
 
     spec, info = _read_file(request.target)
@@ -87,26 +88,25 @@ def _read_gguf(gguf: GgufConfig) -> tuple[ModelSpec, ModelInfo]:
     return spec, structs.replace(spec.info(), dtype=config["dtype"], ignored_keys=ignored_keys, gguf_types=types)
 
 
+def _is_native(raw: dict[str, Any]) -> bool:
+    text, _ = unwrap(raw)
+    return str(text.get("model_type")) in FAMILIES
+
+
 def _read_native(raw: dict[str, Any], name: str) -> tuple[ModelSpec, ModelInfo]:
-    model_type = str(raw.get("model_type"))
-    if model_type not in FAMILIES:
+    text, wrapper = unwrap(raw)
+    architecture = _architecture(raw)
+    endings = ("ForCausalLM", "ForConditionalGeneration") if wrapper else "ForCausalLM"
+    if not _is_native(raw) or (architecture and not architecture.endswith(endings)):
         raise _unsupported_architecture(raw, name)
-    family = spec_class(model_type)
 
-    if model_type in family.wrapper_types:  # of a multimodal checkpoint we run the text model
-        if not isinstance(raw.get("text_config"), dict):
-            raise _unsupported_architecture(raw, name)
-        wrapper = raw
-        text = raw["text_config"] | {key: raw[key] for key in CommonKeys.__struct_fields__ if raw.get(key) is not None}
-    else:
-        architecture = _architecture(raw)
-        if architecture and not architecture.endswith("ForCausalLM"):
-            raise _unsupported_architecture(raw, name)
-        wrapper = {}
-        text = raw
-
-    spec = _resolve_supported(family, text, name)
-    info = structs.replace(spec.info(), family=model_type, ignored_keys=ignored_in_config(spec, text, wrapper))
+    spec = _resolve_supported(spec_class(text["model_type"]), text, name)
+    info = structs.replace(
+        spec.info(),
+        family=text["model_type"],
+        wrapper_config=json.dumps(wrapper, sort_keys=True) if wrapper else "",
+        ignored_keys=ignored_in_config(spec, text, wrapper),
+    )
     return spec, _with_common_keys(info, text, name)
 
 
@@ -127,7 +127,7 @@ def _architecture(raw: Mapping[str, Any]) -> str | None:
 def _unsupported_architecture(raw: Mapping[str, Any], name: str) -> ConfigError:
     return ConfigError(
         f"{name} has the architecture {_architecture(raw) or raw.get('model_type')!r}, which is not "
-        f"supported; use a causal language model of one of these types: {', '.join(FAMILIES)}"
+        f"supported; use a causal language model of one of these types: {', '.join(native_types())}"
     )
 
 
@@ -148,7 +148,8 @@ def _mtp_info(target: ModelSpec, name: str) -> ModelInfo:
     return structs.replace(
         target.info(),
         layers=1,
-        cached_layers=(_after_a_state(target.attention(target.num_hidden_layers).cached_layer),),
+        cached_layers=(_after_a_state(target.cached_layer(target.num_hidden_layers)),),
+        cache_numbers=(),
         identifying_tensor=f"{target.mtp_names.merge}.weight",
     )
 
@@ -164,7 +165,7 @@ def _eagle3_info(file: ModelConfigFile, target: ModelSpec, layers_to_capture: tu
         del raw["num_aux_hidden_states"]
     return structs.replace(
         spec.info(),
-        cached_layers=(_after_a_state(spec.attention(0).cached_layer),),
+        cached_layers=(_after_a_state(spec.cached_layer(0)),),
         ignored_keys=ignored_in_config(spec, raw),
         is_replicated=True,
         captured_layers=captured_layers,

@@ -19,7 +19,10 @@ FAMILIES = {
     "qwen3_moe": "qwen3_moe.Qwen3MoeSpec",
     "deepseek_v3": "deepseek_v3.DeepseekV3Spec",
     "gemma3_text": "gemma3.Gemma3Spec",
-    "gemma3": "gemma3.Gemma3Spec",
+}
+# Multimodal checkpoints, of which we serve the `text_config`: the families that it may be, the default first.
+WRAPPERS = {
+    "gemma3": ("gemma3_text",),
 }
 # By a GGUF file's general.architecture. Mistral and Mixtral count as "llama" there.
 GGUF_FAMILIES = {
@@ -32,6 +35,11 @@ GGUF_FAMILIES = {
     "gemma3": "gemma3_text",
 }
 GGUF_FAMILIES_WITH_EXPERTS = {"llama": "mixtral"}
+
+
+def native_types() -> list[str]:
+    """Each `model_type` that config.json may have."""
+    return [*FAMILIES, *WRAPPERS]
 
 
 def spec_class(model_type: str) -> type[ModelSpec]:

@@ -1,14 +1,14 @@
 """What every family's file provides."""
 
 import json
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ...protocol.cache_kinds import CacheKind, Full, Window
 from ...protocol.errors import ConfigError
-from ...protocol.model_info import ExpertSizes, ModelInfo
+from ...protocol.model_info import CachedLayer, ExpertSizes, ModelInfo, SplitSize
 from ..kernels.options import Activation
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
@@ -36,6 +36,13 @@ ACTIVATIONS = {
 }
 
 
+class LayerPart(Protocol):
+    """The spec of a layer's attention, its MLP, or anything else in it that ranks divide."""
+
+    @property
+    def split_sizes(self) -> list[SplitSize]: ...
+
+
 class MtpNames(NamedTuple):
     """Where a checkpoint stores the parts of its first MTP layer."""
 
@@ -54,8 +61,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """
 
     model_type: ClassVar[str]  # of transformers' config class
-    wrapper_types: ClassVar[tuple[str, ...]] = ()  # the model types that have this one as their `text_config`
-    wrapper_keys: ClassVar[tuple[str, ...]] = ()  # keys of such a wrapper that mean nothing to the text model
+    rotates_part_of_heads: ClassVar[bool] = False  # whether transformers' code for it heeds `partial_rotary_factor`
     extra_rope_keys: ClassVar[tuple[str, ...]] = ()  # keys of `rope_parameters` that the family reads for itself
 
     embedding_name: ClassVar[str] = "model.embed_tokens"
@@ -97,6 +103,22 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         """One of LAYER_TYPES. It chooses among several RoPEs, if the config has them."""
         return FULL_ATTENTION
 
+    def layer_parts(self, layer: int) -> list[LayerPart]:
+        return [self.attention(layer), self.mlp(layer)]
+
+    def cache_owner(self, layer: int) -> int | None:
+        """The layer that writes the cache which this one uses: itself, an earlier one, or None if it uses none."""
+        return layer
+
+    def cached_layer(self, layer: int) -> CachedLayer:
+        """Only asked of a layer that is its own `cache_owner`."""
+        return self.attention(layer).cached_layer
+
+    @property
+    def why_no_pipeline(self) -> str | None:
+        shares = any(self.cache_owner(layer) not in (layer, None) for layer in range(self.num_hidden_layers))
+        return "its layers share their KV cache" if shares else None
+
     def norm(self, size: int) -> NormSpec:
         return NormSpec(size, self.rms_norm_eps)
 
@@ -121,9 +143,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     def true_anyway(self) -> dict[str, Any]:
         """Keys that other families read, each with the value at which it describes this model and needs no notice."""
-        layer_types = [
-            SLIDING_ATTENTION if layer.kind.window else FULL_ATTENTION for layer in self.info().cached_layers
-        ]
+        windows = [layer.kind.window for layer in self.info().cached_layers]
+        layer_types = [SLIDING_ATTENTION if window else FULL_ATTENTION for window in windows]
         settings = {
             "tie_word_embeddings": self.tie_word_embeddings,
             "original_max_position_embeddings": self.max_position_embeddings,
@@ -161,7 +182,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return section
 
     def rope(self, layer: int) -> Rope:
-        return parse_rope(self.rope_section(layer))
+        rope = parse_rope(self.rope_section(layer))
+        if rope.partial_rotary_factor != 1 and not self.rotates_part_of_heads:
+            raise ConfigError(
+                f"a partial_rotary_factor is not supported for {self.model_type}; use a model that rotates whole heads"
+            )
+        return rope
 
     def cache_kind(self, layer: int, window: int | None) -> CacheKind:
         return Window(window) if window and self.layer_type(layer) == SLIDING_ATTENTION else Full()
@@ -180,11 +206,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def info(self) -> ModelInfo:
         """It describes every layer, and so raises if any of them cannot be computed."""
         layers = range(self.num_hidden_layers)
-        attentions = [self.attention(layer) for layer in layers]
-        mlps = [self.mlp(layer) for layer in range(self.num_hidden_layers + bool(self.mtp_layers))]
-        split_sizes = [size for attention in attentions for size in attention.split_sizes]
-        split_sizes += [size for mlp in mlps for size in mlp.split_sizes]
-        experts = next((mlp.experts for mlp in mlps if isinstance(mlp, MoeSpec)), None)
+        with_mtp = range(self.num_hidden_layers + bool(self.mtp_layers))
+        parts = [part for layer in with_mtp for part in self.layer_parts(layer)]
+        split_sizes = [size for part in parts for size in part.split_sizes]
+        experts = next((part.experts for part in parts if isinstance(part, MoeSpec)), None)
+        owners = [self.cache_owner(layer) for layer in layers]
+        caching = [layer for layer in layers if owners[layer] == layer]
+        cache_numbers = [None if owner is None else caching.index(owner) for owner in owners]
         # Qwen's users switch YaRN on, and leave max_position_embeddings as it was.
         stretched = [
             int(rope.factor * rope.original_max_position_embeddings)
@@ -197,8 +225,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             vocab_size=self.vocab_size,
             max_positions=max([self.max_position_embeddings, *stretched]),
             layers=self.num_hidden_layers,
-            cached_layers=tuple(attention.cached_layer for attention in attentions),
+            cached_layers=tuple(map(self.cached_layer, caching)),
+            cache_numbers=() if caching == owners else tuple(cache_numbers),
             split_sizes=tuple(dict.fromkeys(split_sizes)),
+            why_no_pipeline=self.why_no_pipeline,
             experts=ExpertSizes(experts.count, experts.size) if experts else None,
         )
 

@@ -13,7 +13,7 @@ from .formats.integers import packed_scheme
 from .quantised import EXPONENT, FP8, FP8_BY_BLOCK, FP8_BY_ROW, MXFP4, NVFP4, Quantised, Scheme
 from .rounding import rounding_for
 from .stored import MatrixSource
-from .tensors import TEXT_PREFIX, Weights
+from .tensors import TEXT_PREFIX, Weights, wrapped_names
 
 FLOAT_SCHEMES = {"nvfp4": NVFP4, "mxfp4": MXFP4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW}
 # The standard deviation of a code's value, with all codes equally likely. FP8's are drawn to match FP4's.
@@ -33,6 +33,7 @@ class RandomWeights(Weights):
     ) -> None:
         super().__init__((), dtype, lambda done, total: None, rounding, quantization)
         self._place = place
+        self._excluded = [re.compile(pattern) for pattern in quantization.excluded] if quantization else []
         by_module = quantization.by_module if quantization else ()
         self._by_module = {TEXT_PREFIX.sub(r"\1", module): scheme for module, scheme in by_module}
 
@@ -41,7 +42,7 @@ class RandomWeights(Weights):
 
     def _declared_scheme(self, module: str) -> QuantizationScheme | None:
         declared = self._declared
-        if not declared or any(re.match(pattern, module) for pattern in declared.excluded):
+        if not declared or any(pattern.match(name) for pattern in self._excluded for name in wrapped_names(module)):
             return None
         if declared.scheme:
             return None if NEVER_QUANTISED.search(module) else declared.scheme

@@ -20,6 +20,11 @@ from .unread_tensors import refuse_peft_names
 TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
 
 
+def wrapped_names(name: str) -> tuple[str, ...]:
+    """The names that a module of the text model may have: by itself, and in either layout of a wrapper."""
+    return name, f"language_model.{name}", re.sub(r"^model\.", "model.language_model.", name)
+
+
 class Weights:
     def __init__(
         self,

@@ -12,8 +12,10 @@ log = logging.getLogger("actors_engine")
 MAX_NAMED = 12
 PEFT_NAME = re.compile(r"^base_model\.model\.|\.base_layer\.|\.lora_(embedding_)?[AB]\b")
 LORA_FACTOR = re.compile(r"\.lora_(B|embedding_A)\b")  # which is zero until the adapter has been trained
-# Tables that follow from config.json, the inverse of EAGLE-3's d2t, and what only images need.
-WITHOUT_EFFECT = re.compile(r"\.rotary_emb\.|^t2d$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+# Tables that follow from config.json, and the inverse of EAGLE-3's d2t.
+WITHOUT_EFFECT = re.compile(r"\.rotary_emb\.|^t2d$")
+# The parts of a wrapper that encode images or sound. Each is named once, whatever is in it.
+MEDIA_ENCODER = re.compile(r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w+_projector)\.")
 # A matrix means something else beside one of these, unless all of it has this value.
 NEUTRAL_VALUES = {".weight_zero_point": 0, ".pre_quant_scale": 1, ".act.scales": 1}
 
@@ -27,14 +29,17 @@ def refuse_peft_names(model: str, names: Iterable[str]) -> None:
 
 
 def account_for(model: str, unread: Mapping[str, FileTensor]) -> None:
-    unread = {name: entry for name, entry in unread.items() if not WITHOUT_EFFECT.search(name)}
+    encoders = {f"{match[0]}*" for match in map(MEDIA_ENCODER.match, unread) if match}
+    unread = {
+        name: entry for name, entry in unread.items() if not (WITHOUT_EFFECT.search(name) or MEDIA_ENCODER.match(name))
+    }
     for name, entry in unread.items():
         if LORA_FACTOR.search(name) and entry.read().any():
             refuse_peft_names(model, [name])
         for suffix, neutral in NEUTRAL_VALUES.items():
             if name.endswith(suffix) and (entry.read().float() != neutral).any():
                 raise ConfigError(f"{entry} is not supported; use a checkpoint that is quantised without it")
-    log_unread(model, [name for name in unread if not name.endswith(tuple(NEUTRAL_VALUES))])
+    log_unread(model, [*encoders, *(name for name in unread if not name.endswith(tuple(NEUTRAL_VALUES)))])
 
 
 def log_unread(model: str, names: Iterable[str]) -> None:

@@ -107,9 +107,9 @@ def test_silu_at_its_extremes():
     torch.testing.assert_close(out, torch.nn.functional.silu(x), rtol=1e-6, atol=1e-30)
 
 
-def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0, **options):
+def attend(ops, dtype, qkv, rotations, chunks, kv_heads, block, window, first=0, dim=None, **options):
     """One sequence, in chunks, over scattered pages that start out as NaN."""
-    dim, blocks = rotations.shape[1], -(-len(qkv) // block)
+    dim, blocks = dim or rotations.shape[1], -(-len(qkv) // block)
     pages = lazy_zeros([blocks + 2, 2, kv_heads, 2, block * dim], dtype).fill_(torch.nan)[:, 1]
     cache = LayerCache(pages, scattered_tables(blocks), block, window, first)
     qkv, width = qkv.clone(), qkv.shape[1] - 2 * kv_heads * dim
@@ -180,6 +180,43 @@ def test_attention_with_options(options):
     assert_close(whole, run(reference, **options))
     assert (whole - run(cpu)).abs().max() > 0.1
     assert all(torch.equal(run(cpu, chunk, **options), whole) for chunk in (1, 7))
+
+
+@pytest.mark.parametrize(("dim", "rotated"), [(14, 6), (72, 36)])
+def test_rope_may_turn_only_the_start_of_each_head(dim, rotated):
+    torch.manual_seed(0)
+    qkv, angles = torch.randn(20, 10 * dim), torch.randn(20, rotated // 2)
+    rotations = torch.cat([angles.cos(), angles.sin()], 1)
+    heads = qkv.unflatten(1, (-1, dim))
+    turned = torch.complex(*heads[..., :rotated].chunk(2, dim=-1)) * torch.polar(angles**0, angles)[:, None]
+    expected = torch.cat([turned.real, turned.imag, heads[..., rotated:]], dim=-1).flatten(1)
+    ((_, rows),) = in_chunks(20, [])
+    for ops in both(torch.float32):
+        queries = qkv.clone()
+        ops.rotate(queries[:, dim:], dim, rotations, rows)
+        assert_close(queries, torch.cat([qkv[:, :dim], expected[:, dim:]], dim=1))
+
+    cpu, reference = both(torch.float32)
+    ours, pages = attend(cpu, torch.float32, qkv, rotations, [7], 2, 4, None, dim=dim)
+    theirs, their_pages = attend(reference, torch.float32, qkv, rotations, [], 2, 4, None, dim=dim)
+    torch.testing.assert_close(pages, their_pages, equal_nan=True)
+    assert_close(ours, theirs)
+
+
+def test_rows_are_multiplied_scaled_and_capped():
+    x, factors = torch.randn(3, 1030) * 40, torch.tensor([0.5, -3.0, 7.0])
+    x[1, 5:8] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    for ops in both(torch.float32):
+        product, indexed, alike, capped = torch.empty(3, 1029), x.clone(), x.clone(), x.clone()
+        ops.multiply(x[:, 1:], x[:, :-1], product)
+        ops.scale_rows(indexed[:, :-1], factors, integers([2, 0, 2]))
+        ops.scale_rows(alike, factors[:1])
+        ops.soft_cap(capped, 30)
+        torch.testing.assert_close(product, x[:, 1:] * x[:, :-1], equal_nan=True)
+        assert torch.equal(indexed[:, -1], x[:, -1])
+        torch.testing.assert_close(indexed[:, :-1], x[:, :-1] * factors[[2, 0, 2], None], equal_nan=True)
+        torch.testing.assert_close(alike, x / 2, equal_nan=True)
+        torch.testing.assert_close(capped, (x / 30).tanh().where(x.isfinite(), torch.nan) * 30, equal_nan=True)
 
 
 def test_fp8_rounds_as_torch_does_and_saturates():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from actors_engine import SamplingParams
-from actors_engine.gpu.models.registry import FAMILIES
+from actors_engine.gpu.models.registry import native_types
 from support import SMOLLM, oracle, tiny
 from support.local import PLAINEST, generate, random_prompt
 
@@ -37,7 +37,7 @@ def test_a_family_agrees_with_transformers_and_keeps_its_bits(checkpoint, name):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {family for family, _ in tiny.MODELS.values()} == set(FAMILIES)
+    assert {family for family, _ in tiny.MODELS.values()} == set(native_types())
 
 
 @pytest.mark.parametrize("name", ["gemma3", "deepseek", "mixtral"])

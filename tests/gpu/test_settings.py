@@ -178,7 +178,12 @@ def test_unread_tensors_share_one_line(checkpoint, tmp_path, caplog, layout):
     ]
 
 
-def test_a_vision_tower_and_an_idle_mtp_layer_need_no_line(checkpoint, family, caplog):
+def test_a_wrappers_encoders_are_each_named_once(checkpoint, caplog):
     generate(checkpoint("gemma3-multimodal"), [])
+    (line,) = ignored_lines(caplog)
+    assert line.endswith("has tensors that are ignored: multi_modal_projector.*, vision_tower.*")
+
+
+def test_an_idle_mtp_layer_needs_no_line(family, caplog):
     generate(family.folder, [])
     assert not ignored_lines(caplog)

@@ -21,29 +21,44 @@ def scratch_floats(queries: int, head_dim: int) -> int:
     return queries * (2 * (head_dim + PANEL) + SCORES_STRIDE + 2)
 
 
+@inline
+def _rotate_heads(heads: Ptr, count: int, dim: int, angles: Ptr, rotated_dims: int) -> None:
+    half = rotated_dims // 2
+    for at in range(0, half, LANES):
+        left = half - at
+        cos = load(angles + at, left)
+        sin = load(angles + (half + at), left)
+        for head in range(count):
+            pairs = heads + (head * dim + at)
+            low = load(pairs, left)
+            high = load(pairs + half, left)
+            store(pairs, low * cos - high * sin, left)
+            store(pairs + half, high * cos + low * sin, left)
+
+
+@Kernel
+def rotate(
+    row: int, _: Ptr, x: Ptr, x_stride: int, heads: int, dim: int, rotations: Ptr, rotated_dims: int, positions: Ptr
+) -> None:
+    _rotate_heads(x + row * x_stride, heads, dim, rotations + positions[row] * rotated_dims, rotated_dims)
+
+
 @Kernel
 def rotate_and_store(
-    task: int, _: Ptr, qkv: Ptr, qkv_stride: int, rotations: Ptr, slots: Ptr, positions: Ptr, tiles: Ptr,
-    pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, kv_heads: int, group: int, dim: int,
+    task: int, _: Ptr, qkv: Ptr, qkv_stride: int, rotations: Ptr, rotated_dims: int, slots: Ptr, positions: Ptr,
+    tiles: Ptr, pages: Ptr, page_stride: int, tables: Ptr, table_stride: int, block: int, kv_heads: int, group: int,
+    dim: int,
 ) -> None:  # fmt: skip
     tile = task // kv_heads
     head = task % kv_heads
-    half = dim // 2
     for row in range(tiles[2 * tile], tiles[2 * tile] + tiles[2 * tile + 1]):
         position = positions[row]
         queries = qkv + (row * qkv_stride + head * group * dim)
         key = qkv + (row * qkv_stride + (kv_heads * group + head) * dim)
         value = key + kv_heads * dim
-        for at in range(0, half, LANES):
-            left = half - at
-            cos = load(rotations + (position * dim + at), left)
-            sin = load(rotations + (position * dim + half + at), left)
-            for member in range(group + 1):
-                rotated = (queries + member * dim if member < group else key) + at
-                low = load(rotated, left)
-                high = load(rotated + half, left)
-                store(rotated, low * cos - high * sin, left)
-                store(rotated + half, high * cos + low * sin, left)
+        angles = rotations + position * rotated_dims
+        _rotate_heads(queries, group, dim, angles, rotated_dims)
+        _rotate_heads(key, 1, dim, angles, rotated_dims)
         page = pages + (tables[slots[row] * table_stride + position // block] * page_stride + head * 2 * block * dim)
         offset = position % block
         for at in range(dim):

@@ -29,6 +29,7 @@ from .target import BF16_DOT
 from .thread_pool import Program, ThreadPool
 
 NO_WINDOW = 2**40
+NO_INDICES = torch.zeros(1, dtype=torch.int32)
 NO_SINKS = torch.empty(0)
 
 
@@ -68,6 +69,17 @@ class CpuKernels(Kernels):
     def advance(self, cursors: Tensor, by: Tensor) -> None:
         self._launch(drafts.advance(cursors, cursors.stride(0), by, len(by), tasks=len(cursors)))
 
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
+        rows, width = x.shape
+        self._launch(rowwise.multiply(x, x.stride(0), by, by.stride(0), out, out.stride(0), width, tasks=rows))
+
+    def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        lookup = (NO_INDICES, False) if indices is None else (indices, True)
+        self._launch(rowwise.scale_rows(x, x.stride(0), x.shape[1], factors, *lookup, tasks=len(x)))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._launch(rowwise.soft_cap(x, x.stride(0), x.shape[1], float(cap), tasks=len(x)))
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         rows, width = x.shape
         self._launch(
@@ -105,17 +117,24 @@ class CpuKernels(Kernels):
 
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
         kv_heads = cache.pages.shape[1]
-        dim = rotations.shape[1]
+        dim = cache.head_dim
         group = qkv.shape[1] // (kv_heads * dim) - 2
         launch = attention.rotate_and_store(
-            qkv, qkv.stride(0), rotations, rows.slots, rows.positions, rows.tiles, *_paged(cache), kv_heads, group, dim,
-            tasks=len(rows.tiles) * kv_heads,
+            qkv, qkv.stride(0), rotations, rotations.shape[1], rows.slots, rows.positions, rows.tiles, *_paged(cache),
+            kv_heads, group, dim, tasks=len(rows.tiles) * kv_heads,
+        )  # fmt: skip
+        self._launch(launch)
+
+    def rotate(self, queries: Tensor, head_dim: int, rotations: Tensor, rows: Rows) -> None:
+        launch = attention.rotate(
+            queries, queries.stride(0), queries.shape[1] // head_dim, head_dim, rotations, rotations.shape[1],
+            rows.positions, tasks=len(queries),
         )  # fmt: skip
         self._launch(launch)
 
     def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         kv_heads = cache.pages.shape[1]
-        dim = cache.pages.shape[3] // cache.block
+        dim = cache.head_dim
         tiles = len(rows.tiles)
         group = queries.shape[1] // (kv_heads * dim)
         launch = attention.attend(

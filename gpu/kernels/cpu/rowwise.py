@@ -2,6 +2,7 @@
 
 import math
 
+from .functions import tanh
 from .jit import Kernel
 from .simd import Ptr, fma, lane_sum, load, splat, store
 from .target import LANES
@@ -17,6 +18,32 @@ def gather(row: int, _: Ptr, x: Ptr, indices: Ptr, out: Ptr, width: int) -> None
 def copy(row: int, _: Ptr, x: Ptr, x_stride: int, out: Ptr, out_stride: int, width: int) -> None:
     for at in range(0, width, LANES):
         store(out + (row * out_stride + at), load(x + (row * x_stride + at), width - at), width - at)
+
+
+@Kernel
+def multiply(
+    row: int, _: Ptr, x: Ptr, x_stride: int, by: Ptr, by_stride: int, out: Ptr, out_stride: int, width: int
+) -> None:
+    for at in range(0, width, LANES):
+        left = width - at
+        product = load(x + (row * x_stride + at), left) * load(by + (row * by_stride + at), left)
+        store(out + (row * out_stride + at), product, left)
+
+
+@Kernel
+def scale_rows(row: int, _: Ptr, x: Ptr, x_stride: int, width: int, factors: Ptr, indices: Ptr, indexed: int) -> None:
+    factor = factors[indices[row] if indexed else 0]
+    for at in range(0, width, LANES):
+        place = x + (row * x_stride + at)
+        store(place, load(place, width - at) * factor, width - at)
+
+
+@Kernel
+def soft_cap(row: int, _: Ptr, x: Ptr, x_stride: int, width: int, cap: float) -> None:
+    for at in range(0, width, LANES):
+        place = x + (row * x_stride + at)
+        values = load(place, width - at)
+        store(place, tanh(values / cap) * cap + values * 0.0, width - at)  # infinity times zero is NaN
 
 
 @Kernel

@@ -58,11 +58,11 @@ class Attending:
 
     def rotate_and_store(self, projected: rope.Projected, rows: Rows, cache: LayerCache, rotated: Tensor) -> None:
         kv_heads = cache.pages.shape[1]
-        dim = projected.rotations.shape[1]
+        dim = cache.head_dim
         self._launch(
             rope.rotate_and_store, (len(rotated), kv_heads), projected, *strided(rotated), rows.slots, rows.positions,
             self.paged(cache), KV_HEADS=kv_heads, GROUP=projected.qkv.shape[1] // (kv_heads * dim) - 2, DIM=dim,
-            BLOCK=cache.block, num_warps=1,
+            TURNED=projected.rotations.shape[1], BLOCK=cache.block, num_warps=1,
         )  # fmt: skip
 
     def attend(
@@ -82,6 +82,7 @@ class Attending:
         shares = self._shares(queries, len(rows.tiles), lines, largest, tiles)
 
         window = cache.window or (NO_WINDOW if cache.first else None)
+        turned = queries.projected.rotations.shape[1] if queries.projected else 0
 
         def launch(tile: AttentionTile, fewest_lines: int, most_lines: int, needed: bool) -> None:
             programs = len(rows.tiles) * queries.kv_heads * cdiv(most_lines, tile.LINES) if needed else 0
@@ -93,8 +94,8 @@ class Attending:
                     queries.projected, int(stores), rows.slots, rows.positions, rows.tiles, fewest_lines, most_lines,
                     self.paged(cache), window, cache.first, self._partials(), *strided(out),
                     KV_HEADS=queries.kv_heads, GROUP=queries.group, DIM=queries.dim, WIDE=padded(queries.dim),
-                    ROPE=queries.rope_dim, WIDE_ROPE=padded(queries.rope_dim), BLOCK=cache.block, SPAN=tiles.span,
-                    MATH=IN_TRITON[self.math(cache)], **tile._asdict(),
+                    ROPE=queries.rope_dim, WIDE_ROPE=padded(queries.rope_dim), TURNED=turned, BLOCK=cache.block,
+                    SPAN=tiles.span, MATH=IN_TRITON[self.math(cache)], **tile._asdict(),
                 )  # fmt: skip
 
         if tiles.short:

@@ -14,11 +14,11 @@ from triton.language import constexpr, tensor
 
 from .chaining import await_earlier_kernels
 from .formats import Rounded, store_rounded, widen
+from .functions import LOG2_E, tanh
 from .rope import Paged, Projected, rotate_and_store_row
 
 KV_SPLITS = constexpr(32)
 NO_PEAK = constexpr(-1e30)  # finite, so that a split of which a row sees nothing folds in as exactly nothing
-LOG2_E = constexpr(1.4426950408889634)
 PARTIAL_TAIL = constexpr(4)  # a split's peak and mass follow its sums, and padding keeps the next ones aligned
 
 
@@ -36,13 +36,6 @@ def _fold(
 def _sink_peaks(sinks: tensor, heads: tensor, inside: tensor) -> tensor:
     """A sink is folded in before the splits, as one of mass 1 whose sums are zero."""
     return tl.maximum(tl.load(sinks + heads, inside, other=0.0) * LOG2_E, NO_PEAK)
-
-
-@triton.jit
-def _tanh(x: tensor) -> tensor:
-    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-    size = (1 - decay) / (1 + decay)
-    return tl.where(x > 0, size, -size)
 
 
 @triton.jit
@@ -83,7 +76,8 @@ def attend(
     fewest_lines: tensor, most_lines: tensor, cache: Paged, window: tensor, earliest: tensor, partials: tensor,
     out: tensor, out_stride: tensor,
     KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, WIDE: constexpr, ROPE: constexpr, WIDE_ROPE: constexpr,
-    BLOCK: constexpr, SPAN: constexpr, MATH: constexpr, LINES: constexpr, STEP: constexpr, CHAINED: constexpr,
+    TURNED: constexpr, BLOCK: constexpr, SPAN: constexpr, MATH: constexpr, LINES: constexpr, STEP: constexpr,
+    CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (tile of rows, its lines and key head; share of the splits). `rotary` is None unless latent, and
     `window` if every row sees all before it. `soft_cap` and `sinks` may be None too.
@@ -113,8 +107,9 @@ def attend(
     if projected is not None:
         for row in tl.range(first_row, first_row + count * stores, num_stages=1):
             rotate_and_store_row(
-                projected, queries, query_stride, row, kv_head, slots, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
-            )
+                projected, queries, query_stride, row, kv_head, slots, positions, cache, KV_HEADS, GROUP, DIM, TURNED,
+                BLOCK,
+            )  # fmt: skip
         tl.debug_barrier()
 
     lines = first_line + tl.arange(0, LINES)[:, None]
@@ -172,7 +167,7 @@ def attend(
             if soft_cap is None:
                 scores *= scale * LOG2_E
             else:
-                scores = _tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
+                scores = tanh(scores * (scale / soft_cap)) * (soft_cap * LOG2_E)
             scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             share = tl.exp2(peak - higher)

@@ -76,6 +76,15 @@ class CudaKernels(Kernels):
     def advance(self, cursors: Tensor, by: Tensor) -> None:
         self._launch.by_chunks(rowwise.advance, cursors, *strided(cursors), by, len(by))
 
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
+        self._launch.by_chunks(rowwise.multiply, out, *strided(x), *strided(by), out.shape[1], *strided(out))
+
+    def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        self._launch.by_chunks(rowwise.scale_rows, x, *strided(x), x.shape[1], factors, indices)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._launch.by_chunks(rowwise.soft_cap, x, *strided(x), x.shape[1], float(cap))
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         self._norm(x, weight, eps, out, add, None)
 
@@ -131,6 +140,12 @@ class CudaKernels(Kernels):
     def rotate_and_store(self, qkv: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache) -> None:
         self._attending.rotate_and_store(rope.Projected(*strided(qkv), rotations), rows, cache, qkv)
 
+    def rotate(self, queries: Tensor, head_dim: int, rotations: Tensor, rows: Rows) -> None:
+        self._launch(
+            rope.rotate, (len(queries), queries.shape[1] // head_dim), *strided(queries), rotations, rows.positions,
+            DIM=head_dim, TURNED=rotations.shape[1], num_warps=1,
+        )  # fmt: skip
+
     def rotate_and_store_latent(
         self, rotary: Tensor, entries: Tensor, rotations: Tensor, rows: Rows, cache: LayerCache
     ) -> None:
@@ -143,8 +158,7 @@ class CudaKernels(Kernels):
 
     def attention(self, queries: Tensor, options: AttentionOptions, rows: Rows, cache: LayerCache, out: Tensor) -> None:
         kv_heads = cache.pages.shape[1]
-        dim = cache.pages.shape[3] // cache.block
-        self._attending.attend(Queries(queries, options, kv_heads, dim), rows, cache, out)
+        self._attending.attend(Queries(queries, options, kv_heads, cache.head_dim), rows, cache, out)
 
     def attention_for(
         self,
@@ -158,7 +172,7 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         rotated = self._launch.scratch("queries", out, out.shape[1], self._attending.math(cache))
         projected = rope.Projected(*strided(qkv), rotations)
-        queries = Queries(rotated, options, cache.pages.shape[1], rotations.shape[1], projected=projected)
+        queries = Queries(rotated, options, cache.pages.shape[1], cache.head_dim, projected=projected)
         rounding = self._products.rounding(matrix, out)
         was_rounded = self._attending.attend(queries, rows, cache, out, rounding)
         if rounding and (not was_rounded or self._launch.warming_up):

@@ -41,16 +41,21 @@ def _find_page(cache: Paged, row: tensor, slots: tensor, positions: tensor, BLOC
 
 
 @triton.jit
-def _rotated(x: tensor, HEADS: constexpr, rotations: tensor, position: tensor, DIM: constexpr) -> tensor:
-    """The heads at `x`, with zeros as padding."""
-    HALF: constexpr = DIM // 2
+def _rotated(
+    x: tensor, HEADS: constexpr, rotations: tensor, position: tensor, DIM: constexpr, TURNED: constexpr
+) -> tensor:
+    """The heads at `x`, with the first TURNED columns of each rotated, and zeros as padding."""
+    HALF: constexpr = TURNED // 2
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     inside = (heads < HEADS) & (dims < DIM)
-    angles = rotations + position.to(tl.int64) * DIM + dims % HALF
+    angles = rotations + position.to(tl.int64) * TURNED + dims % HALF
     value = tl.load(x + heads * DIM + dims, inside, other=0.0)
-    partner = tl.load(x + heads * DIM + (dims + HALF) % DIM, inside, other=0.0)
-    return value * tl.load(angles) + tl.where(dims < HALF, -partner, partner) * tl.load(angles + HALF)
+    partner = tl.load(x + heads * DIM + (dims + HALF) % TURNED, inside, other=0.0)
+    rotated = value * tl.load(angles) + tl.where(dims < HALF, -partner, partner) * tl.load(angles + HALF)
+    if TURNED < DIM:
+        rotated = tl.where(dims < TURNED, rotated, value)
+    return rotated
 
 
 @triton.jit
@@ -75,15 +80,16 @@ def _store(
 @triton.jit
 def rotate_and_store_row(
     projected: Projected, rotated: tensor, rotated_stride: tensor, row: tensor, head: tensor, slots: tensor,
-    positions: tensor, cache: Paged, KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr,
+    positions: tensor, cache: Paged, KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, TURNED: constexpr,
+    BLOCK: constexpr,
 ) -> None:  # fmt: skip
     """For one key head. Its queries go to `rotated`, which may be where they are now."""
     qkv = projected.qkv + tl.cast(row, tl.int64) * projected.qkv_stride
     page, position = _find_page(cache, row, slots, positions, BLOCK)
     dims = tl.arange(0, triton.next_power_of_2(DIM))
     offset = position % BLOCK
-    queries = _rotated(qkv + head * GROUP * DIM, GROUP, projected.rotations, position, DIM)
-    key = _rotated(qkv + (KV_HEADS * GROUP + head) * DIM, 1, projected.rotations, position, DIM)
+    queries = _rotated(qkv + head * GROUP * DIM, GROUP, projected.rotations, position, DIM, TURNED)
+    key = _rotated(qkv + (KV_HEADS * GROUP + head) * DIM, 1, projected.rotations, position, DIM, TURNED)
     value = tl.load(qkv + (KV_HEADS * (GROUP + 1) + head) * DIM + dims, dims < DIM, other=0.0)
     _put(queries, rotated + tl.cast(row, tl.int64) * rotated_stride + head * GROUP * DIM, GROUP, DIM)
     keys = page + head * 2 * BLOCK * DIM
@@ -93,15 +99,27 @@ def rotate_and_store_row(
 @triton.jit(do_not_specialize=["slots", "positions"])
 def rotate_and_store(
     projected: Projected, rotated: tensor, rotated_stride: tensor, slots: tensor, positions: tensor, cache: Paged,
-    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, BLOCK: constexpr, CHAINED: constexpr,
+    KV_HEADS: constexpr, GROUP: constexpr, DIM: constexpr, TURNED: constexpr, BLOCK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     """The grid is (row, key head)."""
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0)
     head = tl.program_id(1)
     rotate_and_store_row(
-        projected, rotated, rotated_stride, row, head, slots, positions, cache, KV_HEADS, GROUP, DIM, BLOCK
+        projected, rotated, rotated_stride, row, head, slots, positions, cache, KV_HEADS, GROUP, DIM, TURNED, BLOCK
     )
+
+
+@triton.jit(do_not_specialize=["positions"])
+def rotate(
+    x: tensor, x_stride: tensor, rotations: tensor, positions: tensor, DIM: constexpr, TURNED: constexpr,
+    CHAINED: constexpr,
+) -> None:  # fmt: skip
+    """The grid is (row, head)."""
+    await_earlier_kernels(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    head = x + row * x_stride + tl.program_id(1) * DIM
+    _put(_rotated(head, 1, rotations, tl.load(positions + row), DIM, TURNED), head, 1, DIM)
 
 
 @triton.jit(do_not_specialize=["slots", "positions"])
@@ -114,8 +132,8 @@ def rotate_and_store_latent(
     row = tl.program_id(0).to(tl.int64)
     page, position = _find_page(cache, row, slots, positions, BLOCK)
     queries = rotary + row * rotary_stride
-    _put(_rotated(queries, HEADS, rotations, position, ROPE), queries, HEADS, ROPE)
-    key = _rotated(entries + row * entries_stride + RANK, 1, rotations, position, ROPE)
+    _put(_rotated(queries, HEADS, rotations, position, ROPE, ROPE), queries, HEADS, ROPE)
+    key = _rotated(entries + row * entries_stride + RANK, 1, rotations, position, ROPE, ROPE)
     dims = tl.arange(0, triton.next_power_of_2(RANK))
     entry = page + position % BLOCK * (RANK + ROPE)
     value = tl.load(entries + row * entries_stride + dims, dims < RANK, other=0.0)

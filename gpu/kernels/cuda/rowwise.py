@@ -6,7 +6,8 @@ from triton.language import constexpr, tensor
 
 from .. import interface
 from .chaining import await_earlier_kernels
-from .formats import Rounded, store_rounded
+from .formats import Rounded, is_finite, store_rounded
+from .functions import tanh
 
 BANNED = constexpr(interface.BANNED)
 
@@ -52,6 +53,41 @@ def gather(
     source = row if indices is None else tl.load(indices + row).to(tl.int64)
     values = tl.load(x + source * x_stride + columns, columns < width)
     tl.store(out + row * out_stride + columns, values.to(out.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def multiply(
+    x: tensor, x_stride: tensor, by: tensor, by_stride: tensor, width: tensor, out: tensor, out_stride: tensor,
+    CHUNK: constexpr, CHAINED: constexpr,
+) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    inside = columns < width
+    product = tl.load(x + row * x_stride + columns, inside) * tl.load(by + row * by_stride + columns, inside)
+    tl.store(out + row * out_stride + columns, product.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["indices"])
+def scale_rows(
+    x: tensor, x_stride: tensor, width: tensor, factors: tensor, indices: tensor, CHUNK: constexpr, CHAINED: constexpr
+) -> None:
+    await_earlier_kernels(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    factor = tl.load(factors if indices is None else factors + tl.load(indices + row))
+    places = x + row * x_stride + columns
+    tl.store(places, tl.load(places, columns < width) * factor, columns < width)
+
+
+@triton.jit
+def soft_cap(x: tensor, x_stride: tensor, width: tensor, cap: tensor, CHUNK: constexpr, CHAINED: constexpr) -> None:
+    await_earlier_kernels(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    places = x + row * x_stride + columns
+    values = tl.load(places, columns < width)
+    tl.store(places, tl.where(is_finite(values), tanh(values / cap) * cap, float("nan")), columns < width)
 
 
 @triton.jit

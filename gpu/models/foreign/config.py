@@ -9,7 +9,7 @@ from msgspec import Struct
 from ....protocol.errors import ConfigError
 from ....protocol.messages.config_reader import ReadConfig
 from ....protocol.model_info import ModelInfo
-from ..registry import FAMILIES
+from ..registry import native_types
 from ..spec import Size
 from .skeleton import check_skeleton, load_config, refusing
 
@@ -70,7 +70,7 @@ def _refuse_native_features(raw: dict[str, Any], request: ReadConfig) -> None:
         if is_asked:
             raise ConfigError(
                 f"{request.target.model} runs through transformers' code, where {feature} is not supported; "
-                f"do without it, or use a model of one of these types: {', '.join(FAMILIES)}"
+                f"do without it, or use a model of one of these types: {', '.join(native_types())}"
             )
 
 

@@ -1,0 +1,34 @@
+"""Multimodal checkpoints, whose config.json wraps a text model's in `text_config`."""
+
+import re
+from typing import Any
+
+from .registry import WRAPPERS
+
+# Where the wrapper has these, they outrank the text model's.
+OUTER_KEYS = "dtype", "torch_dtype", "eos_token_id"
+# The encoders' configs and special tokens. The log names the encoders' tensors, so it need not name these as well.
+MEDIA_KEY = re.compile(
+    r"vision|image|video|audio|media|multimodal|^mm_|projector|^[be]o[ia]_token|^spatial_merge_size$|^ignore_index$"
+)
+
+
+def unwrap(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The text model's config and what is around it. Any other config comes back as it is, with nothing around it."""
+    families = WRAPPERS.get(str(raw.get("model_type")))
+    inner = raw.get("text_config")
+    if not families or not isinstance(inner, dict):
+        return raw, {}
+    family = inner.get("model_type") or families[0]
+    if family not in families:
+        return raw, {}
+
+    text = inner | {"model_type": family} | {key: raw[key] for key in OUTER_KEYS if raw.get(key) is not None}
+    # Either may say so. Nothing is lost if they disagree, since a head that the files do have is always used.
+    if raw.get("tie_word_embeddings") is True:
+        text["tie_word_embeddings"] = True
+    return text, {key: value for key, value in raw.items() if key != "text_config"}
+
+
+def is_about_media(wrapper_key: str) -> bool:
+    return bool(MEDIA_KEY.search(wrapper_key))
