@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..device import Device
 from ..weights.stored import Packable, Stored
-from .options import AttentionOptions, Experts, GatedActivation
+from .options import AttentionOptions, Experts, GatedActivation, Gating
 
 QUERY_TILE = 16
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
@@ -181,8 +181,11 @@ class Kernels(ABC):
         """cursors += by, for integers: [any, n] and [n]."""
 
     @abstractmethod
-    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
-        """out = x * by, column by column. `out` may be `x`, or have another dtype."""
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor, *, gating: Gating = Gating.NONE) -> None:
+        """out = x * gating(by), column by column. `out` may be `x`, or have another dtype.
+
+        `by` may be one row or one column that has been expanded.
+        """
 
     @abstractmethod
     def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
@@ -292,7 +295,7 @@ class Kernels(ABC):
 
     def attention_for(
         self,
-        matrix: Matrix,
+        matrix: Matrix | None,
         qkv: Tensor,
         rotations: Tensor,
         options: AttentionOptions,

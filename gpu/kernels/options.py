@@ -26,6 +26,27 @@ class ClampedSwiglu(Struct, frozen=True):
 GatedActivation = Activation | ClampedSwiglu
 
 
+class Gating(StrEnum):
+    """What the second factor of `multiply` goes through."""
+
+    NONE = "none"
+    SIGMOID = "sigmoid"
+    SILU = "silu"
+
+    @property
+    def factors(self) -> tuple[bool, bool]:
+        """Compiled kernels take it as flags: whether to multiply by the gate, and whether by its sigmoid."""
+        match self:
+            case Gating.NONE:
+                return True, False
+            case Gating.SIGMOID:
+                return False, True
+            case Gating.SILU:
+                return True, True
+            case _:
+                assert_never(self)
+
+
 class Scoring(StrEnum):
     """How a router's logits become the experts' scores."""
 

@@ -26,7 +26,7 @@ from .interface import (
     Scores,
 )
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
-from .options import Activation, AttentionOptions, ClampedSwiglu, Experts, GatedActivation, Scoring
+from .options import Activation, AttentionOptions, ClampedSwiglu, Experts, GatedActivation, Gating, Scoring
 
 WORD = 0xFFFFFFFF
 
@@ -60,8 +60,16 @@ class ReferenceKernels(Kernels):
     def advance(self, cursors: Tensor, by: Tensor) -> None:
         cursors += by
 
-    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
-        out.copy_(x * by)
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor, *, gating: Gating = Gating.NONE) -> None:
+        match gating:
+            case Gating.NONE:
+                out.copy_(x * by)
+            case Gating.SIGMOID:
+                out.copy_(x * by.sigmoid())
+            case Gating.SILU:
+                out.copy_(x * functional.silu(by))
+            case _:
+                assert_never(gating)
 
     def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
         x *= factors if indices is None else factors[indices, None]

@@ -32,6 +32,10 @@ class LinearWeights(NamedTuple):
     weight: Stored
     bias: Tensor | None
 
+    def take(self, outputs: Tensor) -> "LinearWeights":
+        """Some of the outputs, in any order."""
+        return LinearWeights(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+
 
 def column_parallel(context: LoadContext, layers: Sequence[Outputs], inputs: int, bias: bool = False) -> LinearWeights:
     """Layers that read the same input are joined, so that one matmul serves them all."""

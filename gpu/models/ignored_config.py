@@ -30,7 +30,7 @@ def ignored_in_config(spec: ModelSpec, text: Mapping[str, Any], wrapper: Mapping
     # It says where the windows begin, which means nothing in a model without any.
     true_anyway["max_window_layers"] = 0 if true_anyway["use_sliding_window"] else text.get("max_window_layers")
     return (
-        *ignored_keys(text, {*READ_FOR_ALL, *keys_read(spec)}, true_anyway),
+        *ignored_keys(text, {*READ_FOR_ALL, *keys_read(spec), *spec.inert_keys}, true_anyway),
         *ignored_keys(
             wrapper, {*READ_FOR_ALL, "tie_word_embeddings", *filter(is_about_media, wrapper)}, {**true_anyway, **text}
         ),
@@ -41,7 +41,7 @@ def ignored_in_config(spec: ModelSpec, text: Mapping[str, Any], wrapper: Mapping
 
 def _ignored_in_rope(spec: ModelSpec) -> list[str]:
     ignored = set[str]()
-    for layer in range(spec.num_hidden_layers):
+    for layer in spec.layers_with_rope:
         rope = spec.rope(layer)
         read = {"rope_type", "type", *structs.asdict(rope), *spec.extra_rope_keys}
         if isinstance(rope, YarnRope) and rope.attention_factor is not None:

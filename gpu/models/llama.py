@@ -1,12 +1,12 @@
 """Llama. Many other families use its layer, and most of its config."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from ..buffers import Buffers
-from ..kernels.interface import LayerCache, Rows
+from ..kernels.interface import Rows
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MixtureOfExperts, MoeSpec
@@ -22,8 +22,14 @@ from .spec import ModelSpec, Size, parse_activation
 class LlamaLayerSpec(ModelSpec, frozen=True, kw_only=True):
     """For every family whose layer is a `LlamaLayer`. It has yet to say what its attention is."""
 
+    attention_norm_name: ClassVar[str] = "input_layernorm"
+    mlp_norm_name: ClassVar[str] = "post_attention_layernorm"
+
     hidden_act: str
     original_max_position_embeddings: Positive | None = None  # transformers moves it into `rope_parameters`
+
+    def attention_name(self, layer: int) -> str:
+        return "self_attn"
 
     def dense_mlp(self) -> MlpSpec:
         activation = parse_activation(self.hidden_act)
@@ -88,12 +94,12 @@ class LlamaLayer:
         self.ops = context.ops
         self.peers = context.peers
         norm = spec.norm(spec.hidden_size)
-        self.attention_norm = norm.load(context, f"{name}.input_layernorm")
-        self.attention = spec.attention(layer).load(context, f"{name}.self_attn")
-        self.mlp_norm = norm.load(context, f"{name}.post_attention_layernorm")
+        self.attention_norm = norm.load(context, f"{name}.{spec.attention_norm_name}")
+        self.attention = spec.attention(layer).load(context, f"{name}.{spec.attention_name(layer)}")
+        self.mlp_norm = norm.load(context, f"{name}.{spec.mlp_norm_name}")
         self.mlp = spec.load_mlp(context, name, layer)
 
-    def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
+    def __call__(self, hidden: Tensor, rows: Rows, cache: Any, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
 
         x = self.attention_norm.as_input_of(self.attention.input_matrix, hidden, normed)

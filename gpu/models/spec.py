@@ -63,6 +63,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     model_type: ClassVar[str]  # of transformers' config class
     rotates_part_of_heads: ClassVar[bool] = False  # whether transformers' code for it heeds `partial_rotary_factor`
     extra_rope_keys: ClassVar[tuple[str, ...]] = ()  # keys of `rope_parameters` that the family reads for itself
+    inert_keys: ClassVar[tuple[str, ...]] = ()  # keys that only tell how it was trained, or how other programs run it
 
     embedding_name: ClassVar[str] = "model.embed_tokens"
     layers_name: ClassVar[str] = "model.layers"
@@ -102,6 +103,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def layer_type(self, layer: int) -> str:
         """One of LAYER_TYPES. It chooses among several RoPEs, if the config has them."""
         return FULL_ATTENTION
+
+    @property
+    def layers_with_rope(self) -> range:
+        """Those of which `rope` may be asked."""
+        return range(self.num_hidden_layers)
 
     def layer_parts(self, layer: int) -> list[LayerPart]:
         return [self.attention(layer), self.mlp(layer)]
@@ -192,14 +198,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def cache_kind(self, layer: int, window: int | None) -> CacheKind:
         return Window(window) if window and self.layer_type(layer) == SLIDING_ATTENTION else Full()
 
-    def listed_layer_type(self, layer_types: list[str], layer: int) -> str:
+    def listed_layer_type(self, layer_types: list[str], layer: int, known: tuple[str, ...] = LAYER_TYPES) -> str:
         if len(layer_types) != self.num_hidden_layers:
             raise ConfigError(
                 f"config.json has {len(layer_types)} layer_types for {self.num_hidden_layers} layers; correct it"
             )
-        if layer_types[layer] not in LAYER_TYPES:
+        if layer_types[layer] not in known:
             raise ConfigError(
-                f"the layer type {layer_types[layer]!r} is not supported; use a model with {', '.join(LAYER_TYPES)}"
+                f"the layer type {layer_types[layer]!r} is not supported; use a model with {', '.join(known)}"
             )
         return layer_types[layer]
 
@@ -216,7 +222,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         # Qwen's users switch YaRN on, and leave max_position_embeddings as it was.
         stretched = [
             int(rope.factor * rope.original_max_position_embeddings)
-            for rope in map(self.rope, layers)
+            for rope in map(self.rope, self.layers_with_rope)
             if isinstance(rope, YarnRope)
         ]
         return ModelInfo(

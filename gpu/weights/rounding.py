@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from .quantised import INT4, INT8, Quantised, Scheme, join
 
-VOCABULARY = re.compile(r"embed_tokens|lm_head")
+VOCABULARY = re.compile(r"embed_tokens|embeddings|lm_head")
 WEIGHTS_AT_ONCE = 2**18  # in float32 they stay in the cache
 TINY = 1e-30  # is divided by in place of zero
 

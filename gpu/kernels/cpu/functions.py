@@ -61,3 +61,11 @@ def tanh(x: Vec) -> Vec:
 def sigmoid(x: Vec) -> Vec:
     decay = exp(where(x > 0.0, -x, x))
     return where(x > 0.0, 1.0, decay) / (decay + 1.0)
+
+
+@inline
+def softplus(x: Vec) -> Vec:
+    """log(1 + exp(x)). It adds back what the 1 swallows of a small exp(x)."""
+    small = exp(where(x > 0.0, -x, x))
+    rounded = small + 1.0
+    return where(x > 0.0, x, 0.0) + (log(rounded) + (small - (rounded - 1.0)) / rounded)

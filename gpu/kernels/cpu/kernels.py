@@ -21,7 +21,7 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
-from ..options import AttentionOptions, Experts, GatedActivation
+from ..options import AttentionOptions, Experts, GatedActivation, Gating
 from . import attention, drafts, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices
@@ -69,9 +69,12 @@ class CpuKernels(Kernels):
     def advance(self, cursors: Tensor, by: Tensor) -> None:
         self._launch(drafts.advance(cursors, cursors.stride(0), by, len(by), tasks=len(cursors)))
 
-    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor, *, gating: Gating = Gating.NONE) -> None:
         rows, width = x.shape
-        self._launch(rowwise.multiply(x, x.stride(0), by, by.stride(0), out, out.stride(0), width, tasks=rows))
+        launch = rowwise.multiply(
+            x, x.stride(0), by, *by.stride(), *gating.factors, out, out.stride(0), width, tasks=rows
+        )
+        self._launch(launch)
 
     def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
         lookup = (NO_INDICES, False) if indices is None else (indices, True)

@@ -2,7 +2,7 @@
 
 import math
 
-from .functions import tanh
+from .functions import sigmoid, tanh
 from .jit import Kernel
 from .simd import Ptr, fma, lane_sum, load, splat, store
 from .target import LANES
@@ -22,11 +22,18 @@ def copy(row: int, _: Ptr, x: Ptr, x_stride: int, out: Ptr, out_stride: int, wid
 
 @Kernel
 def multiply(
-    row: int, _: Ptr, x: Ptr, x_stride: int, by: Ptr, by_stride: int, out: Ptr, out_stride: int, width: int
-) -> None:
+    row: int, _: Ptr, x: Ptr, x_stride: int, by: Ptr, by_stride: int, by_step: int, by_itself: int, by_sigmoid: int,
+    out: Ptr, out_stride: int, width: int,
+) -> None:  # fmt: skip
+    """`by_step` goes from one column to the next, and is 1 or 0."""
     for at in range(0, width, LANES):
         left = width - at
-        product = load(x + (row * x_stride + at), left) * load(by + (row * by_stride + at), left)
+        factor = load(by + (row * by_stride + at), left) if by_step else splat(by[row * by_stride])
+        product = load(x + (row * x_stride + at), left)
+        if by_itself:
+            product = product * factor
+        if by_sigmoid:
+            product = product * sigmoid(factor)
         store(out + (row * out_stride + at), product, left)
 
 

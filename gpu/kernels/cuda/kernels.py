@@ -13,7 +13,7 @@ from triton import cdiv, next_power_of_2
 
 from ...weights.stored import Packable
 from ..interface import Kernels, LayerCache, Matrix, Routes, Rows, SampleRows, SamplerState, SampleRuns, Scores
-from ..options import AttentionOptions, Experts, GatedActivation
+from ..options import AttentionOptions, Experts, GatedActivation, Gating
 from . import packed, rope, routing, rowwise, sampling
 from .attending import Attending, Queries
 from .gpu import Gpu
@@ -76,8 +76,12 @@ class CudaKernels(Kernels):
     def advance(self, cursors: Tensor, by: Tensor) -> None:
         self._launch.by_chunks(rowwise.advance, cursors, *strided(cursors), by, len(by))
 
-    def multiply(self, x: Tensor, by: Tensor, out: Tensor) -> None:
-        self._launch.by_chunks(rowwise.multiply, out, *strided(x), *strided(by), out.shape[1], *strided(out))
+    def multiply(self, x: Tensor, by: Tensor, out: Tensor, *, gating: Gating = Gating.NONE) -> None:
+        by_itself, by_sigmoid = gating.factors
+        self._launch.by_chunks(
+            rowwise.multiply, out, *strided(x), *strided(by), out.shape[1], *strided(out), BY_STEP=by.stride(1),
+            BY_ITSELF=by_itself, BY_SIGMOID=by_sigmoid,
+        )  # fmt: skip
 
     def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
         self._launch.by_chunks(rowwise.scale_rows, x, *strided(x), x.shape[1], factors, indices)
@@ -162,7 +166,7 @@ class CudaKernels(Kernels):
 
     def attention_for(
         self,
-        matrix: Matrix,
+        matrix: Matrix | None,
         qkv: Tensor,
         rotations: Tensor,
         options: AttentionOptions,

@@ -58,13 +58,18 @@ def gather(
 @triton.jit
 def multiply(
     x: tensor, x_stride: tensor, by: tensor, by_stride: tensor, width: tensor, out: tensor, out_stride: tensor,
-    CHUNK: constexpr, CHAINED: constexpr,
+    BY_STEP: constexpr, BY_ITSELF: constexpr, BY_SIGMOID: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     inside = columns < width
-    product = tl.load(x + row * x_stride + columns, inside) * tl.load(by + row * by_stride + columns, inside)
+    product = tl.load(x + row * x_stride + columns, inside).to(tl.float32)
+    factor = tl.load(by + row * by_stride + columns * BY_STEP, inside).to(tl.float32)
+    if BY_ITSELF:
+        product *= factor
+    if BY_SIGMOID:
+        product /= 1 + tl.exp(-factor)
     tl.store(out + row * out_stride + columns, product.to(out.dtype.element_ty), inside)
 
 
