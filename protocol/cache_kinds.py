@@ -4,13 +4,20 @@
 - What can be given back while it runs? `keeps_all_blocks` and `first_needed_block`.
 - Where may a cache hit end? `longest_match`.
 
+A recurrent layer always needs one block and gives nothing back, so its kind only says where hits are to end.
+
 The cache manager only asks. A kind knows nothing of the engine's settings, so it is given a `Paging`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from msgspec import Struct
+
+FEW_TOKENS = 8  # it is better to compute so many again than to keep another snapshot
+CHANCE_OVERLAP = 16  # tokens at the end of what two prompts share, which a third may well not have
+KV_PER_SNAPSHOT = 4  # how many times its own size in keys and values lie between two regular snapshots
+LEAST_BLOCKS_PER_SNAPSHOT = 8
 
 
 class Paging(Struct, frozen=True):
@@ -39,6 +46,10 @@ class Paging(Struct, frozen=True):
     def rows_within_blocks(self, blocks: int) -> int:
         return blocks * self.tokens_per_block - self.lookahead
 
+    def last_block_end(self, rows: int) -> int:
+        """The most rows, up to so many, that fill whole blocks."""
+        return self.rows_within_blocks(self.positions_written(rows) // self.tokens_per_block)
+
     @property
     def hits_end_inside_a_block(self) -> bool:
         """Whether even a match of whole blocks leaves a row to compute in the last one, which must then be copied."""
@@ -56,7 +67,7 @@ class Full(Struct, frozen=True, tag=True):
         """For the attention kernels."""
         return None
 
-    def within(self, max_seq_len: int) -> "CacheKind":
+    def within(self, max_seq_len: int) -> "AttentionKind":
         """The simplest kind that gives the same results for sequences up to this length."""
         return self
 
@@ -88,7 +99,7 @@ class Window(Struct, frozen=True, tag=True):
 
     keeps_all_blocks: ClassVar[bool] = False
 
-    def within(self, max_seq_len: int) -> "CacheKind":
+    def within(self, max_seq_len: int) -> "AttentionKind":
         return self if self.window < max_seq_len else Full()
 
     def most_blocks(self, paging: Paging, rows: int) -> int:
@@ -111,4 +122,33 @@ class Window(Struct, frozen=True, tag=True):
             matched = gap * paging.tokens_per_block
 
 
-CacheKind = Full | Window
+class Recurrent(Struct, frozen=True, tag=True):
+    """One state of a fixed size, which every token rewrites.
+
+    A sequence needs one block however long it is, and can give nothing back. A hit can end only at a snapshot, which is
+    a copy of the state at one position. Snapshots are large, so they are taken only where a hit is likely.
+    """
+
+    @property
+    def window(self) -> None:
+        return None
+
+    @staticmethod
+    def snapshot_positions(paging: Paging, length: int, branch_points: Sequence[int], hit: int, shared: int) -> list[int]:
+        """For a prompt of this length, which starts from a hit although it has `shared` tokens of a cached one."""
+        last = length - 1  # a prompt's last token is always computed
+        positions = [min(paging.rows_within(point), last) for point in branch_points]
+        if last - max(positions, default=-FEW_TOKENS) >= FEW_TOKENS:
+            positions.append(last)
+        departures = [shared, shared - CHANCE_OVERLAP]  # where one prompt has left another, more may do so
+        return positions + [position for position in departures if position - hit >= FEW_TOKENS]
+
+    @staticmethod
+    def regular_snapshots(paging: Paging, state_blocks: int, max_seq_len: int) -> range:
+        """They bound what any hit loses. A state is as large as `state_blocks` blocks of attention."""
+        blocks = max(KV_PER_SNAPSHOT * state_blocks, LEAST_BLOCKS_PER_SNAPSHOT)
+        return range(paging.rows_within_blocks(blocks), max_seq_len, blocks * paging.tokens_per_block)
+
+
+AttentionKind = Full | Window
+CacheKind = AttentionKind | Recurrent

@@ -1,11 +1,11 @@
 """What the rest of the engine knows of a model. Only `gpu/models/` knows how it computes."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct, structs
 
-from .cache_kinds import CacheKind, Window
+from .cache_kinds import CacheKind, Recurrent, Window
 from .quantization import Quantization
 
 Dtype = Literal["bfloat16", "float16", "float32"]
@@ -42,9 +42,26 @@ class LatentEntry(Struct, frozen=True, tag=True):
         return tokens_per_block, self.width
 
 
+class StatePart(Struct, frozen=True):
+    """Equal units of a recurrent state, such as a matrix for each head. A unit is contiguous in memory."""
+
+    units: int
+    size: int  # of each, in floats
+    shares: int  # into so many equal runs of units, at most, tensor parallelism divides them
+
+
+class RecurrentState(Struct, frozen=True, tag=True):
+    """What a recurrent layer keeps for a whole sequence. It is float32 whatever the dtype of the model or the cache."""
+
+    parts: tuple[StatePart, ...]
+    input_width: int  # how many floats of each row the recurrence reads
+
+    width: ClassVar[int] = 0  # it keeps nothing for a position
+
+
 class CachedLayer(Struct, frozen=True):
     kind: CacheKind
-    content: KeysAndValues | LatentEntry
+    content: KeysAndValues | LatentEntry | RecurrentState
     first_position: int = 0  # 1 in a drafter that reads its target's state before each token, which token 0 lacks
 
 
@@ -104,7 +121,10 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
         return self.cache_numbers[layer] if self.cache_numbers else layer
 
     def with_windows(self, windows: Sequence[int]) -> "ModelInfo":
-        """The windows replace the layers' kinds, and repeat if there are more layers. A cache has its writer's."""
+        """The windows replace attention's kinds, and repeat if there are more layers. A cache has its writer's."""
         by_cache = {self.cache_of(layer): windows[layer % len(windows)] for layer in reversed(range(self.layers))}
-        caches = [structs.replace(cache, kind=Window(by_cache[at])) for at, cache in enumerate(self.cached_layers)]
+        caches = [
+            cache if cache.kind == Recurrent() else structs.replace(cache, kind=Window(by_cache[at]))
+            for at, cache in enumerate(self.cached_layers)
+        ]
         return structs.replace(self, cached_layers=tuple(caches))
