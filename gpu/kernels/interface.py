@@ -14,11 +14,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...protocol.pooling import PoolingMode
 from ..device import Device
 from ..weights.stored import Packable, Stored
-from .options import AttentionOptions, Experts, GatedActivation, Gating
+from .options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
 
 QUERY_TILE = 16
+ENCODER_TILE = 192  # rows; the CPU kernel lays out a sequence's keys once for each tile
 BANNED = -1e30  # finite, so that a banned token is still chosen where a mask allows no other
 BANNING_BIAS = -100.0  # the lowest that OpenAI's API takes, and its way to rule a token out
 
@@ -165,8 +167,8 @@ class Kernels(ABC):
         """Look up `tokens[slot, position]` for each row, and multiply it by `scale`."""
 
     @abstractmethod
-    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        """out = x[indices]"""
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor, *, add: bool = False) -> None:
+        """out = x[indices], or with `add`, out += the same."""
 
     @abstractmethod
     def copy(self, x: Tensor, out: Tensor) -> None:
@@ -198,6 +200,14 @@ class Kernels(ABC):
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, *, add: bool = False) -> None:
         """Normalise each run of `len(weight)` columns by itself: a whole row, or each head. `out` may be `x`."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        """Of whole rows. `out` may be `x`."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: PlainActivation, out: Tensor) -> None:
+        """out = activation(x), where `out` may be `x`, or have another dtype."""
 
     @abstractmethod
     def linear(
@@ -255,6 +265,22 @@ class Kernels(ABC):
         """As `attention`, where all heads' key is the whole entry, and their value is its first `kv_rank` columns.
 
         A head's query is its part of `absorbed`, [rows, heads * kv_rank], and then of `rotary`.
+        """
+
+    @abstractmethod
+    def full_attention(self, qkv: Tensor, heads: int, scale: float, tiles: Tensor, out: Tensor) -> None:
+        """Attention that is not causal, and needs no pool: each sequence lies whole among the rows.
+
+        A row of `qkv` is all heads' queries, then their keys, then their values. `tiles` is [tiles, 4]: the first row
+        and the length of a run of at most ENCODER_TILE rows, and those of the run's sequence. Padding tiles are empty.
+        """
+
+    @abstractmethod
+    def pool(self, x: Tensor, mode: PoolingMode, runs: Tensor, totals: Tensor, out: Tensor) -> None:
+        """Give each run a row of `out`: its sequence's rows so far, pooled in their order.
+
+        `runs` is [runs, 4]: the first row, the length, the slot and the first position. `totals` is [slots, width],
+        and carries a sequence from one step to the next.
         """
 
     @abstractmethod

@@ -47,6 +47,17 @@ class Gating(StrEnum):
                 assert_never(self)
 
 
+class PlainActivation(StrEnum):
+    """For a layer without a gate."""
+
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
+    SILU = "silu"
+    RELU = "relu"
+    RELU_SQUARED = "relu_squared"
+    TANH = "tanh"
+
+
 class Scoring(StrEnum):
     """How a router's logits become the experts' scores."""
 

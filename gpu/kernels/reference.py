@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...protocol.pooling import PoolingMode
 from ..weights.quantised import unpack
 from ..weights.stored import Packable, read
+from . import reference_encoders
 from .interface import (
     BANNED,
     BANNING_BIAS,
@@ -26,7 +28,16 @@ from .interface import (
     Scores,
 )
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
-from .options import Activation, AttentionOptions, ClampedSwiglu, Experts, GatedActivation, Gating, Scoring
+from .options import (
+    Activation,
+    AttentionOptions,
+    ClampedSwiglu,
+    Experts,
+    GatedActivation,
+    Gating,
+    PlainActivation,
+    Scoring,
+)
 
 WORD = 0xFFFFFFFF
 
@@ -48,8 +59,8 @@ class ReferenceKernels(Kernels):
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         out.copy_(table.weight[tokens[rows.slots, rows.positions]].float() * scale)
 
-    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        out.copy_(x[indices])
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor, *, add: bool = False) -> None:
+        out.copy_(out + x[indices] if add else x[indices])
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x)
@@ -81,6 +92,12 @@ class ReferenceKernels(Kernels):
         runs = x.unflatten(1, (-1, len(weight)))
         normed = (runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
         out.copy_(out + normed if add else normed)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        out.copy_(functional.layer_norm(x, weight.shape, weight, bias, eps))
+
+    def activate(self, x: Tensor, activation: PlainActivation, out: Tensor) -> None:
+        out.copy_(reference_encoders.activated(x, activation))
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
@@ -182,6 +199,13 @@ class ReferenceKernels(Kernels):
             weights = (queries[row] @ entries.T * scale).softmax(-1)
             out[row] = (weights @ entries[:, : absorbed.shape[1] // heads]).flatten()
             self._products += 1
+
+    def full_attention(self, qkv: Tensor, heads: int, scale: float, tiles: Tensor, out: Tensor) -> None:
+        reference_encoders.full_attention(qkv, heads, scale, tiles, out)
+        self._products += 1
+
+    def pool(self, x: Tensor, mode: PoolingMode, runs: Tensor, totals: Tensor, out: Tensor) -> None:
+        reference_encoders.pool(x, mode, runs, totals, out)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         for row, (slot, position) in enumerate(zip(samples.slots.tolist(), samples.positions.tolist(), strict=True)):

@@ -1,4 +1,4 @@
-"""RMSNorm. Every rank holds all of it."""
+"""RMSNorm and LayerNorm. Every rank holds all of a norm."""
 
 from dataclasses import dataclass
 
@@ -31,3 +31,24 @@ class RmsNorm:
     def as_input_of(self, matrix: Matrix | None, x: Tensor, out: Tensor) -> Tensor:
         """Only `matrix` reads the result, so the kernels may round it for that one. Pass None if several read it."""
         return self.ops.norm_for(matrix, x, self.weight, self.eps, out)
+
+
+@dataclass(frozen=True)
+class LayerNormSpec:
+    size: int
+    eps: float
+
+    def load(self, context: LoadContext, name: str) -> "LayerNorm":
+        return LayerNorm(context, name, self)
+
+
+class LayerNorm:
+    def __init__(self, context: LoadContext, name: str, spec: LayerNormSpec) -> None:
+        self.ops = context.ops
+        self.eps = spec.eps
+        self.weight = context.vector(f"{name}.weight", spec.size)
+        self.bias = context.vector(f"{name}.bias", spec.size)
+
+    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
+        self.ops.layer_norm(x, self.weight, self.bias, self.eps, out)
+        return out

@@ -68,7 +68,7 @@ def rotate_and_store(
 
 
 @inline
-def _update_softmax(scores: Ptr, begin: int, end: int, running: Ptr, sums: Ptr, width: int) -> None:
+def update_softmax(scores: Ptr, begin: int, end: int, running: Ptr, sums: Ptr, width: int) -> None:
     """Turn scores[begin:end] into weights, and rescale what earlier spans left in `running` and `sums`."""
     aligned = begin // LANES * LANES  # a position always falls into the same lane
     for unseen in range(aligned, begin):
@@ -153,7 +153,7 @@ def accumulate_span(
         visible_end = min(end, first + token + 1)
         if visible_begin < visible_end:
             for query in range(first_query, first_query + group):
-                _update_softmax(
+                update_softmax(
                     scores + query * SCORES_STRIDE, visible_begin - span, visible_end - span,
                     running + 2 * query, sums + query * width, width,
                 )  # fmt: skip

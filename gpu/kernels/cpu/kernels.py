@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....protocol.pooling import PoolingMode
 from ...weights.stored import Packable
 from ..interface import (
     QUERY_TILE,
@@ -21,8 +22,8 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
-from ..options import AttentionOptions, Experts, GatedActivation, Gating
-from . import attention, drafts, latent, matmul, routing, rowwise, sampling
+from ..options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
+from . import activations, attention, drafts, encoders, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices
 from .target import BF16_DOT
@@ -57,8 +58,8 @@ class CpuKernels(Kernels):
     def embed(self, tokens: Tensor, rows: Rows, table: Matrix, scale: float, out: Tensor) -> None:
         self._matrices.embed((tokens, tokens.stride(0), rows.slots, rows.positions), table, scale, out)
 
-    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        self._launch(rowwise.gather(x, indices, out, x.shape[1], tasks=len(out)))
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor, *, add: bool = False) -> None:
+        self._launch(rowwise.gather(x, indices, out, x.shape[1], add, tasks=len(out)))
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         self._launch(rowwise.copy(x, x.stride(0), out, out.stride(0), x.shape[1], tasks=len(out)))
@@ -88,6 +89,14 @@ class CpuKernels(Kernels):
         self._launch(
             rowwise.rms_norm(x, x.stride(0), width, weight, len(weight), out, out.stride(0), add, eps, tasks=rows)
         )
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        rows, width = x.shape
+        self._launch(rowwise.layer_norm(x, x.stride(0), width, weight, bias, out, out.stride(0), eps, tasks=rows))
+
+    def activate(self, x: Tensor, activation: PlainActivation, out: Tensor) -> None:
+        code = activations.activation_code(activation)
+        self._launch(activations.activate(x, x.stride(0), out, out.stride(0), x.shape[1], code, tasks=len(x)))
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
@@ -171,6 +180,17 @@ class CpuKernels(Kernels):
             tasks=len(rows.tiles) * -(-heads // latent.FEWEST_HEADS), scratch=latent.scratch_floats(QUERY_TILE, dim),
         )  # fmt: skip
         self._launch(launch)
+
+    def full_attention(self, qkv: Tensor, heads: int, scale: float, tiles: Tensor, out: Tensor) -> None:
+        dim = out.shape[1] // heads
+        launch = encoders.full_attention(
+            qkv, qkv.stride(0), tiles, heads, dim, out, out.stride(0), scale,
+            tasks=len(tiles) * heads, scratch=encoders.attention_scratch_floats(dim),
+        )  # fmt: skip
+        self._launch(launch)
+
+    def pool(self, x: Tensor, mode: PoolingMode, runs: Tensor, totals: Tensor, out: Tensor) -> None:
+        self._launch(encoders.pool(x, x.shape[1], runs, totals, out, encoders.pooling_code(mode), tasks=len(runs)))
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape

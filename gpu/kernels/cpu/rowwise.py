@@ -4,14 +4,16 @@ import math
 
 from .functions import sigmoid, tanh
 from .jit import Kernel
-from .simd import Ptr, fma, lane_sum, load, splat, store
+from .simd import Ptr, count_from, fma, lane_sum, load, splat, store, where
 from .target import LANES
 
 
 @Kernel
-def gather(row: int, _: Ptr, x: Ptr, indices: Ptr, out: Ptr, width: int) -> None:
+def gather(row: int, _: Ptr, x: Ptr, indices: Ptr, out: Ptr, width: int, add: int) -> None:
     for at in range(0, width, LANES):
-        store(out + (row * width + at), load(x + (indices[row] * width + at), width - at), width - at)
+        target = out + (row * width + at)
+        values = load(x + (indices[row] * width + at), width - at)
+        store(target, values + load(target, width - at) if add else values, width - at)
 
 
 @Kernel
@@ -69,3 +71,23 @@ def rms_norm(
         for at in range(0, run, LANES):
             normed = load(source + at, run - at) * scale * load(weight + at, run - at)
             store(target + at, normed + load(target + at, run - at) if add else normed, run - at)
+
+
+@Kernel
+def layer_norm(
+    row: int, _: Ptr, x: Ptr, x_stride: int, width: int, weight: Ptr, bias: Ptr, out: Ptr, out_stride: int, eps: float
+) -> None:
+    source = x + row * x_stride
+    sums = splat(0.0)
+    for at in range(0, width, LANES):
+        sums = sums + load(source + at, width - at)
+    mean = lane_sum(sums) / width
+    squares = splat(0.0)
+    for at in range(0, width, LANES):
+        centred = where(count_from(at) < width, load(source + at, width - at) - mean, 0.0)
+        squares = fma(centred, centred, squares)
+    scale = 1 / math.sqrt(lane_sum(squares) / width + eps)
+    for at in range(0, width, LANES):
+        normed = (load(source + at, width - at) - mean) * scale
+        result = fma(normed, load(weight + at, width - at), load(bias + at, width - at))
+        store(out + (row * out_stride + at), result, width - at)

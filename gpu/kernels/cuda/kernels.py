@@ -11,11 +11,23 @@ import triton
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from ....protocol.pooling import PoolingMode
 from ...weights.stored import Packable
-from ..interface import Kernels, LayerCache, Matrix, Routes, Rows, SampleRows, SamplerState, SampleRuns, Scores
-from ..options import AttentionOptions, Experts, GatedActivation, Gating
-from . import packed, rope, routing, rowwise, sampling
-from .attending import Attending, Queries
+from ..interface import (
+    ENCODER_TILE,
+    Kernels,
+    LayerCache,
+    Matrix,
+    Routes,
+    Rows,
+    SampleRows,
+    SamplerState,
+    SampleRuns,
+    Scores,
+)
+from ..options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
+from . import encoders, packed, rope, routing, rowwise, sampling
+from .attending import IN_TRITON, Attending, Queries
 from .gpu import Gpu
 from .launcher import CHUNK, Launcher, strided, warps_for
 from .matrices import MatrixInParts, Packer, described
@@ -64,11 +76,11 @@ class CudaKernels(Kernels):
         arguments = table.weight, fields, out.shape[1], float(scale), *strided(out)
         self._launch.by_chunks(packed.embed, out, *ids, *arguments, **form)
 
-    def gather(self, x: Tensor, indices: Tensor, out: Tensor) -> None:
-        self._launch.by_chunks(rowwise.gather, out, *strided(x), indices, out.shape[1], *strided(out))
+    def gather(self, x: Tensor, indices: Tensor, out: Tensor, *, add: bool = False) -> None:
+        self._launch.by_chunks(rowwise.gather, out, *strided(x), indices, out.shape[1], *strided(out), ADD=add)
 
     def copy(self, x: Tensor, out: Tensor) -> None:
-        self._launch.by_chunks(rowwise.gather, out, *strided(x), None, out.shape[1], *strided(out))
+        self._launch.by_chunks(rowwise.gather, out, *strided(x), None, out.shape[1], *strided(out), ADD=False)
 
     def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
         self._launch.by_chunks(rowwise.spread, out, *strided(logits), columns, out.shape[1], *strided(out))
@@ -104,6 +116,17 @@ class CudaKernels(Kernels):
             *strided(out), rounding and rounding.target, ADD=add, SIZE=size, SCALED=rounding and rounding.group,
             num_warps=warps_for(size),
         )  # fmt: skip
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        size = next_power_of_2(len(weight))
+        self._launch(
+            encoders.layer_norm, (len(x),), *strided(x), weight, bias, len(weight), float(eps), *strided(out),
+            SIZE=size, num_warps=warps_for(size),
+        )  # fmt: skip
+
+    def activate(self, x: Tensor, activation: PlainActivation, out: Tensor) -> None:
+        name = encoders.activation_name(activation)
+        self._launch.by_chunks(encoders.activate, out, *strided(x), out.shape[1], *strided(out), ACTIVATION=name)
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
@@ -189,6 +212,21 @@ class CudaKernels(Kernels):
         heads = (absorbed.shape[1] + rotary.shape[1]) // cache.pages.shape[2]
         queries = Queries(absorbed, AttentionOptions(scale), 1, absorbed.shape[1] // heads, rotary)
         self._attending.attend(queries, rows, cache, out)
+
+    def full_attention(self, qkv: Tensor, heads: int, scale: float, tiles: Tensor, out: Tensor) -> None:
+        dim = out.shape[1] // heads
+        tile = encoders.attention_tile(dim, self.dtype.itemsize)
+        self._launch(
+            encoders.full_attention, (len(tiles), heads, ENCODER_TILE // tile["LINES"]), *strided(qkv), tiles,
+            float(scale), *strided(out), HEADS=heads, DIM=dim, MATH=IN_TRITON[self.dtype], **tile,
+        )  # fmt: skip
+
+    def pool(self, x: Tensor, mode: PoolingMode, runs: Tensor, totals: Tensor, out: Tensor) -> None:
+        width = x.shape[1]
+        self._launch(
+            encoders.pool, (len(runs), cdiv(width, encoders.POOLED_AT_ONCE)), x, width, runs, totals, out,
+            MODE=encoders.pooling_name(mode), CHUNK=encoders.POOLED_AT_ONCE,
+        )  # fmt: skip
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape

@@ -43,6 +43,7 @@ def gather(
     width: tensor,
     out: tensor,
     out_stride: tensor,
+    ADD: constexpr,
     CHUNK: constexpr,
     CHAINED: constexpr,
 ) -> None:
@@ -52,6 +53,8 @@ def gather(
     columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     source = row if indices is None else tl.load(indices + row).to(tl.int64)
     values = tl.load(x + source * x_stride + columns, columns < width)
+    if ADD:
+        values += tl.load(out + row * out_stride + columns, columns < width)
     tl.store(out + row * out_stride + columns, values.to(out.dtype.element_ty), columns < width)
 
 
