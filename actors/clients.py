@@ -125,6 +125,7 @@ def merge(deltas: list[m.Delta]) -> m.Delta:
         sum(delta.drafted for delta in deltas),
         sum(delta.accepted for delta in deltas),
         thought_tokens=deltas[-1].thought_tokens,
+        version=deltas[0].version,
     )
 
 

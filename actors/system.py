@@ -16,6 +16,7 @@ from .cache import CacheManager
 from .clients import Clients
 from .cluster.router import Router
 from .cluster.transfers import Transfers
+from .control import Control
 from .core import Core, Hosts, Inbox, Post, serve
 from .grammar.guide import Guide
 from .output.output import Output, TokenBytes
@@ -97,6 +98,7 @@ class EngineActors(ActorSystem):
             Address.TRANSFERS: self.transfers,
         }
         super().__init__(cores | ({Address.TRACER: tracer} if tracer else {}), config.max_open_sequences, notify)
+        self.control = Control(self._inbox(Address.CONTROL), self.post_from(Address.CONTROL))
 
     def statistics(self) -> Statistics:
         """Once a runner has been up."""

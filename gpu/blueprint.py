@@ -66,7 +66,7 @@ class Blueprint:
             self._report(Loading("Loading weights", done, total))
 
         rounding = self._config.quantization
-        if self._config.load_format == "dummy":
+        if self._config.load_format == "dummy" and not model.weight_files:  # an update brings files
             return RandomWeights(model.quantization, self._ops.dtype, self._ops.device.place, rounding)
         if model.gguf_types:
             spec = spec_of(model)

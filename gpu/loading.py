@@ -3,6 +3,8 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from msgspec import structs
@@ -15,10 +17,12 @@ from ..protocol.model_info import ModelInfo
 from ..protocol.sampling import Sampling
 from .blueprint import Blueprint
 from .check.first_start import check_at_first_start
+from .drafters import DraftModel
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
 from .limits import free_memory, usable_cores
 from .memory import release_freed_memory
+from .models.interface import Model
 from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
 from .step.executor import Executor
@@ -26,69 +30,126 @@ from .step.stage import Setting, Stage
 from .weights.files import list_tensors
 
 
-def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: World) -> Stage:
-    info = start.model
-    config = start.config
-    shard = world.shard
-    kernels = _load_kernels(info, config, world)
-    device = kernels.device
-    on_gpu = device.place.type == "cuda"
-    if on_gpu and not start.layout:  # a replacement must compute as its predecessor did, which was checked
-        check_at_first_start(start, kernels, lambda: _load_kernels(start.model, config, world), report)
-    peers = TensorPeers(shard, kernels, world.tensor_parallel_group(on_gpu)) if shard.tensor.count > 1 else Peers(shard)
-    pipeline = world.pipeline_parallel_group(on_gpu) if shard.stage.count > 1 else None
+class Models(NamedTuple):
+    info: ModelInfo  # a foreign model's is complete only now
+    target: Model
+    drafter: DraftModel | None
 
-    if info.foreign:
+
+class CheckedWeights(NamedTuple):
+    """A checkpoint that fits the model, and that has not been read yet."""
+
+    nbytes: int  # on this rank
+    build: Callable[[int], Models]  # takes max_seq_len
+
+
+def load_stage(start: Start, report: Callable[[Loading | Warned], None], world: World) -> Stage:
+    return StageLoader(start, report, world).load()[1]
+
+
+class StageLoader:
+    """It holds what lasts as long as the runner: the kernels, and the connections to the other ranks."""
+
+    def __init__(self, start: Start, report: Callable[[Loading | Warned], None], world: World) -> None:
+        self._start = start
+        self._config = config = start.config
+        self._report = report
+        self._world = world
+        self.kernels = kernels = _load_kernels(start.model, config, world)
+        self.on_gpu = kernels.device.place.type == "cuda"
+        if self.on_gpu and not start.layout:  # a replacement must compute as its predecessor did, which was checked
+            check_at_first_start(start, kernels, lambda: _load_kernels(start.model, config, world), report)
+        self.arithmetic = kernels.arithmetic  # equal exactly where two runners round alike
+        shard = world.shard
+        self._peers = Peers(shard)
+        if shard.tensor.count > 1:
+            self._peers = TensorPeers(shard, kernels, world.tensor_parallel_group(self.on_gpu))
+            self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
+        self._pipeline = world.pipeline_parallel_group(self.on_gpu) if shard.stage.count > 1 else None
+
+    def load(self) -> tuple[Models, Stage]:
+        """At the runner's start. The first runner also decides how large the pool is."""
+        start = self._start
+        device = self.kernels.device
+        weights = self.check(start.model)
+        host_share = self._host_share()
+        left = self.check_room(weights)
+
+        # A foreign model must be loaded before the pool can be planned. A native one needs the plan's max_seq_len.
+        models = weights.build(start.model.max_positions) if start.model.foreign else None
+        plan = partial(self._plan, models.info if models else start.model, host_share)
+        layout = start.layout or plan(left)
+        models = models or weights.build(layout.max_seq_len)
+
+        if device.has_own_memory and not start.layout:
+            # Every buffer has its full size from its first use, so one small step shows what the largest will take.
+            with _short_of_memory("a step's buffers", "lower max_num_tokens, max_batch_size or max_seq_len"):
+                probe = self._warm_stage(models, structs.replace(layout, pages=0, host_pages=0))
+            layout = plan(min(device.free_bytes(), left))
+            del probe
+            gc.collect()
+            device.free_bytes()  # which hands the probe's memory back
+        return models, self.build_stage(models, layout)
+
+    def check(self, info: ModelInfo) -> CheckedWeights:
+        if info.foreign:
+            return self._check_foreign(info)
+        blueprint = Blueprint(info, self._config, self.kernels, self._peers, self._report)
+
+        def build(positions: int) -> Models:
+            with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
+                return Models(info, *blueprint.build(positions))
+
+        return CheckedWeights(blueprint.weigh(), build)
+
+    def _check_foreign(self, info: ModelInfo) -> CheckedWeights:
         from .models.foreign.decoder import ForeignDecoder, weigh_foreign  # transformers takes seconds to import
 
+        def build(_positions: int) -> Models:
+            decoder = ForeignDecoder(self.kernels, info, self._config)
+            return Models(decoder.info, decoder, None)
+
         list_tensors(info.weight_files)  # which names a damaged file
-        weight_bytes = weigh_foreign(info, config, kernels.dtype)
-    else:
-        blueprint = Blueprint(info, config, kernels, peers, report)
-        weight_bytes = blueprint.weigh()
-    host_share = free_memory() // world.on_this_host
-    free = device.free_bytes() if device.has_own_memory else host_share
-    if weight_bytes > free:
-        raise ConfigError(
-            f"the weights need {weight_bytes / 2**30:.1f} GiB{' on each rank' * (config.ranks > 1)}, but only "
-            f"{free / 2**30:.1f} GiB of memory is free; use a smaller model"
-            + (", more devices" if on_gpu and not info.foreign else "")
-            + ("" if config.quantization or info.foreign else " or --quantization int8")
-        )
+        return CheckedWeights(weigh_foreign(info, self._config, self.kernels.dtype), build)
 
-    # A foreign model must be loaded before the pool can be planned. A native one needs the plan's max_seq_len.
-    foreign = ForeignDecoder(kernels, info, config) if info.foreign else None
-    if foreign:
-        info = foreign.info
+    def check_room(self, weights: CheckedWeights) -> int:
+        """Returns how many bytes the weights will leave free."""
+        config = self._config
+        device = self.kernels.device
+        is_foreign = self._start.model.foreign
+        free = device.free_bytes() if device.has_own_memory else self._host_share()
+        if weights.nbytes > free:
+            raise ConfigError(
+                f"the weights need {weights.nbytes / 2**30:.1f} GiB{' on each rank' * (config.ranks > 1)}, but only "
+                f"{free / 2**30:.1f} GiB of memory is free; use a smaller model"
+                + (", more devices" if self.on_gpu and not is_foreign else "")
+                + ("" if config.quantization or is_foreign else " or --quantization int8")
+            )
+        return free - weights.nbytes
 
-    def plan(left: int) -> KvLayout:
-        """All ranks have as many pages as the one with the least room."""
-        left, on_host = map(min, zip(*world.all_gather_object([left, host_share]), strict=True))
-        return plan_layout(info, config, on_host, left) if device.has_own_memory else plan_layout(info, config, left)
+    def build_stage(self, models: Models, layout: KvLayout) -> Stage:
+        with _short_of_memory("the KV cache", "lower kv_cache_config.free_gpu_memory_fraction"):
+            return self._warm_stage(models, layout)
 
-    layout = start.layout or plan(free - weight_bytes)
-    with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
-        model, drafter = (foreign, None) if foreign else blueprint.build(layout.max_seq_len)
-    release_freed_memory()
-    report(Loading("Preparing kernels", 0, 0))
-
-    def ready(layout: KvLayout) -> Stage:
-        setting = Setting(info, config, layout, shard, pipeline)
-        stage = Executor(model, drafter, setting) if shard.is_last else Stage(model, setting)
-        with kernels.warming_up():
-            _warm_up(stage, config.speculative_config.most_drafts)
+    def _warm_stage(self, models: Models, layout: KvLayout) -> Stage:
+        release_freed_memory()
+        self._report(Loading("Preparing kernels", 0, 0))
+        shard = self._world.shard
+        setting = Setting(models.info, self._config, layout, shard, self._pipeline)
+        stage = Executor(models.target, models.drafter, setting) if shard.is_last else Stage(models.target, setting)
+        with self.kernels.warming_up():
+            _warm_up(stage, self._config.speculative_config.most_drafts)
         return stage
 
-    if device.has_own_memory and not start.layout:
-        # Every buffer has its full size from its first use, so one small step shows what the largest will take.
-        with _short_of_memory("a step's buffers", "lower max_num_tokens, max_batch_size or max_seq_len"):
-            probe = ready(structs.replace(layout, pages=0, host_pages=0))
-        layout = plan(min(device.free_bytes(), free - weight_bytes))
-        del probe
-        gc.collect()
-        device.free_bytes()  # which hands the probe's memory back
-    with _short_of_memory("the KV cache", "lower kv_cache_config.free_gpu_memory_fraction"):
-        return ready(layout)
+    def _host_share(self) -> int:
+        return free_memory() // self._world.on_this_host
+
+    def _plan(self, info: ModelInfo, host_share: int, left: int) -> KvLayout:
+        """All ranks have as many pages as the one with the least room."""
+        left, on_host = map(min, zip(*self._world.all_gather_object([left, host_share]), strict=True))
+        if self.kernels.device.has_own_memory:
+            return plan_layout(info, self._config, on_host, left)
+        return plan_layout(info, self._config, left)
 
 
 def _load_kernels(info: ModelInfo, config: EngineConfig, world: World) -> Kernels:

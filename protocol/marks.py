@@ -47,6 +47,14 @@ class Mark(StrEnum):
     GAVE_UP = auto()
     OLD_EPOCH_IGNORED = auto()
 
+    # Pauses, sleep and updates.
+    ABORTED_BY_A_PAUSE = auto()
+    RELOAD_WAITED_FOR_COPIES = auto()
+    RELOAD_REFUSED = auto()
+    DIED_WHILE_RELOADING = auto()
+    REPLACED_WHILE_ASLEEP = auto()
+    BEGUN_UNDER_OTHER_WEIGHTS = auto()
+
     # Grammars.
     MASK_LATE = auto()
     ENDED_WHILE_COMPILING = auto()

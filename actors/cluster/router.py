@@ -52,6 +52,7 @@ class RoutedSequence:
     lease: RemoteLease | None = None
     gives_up_at: float = math.inf  # with the context server, or with waiting for any server
     answered: bool = False
+    version: m.WeightsVersion | None = None  # on the latest server that has answered, if its weights can be updated
 
     @property
     def deadline(self) -> tuple[float, int]:
@@ -69,7 +70,8 @@ class RoutedSequence:
         submit = self.submit.with_sampling(prompt_logprobs=None) if self.generated else self.submit
         text = m.TextOptions(detokenize=False)
         generated = tuple(self.generated)
-        return structs.replace(submit, text=text, timeout=None, generated=generated)
+        digest = self.version.digest if self.version and generated else None
+        return structs.replace(submit, text=text, timeout=None, generated=generated, weights_digest=digest)
 
 
 class Router(Core):
@@ -210,22 +212,26 @@ class Router(Core):
         if ending and ending.elsewhere:
             self._on_subrequest_lost(routed, str(ending.cause))
             return
+        if delta.version and not routed.generated:
+            routed.version = delta.version
+        is_context_done = bool(routed.destination and ending and ending.reason == "length")
+        if is_context_done and routed.version and not routed.generated and submit.task.max_tokens > 1:
+            # The other server may have other weights. It is left to make the first token again, and so makes them all.
+            self._hand_over(routed, self._source(routed, server, len(submit.prompt)))
+            return
         routed.prompt_logprobs += delta.prompt_logprobs
-        delta = structs.replace(delta, sequence=submit.sequence, prompt_logprobs=())
+        delta = structs.replace(delta, sequence=submit.sequence, prompt_logprobs=(), version=None)
         if routed.generated or not delta.tokens:
             delta = structs.replace(delta, cached_tokens=0, queued=0.0)
         else:
-            delta = structs.replace(delta, prompt_logprobs=tuple(routed.prompt_logprobs))
+            delta = structs.replace(delta, prompt_logprobs=tuple(routed.prompt_logprobs), version=routed.version)
         if delta.tokens:
             routed.generated += delta.tokens
             routed.attempts.succeed()
         has_more_to_do = len(routed.generated) < submit.task.max_tokens
-        if routed.destination and ending and ending.reason == "length" and has_more_to_do:
-            assert routed.lease and server.status
+        if is_context_done and has_more_to_do:
             self._deltas.append(structs.replace(delta, ending=None))
-            host = server.status.kv_host or server.host
-            computed = len(submit.prompt) + len(routed.generated) - 1
-            self._hand_over(routed, m.KvSource(host, server.status.kv_port, routed.lease.name, computed))
+            self._hand_over(routed, self._source(routed, server, len(submit.prompt) + len(routed.generated) - 1))
         elif ending:
             self._remember(server, routed.remaining())
             self._end(routed, delta)
@@ -234,6 +240,10 @@ class Router(Core):
             if delta.tokens:  # the pull is over, one way or the other
                 self._recall(routed)
         routed.answered = True
+
+    def _source(self, routed: RoutedSequence, context: RemoteServer, computed: int) -> m.KvSource:
+        assert routed.lease and context.status
+        return m.KvSource(context.status.kv_host or context.host, context.status.kv_port, routed.lease.name, computed)
 
     def _on_declined(self, routed: RoutedSequence, server: RemoteServer) -> None:
         """The server gets no more until it has answered the next ping."""

@@ -8,7 +8,7 @@ prefill, a chunk, decode and the check of drafts are one case. One step's life:
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from ..core import Core
 from ..statistics import SchedulerCounters
 from .draft_state import DraftState
 from .drafting import DraftPolicy
+from .gate import OTHER_WEIGHTS, Gate
 from .sequence import MAX_RECENTLY_ENDED, Progress, Sequence
 
 MAX_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue
@@ -54,6 +55,7 @@ class Scheduler(Core):
         self.recently_ended: deque[Progress] = deque(maxlen=MAX_RECENTLY_ENDED)  # the latest first
 
         self._draft_policy = DraftPolicy(config, self.mark) if config.speculative_config.decoding_type else None
+        self._gate = Gate()
         self._epoch: int | None = None  # of the runner, while there is one
         self._budget = 0  # tokens in a step, which depends on the runner's device
         self._failure: Ending | None = None  # once there will never be one
@@ -104,12 +106,20 @@ class Scheduler(Core):
             case m.RunnerUp(epoch, layout):
                 self._epoch = epoch
                 self._budget = layout.tokens_per_step
+                self._gate.version = message.version
                 if self._draft_policy:
                     self._draft_policy.adapt_to(message)
                 self.send(Address.CACHE, message)
             case m.RunnerLost(cause):
                 self._trace(message)
                 self._recover(cause)
+            case m.Hold(mode):
+                self._hold(mode)
+            case m.Proceed():
+                self._gate.open()
+                self._end_those_of_other_weights(self.sequences.values())
+            case m.Reloaded():
+                self.send(Address.CONTROL, message)
             case m.Failed(cause):
                 self._failure = Ending("error", cause, elsewhere=True)
                 for sequence in list(self.sequences.values()):
@@ -121,12 +131,15 @@ class Scheduler(Core):
             self.send(address, m.Deltas(tuple(deltas)))
         self._deltas.clear()
         self._ask_for_masks()
+        if self._gate.is_awaited and self._gate.lets_none_run(self.sequences) and not (self._offer or self.in_flight):
+            self._gate.is_awaited = False
+            self.send(Address.CONTROL, m.Held())
 
     # The step.
 
     def _plan(self) -> None:
         busy = self._offer or len(self.in_flight) >= self.config.steps_in_flight
-        if busy or self._epoch is None or not self._worth_planning:
+        if busy or self._epoch is None or self._gate.is_frozen or not self._worth_planning:
             return
         self._worth_planning = False
         # Suspects go one at a time, until each has shown that it can run.
@@ -144,7 +157,7 @@ class Scheduler(Core):
     def _first_in_line(self) -> Iterator[Sequence]:
         free_slots = min(self.config.max_batch_size - len(self.running), MAX_ADMISSIONS)
         tokens = 0
-        for sequence in islice(self.waiting, free_slots):
+        for sequence in islice(self._gate.passed(self.waiting), free_slots):
             yield sequence
             tokens += len(sequence.prefill)
             if tokens >= MAX_ADMISSION_TOKENS:
@@ -235,7 +248,9 @@ class Scheduler(Core):
     def _accept(self, sequence: Sequence, delta: m.Delta) -> None:
         if not sequence.answered:
             sequence.answered = True
-            delta = structs.replace(delta, cached_tokens=sequence.cached, queued=sequence.queued)
+            delta = structs.replace(
+                delta, cached_tokens=sequence.cached, queued=sequence.queued, version=self._gate.version
+            )
         if delta.prompt_logprobs:
             sequence.score_from += len(delta.prompt_logprobs)
         if delta.tokens and sequence.drafts:
@@ -289,6 +304,20 @@ class Scheduler(Core):
             self.send(address, submit)
         if self._failure:
             self._end(sequence, self._failure)
+        elif submit.weights_digest:
+            self._end_those_of_other_weights([sequence])
+
+    def _hold(self, mode: m.PauseMode) -> None:
+        self._gate.close(mode, self.sequences)
+        if mode == "abort":
+            for sequence in list(self._gate.passed(self.sequences.values())):
+                self.mark(Mark.ABORTED_BY_A_PAUSE)
+                self._end(sequence, Ending("cancelled"))
+
+    def _end_those_of_other_weights(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in self._gate.of_other_weights(sequences):
+            self.mark(Mark.BEGUN_UNDER_OTHER_WEIGHTS)
+            self._end(sequence, OTHER_WEIGHTS)
 
     def _expire(self) -> None:
         while self.deadline <= self.now:

@@ -12,6 +12,7 @@ from .worker import start_thread
 
 SendReply = Callable[[m.ReplyBody], None]
 Handler = Callable[[Any, SendReply], None]  # takes a message, or the body of a request
+StepLoopWork = m.Step | m.StepDone | m.Reload
 Masks = dict[int, tuple[bytes, ...]]
 
 
@@ -21,18 +22,19 @@ class RunnerInbox:
     def __init__(self, parent: ParentConnection) -> None:
         self._parent = parent
         self._receive: Callable[[], m.Message] = parent.receive
-        self._steps: deque[tuple[m.Step | m.StepDone, SendReply]] = deque()
+        self._steps: deque[tuple[StepLoopWork, SendReply]] = deque()
         self._masks: dict[int, Masks] = {}  # by step
         # These run on the step loop's thread, when it looks for its next step or for masks.
         self.handlers: dict[type[m.Message], Handler] = {
             m.Step: self._queue_step,
             m.StepDone: self._queue_step,
+            m.Reload: self._queue_step,
             m.Sample: self._keep_masks,
         }
         # These cannot wait for the step that is running. They need `read_in_background`.
         self.urgent_handlers: dict[type[m.Message], Handler] = {}
 
-    def next_step(self) -> tuple[m.Step | m.StepDone, SendReply]:
+    def next_step(self) -> tuple[StepLoopWork, SendReply]:
         """A `StepDone` brings the tokens of the last pipeline stage to an earlier one."""
         while not self._steps:
             self._handle(self._receive(), self.handlers)
@@ -73,7 +75,7 @@ class RunnerInbox:
         body = _body_of(message)
         handlers[type(body)](body, send_reply)
 
-    def _queue_step(self, step: m.Step | m.StepDone, send_reply: SendReply) -> None:
+    def _queue_step(self, step: StepLoopWork, send_reply: SendReply) -> None:
         self._steps.append((step, send_reply))
 
     def _keep_masks(self, sample: m.Sample, _send_reply: SendReply) -> None:

@@ -2,6 +2,8 @@
 
 A transfer is a handshake with payloads. The puller's response signs the list of blocks that it wants. The lender
 sends one byte to grant or refuse them, then the pages, and then a confirmation that signs their checksum.
+
+The digest of the weights is part of the secret, so no blocks ever pass between two versions of a model.
 """
 
 import contextlib
@@ -44,10 +46,12 @@ class BlockRequest(Struct, array_like=True):
 
 
 class KvTransport:
-    def __init__(self, pool: Pages, config: EngineConfig) -> None:
+    def __init__(self, pool: Pages, config: EngineConfig, weights_digest: Callable[[], str] = str) -> None:
+        """The weights may change only while no transfer is open."""
         options = config.cache_transceiver_config
         self._pool = pool
-        self._secret = config.cluster_secret or ""
+        self._cluster_secret = config.cluster_secret or ""
+        self._weights_digest = weights_digest
         self._changed = threading.Condition()
         self._open: dict[str, m.Lend | m.Pull] = {}
         self._on_done: dict[str, OnDone] = {}
@@ -65,6 +69,10 @@ class KvTransport:
             ) from None
         self.port: int = self._listener.getsockname()[1]
         start_thread("transfer", self._accept)
+
+    @property
+    def _secret(self) -> str:
+        return f"{self._cluster_secret} {self._weights_digest()}"
 
     def begin(self, transfer: m.Lend | m.Pull, on_done: OnDone) -> None:
         """`on_done` is called once, from any thread, when the transfer will not touch its blocks again."""
@@ -98,7 +106,7 @@ class KvTransport:
                 response = handshake.response(_receive(peer, CHALLENGE_BYTES), body)
                 peer.sendall(response + HEADER.pack(len(body)) + body)
                 if _receive(peer, 1) != GRANTED and blocks:
-                    raise ConnectionError("its lease has ended, or it has another secret")
+                    raise ConnectionError("its lease has ended, or it has another secret or other weights")
                 with contextlib.closing(self._pool.write_pages(blocks)) as buffers:  # type: ignore[type-var]
                     for buffer in buffers:
                         checksum.update(_fill(peer, buffer))
@@ -122,19 +130,22 @@ class KvTransport:
         with peer, contextlib.suppress(OSError):
             peer.settimeout(PEER_TIMEOUT)
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            handshake = ListenerHandshake(self._secret, "pull")
+            secret = self._secret
+            handshake = ListenerHandshake(secret, "pull")
             request = _read_request(peer, handshake)
-            if request and (lease := self._claim_lease(request, peer)):
+            if request and (lease := self._claim_lease(request, peer, secret)):
                 self._send(peer, handshake, request, lease)
             else:
                 peer.sendall(REFUSED)
         self._connection_slots.release()
 
-    def _claim_lease(self, request: BlockRequest, peer: socket.socket) -> m.Lend | None:
+    def _claim_lease(self, request: BlockRequest, peer: socket.socket, secret: str) -> m.Lend | None:
         with self._changed:
             if request.places:
                 self._changed.wait_for(lambda: request.lease in self._open, LEASE_DELAY)
             lease = self._open.get(request.lease)
+            if secret != self._secret:  # the weights were updated during the handshake
+                return None
             return lease if isinstance(lease, m.Lend) and self._claim(lease.name, peer) else None
 
     def _send(self, peer: socket.socket, handshake: ListenerHandshake, request: BlockRequest, lease: m.Lend) -> None:

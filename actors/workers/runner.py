@@ -12,12 +12,13 @@ from ...protocol import messages as m
 from ...protocol.errors import EngineError
 from .heartbeat import HeartbeatThread, cpu_clock_of_this_thread
 from .inbox import Handler, RunnerInbox, SendReply
-from .kv_transport import KvTransport
+from .kv_transport import KvTransport, Pages
 from .wire import ParentConnection
 from .worker import connect_to_parent, or_die, start_thread
 
 if TYPE_CHECKING:  # at run time, `gpu` is imported once the heartbeat has started
     from ...gpu.parallel.world import World
+    from ...gpu.reloading import ReloadableStage
     from ...gpu.step.stage import Collect, Stage
 
 BLOCKS_PER_BEAT = 32
@@ -31,10 +32,9 @@ def run(parent: ParentConnection) -> None:
     inbox = RunnerInbox(parent)
     try:
         with heartbeat.watching(cpu_clock_of_this_thread()):
-            from ...gpu.loading import load_stage
             from ...gpu.parallel.store import Store
             from ...gpu.parallel.world import World
-            from ...gpu.weights.fingerprint import CheckpointFiles
+            from ...gpu.reloading import ReloadableStage
 
             store = Store(parent.send)
             inbox.urgent_handlers[m.StoreEntry] = lambda entry, _: store.receive(entry)
@@ -42,33 +42,32 @@ def run(parent: ParentConnection) -> None:
             if transfers_kv or config.ranks > 1:
                 inbox.read_in_background()
             world = World(config, start.rank, store, parent.address)
-            files = CheckpointFiles(start.model)
-            stage = load_stage(start, parent.send, world)
-            fingerprint = files.fingerprint(world, parent.send)
-        kv_port = _open_kv_transport(stage, start, world, inbox) if transfers_kv else 0
+            loaded = ReloadableStage(start, parent.send, world)
+        kv_port = _open_kv_transport(loaded, start, world, inbox) if transfers_kv else 0
+        inbox.handlers[m.Swap] = _swap_handler(loaded.swap, parent)
+        loader = loaded.loader
+        parent.send(m.Ready(loaded.layout, loader.arithmetic, kv_port, loaded.fingerprint, loader.on_gpu))
+        while True:
+            reload, send_reply = inbox.next_step() if loaded.is_asleep else _run_steps(loaded.stage, inbox, heartbeat)
+            assert isinstance(reload, m.Reload)
+            with heartbeat.watching(cpu_clock_of_this_thread()):
+                send_reply(loaded.reload(reload))
     except EngineError as error:
         parent.send(m.Failed(str(error)))
-        return
-    inbox.handlers[m.Swap] = _swap_handler(stage.pool.swap, parent)
-    parent.send(
-        m.Ready(stage.layout, stage.arithmetic, kv_port, fingerprint, on_gpu=stage.ops.device.place.type == "cuda")
-    )
-    _run_steps(stage, inbox, heartbeat)
 
 
-def _open_kv_transport(stage: "Stage", start: m.Start, world: "World", inbox: RunnerInbox) -> int:
+def _open_kv_transport(loaded: "ReloadableStage", start: m.Start, world: "World", inbox: RunnerInbox) -> int:
     """Returns the port on which it listens. Of several ranks only the last has one, and the others serve that rank."""
     from ...gpu.parallel.pages import ShardedPages
 
     config = start.config
-    if config.ranks == 1:
-        transport = KvTransport(stage.pool, config)
-    else:
-        pages = ShardedPages(stage.pool, world, start.model, stage.layout)
+    pages: Pages = loaded
+    if config.ranks > 1:
+        pages = ShardedPages(loaded, world, start.model, loaded.layout)
         if start.rank < config.ranks - 1:
             start_thread("pages", pages.serve_leader)
             return 0
-        transport = KvTransport(pages, config)
+    transport = KvTransport(pages, config, lambda: loaded.fingerprint.digest)
     inbox.urgent_handlers[m.Lend] = transport.begin
     inbox.urgent_handlers[m.Pull] = transport.begin
     inbox.urgent_handlers[m.Cancel] = lambda cancel, _: transport.cancel(cancel.name)
@@ -117,10 +116,14 @@ class StepReporter:
             send_reply(structs.replace(done, seconds=self._last_ended - began))
 
 
-def _run_steps(stage: "Stage", inbox: RunnerInbox, heartbeat: HeartbeatThread) -> None:
+def _run_steps(stage: "Stage", inbox: RunnerInbox, heartbeat: HeartbeatThread) -> tuple[m.Reload, SendReply]:
+    """Until the stage is to be reloaded."""
     reporter = StepReporter(in_background=stage.launches_ahead)
     while True:
         step, send_reply = inbox.next_step()
+        if isinstance(step, m.Reload):
+            reporter.wait()
+            return step, send_reply
         if isinstance(step, m.StepDone):
             stage.catch_up(step)
             continue

@@ -1,8 +1,13 @@
-"""The supervisor keeps a runner alive. All work for the runner passes through it, and so does every reply."""
+"""The supervisor keeps a runner alive. All work for the runner passes through it, and so does every reply.
+
+It also knows which weights the runner has and where their files are, so that a replacement comes back with them.
+"""
 
 import itertools
 import math
 from enum import Enum, auto
+
+from msgspec import structs
 
 from ...protocol import messages as m
 from ...protocol.config.engine import EngineConfig
@@ -25,7 +30,7 @@ REPLY_TO: dict[type[m.Message], Address] = {
     m.Lend: Address.TRANSFERS,
     m.Pull: Address.TRANSFERS,
 }
-ADDRESSED_BY_EPOCH = m.Incoming | m.RunnerWork
+FIRST_VERSION = "0"
 
 
 class RunnerState(Enum):
@@ -42,9 +47,15 @@ class Supervisor(Core):
         self.model = model
         self.config = config
         self.state = RunnerState.ABSENT
+        self.version = FIRST_VERSION
+        self._is_asleep = False
+        self._reload: m.Reload | None = None  # that has been asked for, and not answered
+        self._has_announced_reload = False
+        self._pool_epoch = 0  # work is addressed to a pool, and one runner has a new pool after each reload
         self._watchdog = Watchdog()
         self._starts = Attempts(MAX_FAILED_STARTS)
-        self._first_ready: m.Ready | None = None  # each later runner must be like the first
+        self._expected: m.Ready | None = None  # each later runner must be like the first, with the latest update
+        self._kv_port = 0
         self._request_ids = itertools.count(1)
         self._unanswered: dict[int, m.Message] = {}  # the body of each request, by its id
         self._timed: set[int] = set()  # of those, all but the transfers whose pace a peer sets
@@ -68,14 +79,18 @@ class Supervisor(Core):
     def receive(self, message: m.Message) -> None:
         if isinstance(message, m.Tick):
             self._on_tick()
-        elif not isinstance(message, ADDRESSED_BY_EPOCH):
-            raise TypeError(message)
-        elif not self._watchdog.is_current(message.epoch):
-            self.mark(Mark.OLD_EPOCH_IGNORED)
-        elif isinstance(message, m.Incoming):
+        elif isinstance(message, m.Reload):
+            self._reload = message
+        elif isinstance(message, m.Incoming) and self._watchdog.is_current(message.epoch):
             self._on_runner_message(message.message)
+        elif not isinstance(message, m.Incoming | m.RunnerWork):
+            raise TypeError(message)
+        elif isinstance(message, m.Incoming) or message.epoch != self._pool_epoch:
+            self.mark(Mark.OLD_EPOCH_IGNORED)
         elif self.state is RunnerState.UP:
             self._forward(message)
+        if self._reload:
+            self._advance_reload(self._reload)
 
     # Requests and replies.
 
@@ -133,6 +148,46 @@ class Supervisor(Core):
             del self._transfer_ids[reply.body.name]
         if address := REPLY_TO.get(type(request)):
             self.send(address, reply.body)
+        elif isinstance(request, m.Reload) and isinstance(reply.body, m.Reloaded):
+            self._on_reloaded(request, reply.body)
+
+    # Reloading.
+
+    def _advance_reload(self, reload: m.Reload) -> None:
+        """The runner gets it once it has answered all else, so that no copy of blocks is under way."""
+        if self.state is RunnerState.GIVEN_UP:
+            self._answer_reload(m.Reloaded(refusal=self._failure, is_runner_lost=True))
+        if self.state is not RunnerState.UP:
+            return
+        assert self._expected
+        if not self._has_announced_reload:
+            self._has_announced_reload = True
+            self._pool_epoch += 1
+            self.send(Address.SCHEDULER, m.RunnerLost("it reloads"))
+            if self._unanswered:
+                self.mark(Mark.RELOAD_WAITED_FOR_COPIES)
+            for name in self._transfer_ids:
+                self._forward(m.Cancel(self._pool_epoch, name))
+        if not self._unanswered:
+            self._time(self._request(structs.replace(reload, fingerprint=self._expected.fingerprint)))
+
+    def _on_reloaded(self, reload: m.Reload, reloaded: m.Reloaded) -> None:
+        assert self._expected
+        if reloaded.refusal:
+            self.mark(Mark.RELOAD_REFUSED)
+        else:
+            self._is_asleep = reload.asleep
+            if reload.update:
+                self.model = reload.update
+                self.version = reload.version
+                self._expected = structs.replace(self._expected, fingerprint=reloaded.fingerprint)
+        self._announce_pool(is_reloaded=True)
+        self._answer_reload(reloaded)
+
+    def _answer_reload(self, reloaded: m.Reloaded) -> None:
+        self._reload = None
+        self._has_announced_reload = False
+        self.send(Address.SCHEDULER, reloaded)
 
     # Timers.
 
@@ -148,7 +203,7 @@ class Supervisor(Core):
 
     @property
     def _timeout(self) -> float:
-        if self.state is RunnerState.UP:
+        if self.state is RunnerState.UP and not self._reload:
             return self.config.stall_timeout
         return max(self.config.stall_timeout, MIN_START_TIMEOUT)
 
@@ -167,19 +222,40 @@ class Supervisor(Core):
         self._start_at = math.inf
         self.state = RunnerState.STARTING
         self._watchdog.start(self.epoch + 1)
-        layout = self._first_ready.layout if self._first_ready else None
-        self.send(Address.RUNNER, m.Start(self.epoch, self.model, self.config, layout))
+        self._pool_epoch += 1
+        layout = self._expected.layout if self._expected else None
+        self.send(Address.RUNNER, m.Start(self.epoch, self.model, self.config, layout, asleep=self._is_asleep))
         self._restart_timers()
 
     def _on_ready(self, ready: m.Ready) -> None:
-        self._first_ready = self._first_ready or ready
-        if difference := _difference(self._first_ready, ready):
+        self._expected = self._expected or ready
+        if self._is_asleep:  # it has read no weights, and will check them when it wakes
+            self.mark(Mark.REPLACED_WHILE_ASLEEP)
+            ready = structs.replace(ready, fingerprint=self._expected.fingerprint)
+        if difference := _difference(self._expected, ready):
             self.mark(Mark.REPLACEMENT_DIFFERED)
             self._kill(difference)
             return
         self.state = RunnerState.UP
         self._starts.succeed()
-        runner = m.RunnerUp(self.epoch, ready.layout, ready.arithmetic, ready.kv_port, ready.fingerprint, ready.on_gpu)
+        self._kv_port = ready.kv_port
+        self._announce_pool(is_reloaded=False)
+
+    def _announce_pool(self, is_reloaded: bool) -> None:
+        """Nothing will use it while the runner is asleep, since the scheduler then holds."""
+        ready = self._expected
+        assert ready
+        version = m.WeightsVersion(self.version, ready.fingerprint.digest)
+        runner = m.RunnerUp(
+            self._pool_epoch,
+            ready.layout,
+            ready.arithmetic,
+            self._kv_port,
+            ready.fingerprint,
+            ready.on_gpu,
+            version if self.config.enable_weight_updates else None,
+            is_reloaded,
+        )
         self.send(Address.SCHEDULER, runner)
 
     def _on_stall(self) -> None:
@@ -197,6 +273,10 @@ class Supervisor(Core):
             self._starts.fail()
         self.state = RunnerState.DYING
         self._failure = cause
+        self._has_announced_reload = False
+        if any(isinstance(request, m.Reload) for request in self._unanswered.values()):
+            self.mark(Mark.DIED_WHILE_RELOADING)
+            self._answer_reload(m.Reloaded(refusal=f"{cause}; the engine goes on as before", is_runner_lost=True))
         self._unanswered.clear()
         self._timed.clear()
         self._transfer_ids.clear()
@@ -207,7 +287,7 @@ class Supervisor(Core):
         if self.state is not RunnerState.DYING:
             self.mark(Mark.RUNNER_DIED)
             self._kill(cause)
-        if self._first_ready is None:  # the first start failed, and the cause is in what the user gave us
+        if self._expected is None:  # the first start failed, and the cause is in what the user gave us
             self._give_up(f"{self._failure}")
         elif self._starts.exhausted:
             self._give_up(f"the runner cannot be restarted: {self._failure}")
@@ -221,6 +301,7 @@ class Supervisor(Core):
     def _give_up(self, cause: str) -> None:
         self.mark(Mark.GAVE_UP)
         self.state = RunnerState.GIVEN_UP
+        self._failure = cause
         self._watchdog.stop()
         self._announce(m.Failed(cause))
 

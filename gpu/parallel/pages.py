@@ -17,7 +17,7 @@ from ...protocol.layout import KvLayout, pieces
 from ...protocol.messages import BlockPages, StoreEntry
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
-from ..pool import KvPool
+from ..reloading import ReloadableStage
 from .world import World
 
 BYTES_AT_ONCE = 2**23
@@ -26,7 +26,7 @@ Bytes = NDArray[np.uint8]
 
 
 class ShardedPages:
-    def __init__(self, pool: KvPool, world: World, model: ModelInfo, layout: KvLayout) -> None:
+    def __init__(self, pool: ReloadableStage, world: World, model: ModelInfo, layout: KvLayout) -> None:
         config = world.config
         self._pool = pool
         self._world = world

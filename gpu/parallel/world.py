@@ -2,17 +2,19 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from ...protocol.config.engine import EngineConfig
+from ...protocol.errors import ConfigError, EngineError
 from ...protocol.parallel import Shard
 from .process_group import ProcessGroup, distributed
 from .store import Store
 
+Result = TypeVar("Result")
 NEVER = timedelta(days=7)  # it is the supervisor that gives up on a rank
 
 
@@ -41,6 +43,17 @@ class World:
         self.store.set(f"gather {self._round} of {self.rank}", msgspec.msgpack.encode(value))
         keys = (f"gather {self._round} of {rank}" for rank in range(self.config.ranks))
         return [msgspec.msgpack.decode(self.store.get(key)) for key in keys]
+
+    def on_all_ranks(self, attempt: Callable[[], Result]) -> Result:
+        """Returns this rank's result. If any rank's attempt is refused, all raise that error, and so stay in step."""
+        try:
+            result = attempt()
+        except EngineError as error:
+            self.all_gather_object(str(error))
+            raise
+        if refusal := next(filter(None, self.all_gather_object(None)), None):
+            raise ConfigError(refusal)
+        return result
 
     def tensor_parallel_group(self, on_gpu: bool) -> ProcessGroup:
         size = self.config.tensor_parallel_size

@@ -53,9 +53,6 @@ class Stage:
         self._place = shard.stage
         self._layers = shard.stage.of(info.layers)
         self._captured_layers = info.drafter.captured_layers if info.drafter else ()
-        self.arithmetic = model.ops.arithmetic  # equal exactly where two runners round alike
-        if config.tensor_parallel_size > 1:
-            self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
         device = model.ops.device
         buckets = Buckets(config, layout, on_gpu=device.has_own_memory and not info.foreign)
         self.pool = KvPool(device, info, layout, config, shard)

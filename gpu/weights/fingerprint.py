@@ -38,12 +38,7 @@ class CheckpointFiles:
 
     def fingerprint(self, world: World, report: Callable[[Loading], None]) -> Fingerprint:
         """The ranks of a host share the work. A digest is a sum, so it does not matter who adds which tensor."""
-        shares = {part: files[world.index_on_host :: world.on_this_host] for part, files in self._files.items()}
-        local = {part: f"{_digest(files, self._gguf_files, report):x}" for part, files in shares.items()}
-        for file, version in self._current_versions().items():
-            if version != self._versions[file]:
-                raise ConfigError(f"{file} was changed while it was being loaded; start again once it is complete")
-
+        local = world.on_all_ranks(lambda: self._digest_share(world, report))
         sums = {host: Counter[str]() for host in world.hosts}
         for host, digests in zip(world.hosts, world.all_gather_object(local), strict=True):
             sums[host].update({part: int(digest, 16) for part, digest in digests.items()})
@@ -52,6 +47,17 @@ class CheckpointFiles:
             if sums[other] != sums[first]:
                 raise ConfigError(f"the hosts {first} and {other} have different copies of the checkpoint")
         return Fingerprint(**{part: f"{total % 2**128:032x}" for part, total in sums[first].items()})
+
+    def _digest_share(self, world: World, report: Callable[[Loading], None]) -> dict[str, str]:
+        shares = {part: files[world.index_on_host :: world.on_this_host] for part, files in self._files.items()}
+        digests = {part: f"{_digest(files, self._gguf_files, report):x}" for part, files in shares.items()}
+        self.check_unchanged()
+        return digests
+
+    def check_unchanged(self) -> None:
+        for file, version in self._current_versions().items():
+            if version != self._versions[file]:
+                raise ConfigError(f"{file} was changed while it was being loaded; start again once it is complete")
 
     def _current_versions(self) -> dict[str, object]:
         return {file: _version(file) for files in self._files.values() for file in files}

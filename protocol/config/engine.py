@@ -253,6 +253,21 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         doc("The library that enforces JSON schemas and grammars. `xgrammar` needs the package's `xgrammar` extra."),
     ] = "llguidance"
 
+    enable_weight_updates: Annotated[
+        bool,
+        doc(
+            "Allows new weights to be loaded without a restart, and turns on the HTTP routes that update, pause and "
+            "put the engine to sleep. Replies then name the version of the weights."
+        ),
+    ] = False
+    weight_copies_dir: Annotated[
+        str | None,
+        doc(
+            "The folder in which the engine keeps its own copy of the latest update. With several hosts, all must "
+            "see it under this path. If unset, it is in the user's cache folder."
+        ),
+    ] = None
+
     stall_timeout: Annotated[
         Seconds, doc("The number of seconds without progress after which the runner process is replaced.")
     ] = 30.0

@@ -6,6 +6,7 @@ A sequence is one choice of one request. Its id is made by the engine and never 
 # ruff: noqa: F403
 from .base import *
 from .cache import *
+from .control import *
 from .guide import *
 from .request import *
 from .step import *

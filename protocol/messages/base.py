@@ -17,6 +17,7 @@ class Address(StrEnum):
     MATCHER = auto()
     TRACER = auto()
     TRANSFERS = auto()
+    CONTROL = auto()
     SERVERS = auto()  # a router's
 
 

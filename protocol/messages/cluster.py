@@ -10,7 +10,7 @@ from .base import Message
 from .request import Abort, Deltas, Submit
 from .transfer import Recall
 
-VERSION = 3  # of all that passes between servers
+VERSION = 4  # of all that passes between servers
 
 
 class ServerProfile(Struct, frozen=True, kw_only=True):

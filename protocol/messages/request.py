@@ -39,6 +39,11 @@ class KvSource(Part, frozen=True):
     length: int
 
 
+class WeightsVersion(Part, frozen=True):
+    name: str  # for people; two servers may give one name to different weights
+    digest: str
+
+
 class Prompt(Part, frozen=True):
     """What the model reads. The scheduler only measures and extends it; the cache and the runner look inside."""
 
@@ -89,6 +94,7 @@ class Submit(Message, frozen=True):
     generated: tuple[int, ...] = ()  # on other servers; they count towards `max_tokens`
     lease: str | None = None  # the name under which its blocks are kept for another server, once its token is there
     source: KvSource | None = None
+    weights_digest: str | None = None  # of those that made `generated`, if they can be updated
 
     def with_max_tokens(self, max_tokens: int) -> "Submit":
         return structs.replace(self, task=structs.replace(self.task, max_tokens=max_tokens))
@@ -121,6 +127,7 @@ class Delta(Part, frozen=True):
     accepted: int = 0  # of `tokens`, those that took no step of their own
     proposed: tuple[int, ...] = ()  # for the guide and earlier stages: the drafts that the next step may check
     thought_tokens: int = 0  # so far, in the whole sequence; the output actor counts them
+    version: WeightsVersion | None = None  # only in the first delta, and only if the weights can be updated
 
     @property
     def text(self) -> str:

@@ -3,7 +3,7 @@
 from ..layout import KvLayout
 from .base import Message, Part
 from .cache import Grant, PageCopy
-from .request import Delta, Prompt, Task
+from .request import Delta, Prompt, Task, WeightsVersion
 
 
 class Join(Part, frozen=True):
@@ -73,9 +73,13 @@ class Fingerprint(Part, frozen=True):
     drafter: str = ""
     code: str = ""  # and the configuration, of a model that transformers loads
 
+    @property
+    def digest(self) -> str:
+        return f"{self.weights} {self.drafter} {self.code}"
+
 
 class RunnerUp(Message, frozen=True):
-    """A new runner, with an empty pool."""
+    """A new runner, or one that has reloaded, with an empty pool. Work for it must carry this epoch."""
 
     epoch: int
     layout: KvLayout
@@ -83,6 +87,8 @@ class RunnerUp(Message, frozen=True):
     kv_port: int = 0
     fingerprint: Fingerprint = Fingerprint()
     on_gpu: bool = False
+    version: WeightsVersion | None = None  # if the weights can be updated
+    is_reloaded: bool = False
 
 
 class RunnerLost(Message, frozen=True):

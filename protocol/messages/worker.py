@@ -4,6 +4,7 @@ from ..config.engine import EngineConfig
 from ..layout import KvLayout
 from ..model_info import ModelInfo
 from .base import Message
+from .control import Reload, Reloaded
 from .step import Failed, Fingerprint, Sample, Step, StepDone, Swap, Swapped
 from .transfer import Cancel, Lend, Pull, Transferred
 
@@ -19,6 +20,7 @@ class Start(Spawn, frozen=True):
     config: EngineConfig
     layout: KvLayout | None  # a replacement takes its predecessor's, to which requests were admitted
     rank: int = 0
+    asleep: bool = False  # a replacement loads nothing until it is woken
 
 
 class Kill(Message, frozen=True):
@@ -68,8 +70,8 @@ class Exited(Message, frozen=True):
     cause: str
 
 
-RequestBody = Step | Swap | Lend | Pull | Probe
-ReplyBody = StepDone | Swapped | Transferred | Alive
+RequestBody = Step | Swap | Lend | Pull | Probe | Reload
+ReplyBody = StepDone | Swapped | Transferred | Alive | Reloaded
 
 
 class RunnerRequest(Message, frozen=True):

@@ -172,7 +172,7 @@ class EngineRuntime(Runtime):
             case m.Warned(text):
                 log.warning("%s", text)
             case m.RunnerUp():
-                if self._answered.is_set():
+                if self._answered.is_set() and not message.is_reloaded:
                     log.warning("a new runner has taken over")
                 self.latest_runner = message
                 self._answered.set()

@@ -196,7 +196,7 @@ PLANTED = {
     ),
     "take a replacement with other weights": (
         Supervisor._on_ready,
-        "_difference(self._first_ready, ready)",
+        "_difference(self._expected, ready)",
         "None",
         "a runner with other weights was used",
     ),

@@ -59,10 +59,12 @@ class LocalRunner:
                     try:
                         self.executor = load_alone(message)
                         self.executor.pool.pages.fill_(float("nan"))  # what was never written must never count
-                        if message.config.cache_transceiver_config.backend:
-                            self.kv_transport = KvTransport(self.executor.pool, message.config)
                         alone = World(message.config, 0, None, "")
                         fingerprint = CheckpointFiles(message.model).fingerprint(alone, lambda _: None)
+                        if message.config.cache_transceiver_config.backend:
+                            self.kv_transport = KvTransport(
+                                self.executor.pool, message.config, lambda digest=fingerprint.digest: digest
+                            )
                         reply = m.Ready(
                             self.executor.layout, "", self.kv_transport.port if self.kv_transport else 0, fingerprint
                         )
