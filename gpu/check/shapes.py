@@ -100,6 +100,7 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
         fp8_kv_cache=(config.kv_cache_config.dtype == "fp8",),
         windowed=tuple(sorted({layer.kind.window is not None for layer in model.cached_layers})),
         tokens_per_block=config.kv_cache_config.tokens_per_block,
+        expert_biases=bool(moe and moe.bias),
     )
 
 

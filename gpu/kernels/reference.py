@@ -177,7 +177,7 @@ class ReferenceKernels(Kernels):
         kv_heads, head_dim = keys.shape[2:]
         for row, visible in enumerate(_visible_entries(rows, cache)):
             query = queries[row].view(kv_heads, -1, head_dim)
-            weights = _attention_weights(torch.einsum("hgd,thd->hgt", query, keys[visible].float()), options)
+            weights = attention_weights(torch.einsum("hgd,thd->hgt", query, keys[visible].float()), options)
             out[row] = torch.einsum("hgt,thd->hgd", weights, values[visible].float()).flatten()
             self._products += 1
 
@@ -254,7 +254,7 @@ def _best_first(values: Tensor) -> Tensor:
     return values.argsort(dim=-1, descending=True, stable=True)
 
 
-def _attention_weights(products: Tensor, options: AttentionOptions) -> Tensor:
+def attention_weights(products: Tensor, options: AttentionOptions) -> Tensor:
     """`products` is [kv_heads, group, positions]."""
     scores = products * options.scale
     if options.soft_cap:

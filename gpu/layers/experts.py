@@ -1,8 +1,6 @@
 """A mixture of experts in place of the MLP. Ranks split it by experts, by each expert's hidden units, or both."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,31 +9,18 @@ from ...protocol.errors import ConfigError
 from ...protocol.model_info import SplitSize
 from ..buffers import Buffers
 from ..kernels.interface import Routes
-from ..kernels.options import Activation, Experts, Scoring
-from ..weights.stored import Stored
+from ..kernels.options import Activation, Experts, GatedActivation, Scoring
 from .context import LoadContext
-from .linear import Outputs, column_parallel, row_parallel, share
+from .expert_weights import USUAL_LAYOUT, ExpertLayout, ExpertReader
 from .mlp import MlpSpec
-
-ByExpert = Callable[[int], Stored]
-
-
-class ProjectionNames(NamedTuple):
-    """Of an expert's three matrices."""
-
-    gate: str
-    up: str
-    down: str
-
-
-USUAL_NAMES = ProjectionNames("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
     hidden_size: int
     experts: Experts
-    activation: Activation
+    activation: GatedActivation
+    bias: bool = False  # in the router and the routed experts
     shared_size: int = 0  # of a further expert, which takes every token
 
     def __post_init__(self) -> None:
@@ -58,6 +43,7 @@ class MoeSpec:
     def shared_expert(self) -> MlpSpec | None:
         if not self.shared_size:
             return None
+        assert isinstance(self.activation, Activation)
         return MlpSpec(hidden_size=self.hidden_size, intermediate_size=self.shared_size, activation=self.activation)
 
     @property
@@ -65,38 +51,32 @@ class MoeSpec:
         """The routed experts are not among them, since `ep_size` has a say in how those are split."""
         return [SplitSize(f"shared experts' size of {self.shared_size}", self.shared_size)]
 
-    def load(self, context: LoadContext, name: str, projections: ProjectionNames = USUAL_NAMES) -> "MixtureOfExperts":
-        return MixtureOfExperts(context, name, self, projections)
+    def load(self, context: LoadContext, name: str, layout: ExpertLayout = USUAL_LAYOUT) -> "MixtureOfExperts":
+        return MixtureOfExperts(context, name, self, layout)
 
 
 class MixtureOfExperts:
     input_matrix = None  # several matrices read its input
 
-    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, projections: ProjectionNames) -> None:
+    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, layout: ExpertLayout) -> None:
         ops = self.ops = context.ops
         self.peers = context.peers
         self.activation = spec.activation
         self.experts = spec.experts
         count = spec.experts.count
 
-        self.router = ops.pack(context.weights.matrix(f"{name}.gate.weight", count, spec.hidden_size).plain)
+        router = f"{name}.{layout.router}"
+        self.router = ops.pack(
+            context.weights.matrix(f"{router}.weight", count, spec.hidden_size).plain,
+            context.vector(f"{router}.bias", count) if spec.bias else None,
+        )
         if spec.experts.scoring is Scoring.SIGMOID:
-            self.bias = context.vector(f"{name}.gate.e_score_correction_bias", count)
+            self.bias = context.vector(f"{router}.e_score_correction_bias", count)
         else:
             self.bias = ops.device.put(torch.zeros(count))
 
-        if f"{name}.experts.gate_up_proj" in context.weights:
-            gate_ups, downs = _fused_experts(context, f"{name}.experts", spec)
-        else:
-            gate_ups, downs = _separate_experts(context, f"{name}.experts", spec, projections)
-        local = self.peers.shard.experts.of(count)
-        if any(len({matrices(expert).schemes for expert in local}) > 1 for matrices in (gate_ups, downs)):
-            raise ConfigError(
-                f"{name}.experts are not all quantised alike; use a checkpoint in which a layer's experts are"
-            )
-        self.gate_up = ops.pack_stack(len(local), lambda index: gate_ups(local[index]), gated=True)
-        self.down = ops.pack_stack(len(local), lambda index: downs(local[index]))
-
+        reader = ExpertReader(context, f"{name}.experts", layout, spec.experts, spec.hidden_size, spec.bias)
+        self.gate_up, self.down = reader.pack()
         self.shared = spec.shared_expert.load(context, f"{name}.shared_experts") if spec.shared_expert else None
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
@@ -128,37 +108,3 @@ class MixtureOfExperts:
         ops.combine(results, routes, hidden)
         if self.shared:
             self.shared.add_to(hidden, x, buffers)
-
-
-def _separate_experts(
-    context: LoadContext, name: str, spec: MoeSpec, projections: ProjectionNames
-) -> tuple[ByExpert, ByExpert]:
-    """This rank's share of each expert's gate and up matrices, and of its down matrix, as they are published."""
-    cut = context.peers.shard.expert_tensor
-    size = spec.experts.size
-
-    def gate_up(expert: int) -> Stored:
-        layers = [Outputs(f"{name}.{expert}.{part}", size, cut) for part in (projections.gate, projections.up)]
-        return column_parallel(context, layers, spec.hidden_size).weight
-
-    def down(expert: int) -> Stored:
-        return row_parallel(context, f"{name}.{expert}.{projections.down}", spec.hidden_size, size, cut).weight
-
-    return gate_up, down
-
-
-def _fused_experts(context: LoadContext, name: str, spec: MoeSpec) -> tuple[ByExpert, ByExpert]:
-    """The same from two tensors for all experts, which is how transformers holds them, and saves them on request."""
-    size = spec.experts.size
-    units = share(context.peers.shard.expert_tensor, size)
-    gate_ups = context.weights.stack(f"{name}.gate_up_proj", spec.experts.count, 2 * size, spec.hidden_size)
-    downs = context.weights.stack(f"{name}.down_proj", spec.experts.count, spec.hidden_size, size)
-
-    def gate_up(expert: int) -> Stored:
-        both = gate_ups(expert)
-        return Stored.cat(both[:size][units], both[size:][units])
-
-    def down(expert: int) -> Stored:
-        return downs(expert)[:, units]
-
-    return gate_up, down

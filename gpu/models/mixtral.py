@@ -6,14 +6,15 @@ from typing import Any
 from ..kernels.options import Experts
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
-from ..layers.experts import MixtureOfExperts, MoeSpec, ProjectionNames
+from ..layers.expert_weights import ExpertLayout
+from ..layers.experts import MixtureOfExperts, MoeSpec
 from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig
 from .gguf_layout import EXPERT_NAMES, ROPE_FACTOR_NAMES, SHARED_NAMES, undo_interleaving
 from .llama import LlamaLikeSpec
 from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size, parse_activation
 
-PUBLISHED_NAMES = ProjectionNames(gate="w1", up="w3", down="w2")
+PUBLISHED_LAYOUT = ExpertLayout(gate="w1", up="w3", down="w2")
 
 
 class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
@@ -38,7 +39,7 @@ class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
         """Mistral publishes the experts under other names than transformers holds them."""
         published = f"{layer_name}.block_sparse_moe"
         if f"{published}.gate.weight" in context.weights:
-            return self.mlp(layer).load(context, published, PUBLISHED_NAMES)
+            return self.mlp(layer).load(context, published, PUBLISHED_LAYOUT)
         return self.mlp(layer).load(context, f"{layer_name}.mlp")
 
     @classmethod

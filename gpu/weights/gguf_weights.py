@@ -83,15 +83,18 @@ class GgufWeights(Weights):
             if name is None:
                 raise unused_tensor(str(tensor))
             if len(tensor.shape) == 1:
-                self.entries[name] = GgufEntry(tensor, _read_vector(tensor, dtype))
+                self.entries[name] = GgufEntry(tensor, _read_vectors(tensor, dtype)[0])
+            elif ANY_EXPERT in name and name.endswith(".bias"):
+                for expert, bias in enumerate(_read_vectors(tensor, dtype)):
+                    self.entries[name.replace(ANY_EXPERT, str(expert))] = GgufEntry(tensor, bias)
             else:
                 self._add_matrices(name, tensor)
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries
 
-    def tensor(self, name: str, size: int) -> Tensor:
-        value = self._take(name, size)
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        value = self._take(name, *shape)
         assert isinstance(value, Tensor)
         return value
 
@@ -156,13 +159,13 @@ def unused_tensor(description: str) -> ConfigError:
     return ConfigError(f"{description} has no place in this architecture as we compute it; use another file")
 
 
-def _read_vector(tensor: GgufTensor, dtype: torch.dtype) -> Tensor:
-    vector = unpack(Stored.of(matrix_source(tensor), dtype).read())[0].float()
-    if not vector.isfinite().all():
+def _read_vectors(tensor: GgufTensor, dtype: torch.dtype) -> Tensor:
+    vectors = unpack(Stored.of(matrix_source(tensor), dtype).read()).float()
+    if not vectors.isfinite().all():
         raise damaged(tensor.file, f"the tensor {tensor.name} has a value that is not a number")
-    if tensor.name.endswith("norm.weight") and not vector.any():  # as after a download that only reserved the space
+    if tensor.name.endswith("norm.weight") and not vectors.any():  # as after a download that only reserved the space
         raise damaged(tensor.file, f"the tensor {tensor.name} is all zeros")
-    return vector
+    return vectors
 
 
 def _with_unit(nbytes: int) -> str:

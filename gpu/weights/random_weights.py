@@ -37,8 +37,8 @@ class RandomWeights(Weights):
         by_module = quantization.by_module if quantization else ()
         self._by_module = {TEXT_PREFIX.sub(r"\1", module): scheme for module, scheme in by_module}
 
-    def tensor(self, name: str, size: int) -> Tensor:
-        return torch.full([size], float(bool(NORM.search(name))))
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return torch.full(shape, float(bool(NORM.search(name))))
 
     def _declared_scheme(self, module: str) -> QuantizationScheme | None:
         declared = self._declared

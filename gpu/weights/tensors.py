@@ -11,7 +11,7 @@ from ...protocol.quantization import Quantization
 from .files import DAMAGED, FileTensor
 from .formats.choice import codes_name, reader_for
 from .formats.matrix import WantedMatrix
-from .quantised import Quantised
+from .quantised import Quantised, unpack
 from .rounding import rounding_for
 from .stored import MatrixSource, Stored
 from .unread_tensors import refuse_peft_names
@@ -55,16 +55,32 @@ class Weights:
         """The tensors that nobody has asked for."""
         return {name: entry for name, entry in self._entries.items() if name not in self._wanted}
 
-    def tensor(self, name: str, size: int) -> Tensor:
-        """Of one dimension, as it is in the file."""
-        return self._entry(name, size).read()
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A small one that no matmul reads, as it is in the file."""
+        return self._entry(name, *shape).read()
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Stored:
         return Stored.of(self._source(name, outputs, inputs), self._dtype)
 
-    def stack(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int], Stored]:
-        """Each matrix of a tensor that has `count` of them."""
-        return lambda at: Stored.of(self._source(name, outputs, inputs, count, at), self._dtype)
+    def stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> Callable[[int], Stored]:
+        """Each matrix of a tensor that has `count` of them. With `transposed`, each is stored as [inputs, outputs]."""
+        source = self._transposed_source if transposed else self._source
+        return lambda at: Stored.of(source(name, outputs, inputs, count, at), self._dtype)
+
+    def _transposed_source(self, name: str, outputs: int, inputs: int, count: int, at: int) -> MatrixSource:
+        source = self._source(name, inputs, outputs, count, at)
+        if source.scheme:
+            raise ConfigError(
+                f"tensor {name} is quantised as [inputs, outputs], which is not supported; "
+                "use a checkpoint in MXFP4 or in 16 bits"
+            )
+
+        def read(rows: slice, columns: slice) -> Tensor:
+            return unpack(source.read(columns, rows)).T.contiguous()
+
+        return MatrixSource(outputs, inputs, None, read, rounding_for(self._rounding, name, inputs))
 
     def _entry(self, name: str, *shape: int) -> FileTensor:
         if not (entry := self._entries.get(name)):
