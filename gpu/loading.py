@@ -187,6 +187,8 @@ def _warm_up(stage: Stage, most_drafts: int) -> None:
         TableEdit(index, 0, (layout.pages,) * layout.blocks(2 + proposals) * group.pages_per_block)
         for index, group in enumerate(layout.groups)
     )
+    if layout.states:
+        edits += (TableEdit(layout.states.number, 0, (layout.pages,) * layout.pages_per_state),)
     for tokens, drafts in [((0, 0), 0), ((0,), proposals)]:
         join = Join(-1, Prompt(tokens), Generate(1, Sampling(prompt_logprobs=0)))
         grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)

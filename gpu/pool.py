@@ -1,6 +1,8 @@
 """The KV pool's memory, the host tier's, and the runner's copy of the block tables."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -8,10 +10,12 @@ import torch
 from ..protocol.config.engine import EngineConfig
 from ..protocol.layout import KvLayout, pieces
 from ..protocol.messages import BlockPages, PageCopy, Swap, TableEdit
-from ..protocol.model_info import ModelInfo
+from ..protocol.model_info import ModelInfo, RecurrentState
 from ..protocol.parallel import Shard
+from ..protocol.state_layout import FLOAT_BYTES
 from .device import Device
 from .kernels.interface import LayerCache
+from .kernels.states import StateUnits
 
 
 class KvPool:
@@ -30,19 +34,33 @@ class KvPool:
             table[-1] = layout.pages
         self._tables = [(device.writer(table.transpose(1, 2)), table.shape[1]) for table in tables]
 
-        caches: dict[int | None, LayerCache] = {}
-        pool_layers = shard.pool_layers(model)
-        for piece in pieces(model, config.kv_cache_config, layout.groups, shard):
-            layer = pool_layers[piece.layer]
+        # A state's number is its sequence's slot. Then come the snapshots that one step can take, each after a row.
+        self.first_snapshot = config.max_batch_size
+        if layout.states:
+            snapshots = min(layout.tokens_per_step, layout.pages // layout.pages_per_state)
+            states = device.zeros([self.first_snapshot + snapshots, layout.pages_per_state], torch.int32)
+            self._tables.append((device.writer(states.unsqueeze(1)), layout.pages_per_state))
+
+        caches: dict[int | None, LayerCache | StateUnits] = {}
+        cuts = shard.kept_layers(model)
+        kept = pieces(model, config.kv_cache_config, layout.groups, layout.states, shard)
+        for number, (piece, *others) in groupby(kept, attrgetter("layer")):
+            layer = model.pool_layers[number]
+            if isinstance(layer.content, RecurrentState):
+                places = [(unit.rank_page, unit.rank_offset // FLOAT_BYTES) for unit in (piece, *others)]
+                floats = self.pages.view(torch.float32)
+                caches[number] = StateUnits(floats, states, device.put(torch.tensor(places, dtype=torch.int32)))
+                continue
+            content = layer.content.on_one_of(cuts[number].count)
             window = layout.groups[piece.group].kind.window
-            values = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * layer.content.width)
-            pages = values.unflatten(1, layer.content.block_shape(block))
-            table = tables[piece.group][:, piece.page]
-            caches[piece.layer] = LayerCache(pages, table, block, window, first=layer.first_position)
+            values = self.pages.narrow(1, piece.rank_offset // dtype.itemsize, block * content.width)
+            pages = values.unflatten(1, content.block_shape(block))
+            table = tables[piece.group][:, piece.rank_page]
+            caches[number] = LayerCache(pages, table, block, window, first=layer.first_position)
 
         # For each layer that this rank computes. Several may have the same cache, and some none.
         self.layers = [caches.get(model.cache_of(layer)) for layer in shard.stage.of(model.layers)]
-        self.draft_layers: list[LayerCache | None] = []
+        self.draft_layers: list[LayerCache | StateUnits | None] = []
         if model.drafter and shard.is_last:
             first = len(model.cached_layers)
             numbers = map(model.drafter.cache_of, range(model.drafter.layers))
@@ -52,6 +70,10 @@ class KvPool:
         table, pages_per_block = self._tables[edit.group]
         pages = np.reshape(edit.pages, (-1, pages_per_block))
         table[slot, edit.first_block : edit.first_block + len(pages)] = pages
+
+    def name_state(self, number: int, pages: tuple[int, ...]) -> None:
+        """From now on, the state with this number lies in these pages."""
+        self.edit(number, TableEdit(len(self._tables) - 1, 0, pages))
 
     def copy(self, copy: PageCopy) -> None:
         """In its turn among the step's kernels."""

@@ -134,7 +134,9 @@ class Recurrent(Struct, frozen=True, tag=True):
         return None
 
     @staticmethod
-    def snapshot_positions(paging: Paging, length: int, branch_points: Sequence[int], hit: int, shared: int) -> list[int]:
+    def snapshot_positions(
+        paging: Paging, length: int, branch_points: Sequence[int], hit: int, shared: int
+    ) -> list[int]:
         """For a prompt of this length, which starts from a hit although it has `shared` tokens of a cached one."""
         last = length - 1  # a prompt's last token is always computed
         positions = [min(paging.rows_within(point), last) for point in branch_points]

@@ -5,11 +5,11 @@ Ranks are numbered stage by stage. The last one is the leader: it speaks for all
 
 from collections.abc import Callable, Iterable
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from .config.engine import EngineConfig
 from .errors import ConfigError
-from .model_info import CachedLayer, ModelInfo
+from .model_info import ModelInfo
 
 MAX_SUGGESTED = 64
 
@@ -51,13 +51,14 @@ class Shard(Struct, frozen=True):
     def is_last(self) -> bool:
         return self.stage.index == self.stage.count - 1
 
-    def pool_layers(self, model: ModelInfo) -> list[CachedLayer]:
-        """The model's `pool_layers`, each with as much as one rank of its stage caches."""
-        layers = []
-        for part in filter(None, (model, model.drafter)):
-            ranks = 1 if part.is_replicated else self.tensor.count
-            layers += [structs.replace(layer, content=layer.content.on_one_of(ranks)) for layer in part.cached_layers]
-        return layers
+    def kept_layers(self, model: ModelInfo) -> dict[int, Cut]:
+        """Those of the model's `pool_layers` that this rank keeps, by number, each with its share of that layer."""
+        numbers = map(model.cache_of, self.stage.of(model.layers))
+        kept = {number: self.tensor for number in numbers if number is not None}
+        if model.drafter and self.is_last:
+            drafters = range(len(model.cached_layers), len(model.pool_layers))
+            kept |= dict.fromkeys(drafters, Cut() if model.drafter.is_replicated else self.tensor)
+        return kept
 
 
 def check_division(model: ModelInfo, config: EngineConfig) -> None:

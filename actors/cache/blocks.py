@@ -39,10 +39,10 @@ class PrefixNode:
         at = bisect_left(self.children, tokens, key=_tokens_of)
         return self.children[at] if at < len(self.children) and self.children[at].tokens == tokens else None
 
-    def grow(self, tokens: tuple[Any, ...]) -> "PrefixNode":
-        """The child with these tokens, made if need be."""
+    def grow(self, tokens: tuple[Any, ...], groups: int = 0) -> "PrefixNode":
+        """The child with these tokens, made if need be. Unless told otherwise, it has room for the same groups."""
         if (node := self.child(tokens)) is None:
-            node = PrefixNode(self, tokens, len(self.blocks[DEVICE]))
+            node = PrefixNode(self, tokens, groups or len(self.blocks[DEVICE]))
             self.children.insert(bisect_left(self.children, tokens, key=_tokens_of), node)
         return node
 

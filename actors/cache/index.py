@@ -4,20 +4,26 @@ Tokens are compared, never hashed, so no collision can serve one prompt the bloc
 node names were written by steps that have reported, and never change again.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from ...protocol.layout import KvLayout
-from ...protocol.messages import Prompt
+from ...protocol.messages import Admission, Prompt
 from .blocks import Block, PrefixNode
+from .pool import BlockPool
+from .table import BlockTable
+
+BlockKey = tuple[int, int]  # a block's index in its sequence, and its group
 
 
 class PrefixHit(NamedTuple):
     length: int  # the position at which computing goes on
-    nodes: list[
-        PrefixNode
-    ]  # one for each block; the last may match only in part, or hold the drafter's entry at `length`
+    # One for each block. The last may match only in part, or hold the drafter's entry at `length`.
+    nodes: list[PrefixNode]
+    shared: int = 0  # how far the hit would go if there were no recurrent layers
+    snapshot: Block | None = None  # of their state at `length`
 
     def blocks(self, layout: KvLayout) -> Iterator[tuple[int, Block]]:
         """Those that the next token will see, each with its index, in order within a group."""
@@ -26,6 +32,8 @@ class PrefixHit(NamedTuple):
                 block = self.nodes[index].block(number)
                 assert block
                 yield index, block
+        if self.snapshot:
+            yield len(self.nodes), self.snapshot  # beyond the whole blocks, since it cannot be shared
 
 
 class PrefixIndex:
@@ -33,9 +41,12 @@ class PrefixIndex:
         self.layout = layout
         self.partial = partial_reuse
         self._gapless_groups = [number for number, group in enumerate(layout.groups) if group.kind.keeps_all_blocks]
-        self.top = PrefixNode(
-            None, (), len(layout.groups)
-        )  # it has a child, and so a separate tree, for each namespace
+        # It has a child, and so a separate tree, for each namespace.
+        self.top = PrefixNode(None, (), len(layout.groups))
+
+    def open_table(self, pool: BlockPool, admission: Admission, hit: PrefixHit, path: list[PrefixNode]) -> BlockTable:
+        """One that publishes to this index."""
+        return BlockTable(pool, admission, hit.length, path)
 
     def root(self, prompt: Prompt) -> PrefixNode:
         return self.top.grow((prompt.namespace,))
@@ -60,7 +71,19 @@ class PrefixIndex:
         nodes, matched = self._match(prompt, paging.positions_written(limit), self.partial or to_the_token)
         matched = self._shorten_for_all_groups(nodes, matched)
         length = paging.rows_within(matched)
-        return PrefixHit(length, nodes[: paging.blocks(matched)]) if length > 0 else PrefixHit(0, [])
+        return PrefixHit(length, nodes[: paging.blocks(matched)], length) if length > 0 else PrefixHit(0, [])
+
+    def is_being_computed(self, admission: Admission, hit: PrefixHit, tables: Iterable[BlockTable]) -> bool:
+        """Whether a step in flight works on a prompt that shares another block with this one, or all of its rest."""
+        further = hit.shared + self.layout.tokens_per_block
+        if self.partial:
+            further = min(further, admission.reusable)
+        return hit.shared < further <= admission.reusable and any(
+            table.committed < further
+            and table.holders > 1
+            and table.admission.prompt.starts_like(admission.prompt, further)
+            for table in tables
+        )
 
     def _match(self, prompt: Prompt, limit: int, to_the_token: bool) -> tuple[list[PrefixNode], int]:
         """The nodes that match up to `limit` of the prompt's tokens, and how many tokens they match."""
@@ -102,3 +125,34 @@ class PrefixIndex:
         """The block in which computing goes on is copied, and the original and the copy must fit into the pool."""
         layout = self.layout
         return layout.most_pages(start + layout.tokens_per_block) + layout.pages_per_block <= layout.pages
+
+    # Transfers.
+
+    def keys_to_transfer(self, length: int) -> list[BlockKey]:
+        return self._attention_keys(length)
+
+    def _attention_keys(self, length: int) -> list[BlockKey]:
+        """All the blocks that the last of so many tokens reads, since it may have to be computed again."""
+        firsts = [group.kind.first_needed_block(self.layout.paging, length - 1) for group in self.layout.groups]
+        keys = itertools.product(range(min(firsts), self.layout.blocks(length)), range(len(firsts)))
+        return [(index, group) for index, group in keys if index >= firsts[group]]
+
+    def look_up(self, prompt: Prompt, length: int) -> dict[BlockKey, Block | None]:
+        """What there is of the blocks that a transfer of the prompt's first tokens would bring."""
+        nodes = self.walk(prompt, length)
+        return {
+            (index, group): nodes[index].block(group) if index < len(nodes) else None
+            for index, group in self._attention_keys(length)
+        }
+
+    def insert(self, prompt: Prompt, length: int, blocks: dict[BlockKey, Block]) -> None:
+        """Those that it has brought."""
+        tokens = prompt.tokens[:length]
+        size = self.layout.tokens_per_block
+        node = self.root(prompt)
+        for index in range(self.layout.blocks(len(tokens))):
+            node = node.grow(tokens[index * size : (index + 1) * size])
+            for group in range(len(self.layout.groups)):
+                if (block := blocks.get((index, group))) and not block.node:
+                    node.place(block)
+        node.prune()

@@ -9,11 +9,9 @@ from dataclasses import dataclass
 
 from ...protocol import messages as m
 from .blocks import DEVICE, Block
-from .index import PrefixIndex
+from .index import BlockKey, PrefixIndex
 from .pool import BlockPool
 from .table import BlockTable
-
-BlockKey = tuple[int, int]  # a block's index in its sequence, and its group
 
 
 @dataclass
@@ -37,8 +35,8 @@ class Leases:
         """The blocks come from the table, since the index may lack some, or hold duplicates in their place."""
         name = table.admission.lease
         assert name
-        keys = self._keys(len(table.admission.prompt))
-        blocks = {(index, group): table.blocks[group][index - table.end_block] for index, group in keys}
+        keys = self.index.keys_to_transfer(len(table.admission.prompt))
+        blocks = {(index, group): table.block_to_lend(index, group) for index, group in keys}
         for block in blocks.values():
             self.pool.hold(block)
         self.open[name] = Lease(blocks)
@@ -47,11 +45,7 @@ class Leases:
     def look_up(self, admission: m.Admission) -> tuple[dict[BlockKey, Block], list[BlockKey]]:
         """Of the blocks that its source has, those that are on the device, and those that are nowhere here."""
         assert admission.source
-        nodes = self.index.walk(admission.prompt, admission.source.length)
-        found = {
-            (index, group): nodes[index].block(group) if index < len(nodes) else None
-            for index, group in self._keys(admission.source.length)
-        }
+        found = self.index.look_up(admission.prompt, admission.source.length)
         present = {key: block for key, block in found.items() if block and block.tier == DEVICE}
         missing = [key for key, block in found.items() if not block]
         return present, missing
@@ -59,7 +53,8 @@ class Leases:
     def pages_for(self, present: dict[BlockKey, Block], missing: list[BlockKey]) -> int:
         """How many of the available pages a pull would take."""
         idle = sum(len(block.pages) for block in present.values() if block in self.pool.evictable)
-        return idle + sum(self.layout.groups[group].pages_per_block for _, group in missing)
+        sizes = self.layout.block_sizes
+        return idle + sum(sizes[group] for _, group in missing)
 
     def pull(self, admission: m.Admission, present: dict[BlockKey, Block], missing: list[BlockKey]) -> m.Pull:
         """With nothing missing, the pull only ends the lease on the other server."""
@@ -95,27 +90,10 @@ class Leases:
         if not (lease := self.open.pop(done.name, None)):
             return
         if lease.pulled_for and not done.failure:
-            self._publish(lease.pulled_for, lease.blocks)
+            assert lease.pulled_for.source
+            self.index.insert(lease.pulled_for.prompt, lease.pulled_for.source.length, lease.blocks)
         for block in reversed(lease.blocks.values()):  # so that the end is evicted first
             self.pool.drop(block)
-
-    def _publish(self, admission: m.Admission, blocks: dict[BlockKey, Block]) -> None:
-        assert admission.source
-        tokens = admission.prompt.tokens[: admission.source.length]
-        size = self.layout.tokens_per_block
-        node = self.index.root(admission.prompt)
-        for index in range(self.layout.blocks(len(tokens))):
-            node = node.grow(tokens[index * size : (index + 1) * size])
-            for group in range(len(self.layout.groups)):
-                if (block := blocks.get((index, group))) and not block.node:
-                    node.place(block)
-        node.prune()
-
-    def _keys(self, length: int) -> list[BlockKey]:
-        """All the blocks that the last of so many tokens reads, since it may have to be computed again."""
-        firsts = [group.kind.first_needed_block(self.layout.paging, length - 1) for group in self.layout.groups]
-        keys = itertools.product(range(min(firsts), self.layout.blocks(length)), range(len(firsts)))
-        return [(index, group) for index, group in keys if index >= firsts[group]]
 
 
 def _pages_of(blocks: dict[BlockKey, Block]) -> tuple[m.BlockPages, ...]:

@@ -15,6 +15,7 @@ from .host import HostTier
 from .index import PrefixHit, PrefixIndex
 from .leases import Leases
 from .pool import BlockPool
+from .snapshots import SnapshotIndex
 from .table import BlockTable
 
 
@@ -73,7 +74,8 @@ class CacheManager(Core):
                 self.pool = BlockPool(layout, DEVICE)
                 self.tables = {}
                 self.steps = {}
-                self.index = PrefixIndex(layout, self.options.enable_partial_reuse)
+                index_class = SnapshotIndex if layout.states else PrefixIndex
+                self.index = index_class(layout, self.options.enable_partial_reuse)
                 self.host = HostTier(self.pool, epoch)
                 self.leases = Leases(self.pool, self.index, epoch)
                 self._has_pool = True
@@ -123,7 +125,7 @@ class CacheManager(Core):
             end = table.reach
         table.holders += 1
         step.budget -= end - start
-        step.grants.append((table, m.Grant(table.admission.sequence, start, end, table.extend(end), copies)))
+        step.grants.append((table, table.grant(end, copies)))
 
     def _grant_drafts(self, step: Reservation, drafts_wanted: dict[int, m.DraftsWanted]) -> None:
         """Drafts get the rows and the pages that are left over, so they never hold up a token."""
@@ -148,14 +150,14 @@ class CacheManager(Core):
             or bool(self.leases.open)
             or any(step.originals for step in steps)
             or any(table.released or any(table.unneeded_from(table.reserved)) for table, _ in grants)
-            or any(grant.drafts or table.has_room_for_proposals for table, grant in grants)
+            or any(grant.drafts or table.holds_blocks_for_a_step for table, grant in grants)
         )
 
     def _settle(self, settle: m.Settle) -> None:
         step = self.steps.pop(settle.step)
         sampled = {delta.sequence: delta.tokens for delta in settle.deltas}
         for table, grant in step.grants:
-            if not table.released:  # else its rows may have been left out of the step
+            if not table.released:
                 if table.commit(grant, sampled.get(grant.sequence, ())):
                     self.mark(Mark.DRAFT_ROWS_RETURNED)
                 # While decoding, a partial block would move in the index with every token, and nobody waits for it.
@@ -164,6 +166,8 @@ class CacheManager(Core):
                     self._lend(table)
                 if table.frees_while_running and table.free_unneeded():
                     self.mark(Mark.WINDOW_SLID)
+            elif grant.sequence in settle.sequences:  # else its rows were left out of the step
+                table.commit_after_release(grant, sampled.get(grant.sequence, ()))
             table.drop()
         for block in step.originals:
             self.pool.drop(block)
@@ -181,7 +185,8 @@ class CacheManager(Core):
         """Keep enough pages available for the next few steps, so that none of them waits for a save."""
         layout = self.pool.layout
         blocks_per_step = layout.blocks(layout.tokens_per_step) + len(self.tables)
-        self.host.save_until((self.config.steps_in_flight + 1) * blocks_per_step * layout.pages_per_block)
+        pages_per_step = blocks_per_step * layout.pages_per_block + layout.pages_per_state
+        self.host.save_until((self.config.steps_in_flight + 1) * pages_per_step)
         if swap := self.host.take_swap():
             if swap.saves:
                 self.mark(Mark.SAVED_TO_HOST)
@@ -203,7 +208,7 @@ class CacheManager(Core):
             hit = self.index.find(admission.prompt, admission.reusable, to_the_token=bool(admission.source))
         found = list(hit.blocks(layout))
         whole_blocks = hit.length // layout.tokens_per_block
-        if reuse and self._is_being_computed(admission, hit.length):
+        if reuse and self.index.is_being_computed(admission, hit, self.tables.values()):
             self.mark(Mark.WAITED_FOR_SAME_PREFIX)
             return AdmissionResult.LATER
         if any(block.tier == HOST and (block.holders or self.host.is_busy) for _, block in found):
@@ -219,7 +224,7 @@ class CacheManager(Core):
             pools[block.tier].hold(block)
         new_blocks = layout.paging.blocks_written(hit.length + 1) - whole_blocks  # for its first row
         fetched = sum(len(block.pages) for index, block in found if index < whole_blocks and block.tier == HOST)
-        needed = new_blocks * layout.pages_per_block + fetched
+        needed = new_blocks * layout.pages_per_block + layout.pages_per_state + fetched
         self.host.save_until(needed)
         if fits := needed <= self.pool.available:
             self._open_table(step, admission, hit, found)
@@ -232,9 +237,10 @@ class CacheManager(Core):
     ) -> None:
         """Whole blocks on the device are shared. The others are copied into new blocks."""
         whole_blocks = hit.length // self.pool.layout.tokens_per_block
+        targets = []
         copies = []
         path = [self.index.root(admission.prompt), *hit.nodes[:whole_blocks]] if self.options.enable_block_reuse else []
-        table = BlockTable(self.pool, admission, hit.length, path)
+        table = self.index.open_table(self.pool, admission, hit, path)
         self.tables[admission.sequence] = table
         self.leases.tried.discard(admission.sequence)
         for index, block in found:
@@ -242,12 +248,13 @@ class CacheManager(Core):
                 self.pool.hold(block)
             is_shared = block.tier == DEVICE and index < whole_blocks
             target = block if is_shared else self.pool.allocate(block.group)
-            table.blocks[block.group].append(target)
+            targets.append(target)
             if block.tier == HOST:
                 self.host.fetch(block, target, index < whole_blocks, table)
             elif not is_shared:
                 step.originals.append(block)
                 copies.append(m.PageCopy(block.pages, target.pages))
+        table.begin_with(targets)
         if whole_blocks:
             self.mark(Mark.HIT)
         if copies:
@@ -257,18 +264,6 @@ class CacheManager(Core):
         # One that waits for a fetch is admitted without rows, so that it can be preempted like any other holder.
         self._grant(step, table, hit.length if table.pending_fetches else len(admission.prompt), tuple(copies))
 
-    def _is_being_computed(self, admission: m.Admission, cached: int) -> bool:
-        """Whether a step in flight works on a prompt that shares another block with this one, or all of its rest."""
-        further = cached + self.pool.layout.tokens_per_block
-        if self.index.partial:
-            further = min(further, admission.reusable)
-        return cached < further <= admission.reusable and any(
-            table.committed < further
-            and table.holders > 1
-            and table.admission.prompt.starts_like(admission.prompt, further)
-            for table in self.tables.values()
-        )
-
     def _has_room(self, admission: m.Admission, shared: list[Block]) -> bool:
         """Whether every claim can be met together, with room for one chunk of this one's rows."""
         if not self.tables:
@@ -276,7 +271,7 @@ class CacheManager(Core):
         layout = self.pool.layout
         tables = self.tables.values()
         claims = [admission.claim, *(max(table.admission.claim, table.reserved) for table in tables)]
-        pages = 0
+        pages = len(claims) * layout.pages_per_state
         for number, group in enumerate(layout.groups):
             blocks = sum(group.kind.most_blocks(layout.paging, claim) for claim in claims)
             blocks += group.kind.extra_blocks_for_chunk(layout.paging, admission.claim, layout.tokens_per_step)

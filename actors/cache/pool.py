@@ -17,7 +17,8 @@ class BlockPool:
         self.layout = layout
         self.tier = tier
         self.size = layout.host_pages if tier == HOST else layout.pages
-        self.held = [0] * len(layout.groups)  # pages, by group
+        self._block_sizes = layout.block_sizes
+        self.held = [0] * len(self._block_sizes)  # pages, by group
         self.unsaved: OrderedDict[Block, None] = OrderedDict()
         self.evictable: OrderedDict[Block, None] = OrderedDict()
         self.free: list[int] = []
@@ -27,7 +28,7 @@ class BlockPool:
         self._has_tier_below = tier == DEVICE and layout.host_pages > 0
 
     def allocate(self, group: int) -> Block:
-        count = self.layout.groups[group].pages_per_block
+        count = self._block_sizes[group]
         assert count <= self.available
         self.available -= count
         self.held[group] += count

@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import chain
 
-from ...protocol.messages import Admission, Grant, TableEdit
+from ...protocol.messages import Admission, Grant, PageCopy, TableEdit
 from .blocks import DEVICE, Block, PrefixNode
 from .pool import BlockPool
 
@@ -43,9 +43,18 @@ class BlockTable:
         return self.paging.rows_within_blocks(self.end_block + affordable)
 
     @property
-    def has_room_for_proposals(self) -> bool:
-        """Whether it holds positions beyond those that its reserved rows write."""
+    def holds_blocks_for_a_step(self) -> bool:
+        """Whether it holds more than its reserved rows write, which a report may give back."""
         return self.horizon > self.paging.positions_written(self.reserved)
+
+    def begin_with(self, blocks: list[Block]) -> None:
+        """Take over the hold on the blocks of its hit, or on their copies."""
+        for block in blocks:
+            self.blocks[block.group].append(block)
+
+    def grant(self, end: int, copies: tuple[PageCopy, ...]) -> Grant:
+        start = self.reserved
+        return Grant(self.admission.sequence, start, end, self.extend(end), copies)
 
     def extend(self, end: int, proposals: int = 0) -> tuple[TableEdit, ...]:
         """Reserve the rows up to `end`, and room for so many new drafts. Returns what the runner must be told."""
@@ -87,6 +96,9 @@ class BlockTable:
                 self.pool.drop(blocks.pop())
         return unused
 
+    def commit_after_release(self, grant: Grant, tokens: tuple[int, ...]) -> None:
+        """A step has computed rows after the sequence's end. They have changed nothing that came before."""
+
     def publish(self, partial: bool) -> None:
         """Offer the committed blocks for reuse; with `partial`, the unfinished last one too."""
         size = self.layout.tokens_per_block
@@ -105,6 +117,9 @@ class BlockTable:
         for blocks in self.blocks:
             node.place(blocks[index - self.end_block])
 
+    def block_to_lend(self, index: int, group: int) -> Block:
+        return self.blocks[group][index - self.end_block]
+
     def unneeded_from(self, position: int) -> list[int]:
         """How many of each group's blocks no token from this position on will see."""
         return [
@@ -122,8 +137,10 @@ class BlockTable:
 
     def drop(self) -> None:
         self.holders -= 1
-        if self.holders:
-            return
+        if not self.holders:
+            self.give_back_all()
+
+    def give_back_all(self) -> None:
         index = self.end_block
         while any(self.blocks):  # from the end, so that the end is evicted first: it is of no use without the start
             index -= 1

@@ -232,7 +232,7 @@ class Scheduler(Core):
         for unmasked in done.unmasked:
             if sequences[unmasked].is_in(step):
                 self._set_aside(sequences[unmasked])
-        self.send(Address.CACHE, m.Settle(step, done.deltas))
+        self.send(Address.CACHE, m.Settle(step, done.deltas, tuple(sequences)))
         suspected = bool(self.suspects)
         for delta in done.deltas:
             sequence = sequences[delta.sequence]

@@ -10,6 +10,7 @@ from ..buffers import Buffers
 from ..kernels.interface import Kernels, Rows, SamplerState
 from ..models.interface import Caches
 from ..step.batch import Buckets, SequenceRows, Shape, Slot
+from ..step.states import StateRows
 
 
 class DrafterContext(NamedTuple):
@@ -21,7 +22,7 @@ class DrafterContext(NamedTuple):
     vocab_size: int
     hidden: Tensor  # [rows] the target's states after its last layer
     accepted: Tensor  # [runs] how many of its drafts each sampled sequence has kept
-    caches: Caches  # of the drafter's own layers
+    states: StateRows  # it has the caches of the drafter's own layers
 
 
 class Drafter(ABC):

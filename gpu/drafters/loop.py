@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..buffers import Buffers
 from ..kernels.interface import Rows, SampleRows, SampleRuns
-from ..step.batch import PADDING_POSITION, Extent, Recordings, RowBuffer, SequenceRows, Shape
+from ..step.batch import PADDING_POSITION, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
 from .interface import Drafter, DrafterContext, DraftModel
 
 
@@ -21,6 +21,7 @@ class ModelDrafter(Drafter):
     def __init__(self, model: DraftModel, most_drafts: int, context: DrafterContext) -> None:
         self._model = model
         self._context = context
+        self._caches = context.states.caches
         self._ops = context.ops
         self._device = context.ops.device
         self._padding_slot = context.buckets.padding_slot
@@ -43,6 +44,9 @@ class ModelDrafter(Drafter):
         self._zeros = device.zeros([slots], torch.int32)
         self._tiles = torch.stack([self._indices, torch.ones_like(self._indices)], dim=1)
 
+    def add_sequence(self, slot: Slot) -> None:
+        self._context.states.add_sequence(slot.index)
+
     def taps(self, rows: int) -> Mapping[int, Tensor]:
         return self._model.taps(rows, self._row_buffers)
 
@@ -51,11 +55,27 @@ class ModelDrafter(Drafter):
         depth = max(sequence.proposals for sequence in sequences)
         with self._device.one_upload():
             extent = self._rows.fill(spans, shape)
+            self._context.states.lay_out(sequences, spans, extent)
             if depth:
                 self._lay_out(sequences, spans, depth, shape.sampled_sequences)
         self._catch_up_passes.replay(shape, extent)
         for number in range(depth):
+            if number and self._context.states.has_states:
+                self._lay_out_states(sequences, number, shape.sampled_sequences)
             self._draft_passes.replay(shape, number, shape.sampled_sequences)
+
+    def _lay_out_states(self, sequences: Sequence[SequenceRows], number: int, runs: int) -> None:
+        """Recurrent layers replay the accepted drafts, so for them the host does wait to learn how many there are."""
+        sampled = [sequence for sequence in sequences if sequence.sampled]
+        if number == 1:
+            self._accepted = self._device.read(self._context.accepted)[: len(sampled)].tolist()
+        rows = [
+            (run, sequence.slot.index, sequence.slot.length + self._accepted[run] + number)
+            for run, sequence in enumerate(sampled)
+            if number < sequence.proposals
+        ]
+        with self._device.one_upload():
+            self._context.states.lay_out_drafts(rows, Extent(runs, runs, longest_tile=1))
 
     def _span(self, sequence: SequenceRows) -> tuple[int, int, int]:
         """The entry at `start` is there from an earlier step or a hit. Entry 0 exists only if it takes no state."""
@@ -94,7 +114,7 @@ class ModelDrafter(Drafter):
         context = self._context
         hidden = self._caught_up[: extent.rows]
         self._model.inherit(context.hidden[: extent.rows], hidden, self._row_buffers)
-        self._model.forward(context.state.tokens, self._rows.view(extent), context.caches, hidden, self._row_buffers)
+        self._model.forward(context.state.tokens, self._rows.view(extent), self._caches, hidden, self._row_buffers)
 
     def _draft(self, number: int, runs: int) -> None:
         ops = self._ops
@@ -107,7 +127,7 @@ class ModelDrafter(Drafter):
         logits = buffers("logits", runs, context.vocab_size)
         if number:
             rows = Rows(slots, cursors[1 + 2 * number], self._tiles[:runs], longest_tile=1)
-            self._model.forward(context.state.tokens, rows, context.caches, hidden, buffers)
+            self._model.forward(context.state.tokens, rows, self._caches, hidden, buffers)
         else:
             ops.advance(cursors, context.accepted[:runs])
             ops.gather(self._caught_up, cursors[0], hidden)

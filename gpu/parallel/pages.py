@@ -7,6 +7,7 @@ blocks it wants to read or write, a few at a time, and they serve it on a thread
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -34,7 +35,7 @@ class ShardedPages:
         self._group = world.new_group("pages", range(config.ranks), on_gpu=False)
         self._leader = config.ranks - 1
         self._pieces = [
-            tuple(pieces(model, config.kv_cache_config, layout.groups, Shard.of_rank(rank, config)))
+            tuple(pieces(model, config.kv_cache_config, layout.groups, layout.states, Shard.of_rank(rank, config)))
             for rank in range(config.ranks)
         ]
         # Of the ranks that keep the same pieces, only one is read.
@@ -94,10 +95,11 @@ class ShardedPages:
         self, blocks: Sequence[BlockPages], rank: int, whole: Bytes, local: Bytes
     ) -> Iterator[list[Bytes]]:
         firsts = itertools.accumulate((len(block.pages) for block in blocks), initial=0)
-        for (block, first), piece in itertools.product(zip(blocks, firsts, strict=False), self._pieces[rank]):
-            if piece.group == block.group:
-                places = (whole, piece.whole_offset), (local, piece.rank_offset)
-                yield [pages[first + piece.page, at : at + piece.size] for pages, at in places]
+        by_group = {group: list(kept) for group, kept in itertools.groupby(self._pieces[rank], attrgetter("group"))}
+        for block, first in zip(blocks, firsts, strict=False):
+            for piece in by_group.get(block.group, ()):
+                places = (whole, piece.whole_page, piece.whole_offset), (local, piece.rank_page, piece.rank_offset)
+                yield [pages[first + page, at : at + piece.size] for pages, page, at in places]
 
     def _new_buffer(self, blocks: Sequence[BlockPages], page_bytes: int = 0) -> Bytes:
         count = sum(len(block.pages) for block in blocks)

@@ -14,7 +14,7 @@ import torch
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.layout import KvLayout
-from ...protocol.messages import Join
+from ...protocol.messages import Grant, Join
 from ..device import Device
 from ..kernels.interface import QUERY_TILE, Kernels, Rows
 
@@ -45,7 +45,12 @@ class SequenceRows:
     end: int
     drafts: tuple[int, ...]
     sampled: bool
-    proposals: int  # drafts to make for the next step
+    grant: Grant
+
+    @property
+    def proposals(self) -> int:
+        """How many drafts to make for the next step."""
+        return self.grant.proposals
 
 
 class Shape(NamedTuple):

@@ -1,6 +1,7 @@
 """The stage that has the logits. It samples, checks drafts and makes new ones, and reads the results only once."""
 
 from collections.abc import Container, Mapping, Sequence
+from itertools import takewhile
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from ..drafters import DrafterContext, DraftModel, make_drafter
 from ..models.interface import Model
 from .batch import Extent, Recordings, SequenceRows, Shape, Slot
 from .stage import Collect, LaunchedStep, Setting, Stage
+from .states import StateRows
 from .verifier import NewTokens, Verifier
 
 SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
@@ -26,8 +28,8 @@ class Executor(Stage):
         self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.info.foreign)
         self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config.speculative_config)
         hidden = self._hidden(buckets.most_rows)
-        caches = self.pool.draft_layers
-        context = DrafterContext(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, caches)
+        states = StateRows(self.ops, self.pool, self.layout, buckets, is_drafter=True)
+        context = DrafterContext(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, states)
         self.drafter = make_drafter(setting.config.speculative_config, draft_model, context)
 
     @property
@@ -129,6 +131,8 @@ class Executor(Stage):
                 sequence.slot.length += len(tokens) - 1
                 self._verifier.track_thinking(sequence.slot, tokens)
                 sequence.slot.drafts = self.drafter.collect(run, sequence, tokens)
+                if self.layout.states:
+                    sequence.slot.drafts = _before_a_stop(sequence.slot)
 
     def _score_prompt(self, sequence: SequenceRows) -> tuple[Scored, ...] | None:
         """The logprobs of the prompt tokens that these rows predict. None if any logits were not finite."""
@@ -144,3 +148,9 @@ class Executor(Stage):
                 return None
             scores += scored
         return tuple(scores)
+
+
+def _before_a_stop(slot: Slot) -> tuple[int, ...]:
+    """If a stop token were accepted as a draft, the state would go past the reply's end, and serve no next turn."""
+    stop_tokens = slot.join.task.sampling.stop_tokens
+    return tuple(takewhile(lambda draft: draft not in stop_tokens, slot.drafts))

@@ -23,6 +23,7 @@ from ..parallel.process_group import ProcessGroup
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
 from .sampler import Sampler
+from .states import StateRows
 
 Collect = Callable[[], StepDone]
 
@@ -61,6 +62,7 @@ class Stage:
 
         self._buckets = buckets
         self._rows = RowBuffer(device, buckets.most_rows, buckets.padding_slot)
+        self._states = StateRows(self.ops, self.pool, layout, buckets, is_drafter=False)
         self._row_buffers = Buffers(device, buckets.most_rows)
         self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=info.foreign)
         self._sampler = Sampler(self.ops, buckets.padding_slot + 1, layout.max_seq_len)
@@ -117,6 +119,7 @@ class Stage:
 
     def _add_sequence(self, slot: Slot) -> None:
         self._slots[slot.join.sequence] = slot
+        self._states.add_sequence(slot.index)
         self._sampler.add_sequence(slot.index, slot.join.tokens, len(slot.join.prompt), slot.join.task.sampling)
 
     def _assign_rows(self, grants: Sequence[Grant]) -> list[SequenceRows]:
@@ -128,13 +131,15 @@ class Stage:
             if start < end:
                 drafts = slot.drafts[: grant.drafts]
                 sampled = end == slot.length
-                sequences.append(SequenceRows(slot, row, start, end + len(drafts), drafts, sampled, grant.proposals))
+                sequences.append(SequenceRows(slot, row, start, end + len(drafts), drafts, sampled, grant))
                 row += end + len(drafts) - start
         return sequences
 
     def _lay_out(self, launched: LaunchedStep) -> Extent:
-        spans = ((sequence.slot.index, sequence.start, sequence.end) for sequence in launched.sequences)
-        return self._rows.fill(spans, launched.shape)
+        spans = [(sequence.slot.index, sequence.start, sequence.end) for sequence in launched.sequences]
+        extent = self._rows.fill(spans, launched.shape)
+        self._states.lay_out(launched.sequences, spans, extent)
+        return extent
 
     def _run(self, shape: Shape, extent: Extent) -> None:
         if self._pipeline and self._place.index > 0:
@@ -149,7 +154,7 @@ class Stage:
         rows = extent.rows
         batch = self._rows.view(extent)
         tokens = self._sampler.state.tokens
-        self.model.forward(tokens, batch, self.pool.layers, self._hidden(rows), self._row_buffers, self._taps(rows))
+        self.model.forward(tokens, batch, self._states.caches, self._hidden(rows), self._row_buffers, self._taps(rows))
 
     def _taps(self, rows: int) -> Mapping[int, Tensor]:
         return self._captured_states(rows, self._layers.stop)

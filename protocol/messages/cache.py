@@ -53,6 +53,13 @@ class PageCopy(Part, frozen=True):
     target: tuple[int, ...]
 
 
+class Snapshot(Part, frozen=True):
+    """As it passes this position, a sequence's recurrent state is also to be stored in these pages."""
+
+    position: int
+    pages: tuple[int, ...]
+
+
 class Grant(Part, frozen=True):
     """A sequence's rows in a step, and the blocks that are new in its table. It may have no rows on admission.
 
@@ -66,10 +73,18 @@ class Grant(Part, frozen=True):
     copies: tuple[PageCopy, ...] = ()  # to be made before the rows are computed
     drafts: int = 0  # so many of the rows, at their end, are there to check drafts
     proposals: int = 0  # the most drafts to make for the next step; the blocks reach that far beyond `end`
+    snapshots: tuple[Snapshot, ...] = ()
+    provisional: bool = (
+        False  # a recurrent state, which never takes in a draft, is to stop before the last known row too
+    )
 
     def known_rows(self, length: int) -> tuple[int, int]:
         """Where the rows that hold no drafts really start and end, for a sequence that has this many tokens."""
         return min(self.start, length - 1), min(self.end - self.drafts, length)
+
+    def settled(self, known_end: int) -> int:
+        """Where the step leaves a recurrent state, if the rows that hold no drafts end here."""
+        return known_end - self.provisional
 
 
 class Reserved(Message, frozen=True):
@@ -85,6 +100,7 @@ class Settle(Message, frozen=True):
 
     step: int
     deltas: tuple[Delta, ...] = ()
+    sequences: tuple[int, ...] = ()  # those whose grants went to the runner
 
 
 class Release(Message, frozen=True):

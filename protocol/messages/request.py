@@ -49,6 +49,7 @@ class Prompt(Part, frozen=True):
 
     tokens: tuple[int, ...]
     namespace: str = ""  # only prompts with the same one share cached blocks; it is the request's `cache_salt`
+    branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
 
     def __len__(self) -> int:
         return len(self.tokens)

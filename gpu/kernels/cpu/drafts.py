@@ -2,7 +2,8 @@
 
 from ..interface import BANNED
 from .jit import Kernel
-from .simd import Ptr
+from .simd import Ptr, load, store
+from .target import LANES
 
 
 @Kernel
@@ -24,6 +25,15 @@ def accept(
 def advance(row: int, _: Ptr, cursors: Ptr, stride: int, by: Ptr, width: int) -> None:
     for at in range(width):
         cursors[row * stride + at] += by[at]
+
+
+@Kernel
+def copy_rows(move: int, _: Ptr, x: Ptr, x_stride: int, moves: Ptr, out: Ptr, out_stride: int, width: int) -> None:
+    source = moves[2 * move]
+    target = moves[2 * move + 1]
+    if source >= 0:
+        for at in range(0, width, LANES):
+            store(out + (target * out_stride + at), load(x + (source * x_stride + at), width - at), width - at)
 
 
 @Kernel

@@ -1,0 +1,31 @@
+"""Where each running sequence's recurrent state stands, and so which positions a step has to walk."""
+
+from typing import NamedTuple
+
+
+class Walk(NamedTuple):
+    """The positions from `first` to `start` are replayed, and those from there to `end` are the step's own rows."""
+
+    first: int
+    start: int
+    end: int
+    from_zeros: bool  # nothing has been stored for the sequence yet
+    stored: int  # the state is left at this position; the rows from here on are kept for a replay
+
+
+class StatePositions:
+    """A state is at position p if it has taken in the tokens before p. A drafter's is `lookahead` further on."""
+
+    def __init__(self, lookahead: int) -> None:
+        self._lookahead = lookahead
+        self._states: dict[int, tuple[int, bool]] = {}  # by slot: the position, and whether it is still empty
+
+    def add_sequence(self, slot: int) -> None:
+        self._states.pop(slot, None)
+
+    def walk(self, slot: int, start: int, end: int, settled: int) -> Walk:
+        """The state takes in the tokens before `settled`. A sequence's first walk starts at its snapshot, if any."""
+        first, is_empty = self._states.get(slot, (start, start <= self._lookahead))
+        stored = max(first, settled)
+        self._states[slot] = stored, is_empty and stored == first
+        return Walk(first, start, end, is_empty, stored)
