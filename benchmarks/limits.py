@@ -20,6 +20,7 @@ TASKS = 256
 FLOATS = 2**19  # that each task reads
 CHAINS = 10  # of dependent multiply-adds in each task
 CHAIN_LENGTH = 10**5
+BFLOAT16_BYTES = 1.5 if X86 else 2  # of a weight, as the kernels hold it
 
 
 @Kernel
@@ -64,6 +65,21 @@ def _multiply(_task: int, scratch: Ptr, x: float) -> None:
     store(scratch, a + b + c + d + e + f + g + h + i + j)
 
 
+def _best_seconds(threads: ThreadPool, launch: KernelCall) -> float:
+    return min(timeit.repeat(lambda: threads.run(Program([launch])), number=1, repeat=30))
+
+
+class MemoryLoop:
+    """All cores read far more than their caches hold, and do nothing else."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPool(usable_cores())
+        self._memory = lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
+
+    def bytes_per_second(self) -> float:
+        return self._memory.nbytes / _best_seconds(self._threads, _read(self._memory, tasks=TASKS, scratch=LANES))
+
+
 class CpuLimits:
     """The arithmetic is float32's. A CPU with bfloat16 dot products can exceed it.
 
@@ -80,18 +96,12 @@ class CpuLimits:
         mlp_size = 3 * info.layers * spec.intermediate_size
         self._body = spec.hidden_size * (2 * self._query_size + self._kv_size + mlp_size)
         self._head = spec.vocab_size * spec.hidden_size
-        self._weight_bytes = 1.5 if X86 and info.dtype == "bfloat16" else 2  # as the kernels hold them
+        self._weight_bytes = BFLOAT16_BYTES if info.dtype == "bfloat16" else 2
         if quantised_bytes:
             self._weight_bytes = quantised_bytes / (self._body + self._head)
         self._is_quantised = bool(quantised_bytes)
-        threads = ThreadPool(usable_cores())
-        memory = lazy_zeros([TASKS * FLOATS], torch.float32, huge_pages=True).fill_(1)
-
-        def best(launch: KernelCall) -> float:
-            return min(timeit.repeat(lambda: threads.run(Program([launch])), number=1, repeat=30))
-
-        self.bytes_per_second = memory.nbytes / best(_read(memory, tasks=TASKS, scratch=LANES))
-        seconds = best(_multiply(0.5, tasks=TASKS, scratch=LANES))
+        self.bytes_per_second = MemoryLoop().bytes_per_second()
+        seconds = _best_seconds(ThreadPool(usable_cores()), _multiply(0.5, tasks=TASKS, scratch=LANES))
         self.flops = 2 * TASKS * CHAIN_LENGTH * CHAINS * REGISTER_LANES / seconds
 
     def __str__(self) -> str:

@@ -41,11 +41,22 @@ DEEPSEEK_V3: dict[str, Any] = {
     "max_position_embeddings": 163840,
     "dtype": "bfloat16",
 }
+GPT_OSS_20B: dict[str, Any] = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_local_experts": 32,
+    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+}
+BY_NAME = {"llama-8b": LLAMA_8B, "gemma-3-1b": GEMMA_1B, "gpt-oss-20b": GPT_OSS_20B}
 
 
 def write_checkpoint(folder: str, config: dict[str, Any]) -> None:
     """Without weights. Each token is spelled as a space and its own id."""
-    tokenizer = Tokenizer(models.BPE({f"Ġ{token}": token for token in range(config["vocab_size"])}, []))
+    vocab_size = config.get("text_config", config)["vocab_size"]
+    tokenizer = Tokenizer(models.BPE({f"Ġ{token}": token for token in range(vocab_size)}, []))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(Path(folder, "tokenizer.json")))
     Path(folder, "config.json").write_text(json.dumps(config))

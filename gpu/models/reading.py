@@ -20,7 +20,7 @@ from .ignored_config import ignored_in_config
 from .registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, native_types, spec_class
 from .spec import ModelSpec
 from .transformers_config import Spec, resolve
-from .wrappers import unwrap
+from .wrappers import text_section, unwrap
 
 # Each of these changes what is computed, so it is refused unless the family reads it.
 FEATURE_KEYS = "attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "per_layer_config"
@@ -39,7 +39,7 @@ def read_config(request: ReadConfig) -> ModelInfo:
     name = request.target.model
     raw = json.loads(request.target.json)
     if not request.target.is_gguf and not _is_native(raw):
-        return _with_common_keys(read_foreign_config(raw, _architecture(raw), request), raw, name)
+        return _with_common_keys(read_foreign_config(raw, _architecture(raw), request), text_section(raw), name)
 
     spec, info = _read_file(request.target)
     match request.decoding_type, request.drafter:
@@ -137,7 +137,7 @@ def _with_common_keys(info: ModelInfo, raw: Mapping[str, Any], name: str) -> Mod
     except msgspec.ValidationError as error:
         raise ConfigError(f"config.json of {name}: {error}; repair it or download it again") from None
     stored = keys.dtype or keys.torch_dtype
-    dtype = cast(Dtype, stored if stored in get_args(Dtype) else "float32")
+    dtype = cast(Dtype, stored if stored in get_args(Dtype) else info.dtype)
     end_tokens = [keys.eos_token_id] if isinstance(keys.eos_token_id, int) else keys.eos_token_id or []
     return structs.replace(info, dtype=dtype, end_tokens=tuple(t for t in end_tokens if 0 <= t < info.vocab_size))
 

@@ -19,6 +19,7 @@ FAMILIES = {
     "qwen3_moe": "qwen3_moe.Qwen3MoeSpec",
     "deepseek_v3": "deepseek_v3.DeepseekV3Spec",
     "gemma3_text": "gemma3.Gemma3Spec",
+    "gpt_oss": "gpt_oss.GptOssSpec",
 }
 # Multimodal checkpoints, of which we serve the `text_config`: the families that it may be, the default first.
 WRAPPERS = {
@@ -33,6 +34,7 @@ GGUF_FAMILIES = {
     "qwen3moe": "qwen3_moe",
     "deepseek2": "deepseek_v3",
     "gemma3": "gemma3_text",
+    "gpt-oss": "gpt_oss",
 }
 GGUF_FAMILIES_WITH_EXPERTS = {"llama": "mixtral"}
 

@@ -23,11 +23,18 @@ def unwrap(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     if family not in families:
         return raw, {}
 
-    text = inner | {"model_type": family} | {key: raw[key] for key in OUTER_KEYS if raw.get(key) is not None}
+    text = text_section(raw) | {"model_type": family}
     # Either may say so. Nothing is lost if they disagree, since a head that the files do have is always used.
     if raw.get("tie_word_embeddings") is True:
         text["tie_word_embeddings"] = True
     return text, {key: value for key, value in raw.items() if key != "text_config"}
+
+
+def text_section(raw: dict[str, Any]) -> dict[str, Any]:
+    """Of a wrapper of any type, the text model's keys. Any other config comes back as it is."""
+    if not isinstance(inner := raw.get("text_config"), dict):
+        return raw
+    return inner | {key: raw[key] for key in OUTER_KEYS if raw.get(key) is not None}
 
 
 def is_about_media(wrapper_key: str) -> bool:

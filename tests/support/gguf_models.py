@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from .tiny import STRETCH, rope
+from .tiny import GPT_OSS, STRETCH, rope
 
 FOLDER = Path(__file__).parents[1] / "samples/gguf"
 VOCAB = 448
@@ -69,6 +69,7 @@ EXACT = {
     "gemma3": Sample("gemma3_text", GEMMA, SENTENCEPIECE),
     "deepseek": Sample("deepseek_v3", DEEPSEEK, "deepseek-v3"),
     "deepseek-plain-queries": Sample("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}, "deepseek-v3"),
+    "gpt-oss": Sample("gpt_oss", GPT_OSS | {"hidden_size": 32, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}, "gpt-4o"),
 }
 # llama-quantize has made this one. A block of K-quants is 256 weights.
 K_QUANTS = "k-quants"

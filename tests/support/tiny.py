@@ -62,6 +62,8 @@ DEEPSEEK = {
     "n_shared_experts": 2,
 }
 QWEN3_MOE = {"head_dim": 16, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 26}
+GPT_OSS = {"head_dim": 16, "sliding_window": 24, "num_local_experts": 6, "num_experts_per_tok": 3}
+GPT_OSS |= {"swiglu_limit": 1.5, "swiglu_alpha": 1.4} | rope("yarn", truncate=False, **STRETCH)
 GEMMA_7 = GEMMA | {"num_hidden_layers": 7, "sliding_window": 20}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 # Each is compared with transformers. Its fields are added to SHAPE.
@@ -102,6 +104,7 @@ MODELS = {
     ),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 40}),
+    "gpt-oss": ("gpt_oss", GPT_OSS | {"num_hidden_layers": 3}),
     "smollm3": (
         "smollm3",
         {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 24, "pad_token_id": None},
@@ -117,6 +120,7 @@ OTHERS = {
     "gemma3-even": ("gemma3_text", GEMMA_7 | EVEN | {"num_hidden_layers": 7}),
     "mixtral-even": ("mixtral", EVEN | {"num_local_experts": 6}),
     "qwen3-moe-even": ("qwen3_moe", EVEN | QWEN3_MOE | {"num_experts": 8, "moe_intermediate_size": 28}),
+    "gpt-oss-even": ("gpt_oss", EVEN | GPT_OSS | {"hidden_size": 96, "intermediate_size": 160}),
     "llama-wide": ("llama", {"num_hidden_layers": 4, "num_key_value_heads": 6, "head_dim": 128}),
     "gemma3-26": ("gemma3_text", GEMMA_26),
 }
