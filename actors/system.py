@@ -112,8 +112,8 @@ class EngineActors(ActorSystem):
             preemptions=scheduler.marks[Mark.PREEMPTED],
             restarts=self.supervisor.epoch - 1,
             tokens_per_block=pool.layout.tokens_per_block,
-            blocks=pool.size // pool.layout.pages_per_block,
-            used_blocks=sum(pool.held) // pool.layout.pages_per_block,
+            blocks=pool.layout.blocks_in(pool.size),
+            used_blocks=pool.layout.blocks_in(sum(pool.held)),
             evictions=pool.evictions,
             pool_bytes=pool.untouched * pool.layout.rank_page_bytes,
         )

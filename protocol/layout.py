@@ -26,6 +26,7 @@ from .state_layout import StateGroup
 DEFAULT_MEMORY_FRACTION = 0.5  # of a host's memory, which the engine shares with everything else
 DEFAULT_GPU_FRACTION = 0.9  # the rest is for CUDA graphs
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
+UNUSED_PAGE_BYTES = 64  # a runner always has the page for padding, even if no layer writes to it
 SHORTEST_SEQUENCE = 2  # one token of prompt, and one of output
 
 
@@ -81,7 +82,11 @@ class KvLayout(Struct, frozen=True, kw_only=True):
     @property
     def tokens(self) -> int:
         """How many positions the pool holds, of every layer."""
-        return self.pages // self.pages_per_block * self.tokens_per_block
+        return self.blocks_in(self.pages) * self.tokens_per_block
+
+    def blocks_in(self, pages: int) -> int:
+        """Each with all the groups' layers."""
+        return pages // self.pages_per_block if self.groups else 0
 
     def blocks(self, tokens: int) -> int:
         return self.paging.blocks(tokens)
@@ -96,6 +101,8 @@ def plan_layout(model: ModelInfo, config: EngineConfig, free_bytes: int, gpu_byt
     """Size the pool, on the GPU if there is one. Whatever fits the resulting `max_seq_len` can finish in it."""
     cache = config.kv_cache_config
     max_seq_len = config.max_seq_len or model.max_positions
+    if model.is_encoder:
+        return _without_a_pool(config, max_seq_len, on_gpu=gpu_bytes is not None)
     units = state_layout.units_of(model, Shard())
     groups, page_bytes = _group_layers(model, cache, max_seq_len, [unit.size for unit in units])
     pages_per_block = sum(group.pages_per_block for group in groups)
@@ -139,6 +146,20 @@ def plan_layout(model: ModelInfo, config: EngineConfig, free_bytes: int, gpu_byt
             + (" or lower max_seq_len" if longest >= SHORTEST_SEQUENCE else "")
         )
     return structs.replace(layout, max_seq_len=longest)
+
+
+def _without_a_pool(config: EngineConfig, max_seq_len: int, on_gpu: bool) -> KvLayout:
+    """An encoder needs no pages, but a step that holds a whole input."""
+    return KvLayout(
+        paging=Paging(config.kv_cache_config.tokens_per_block),
+        groups=(),
+        page_bytes=UNUSED_PAGE_BYTES,
+        rank_page_bytes=UNUSED_PAGE_BYTES,
+        pages=0,
+        host_pages=0,
+        max_seq_len=max_seq_len,
+        tokens_per_step=config.max_num_tokens or max(config.tokens_per_step(on_gpu), max_seq_len),
+    )
 
 
 def pieces(

@@ -6,10 +6,10 @@ from typing import ClassVar, Literal
 from msgspec import Struct, structs
 
 from .cache_kinds import CacheKind, Recurrent, Window
+from .pooling import Pooling
 from .quantization import Quantization
 
 Dtype = Literal["bfloat16", "float16", "float32"]
-TaskName = Literal["generate"]
 
 
 class KeysAndValues(Struct, frozen=True, tag=True):
@@ -87,7 +87,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     wrapper_config: str = ""  # if config.json wraps a text model, the JSON around its `text_config`
     ignored_keys: tuple[str, ...] = ()  # of config.json
 
-    tasks: tuple[TaskName, ...] = ("generate",)
+    pooling: Pooling | None = None  # with one, it makes a vector of each prompt, and generates nothing
     vocab_size: int
     max_positions: int
     end_tokens: tuple[int, ...] = ()
@@ -110,6 +110,19 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     is_replicated: bool = False  # each rank of the last stage holds all of it
     captured_layers: tuple[int, ...] = ()  # those of the target whose outputs it reads, if not the last one's
     identifying_tensor: str | None = None  # if it is stored among its target's weights, this shows that it is there
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether its tokens see those after them, so that it caches nothing."""
+        return bool(self.pooling) and not self.cached_layers
+
+    @property
+    def purpose(self) -> str:
+        """For error messages."""
+        if not self.pooling:
+            return "a model that generates text"
+        labels = len(self.pooling.labels)
+        return f"a classifier with {labels} labels" if labels > 1 else "a reranker" if labels else "an embedding model"
 
     @property
     def pool_layers(self) -> tuple[CachedLayer, ...]:

@@ -39,6 +39,8 @@ class BlockTable:
     @property
     def reach(self) -> int:
         """How far its rows could go with the pages that are available."""
+        if not self.layout.groups:  # an encoder
+            return self.layout.max_seq_len
         affordable = self.pool.available // self.layout.pages_per_block
         return self.paging.rows_within_blocks(self.end_block + affordable)
 

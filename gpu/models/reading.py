@@ -13,10 +13,12 @@ from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
 from ...protocol.model_info import CachedLayer, Dtype, ModelInfo
 from ..weights.gguf_tensors import is_readable
 from ..weights.gguf_weights import GgufNames, unused_tensor
+from .bert import ENCODERS
 from .eagle3 import Eagle3Spec, flatten_eagle3_config
 from .foreign.config import read_foreign_config
 from .gguf_config import GgufConfig
 from .ignored_config import ignored_in_config
+from .pooling_config import CLASSIFIER, DECODER_BODY, as_pooled_decoder, read_encoder
 from .registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, native_types, spec_class
 from .spec import ModelSpec
 from .transformers_config import Spec, resolve
@@ -38,6 +40,10 @@ def read_config(request: ReadConfig) -> ModelInfo:
     transformers.logging.set_verbosity_error()
     name = request.target.model
     raw = json.loads(request.target.json)
+    if request.runner == "pooling" or (request.runner == "auto" and _is_made_for_pooling(raw)):
+        return _read_pooled(request.target, raw)
+    if _is_made_for_pooling(raw):
+        raise ConfigError(f"{name} has no head that predicts tokens, so it cannot generate; set runner to pooling")
     if not request.target.is_gguf and not _is_native(raw):
         return _with_common_keys(read_foreign_config(raw, _architecture(raw), request), text_section(raw), name)
 
@@ -53,6 +59,31 @@ def read_config(request: ReadConfig) -> ModelInfo:
         case _:
             return info
     return structs.replace(info, drafter=drafter)
+
+
+def _is_made_for_pooling(raw: dict[str, Any]) -> bool:
+    architecture = _architecture(raw) or ""
+    if str(raw.get("model_type")) in ENCODERS:
+        return not raw.get("is_decoder")
+    if _is_native(raw):
+        return architecture.endswith((DECODER_BODY, CLASSIFIER))
+    return architecture.endswith((CLASSIFIER, "ForMaskedLM"))
+
+
+def _read_pooled(file: ModelConfigFile, raw: dict[str, Any]) -> ModelInfo:
+    name = file.model
+    architecture = _architecture(raw)
+    if str(raw.get("model_type")) in ENCODERS:
+        return _with_common_keys(read_encoder(raw, architecture, name), raw, name)
+    if file.is_gguf:
+        raise ConfigError(f"{name} is a GGUF file, which cannot be used for pooling; use the model's safetensors")
+    if not _is_native(raw):
+        raise ConfigError(
+            f"{name} has the model_type {raw.get('model_type')!r}, which is not supported for pooling; "
+            f"use one of these: {', '.join([*ENCODERS, *native_types()])}"
+        )
+    spec, info = _read_native(raw | {"architectures": None} if _is_made_for_pooling(raw) else raw, name)
+    return as_pooled_decoder(info, spec.hidden_size, raw, architecture, name)
 
 
 def _read_file(file: ModelConfigFile) -> tuple[ModelSpec, ModelInfo]:

@@ -25,6 +25,10 @@ def wrapped_names(name: str) -> tuple[str, ...]:
     return name, f"language_model.{name}", re.sub(r"^model\.", "model.language_model.", name)
 
 
+def text_model_name(tensor: FileTensor) -> str:
+    return TEXT_PREFIX.sub(r"\1", tensor.name)
+
+
 class Weights:
     def __init__(
         self,
@@ -33,6 +37,7 @@ class Weights:
         report: Callable[[int, int], None],
         rounding: str | None = None,
         declared: Quantization | None = None,
+        name_of: Callable[[FileTensor], str] = text_model_name,
     ) -> None:
         """`report` hears how many matrices have been read, and how many have been asked for.
 
@@ -42,7 +47,7 @@ class Weights:
         self._report = report
         self._rounding = rounding
         self._declared = declared
-        self._entries = {TEXT_PREFIX.sub(r"\1", tensor.name): tensor for tensor in tensors}
+        self._entries = {name_of(tensor): tensor for tensor in tensors}
         self._wanted = set[str]()  # tensors of any kind
         self._matrices_asked = set[tuple[str, int]]()  # by name, and place in a stack
         self._matrices_read = set[tuple[str, int]]()

@@ -20,6 +20,7 @@ class ReadConfig(Message, frozen=True, kw_only=True):
     drafter: ModelConfigFile | None = None  # if that has a checkpoint to itself
     decoding_type: str | None = None  # if a model drafts
     eagle3_layers_to_capture: tuple[int, ...] = ()
+    runner: str = "auto"
     dummy_weights: bool = False
     trust_remote_code: bool = False
 

@@ -79,6 +79,20 @@ UNSUPPORTED = {
 }
 
 
+class PoolingParams(Struct, kw_only=True):
+    """How to embed, classify or score. What is unset is as the checkpoint says."""
+
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 is the model's longest input
+    add_special_tokens: bool = True
+    prompt_name: str | None = None
+
+    # For an embedding model:
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    normalize: bool | None = None
+    # For a classifier. If it is false, the results are logits.
+    use_activation: bool | None = None
+
+
 class RequestOptions(Struct):
     """How the engine treats a request. None of it changes a token."""
 

@@ -58,7 +58,7 @@ def convert(fields: Mapping[str, Any], kind: type[Checked]) -> Checked:
         raise RequestError(f"{where}: {problem}" if where else problem, name[0] or None if name else None) from None
 
 
-def _check(given: Checked) -> Checked:
+def check_struct(given: Checked) -> Checked:
     """A struct does not check what Python code puts into it."""
 
     def plain(value: Any) -> Any:
@@ -103,6 +103,19 @@ class InputProcessor:
     def max_seq_len(self) -> int:
         return self.limits.max_seq_len
 
+    @property
+    def purpose(self) -> str:
+        """What the model is for, as the start of an error message."""
+        pooling = self.model.pooling
+        if not pooling:
+            return f"this is {self.model.purpose}"
+        uses = "classify" if len(pooling.labels) > 1 else "rerank, score and classify"
+        return f"this is {self.model.purpose}, for {uses if pooling.labels else 'embeddings, rerank and score'}"
+
+    def check_generates(self) -> None:
+        if self.model.pooling:
+            raise RequestError(f"{self.purpose}; it cannot generate text", "model")
+
     def admit(self, prompt: PromptInput, params: SamplingParams | None, request_options: RequestOptions) -> Request:
         return self.admit_all([prompt], params, request_options)[0]
 
@@ -114,11 +127,12 @@ class InputProcessor:
         reply: ReplySpec | None = None,
     ) -> list[Request]:
         """A request for each prompt. What they share is checked once."""
+        self.check_generates()
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
         _refuse_unsupported(params)
-        params = _check(params)
-        request_options = _check(request_options)
+        params = check_struct(params)
+        request_options = check_struct(request_options)
         if params.best_of not in (None, params.n):
             raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
         if params.n > self.limits.capacity:

@@ -91,7 +91,8 @@ def _pool_in_tokens(system: EngineActors) -> dict[str, int]:
     used = sum(pool.held)
     free = len(pool.free) + pool.size - pool.untouched
     pages = {"used": used, "reusable": pool.size - used - free, "free": free}
-    return {name: count * pool.layout.tokens_per_block // pool.layout.pages_per_block for name, count in pages.items()}
+    pages_per_block = pool.layout.pages_per_block or 1  # an encoder has no pages
+    return {name: count * pool.layout.tokens_per_block // pages_per_block for name, count in pages.items()}
 
 
 # A router.

@@ -6,10 +6,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import sniffio
 import trio
@@ -20,6 +20,8 @@ from ...protocol.messages import Delta, Ending
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.requests import Request
 from .outputs import RequestOutput
+
+Result = TypeVar("Result")
 
 
 class EngineThread:
@@ -57,6 +59,23 @@ class EngineThread:
     def submit(self, request: Request, result: "GenerationResult") -> None:
         if not self.call(self._begin, request, result):
             raise UnavailableError(self.runtime.refusal)
+
+    def run(self, function: Callable[[], Awaitable[Result]]) -> Result:
+        """Run it in the engine's thread, and wait. If the wait is interrupted, it is cancelled."""
+        scope = trio.CancelScope()
+
+        async def cancellable() -> Result:
+            with scope:
+                return await function()
+            raise UnavailableError("the request was cancelled")
+
+        try:
+            if self.call(lambda: None):  # which is false after a fork, too
+                with contextlib.suppress(trio.RunFinishedError, trio.Cancelled):
+                    return trio.from_thread.run(cancellable, trio_token=self._token.result())
+            raise UnavailableError(self.runtime.refusal)
+        finally:
+            self.call(scope.cancel)
 
     def _main(self) -> None:
         try:
