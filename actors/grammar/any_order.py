@@ -9,7 +9,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
@@ -27,12 +27,30 @@ MAX_COMBINING_DEPTH = 50  # references and unions, one inside another, for one v
 
 # Each name has one spelling, so that a listed one cannot come again as another.
 ANY_NAME = r'NAME: /"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u00(0[0-7bef]|1[0-9a-f]))*"/'
-EMPTY_OBJECT = '"{" "}"'
 EMPTY_ARRAY = '"[" "]"'
 COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "$defs")
 UNSATISFIABLE = "Unsatisfiable schema"  # in llguidance's error
 
 Parts = list[Schema]  # that a value must all pass. Their combining keywords are already accounted for.
+
+
+class Punctuation(NamedTuple):
+    """How an object is written. Each field is a piece of a Lark rule, or makes one."""
+
+    opening: str
+    name: Callable[[str], str]
+    any_name: str
+    colon: str
+    comma: str
+    closing: str
+
+
+def _key(name: str) -> str:
+    """A Lark literal for the name in quotes."""
+    return json.dumps(json.dumps(name, ensure_ascii=False), ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+JSON_PUNCTUATION = Punctuation('"{"', _key, "NAME", '":"', '","', '"}"')
 
 
 class TooIntricateError(Exception):
@@ -56,7 +74,7 @@ class RuleWriter:
         self._numbers = itertools.count()
         self._by_parts: dict[tuple[Location, tuple[int, ...]], str | None] = {}
         self._by_body: dict[str, str] = {}
-        self._other_keys: dict[Location, str] = {}
+        self._other_keys: dict[tuple[Location, Punctuation], str] = {}
         self._possible_by_leaf: dict[str, bool] = {}
         self._definitions_in_leaves: set[str] = set()
 
@@ -76,6 +94,9 @@ class RuleWriter:
             return self._left_to_json(schemas)
         if alternatives and not (location.has_an_order and depth):
             return self._left_to_json(schemas)
+        return self._any_of(alternatives, location, depth)
+
+    def _any_of(self, alternatives: list[Parts], location: Location, depth: int) -> str | None:
         names = []
         for parts in alternatives:
             key = (location, tuple(map(id, parts)))
@@ -95,7 +116,7 @@ class RuleWriter:
 
     def _all_of(self, schemas: list[Any]) -> list[Parts]:
         alternatives = self._product([self._alternatives(schema, MAX_COMBINING_DEPTH) for schema in schemas])
-        return [parts for parts in alternatives if _types(parts)]
+        return [parts for parts in alternatives if types_of(parts)]
 
     def _alternatives(self, schema: Any, depth_left: int) -> list[Parts]:
         """A value passes the schema if it passes all the parts of any of these."""
@@ -129,17 +150,20 @@ class RuleWriter:
         plain = [{keyword: part[keyword] for keyword in part if keyword not in COMBINING} for part in parts]
         if any(part.keys() & {"const", "enum"} for part in parts):
             return self._left_to_json(plain)
-        types = _types(parts)
+        types = types_of(parts)
         bodies = []
         if "object" in types:
             bodies.append(self._object(parts, location, depth) or self._left_to_json([*plain, {"type": "object"}]))
         if "array" in types:
             bodies.append(self._array(parts, location, depth))
         if scalars := sorted(types - {"object", "array"}):
-            bodies.append(self._left_to_json([*map(_about_scalars, plain), {"type": scalars}]))
+            bodies.append(self._left_to_json([*map(about_scalars, plain), {"type": scalars}]))
         return self._either(bodies)
 
     # Objects.
+
+    def _punctuation(self, depth: int) -> Punctuation:
+        return JSON_PUNCTUATION
 
     def _object(self, parts: Parts, location: Location, depth: int) -> str | None:
         """None also if it is beyond these rules."""
@@ -161,25 +185,27 @@ class RuleWriter:
         elif other_value and _asks_for_others(parts):
             return None
 
+        punctuation = self._punctuation(depth)
         members = []
         for name in names:
             if value := self._value_inside(parts, location, name, depth):
-                members.append(f'{_key(name)} ":" {value}')
+                members.append(f"{punctuation.name(name)} {punctuation.colon} {value}")
             elif name in required:
                 return None
         if not other_value and fewest > len(members):
             return None
-        other = other_value and f'{self._other_key(location)} ":" {other_value}'
-        return self._in_any_order(members, other, len(required), fewest_optional, most_optional)
+        other = other_value and f"{self._other_key(location, punctuation)} {punctuation.colon} {other_value}"
+        return self._in_any_order(punctuation, members, other, len(required), fewest_optional, most_optional)
 
-    def _in_any_order(self, members: list[str], other: str | None, required: int, fewest: int, most: float) -> str:
+    def _in_any_order(self, punctuation: Punctuation, members: list[str], other: str | None, required: int, fewest: int, most: float) -> str:
         """An object of these members, of which the first so many are required, and of any number of the other.
 
         `fewest` and `most` count all but the required ones. The parameter has, from its lowest bit: a bit for each
         member, that count if it is bounded, and a count of the others that came before the required ones.
         """
+        empty = f"{punctuation.opening} {punctuation.closing}"
         if not members and not other:
-            return EMPTY_OBJECT
+            return empty
         member = self._new_name()
         rest = self._new_name()
         has_required = f"is_ones([0:{required}])" if required else "true"
@@ -216,17 +242,19 @@ class RuleWriter:
             choices.append(f"{other} {after_optional}::incr({early}) %if {condition}")
 
         self._add_line(f"{member}::_: {' | '.join(choices)}")
-        self._add_line(f'{rest}::_: "," {member}::_ %if {may_go_on} | "}}" %if {may_end}')
-        filled = f'"{{" {member}::0x0'
-        return filled if required or fewest else f"{filled} | {EMPTY_OBJECT}"
+        self._add_line(f"{rest}::_: {punctuation.comma} {member}::_ %if {may_go_on} | {punctuation.closing} %if {may_end}")
+        filled = f"{punctuation.opening} {member}::0x0"
+        return filled if required or fewest else f"{filled} | {empty}"
 
-    def _other_key(self, location: Location) -> str:
+    def _other_key(self, location: Location, punctuation: Punctuation) -> str:
         if not location.names:
-            return "NAME"
-        if location not in self._other_keys:
-            self._other_keys[location] = self._new_name().upper()
-            self._add_line(f"{self._other_keys[location]}: NAME & ~({' | '.join(map(_key, location.names))})")
-        return self._other_keys[location]
+            return punctuation.any_name
+        key = location, punctuation
+        if key not in self._other_keys:
+            self._other_keys[key] = self._new_name().upper()
+            listed = " | ".join(map(punctuation.name, location.names))
+            self._add_line(f"{self._other_keys[key]}: {punctuation.any_name} & ~({listed})")
+        return self._other_keys[key]
 
     # Arrays.
 
@@ -240,12 +268,13 @@ class RuleWriter:
             return None
         if not most:
             return EMPTY_ARRAY
+        comma = self._punctuation(depth).comma
         rest = '"]"'
         if most > leading:
             limit = "" if most == math.inf else most - leading
-            rest = self._rule(f'("," {items[leading]}){{{max(fewest - leading, 0)},{limit}}} "]"')
+            rest = self._rule(f'({comma} {items[leading]}){{{max(fewest - leading, 0)},{limit}}} "]"')
         for index in reversed(range(1, int(min(leading, most)))):
-            going_on = f'"," {items[index]} {rest}'
+            going_on = f"{comma} {items[index]} {rest}"
             rest = self._rule(going_on if index < fewest else f'{going_on} | "]"')
         filled = f'"[" {items[0]} {rest}'
         return filled if fewest else f"{filled} | {EMPTY_ARRAY}"
@@ -289,7 +318,7 @@ class RuleWriter:
         return f"rule_{next(self._numbers)}"
 
 
-def _types(parts: Parts) -> frozenset[str]:
+def types_of(parts: Parts) -> frozenset[str]:
     return TYPES.intersection(*map(named_types, parts))
 
 
@@ -312,10 +341,5 @@ def _both(condition: str, other: str) -> str:
     return condition if other == "true" else f"and({condition}, {other})"
 
 
-def _about_scalars(part: Schema) -> Schema:
+def about_scalars(part: Schema) -> Schema:
     return {keyword: part[keyword] for keyword in part if TYPE_OF_KEYWORD.get(keyword) in ("integer", "string")}
-
-
-def _key(name: str) -> str:
-    """A Lark literal for the name in quotes."""
-    return json.dumps(json.dumps(name, ensure_ascii=False), ensure_ascii=False).replace("\x7f", r"\u007f")

@@ -13,13 +13,15 @@ from tokenizers import Tokenizer
 
 from ...protocol.constraints import Calls, Grammar
 from ...protocol.formats import MARKERS
-from ...protocol.formats.base import ChatFormat, JsonRule
+from ...protocol.formats.base import ChatFormat, Notation, ValueRule
+from ...protocol.formats.tagged_arguments import TaggedNotation
 from . import any_order
 from .backend import MAX_WHITESPACE, GrammarError
-from .budget import Budget, OverBudgetError
+from .budget import FOR_A_REQUEST, Budget, OverBudgetError
 from .ebnf import EbnfRules, character_class, is_regular, read_ebnf, write_rule
 from .keywords import Schema
 from .locations import has_an_order
+from .notations import LiteralRuleWriter, TaggedRuleWriter
 from .schema import read_schema
 
 WHITESPACE = rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"
@@ -118,29 +120,50 @@ class LlGuidance:
 
         The allowance is for a `Budget`. If `lenient`, what cannot be enforced is passed over.
         """
+        notation = chat_format.notation
 
-        def source_with(json_rule: JsonRule) -> str:
+        def source_with(value_rule: ValueRule) -> str:
             # With forcing, it would spell out what two markers have in common, and not offer their tokens.
-            return f"{NO_FORCING}\n{chat_format.arguments_grammar(schema, calls, json_rule)}"
+            return f"{NO_FORCING}\n{chat_format.arguments_grammar(schema, calls, value_rule)}"
 
         def ordered_json(part: Schema) -> str:
             return f"%json {json.dumps(part | {'x-guidance': JSON_OPTIONS | {'lenient': lenient}})}"
+
+        def in_notation(notation: Notation, json_rule: ValueRule, budget: Budget) -> str:
+            def value_rule(part: Schema) -> str:
+                if isinstance(notation, TaggedNotation):
+                    return f"%lark {{\n{TaggedRuleWriter(part, notation, json_rule, budget, lenient).rules()}\n}}"
+                return f"%lark {{\n{LiteralRuleWriter(part, notation, budget, lenient).rules()}\n}}"
+
+            return source_with(value_rule)
 
         def in_any_order(depth: int, budget: Budget, checks_leaves: bool = False) -> str:
             def unordered_json(part: Schema) -> str:
                 rules = any_order.RuleWriter(part, ordered_json, budget, checks_leaves).rules(depth)
                 return f"%lark {{\n{SKIP_WHITESPACE}\n{rules}\n}}"
 
+            source = in_notation(notation, unordered_json, budget) if notation else source_with(unordered_json)
             try:
-                return self._verified(source_with(unordered_json), lenient)
+                return self._verified(source, lenient)
             except GrammarError as error:
                 # A leaf that no value passes is rare, and a check costs ten times what a leaf does.
                 if any_order.UNSATISFIABLE in str(error) and not checks_leaves:
                     return in_any_order(depth, budget, checks_leaves=True)
                 raise
 
+        # Our own rules take it for granted that the schema is well formed, and that it can be enforced.
+        if notation:
+            as_json = f"start: {ordered_json(schema)}"
+            if not _is_sound(as_json, lenient):
+                self._verified(as_json, lenient)  # which names the cause
+            with contextlib.suppress(GrammarError, OverBudgetError):
+                return in_any_order(any_order.MAX_DEPTH, Budget(allowance))
+            try:
+                return self._verified(in_notation(notation, ordered_json, Budget(allowance + FOR_A_REQUEST)), lenient)
+            except OverBudgetError:
+                raise GrammarError("the schema is too large for this model's chat format") from None
+
         in_order = source_with(ordered_json)
-        # The rules for any order take it for granted that the schema is well formed, and that it can be enforced.
         if has_an_order(schema) and _is_sound(in_order, lenient):
             for depth in (any_order.MAX_DEPTH, 1):  # every object, or else the arguments themselves
                 with contextlib.suppress(GrammarError, OverBudgetError):

@@ -95,9 +95,9 @@ class StateFactory:
                 return MatcherState(self._masks, self._answer.copy()) if self._answer else FreeTextState(self._masks)
             case TextUntil(marker, then, may_end, budget):
                 return TextUntilState(self._masks, marker.encode(), self._later(then), may_end, budget)
-            case OneOf(branches, otherwise):
+            case OneOf(branches, otherwise, may_end):
                 by_bytes = {text.encode(): self._later(then) for text, then in branches.items()}
-                return OneOfState(self._masks, by_bytes, self.enter(otherwise) if otherwise else None)
+                return OneOfState(self._masks, by_bytes, self.enter(otherwise) if otherwise else None, may_end)
             case Arguments(tool, separator, following):
                 next_state = self._later(following) if following else None
                 return MatcherState(self._masks, self._arguments[tool].copy(), separator.encode(), next_state)

@@ -72,16 +72,18 @@ class TextUntilState(ReplyState):
 
 @dataclass(frozen=True)
 class OneOfState(ReplyState):
-    """One of these texts, none of which begins another. What begins with none of them is left to `otherwise`."""
+    """The longest of these texts that is written. What begins with none of them is left to `otherwise`."""
 
     branches: Mapping[bytes, NextState]  # by what is still to be written
     otherwise: ReplyState | None = None
+    may_end: bool = False  # before the first token
 
     def after(self, token: int) -> ReplyState:
         data = self.masks.tokens[token]
         branches = {text[len(data) :]: then for text, then in self.branches.items() if text.startswith(data)}
         if b"" in branches:
-            return branches[b""]()
+            following = branches.pop(b"")()
+            return OneOfState(self.masks, branches, following) if branches else following
         otherwise = None
         if self.otherwise and self.otherwise.allowed()[token // 8] >> token % 8 & 1:
             otherwise = self.otherwise.after(token)
@@ -98,7 +100,7 @@ class OneOfState(ReplyState):
         return into_branches | (self.otherwise.allowed() & ~self.masks.extensions_of(self.branches))
 
     def is_complete(self) -> bool:
-        return bool(self.otherwise and self.otherwise.is_complete())
+        return self.may_end or bool(self.otherwise and self.otherwise.is_complete())
 
     def copy(self) -> ReplyState:
         return replace(self, otherwise=self.otherwise and self.otherwise.copy())

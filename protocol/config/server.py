@@ -4,14 +4,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from ..formats import FORMAT_NAMES
+from ..formats import FORMAT_NAMES, REASONING_NAMES
 from .engine import Seconds
 from .options import doc
 
 if TYPE_CHECKING:
     ToolParser = str
+    ReasoningParser = str
 else:  # a type checker cannot follow a computed Literal, but msgspec and the command line can
     ToolParser = Literal[("auto", *sorted(FORMAT_NAMES))]
+    ReasoningParser = Literal[("auto", *sorted(REASONING_NAMES))]
 
 
 class ChatConfig(Struct, frozen=True, kw_only=True):
@@ -26,10 +28,10 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
         doc("The format in which the model writes tool calls. `auto` detects it from the chat template."),
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["auto", "deepseek-r1", "qwen3"] | None,
+        ReasoningParser | None,
         doc(
             "Separates the model's reasoning from its answer in replies. `auto` does so if the chat template or "
-            "the tokenizer has `</think>`."
+            "the tokenizer has the chat format's marker for the end of a thought, such as `</think>`."
         ),
     ] = None
     allow_request_chat_template: Annotated[bool, doc("Allows a request to supply its own `chat_template`.")] = False

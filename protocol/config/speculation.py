@@ -73,15 +73,15 @@ class SpeculativeConfig(Struct, kw_only=True):
     begin_thinking_phase_token: Annotated[
         Token | None,
         doc(
-            "The id of the token that begins reasoning, for relaxed acceptance. If unset, it is the tokenizer's "
-            "`<think>`."
+            "The id of the token that begins reasoning, for relaxed acceptance. If unset, it is the chat format's, "
+            "such as `<think>`."
         ),
     ] = None
     end_thinking_phase_token: Annotated[
         Token | None,
         doc(
-            "The id of the token that ends reasoning, for relaxed acceptance. If unset, it is the tokenizer's "
-            "`</think>`."
+            "The id of the token that ends reasoning, for relaxed acceptance. If unset, it is the chat format's, "
+            "such as `</think>`."
         ),
     ] = None
 

@@ -1,4 +1,4 @@
-"""The grammar and the parser of formats that put fixed text around each call's name and its JSON arguments."""
+"""The grammar and the parser of formats that put fixed text around each call's name and its arguments."""
 
 import json
 import re
@@ -8,11 +8,11 @@ from typing import Any
 
 from ..constraints import Calls, ReplySpec, ToolSchema
 from ..reply_events import ArgumentsDelta, CallEnd, CallStart, TextDelta
-from .base import ChatFormat, JsonRule
+from .arguments import ArgumentsReader, JsonReader, parsed_arguments
+from .base import ChatFormat, ValueRule
 from .parser import ParserState, ReplyParser
 from .rules import Answer, Arguments, OneOf, Rule, TextUntil
 
-JSON_PUNCTUATION = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class DelimitedFormat(ChatFormat):
@@ -26,10 +26,13 @@ class DelimitedFormat(ChatFormat):
     header: str  # with NAME in place of the tool's name
     gap: str = ""
     separator: str
+    may_end_after_separator: bool = False
     next_opening: str = ""
     closing: str
 
     def write_calls(self, calls: Sequence[tuple[str, str]]) -> str:
+        if self.notation:
+            calls = [(name, self.notation.write(parsed_arguments(arguments))) for name, arguments in calls]
         written = (self.header.replace("NAME", name) + self.gap + arguments for name, arguments in calls)
         return self.openings[0] + (self.separator + self.next_opening).join(written) + self.closing
 
@@ -40,7 +43,7 @@ class DelimitedFormat(ChatFormat):
         return re.compile("|".join(r"\s*".join(map(re.escape, words)) for words in spellings))
 
     def calls_rule(self, calls: Calls, constrained: bool) -> Rule:
-        next_call = OneOf({})
+        next_call = OneOf({}, may_end=self.may_end_after_separator)
         then = next_call if calls.parallel else None
         arguments = {tool.name: Arguments(tool.name, self.separator, then) for tool in calls.tools}
 
@@ -58,10 +61,17 @@ class DelimitedFormat(ChatFormat):
             return OneOf({self.trigger: after_trigger}, otherwise=Answer())
         return TextUntil(self.trigger, after_trigger, may_end=True)
 
-    def arguments_grammar(self, schema: dict[str, Any], calls: Calls, json_rule: JsonRule) -> str:
-        endings = [self.closing, self.separator] if calls.parallel else [self.closing]
+    def arguments_grammar(self, schema: dict[str, Any], calls: Calls, value_rule: ValueRule) -> str:
+        endings = [self.closing, self.separator] if calls.parallel or self.may_end_after_separator else [self.closing]
         any_ending = " | ".join(map(lark_literal, endings))
-        return f"start: {lark_literal(self.gap)} value ({any_ending})\nvalue: {json_rule(schema)}"
+        return f"start: {self.gap_grammar} value ({any_ending})\nvalue: {value_rule(schema)}"
+
+    @property
+    def gap_grammar(self) -> str:
+        return lark_literal(self.gap)
+
+    def arguments_as_json(self, text: str, tool: ToolSchema) -> str:
+        return self.notation.reader(tool).read(text)[0] if self.notation else text
 
     def parser(self, spec: ReplySpec, constrained: bool) -> ReplyParser:
         return DelimitedParser(self, spec, constrained)
@@ -77,18 +87,17 @@ def _names_by_start(header: str, names: tuple[str, ...], openings: tuple[str, ..
 
 
 def lark_literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 class DelimitedParser(ReplyParser):
     def __init__(self, chat_format: DelimitedFormat, spec: ReplySpec, constrained: bool) -> None:
-        super().__init__(chat_format.thinking, spec)
+        super().__init__(chat_format.thinking, spec, chat_format.lead)
         self._format = chat_format
         self._constrained = constrained  # then no call can follow the answer
         self._names_by_start: dict[str, str] = {}  # for the next call
         self._tool: ToolSchema | None = None  # of the open call, for a subclass that needs its schema
-        self._json_depth = 0
-        self._in_json_string = False
+        self._arguments: ArgumentsReader | None = None  # of the open call
 
     def _state_for_calls(self, calls: Calls) -> ParserState:
         self._names_by_start = self._format.names_by_start(calls, self._format.openings)
@@ -111,33 +120,32 @@ class DelimitedParser(ReplyParser):
     def _read_header(self) -> ParserState | None:
         assert self._spec.calls
         self.is_calling = True
-        for start, name in self._names_by_start.items():
-            if self._unread.startswith(start):
-                self._skip(start)
-                self._tool = next(tool for tool in self._spec.calls.tools if tool.name == name)
-                self._events.append(CallStart(name))
-                return self._read_gap
-        return None
+        # One tool's name may begin another's.
+        if any(start.startswith(self._unread) and start != self._unread for start in self._names_by_start):
+            return None
+        start = max(filter(self._unread.startswith, self._names_by_start), key=len, default=None)
+        if start is None:
+            return None
+        self._skip(start)
+        self._tool = next(tool for tool in self._spec.calls.tools if tool.name == self._names_by_start[start])
+        notation = self._format.notation
+        self._arguments = notation.reader(self._tool) if notation else JsonReader()
+        self._events.append(CallStart(self._tool.name))
+        return self._read_gap
 
     def _read_gap(self) -> ParserState | None:
         self._unread = self._unread.lstrip()
         return self._read_arguments if self._unread else None
 
     def _read_arguments(self) -> ParserState | None:
-        end = len(self._unread)
-        for found in JSON_PUNCTUATION.finditer(self._unread):
-            if found[0] == "\\" and not self._is_final:  # what it escapes is still to come
-                end = found.start()
-            elif found[0] == '"':
-                self._in_json_string = not self._in_json_string
-            elif found[0] in "{}" and not self._in_json_string:
-                self._json_depth += 1 if found[0] == "{" else -1
-                if not self._json_depth:
-                    self._emit(found.end(), ArgumentsDelta)
-                    self._events.append(CallEnd())
-                    return self._read_separator
-        self._emit(end, ArgumentsDelta)
-        return None
+        assert self._arguments
+        arguments, self._unread = self._arguments.read(self._unread)
+        if arguments:
+            self._events.append(ArgumentsDelta(arguments))
+        if not self._arguments.is_done:
+            return None
+        self._events.append(CallEnd())
+        return self._read_separator
 
     def _read_separator(self) -> ParserState | None:
         assert self._spec.calls

@@ -8,6 +8,7 @@ from .delimited import DelimitedFormat
 
 class Llama3Format(DelimitedFormat):
     name = "llama3"
+    aliases = ("llama3_json", "llama4_json")
     call_markers = ("<|python_tag|>",)
 
     trigger = None

@@ -9,6 +9,7 @@ from .mistral import short_call_id
 
 class MistralV11Format(DelimitedFormat):
     name = "mistral_v11"
+    stands_in_for: tuple[str, ...] = ("mistral",)
     call_markers = ("[TOOL_CALLS]", "[ARGS]")
 
     trigger = "[TOOL_CALLS]"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ..constraints import Calls, ReplySpec
 from ..reply_events import ContentDelta, ReplyEvent, TextDelta, ThoughtDelta
+from .arguments import partial_match_start
 from .thinking import ThinkingSyntax
 
 # A method of the parser. It takes what it can of the unread text, and returns the next state, or None to wait for more.
@@ -18,12 +19,13 @@ class ReplyParser(ABC):
     `look_ahead` makes a shallow copy, so a subclass must replace its attributes, and never change them in place.
     """
 
-    def __init__(self, thinking: ThinkingSyntax, spec: ReplySpec) -> None:
+    def __init__(self, thinking: ThinkingSyntax, spec: ReplySpec, lead: str = "") -> None:
         self.has_thought = False
         self.is_calling = bool(spec.calls and spec.calls.required)  # from here on, the reply must end in calls
         self._thinking = thinking
         self._spec = spec
-        self._state: ParserState = self._read_thought_start if spec.thought else self._read_body
+        self._lead = lead
+        self._state: ParserState = self._read_lead
         self._unread = ""
         self._is_final = False
         self._events: list[ReplyEvent] = []
@@ -47,6 +49,12 @@ class ReplyParser(ABC):
         return None if trial.is_calling else min(len(trial._unread), len(text))
 
     # States.
+
+    def _read_lead(self) -> ParserState | None:
+        if self._could_become(self._lead):
+            return None
+        self._skip(self._lead)
+        return self._read_thought_start if self._spec.thought else self._read_body
 
     def _read_thought_start(self) -> ParserState | None:
         assert self._spec.thought
@@ -99,16 +107,10 @@ class ReplyParser(ABC):
         if position >= 0:
             self._emit(position, kind)
             return True
-        self._emit(len(self._unread) if self._is_final else _partial_match_start(self._unread, marker), kind)
+        self._emit(len(self._unread) if self._is_final else partial_match_start(self._unread, marker), kind)
         return False
 
     def _emit(self, length: int, kind: type[ContentDelta]) -> None:
         if length:
             self._events.append(kind(self._unread[:length]))
             self._unread = self._unread[length:]
-
-
-def _partial_match_start(text: str, marker: str) -> int:
-    """Returns where the longest end of `text` that begins `marker` starts."""
-    starts = range(max(len(text) - len(marker) + 1, 0), len(text))
-    return next((start for start in starts if marker.startswith(text[start:])), len(text))

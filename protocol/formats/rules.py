@@ -23,10 +23,11 @@ class TextUntil:
 
 @dataclass(eq=False)
 class OneOf:
-    """One of several texts, each with the rule that follows it. None of them may begin another."""
+    """One of several texts, each with the rule that follows it. If one begins another, the longest that is written counts."""
 
     branches: dict[str, "Rule"]
     otherwise: "Rule | None" = None  # for a reply that begins with none of them
+    may_end: bool = False  # whether the reply may end here instead
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """Thoughts: their markers, whether a prompt leaves one open, their grammar, and how many tokens they take."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ..constraints import Thought
@@ -22,6 +22,12 @@ class ThinkingSyntax:
     end: str
     padding: str = ""  # follows `begin`, any number of times, and is not part of the thought
     separator: str = ""  # between `end` and the rest of the reply
+    is_separator_optional: bool = False  # the grammar also takes a part of it, or none
+
+    @property
+    def tokens(self) -> tuple[str, str] | None:
+        """The tokens that open and close a thought and nothing else, if the format has such tokens."""
+        return self.begin, self.end
 
     def state_after_prompt(self, prompt: str, usual_prompt: Callable[[], str], thinks_unasked: bool) -> ThinkingState:
         """`usual_prompt` renders a chat that ends in a user's turn. `thinks_unasked` is true of DeepSeek-R1."""
@@ -54,12 +60,18 @@ class ThinkingSyntax:
 
     def rule(self, thought: Thought, rest: Rule, rest_is_free: bool) -> Rule:
         """Returns the grammar of a thought that is followed by `rest`."""
-        after = rest if rest_is_free or not self.separator else OneOf({self.separator: rest})
+        after = rest if rest_is_free or not self.separator else self._separator_rule(rest)
         thinking = TextUntil(self.end, after, may_end=rest_is_free, budget=thought.budget)
         return thinking if thought.begun else OneOf({self.begin: thinking}, otherwise=rest)
 
+    def _separator_rule(self, rest: Rule) -> Rule:
+        if not self.is_separator_optional:
+            return OneOf({self.separator: rest})
+        return OneOf({self.separator[: length + 1]: rest for length in range(len(self.separator))}, otherwise=rest)
+
 
 THINK_TAGS = ThinkingSyntax("<think>", "</think>", padding="\n", separator="\n\n")
+LOOSE_THINK_TAGS = replace(THINK_TAGS, is_separator_optional=True)  # for families that differ in their line breaks
 
 
 class ThoughtTokenCounter:

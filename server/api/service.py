@@ -1,6 +1,7 @@
 """What the APIs share: an engine under a name, and the one way from a prompt or a turn to its requests."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from functools import cached_property
 from ...protocol.config.server import ChatConfig
 from ...protocol.constraints import ReplySpec, Thought
 from ...protocol.errors import RequestError
+from ...protocol.formats import THINKS_UNASKED
 from ...protocol.formats.thinking import ThinkingState
 from ..engine.cancellation import cancellable
 from ..engine.guided import PARAM, GuidedDecodingParams
@@ -22,6 +24,8 @@ from .chat.turn_size import check_turn
 from .chat.turns import Turn
 
 TAIL_TOKENS = 16  # of a prompt; they say whether it ends in a thought
+EFFORT = "reasoning_effort"  # as templates call it
+EFFORT_LEVEL = re.compile(r"\w{1,32}")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,14 @@ class ApiService:
     @cached_property
     def metrics(self) -> Metrics:
         return Metrics(self.runtime, self.name)
+
+    def describe_format(self) -> str:
+        """For the log."""
+        chat_format = self._default_prompt_builder.format
+        if not self._splits_thoughts(self._default_prompt_builder):
+            return f"the chat format is {chat_format.name}, and thoughts are not split off"
+        markers = f"{chat_format.thinking.begin} and {chat_format.thinking.end}"
+        return f"the chat format is {chat_format.name}, and thoughts between {markers} are split off"
 
     def ignore(self, what: str) -> None:
         """For what would change the output, but whose refusal would lock a client out."""
@@ -87,12 +99,12 @@ class ApiService:
         tokens: list[int] | None = None,
     ) -> Job:
         """With `tokens`, the client has applied the template itself."""
-        if body.thinking_token_budget is not None and not self._reasoning_parser:
+        builder = self._prompt_builder(body)
+        if body.thinking_token_budget is not None and not self._splits_thoughts(builder):
             raise RequestError("thinking_token_budget needs a server with --reasoning_parser", "thinking_token_budget")
-        if turn.thinking_budget is not None and not self._reasoning_parser:
+        if turn.thinking_budget is not None and not self._splits_thoughts(builder):
             self.ignore("a thinking budget, without a --reasoning_parser")
         budget = turn.thinking_budget if body.thinking_token_budget is None else body.thinking_token_budget
-        builder = self._prompt_builder(body)
         calls = turn.calls()
         if calls and sampling.get("detokenize") is False:
             raise RequestError("tools need detokenize to be true", "detokenize")
@@ -107,13 +119,15 @@ class ApiService:
         if turn.continues and not begun and guided and (guided.json is not None or guided.json_object):
             raise RequestError("JSON cannot be enforced on a continued assistant's message; leave one out", PARAM)
         thought = None if state is ThinkingState.IN_ANSWER else Thought(begun, budget)
-        reply = builder.format.reply_spec(thought, calls)
+        reply = builder.format.reply_spec(thought, calls, turn.continues)
+        if calls and calls.required and not reply:
+            raise RequestError("this model cannot call a tool within a continued assistant's message", "tool_choice")
         sampling = {"add_special_tokens": False} | sampling  # the template writes them
         return self.complete([text if tokens is None else tokens], body, sampling, guided, reply)
 
     def render(self, turn: Turn, body: TemplateBody) -> str:
         builder = self._prompt_builder(body)
-        variables = body.variables(turn.thinking)
+        variables = self._effort_variable(builder, turn) | body.variables(turn.thinking)
         is_large = check_turn(turn, variables)
         if turn.tools and builder.traits.has_other_call_format:
             self._warn_once(
@@ -128,34 +142,47 @@ class ApiService:
             return builder.format.thinking.switch_off(prompt, state, builder.template.source)
         return prompt
 
+    def _effort_variable(self, builder: PromptBuilder, turn: Turn) -> Json:
+        if turn.effort is None:
+            return {}
+        if EFFORT not in builder.template.source:
+            if turn.effort != "none":  # which switches thinking off
+                self.ignore("a level of effort that the chat template does not read")
+            return {}
+        if not EFFORT_LEVEL.fullmatch(turn.effort):  # the template writes it into the system's message
+            raise RequestError("the reasoning effort must be one word, such as low, medium or high", EFFORT)
+        return {EFFORT: builder.template.detected_format.effort(turn.effort)}
+
     def _thinking_state(self, builder: PromptBuilder, turn: Turn, body: TemplateBody, prompt: str) -> ThinkingState:
         syntax = builder.format.thinking
-        if not self._reasoning_parser:
+        if not self._splits_thoughts(builder):
             return ThinkingState.IN_ANSWER
         if turn.continues:
             return syntax.state_in_message(prompt, turn.messages[-1].text)
         return syntax.state_after_prompt(
             prompt,
             usual_prompt=lambda: builder.template.simplest_prompt(body.variables(turn.thinking)),
-            thinks_unasked=self._reasoning_parser == "deepseek-r1",
+            thinks_unasked=self.options.reasoning_parser in THINKS_UNASKED,
         )
 
+    def _splits_thoughts(self, builder: PromptBuilder) -> bool:
+        if builder.format.always_splits_thoughts:
+            return True
+        return self._model_thinks if self.options.reasoning_parser == "auto" else bool(self.options.reasoning_parser)
+
     @cached_property
-    def _reasoning_parser(self) -> str | None:
-        if self.options.reasoning_parser != "auto":
-            return self.options.reasoning_parser
+    def _model_thinks(self) -> bool:
         builder = self._default_prompt_builder
         marker = builder.format.thinking.end
-        thinks = marker in builder.template.source or len(self.runtime.tokenizer.encode(marker, False)) == 1
-        return "qwen3" if thinks else None
+        return marker in builder.template.source or len(self.runtime.tokenizer.encode(marker, False)) == 1
 
     def _prompt_builder(self, body: TemplateBody) -> PromptBuilder:
         if body.chat_template is None:
             return self._default_prompt_builder
         if not self.options.allow_request_chat_template:
             raise RequestError("chat_template needs a server with --allow_request_chat_template", "chat_template")
-        return PromptBuilder(self.runtime.tokenizer, self.options.tool_parser, body.chat_template)
+        return PromptBuilder(self.runtime.tokenizer, self.options, body.chat_template)
 
     @cached_property
     def _default_prompt_builder(self) -> PromptBuilder:
-        return PromptBuilder(self.runtime.tokenizer, self.options.tool_parser)
+        return PromptBuilder(self.runtime.tokenizer, self.options)

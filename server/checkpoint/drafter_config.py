@@ -4,13 +4,13 @@ from msgspec import structs
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
-from ...protocol.formats.thinking import THINK_TAGS
+from ...protocol.formats import detect_format
 from ...protocol.model_info import ModelInfo
 from ..engine.tokenizer import Tokenizer
 from .weight_files import WeightFiles
 
 MAX_PADDING = 1024  # rows that no token has, which bring a vocabulary to a round size
-MARKERS = {"begin_thinking_phase_token": THINK_TAGS.begin, "end_thinking_phase_token": THINK_TAGS.end}
+MARKER_OPTIONS = ("begin_thinking_phase_token", "end_thinking_phase_token")
 
 
 def check_stored_with_target(drafter: ModelInfo, files: WeightFiles) -> None:
@@ -49,15 +49,21 @@ def within_windows(drafter: ModelInfo, target: ModelInfo) -> ModelInfo:
 
 
 def with_thinking_markers(config: EngineConfig, tokenizer: Tokenizer, vocab_size: int) -> EngineConfig:
-    """For relaxed acceptance. What the options leave unset comes from the tokenizer."""
+    """For relaxed acceptance. What the options leave unset comes from the chat template's format."""
+    chat_format = detect_format(tokenizer.chat_template or "")
     markers = {}
-    for option, text in MARKERS.items():
+    for option, text in zip(MARKER_OPTIONS, chat_format.thinking.tokens or ("", ""), strict=True):
         given = getattr(config.speculative_config, option)
+        if given is None and not text:
+            raise ConfigError(
+                f"relaxed acceptance needs tokens that only begin and end a thought, and the {chat_format.name} chat "
+                "format has none; unset speculative_config.use_relaxed_acceptance_for_thinking"
+            )
         tokens = tokenizer.encode(text, add_special_tokens=False) if given is None else [given]
         if len(tokens) != 1 or tokens[0] >= vocab_size:
             cause = f"the tokenizer has no token {text}" if given is None else f"the model has no token {given}"
             raise ConfigError(f"{cause}, which relaxed acceptance needs; give its id as speculative_config.{option}")
         markers[option] = tokens[0]
     if len(set(markers.values())) == 1:
-        raise ConfigError(f"speculative_config.{' and '.join(MARKERS)} are the same token; give two different ones")
+        raise ConfigError(f"speculative_config.{' and '.join(MARKER_OPTIONS)} are the same token; give two different ones")
     return structs.replace(config, speculative_config=structs.replace(config.speculative_config, **markers))

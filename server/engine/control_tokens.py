@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from ...protocol.formats import detect_format
+from ...protocol.formats.thinking import THINK_TAGS
 from .cancellation import check_cancelled
 from .text_size import check_text_size
 
@@ -56,16 +57,17 @@ class Escaper:
 
 
 class ControlTokens:
-    """The special tokens, and the other added ones that the template writes, such as DeepSeek's for its roles."""
+    """The special tokens, and the other added ones that the template or its chat format writes."""
 
     def __init__(self, added: Collection[Any], template: str) -> None:
         """`added` are `tokenizers.AddedToken`s."""
         special = {token.content for token in added if token.special}
-        written = {token.content for token in added if _is_markup(token.content) and token.content in template}
+        markers = detect_format(template).markers
+        markup = {token.content for token in added if _is_markup(token.content)}
+        written = {token for token in markup if token in template or token in markers}
         # People ask a model to use tags such as <think> or <tool_call>, and mean the tokens.
         tags = {token for token in written - special if PLAIN_TAG.fullmatch(token)}
-        thinking = detect_format(template).thinking
-        tags |= {thinking.begin, thinking.end}
+        tags |= {THINK_TAGS.begin, THINK_TAGS.end}
         self.from_users = Escaper((special | written) - tags)
         self.from_tools = Escaper(special | written)
 

@@ -84,6 +84,7 @@ async def serve(runtime: Runtime, options: ServerConfig) -> None:
                 with stopping:
                     async with runtime.open():
                         gc.freeze()  # or every full collection would stall the streams to look at all that is imported
+                        log.info("%s", service.describe_format())
                         log.info("serving %s on %s, %s", service.name, url, runtime.describe())
                         await runtime.failed.wait()
                         await runtime.system.clients.wait_until_idle()

@@ -32,12 +32,30 @@ SAID = {
     "<!tool~calls~end!>",
     "deepseek_v31": "<!tool~calls~begin!><!tool~call~begin!>get_weather<!tool~sep!>ARGS<!tool~call~end!>"
     "<!tool~call~begin!>get_time<!tool~sep!>{}<!tool~call~end!><!tool~calls~end!>",
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.get_weather:11<|tool_call_argument_begin|>ARGS"
+    "<|tool_call_end|><|tool_call_begin|>functions.get_time:12<|tool_call_argument_begin|>{}<|tool_call_end|>"
+    "<|tool_calls_section_end|>",
+    "qwen3_coder": "<tool_call>\n<function=get_weather>\n<parameter=city>\nCITY\n</parameter>\n</function>\n"
+    "</tool_call>\n<tool_call>\n<function=get_time>\n</function>\n</tool_call>\n",
+    "seed_oss": "<seed:tool_call>\n<function=get_weather>\n<parameter=city>CITY</parameter>\n</function>\n"
+    "</seed:tool_call>\n<seed:tool_call>\n<function=get_time>\n</function>\n</seed:tool_call>",
+    "glm45": "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>CITY</arg_value>\n</tool_call>\n"
+    "<tool_call>get_time\n</tool_call>",
+    "glm47": "<tool_call>get_weather<arg_key>city</arg_key><arg_value>CITY</arg_value></tool_call>"
+    "<tool_call>get_time</tool_call>",
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="get_weather">\n<parameter name="city">CITY</parameter>\n'
+    '</invoke>\n<invoke name="get_time">\n</invoke>\n</minimax:tool_call>',
+    "gemma4": '<|tool_call>call:get_weather{city:<|"|>CITY<|"|>}<tool_call|><|tool_call>call:get_time{}<tool_call|>',
+    "pythonic": "[get_weather(city='CITY'), get_time()]",
+    "lfm2": "<|tool_call_start|>[get_weather(city='CITY'), get_time()]<|tool_call_end|>",
 }
+SAID["mistral_think"] = SAID["mistral_v11"]
+DELIMITED = [name for name in FORMATS if name != "harmony"]  # which has one call in a reply, and its own tests
 
 
 def said(form):
     text = SAID[form].replace("!", BAR).replace("~", LOW).replace("[ARGS]", "[#]")
-    return text.replace("ARGS", BOTH[0][2]).replace("[#]", "[ARGS]")
+    return text.replace("ARGS", BOTH[0][2]).replace("[#]", "[ARGS]").replace("CITY", 'a}"b')
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +89,7 @@ def through_the_output_actor(spec, text, **options):
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", DELIMITED)
 def test_each_familys_own_calls_pass_and_are_read(writer, form, choice):
     held, text = grammar(form, choice=choice), said(form)
     assert writer.accepts(held, text)
@@ -84,7 +102,7 @@ def test_each_familys_own_calls_pass_and_are_read(writer, form, choice):
     assert writer.accepts(held, "Hello") == (choice == "auto")
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", DELIMITED)
 def test_with_a_schema_too_the_model_gives_either(writer, form):
     held = grammar(form, answer={"type": "object", "properties": {"name": {"type": "string"}}})
     for text, parts in ((said(form), BOTH), ('{"name": "get_it"}', [("text", "", '{"name": "get_it"}')])):
@@ -112,7 +130,7 @@ def test_text_may_come_before_calls(writer):
 def test_whatever_is_written_is_read_as_valid_calls_however_it_is_cut(writer, seed):
     rng = random.Random(seed)
     thought = rng.choice([None, Thought(True, rng.randint(0, 9)), Thought(False, 4)])
-    held = grammar(rng.choice(list(FORMATS)), choice="required", thought=thought)
+    held = grammar(list(FORMATS)[seed % len(FORMATS)], choice="required", thought=thought)
 
     def choose(_, allowed):
         long = [token for token in allowed if len(writer.spelled[token]) > 1]
@@ -166,7 +184,7 @@ def test_a_tool_may_have_hundreds_of_optional_properties(writer):
     )
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("form", DELIMITED)
 def test_a_stop_string_counts_in_the_text_but_not_in_calls(form):
     def cut(text):
         delta = through_the_output_actor(grammar(form).reply, text, stop=("\n", '"', "<", "["))

@@ -36,7 +36,7 @@ def template(call, before="", guard=""):
 
 
 def render(source, turn=TURN):
-    return PromptBuilder(Tokenizer(tiny.byte_tokenizer(), source), "auto").render(turn, {})
+    return PromptBuilder(Tokenizer(tiny.byte_tokenizer(), source), ChatConfig()).render(turn, {})
 
 
 def test_a_template_that_can_say_everything_gets_the_chat_as_it_is():

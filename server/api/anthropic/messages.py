@@ -20,7 +20,7 @@ from ..service import ApiService, Job
 
 HINTS = ("cache_control", "inference_geo", "speed", "diagnostics")
 HARMLESS = {"n": 1, "mcp_servers": []}
-NAMES = {PARAM: "output_config", "prompt": "messages", "stop": "stop_sequences"}
+NAMES = {PARAM: "output_config", "prompt": "messages", "stop": "stop_sequences", "reasoning_effort": "output_config"}
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # differs in every request, and would defeat the cache
 LINE_BREAK = re.compile(r"\n\s*")  # in JSON, never within a string
 SIGNATURE = "unsigned"  # clients send a thought back only if it has one
@@ -171,8 +171,8 @@ class MessagesBody(TemplateBody, kw_only=True):
         tools = [tool for tool in self.tools if tool.type in (None, "custom")]
         if len(tools) < len(self.tools):
             service.ignore("a hosted tool")
-        if self.output_config.effort or self.output_config.task_budget:
-            service.ignore("a level of effort or verbosity")
+        if self.output_config.task_budget:
+            service.ignore("a task budget")
         choice = self.tool_choice
         last = messages[-1]
         return Turn(
@@ -183,6 +183,7 @@ class MessagesBody(TemplateBody, kw_only=True):
             parallel=not choice.disable_parallel_tool_use and choice.type != "tool",
             thinking=self.thinking.type != "disabled" if self.thinking else None,
             thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            effort=self.output_config.effort,
             continues=last.role == "assistant" and bool(last.text) and not last.calls,
         )
 

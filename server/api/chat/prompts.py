@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
+from ....protocol.config.server import ChatConfig
 from ....protocol.errors import RequestError
-from ....protocol.formats import find_format
+from ....protocol.formats import choose_format
 from ...engine.control_tokens import ControlTokens
 from ...engine.tokenizer import Tokenizer
 from ..bodies import Json
@@ -16,10 +17,10 @@ from .turns import ChatMessage, Function, Turn
 
 
 class PromptBuilder:
-    def __init__(self, tokenizer: Tokenizer, tool_parser: str, template: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: ChatConfig, template: str | None = None) -> None:
         self._tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, template)
-        self.format = self.template.detected_format if tool_parser == "auto" else find_format(tool_parser)
+        self.format = choose_format(self.template.detected_format, options.tool_parser, options.reasoning_parser)
         self.traits = self.template.traits(self.format)
 
     @cached_property
@@ -43,26 +44,37 @@ class PromptBuilder:
 
         options: Json = {"add_generation_prompt": not turn.continues, "continue_final_message": turn.continues}
         options |= turn.template_options | {"variables": variables}
-        for chat in self._variants(messages, calls_as_text):
-            try:
-                return self.template.render(self._with_system_shown(chat), tools, self.traits.call_style, **options)
-            except RequestError as error:
-                refusal = error
+        for chat, listed in self._ways_to_show_tools(messages, tools):
+            for variant in self._variants(chat, calls_as_text):
+                shown = self._with_system_shown(variant)
+                try:
+                    return self.template.render(shown, listed, self.traits.call_style, **options)
+                except RequestError as error:
+                    refusal = error
         raise refusal
+
+    def _ways_to_show_tools(
+        self, messages: list[ChatMessage], tools: list[Function]
+    ) -> Iterator[tuple[list[ChatMessage], list[Function]]]:
+        """A template that spells schemas out fails on some. That of gpt-oss does on an enum with a number as default."""
+        yield messages, tools
+        if tools:
+            yield self._with_tools_described(messages, tools), []
 
     def _variants(self, messages: list[ChatMessage], calls_as_text: bool) -> Iterator[list[ChatMessage]]:
         """Yields the forms of a chat to try, the most faithful first.
 
-        Llama's template refuses parallel calls, and Gemma's refuses roles that do not alternate.
+        Llama's template refuses parallel calls, Gemma 3's roles that do not alternate, and Qwen3.5's a late system
+        message.
         """
         traits = self.traits
         if any(message.calls or message.role == "tool" for message in messages):
             rounds = sum(bool(message.calls) for message in messages)
             if traits.call_style and not calls_as_text and (rounds < 2 or traits.opens_every_round):
-                for chat in _as_given_and_alternating(messages):
+                for chat in _as_given_and_simplified(messages):
                     yield chat if traits.keeps_text_beside_calls else _with_calls_apart(chat)
             messages = self._with_calls_as_text(messages)
-        yield from _as_given_and_alternating(messages)
+        yield from _as_given_and_simplified(messages)
 
     def _with_system_shown(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         """Moves a system message that would be lost into a user's turn.
@@ -114,7 +126,7 @@ def _with_calls_apart(messages: list[ChatMessage]) -> list[ChatMessage]:
     return [piece for message in messages for piece in apart(message)]
 
 
-def _as_given_and_alternating(messages: list[ChatMessage]) -> Iterator[list[ChatMessage]]:
+def _as_given_and_simplified(messages: list[ChatMessage]) -> Iterator[list[ChatMessage]]:
     yield messages
     joined = _join_runs("assistant", _join_runs("user", messages))
     first = next((index for index, message in enumerate(joined) if message.role != "system"), None)
@@ -122,6 +134,8 @@ def _as_given_and_alternating(messages: list[ChatMessage]) -> Iterator[list[Chat
         joined.insert(first, ChatMessage("user"))
     if joined != messages:
         yield joined
+    if any(message.role == "system" for message in messages[1:]):
+        yield _with_one_system_message(messages)
 
 
 def _join_runs(role: str, messages: list[ChatMessage]) -> list[ChatMessage]:

@@ -45,6 +45,7 @@ class ChatTemplate:
     ) -> str:
         tool_names = {call.id: call.name for message in chat for call in message.calls}
         messages = [self._for_template(message, style or CallStyle(), tool_names) for message in chat]
+        messages = self.detected_format.for_template(messages)
         described = [tool.for_template() for tool in tools] or None
         # Of a checkpoint's several templates, transformers takes the one for tools only if there are any on offer.
         template = self.source if tool_names else self._given

@@ -78,6 +78,7 @@ class Turn:
     parallel: bool = True
     thinking: bool | None = None
     thinking_budget: int | None = None
+    effort: str | None = None  # of reasoning
     continues: bool = False  # the last message, instead of answering it
     template_options: dict[str, Any] = field(default_factory=dict)
 

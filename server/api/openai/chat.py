@@ -128,6 +128,7 @@ class ChatBody(TemplateBody, kw_only=True):
             [tool.function for tool in self.tools],
             parallel=self.parallel_tool_calls,
             thinking=False if self.reasoning_effort == "none" else None,
+            effort=self.reasoning_effort,
             continues=self.continue_final_message,
             template_options={name: value for name, value in options.items() if value is not None},
         )
@@ -195,8 +196,8 @@ def read_chat(service: ApiService, data: bytes) -> Reply:
     sampling, body = split_fields(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    if body.reasoning_effort not in (None, "none") or body.verbosity:
-        service.ignore("a level of effort or verbosity")
+    if body.verbosity:
+        service.ignore("a level of verbosity")
     if body.web_search_options is not None:
         service.ignore("a hosted tool")
     sampling["max_tokens"] = body.max_completion_tokens or sampling["max_tokens"]

@@ -17,7 +17,7 @@ from .responses_input import OfferedTool, ResponsesBody, expand_input
 
 HINTS = ("stream_options", "max_tool_calls")
 HARMLESS = {"background": False, "truncation": "disabled", "top_logprobs": 0, "n": 1, "context_management": []}
-NAMES = {PARAM: "text", "prompt": "input", "messages": "input"}
+NAMES = {PARAM: "text", "prompt": "input", "messages": "input", "reasoning_effort": "reasoning"}
 ECHOED: Json = {
     **dict.fromkeys(["instructions", "max_output_tokens", "reasoning"]),
     "temperature": 1.0,
@@ -158,8 +158,8 @@ def read_response(service: ApiService, data: bytes) -> Reply:
     sampling, body = split_fields(fields | {"input": expand_input(fields.get("input"))}, ResponsesBody)
     if "message.output_text.logprobs" in body.include:
         raise RequestError("logprobs are not supported here; use /v1/chat/completions", "include")
-    if body.reasoning.effort not in (None, "none") or body.text.verbosity:
-        service.ignore("a level of effort or verbosity")
+    if body.text.verbosity:
+        service.ignore("a level of verbosity")
     sampling["max_tokens"] = body.max_output_tokens or sampling["max_tokens"]
     offered = body.offered(service)
     fields |= sampling | {"max_output_tokens": body.max_output_tokens, "parallel_tool_calls": body.parallel_tool_calls}

@@ -173,6 +173,7 @@ class ResponsesBody(TemplateBody, kw_only=True):
     def turn(self, offered: list[OfferedTool]) -> Turn:
         turn = Turn(self._messages(), [tool.function for tool in offered], parallel=self.parallel_tool_calls)
         turn.thinking = False if self.reasoning.effort == "none" else None
+        turn.effort = self.reasoning.effort
         match self.tool_choice:
             case ResponsesToolChoice("allowed_tools", mode=mode, tools=tools):
                 turn.choice = mode
