@@ -197,7 +197,9 @@ class RuleWriter:
         other = other_value and f"{self._other_key(location, punctuation)} {punctuation.colon} {other_value}"
         return self._in_any_order(punctuation, members, other, len(required), fewest_optional, most_optional)
 
-    def _in_any_order(self, punctuation: Punctuation, members: list[str], other: str | None, required: int, fewest: int, most: float) -> str:
+    def _in_any_order(
+        self, punctuation: Punctuation, members: list[str], other: str | None, required: int, fewest: int, most: float
+    ) -> str:
         """An object of these members, of which the first so many are required, and of any number of the other.
 
         `fewest` and `most` count all but the required ones. The parameter has, from its lowest bit: a bit for each
@@ -242,7 +244,9 @@ class RuleWriter:
             choices.append(f"{other} {after_optional}::incr({early}) %if {condition}")
 
         self._add_line(f"{member}::_: {' | '.join(choices)}")
-        self._add_line(f"{rest}::_: {punctuation.comma} {member}::_ %if {may_go_on} | {punctuation.closing} %if {may_end}")
+        self._add_line(
+            f"{rest}::_: {punctuation.comma} {member}::_ %if {may_go_on} | {punctuation.closing} %if {may_end}"
+        )
         filled = f"{punctuation.opening} {member}::0x0"
         return filled if required or fewest else f"{filled} | {empty}"
 

@@ -244,7 +244,9 @@ class TaggedRuleWriter(LiteralRuleWriter):
     def _listed_argument(self, value: Any) -> str | None:
         if value is None or isinstance(value, bool):
             return self._argument_word(json.dumps(value))
-        return self._spellings(value) if self._tags.has_python_containers else lark_literal(self._tags.write_value(value))
+        return (
+            self._spellings(value) if self._tags.has_python_containers else lark_literal(self._tags.write_value(value))
+        )
 
     def _argument_word(self, json_word: str) -> str:
         return self._word(json_word) if self._tags.has_python_words else f'"{json_word}"'

@@ -15,7 +15,7 @@ class ArgumentsReader(ABC):
 
     @abstractmethod
     def read(self, text: str) -> tuple[str, str]:
-        """Returns more of the JSON, and the end of the text that is still unread, which the next text must begin with."""
+        """Returns more of the JSON, and the unread end of the text, which the next text must begin with."""
 
 
 class JsonReader(ArgumentsReader):

@@ -14,7 +14,6 @@ from .parser import ParserState, ReplyParser
 from .rules import Answer, Arguments, OneOf, Rule, TextUntil
 
 
-
 class DelimitedFormat(ChatFormat):
     """A subclass gives the pieces of this pattern. They must be cut where tokens end.
 

@@ -23,7 +23,7 @@ class TextUntil:
 
 @dataclass(eq=False)
 class OneOf:
-    """One of several texts, each with the rule that follows it. If one begins another, the longest that is written counts."""
+    """One of several texts, each with the rule that follows it. The longest that is written counts."""
 
     branches: dict[str, "Rule"]
     otherwise: "Rule | None" = None  # for a reply that begins with none of them

@@ -65,5 +65,7 @@ def with_thinking_markers(config: EngineConfig, tokenizer: Tokenizer, vocab_size
             raise ConfigError(f"{cause}, which relaxed acceptance needs; give its id as speculative_config.{option}")
         markers[option] = tokens[0]
     if len(set(markers.values())) == 1:
-        raise ConfigError(f"speculative_config.{' and '.join(MARKER_OPTIONS)} are the same token; give two different ones")
+        raise ConfigError(
+            f"speculative_config.{' and '.join(MARKER_OPTIONS)} are the same token; give two different ones"
+        )
     return structs.replace(config, speculative_config=structs.replace(config.speculative_config, **markers))

@@ -158,7 +158,7 @@ HERMES_CALL = (
     '<tool_call>{"name":"{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}</tool_call>'
 )
 OTHER_CALLS = {
-    "XML": "<tool_call>\n<function={{ c.function.name }}>{% for key in c.function.arguments %}<parameter={{ key }}>"
+    "XML": "<call>\n<invoke={{ c.function.name }}>{% for key in c.function.arguments %}<argument={{ key }}>"
     "{% endfor %}",
     "channels": "to=functions.{{ c.function.name }}<|message|>{{ c.function.arguments | tojson }}",
     "none": "",

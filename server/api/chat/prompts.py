@@ -56,7 +56,7 @@ class PromptBuilder:
     def _ways_to_show_tools(
         self, messages: list[ChatMessage], tools: list[Function]
     ) -> Iterator[tuple[list[ChatMessage], list[Function]]]:
-        """A template that spells schemas out fails on some. That of gpt-oss does on an enum with a number as default."""
+        """Some templates fail on some schemas, as gpt-oss's does on an enum of numbers with a default."""
         yield messages, tools
         if tools:
             yield self._with_tools_described(messages, tools), []
