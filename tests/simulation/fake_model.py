@@ -3,12 +3,14 @@ through the real block tables, so one stale, shared or missing block changes its
 
 import math
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import chain, repeat
 
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.sampling import Scored
 
 from .drafters import entry
+from .fake_states import ZEROS, FakeStates, PlainRecurrence, take_in
 from .grammars import Crash, plain_masks
 from .scenario import BROKEN, VOCAB
 
@@ -65,7 +67,8 @@ def plain_run(submit, layout):
     sampling = submit.task.sampling
     outcome = Outcome()
     histories = [[] for _ in columns]
-    states = [advance(token, histories, columns) for token in submit.prompt.tokens]
+    recur = PlainRecurrence(layout)
+    states = [advance(recur(token), histories, columns) for token in submit.prompt.tokens]
     if sampling.prompt_logprobs is not None:
         outcome.prompt_logprobs = list(map(score, states, submit.prompt.tokens[1:]))
     state = states[-1]
@@ -91,16 +94,18 @@ def plain_run(submit, layout):
             outcome.ending = m.Ending("stop", stop)
         elif len(outcome.tokens) == submit.task.max_tokens:
             outcome.ending = m.Ending("length")
-        state = advance(token, histories, columns)
+        state = advance(recur(token), histories, columns)
     return outcome
 
 
 @dataclass
 class Slot:
+    index: int
     join: m.Join
     tokens: list
     tables: list  # for each group, a dict from a block's index to its pages
     histories: list  # of a private run over the same tokens, which says what the drafter's entries should hold
+    recur: PlainRecurrence  # likewise
     states: list = field(default_factory=list)
     drafts: list = field(default_factory=list)
 
@@ -118,16 +123,25 @@ class FakeModel:
         self.draft_host = {}
         self.device = self.memory, self.draft_memory
         self.slots = {}
+        self.free_slots = list(range(config.max_batch_size))
+        self.recurrent = []  # the model's layers, and then the drafter's
+        if layout.states:
+            memories = self.device[: 1 + layout.paging.lookahead]
+            self.recurrent = [FakeStates(layout, memory, on_access, memory is self.draft_memory) for memory in memories]
 
     def run(self, step, masks):
         for sequence in step.leaves:
-            del self.slots[sequence]
+            self.free_slots.append(self.slots.pop(sequence).index)
         for join in step.joins:
-            assert join.sequence not in self.slots
-            tables = [{} for _ in self.layout.groups]
+            assert join.sequence not in self.slots and self.free_slots
+            tables = [{} for _ in self.layout.block_sizes]
             histories = [[] for _ in self.columns]
-            self.slots[join.sequence] = Slot(join, list(join.tokens), tables, histories)
-        assert len(self.slots) <= self.config.max_batch_size
+            index = self.free_slots.pop()
+            self.slots[join.sequence] = Slot(
+                index, join, list(join.tokens), tables, histories, PlainRecurrence(self.layout)
+            )
+            for layers in self.recurrent:
+                layers.positions.add_sequence(index)
         assert sum(grant.end - grant.start for grant in step.grants) <= self.config.tokens_per_step(on_gpu=False)
         deltas = [self._compute(step, grant, masks.get(grant.sequence)) for grant in step.grants]
         guided = [delta.sequence for delta in deltas if delta.tokens and self.slots[delta.sequence].join.guided]
@@ -161,7 +175,7 @@ class FakeModel:
         slot = self.slots[grant.sequence]
         device = self.device
         for edit in grant.edits:
-            count = self.layout.groups[edit.group].pages_per_block
+            count = self.layout.block_sizes[edit.group]
             for at in range(0, len(edit.pages), count):
                 slot.tables[edit.group][edit.first_block + at // count] = edit.pages[at : at + count]
         for copy in grant.copies:
@@ -172,7 +186,10 @@ class FakeModel:
         if start == known:
             return m.Delta(grant.sequence)
         drafts = slot.drafts[: grant.drafts]
-        states = self._forward(step, slot, start, slot.tokens[start:known] + drafts)
+        inputs = slot.tokens[start:known] + drafts
+        if self.recurrent:
+            inputs = self.recurrent[0].run(step.epoch, slot.index, slot.tables[-1][0], grant, start, inputs, known)
+        states = self._forward(step, slot, start, inputs)
 
         wanted = join.scored_positions(start, known)
         prompt_scores = tuple(score(states[at - 1 - start], slot.tokens[at]) for at in wanted)
@@ -190,6 +207,8 @@ class FakeModel:
             slot.drafts = self.guess(join.sequence, generated, grant.proposals) if grant.proposals else []
         if self.layout.paging.lookahead:
             self._run_drafter(step, slot, start, states, start + len(states) + grant.proposals)
+        if self.recurrent[1:]:
+            self._run_recurrent_drafter(step, slot, grant, start, known, start + len(states))
         counts = {"drafted": len(drafts), "accepted": max(len(tokens) - 1, 0), "proposed": tuple(slot.drafts)}
         return m.Delta(grant.sequence, tuple(tokens), tuple(scores), prompt_scores, **counts)
 
@@ -207,7 +226,8 @@ class FakeModel:
         """As MTP does: it writes one position ahead of each row, and further on for its drafts."""
         column = max(self.columns, key=lambda column: column[2] or math.inf)
         tokens = slot.tokens
-        slot.states += [advance(token, slot.histories, self.columns) for token in tokens[len(slot.states) : start]]
+        missing = tokens[len(slot.states) : start]
+        slot.states += [advance(slot.recur(token), slot.histories, self.columns) for token in missing]
         seen = [position for position in _seen(column, start + 1) if position]
         written = range(start + 1, max(horizon, start + len(states) + 1))
         reads = self._places(slot, column, seen)
@@ -217,6 +237,13 @@ class FakeModel:
         assert [self.draft_memory.get(place) for place in reads] == expected, "the drafter read a wrong entry"
         entries = chain(map(entry, states, tokens[start + 1 :]), repeat(UNWRITTEN))
         self.draft_memory.update(zip(writes, entries, strict=False))
+
+    def _run_recurrent_drafter(self, step, slot, grant, start, known, end):
+        """As a draft model does: it goes over the rows again, one position further on, the rejected ones too."""
+        first = start + 1 if start else 0
+        tokens = [*slot.tokens[first:], *repeat(UNWRITTEN, end)][: end + 1 - first]
+        states = self.recurrent[1].run(step.epoch, slot.index, slot.tables[-1][0], grant, first, tokens, known)
+        assert states[0] == reduce(take_in, slot.tokens[: first + 1], ZEROS), "the drafter read a wrong entry"
 
     def _places(self, slot, column, positions):
         size = self.layout.tokens_per_block

@@ -2,8 +2,10 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import trio
+from msgspec import structs
 
 from actors_engine.protocol.errors import OverloadedError
 
@@ -70,7 +72,7 @@ class Harness:
                     for fault in self.scenario.faults:
                         nursery.start_soon(self._inject_later, fault)
                     for client in self.scenario.clients:
-                        nursery.start_soon(self.run_client, client)
+                        nursery.start_soon(self._chat, client)
             assert not waiting.cancelled_caught, "the requests did not drain"
             await trio.sleep(DRAIN_SECONDS)
             self.check_drained()
@@ -83,6 +85,19 @@ class Harness:
         if self.log:
             self.log(trio.current_time(), "FAULT", fault)
         self.inject(fault)
+
+    async def _chat(self, client):
+        config = self.scenario.config
+        longest = self.scenario.layout.max_seq_len
+        reply = (await self.run_client(client))[0].tokens
+        if client.turns > 1:
+            submit = client.submits[0]
+            kept = self.rng.choice([None, None, self.rng.randint(0, len(reply))])
+            prompt = submit.prompt.followed_by([*reply[:kept], *[1] * self.rng.randrange(3)])
+            if len(prompt) < longest and (config.enable_chunked_prefill or len(prompt) <= config.max_num_tokens):
+                max_tokens = min(submit.task.max_tokens, longest - len(prompt))
+                submit = structs.replace(submit.with_max_tokens(max_tokens), prompt=prompt)
+                await self._chat(replace(client, submits=[submit], arrives=0.0, turns=client.turns - 1))
 
     async def run_client(self, client):
         await trio.sleep(client.arrives)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from actors_engine.actors.cache.blocks import DEVICE
+from actors_engine.actors.cache.snapshots import RecurrentTable
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.lifecycle import State
 from actors_engine.protocol.marks import Mark
@@ -17,6 +18,8 @@ def audit(cache):
     assert all(table.holders == count for table, count in tables.items()), "a table's references are not its holders"
     assert all(t.committed <= t.reserved <= t.horizon <= t.end_block * t.layout.tokens_per_block for t in tables)
     blocks = Counter(block for table in tables for group in table.blocks for block in group)
+    for table in (table for table in tables if isinstance(table, RecurrentTable)):
+        blocks.update([table.state, *(block for step in table.taking for _, block in step)])
     blocks.update(block for step in steps for block in step.originals)
     blocks.update(block for copy in copies for block in (copy.source, copy.target))
     blocks.update(block for lease in cache.leases.open.values() for block in lease.blocks.values())

@@ -5,18 +5,20 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from actors_engine.protocol.cache_kinds import Full, Window
+from actors_engine.protocol.cache_kinds import Full, Recurrent, Window
 from actors_engine.protocol.config.engine import CacheTransceiverOptions, EngineConfig, parse_options
 from actors_engine.protocol.config.router import RouterConfig
 from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.layout import KvLayout, plan_layout
 from actors_engine.protocol.messages import Generate, Prompt, Submit, TextOptions
-from actors_engine.protocol.model_info import CachedLayer, KeysAndValues, ModelInfo
+from actors_engine.protocol.model_info import CachedLayer, KeysAndValues, ModelInfo, RecurrentState, StatePart
 from actors_engine.protocol.sampling import Sampling
 
 VOCAB = 12
 LONG_TIMEOUT_MS = 2_000_000  # a transfer that times out even so was stuck
 BYTES_PER_POSITION = 8  # of one layer
+STATE_PAGE_BYTES = 64
+FIRST_RECURRENT_SEED = 700  # of each thousand
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
 POISONOUS = -1
 BROKEN = -2
@@ -32,6 +34,7 @@ class Client:
     arrives: float = 0.0
     aborts_after: float | None = None
     reads_every: float = 0.0
+    turns: int = 1  # each next one's prompt goes on from some or all of the last reply
 
 
 @dataclass
@@ -56,8 +59,11 @@ class Scenario:
     servers: list["Scenario"] = field(default_factory=list)
 
 
-def plain_scenario(seed=0, windows=(None,), positions=96, **options):
+def plain_scenario(seed=0, windows=(None,), positions=96, state_units=0, **options):
+    """With `state_units`, the model also has a recurrent layer, whose state has so many units of a small page each."""
     layers = tuple(CachedLayer(Window(window) if window else Full(), KeysAndValues(1, 1)) for window in windows)
+    if state_units:
+        layers += (CachedLayer(Recurrent(), RecurrentState((StatePart(state_units, STATE_PAGE_BYTES // 4, 1),), 1)),)
     model = ModelInfo(
         family="stand-in", vocab_size=VOCAB, max_positions=positions, layers=len(layers), cached_layers=layers
     )
@@ -76,9 +82,14 @@ def draw_scenario(seed):
     windows = rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]])
     speculation, draft_accuracy = _draw_speculation(seed)
     layers = len(windows) + (speculation.get("decoding_type") == "MTP")
+    block_bytes = block * layers * BYTES_PER_POSITION
+    state_units = random.Random(f"states {seed}").choice([1, 2, 3]) if seed % 1000 >= FIRST_RECURRENT_SEED else 0
+    if state_units:  # pages are rounded up, and the smallest host tier must also hold a state
+        block_bytes = (layers + state_units) * max(block_bytes, STATE_PAGE_BYTES) + STATE_PAGE_BYTES
     scenario = plain_scenario(
         seed,
         windows=windows,
+        state_units=state_units,
         max_batch_size=rng.choice([1, 2, 4, 8, 16]),
         max_num_tokens=rng.choice([1, 3, 8, 16, 64]),
         max_queue_size=rng.choice([3, 100]),
@@ -87,10 +98,10 @@ def draw_scenario(seed):
         stall_timeout=rng.choice([2, 30]),
         kv_cache_config={
             "tokens_per_block": block,
-            "max_tokens": block * rng.choice([4, 6, 10, 16, 32, 64]),
+            "max_tokens": block * (rng.choice([4, 6, 10, 16, 32, 64]) + state_units),
             "enable_block_reuse": reuse,
             "enable_partial_reuse": rng.random() < 0.8,
-            "host_cache_size": reuse * rng.choice([0, 0, 0, 1, 8, 64, 64]) * block * layers * BYTES_PER_POSITION,
+            "host_cache_size": reuse * rng.choice([0, 0, 0, 1, 8, 64, 64]) * block_bytes,
         },
         scheduler_config={"capacity_scheduler_policy": rng.choice(["MAX_UTILIZATION"] * 3 + ["GUARANTEED_NO_EVICT"])},
         speculative_config=speculation,
@@ -102,6 +113,8 @@ def draw_scenario(seed):
     hostile = rng.random() < 0.25
     themes = [rng.choices(range(VOCAB), k=scenario.layout.max_seq_len) for _ in range(2)]
     scenario.clients = [_draw_client(rng, scenario, themes, span, hostile) for _ in range(rng.randint(1, 16))]
+    for client in scenario.clients if state_units else ():
+        client.turns = rng.choice([1, 1, 2, 3])
     kinds = ["die", "die", "freeze", "lag", "fail to start"]
     scenario.faults = [Fault(rng.uniform(0, span + 2), rng.choice(kinds)) for _ in range(rng.choice([0, 0, 1, 2, 5]))]
     if rng.random() < 0.4:
@@ -189,7 +202,10 @@ def _draw_client(rng, scenario, themes, span, hostile):
     priority = rng.choice([0.5, 0.5, 0.0, 0.51, 1.0])
     salt = rng.choice(["", "", "", "tenant"])
     timeout = rng.uniform(0, 2) if rng.random() < 0.1 else None
-    submit = Submit(0, Prompt(prompt, salt), task, text=text, priority=priority, timeout=timeout)
+    branch_points = (shared,) if scenario.layout.states and rng.random() < 0.3 else ()
+    submit = Submit(
+        0, Prompt(prompt, salt, branch_points=branch_points), task, text=text, priority=priority, timeout=timeout
+    )
     return Client(
         submits=[submit.with_sampling(choice=choice) for choice in range(rng.choice([1, 1, 1, 3]))],
         arrives=rng.uniform(0, span),

@@ -11,7 +11,10 @@ from .scenario import draw_cluster, draw_scenario
 
 
 def draw(seed):
-    """Even seeds speculate. Those that end in 8 or 9 have several engines behind a router."""
+    """Even seeds speculate. Those that end in 8 or 9 have several engines behind a router.
+
+    Those that end in 700 to 999 have recurrent layers.
+    """
     return draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
 
 
