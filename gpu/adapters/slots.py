@@ -1,5 +1,6 @@
 """The adapters that a stage holds on its device, and which of a step's rows belong to each."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -38,7 +39,7 @@ class AdapterSlots:
         self._order = device.zeros([most_rows], torch.int32)
         self._tiles = device.zeros([self._most_tiles(most_rows), 3], torch.int32)
         self._buffers = Buffers(device, most_rows)
-        ops.adapters = self
+        ops.adapters = weakref.proxy(self)  # the model may outlive its stage, and must not keep these tensors
 
     # What the stage calls.
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from ...protocol.pooling import PoolingMode
 from ..device import Device
 from ..weights.stored import Packable, Stored
+from .low_rank import AdapterRows, LowRank
 from .options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
 
 QUERY_TILE = 16
@@ -133,6 +134,7 @@ class Kernels(ABC):
     dtype: torch.dtype  # of the weights
     operand_dtype: torch.dtype  # of what a matmul reads; all other activations are float32
     rounds_to_int8 = False  # whether activations are rounded, by row and in groups of 32, for a matrix of integer codes
+    factor_panel = 16  # outputs of an adapter's factor that lie side by side, as `as_panels` lays them out
 
     def pack(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
         """Prepare an [outputs, inputs] matrix for `linear`, and for `embed` if it is plain or `can_embed` says so."""
@@ -141,6 +143,10 @@ class Kernels(ABC):
     def pack_gated(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
         """Prepare a gate matrix, stacked on its up matrix, for `gated_linear`."""
         return self._single(self.pack_stack(1, lambda _: weight, gated=True), bias, gated=True)
+
+    def pack_gates_and_ups(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
+        """The same for `linear` and then `gate`, which together give the bits of `gated_linear`."""
+        return self.pack(weight, bias)
 
     @abstractmethod
     def pack_stack(self, count: int, weight: Callable[[int], Packable], *, gated: bool = False) -> Matrix:
@@ -223,6 +229,14 @@ class Kernels(ABC):
         self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         """out = activation(gate(x)) * up(x). `batches` is as for `linear`."""
+
+    @abstractmethod
+    def gate(self, gates_and_ups: Tensor, activation: GatedActivation, out: Tensor) -> None:
+        """The end of `gated_linear` by itself. Each row has all its gates, and then all its ups."""
+
+    @abstractmethod
+    def add_low_rank(self, x: Tensor, low_rank: LowRank, rows: AdapterRows, out: Tensor) -> None:
+        """out += scale * x @ a.T @ b.T, with the factors in each row's slot. Other rows are not touched."""
 
     @abstractmethod
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:

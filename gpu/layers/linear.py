@@ -42,7 +42,7 @@ def column_parallel(context: LoadContext, layers: Sequence[Outputs], inputs: int
     weights = []
     biases = []
     for name, outputs, cut in layers:
-        weights.append(context.weights.matrix(f"{name}.weight", outputs, inputs)[share(cut, outputs)])
+        weights.append(_projection(context, name, outputs, inputs)[share(cut, outputs)])
         if bias:
             biases.append(context.vector(f"{name}.bias", outputs)[share(cut, outputs)])
     return LinearWeights(Stored.cat(*weights), torch.cat(biases) if bias else None)
@@ -51,7 +51,7 @@ def column_parallel(context: LoadContext, layers: Sequence[Outputs], inputs: int
 def row_parallel(
     context: LoadContext, name: str, outputs: int, inputs: int, cut: Cut, bias: bool = False
 ) -> LinearWeights:
-    weight = context.weights.matrix(f"{name}.weight", outputs, inputs)[:, share(cut, inputs)]
+    weight = _projection(context, name, outputs, inputs)[:, share(cut, inputs)]
     if not bias:
         return LinearWeights(weight, None)
     vector = context.vector(f"{name}.bias", outputs)
@@ -60,7 +60,12 @@ def row_parallel(
 
 def replicated(context: LoadContext, name: str, outputs: int, inputs: int) -> Matrix:
     """A layer that every rank holds whole."""
-    return context.ops.pack(context.weights.matrix(f"{name}.weight", outputs, inputs))
+    return context.ops.pack(_projection(context, name, outputs, inputs))
+
+
+def _projection(context: LoadContext, name: str, outputs: int, inputs: int) -> Stored:
+    """Its name stays with it, so that LoRA adapters find it wherever its rows end up (`gpu/adapters/kernels.py`)."""
+    return context.weights.matrix(f"{name}.weight", outputs, inputs).named(name)
 
 
 def share(cut: Cut, size: int) -> slice:

@@ -1,15 +1,16 @@
 """A matrix that has not been read yet. It can be cut, joined and weighed; only what is left of it is ever read."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...protocol.adapters import Projection
 from .quantised import Quantised, Scheme, Weight, join, unpack
 from .rounding import quantise
 
@@ -34,6 +35,9 @@ class Stored:
     dtype: torch.dtype  # in which it is held unless it is quantised
     unpacked: bool = False
     transposed: bool = False
+    # For adapters: the projections that it was cut from, if it has been `named`, and its rows as counted through them.
+    projections: tuple[Projection, ...] = ()
+    projection_rows: NDArray[np.int64] = field(default_factory=lambda: np.arange(0))
 
     @staticmethod
     def of(source: MatrixSource, dtype: torch.dtype) -> "Stored":
@@ -48,14 +52,32 @@ class Stored:
             assert part.columns == parts[0].columns and not part.transposed
             rows.append(part.rows + sum(source.outputs for source in sources))
             sources += part.sources
-        return replace(parts[0], sources=tuple(sources), rows=np.concatenate(rows))
+        joined = replace(parts[0], sources=tuple(sources), rows=np.concatenate(rows), projections=())
+        if not all(part.projections for part in parts):
+            return joined
+        projections = list[Projection]()
+        projection_rows = []
+        for part in parts:
+            projection_rows.append(part.projection_rows + sum(projection.outputs for projection in projections))
+            projections += part.projections
+        return replace(joined, projections=tuple(projections), projection_rows=np.concatenate(projection_rows))
+
+    def named(self, name: str) -> "Stored":
+        """Marks a whole matrix as this projection. A GGUF file's sources have their rows in another order."""
+        return replace(self, projections=(Projection(name, *self.shape),), projection_rows=np.arange(len(self.rows)))
+
+    def by_projection(self) -> Iterator[tuple[Projection, NDArray[np.int64]]]:
+        """Each run of adjacent rows that come from one projection, numbered as they are there."""
+        if self.projections and not self.transposed:
+            yield from _runs(self.projections, self.projection_rows)
 
     def __getitem__(self, index: Index | tuple[Index, slice]) -> "Stored":
         """Any rows, in any order, and adjacent columns."""
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
         assert not self.transposed and columns.step is None
-        picked = self.rows[rows if isinstance(rows, slice) else rows.numpy()]
-        return replace(self, rows=picked, columns=self.columns[columns])
+        picked = rows if isinstance(rows, slice) else rows.numpy()
+        projection_rows = self.projection_rows[picked] if self.projections else self.projection_rows
+        return replace(self, rows=self.rows[picked], columns=self.columns[columns], projection_rows=projection_rows)
 
     @property
     def plain(self) -> "Stored":
@@ -86,20 +108,12 @@ class Stored:
         )
 
     def read(self) -> Weight:
-        weight = join([self._read_run(source, rows) for source, rows in self._runs()])
+        weight = join([self._read_run(source, rows) for source, rows in _runs(self.sources, self.rows)])
         return unpack(weight).T if self.transposed else weight
-
-    def _runs(self) -> Iterator[tuple[MatrixSource, NDArray[np.int64]]]:
-        """Each run of adjacent rows that come from one source, numbered as they are there."""
-        first_rows = np.cumsum([0, *(source.outputs for source in self.sources)])
-        source_of_row = np.searchsorted(first_rows, self.rows, "right") - 1
-        for run in np.split(np.arange(len(source_of_row)), np.flatnonzero(np.diff(source_of_row)) + 1):
-            source = source_of_row[run[0]]
-            yield self.sources[source], self.rows[run] - first_rows[source]
 
     def _parts(self) -> Iterator[tuple[Scheme | None, int]]:
         """The scheme and the number of rows of each part that `read` will return."""
-        for scheme, runs in groupby(self._runs(), lambda run: self._cut_scheme(run[0])):
+        for scheme, runs in groupby(_runs(self.sources, self.rows), lambda run: self._cut_scheme(run[0])):
             yield scheme, sum(len(rows) for _, rows in runs)
 
     def _uncut_scheme(self, source: MatrixSource) -> Scheme | None:
@@ -123,6 +137,18 @@ class Stored:
         if isinstance(weight, Quantised) and self._cut_scheme(source):
             return weight.columns(start, stop)
         return unpack(weight)[:, start:stop]
+
+
+Origin = TypeVar("Origin", MatrixSource, Projection)
+
+
+def _runs(origins: tuple[Origin, ...], rows: NDArray[np.int64]) -> Iterator[tuple[Origin, NDArray[np.int64]]]:
+    """Each run of adjacent rows that come from one origin, numbered as they are there."""
+    first_rows = np.cumsum([0, *(origin.outputs for origin in origins)])
+    origin_of_row = np.searchsorted(first_rows, rows, "right") - 1
+    for run in np.split(np.arange(len(origin_of_row)), np.flatnonzero(np.diff(origin_of_row)) + 1):
+        origin = origin_of_row[run[0]]
+        yield origins[origin], rows[run] - first_rows[origin]
 
 
 Packable = Stored | Weight

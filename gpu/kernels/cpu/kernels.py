@@ -22,11 +22,12 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
+from ..low_rank import AdapterRows, LowRank
 from ..options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
-from . import activations, attention, drafts, encoders, latent, matmul, routing, rowwise, sampling
+from . import activations, adapters, attention, drafts, encoders, latent, matmul, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices
-from .target import BF16_DOT
+from .target import BF16_DOT, PANEL
 from .thread_pool import Program, ThreadPool
 
 NO_WINDOW = 2**40
@@ -35,6 +36,8 @@ NO_SINKS = torch.empty(0)
 
 
 class CpuKernels(Kernels):
+    factor_panel = PANEL
+
     def __init__(self, dtype: torch.dtype, threads: int, bf16_dot_products: bool = True) -> None:
         torch.set_num_threads(1)  # torch's own threads would spin against ours
         self.dtype = dtype
@@ -107,6 +110,19 @@ class CpuKernels(Kernels):
         self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         self._matrices.gated_linear(x, matrix, matmul.activation_coefficients(activation), out, batches)
+
+    def gate(self, gates_and_ups: Tensor, activation: GatedActivation, out: Tensor) -> None:
+        coefficients = matmul.activation_coefficients(activation)
+        self._launch(matmul.gate(gates_and_ups, out, out.stride(0), out.shape[1], *coefficients, tasks=len(out)))
+
+    def add_low_rank(self, x: Tensor, low_rank: LowRank, rows: AdapterRows, out: Tensor) -> None:
+        inputs = x.shape[1]
+        launch = adapters.add_low_rank(
+            x, x.stride(0), inputs, rows.order, rows.tiles, low_rank.factors, low_rank.starts, low_rank.ranks,
+            low_rank.scales, out, out.stride(0), out.shape[1],
+            tasks=len(rows.tiles), scratch=adapters.scratch_floats(inputs, low_rank.max_rank),
+        )  # fmt: skip
+        self._launch(launch)
 
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         self._matrices.linear_per_head(x, stack, out)

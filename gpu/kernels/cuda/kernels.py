@@ -12,7 +12,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ....protocol.pooling import PoolingMode
-from ...weights.stored import Packable
+from ...weights.quantised import Mixed, unpack
+from ...weights.stored import Packable, read
 from ..interface import (
     ENCODER_TILE,
     Kernels,
@@ -25,8 +26,9 @@ from ..interface import (
     SampleRuns,
     Scores,
 )
+from ..low_rank import AdapterRows, LowRank
 from ..options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
-from . import encoders, packed, rope, routing, rowwise, sampling
+from . import adapters, encoders, packed, rope, routing, rowwise, sampling
 from .attending import IN_TRITON, Attending, Queries
 from .gpu import Gpu
 from .launcher import CHUNK, Launcher, strided, warps_for
@@ -39,6 +41,7 @@ VOCABULARY_CHUNK = 4096
 
 class CudaKernels(Kernels):
     device: Gpu
+    factor_panel = adapters.PANEL.value
 
     def __init__(
         self, dtype: torch.dtype, gpu: Gpu, deterministic: bool = True, table: TileTable | None = None
@@ -64,6 +67,10 @@ class CudaKernels(Kernels):
     def with_biases(self, stack: Matrix, biases: Tensor, *, gated: bool = False) -> Matrix:
         assert not isinstance(stack, MatrixInParts)
         return replace(stack, bias=torch.stack([self._packer.lines(bias, gated) for bias in biases]))
+
+    def pack_gates_and_ups(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
+        matrix = read(weight)
+        return self.pack(unpack(matrix) if isinstance(matrix, Mixed) else matrix, bias)  # as a gated one would be
 
     def _single(self, stack: Matrix, bias: Tensor | None, gated: bool) -> Matrix:
         matrix = super()._single(stack, None if bias is None else self._packer.lines(bias, gated), gated)
@@ -137,6 +144,12 @@ class CudaKernels(Kernels):
         self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         self._products.linear(x, matrix, out, Epilogue(activation), batches)
+
+    def gate(self, gates_and_ups: Tensor, activation: GatedActivation, out: Tensor) -> None:
+        self._products.gate(gates_and_ups, activation, out)
+
+    def add_low_rank(self, x: Tensor, low_rank: LowRank, rows: AdapterRows, out: Tensor) -> None:
+        adapters.add_low_rank(self._launch, x, low_rank, rows, out)
 
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         self._products.multiply(x, stack, out, Epilogue(), heads=len(stack.weight))

@@ -167,3 +167,18 @@ def finish(
     tile_lines = first_line + tl.arange(0, CHUNK)[:, None]
     sums = tl.load(products + row * lines + tile_lines, tile_lines < lines).to(tl.float32)
     _finish(sums, bias, first_line, outputs, out + row * out_stride, True, ACTIVATION, ALPHA, LIMIT, ADD)
+
+
+@triton.jit
+def gate(
+    gates_and_ups: tensor, outputs: tensor, out: tensor, out_stride: tensor,
+    ACTIVATION: constexpr, ALPHA: constexpr, LIMIT: constexpr, CHUNK: constexpr, CHAINED: constexpr,
+) -> None:  # fmt: skip
+    """The activation by itself, for rows that have all their gates before their ups."""
+    await_earlier_kernels(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    inside = columns < outputs
+    gates = gates_and_ups + row * 2 * outputs + columns
+    gated = _activate(tl.load(gates, inside), tl.load(gates + outputs, inside), ACTIVATION, ALPHA, LIMIT)
+    tl.store(out + row * out_stride + columns, gated.to(out.dtype.element_ty), inside)

@@ -81,6 +81,10 @@ class Products:
             self.linear(x, replace(part, bias=bias), out[:, columns], epilogue, batches)
             first = columns.stop
 
+    def gate(self, gates_and_ups: Tensor, activation: GatedActivation, out: Tensor) -> None:
+        arguments = gates_and_ups, out.shape[1], *strided(out)
+        self._launch.by_chunks(matmul.gate, out, *arguments, **_activation_constants(activation))
+
     def rounding(self, matrix: Matrix | None, x: Tensor) -> Rounding | None:
         """None unless the matrix takes activations in fp8."""
         if not isinstance(matrix, PackedMatrix):
