@@ -50,12 +50,12 @@ class AdaptedKernels:
 
     def __init__(self, ops: Kernels, layer_names: Iterable[str]) -> None:
         """Only projections within these layers are adapted. The others do not see all the rows of a step."""
-        self._ops = ops
+        self.unadapted = ops
         self._prefixes = tuple(f"{name}." for name in layer_names)
         self.targets: list[Target] = []
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+        return getattr(self.unadapted, name)
 
     def slot_size(self, max_rank: int, panel: int) -> int:
         """How many values the factors of the largest adapter have."""
@@ -64,15 +64,15 @@ class AdaptedKernels:
         return padded(max_rank, panel) * inputs + outputs * max_rank
 
     def pack(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
-        matrix = self._ops.pack(weight, bias)
+        matrix = self.unadapted.pack(weight, bias)
         targets = self._add_targets(weight)
         return AdaptedMatrix(torch.empty(0), None, matrix.outputs, matrix, targets) if targets else matrix
 
     def pack_gated(self, weight: Packable, bias: Tensor | None = None) -> Matrix:
         """An adapter's share must be added before the activation, so that is left to an operation of its own."""
         if not (targets := self._add_targets(weight)):
-            return self._ops.pack_gated(weight, bias)
-        matrix = self._ops.pack_gates_and_ups(weight, bias)
+            return self.unadapted.pack_gated(weight, bias)
+        matrix = self.unadapted.pack_gates_and_ups(weight, bias)
         return AdaptedMatrix(torch.empty(0), None, matrix.outputs // 2, matrix, targets)
 
     def _add_targets(self, weight: Packable) -> tuple[tuple[int, slice], ...]:
@@ -91,9 +91,9 @@ class AdaptedKernels:
         self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, batches: Tensor | None = None
     ) -> None:
         if not isinstance(matrix, AdaptedMatrix):
-            self._ops.linear(x, matrix, out, add=add, batches=batches)
+            self.unadapted.linear(x, matrix, out, add=add, batches=batches)
             return
-        self._ops.linear(x, matrix.base, out, add=add)
+        self.unadapted.linear(x, matrix.base, out, add=add)
         for target, outputs in matrix.targets:
             self.adapters.add_to(out[:, outputs], x, target)
 
@@ -101,16 +101,16 @@ class AdaptedKernels:
         self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
         if not isinstance(matrix, AdaptedMatrix):
-            self._ops.gated_linear(x, matrix, activation, out, batches=batches)
+            self.unadapted.gated_linear(x, matrix, activation, out, batches=batches)
             return
         gates_and_ups = self.adapters.gates_and_ups(len(x), matrix.base.outputs)
         self.linear(x, matrix, gates_and_ups)
-        self._ops.gate(gates_and_ups, activation, out)
+        self.unadapted.gate(gates_and_ups, activation, out)
 
     # Given a matrix, these two may round their result for it alone. An adapter reads that result too.
 
     def norm_for(self, matrix: Matrix | None, *arguments: Any) -> Tensor:
-        return self._ops.norm_for(None if isinstance(matrix, AdaptedMatrix) else matrix, *arguments)
+        return self.unadapted.norm_for(None if isinstance(matrix, AdaptedMatrix) else matrix, *arguments)
 
     def attention_for(self, matrix: Matrix | None, *arguments: Any) -> Tensor:
-        return self._ops.attention_for(None if isinstance(matrix, AdaptedMatrix) else matrix, *arguments)
+        return self.unadapted.attention_for(None if isinstance(matrix, AdaptedMatrix) else matrix, *arguments)

@@ -14,6 +14,7 @@ from ...protocol.adapters import Adapter, AdapterIndex
 from ...protocol.config.lora import LoraOptions
 from ..buffers import Buffers
 from ..kernels.low_rank import ADAPTER_TILE, AdapterRows, LowRank, as_panels
+from ..step.batch import SequenceRows
 from .kernels import AdaptedKernels
 from .residents import ResidentAdapters
 
@@ -50,11 +51,11 @@ class AdapterSlots:
     def leave(self, adapter: Adapter) -> None:
         self._residents.leave(adapter)
 
-    def lay_out(self, spans: Iterable[tuple[Adapter | None, range]], padded_rows: int) -> None:
-        """From each sequence's adapter and rows."""
+    def lay_out(self, sequences: Iterable[SequenceRows], padded_rows: int) -> None:
         rows_by_slot = defaultdict[int, list[int]](list)
-        for adapter, rows in spans:
-            if adapter:
+        for sequence in sequences:
+            if adapter := sequence.slot.join.prompt.adapter:
+                rows = range(sequence.first_row, sequence.first_row + sequence.end - sequence.start)
                 rows_by_slot[self._residents.slots[adapter]] += rows
         order: list[int] = []
         tiles = []
