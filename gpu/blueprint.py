@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
+from ..protocol.adapters import Projection
 from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.gguf_header import join_shards, read_header
 from ..protocol.messages import Loading
 from ..protocol.model_info import ModelInfo
 from ..protocol.parallel import Shard
+from .adapters.kernels import AdaptedKernels
 from .drafters import DraftModel
 from .drafters.models import DRAFT_MODELS
 from .kernels.interface import Kernels
@@ -49,17 +52,34 @@ class Blueprint:
     def weigh(self) -> int:
         """In bytes. It also checks the shape and the format of every matrix, and that no tensor is overlooked."""
         weighing = Weighing(self._ops.dtype)
-        self._build(weighing, positions=1)
+        ops = self._with_adapters(weighing)
+        self._build(ops, positions=1)
         shard = self._peers.shard
         if shard == Shard():
             self._account_for_unread_tensors()
         elif shard.is_last and shard.tensor.index == 0 and self._info.weight_files:
             # Only the undivided model shows what no rank reads.
             Blueprint(self._info, self._config, self._ops, Peers(), lambda _: None).weigh()
+        if isinstance(ops, AdaptedKernels):
+            lora = self._config.lora_config
+            slot_size = ops.slot_size(lora.max_lora_rank, self._ops.factor_panel)
+            return weighing.nbytes + lora.max_loras * slot_size * ops.dtype.itemsize
         return weighing.nbytes
 
+    def adaptable_projections(self) -> tuple[Projection, ...]:
+        ops = self._with_adapters(Weighing(self._ops.dtype))
+        self._build(ops, positions=1)
+        targets = ops.targets if isinstance(ops, AdaptedKernels) else []
+        return tuple(dict.fromkeys(target.projection for target in targets))
+
     def build(self, positions: int) -> tuple[Decoder, DraftModel | None]:
-        return self._build(self._ops, positions)
+        return self._build(self._with_adapters(self._ops), positions)
+
+    def _with_adapters(self, ops: Kernels) -> Kernels:
+        if not self._config.enable_lora:
+            return ops
+        layers = (f"{self._spec.layers_name}.{layer}" for layer in range(self._info.layers))
+        return cast(Kernels, AdaptedKernels(ops, layers))
 
     def _open_weights(self, model: ModelInfo) -> Weights:
         def report(done: int, total: int) -> None:
@@ -84,7 +104,8 @@ class Blueprint:
         draft_class = DRAFT_MODELS[str(self._config.speculative_config.decoding_type)]
         model = Decoder(context, self._spec, lends_embedding=draft_class.reads_states)
         if drafter.is_replicated:
-            context = LoadContext(ops, self._draft_weights, Peers(), positions)
+            own_ops = ops.unadapted if isinstance(ops, AdaptedKernels) else ops  # its layers have the same names
+            context = LoadContext(own_ops, self._draft_weights, Peers(), positions)
         return model, draft_class(context, model, drafter)
 
     def _account_for_unread_tensors(self) -> None:
@@ -93,6 +114,11 @@ class Blueprint:
         _account_for(self._config.model, self._weights, is_idle)
         if speculation.speculative_model:
             _account_for(speculation.speculative_model, self._draft_weights, lambda name: False)
+
+
+def adaptable_projections(info: ModelInfo, config: EngineConfig, ops: Kernels) -> tuple[Projection, ...]:
+    """Those of the whole model that LoRA adapters may target."""
+    return Blueprint(info, config, ops, Peers(), lambda _: None).adaptable_projections() if config.enable_lora else ()
 
 
 def _account_for(model: str, weights: Weights, is_idle: Callable[[str], bool]) -> None:

@@ -11,6 +11,7 @@ from functools import partial
 from ..protocol.errors import ConfigError, EngineError
 from ..protocol.messages import BlockPages, Fingerprint, Loading, Reload, Reloaded, Start, Swap, Warned
 from ..protocol.model_info import ModelInfo
+from .blueprint import adaptable_projections
 from .loading import CheckedWeights, Models, StageLoader
 from .memory import release_freed_memory
 from .parallel.world import World
@@ -32,6 +33,7 @@ class ReloadableStage:
         self._stage: Stage | None = None
         self._files = CheckpointFiles(start.model)
         self.loader = StageLoader(start, report, world)
+        self.adaptable = () if start.asleep else adaptable_projections(start.model, start.config, self.loader.kernels)
         if start.asleep:
             assert start.layout
             self.layout = start.layout

@@ -16,6 +16,8 @@ class Mark(StrEnum):
     RETRIED_ALONE = auto()
     STRUCK_OUT = auto()
     BROKEN_LOGITS = auto()
+    WAITED_FOR_AN_ADAPTER_SLOT = auto()
+    ADAPTER_DRAINED = auto()
 
     # The cache manager.
     CHUNK_SHRUNK = auto()

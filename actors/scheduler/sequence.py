@@ -26,6 +26,7 @@ class Sequence:
     def __init__(self, submit: Submit, now: float, drafts: DraftState | None) -> None:
         self.id = submit.sequence
         self.submit = submit
+        self.adapter = submit.prompt.adapter
         self.state = State.PREPARING if submit.grammar else State.WAITING
         self.is_running = False  # whether that is RUNNING: an enum is slow to look up, and each step asks often
         self.followers = (Address.OUTPUT, Address.GUIDE) if submit.grammar else (Address.OUTPUT,)

@@ -255,6 +255,7 @@ class Supervisor(Core):
             ready.on_gpu,
             version if self.config.enable_weight_updates else None,
             is_reloaded,
+            ready.adaptable,
         )
         self.send(Address.SCHEDULER, runner)
 

@@ -27,6 +27,7 @@ from .interface import (
     SampleRuns,
     Scores,
 )
+from .low_rank import AdapterRows, LowRank, from_panels, padded
 from .noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
 from .options import (
     Activation,
@@ -108,7 +109,10 @@ class ReferenceKernels(Kernels):
     def gated_linear(
         self, x: Tensor, matrix: Matrix, activation: GatedActivation, out: Tensor, *, batches: Tensor | None = None
     ) -> None:
-        gate, up = self._multiply(x, matrix, batches).chunk(2, dim=1)
+        self.gate(self._multiply(x, matrix, batches), activation, out)
+
+    def gate(self, gates_and_ups: Tensor, activation: GatedActivation, out: Tensor) -> None:
+        gate, up = gates_and_ups.chunk(2, dim=1)
         match activation:
             case Activation.SILU:
                 out.copy_(functional.silu(gate) * up)
@@ -129,6 +133,17 @@ class ReferenceKernels(Kernels):
             bias = None if matrix.bias is None else matrix.bias[expert]
             products.append(functional.linear(x[first : first + rows].float(), matrix.weight[expert].float(), bias))
         return torch.cat(products)
+
+    def add_low_rank(self, x: Tensor, low_rank: LowRank, rows: AdapterRows, out: Tensor) -> None:
+        inputs = x.shape[1]
+        panel = self.factor_panel
+        for slot, first, count in rows.tiles.tolist():
+            if count and (rank := int(low_rank.ranks[slot])):
+                factors = low_rank.factors[low_rank.starts[slot] :]
+                a = from_panels(factors, rank, inputs, panel).float()
+                b = from_panels(factors[padded(rank, panel) * inputs :], out.shape[1], rank, panel).float()
+                chosen = rows.order[first : first + count]
+                out[chosen] += x[chosen].float() @ a.T @ b.T * low_rank.scales[slot]
 
     def linear_per_head(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = x.float().unflatten(1, (len(stack.weight), -1))

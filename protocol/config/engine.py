@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from .lora import LoraOptions, respell_modules
 from .options import Count, Options, check_options, doc, dotted
 from .speculation import CudaGraphOptions, SpeculativeConfig
 from .trtllm import FOREIGN_NAMES, respell
@@ -248,6 +249,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         ),
     ] = None
 
+    enable_lora: Annotated[
+        bool, doc("Lets each request choose a LoRA adapter. `lora_modules` and `lora_config` imply it.")
+    ] = False
+    lora_modules: Annotated[
+        list[str] | None,
+        doc("Adapters to load at the start, each as `name=path`, with a folder or a hub name. It may be repeated."),
+    ] = None
+    lora_config: LoraOptions = msgspec.field(default_factory=LoraOptions)
+
     guided_decoding_backend: Annotated[
         Literal["llguidance", "xgrammar"],
         doc("The library that enforces JSON schemas and grammars. `xgrammar` needs the package's `xgrammar` extra."),
@@ -310,8 +320,11 @@ def parse_options(kind: type[Options], *layers: Mapping[str, Any], also_suggest:
 
     `also_suggest` names options that the caller reads elsewhere, for the error about a misspelt one.
     """
+    layers = tuple({name: respell_modules(value) if name == "lora_modules" else value for name, value in layer.items()} for layer in layers)
     options = [option for layer in layers for option in dotted(layer)]
     if kind is not EngineConfig:
         return check_options(kind, dict(options), also_suggest)
     respelled = dict(ours for option in options for ours in respell(*option))
+    if any(value and name.startswith(("lora_modules", "lora_config.")) for name, value in respelled.items()):
+        respelled.setdefault("enable_lora", True)
     return check_options(kind, respelled, [*FOREIGN_NAMES, *also_suggest])

@@ -106,6 +106,8 @@ def _bounds(kind: inspect.IntType | inspect.FloatType) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
+    if isinstance(value, list):
+        return list(map(_plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -41,6 +41,10 @@ class CacheTransceiverConfig(Section):
     """`cache_transceiver_config`"""
 
 
+class LoraConfig(Section):
+    """`lora_config`"""
+
+
 class MTPDecodingConfig(Section):
     """`speculative_config`, to draft with the checkpoint's own MTP layer."""
 
