@@ -17,6 +17,8 @@ from ...protocol.layout import KvLayout
 from ...protocol.messages import Grant, Step, StepDone
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
+from ..adapters.kernels import AdaptedKernels
+from ..adapters.slots import AdapterSlots
 from ..buffers import Buffers
 from ..models.interface import Model
 from ..parallel.process_group import ProcessGroup
@@ -66,6 +68,9 @@ class Stage:
         self._row_buffers = Buffers(device, buckets.most_rows)
         self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=info.foreign)
         self._sampler = Sampler(self.ops, buckets.padding_slot + 1, layout.max_seq_len)
+        self._adapters = None
+        if isinstance(self.ops, AdaptedKernels):
+            self._adapters = AdapterSlots(self.ops, config.lora_config, buckets.most_rows)
 
     @property
     def launches_ahead(self) -> bool:
@@ -104,7 +109,10 @@ class Stage:
                 slot.drafts = delta.proposed
 
     def leave(self, sequence: int) -> None:
-        self._free_slots.append(self._slots.pop(sequence).index)
+        slot = self._slots.pop(sequence)
+        self._free_slots.append(slot.index)
+        if self._adapters and slot.join.prompt.adapter:
+            self._adapters.leave(slot.join.prompt.adapter)
 
     def _apply_changes(self, step: Step) -> None:
         for sequence in step.leaves:
@@ -119,6 +127,8 @@ class Stage:
 
     def _add_sequence(self, slot: Slot) -> None:
         self._slots[slot.join.sequence] = slot
+        if self._adapters and slot.join.prompt.adapter:
+            self._adapters.join(slot.join.prompt.adapter)
         self._states.add_sequence(slot.index)
         self._sampler.add_sequence(slot.index, slot.join.tokens, len(slot.join.prompt), slot.join.task.sampling)
 
@@ -136,6 +146,8 @@ class Stage:
         return sequences
 
     def _lay_out(self, launched: LaunchedStep) -> Extent:
+        if self._adapters:
+            self._adapters.lay_out(launched.sequences, launched.shape.rows)
         spans = [(sequence.slot.index, sequence.start, sequence.end) for sequence in launched.sequences]
         extent = self._rows.fill(spans, launched.shape)
         self._states.lay_out(launched.sequences, spans, extent)

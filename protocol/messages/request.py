@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import structs
 
+from ..adapters import Adapter
 from ..constraints import Grammar, ReplySpec
 from ..lifecycle import Event, State
 from ..reply_events import ReplyEvent, TextDelta
@@ -48,7 +49,13 @@ class Prompt(Part, frozen=True):
     """What the model reads. The scheduler only measures and extends it; the cache and the runner look inside."""
 
     tokens: tuple[int, ...]
-    namespace: str = ""  # only prompts with the same one share cached blocks; it is the request's `cache_salt`
+    namespace: str = ""  # only prompts with the same one share cached blocks
+    adapter: Adapter | None = None
+
+    @classmethod
+    def empty(cls, salt: str, adapter: Adapter | None) -> "Prompt":
+        """A digest has no slash, so no salt can reach into the namespace of another adapter."""
+        return cls((), f"{adapter.digest if adapter else ''}/{salt}", adapter)
     branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
 
     def __len__(self) -> int:
