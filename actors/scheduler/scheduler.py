@@ -23,6 +23,7 @@ from ...protocol.marks import Mark
 from ...protocol.messages import Address, Ending
 from ..core import Core
 from ..statistics import SchedulerCounters
+from .adapters import AdapterPolicy
 from .draft_state import DraftState
 from .drafting import DraftPolicy
 from .gate import OTHER_WEIGHTS, Gate
@@ -30,6 +31,7 @@ from .sequence import MAX_RECENTLY_ENDED, Progress, Sequence
 
 MAX_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue
 MAX_ADMISSION_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
+MAX_LOOKED_AT = 256  # waiting sequences, in search of those whose adapters have a slot
 MAX_RUNNER_FAILURES = 3
 
 
@@ -56,6 +58,7 @@ class Scheduler(Core):
 
         self._draft_policy = DraftPolicy(config, self.mark) if config.speculative_config.decoding_type else None
         self._gate = Gate()
+        self._adapter_policy = AdapterPolicy(config.lora_config.max_loras, self.mark) if config.enable_lora else None
         self._epoch: int | None = None  # of the runner, while there is one
         self._budget = 0  # tokens in a step, which depends on the runner's device
         self._failure: Ending | None = None  # once there will never be one
@@ -143,6 +146,9 @@ class Scheduler(Core):
             return
         self._worth_planning = False
         # Suspects go one at a time, until each has shown that it can run.
+        if self.suspects and self._adapter_policy:
+            while not self._adapter_policy.has_slot_for(self.suspects[0], self.running):
+                self._make_room(self.suspects[0])
         candidates = [self.suspects[0]] if self.suspects else [*self.running, *self._first_in_line()]
         if self.config.pipeline_parallel_size > 1:
             candidates = self._micro_batch(candidates)
@@ -157,7 +163,10 @@ class Scheduler(Core):
     def _first_in_line(self) -> Iterator[Sequence]:
         free_slots = min(self.config.max_batch_size - len(self.running), MAX_ADMISSIONS)
         tokens = 0
-        for sequence in islice(self._gate.passed(self.waiting), free_slots):
+        waiting = self._gate.passed(self.waiting)
+        if self._adapter_policy and self.waiting:
+            waiting = self._adapter_policy.admissible(islice(waiting, MAX_LOOKED_AT), self.running)
+        for sequence in islice(waiting, free_slots):
             yield sequence
             tokens += len(sequence.prefill)
             if tokens >= MAX_ADMISSION_TOKENS:

@@ -46,7 +46,9 @@ def run(parent: ParentConnection) -> None:
         kv_port = _open_kv_transport(loaded, start, world, inbox) if transfers_kv else 0
         inbox.handlers[m.Swap] = _swap_handler(loaded.swap, parent)
         loader = loaded.loader
-        parent.send(m.Ready(loaded.layout, loader.arithmetic, kv_port, loaded.fingerprint, loader.on_gpu, loaded.adaptable))
+        parent.send(
+            m.Ready(loaded.layout, loader.arithmetic, kv_port, loaded.fingerprint, loader.on_gpu, loaded.adaptable)
+        )
         while True:
             reload, send_reply = inbox.next_step() if loaded.is_asleep else _run_steps(loaded.stage, inbox, heartbeat)
             assert isinstance(reload, m.Reload)

@@ -70,7 +70,9 @@ class AdapterSlots:
     # What the kernels call.
 
     def add_to(self, out: Tensor, x: Tensor, target: int) -> None:
-        low_rank = LowRank(self._factors, self._starts[target], self._ranks[target], self._scales[target], self._max_rank)
+        low_rank = LowRank(
+            self._factors, self._starts[target], self._ranks[target], self._scales[target], self._max_rank
+        )
         self._ops.add_low_rank(x, low_rank, AdapterRows(self._order, self._tiles[: self._most_tiles(len(x))]), out)
 
     def gates_and_ups(self, rows: int, width: int) -> Tensor:

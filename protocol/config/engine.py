@@ -320,7 +320,10 @@ def parse_options(kind: type[Options], *layers: Mapping[str, Any], also_suggest:
 
     `also_suggest` names options that the caller reads elsewhere, for the error about a misspelt one.
     """
-    layers = tuple({name: respell_modules(value) if name == "lora_modules" else value for name, value in layer.items()} for layer in layers)
+    layers = tuple(
+        {name: respell_modules(value) if name == "lora_modules" else value for name, value in layer.items()}
+        for layer in layers
+    )
     options = [option for layer in layers for option in dotted(layer)]
     if kind is not EngineConfig:
         return check_options(kind, dict(options), also_suggest)

@@ -56,6 +56,7 @@ class Prompt(Part, frozen=True):
     def empty(cls, salt: str, adapter: Adapter | None) -> "Prompt":
         """A digest has no slash, so no salt can reach into the namespace of another adapter."""
         return cls((), f"{adapter.digest if adapter else ''}/{salt}", adapter)
+
     branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
 
     def __len__(self) -> int:

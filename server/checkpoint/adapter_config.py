@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import regex
+import regex  # type: ignore[import-untyped]
 from msgspec import Meta, Struct
 
 from ...protocol.errors import ConfigError, shorten
@@ -131,7 +131,7 @@ class AdapterConfig:
             raise self._refusal("rank_pattern and alpha_pattern take too long to match; simplify them") from None
         return found
 
-    def _compile(self, key: str) -> "regex.Pattern[str]":
+    def _compile(self, key: str) -> Any:
         if regex.search(r"[})]\{|\{\d{3}", key):  # a count is compiled into so many copies
             raise self._refusal(f"the pattern {key!r} has a large or nested count of repeats; simplify it")
         try:

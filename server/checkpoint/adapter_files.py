@@ -122,7 +122,9 @@ def _factors_by_module(adapter: str, file: Path) -> dict[str, dict[str, TensorHe
                     raise _refusal(adapter, f"has the tensor {name} in {header.get_dtype()}; save it in 16 or 32 bits")
                 modules.setdefault(match["module"], {})[match["factor"]] = TensorHeader(name, header.get_shape())
     except (SafetensorError, OSError) as error:
-        raise _refusal(adapter, f"has a {TENSOR_FILE} that cannot be read ({first_line(error)}); save it again") from None
+        raise _refusal(
+            adapter, f"has a {TENSOR_FILE} that cannot be read ({first_line(error)}); save it again"
+        ) from None
     if not modules:
         raise _refusal(adapter, f"has no tensors in its {TENSOR_FILE}; save it again")
     return modules

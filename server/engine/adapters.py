@@ -123,7 +123,9 @@ class AdapterLibrary(Adapters):
         self._check_enabled()
         with self._loading, _as_request_error("lora_path"):
             if name in self.by_name and not replace:
-                raise RequestError(f"the adapter {name!r} is loaded already; set load_inplace to replace it", "lora_name")
+                raise RequestError(
+                    f"the adapter {name!r} is loaded already; set load_inplace to replace it", "lora_name"
+                )
             if name not in self.by_name and len(self.by_name) >= MAX_NAMED_ADAPTERS:
                 raise RequestError(f"{MAX_NAMED_ADAPTERS} adapters are loaded, which is the limit; unload one")
             self.by_name = self.by_name | {name: self._copy(*find_adapter(name, path))}

@@ -36,7 +36,9 @@ def add_low_rank(
     # An adapter's factors lie in the order in which a step reads them, so each product prefetches what lies ahead.
     a = factors + starts[slot]
     a_size = width * inputs
-    multiply(reduced, width, gathered, inputs, a, PANEL, PANEL * inputs, count, width // PANEL, inputs, False, a + a_size)
+    multiply(
+        reduced, width, gathered, inputs, a, PANEL, PANEL * inputs, count, width // PANEL, inputs, False, a + a_size
+    )
     for first in range(0, outputs, COLUMNS):
         b = a + (a_size + first * rank)
         columns = min(COLUMNS, outputs - first)
