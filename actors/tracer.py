@@ -29,10 +29,11 @@ class Tracer(Core):
 
     def receive(self, message: m.Message) -> None:
         match message:
-            case m.Moved(sequence, event, state, time):
+            case m.Moved(sequence, event, state, time, request_id):
                 where = {"pid": SEQUENCES, "tid": sequence + 1, "ts": time * 1e6}
                 if event is None:
-                    self._event(ph="M", name="thread_name", **where, args={"name": f"sequence {sequence}"})
+                    name = f"sequence {sequence} of {request_id}" if request_id else f"sequence {sequence}"
+                    self._event(ph="M", name="thread_name", **where, args={"name": name})
                 else:
                     self._event(ph="E", **where, args={"until": event})
                 if state is not State.DONE:

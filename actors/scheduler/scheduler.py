@@ -308,7 +308,7 @@ class Scheduler(Core):
         if sequence.state is State.WAITING:
             self.waiting.add(sequence)
         self.deadlines.add(sequence)
-        self._trace(m.Moved(sequence.id, None, sequence.state, self.now))
+        self._trace(m.Moved(sequence.id, None, sequence.state, self.now, submit.request_id))
         for address in sequence.followers:
             self.send(address, submit)
         if self._failure:

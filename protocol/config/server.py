@@ -81,3 +81,16 @@ class ServerConfig(ChatConfig, frozen=True, kw_only=True):
             "or metrics probe."
         ),
     ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"], doc("The form of the log's lines. `json` writes one object on each line.")
+    ] = "text"
+    metric_names: Annotated[
+        Literal["trtllm", "vllm"], doc("Whose names the Prometheus metrics have: TensorRT-LLM's or vLLM's.")
+    ] = "trtllm"
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        doc(
+            "The OpenTelemetry receiver to send a span to for each request: `grpc://host:4317`, or "
+            "`http://host:4318/v1/traces`. It needs the package's `otel` extra."
+        ),
+    ] = None

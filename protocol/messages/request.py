@@ -103,6 +103,7 @@ class Submit(Message, frozen=True):
     generated: tuple[int, ...] = ()  # on other servers; they count towards `max_tokens`
     lease: str | None = None  # the name under which its blocks are kept for another server, once its token is there
     source: KvSource | None = None
+    request_id: str = ""  # names the sequence in a trace
     weights_digest: str | None = None  # of those that made `generated`, if they can be updated
 
     def with_max_tokens(self, max_tokens: int) -> "Submit":
@@ -161,6 +162,7 @@ class Moved(Message, frozen=True):
     event: Event | None  # None on arrival
     state: State
     time: float
+    request_id: str = ""  # only on arrival
 
 
 class Stepped(Message, frozen=True):

@@ -1,6 +1,7 @@
 """Reading a request's body, as far as all the APIs agree."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +16,7 @@ AnyBody = TypeVar("AnyBody", bound=Struct)
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
+REQUEST_ID = re.compile(r"^[!-~]([ -~]{0,198}[!-~])?(?!\n)$")  # what a header can carry unchanged
 ENCODED_STATE = "encoded_opaque_state"  # in base64
 SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id", "guided_decoding"}
 
@@ -36,6 +38,7 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     timeout: float | None = None
     cache_salt: str | None = None
     disaggregated_params: Json | None = None
+    request_id: Annotated[str, Meta(pattern=REQUEST_ID.pattern)] | None = None
 
     @property
     def request_options(self) -> RequestOptions:

@@ -16,8 +16,8 @@ from ...protocol.messages import Delta, Ending
 from ...protocol.reply_events import ContentDelta
 from ...protocol.sampling import Scored
 from ..engine.guided import PARAM
-from ..engine.metrics import Usage
 from ..engine.requests import Request
+from ..engine.usage import Usage
 from .bodies import Json
 from .content import Additions, ContentBlock, add_events
 from .encoding import Pieces, encode_in_pieces, writes
@@ -64,18 +64,22 @@ class Choice:
 
 class Reply(ABC):
     ID_PREFIX: ClassVar[str]
+    TAKES_REQUEST_ID: ClassVar[bool] = False  # whether its id is made of the body's `request_id`
 
     def __init__(self, service: ApiService, job: Job, names: Mapping[str, str | None]) -> None:
         """`names` maps the fields that errors speak of to what this API calls them."""
         self.service = service
         self.job = job
         self._names = names
-        self.id = f"{self.ID_PREFIX}{uuid.uuid4().hex}"
+        self._unique = uuid.uuid4().hex
+        self.id = self.ID_PREFIX + ((self.TAKES_REQUEST_ID and job.request_id) or self._unique)
         self.created = int(time.time())
         owners = [request for request in job.requests for _ in request.submits]
         self.choices = [Choice(index, request) for index, request in enumerate(owners)]
         self.usage = Usage(prompt=sum(len(request.prompt) for request in job.requests))
         self.thought_tokens = 0
+        self.error: EngineError | None = None  # that ended the stream, after its status had been sent
+        self._token_gaps = service.metrics.token_gaps()
         self._nbytes = 0
         self._turn_ends = 0.0
         self._stream: Stream | None = None
@@ -108,10 +112,15 @@ class Reply(ABC):
 
     # The exchange.
 
-    async def start(self, in_turn: bool = False) -> None:
+    async def start(self, request_id: str, in_turn: bool = False) -> None:
         """Raises what can be known before the first token. `close` must follow, whatever happens."""
         runtime = self.service.runtime
-        submits = [submit for request in self.job.requests for submit in request.submits]
+        submits = [
+            structs.replace(submit, request_id=request_id)
+            for request in self.job.requests
+            for submit in request.submits
+        ]
+        self.usage.submitted = self.usage.elapsed()
         self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
         self._stream.max_unread = MAX_UNREAD_VALUES
         try:
@@ -121,6 +130,7 @@ class Reply(ABC):
             raise self._grammar_refusal(str(error), error.param) from None
 
     def close(self) -> None:
+        self.usage.ended = self.usage.elapsed()
         if self._stream:
             self._stream.abort()
             self.usage.endings = [choice.ending.reason if choice.ending else "cancelled" for choice in self.choices]
@@ -153,6 +163,7 @@ class Reply(ABC):
                 for index, delta in deltas:
                     frames += self.frame_all(self.update(*await self._take(index, delta)))
         except (GenerationError, RequestError) as error:
+            self.error = error
             frames += self.failure(error)
         else:
             frames += self.closing()
@@ -183,6 +194,8 @@ class Reply(ABC):
             ending = delta.ending and Ending("length")
             delta = structs.replace(delta, tokens=(), logprobs=(), events=(), thought_tokens=0, ending=ending)
         self.usage.count(delta, first_choice=index % len(choice.request.submits) == 0)
+        if self._token_gaps and delta.tokens:
+            self._token_gaps.add(index, len(delta.tokens))
         characters = sum([len(event.text) for event in delta.events if isinstance(event, ContentDelta)])
         self.keep(BYTES_PER_VALUE * (len(delta.tokens) + characters))
         if choice.logprobs:
@@ -206,7 +219,7 @@ class Reply(ABC):
         return RequestError(cause, param)
 
     def call_id(self, choice: Choice, block: ContentBlock) -> str:
-        return f"call_{self.id[-24:]}_{choice.index}_{block.index}"
+        return f"call_{self._unique[-24:]}_{choice.index}_{block.index}"
 
 
 class BlockReply(Reply):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -34,11 +35,14 @@ class Job:
     streamed: bool
     may_call: bool = False  # the model may call tools
     generates: bool = True  # else the one token that each sequence must make is thrown away
+    request_id: str | None = None  # as the body has it
 
 
 class ApiService:
-    def __init__(self, runtime: Runtime, options: ChatConfig) -> None:
+    def __init__(self, runtime: Runtime, options: ChatConfig, vllm_metrics: bool = False) -> None:
         self.runtime = runtime
+        self.errors = Counter[int]()  # requests that were refused or failed, by their status
+        self._vllm_metrics = vllm_metrics
         self._given = options
         self._mentioned: set[str] = set()
 
@@ -53,15 +57,16 @@ class ApiService:
 
     @cached_property
     def metrics(self) -> Metrics:
-        return Metrics(self.runtime, self.name)
+        return Metrics(self.runtime, self.name, self.errors, self._vllm_metrics)
 
-    def describe_format(self) -> str:
-        """For the log."""
-        chat_format = self._default_prompt_builder.format
-        if not self._splits_thoughts(self._default_prompt_builder):
-            return f"the chat format is {chat_format.name}, and thoughts are not split off"
-        markers = f"{chat_format.thinking.begin} and {chat_format.thinking.end}"
-        return f"the chat format is {chat_format.name}, and thoughts between {markers} are split off"
+    def describe(self) -> dict[str, object]:
+        """For the summary at the start."""
+        builder = self._default_prompt_builder
+        markers = f"{builder.format.thinking.begin}...{builder.format.thinking.end}"
+        return {
+            "chat_format": builder.format.name,
+            "thoughts": markers if self._splits_thoughts(builder) else "in_text",
+        }
 
     def ignore(self, what: str) -> None:
         """For what would change the output, but whose refusal would lock a client out."""
@@ -88,7 +93,9 @@ class ApiService:
             )
         params.guided_decoding = guided
         requests = self.runtime.input_processor.admit_all(prompts, params, body.request_options, reply)
-        return Job(requests, body.stream, may_call=bool(reply and reply.calls), generates=generates)
+        return Job(
+            requests, body.stream, may_call=bool(reply and reply.calls), generates=generates, request_id=body.request_id
+        )
 
     def answer(
         self,

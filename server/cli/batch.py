@@ -27,10 +27,11 @@ from ..api.routes import READERS
 from ..api.service import ApiService
 from ..concurrency import in_thread
 from ..engine.engine_runtime import EngineRuntime
-from ..engine.progress import request_bar
+from ..engine.progress import BatchProgress
 from ..files import read_lines
 from ..log import log
 
+HOW_TO_RESUME = "run the command again to resume"
 ID_PREFIX = "batch_req_"
 ROW_START = b'{"id":"' + ID_PREFIX.encode()
 
@@ -137,9 +138,7 @@ class OutputFile:
         try:
             self._write(msgspec.json.encode(row) + b"\n")
         except OSError as error:
-            raise ConfigError(
-                f"cannot write to {self._path}: {error.strerror}; run the command again to resume"
-            ) from None
+            raise ConfigError(f"cannot write to {self._path}: {error.strerror}; {HOW_TO_RESUME}") from None
         self.outcomes[row.id] = row.succeeded
 
     def _write(self, data: bytes) -> None:
@@ -157,8 +156,12 @@ async def run_batch(runtime: EngineRuntime, options: ChatConfig, source: str, ta
     if len(pending) < len(lines):
         log.info("%d of %d requests are already done in %s", len(lines) - len(pending), len(lines), target)
     if pending:
-        async with runtime.open():
-            await _answer_all(ApiService(runtime, options), pending, output, runtime.config.max_batch_size)
+        try:
+            async with runtime.open():
+                await _answer_all(ApiService(runtime, options), pending, output, runtime.config.max_batch_size)
+        finally:
+            if 0 < len(output.outcomes) < len(lines):
+                log.info("stopped after %d of %d requests; %s", len(output.outcomes), len(lines), HOW_TO_RESUME)
     failed = list(output.outcomes.values()).count(False)
     log.info("%d requests succeeded and %d failed; the results are in %s", len(lines) - failed, failed, target)
     return failed
@@ -172,10 +175,11 @@ async def _answer_all(service: ApiService, lines: list[InputLine], output: Outpu
                 nursery.cancel_scope.cancel()
                 return
             output.add(row)
-            bar.update()
+            progress.add_one()
 
     remaining = iter(lines)
-    with request_bar(len(lines), True) as bar:
+    log.info("answering %d requests; if this is stopped, %s", len(lines), HOW_TO_RESUME)
+    with BatchProgress(len(lines)) as progress:
         async with _interruptible(), trio.open_nursery() as nursery:
             for _ in range(2 * slots):  # so that one waits for each slot
                 nursery.start_soon(work)
@@ -204,7 +208,7 @@ async def _answer(service: ApiService, line: InputLine) -> BatchResult:
     try:
         request = _read_request(line)
         reply = await in_thread(READERS[request.url], service, bytes(request.body))
-        await reply.start(in_turn=True)
+        await reply.start(reply.id, in_turn=True)
         response = {"status_code": 200, "request_id": reply.id, "body": Raw(b"".join(await reply.whole()))}
         return BatchResult(line.id, line.custom_id, Raw(msgspec.json.encode(response)), None)
     except (EngineError, StreamedRefusal) as raised:

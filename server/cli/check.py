@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from ...protocol.errors import EngineError
-from .options import Command, engine_flags, read_options
+from .options import Command, engine_flags, ignored_span_flag, read_options
 
 CHECKER = "actors_engine.gpu.check"
 NO_MODEL = "none"  # a placeholder, because the options require a model
@@ -18,6 +18,7 @@ NO_MODEL = "none"  # a placeholder, because the options require a model
 
 @click.command(cls=Command)
 @click.argument("model", required=False)
+@ignored_span_flag
 @engine_flags
 def check(model: str | None, **flags: Any) -> int:
     """Check and time the kernels on this device.

@@ -7,8 +7,11 @@ import os
 import queue
 import threading
 
+from ..log import JsonLines, TextLines, log
+
 MAX_LINES = 10_000
 FLUSH_SECONDS = 1.0
+LEVELS = {"trace": "DEBUG", "verbose": "DEBUG", "internal_error": "ERROR"}
 
 
 class QueuedLog(logging.handlers.QueueHandler):
@@ -22,12 +25,16 @@ class QueuedLog(logging.handlers.QueueHandler):
         threading.Thread(target=self._write_for_ever, name="log", daemon=True).start()
 
     def enqueue(self, record: logging.LogRecord) -> None:
-        gap = f"{self._dropped} lines were dropped, because the log was not read\n" if self._dropped else ""
+        gap = f"{self._gap_line()}\n" if self._dropped else ""
         try:
             self._lines.put_nowait(f"{gap}{record.getMessage()}\n")
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
+
+    def _gap_line(self) -> str:
+        text = f"{self._dropped} lines were dropped, because the log was not read"
+        return self.format(logging.makeLogRecord({"msg": text, "levelname": "WARNING"}))
 
     def flush(self) -> None:
         written = threading.Event()
@@ -48,10 +55,24 @@ class QueuedLog(logging.handlers.QueueHandler):
                     data = data[os.write(self._descriptor, data) :]
 
 
-def log_through_a_queue() -> QueuedLog:
-    """Sends the engine's log and the libraries' warnings through one queue."""
-    handler = QueuedLog(descriptor=2)
-    logging.getLogger("actors_engine").handlers.clear()
-    logging.getLogger().addHandler(handler)
-    logging.captureWarnings(True)
-    return handler
+class ServerLog:
+    """Reading the options may log warnings. They are held until the options have said in which form to write them."""
+
+    def __init__(self) -> None:
+        self._held = logging.handlers.BufferingHandler(MAX_LINES)
+        self._queued = QueuedLog(descriptor=2)
+        log.handlers[:] = [self._held]
+
+    def start(self, level: str, form: str) -> None:
+        """From now on, the engine's log and the libraries' warnings go through one queue."""
+        self._queued.setFormatter(JsonLines() if form == "json" else TextLines())
+        log.setLevel(LEVELS.get(level, level.upper()))
+        log.handlers.clear()
+        logging.getLogger().addHandler(self._queued)
+        logging.captureWarnings(True)
+        for record in self._held.buffer:
+            if log.isEnabledFor(record.levelno):
+                log.handle(record)
+
+    def flush(self) -> None:
+        self._queued.flush()

@@ -14,15 +14,15 @@ from ...protocol.config.engine import EngineConfig
 from ...protocol.config.server import ChatConfig, ServerConfig
 from ...protocol.errors import EngineError
 from ..files import decode_text
+from ..log import log
 from .bench.command import bench
 from .check import check
-from .options import Command, engine_flags, flags_of, read_options
+from .log_queue import ServerLog
+from .options import Command, engine_flags, flags_of, ignored_span_flag, read_options
 
 if TYPE_CHECKING:
     from ..engine.runtime import Runtime
 
-log = logging.getLogger("actors_engine")
-LOG_LEVELS = {"trace": "DEBUG", "verbose": "DEBUG", "internal_error": "ERROR"}
 SOME_FAILED = 3
 SETTINGS = {"token_normalize_func": lambda name: name.replace("-", "_"), "help_option_names": ["-h", "--help"]}
 
@@ -44,6 +44,7 @@ def commands() -> None:
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Continues the prompt as plain text, without applying the chat template.")
+@click.option("--system", metavar="TEXT", help="A system prompt, which comes before the conversation.")
 @click.option(
     "--temperature", type=float, metavar="X", help="The sampling temperature. Default: 0, which is greedy decoding."
 )
@@ -66,9 +67,12 @@ def commands() -> None:
     metavar="FILE",
     help="The file to write the results of --input to. If it already holds some, the run resumes from there.",
 )
+@ignored_span_flag
 @flags_of(ChatConfig)
 @engine_flags
-def run(model: str, prompt: str | None, raw: bool, source: str | None, target: str | None, **flags: Any) -> int:
+def run(
+    model: str, prompt: str | None, raw: bool, system: str | None, source: str | None, target: str | None, **flags: Any
+) -> int:
     """Answer a prompt or a file of requests, or hold a chat.
 
     \b
@@ -80,17 +84,19 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
     """
     sampling = {name: flags[name] for name in ("temperature", "max_tokens", "seed") if flags[name] is not None}
     config, options = read_options(model, flags)
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out")
     if source is None and target is None:
         given = [name for name in ChatConfig.__struct_fields__ if flags[name] is not None]
         if batch_only := [name for name in given if name != "allow_control_tokens"]:
             raise click.UsageError(f"--{batch_only[0]} applies only with --input")
-        _answer_or_chat(config, options, prompt, raw, {"temperature": 0.0, "max_tokens": 1024} | sampling)
+        _answer_or_chat(config, options, prompt, raw, system, {"temperature": 0.0, "max_tokens": 1024} | sampling)
         return 0
     if source is None or target is None:
         raise click.UsageError("--input and --output must be given together")
-    if prompt is not None or raw or sampling:
+    if prompt is not None or raw or system is not None or sampling:
         raise click.UsageError(
-            "--input cannot be combined with a prompt, --raw or sampling flags; set them in each line of the file"
+            "--input cannot be combined with a prompt, --raw, --system or sampling flags; set them in its lines"
         )
 
     import trio
@@ -102,7 +108,12 @@ def run(model: str, prompt: str | None, raw: bool, source: str | None, target: s
 
 
 def _answer_or_chat(
-    config: EngineConfig, options: ChatConfig, prompt: str | None, raw: bool, sampling: dict[str, Any]
+    config: EngineConfig,
+    options: ChatConfig,
+    prompt: str | None,
+    raw: bool,
+    system: str | None,
+    sampling: dict[str, Any],
 ) -> None:
     if prompt == "-" or (prompt is None and not os.isatty(0)):
         prompt = decode_text(sys.stdin.buffer.read() if sys.stdin else b"", "the piped prompt")
@@ -117,7 +128,7 @@ def _answer_or_chat(
 
     params = convert(sampling, SamplingParams)
     with LLM(**structs.asdict(config)) as llm:
-        conversation = Conversation(llm, params, raw, options.allow_control_tokens)
+        conversation = Conversation(llm, params, raw, options.allow_control_tokens, system)
         if prompt is None:
             conversation.chat()
         else:
@@ -128,7 +139,7 @@ def _answer_or_chat(
 @click.argument("model")
 @flags_of(ServerConfig)
 @engine_flags
-def serve(model: str, **flags: Any) -> None:
+def serve(model: str, **flags: Any) -> int:
     """Serve a model over HTTP.
 
     \b
@@ -138,11 +149,12 @@ def serve(model: str, **flags: Any) -> None:
     MODEL is a name on the Hugging Face hub, a folder, or a GGUF file (on the hub, owner/name:Q4_K_M). The server has
     OpenAI's and Anthropic's APIs, and a chat page that you can open in a browser.
     """
+    server_log = ServerLog()
     config, options = read_options(model, flags)
 
     from ..engine.engine_runtime import EngineRuntime
 
-    _serve(EngineRuntime(config), options)
+    return _serve(EngineRuntime(config), options, server_log)
 
 
 @commands.command()
@@ -165,7 +177,7 @@ def serve(model: str, **flags: Any) -> None:
 @click.option(
     "-l", "--log_level", metavar="LEVEL", help="How much to log: debug, info, warning or error. Default: info."
 )
-def disaggregated(file: str, **flags: str | None) -> None:
+def disaggregated(file: str, **flags: str | None) -> int:
     """Run a router in front of several servers.
 
     \b
@@ -177,25 +189,30 @@ def disaggregated(file: str, **flags: str | None) -> None:
     """
     from .router_file import read_router_file
 
+    server_log = ServerLog()
     config, options, secret = read_router_file(file, {name: text for name, text in flags.items() if text is not None})
 
     from ..cluster.router_runtime import RouterRuntime
 
-    _serve(RouterRuntime(config, secret), options)
+    return _serve(RouterRuntime(config, secret), options, server_log)
 
 
-def _serve(runtime: "Runtime", options: ServerConfig) -> None:
+def _serve(runtime: "Runtime", options: ServerConfig, server_log: ServerLog) -> int:
     import trio
 
     from ..http import serving
-    from .log_queue import log_through_a_queue
 
-    log.setLevel(LOG_LEVELS.get(options.log_level, options.log_level.upper()))
-    queued = log_through_a_queue()
+    server_log.start(options.log_level, options.log_format)
     try:
         trio.run(serving.serve, runtime, options)
+    except EngineError as error:
+        if options.log_format == "text":
+            raise
+        log.error("%s", error)
+        return 1
     finally:
-        queued.flush()  # so that an error message comes after the queued lines
+        server_log.flush()  # so that an error message comes after the queued lines
+    return 0
 
 
 commands.add_command(bench)

@@ -14,6 +14,7 @@ from ...protocol.config.server import ServerConfig
 from ...protocol.config.trtllm import LACKING, MEANINGLESS, RENAMED
 from ...protocol.errors import ConfigError
 from ..files import read_text
+from ..log import log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
@@ -23,10 +24,38 @@ METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B
 OPTIONS = flatten(EngineConfig) | flatten(ServerConfig)
 # TensorRT-LLM's other flags are read, to be translated, ignored or refused, but the help does not list them.
 FOREIGN_SWITCHES = ("telemetry", "no_telemetry", "fail_fast_on_attention_window_too_large")
+# The help lists flags in the order of their options. These begin a group; a section's name stands for its first.
+HELP_GROUPS = {
+    "served_model_name": "Chat APIs",
+    "host": "Server",
+    "log_level": "Logs, metrics and spans",
+    "file": "Options from a file, or by name",
+    "revision": "Model",
+    "device": "Device and kernels",
+    "tensor_parallel_size": "Parallelism",
+    "max_batch_size": "Batching",
+    "kv_cache_config": "KV cache",
+    "speculative_config": "Speculative decoding",
+    "cuda_graph_config": "CUDA graphs",
+    "cache_transceiver_config": "Disaggregated serving",
+    "guided_decoding_backend": "Guided decoding",
+    "stall_timeout": "Diagnostics",
+}
 
 
 class Command(click.Command):
-    """A switch may stand alone, or be followed by `true` or `false`."""
+    """Its help is in groups. A switch may stand alone, or be followed by `true` or `false`."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        title = "Options"
+        for param in filter(None, [self.get_help_option(ctx), *self.params]):
+            if record := param.get_help_record(ctx):
+                title = HELP_GROUPS.get(str(param.name).partition("__")[0], title)
+                groups.setdefault(title, []).append(record)
+        for title, records in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         switches = {flag for param in self.params if param.metavar == SWITCH for flag in param.opts}
@@ -92,6 +121,16 @@ def engine_flags(function: Function) -> Function:
         is_switch = name in FOREIGN_SWITCHES or LACKING.get(name) is False
         function = click.option(f"--{name}", metavar=SWITCH if is_switch else None, hidden=True)(function)
     return file(sets(flags_of(EngineConfig)(function)))
+
+
+def ignored_span_flag(function: Function) -> Function:
+    """For the commands that serve no HTTP, and so have no spans to send."""
+
+    def warn(_: click.Context, flag: click.Parameter, endpoint: str | None) -> None:
+        if endpoint:
+            log.warning("option %s is ignored: only a server sends spans", flag.name)
+
+    return click.option("--otlp_traces_endpoint", hidden=True, expose_value=False, callback=warn)(function)
 
 
 def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:

@@ -10,11 +10,21 @@ from ...protocol.errors import RequestError
 from ..engine.params import SamplingParams
 from ..python.llm import LLM
 
+HELP = """\
+/clear        Forgets the conversation.
+/system TEXT  Sets the system prompt. Without TEXT, removes it.
+/help         Shows this list.
+/exit         Leaves, as Ctrl-D does.
+Ctrl-C stops an answer. To begin a message with a command's name, put a space before it."""
+
 
 class Conversation:
-    def __init__(self, llm: LLM, params: SamplingParams, raw: bool, allow_control_tokens: bool) -> None:
+    def __init__(
+        self, llm: LLM, params: SamplingParams, raw: bool, allow_control_tokens: bool, system: str | None
+    ) -> None:
         self._llm = llm
         self._raw = raw
+        self._system = system
         self._params = structs.replace(params, add_special_tokens=raw)  # a chat template writes its own
         self._tokenizer = llm._runtime.tokenizer
         control = self._tokenizer.control_tokens(self._tokenizer.chat_template or "")
@@ -29,7 +39,8 @@ class Conversation:
         content = self._escaper.text(text) if self._escaper else text
         messages = [*self._history, {"role": "user", "content": content}]
         began = time.perf_counter()
-        prompt = text if self._raw else self._tokenizer.render_chat(messages)
+        opening = [{"role": "system", "content": self._system}] if self._system else []
+        prompt = text if self._raw else self._tokenizer.render_chat([*opening, *messages])
         result = self._llm.generate_async(prompt, self._params, streaming=True)
         output = result.outputs[0]
         first_at = None  # when the first tokens came
@@ -63,14 +74,10 @@ class Conversation:
             import readline
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # lines that are pasted together are one turn
-        print("Ctrl-C stops an answer, /clear forgets the chat, and Ctrl-D leaves.", file=sys.stderr)
+        print("Ctrl-C stops an answer, Ctrl-D leaves, and /help lists the commands.", file=sys.stderr)
         while True:
             try:
-                text = input(">>> ")
-                if text.strip() == "/clear":
-                    self._history = []
-                elif text.strip():
-                    self.answer(text)
+                self._take_line(input(">>> "))
             except EOFError:
                 print()
                 return
@@ -78,3 +85,18 @@ class Conversation:
                 print()
             except RequestError as error:
                 print(f"error: {error} (/clear starts a new chat)", file=sys.stderr)
+
+    def _take_line(self, line: str) -> None:
+        match line.rstrip().partition(" "):
+            case "/clear", _, "":
+                self._history = []
+            case "/system", _, _ if self._raw:
+                print("error: a system prompt needs the chat template, which --raw leaves out", file=sys.stderr)
+            case "/system", _, text:
+                self._system = text.strip()
+            case "/help" | "/?", _, "":
+                print(HELP, file=sys.stderr)
+            case "/exit" | "/quit" | "/bye", _, "":
+                raise EOFError
+            case _ if line.strip():
+                self.answer(line)

@@ -88,8 +88,12 @@ class RouterRuntime(Runtime):
         if not any(server.role == "GENERATION" and server.is_accepting for server in servers):
             raise UnavailableError("no generation server is up")
 
-    def describe(self) -> str:
-        return f"with {len(self.system.router.servers)} of {len(self._hosts)} servers up"
+    def describe(self) -> dict[str, object]:
+        return {
+            "servers": len(self._hosts),
+            "servers_up": len(self.system.router.servers),
+            "max_seq_len": self.input_processor.max_seq_len,
+        }
 
     def statistics(self) -> RouterStatistics:
         return self.system.statistics()

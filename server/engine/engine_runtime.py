@@ -153,8 +153,16 @@ class EngineRuntime(Runtime):
         if not self.system.supervisor.healthy:
             raise UnavailableError("the runner is making no progress, or is being replaced")
 
-    def describe(self) -> str:
-        return f"with a KV cache of {self.layout.tokens} tokens"
+    def describe(self) -> dict[str, object]:
+        model = self.input_processor.model
+        return {
+            "family": model.family,
+            "device": "cuda" if self.latest_runner.on_gpu else "cpu",
+            "ranks": self.config.ranks,
+            "dtype": model.dtype,
+            "max_seq_len": self.layout.max_seq_len,
+            "kv_cache_tokens": self.layout.tokens,
+        }
 
     def statistics(self) -> Statistics:
         return self.system.statistics()

@@ -1,8 +1,7 @@
 """Metrics, under TensorRT-LLM's names so that its dashboards keep working."""
 
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec import structs
@@ -10,18 +9,28 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...actors.statistics import RouterStatistics, Statistics
-from ...protocol.messages import Delta
+from . import vllm_metrics
 from .runtime import Runtime
+from .usage import Usage
 
 Readings = dict[str, tuple[str, float]]  # by name: the help text and the value
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 LABELS = ("model_name", "engine_type")
 ENGINE_TYPE = "actors-engine"
-HISTOGRAMS = {
+DURATIONS = {
     "e2e_request_latency": "From a request's arrival to its end.",
     "time_to_first_token": "From a request's arrival to its first token.",
     "time_per_output_token": "A request's mean time for each token after the first.",
+    "request_input_time": "From a request's arrival to its entry into the queue: upload, template and tokenizer.",
     "request_queue_time": "From a request's entry into the queue to its first step.",
+    "request_prefill_time": "From a request's first step to its first token.",
+    "request_decode_time": "From a request's first token to its end.",
+    "request_inference_time": "From a request's first step to its end.",
+}
+LENGTHS = {  # by the field of `Usage`
+    "prompt": ("request_prompt", "Tokens in a request's prompts."),
+    "generated": ("request_generation", "Tokens that were generated for a request."),
 }
 COUNTERS = {  # by the field of `Usage`
     "prompt": ("prompt", "Tokens of prompts."),
@@ -32,42 +41,30 @@ COUNTERS = {  # by the field of `Usage`
 }
 
 
-@dataclass
-class Usage:
-    """What one exchange has taken, over all its choices."""
+class TokenGaps:
+    """Measures the time between one request's tokens. Those that arrive together share the wait equally."""
 
-    prompt: int
-    cached: int = 0
-    generated: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    queued: float = 0.0
-    began: float = field(default_factory=time.monotonic)
-    first_token: float | None = None  # seconds after it began
-    endings: list[str] = field(default_factory=list)
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+        self._last_token: dict[int, float] = {}  # by choice
 
-    def count(self, delta: Delta, first_choice: bool) -> None:
-        if first_choice:  # a prompt counts once, however many choices it has
-            self.cached += delta.cached_tokens
-        if delta.tokens and self.first_token is None:
-            self.first_token = time.monotonic() - self.began
-            self.queued = delta.queued
-        self.generated += len(delta.tokens)
-        self.drafted += delta.drafted
-        self.accepted += delta.accepted
-
-    def __str__(self) -> str:
-        first = "" if self.first_token is None else f" first_token={self.first_token:.3f}s"
-        drafts = f" drafted={self.drafted} accepted={self.accepted}" if self.drafted else ""
-        tokens = f"prompt={self.prompt} cached={self.cached} generated={self.generated}"
-        return f"{tokens}{drafts}{first} finish={','.join(sorted(set(self.endings))) or 'refused'}"
+    def add(self, choice: int, tokens: int) -> None:
+        now = time.monotonic()
+        if choice in self._last_token:
+            gap = (now - self._last_token[choice]) / tokens
+            for _ in range(tokens):
+                self._histogram.observe(gap)
+        self._last_token[choice] = now
 
 
 class Metrics:
-    def __init__(self, runtime: Runtime, model: str) -> None:
+    def __init__(self, runtime: Runtime, model: str, errors: Mapping[int, int], as_vllm: bool = False) -> None:
+        """`errors` counts failed requests by their status."""
         self._runtime = runtime
+        self._errors = errors
+        self._as_vllm = as_vllm
         self._labels = (model, ENGINE_TYPE)
-        registry = self._registry = CollectorRegistry()
+        registry = self._recorded = CollectorRegistry()
         self._finished = Counter(
             "trtllm_request_success", "Choices that have ended.", (*LABELS, "finished_reason"), registry=registry
         )
@@ -76,28 +73,51 @@ class Metrics:
             return kind(f"trtllm_{name}", text, LABELS, registry=registry, **options).labels(*self._labels)
 
         self._seconds = {
-            name: labelled(Histogram, f"{name}_seconds", text, buckets=SECONDS) for name, text in HISTOGRAMS.items()
+            name: labelled(Histogram, f"{name}_seconds", text, buckets=SECONDS) for name, text in DURATIONS.items()
+        }
+        self._lengths = {
+            key: labelled(Histogram, f"{name}_tokens", text, buckets=TOKENS) for key, (name, text) in LENGTHS.items()
         }
         self._tokens = {key: labelled(Counter, f"{name}_tokens", text) for key, (name, text) in COUNTERS.items()}
-        registry.register(self)
+        if as_vllm:
+            self._gaps = labelled(Histogram, "inter_token_latency_seconds", "Between two tokens.", buckets=SECONDS)
+
+    def token_gaps(self) -> TokenGaps | None:
+        """Only vLLM has this metric, and it costs something for every token."""
+        return TokenGaps(self._gaps) if self._as_vllm else None
 
     def record(self, usage: Usage) -> None:
-        seconds = time.monotonic() - usage.began
         for reason in usage.endings:
             self._finished.labels(*self._labels, reason).inc()
         for name, counter in self._tokens.items():
             counter.inc(getattr(usage, name))
-        self._seconds["e2e_request_latency"].observe(seconds)
+        for name, histogram in self._lengths.items():
+            histogram.observe(getattr(usage, name))
+        self._seconds["e2e_request_latency"].observe(usage.ended)
+        phases = usage.phases()
+        for name, phase in phases.items():
+            self._seconds[f"request_{name}_time"].observe(phase.seconds)
         if usage.first_token is not None:
             self._seconds["time_to_first_token"].observe(usage.first_token)
-            self._seconds["request_queue_time"].observe(usage.queued)
+            self._seconds["request_inference_time"].observe(usage.ended - phases["prefill"].start)
             if (later := usage.generated / len(usage.endings) - 1) > 0:
-                self._seconds["time_per_output_token"].observe((seconds - usage.first_token) / later)
+                self._seconds["time_per_output_token"].observe(phases["decode"].seconds / later)
 
     def as_text(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterable[Metric]:
+        families = [*self._recorded.collect(), self._failures(), *self._readings()]
+        return vllm_metrics.renamed(families) if self._as_vllm else families
+
+    def _failures(self) -> Metric:
+        labels = (*LABELS, "http_code")
+        family = CounterMetricFamily("trtllm_request_error", "Requests that were refused or failed.", labels=labels)
+        for status, count in sorted(self._errors.items()):
+            family.add_metric((*self._labels, str(status)), count)
+        return family
+
+    def _readings(self) -> Iterator[Metric]:
         """What is read off the engine at each scrape."""
         now = self._runtime.statistics()
         gauges, counters = _of_engine(now) if isinstance(now, Statistics) else _of_router(now)

@@ -43,7 +43,8 @@ class Runtime(ABC):
         """Raises if requests could make no progress now."""
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def describe(self) -> dict[str, object]:
+        """For the summary at the start."""
 
     @abstractmethod
     def statistics(self) -> Statistics | RouterStatistics: ...

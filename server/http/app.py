@@ -49,7 +49,7 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         exchange = _exchange()
         exchange.reply = reply
         reply.usage.began = exchange.began
-        await reply.start()
+        await reply.start(exchange.request_id)
 
     async def read_body(reader: Callable[[ApiService, bytes], Result]) -> Result:
         async with _exchange().upload.body() as body:
@@ -60,11 +60,8 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         reply = await read_body(reader)
         await start(reply)
         if reply.job.streamed:
-            response = _events(reply.frames(options.keep_alive_interval))
-        else:
-            response = _encoded_json(await reply.whole())
-        response.headers["X-Request-Id"] = reply.id
-        return response
+            return _events(reply.frames(options.keep_alive_interval))
+        return _encoded_json(await reply.whole())
 
     async def look_up(answer: Callable[[ApiService, bytes], Json]) -> quart.Response:
         return _json(await read_body(answer))
@@ -126,12 +123,15 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         runtime.check_has_opened()
         accepted = quart.request.accept_mimetypes
         wants_text = any(kind.startswith(("text/plain", "application/openmetrics")) for kind in accepted.values())
-        if quart.request.path != "/metrics" or (wants_text and "application/json" not in accepted.values()):
+        prefers_text = (wants_text or options.metric_names == "vllm") and "application/json" not in accepted.values()
+        if quart.request.path != "/metrics" or prefers_text:
             return quart.Response(service.metrics.as_text(), content_type=CONTENT_TYPE_PLAIN_0_0_4)
         return _json(list(map(iteration_record, runtime.take_records())))
 
     @app.errorhandler(EngineError)
     async def refused(error: EngineError) -> quart.Response:
+        if not quart.has_websocket_context():
+            _exchange().refusal = error
         response = _json(error_body(_current_request().path, error), status_of(error))
         if response.status_code in (429, 503):
             response.headers["Retry-After"] = RETRY_AFTER_SECONDS
@@ -139,6 +139,7 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
 
     @app.errorhandler(StreamedRefusal)
     async def refused_in_a_stream(refusal: StreamedRefusal) -> quart.Response:
+        _exchange().refusal = refusal.error
         return _events(_one_by_one(refusal.frames))
 
     @app.errorhandler(HTTPException)

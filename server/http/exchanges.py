@@ -1,53 +1,71 @@
 """ASGI middleware: what must happen around every request and its response, however they end."""
 
-import logging
 import time
+import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
-from urllib.parse import quote
 
 import trio
 
+from ...protocol.errors import EngineError
+from ..api.bodies import REQUEST_ID
+from ..api.errors import status_of
 from ..api.reply import Reply
-from ..log import log
 from .connections import CONNECTION, Connections, HttpConnection
 from .uploads import HeldBodies, Upload
 
 EXCHANGE = "actors_engine.exchange"
-PROBES = ("/health", "/health_generate", "/metrics", "/prometheus/metrics", "/live")
 CLIENT_LEFT = 499  # as nginx logs it
 
 
 @dataclass
 class Exchange:
+    scope: Any
     upload: Upload
     connections: Connections
     held: HeldBodies
     began: float = field(default_factory=time.monotonic)
-    status: int = CLIENT_LEFT
+    status: int = CLIENT_LEFT  # as it was sent
     reply: Reply | None = None
+    refusal: EngineError | None = None
 
-    def close(self, scope: Any) -> None:
-        """The line holds nothing that the client wrote but the method and the path, and those are escaped."""
+    def header(self, name: str) -> str | None:
+        wanted = name.encode()
+        return next((value.decode("latin-1") for key, value in self.scope["headers"] if key == wanted), None)
+
+    @cached_property
+    def request_id(self) -> str:
+        """The client's if it gave one, and otherwise the reply's. Not to be read while a reply may still come."""
+        given = self.header("x-request-id")
+        if given and REQUEST_ID.match(given):
+            return given
+        if self.reply:
+            return self.reply.job.request_id or self.reply.id
+        return f"req_{uuid.uuid4().hex}"
+
+    @property
+    def error(self) -> EngineError | None:
+        return self.refusal or (self.reply.error if self.reply else None)
+
+    @property
+    def outcome(self) -> int:
+        """The status. For a stream that failed, it is the one that the error would have had at the start."""
+        return status_of(self.error) if self.error else self.status
+
+    def close(self) -> None:
         self.upload.discard()
         if self.reply:
             self.reply.close()
-        log.log(
-            logging.DEBUG if scope["path"] in PROBES else logging.INFO,
-            "%s %s %s %d %.3fs%s",
-            (scope.get("client") or "-")[0],
-            quote(scope["method"][:16]),
-            quote(scope["path"][:200], errors="replace"),
-            self.status,
-            time.monotonic() - self.began,
-            f" {self.reply.id} {self.reply.usage}" if self.reply else "",
-        )
 
 
 class ExchangeMiddleware:
-    def __init__(self, app: Callable[..., Awaitable[None]], connections: Connections) -> None:
+    def __init__(
+        self, app: Callable[..., Awaitable[None]], connections: Connections, report: Callable[[Exchange], None]
+    ) -> None:
         self._app = app
+        self._report = report
         self._connections = connections
         self._held = HeldBodies()
         self._open = 0
@@ -65,7 +83,7 @@ class ExchangeMiddleware:
         is_http_1 = scope["http_version"].startswith("1")  # and so has the connection to itself
         send_continue = connection.send_continue if scope["http_version"] == "1.1" else trio.lowlevel.checkpoint
         upload = Upload(scope["headers"], self._held, send_continue)
-        exchange = Exchange(upload, self._connections, self._held)
+        exchange = Exchange(scope, upload, self._connections, self._held)
         is_answered = False
 
         async def receive_past_the_body() -> Any:
@@ -81,8 +99,9 @@ class ExchangeMiddleware:
             if event["type"] == "http.response.start":
                 exchange.status = event["status"]
                 upload.discard()
+                event["headers"] = [*event["headers"], (b"x-request-id", exchange.request_id.encode())]
                 if is_http_1 and (upload.expects_continue or self._connections.is_full):
-                    event["headers"] = [*event["headers"], (b"connection", b"close")]
+                    event["headers"].append((b"connection", b"close"))
             if event["type"] == "http.response.start" or event["more_body"]:
                 await send(event)
                 return
@@ -96,7 +115,8 @@ class ExchangeMiddleware:
         try:
             await self._app(scope | {EXCHANGE: exchange}, receive_past_the_body, send_and_note)
         finally:  # one in a streaming generator would not do, because that may never be started
-            exchange.close(scope)
+            exchange.close()
+            self._report(exchange)
             self._close()
 
     async def wait_until_none_is_open(self) -> None:

@@ -1,5 +1,6 @@
 """A server's life: it takes the port, loads the model, serves, drains and exits."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -8,7 +9,9 @@ import socket
 import ssl
 import sys
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from importlib import metadata
+from typing import TYPE_CHECKING
 
 import hypercorn
 import trio
@@ -20,10 +23,14 @@ from ..cluster.endpoint import RouterEndpoint
 from ..concurrency import sole_error
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.runtime import Runtime
-from ..log import log
+from ..log import log, with_fields
 from .app import create_app
 from .connections import Connections, listen, raise_descriptor_limit
 from .exchanges import ExchangeMiddleware
+from .reports import Reporter
+
+if TYPE_CHECKING:
+    from .spans import SpanSender
 
 KEEP_ALIVE_SECONDS = 75
 CLOSING_SECONDS = 2.0
@@ -60,17 +67,37 @@ def _url(listener: socket.socket, is_secure: bool) -> str:
     return f"{'https' if is_secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
+@contextlib.contextmanager
+def _sending_spans(endpoint: str | None) -> Iterator["SpanSender | None"]:
+    if not endpoint:
+        yield None
+        return
+    try:
+        from .spans import SpanSender
+    except ImportError:
+        log.warning("otlp_traces_endpoint is ignored: it needs the extra `otel`; pip install 'actors-engine[otel]'")
+        yield None
+        return
+    with contextlib.closing(SpanSender(endpoint if "://" in endpoint else f"grpc://{endpoint}")) as spans:
+        yield spans
+
+
 async def serve(runtime: Runtime, options: ServerConfig) -> None:
     """Returns after a signal, and raises if the engine cannot go on."""
+    with _sending_spans(options.otlp_traces_endpoint) as spans:
+        await _serve(runtime, options, spans)
+
+
+async def _serve(runtime: Runtime, options: ServerConfig, spans: "SpanSender | None") -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     settings = _settings(options)
     tls = _tls(settings)
     listener = listen(options.host, options.port)
     url = _url(listener, is_secure=tls is not None)
-    service = ApiService(runtime, options)
+    service = ApiService(runtime, options, vllm_metrics=options.metric_names == "vllm")
     app = create_app(service, options)
     connections = Connections(settings, raise_descriptor_limit())
-    exchanges = ExchangeMiddleware(app, connections)
+    exchanges = ExchangeMiddleware(app, connections, Reporter(service, spans))
     if isinstance(runtime, EngineRuntime):
         RouterEndpoint(runtime, options).add_route(app)
     closing = trio.Event()
@@ -84,8 +111,7 @@ async def serve(runtime: Runtime, options: ServerConfig) -> None:
                 with stopping:
                     async with runtime.open():
                         gc.freeze()  # or every full collection would stall the streams to look at all that is imported
-                        log.info("%s", service.describe_format())
-                        log.info("serving %s on %s, %s", service.name, url, runtime.describe())
+                        _log_summary(service, url)
                         await runtime.failed.wait()
                         await runtime.system.clients.wait_until_idle()
                 watch.cancel_scope.cancel()
@@ -93,6 +119,11 @@ async def serve(runtime: Runtime, options: ServerConfig) -> None:
             _force_exit_soon(runtime.failure)
     if runtime.failure:
         raise UnavailableError(runtime.failure)
+
+
+def _log_summary(service: ApiService, url: str) -> None:
+    summary = {"version": metadata.version("actors-engine")} | service.runtime.describe() | service.describe()
+    log.info("serving %s on %s", service.name, url, extra=with_fields(summary))
 
 
 async def _handle_signals(

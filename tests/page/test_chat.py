@@ -27,6 +27,17 @@ def test_a_chat_gets_the_answers_that_the_api_gives(server, page):
     assert "Cut off" not in page.text("#messages")
 
 
+def test_a_system_prompt_comes_before_the_chat_and_outlives_a_reload(server, page):
+    page.visit(server)
+    page.run("document.getElementById('system-box').open = true")
+    page.fill("#system", "Be brief.")
+    page.visit(server)
+    assert page.run("document.getElementById('system-box').open")
+    page.ask("Hello", "Hi")
+    assert [message["content"] for message in page.sent()[-1]["messages"]] == ["Be brief.", "Hello"]
+    assert page.sent()[-1]["messages"][0]["role"] == "system"
+
+
 def test_a_double_click_sends_once(server, page):
     page.visit(server)
     page.steer(guided_choice=["Hi"])

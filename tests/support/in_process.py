@@ -13,6 +13,7 @@ from actors_engine.server.api.service import ApiService
 from actors_engine.server.http.app import create_app
 from actors_engine.server.http.connections import Connections, listen
 from actors_engine.server.http.exchanges import ExchangeMiddleware
+from actors_engine.server.http.reports import Reporter
 
 from .local import local_runtime
 
@@ -52,7 +53,7 @@ async def serving(runtime, options, most_connections=100):
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     connections = Connections(hypercorn.Config(), most_connections)
-    app = ExchangeMiddleware(create_app(service, options), connections)
+    app = ExchangeMiddleware(create_app(service, options), connections, Reporter(service))
     http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
     async with http, trio.open_nursery() as nursery:
         nursery.start_soon(connections.serve, app, listener, None, trio.Event())

@@ -25,6 +25,7 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
 
 
 class ChunkedReply(Reply):
+    TAKES_REQUEST_ID = True
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 

@@ -58,10 +58,11 @@ function asMessages(turn) {
   ];
 }
 
-function request(turn, history, settings) {
-  const common = { ...settings, max_tokens: MAX_TOKENS, stream: true, stream_options: { include_usage: true } };
+function request(turn, history, { sampling, system }) {
+  const common = { ...sampling, max_tokens: MAX_TOKENS, stream: true, stream_options: { include_usage: true } };
   if (turn.isCompletion) return { path: "v1/completions", body: { ...common, prompt: turn.question } };
-  const messages = [...history, { role: "user", content: turn.question }];
+  const opening = system ? [{ role: "system", content: system }] : [];
+  const messages = [...opening, ...history, { role: "user", content: turn.question }];
   return { path: "v1/chat/completions", body: { ...common, messages } };
 }
 

@@ -35,7 +35,7 @@ export function startChat() {
 
 export function setHasChatTemplate(value) {
   hasChatTemplate = value;
-  composer.setPlaceholder(value ? "Ask something" : "Begin a text, for the model to continue");
+  composer.setIsChat(value);
 }
 
 async function send(question) {

@@ -7,7 +7,9 @@ const form = byId("composer");
 const message = byId("prompt");
 const temperature = byId("temperature");
 const seed = byId("seed");
-const fields = [message, temperature, seed];
+const system = byId("system");
+const systemBox = byId("system-box");
+const fields = [message, system, temperature, seed];
 
 // Stop is not Send under another label: the second half of a double click would cancel the first.
 const sendButton = byId("send");
@@ -15,6 +17,7 @@ const stopButton = byId("stop");
 
 export function start({ onSend, onStop, onNewChat }) {
   for (const field of fields) field.value = load(field.id) ?? field.defaultValue;
+  systemBox.open = Boolean(system.value); // one that is in force should be in sight
   form.oninput = saveFields;
   form.onsubmit = (event) => {
     event.preventDefault();
@@ -34,7 +37,8 @@ export function start({ onSend, onStop, onNewChat }) {
 // An empty field is left out, so the server's default applies.
 export function settings() {
   const filled = [temperature, seed].filter((field) => field.value);
-  return Object.fromEntries(filled.map((field) => [field.id, field.valueAsNumber]));
+  const sampling = Object.fromEntries(filled.map((field) => [field.id, field.valueAsNumber]));
+  return { sampling, system: system.value.trim() };
 }
 
 export function setAnswering(isAnswering) {
@@ -42,8 +46,9 @@ export function setAnswering(isAnswering) {
   stopButton.disabled = !isAnswering;
 }
 
-export function setPlaceholder(text) {
-  message.placeholder = text;
+export function setIsChat(isChat) {
+  message.placeholder = isChat ? "Ask something" : "Begin a text, for the model to continue";
+  systemBox.hidden = !isChat;
 }
 
 // Whatever has been typed meanwhile stays, after the text.
