@@ -20,6 +20,7 @@ from ...protocol.layout import KvLayout
 from ...protocol.messages import Generate, Prompt, Submit, TextOptions
 from ...protocol.model_info import ModelInfo
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
+from .branch_points import BranchPointFinder
 from .cancellation import check_cancelled
 from .guided import GuidedDecodingParams, read_grammar
 from .params import UNSUPPORTED, RequestOptions, SamplingParams
@@ -178,7 +179,8 @@ class InputProcessor:
         max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         sampling = structs.replace(shared.task.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
-        first = structs.replace(shared, prompt=shared.prompt.followed_by(tokens), task=Generate(max_tokens, sampling))
+        whole = structs.replace(shared.prompt, tokens=tokens, branch_points=self._branch_points.find(tokens))
+        first = structs.replace(shared, prompt=whole, task=Generate(max_tokens, sampling))
         # The choices share a prompt, so only the first scores it.
         others = (first.with_sampling(choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
         submits = first, *others
@@ -226,6 +228,10 @@ class InputProcessor:
                 self.limits.max_prompt,
             )
         return tokens, length == count
+
+    @cached_property
+    def _branch_points(self) -> BranchPointFinder:
+        return BranchPointFinder(self.model, self.tokenizer, self.end_tokens)
 
     @cached_property
     def _shared_ids(self) -> list[int]:

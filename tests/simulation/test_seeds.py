@@ -13,6 +13,7 @@ import pytest
 from actors_engine.actors.cache.index import PrefixHit
 from actors_engine.actors.cache.leases import Leases
 from actors_engine.actors.cache.manager import CacheManager
+from actors_engine.actors.cache.snapshots import RecurrentTable, SnapshotIndex
 from actors_engine.actors.cache.table import BlockTable
 from actors_engine.actors.clients import Stream
 from actors_engine.actors.cluster.router import Router
@@ -23,12 +24,15 @@ from actors_engine.actors.scheduler.scheduler import Scheduler
 from actors_engine.actors.scheduler.sequence import Sequence
 from actors_engine.actors.workers.ranks.group import RankGroup
 from actors_engine.actors.workers.supervisor import Supervisor
+from actors_engine.gpu.step.walks import StatePositions
 from actors_engine.protocol.cache_kinds import Window
 from actors_engine.protocol.marks import Mark
+from actors_engine.protocol.messages import Grant
 from simulation.seeds import draw, simulate
 
 SEEDS = [
     *range(140),
+    *range(700, 720),  # with recurrent layers
     214,  # drafting pauses
     225,  # a sequence ends under a fetch
     269,  # a cluster preempts, pulls and loses a runner
@@ -200,6 +204,33 @@ PLANTED = {
         "None",
         "a runner with other weights was used",
     ),
+    "let a state and its snapshots include a rejected draft": (
+        Grant.settled,
+        "known_end - self.provisional",
+        "known_end - self.provisional + self.drafts",
+        StatePositions.walk,
+        "stored = max(first, settled)",
+        "first = min(first, start); stored = min(max(first, settled), end)",
+        "differs from the plain run|the drafter read a wrong entry",
+    ),
+    "let a hit go beyond the last snapshot": (
+        SnapshotIndex._last_snapshot,
+        "return position, node",
+        "return hit.length, node",
+        "differs from the plain run|the drafter read a wrong entry",
+    ),
+    "start from the state that the last owner left": (
+        StatePositions.walk,
+        "start <= self._lookahead",
+        "False",
+        "differs from the plain run|the drafter read a wrong entry",
+    ),
+    "take a state for unchanged by a step after its sequence's end": (
+        RecurrentTable.commit_after_release,
+        "    if self._position is None or",
+        "    return\n    if self._position is None or",
+        "differs from the plain run|the drafter read a wrong entry",
+    ),
     "never preempt": (Scheduler._make_room, "if victim and", "if False and", "did not drain"),
     "run on after a stop string": (Output._write, "if not delta.ending:", "if False:", "ran on after its stop"),
 }
@@ -232,6 +263,12 @@ PLANTED_IN_A_CLUSTER = {
         "self.send(Address.TRANSFERS, m.Recall(name))",
         "self.send(Address.TRANSFERS, m.Recall(name)); self.leases.finish(m.Transferred(name, True, 'recalled'))",
         "a write to a free block|a read of a free block|a write to a published position",
+    ),
+    "lend a state that has taken in the last token": (
+        RecurrentTable.grant,
+        "self._stays_behind and",
+        "bool(self.layout.states.replayed_rows) and",
+        "differs from the plain run",
     ),
     "never recall a lease": (Router._recall, "if routed.lease:", "if False:", "waited for its timeout"),
     "never probe a runner": (
