@@ -18,3 +18,7 @@ class Buffers:
             self._tensors[key] = self._device.zeros([self._capacity, width], dtype)
         assert rows <= self._capacity
         return self._tensors[key][:rows]
+
+    def zeros_like(self, x: Tensor) -> Tensor:
+        """To be copied from, and never written."""
+        return self("zeros", 1, x.shape[1]).expand_as(x)

@@ -16,7 +16,7 @@ class LoadContext:
         self.ops = ops
         self.weights = weights
         self.peers = peers
-        self._positions = positions
+        self.positions = positions
         self._rotations: dict[tuple[Rope | None, int], Tensor] = {}
 
     @property
@@ -32,6 +32,6 @@ class LoadContext:
         """Layers with the same RoPE share one table."""
         if (rope, head_dim) not in self._rotations:
             factors = self.weights.tensor(ROPE_FACTORS, head_dim // 2) if ROPE_FACTORS in self.weights else None
-            table = rotation_table(rope, head_dim, self._positions, factors)
+            table = rotation_table(rope, head_dim, self.positions, factors)
             self._rotations[rope, head_dim] = self.ops.device.put(table)
         return self._rotations[rope, head_dim]

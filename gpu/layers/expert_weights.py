@@ -25,6 +25,8 @@ class ExpertLayout(NamedTuple):
     """
 
     router: str = "gate"
+    choice_bias: str = "gate.e_score_correction_bias"  # a router that scores by sigmoid has one
+    shared: str = "shared_experts"
     # The names of a separate expert's matrices.
     gate: str = "gate_proj"
     up: str = "up_proj"

@@ -56,37 +56,39 @@ class MoeSpec:
 
 
 class MixtureOfExperts:
+    """A router, its experts, and perhaps a shared expert, which all read the same input."""
+
     input_matrix = None  # several matrices read its input
 
     def __init__(self, context: LoadContext, name: str, spec: MoeSpec, layout: ExpertLayout) -> None:
-        ops = self.ops = context.ops
-        self.peers = context.peers
-        self.activation = spec.activation
-        self.experts = spec.experts
-        count = spec.experts.count
-
-        router = f"{name}.{layout.router}"
-        self.router = ops.pack(
-            context.weights.matrix(f"{router}.weight", count, spec.hidden_size).plain,
-            context.vector(f"{router}.bias", count) if spec.bias else None,
-        )
-        if spec.experts.scoring is Scoring.SIGMOID:
-            self.bias = context.vector(f"{router}.e_score_correction_bias", count)
-        else:
-            self.bias = ops.device.put(torch.zeros(count))
-
-        reader = ExpertReader(context, f"{name}.experts", layout, spec.experts, spec.hidden_size, spec.bias)
-        self.gate_up, self.down = reader.pack()
-        self.shared = spec.shared_expert.load(context, f"{name}.shared_experts") if spec.shared_expert else None
+        choice_bias = f"{name}.{layout.choice_bias}" if spec.experts.scoring is Scoring.SIGMOID else None
+        self.router = ExpertRouter(context, f"{name}.{layout.router}", spec, choice_bias)
+        self.routed = RoutedExperts(context, f"{name}.experts", spec, layout)
+        self.shared = spec.shared_expert.load(context, f"{name}.{layout.shared}") if spec.shared_expert else None
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
-        ops = self.ops
-        rows, width = x.shape
+        self.routed.add_to(hidden, x, self.router(x, buffers), buffers)
+        if self.shared:
+            self.shared.add_to(hidden, x, buffers)
+
+
+class ExpertRouter:
+    """Chooses each row's experts. Every rank holds all of it."""
+
+    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, choice_bias: str | None = None) -> None:
+        """`choice_bias` names a vector that is added to the scores for the choice, but not for the weights."""
+        ops = self.ops = context.ops
+        self.experts = spec.experts
+        count = spec.experts.count
+        self.matrix = ops.pack(
+            context.weights.matrix(f"{name}.weight", count, spec.hidden_size).plain,
+            context.vector(f"{name}.bias", count) if spec.bias else None,
+        )
+        self.choice_bias = context.vector(choice_bias, count) if choice_bias else ops.device.put(torch.zeros(count))
+
+    def __call__(self, x: Tensor, buffers: Buffers) -> Routes:
+        rows = len(x)
         chosen = self.experts.chosen
-
-        def per_choice(name: str, size: int, dtype: torch.dtype) -> Tensor:
-            return buffers(name, rows, chosen * size, dtype).view(-1, size)
-
         logits = buffers("router logits", rows, self.experts.count)
         routes = Routes(
             experts=buffers("chosen experts", rows, chosen, torch.int32),
@@ -95,16 +97,34 @@ class MixtureOfExperts:
             sources=buffers("sorted sources", rows, chosen, torch.int32).view(-1),
             batches=buffers("expert batches", 1, 3 * self.experts.count, torch.int32).view(-1, 3),
         )
+        self.ops.linear(x, self.matrix, logits)
+        self.ops.route(logits, self.choice_bias, self.experts, routes)
+        return routes
+
+
+class RoutedExperts:
+    """This rank's share of a layer's experts."""
+
+    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, layout: ExpertLayout = USUAL_LAYOUT) -> None:
+        self.ops = context.ops
+        self.peers = context.peers
+        self.activation = spec.activation
+        self.gate_up, self.down = ExpertReader(context, name, layout, spec.experts, spec.hidden_size, spec.bias).pack()
+
+    def add_to(self, hidden: Tensor, x: Tensor, routes: Routes, buffers: Buffers) -> None:
+        ops = self.ops
+        rows, width = x.shape
+        chosen = routes.experts.shape[1]
+
+        def per_choice(name: str, size: int, dtype: torch.dtype) -> Tensor:
+            return buffers(name, rows, chosen * size, dtype).view(-1, size)
+
         inputs = per_choice("expert inputs", width, ops.operand_dtype)
         gated = per_choice("expert gated", self.gate_up.outputs, ops.operand_dtype)
         results = per_choice("expert results", width, torch.float32)
 
-        ops.linear(x, self.router, logits)
-        ops.route(logits, self.bias, self.experts, routes)
         self.peers.keep_local_experts(routes, results)
         ops.gather(x, routes.sources, inputs)
         ops.gated_linear(inputs, self.gate_up, self.activation, gated, batches=routes.batches)
         ops.linear(gated, self.down, results, batches=routes.batches)
         ops.combine(results, routes, hidden)
-        if self.shared:
-            self.shared.add_to(hidden, x, buffers)

@@ -74,6 +74,13 @@ class ProportionalRope(_RopeBase, frozen=True, tag="proportional", kw_only=True)
 Rope = PlainRope | LinearRope | Llama3Rope | YarnRope | ProportionalRope
 
 
+class QueryScaling(Struct, frozen=True):
+    """A query grows by beta times the logarithm of 1 plus the number of whole original contexts before it."""
+
+    llama_4_scaling_beta: float
+    original_max_position_embeddings: Annotated[int, Meta(ge=1)]
+
+
 def parse_rope(parameters: Mapping[str, Any]) -> Rope:
     """`parameters` are in transformers' standard spelling."""
     rope_type = parameters.get("rope_type")

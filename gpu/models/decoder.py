@@ -45,6 +45,7 @@ class Decoder(Model):
         has_embedding = 0 in self.layers or (shard.is_last and lends_embedding)
         if has_embedding:
             self.embedding = self.ops.pack_embedding(padded(self.table, embeddable_ids))
+        self.prologue = spec.load_prologue(context, embeddable_ids)
         if shard.is_last:
             self.norm = spec.norm(spec.hidden_size).load(context, spec.final_norm_name)
             head = _head(context.weights, spec, self.table)
@@ -64,6 +65,8 @@ class Decoder(Model):
     ) -> None:
         if 0 in self.layers:
             self.ops.embed(tokens, rows, self.embedding, self.embedding_scale, hidden)
+        if self.prologue:
+            self.prologue(tokens, rows, hidden, buffers)
         for (index, layer), cache in zip(self.layers.items(), caches, strict=True):
             layer(hidden, rows, cache, buffers)
             if taps and index in taps:
@@ -72,6 +75,8 @@ class Decoder(Model):
     def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         self.peers.logits(self.ops, self.norm(hidden, normed), self.head, out, buffers)
+        if self.spec.logit_soft_cap:
+            self.ops.soft_cap(out, self.spec.logit_soft_cap)
 
 
 def _refuse_extra_layers(weights: Weights, spec: ModelSpec) -> None:

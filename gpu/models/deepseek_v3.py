@@ -1,4 +1,4 @@
-"""DeepSeek V3 and R1: Llama's layer with latent attention, experts after the first few layers, and an MTP layer."""
+"""DeepSeek V3 and R1, and Kimi K2: Llama's layer with latent attention, experts after the first few, and MTP."""
 
 import math
 from typing import Any
@@ -20,15 +20,7 @@ from .gguf_layout import EXPERT_NAMES, LAYER, SHARED_NAMES
 from .llama import LlamaLayerSpec
 from .spec import Count, Size, parse_activation
 
-GGUF_NAMES = {
-    "blk.*.attn_q_a": f"{LAYER}.self_attn.q_a_proj",
-    "blk.*.attn_q_a_norm": f"{LAYER}.self_attn.q_a_layernorm",
-    "blk.*.attn_q_b": f"{LAYER}.self_attn.q_b_proj",
-    "blk.*.attn_kv_a_mqa": f"{LAYER}.self_attn.kv_a_proj_with_mqa",
-    "blk.*.attn_kv_a_norm": f"{LAYER}.self_attn.kv_a_layernorm",
-    "blk.*.attn_kv_b": f"{LAYER}.self_attn.kv_b_proj",
-    "blk.*.attn_k_b": f"{LAYER}.self_attn.k_b_proj",
-    "blk.*.attn_v_b": f"{LAYER}.self_attn.v_b_proj",
+GGUF_MOE_NAMES = EXPERT_NAMES | {
     "blk.*.exp_probs_b.bias": f"{LAYER}.mlp.gate.e_score_correction_bias",
     "blk.*.ffn_gate_shexp": f"{LAYER}.mlp.shared_experts.gate_proj",
     "blk.*.ffn_up_shexp": f"{LAYER}.mlp.shared_experts.up_proj",
@@ -40,21 +32,21 @@ GGUF_NAMES = {
     "blk.*.nextn.embed_tokens": f"{LAYER}.embed_tokens",
     "blk.*.nextn.shared_head_head": f"{LAYER}.shared_head.head",
 }
+GGUF_ATTENTION_NAMES = {
+    "blk.*.attn_q_a": f"{LAYER}.self_attn.q_a_proj",
+    "blk.*.attn_q_a_norm": f"{LAYER}.self_attn.q_a_layernorm",
+    "blk.*.attn_q_b": f"{LAYER}.self_attn.q_b_proj",
+    "blk.*.attn_kv_a_mqa": f"{LAYER}.self_attn.kv_a_proj_with_mqa",
+    "blk.*.attn_kv_a_norm": f"{LAYER}.self_attn.kv_a_layernorm",
+    "blk.*.attn_kv_b": f"{LAYER}.self_attn.kv_b_proj",
+    "blk.*.attn_k_b": f"{LAYER}.self_attn.k_b_proj",
+    "blk.*.attn_v_b": f"{LAYER}.self_attn.v_b_proj",
+}
 GGUF_SCORING = {1: "softmax", 2: "sigmoid"}
 
 
-class DeepseekV3Spec(LlamaLayerSpec, frozen=True, kw_only=True):
-    model_type = "deepseek_v3"
-    extra_rope_keys = ("mscale_all_dim",)
-    gguf_names = SHARED_NAMES | EXPERT_NAMES | GGUF_NAMES
-
-    attention_bias: bool
-    q_lora_rank: Size | None
-    kv_lora_rank: Size
-    qk_nope_head_dim: Size
-    qk_rope_head_dim: Size
-    v_head_dim: Size
-    rope_interleave: bool | None
+class DeepseekMoeSpec(LlamaLayerSpec, frozen=True, kw_only=True):
+    """For every family with DeepSeek's experts and MTP layer. It has yet to say what its attention is."""
 
     first_k_dense_replace: Count
     moe_layer_freq: Size = 1
@@ -71,34 +63,12 @@ class DeepseekV3Spec(LlamaLayerSpec, frozen=True, kw_only=True):
 
     num_nextn_predict_layers: Count
 
-    def attention(self, layer: int) -> LatentAttentionSpec:
-        return LatentAttentionSpec(
-            hidden_size=self.hidden_size,
-            heads=self.num_attention_heads,
-            query_rank=self.q_lora_rank or 0,
-            kv_rank=self.kv_lora_rank,
-            plain_dim=self.qk_nope_head_dim,
-            rope_dim=self.qk_rope_head_dim,
-            value_dim=self.v_head_dim,
-            rope=self.rope(layer),
-            interleaved=bool(self.rope_interleave),
-            scale=(self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self._yarn_temperature(layer),
-            bias=self.attention_bias,
-        )
-
-    def _yarn_temperature(self, layer: int) -> float:
-        """DeepSeek applies it to the whole score, since RoPE reaches only a part of that."""
-        rope = self.rope(layer)
-        factor = 1 if isinstance(rope, PlainRope) else max(rope.factor, 1)
-        strength = self.rope_section(layer).get("mscale_all_dim", 0)
-        try:
-            return (1 + 0.1 * float(strength) * math.log(factor)) ** 2
-        except (TypeError, ValueError):
-            raise ConfigError(f"config.json: mscale_all_dim is {strength!r}, not a number; correct it") from None
+    def has_experts(self, layer: int) -> bool:
+        return layer >= self.first_k_dense_replace and layer % self.moe_layer_freq == 0
 
     def mlp(self, layer: int) -> MlpSpec | MoeSpec:
         is_mtp = layer >= self.num_hidden_layers
-        if not is_mtp and (layer < self.first_k_dense_replace or layer % self.moe_layer_freq):
+        if not is_mtp and not self.has_experts(layer):
             return self.dense_mlp()
         if (self.scoring_func, self.topk_method) != ("sigmoid", "noaux_tc"):
             raise ConfigError(
@@ -126,33 +96,15 @@ class DeepseekV3Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     def mtp_layers(self) -> int:
         return self.num_nextn_predict_layers
 
-    def true_anyway(self) -> dict[str, Any]:
-        return super().true_anyway() | {
-            "head_dim": self.qk_rope_head_dim,
-            "qk_head_dim": self.qk_nope_head_dim + self.qk_rope_head_dim,
-            "qkv_bias": self.attention_bias,
-        }
-
     @classmethod
     def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
         config = super().config_from_gguf(gguf)
-        if strength := gguf.get("rope.scaling.yarn_log_multiplier", float, 0) * 10:
-            config["rope_parameters"] |= {"mscale": strength, "mscale_all_dim": strength}
         mtp_layers = gguf.get("nextn_predict_layers", Count, 0)
-        rope_dim = gguf.get("rope.dimension_count")
-        # Newer files give the sizes of the cached entry under the plain keys.
-        key_dim = gguf.get("attention.key_length_mla", Size, gguf.get("attention.key_length"))
-        value_dim = gguf.get("attention.value_length_mla", Size, gguf.get("attention.value_length"))
         has_correction = any(name.endswith(".exp_probs_b.bias") for name in gguf.tensors)
         scoring = gguf.get("expert_gating_func", Count, 0) or (2 if has_correction else 1)
         return config | {
             "num_hidden_layers": config["num_hidden_layers"] - mtp_layers,
             "num_nextn_predict_layers": mtp_layers,
-            "q_lora_rank": gguf.get("attention.q_lora_rank", Count, 0) or None,
-            "kv_lora_rank": gguf.get("attention.kv_lora_rank"),
-            "qk_nope_head_dim": key_dim - rope_dim,
-            "qk_rope_head_dim": rope_dim,
-            "v_head_dim": value_dim,
             "first_k_dense_replace": gguf.get("leading_dense_block_count", Count, 0),
             "n_routed_experts": gguf.get("expert_count"),
             "n_shared_experts": gguf.get("expert_shared_count", Count),
@@ -166,13 +118,80 @@ class DeepseekV3Spec(LlamaLayerSpec, frozen=True, kw_only=True):
         }
 
     def rearrange_gguf(self, weights: GgufWeights) -> None:
+        super().rearrange_gguf(weights)
+        for layer in range(self.num_hidden_layers, self.num_hidden_layers + self.mtp_layers):
+            for copy_of_the_models in ("embed_tokens", "shared_head.head"):
+                weights.entries.pop(f"{self.layers_name}.{layer}.{copy_of_the_models}.weight", None)
+
+
+class DeepseekV3Spec(DeepseekMoeSpec, frozen=True, kw_only=True):
+    model_type = "deepseek_v3"
+    extra_rope_keys = ("mscale_all_dim",)
+    gguf_names = SHARED_NAMES | GGUF_MOE_NAMES | GGUF_ATTENTION_NAMES
+
+    attention_bias: bool
+    q_lora_rank: Size | None
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    rope_interleave: bool | None
+
+    def attention(self, layer: int) -> LatentAttentionSpec:
+        return LatentAttentionSpec(
+            hidden_size=self.hidden_size,
+            heads=self.num_attention_heads,
+            query_rank=self.q_lora_rank or 0,
+            kv_rank=self.kv_lora_rank,
+            plain_dim=self.qk_nope_head_dim,
+            rope_dim=self.qk_rope_head_dim,
+            value_dim=self.v_head_dim,
+            rope=self.rope(layer),
+            interleaved=bool(self.rope_interleave),
+            scale=(self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * self._yarn_temperature(layer),
+            bias=self.attention_bias,
+        )
+
+    def _yarn_temperature(self, layer: int) -> float:
+        """DeepSeek applies it to the whole score, since RoPE reaches only a part of that."""
+        rope = self.rope(layer)
+        factor = 1 if isinstance(rope, PlainRope) else max(rope.factor, 1)
+        strength = self.rope_section(layer).get("mscale_all_dim", 0)
+        try:
+            return (1 + 0.1 * float(strength) * math.log(factor)) ** 2
+        except (TypeError, ValueError):
+            raise ConfigError(f"config.json: mscale_all_dim is {strength!r}, not a number; correct it") from None
+
+    def true_anyway(self) -> dict[str, Any]:
+        return super().true_anyway() | {
+            "head_dim": self.qk_rope_head_dim,
+            "qk_head_dim": self.qk_nope_head_dim + self.qk_rope_head_dim,
+            "qkv_bias": self.attention_bias,
+        }
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        config = super().config_from_gguf(gguf)
+        if strength := gguf.get("rope.scaling.yarn_log_multiplier", float, 0) * 10:
+            config["rope_parameters"] |= {"mscale": strength, "mscale_all_dim": strength}
+        rope_dim = gguf.get("rope.dimension_count")
+        # Newer files give the sizes of the cached entry under the plain keys.
+        key_dim = gguf.get("attention.key_length_mla", Size, gguf.get("attention.key_length"))
+        value_dim = gguf.get("attention.value_length_mla", Size, gguf.get("attention.value_length"))
+        return config | {
+            "q_lora_rank": gguf.get("attention.q_lora_rank", Count, 0) or None,
+            "kv_lora_rank": gguf.get("attention.kv_lora_rank"),
+            "qk_nope_head_dim": key_dim - rope_dim,
+            "qk_rope_head_dim": rope_dim,
+            "v_head_dim": value_dim,
+        }
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        super().rearrange_gguf(weights)
         for layer in range(self.num_hidden_layers + self.mtp_layers):
-            name = f"{self.layers_name}.{layer}"
-            if f"{name}.self_attn.k_b_proj.weight" in weights:
-                self._join_keys_and_values(weights, f"{name}.self_attn")
-            if layer >= self.num_hidden_layers:  # these are copies of the model's
-                weights.entries.pop(f"{name}.embed_tokens.weight", None)
-                weights.entries.pop(f"{name}.shared_head.head.weight", None)
+            name = f"{self.layers_name}.{layer}.self_attn"
+            if f"{name}.k_b_proj.weight" in weights:
+                self._join_keys_and_values(weights, name)
 
     def _join_keys_and_values(self, weights: GgufWeights, name: str) -> None:
         """The converter has split `kv_b_proj` in two, and transposed each head's part of the keys' half."""

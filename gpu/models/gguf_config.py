@@ -107,9 +107,21 @@ def shared_config(gguf: GgufConfig) -> dict[str, Any]:
 
 def head_dim(gguf: GgufConfig) -> int:
     """Of grouped-query attention, whose keys and values are of one size, and are rotated whole."""
+    size = _head_size(gguf)
+    gguf.expect("rope.dimension_count", size)
+    return size
+
+
+def partly_rotated_heads(gguf: GgufConfig) -> dict[str, Any]:
+    """Likewise, where only the start of each head is rotated. Returns the keys of config.json that say so."""
+    size = _head_size(gguf)
+    share = gguf.get("rope.dimension_count") / size
+    return {"head_dim": size, "rope_parameters": _rope_parameters(gguf) | {"partial_rotary_factor": share}}
+
+
+def _head_size(gguf: GgufConfig) -> int:
     size: int = gguf.get("attention.key_length", Size, gguf.get("embedding_length") // gguf.get("attention.head_count"))
     gguf.expect("attention.value_length", size)
-    gguf.expect("rope.dimension_count", size)
     return size
 
 

@@ -18,6 +18,11 @@ class Layer(Protocol):
         """Update `hidden` in place."""
 
 
+class Prologue(Protocol):
+    def __call__(self, tokens: Tensor, rows: Rows, hidden: Tensor, buffers: Buffers) -> None:
+        """Runs once a step, before the first layer. It leaves in the buffers what the layers will read there."""
+
+
 class Model(ABC):
     ops: Kernels
     vocab_size: int

@@ -6,15 +6,13 @@ from typing import Any
 from ..kernels.options import Experts
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
-from ..layers.expert_weights import ExpertLayout
+from ..layers.expert_weights import USUAL_LAYOUT, ExpertLayout
 from ..layers.experts import MixtureOfExperts, MoeSpec
 from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig
 from .gguf_layout import EXPERT_NAMES, ROPE_FACTOR_NAMES, SHARED_NAMES, undo_interleaving
 from .llama import LlamaLikeSpec
 from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size, parse_activation
-
-PUBLISHED_LAYOUT = ExpertLayout(gate="w1", up="w3", down="w2")
 
 
 class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
@@ -36,11 +34,7 @@ class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
         return MoeSpec(hidden_size=self.hidden_size, experts=experts, activation=parse_activation(self.hidden_act))
 
     def load_mlp(self, context: LoadContext, layer_name: str, layer: int) -> MixtureOfExperts:
-        """Mistral publishes the experts under other names than transformers holds them."""
-        published = f"{layer_name}.block_sparse_moe"
-        if f"{published}.gate.weight" in context.weights:
-            return self.mlp(layer).load(context, published, PUBLISHED_LAYOUT)
-        return self.mlp(layer).load(context, f"{layer_name}.mlp")
+        return load_under_either_name(self.mlp(layer), context, layer_name)
 
     @classmethod
     def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
@@ -53,3 +47,13 @@ class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
         super().rearrange_gguf(weights)
         for layer in range(self.num_hidden_layers):
             undo_interleaving(weights, layer, self.attention(layer))
+
+
+def load_under_either_name(
+    spec: MoeSpec, context: LoadContext, layer_name: str, layout: ExpertLayout = USUAL_LAYOUT
+) -> MixtureOfExperts:
+    """The experts are published under other names than transformers holds them."""
+    published = f"{layer_name}.block_sparse_moe"
+    if f"{published}.gate.weight" in context.weights:
+        return spec.load(context, published, layout._replace(gate="w1", up="w3", down="w2"))
+    return spec.load(context, f"{layer_name}.mlp", layout)

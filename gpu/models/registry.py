@@ -12,18 +12,27 @@ from .spec import ModelSpec
 FAMILIES = {
     "llama": "llama.LlamaSpec",
     "mistral": "mistral.MistralSpec",
+    "ministral3": "ministral3.Ministral3Spec",
     "mixtral": "mixtral.MixtralSpec",
     "smollm3": "smollm3.SmolLM3Spec",
     "qwen2": "qwen2.Qwen2Spec",
     "qwen3": "qwen3.Qwen3Spec",
     "qwen3_moe": "qwen3_moe.Qwen3MoeSpec",
     "deepseek_v3": "deepseek_v3.DeepseekV3Spec",
+    "kimi_k2": "deepseek_v3.DeepseekV3Spec",
+    "glm4_moe": "glm4_moe.Glm4MoeSpec",
+    "glm4_moe_lite": "glm4_moe_lite.Glm4MoeLiteSpec",
+    "minimax_m2": "minimax_m2.MiniMaxM2Spec",
     "gemma3_text": "gemma3.Gemma3Spec",
+    "gemma4_text": "gemma4.Gemma4Spec",
     "gpt_oss": "gpt_oss.GptOssSpec",
 }
 # Multimodal checkpoints, of which we serve the `text_config`: the families that it may be, the default first.
 WRAPPERS = {
     "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text",),
+    "kimi_k25": ("deepseek_v3", "kimi_k2"),
+    "mistral3": ("mistral", "ministral3"),
 }
 # By a GGUF file's general.architecture. Mistral and Mixtral count as "llama" there.
 GGUF_FAMILIES = {
@@ -34,6 +43,9 @@ GGUF_FAMILIES = {
     "qwen3moe": "qwen3_moe",
     "deepseek2": "deepseek_v3",
     "gemma3": "gemma3_text",
+    "glm4moe": "glm4_moe",
+    "minimax-m2": "minimax_m2",
+    "mistral3": "ministral3",
     "gpt-oss": "gpt_oss",
 }
 GGUF_FAMILIES_WITH_EXPERTS = {"llama": "mixtral"}
@@ -52,4 +64,4 @@ def spec_class(model_type: str) -> type[ModelSpec]:
 
 def spec_of(model: ModelInfo) -> ModelSpec:
     """From the resolved config, so that the runner need not spend seconds on importing transformers."""
-    return msgspec.convert(json.loads(model.resolved_config), spec_class(model.family))
+    return msgspec.convert(json.loads(model.resolved_config), spec_class(model.family), str_keys=True)

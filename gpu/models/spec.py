@@ -20,7 +20,7 @@ from ..layers.rope import Rope, YarnRope, parse_rope
 from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig, shared_config
 from .gguf_layout import SHARED_NAMES, split_fused_qkv
-from .interface import Layer
+from .interface import Layer, Prologue
 
 Size = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
@@ -62,6 +62,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     model_type: ClassVar[str]  # of transformers' config class
     rotates_part_of_heads: ClassVar[bool] = False  # whether transformers' code for it heeds `partial_rotary_factor`
+    keys_read_as_given: ClassVar[tuple[str, ...]] = ()  # fields that transformers' class would not keep as they are
     extra_rope_keys: ClassVar[tuple[str, ...]] = ()  # keys of `rope_parameters` that the family reads for itself
     inert_keys: ClassVar[tuple[str, ...]] = ()  # keys that only tell how it was trained, or how other programs run it
 
@@ -131,6 +132,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def embedding_scale(self) -> float:
         return 1.0
+
+    @property
+    def logit_soft_cap(self) -> float | None:
+        return None
+
+    def load_prologue(self, context: LoadContext, embeddable_ids: int) -> Prologue | None:
+        """A model that has one must say `why_no_pipeline`. `Decoder` explains `embeddable_ids`."""
+        return None
 
     @property
     def mtp_layers(self) -> int:

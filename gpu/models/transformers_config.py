@@ -22,9 +22,12 @@ MOVED_KEYS = "rope_scaling", "rope_theta", "partial_rotary_factor", "original_ma
 def resolve(spec_class: type[Spec], raw: Mapping[str, Any], model: str) -> Spec:
     config_class = transformers.CONFIG_MAPPING[spec_class.model_type]
     try:
-        config = _instantiate(config_class, _given_values(spec_class, raw, config_class.attribute_map))
-        keys = [key for key in spec_class.__struct_fields__ if key not in MOVED_KEYS and hasattr(config, key)]
-        return msgspec.convert({key: getattr(config, key) for key in keys}, spec_class, strict=False)
+        given = _given_values(spec_class, raw, config_class.attribute_map)
+        as_given = {key: given.pop(key) for key in spec_class.keys_read_as_given if key in given}
+        config = _instantiate(config_class, given)
+        keys = set(spec_class.__struct_fields__) - {*MOVED_KEYS, *spec_class.keys_read_as_given}
+        resolved = {key: getattr(config, key) for key in keys if hasattr(config, key)}
+        return msgspec.convert(resolved | as_given, spec_class, strict=False)
     except Exception as error:  # code that is not ours can raise anything
         raise ConfigError(f"config.json of {model}: {first_line(error)}; repair it or download it again") from None
 
@@ -70,7 +73,7 @@ def _instantiate(config_class: Any, given: dict[str, Any]) -> Any:
     That refuses configs which we compute rightly, such as a Llama whose heads do not divide its hidden size.
     """
     config = config_class.__new__(config_class)
-    undeclared = dict(given)
+    undeclared = given | {"per_layer_config": None}  # with one, it would refuse to tell what differs by layer
     for field in dataclasses.fields(config_class):
         key = config_class.attribute_map.get(field.name, field.name)
         vars(config)[key] = undeclared.pop(key, copy.deepcopy(field.default))

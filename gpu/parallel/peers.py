@@ -51,7 +51,7 @@ class TensorPeers(Peers):
     @contextlib.contextmanager
     def summing(self, total: Tensor, buffers: Buffers) -> Iterator[None]:
         if self.shard.tensor.index:  # what it held before must count once
-            self._ops.copy(buffers("zeros", 1, total.shape[1]).expand_as(total), total)
+            self._ops.copy(buffers.zeros_like(total), total)
         yield
         self._ops.interpose(partial(self._sum, total.view(-1)))
 

@@ -19,7 +19,7 @@ FLOAT_SCHEMES = {"nvfp4": NVFP4, "mxfp4": MXFP4, "fp8_by_block": FP8_BY_BLOCK, "
 # The standard deviation of a code's value, with all codes equally likely. FP8's are drawn to match FP4's.
 SPREADS = {Codes.FP4: 3.0, Codes.FP8: 3.0, Codes.UINT4: 4.6, Codes.INT8: 74.0}
 NEVER_QUANTISED = re.compile(r"embed_tokens|lm_head|eh_proj|\.gate$")
-NORM = re.compile(r"norm(\.\d+)?\.weight$")
+FACTORS = re.compile(r"norm([._]\d+)?\.weight$|layer_scalar$|router\.\w*scale$")  # other vectors are zero
 
 
 def scheme_for(declared: QuantizationScheme) -> Scheme:
@@ -38,7 +38,7 @@ class RandomWeights(Weights):
         self._by_module = {TEXT_PREFIX.sub(r"\1", module): scheme for module, scheme in by_module}
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return torch.full(shape, float(bool(NORM.search(name))))
+        return torch.full(shape, float(bool(FACTORS.search(name))))
 
     def _declared_scheme(self, module: str) -> QuantizationScheme | None:
         declared = self._declared

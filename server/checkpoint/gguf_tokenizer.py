@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...protocol.errors import ConfigError
 from ...protocol.gguf_header import GgufHeader, StringArray, damaged
-from .gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from .gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, byte_level_backend
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
@@ -110,7 +110,7 @@ def _pre_tokenizer(header: GgufHeader) -> PreTokenizer:
 
 
 def _byte_level_backend(header: GgufHeader, vocabulary: dict[str, int], pre_tokenizer: PreTokenizer) -> Any:
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+    from tokenizers import normalizers
 
     merges = header.get(f"{PREFIX}merges", StringArray)
     if merges is None:
@@ -119,13 +119,9 @@ def _byte_level_backend(header: GgufHeader, vocabulary: dict[str, int], pre_toke
     for left, right in pairs:  # the tokenizers library panics at some of these
         if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
             raise damaged(header.file, f"its merges do not fit its tokens, as with {left[:40]!r} and {right[:40]!r}")
-    backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=pre_tokenizer.ignore_merges))
+    backend = byte_level_backend(vocabulary, pairs, pre_tokenizer)
     if header.get(f"{PREFIX}normalizer.nfc", bool):
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    backend.decoder = decoders.ByteLevel()
     return backend
 
 

@@ -22,6 +22,7 @@ MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index
 OTHER_TOOLS_FILES = ("hf_quant_config.json", "quantize_config.json", "adapter_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -23,6 +23,7 @@ from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES
 from .json_files import read_json
 from .quantization.reading import parse_quantization, with_quantization_config
 from .resolved_configs import REMOTE_CODE, resolve_config
+from .tiktoken_tokenizer import VOCABULARY_FILE
 from .weight_files import WeightFiles, list_weight_files, refuse_an_adapter
 
 log = logging.getLogger("actors_engine")
@@ -144,6 +145,8 @@ def _find_config(name: str, revision: str | None, needed: Sequence[str], wanted:
     folder = find_folder(name, revision, needed, wanted)
     # A repository of GGUF files may have a config.json too. The hub is asked only if something else is missing.
     essential = {"config.json", "tokenizer.json"}.intersection(needed)
+    if (folder / VOCABULARY_FILE).exists():
+        essential.discard("tokenizer.json")
     is_incomplete = is_on_the_hub(name) and not all((folder / file).exists() for file in essential)
     if is_incomplete and (gguf := find_untagged_gguf(name, folder.name)):
         return RawConfig.of_gguf(name, gguf)

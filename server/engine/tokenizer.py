@@ -18,6 +18,7 @@ from ..checkpoint.gguf_files import find_gguf
 from ..checkpoint.gguf_tokenizer import build_tokenizer
 from ..checkpoint.hub import find_folder
 from ..checkpoint.json_files import read_json
+from ..checkpoint.tiktoken_tokenizer import VOCABULARY_FILE, build_tiktoken_tokenizer
 from ..files import read_text
 from . import long_texts
 from .control_tokens import MARK, ControlTokens, mark_dropping_backend
@@ -147,18 +148,7 @@ def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:
     if isinstance(source, GgufHeader):
         source = build_tokenizer(source)
     elif isinstance(source, str | Path):
-        folder = find_folder(str(source), None)
-        if not (folder / "tokenizer.json").exists():
-            raise ConfigError(
-                f"{source} has no tokenizer.json; name a folder or hub model that has one with --tokenizer"
-            )
-        try:
-            source = PreTrainedTokenizerFast.from_pretrained(folder)
-            required_bos = source.bos_token_id if _asks_for_bos(folder) else None
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise ConfigError(
-                f"cannot read the tokenizer in {folder} ({first_line(error)}); download it again"
-            ) from None
+        source, required_bos = _load_from_folder(str(source))
     elif hasattr(source, "encode_batch_fast"):
         source = PreTrainedTokenizerFast(tokenizer_object=source)
     elif not hasattr(source, "backend_tokenizer"):
@@ -168,6 +158,22 @@ def load_tokenizer(source: Any, chat_template: str | None) -> Tokenizer:
         with contextlib.suppress(RequestError):  # it may refuse this chat, as long as it can be read
             tokenizer.render_chat([{"role": "user", "content": ""}])
     return tokenizer
+
+
+def _load_from_folder(name: str) -> tuple[Any, int | None]:
+    """Returns a fast tokenizer, and the token that must come first even if that adds none."""
+    from transformers import PreTrainedTokenizerFast
+
+    folder = find_folder(name, None)
+    if not (folder / "tokenizer.json").exists():
+        if (folder / VOCABULARY_FILE).exists():
+            return build_tiktoken_tokenizer(folder), None
+        raise ConfigError(f"{name} has no tokenizer.json; name a folder or hub model that has one with --tokenizer")
+    try:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        return tokenizer, tokenizer.bos_token_id if _asks_for_bos(folder) else None
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise ConfigError(f"cannot read the tokenizer in {folder} ({first_line(error)}); download it again") from None
 
 
 def _asks_for_bos(folder: Path) -> bool:

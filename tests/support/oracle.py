@@ -1,15 +1,18 @@
 """transformers, as the judge of what a model should say."""
 
 import torch
-import transformers
+
+from . import published
 
 
 def logprobs(model, tokens, dtype=torch.float32):
     """[positions, vocabulary]: row i predicts token i + 1."""
     # torch's grouped matmul refuses the tiny models' awkward sizes.
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, experts_implementation="eager")
+    options = {"dtype": dtype, "experts_implementation": "eager"}
+    config = published.load_config(model)
+    reference = published.model_class(config.model_type).from_pretrained(model, config=config, **options)
     with torch.no_grad():
-        return reference(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+        return reference(input_ids=torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 
 
 def scored_positions(result):

@@ -42,6 +42,16 @@ def fp8(height, width, suffix, shape=lambda scales: scales):
     return quantise
 
 
+def int4_in_groups(weight):
+    """compressed-tensors' W4A16: eight codes to an int32, the first lowest, each 8 too high."""
+    groups = weight.unflatten(1, (-1, 32))
+    scales = (groups.abs().amax(-1, keepdim=True) / 7).bfloat16()
+    codes = (groups / scales).round().clamp(-8, 7)
+    words = ((codes.long() + 8).view(len(weight), -1, 8) << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+    stored = {"_packed": words, "_scale": scales[..., 0], "_shape": torch.tensor(weight.shape)}
+    return stored, (codes * scales).flatten(1)
+
+
 def compressed(**weights):
     group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, "symmetric": True, **weights}}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ["lm_head"]}
@@ -57,6 +67,13 @@ FORMATS = {
     "fp8-channel": (fp8(1, None, "_scale"), compressed(strategy="channel")),
     "fp8-tensor": (fp8(None, None, "_scale", torch.squeeze), modelopt("FP8")),
     "fp8-modelopt-block": (fp8(128, 128, "_scale", lambda scales: scales[:, None, :, None]), modelopt("FP8_PB_WO")),
+}
+W4A16 = compressed(type="int", num_bits=4, strategy="group", group_size=32) | {"format": "pack-quantized"}
+STATIC_FP8 = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None, "dequantize": False}
+# As Kimi K2.5 and Ministral 3 are published.
+OTHER_FORMATS = {
+    "w4a16": (int4_in_groups, W4A16),
+    "fp8-static": (fp8(None, None, "_scale_inv", torch.squeeze), STATIC_FP8),
 }
 
 
@@ -81,7 +98,7 @@ def rewritten(original, folder, tensors, config=None):
 def quantise(original, folder, form, chosen=r"_proj(_with_mqa)?\.weight", declared=None):
     """Writes `folder/packed` and `folder/unpacked`, and returns both."""
     torch.manual_seed(tiny.SEED)
-    (method, usual) = FORMATS[form]
+    (method, usual) = (FORMATS | OTHER_FORMATS)[form]
     packed = {}
     unpacked = {}
     for name, tensor in sorted(tensors_of(original).items()):

@@ -3,11 +3,14 @@
 Their sizes are awkward on purpose, and their weights large enough that a wrong position or window changes the output.
 """
 
+import copy
 import os
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from . import published
 
 # Of all the weights that tests make up or train. No test may depend on it, since training also differs from one CPU
 # to another. Try others with `WEIGHTS_SEED=1 make test`.
@@ -66,6 +69,33 @@ GPT_OSS = {"head_dim": 16, "sliding_window": 24, "num_local_experts": 6, "num_ex
 GPT_OSS |= {"swiglu_limit": 1.5, "swiglu_alpha": 1.4} | rope("yarn", truncate=False, **STRETCH)
 GEMMA_7 = GEMMA | {"num_hidden_layers": 7, "sliding_window": 20}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+# These divide among two ranks, and are as wide as the drafters of `trained.py`.
+NARROW = {"hidden_size": 44, "intermediate_size": 106}
+GEMMA4 = NARROW | {"head_dim": 12, "global_head_dim": 24, "sliding_window": 20, "final_logit_softcapping": 4.0}
+GEMMA4 |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+GEMMA4_LARGE = GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 26}
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 7,
+    "layer_types": [*GEMMA4["layer_types"], "sliding_attention", *GEMMA4["layer_types"]],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 10,
+    "vocab_size_per_layer_input": VOCAB,
+    "attention_bias": True,
+    "rms_norm_eps": 0.01,
+}
+GEMMA4_VISION = VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4}
+GLM_EXPERTS = {"moe_intermediate_size": 26, "n_routed_experts": 10, "num_experts_per_tok": 3}
+GLM = NARROW | GLM_EXPERTS | {"head_dim": 20, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}
+GLM_LITE = NARROW | {key: value for key, value in DEEPSEEK.items() if key != "first_k_dense_replace"}
+KIMI = NARROW | DEEPSEEK | {"num_hidden_layers": 2, "n_group": 1, "topk_group": 1}
+KIMI |= rope("yarn", mscale=1.0, mscale_all_dim=1.0, beta_fast=1.0, beta_slow=1.0, **STRETCH)
+KIMI_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+MINIMAX = NARROW | rope("default", partial_rotary_factor=0.25)
+MINIMAX |= {"head_dim": 24, "num_local_experts": 6, "num_experts_per_tok": 3}
+MINISTRAL = NARROW | {"head_dim": 16}
+MINISTRAL |= rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **STRETCH)
 # Each is compared with transformers. Its fields are added to SHAPE.
 MODELS = {
     "llama": ("llama", {}),
@@ -105,6 +135,25 @@ MODELS = {
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
     "mixtral": ("mixtral", {"num_local_experts": 5, "sliding_window": 40}),
     "gpt-oss": ("gpt_oss", GPT_OSS | {"num_hidden_layers": 3}),
+    "gemma4-dense": ("gemma4_text", GEMMA4_LARGE),
+    "gemma4-experts": (
+        "gemma4",
+        {"text_config": SHAPE | GEMMA4_LARGE | GEMMA4_EXPERTS, "vision_config": GEMMA4_VISION},
+    ),
+    "gemma4-small": ("gemma4", {"text_config": SHAPE | GEMMA4_SMALL}),
+    "glm4-moe": ("glm4_moe", GLM),
+    "glm4-moe-lite": ("glm4_moe_lite", GLM_LITE),
+    "kimi-k2": ("kimi_k2", KIMI),
+    "kimi-k25": (
+        "kimi_k25",
+        {"text_config": SHAPE | KIMI, "vision_config": KIMI_VISION, "tie_word_embeddings": False},
+    ),
+    "minimax-m2": ("minimax_m2", MINIMAX),
+    "ministral3": ("ministral3", MINISTRAL | {"sliding_window": 40}),
+    "mistral3": (
+        "mistral3",
+        {"text_config": SHAPE | MINISTRAL | {"model_type": "ministral3"}, "vision_config": VISION},
+    ),
     "smollm3": (
         "smollm3",
         {"num_hidden_layers": 5, "use_sliding_window": True, "sliding_window": 24, "pad_token_id": None},
@@ -121,6 +170,7 @@ OTHERS = {
     "mixtral-even": ("mixtral", EVEN | {"num_local_experts": 6}),
     "qwen3-moe-even": ("qwen3_moe", EVEN | QWEN3_MOE | {"num_experts": 8, "moe_intermediate_size": 28}),
     "gpt-oss-even": ("gpt_oss", EVEN | GPT_OSS | {"hidden_size": 96, "intermediate_size": 160}),
+    "minimax-even": ("minimax_m2", MINIMAX | {"num_attention_heads": 4}),
     "llama-wide": ("llama", {"num_hidden_layers": 4, "num_key_value_heads": 6, "head_dim": 128}),
     "gemma3-26": ("gemma3_text", GEMMA_26),
 }
@@ -151,10 +201,12 @@ def randomise_weights(model, family):
             if parameter.ndim >= 2:
                 parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
             else:
-                parameter.normal_(float("norm" in key and "gemma" not in family), 0.2)
+                parameter.normal_(float(("norm" in key or key.endswith("scale")) and "gemma3" not in family), 0.2)
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2)
+            elif key.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 1.2)
 
 
 def randomise(model, family):
@@ -169,7 +221,9 @@ def save(name, folder):
 
 def save_random(family, fields, folder):
     torch.manual_seed(SEED)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **fields))
+    config = transformers.AutoConfig.for_model(published.KNOWN_AS.get(family, family), **copy.deepcopy(fields))
+    model = published.model_class(family).from_config(config)
     randomise(model, family)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="100KB")
+    published.respell(family, folder)
     byte_tokenizer().save_pretrained(folder)

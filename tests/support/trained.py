@@ -42,13 +42,13 @@ def _surroundings(rotary, x):
     return {"attention_mask": mask, "position_embeddings": rotary(x, torch.arange(length)[None])}
 
 
-class DeepSeek(nn.Module):
+class WithMtpLayer(nn.Module):
     """transformers' model, whose one layer too many serves as the MTP layer."""
 
-    def __init__(self):
+    def __init__(self, model_type, fields):
         super().__init__()
-        fields = SHAPE | tiny.DEEPSEEK | HEADS | EXPERTS | {"num_hidden_layers": LAYERS + 1}
-        config = transformers.AutoConfig.for_model("deepseek_v3", **fields, initializer_range=0.1)
+        fields = SHAPE | fields | {"num_hidden_layers": LAYERS + 1}
+        config = transformers.AutoConfig.for_model(model_type, **fields, initializer_range=0.1)
         options = {"attn_implementation": "eager", "experts_implementation": "eager"}
         self.whole = transformers.AutoModelForCausalLM.from_config(config, **options)
         self.extra = nn.ModuleDict({name: nn.RMSNorm(SIZE, config.rms_norm_eps) for name in ("enorm", "hnorm")})
@@ -80,7 +80,9 @@ class DeepSeek(nn.Module):
         stored = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
         save_file(stored | extra, folder / "model.safetensors")
         config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": LAYERS}))
+        config.pop("mlp_layer_types", None)
+        config |= {"num_hidden_layers": LAYERS, "num_nextn_predict_layers": 1}
+        (folder / "config.json").write_text(json.dumps(config))
         TOKENIZER.save_pretrained(folder)
 
 
@@ -138,7 +140,7 @@ class Eagle3(nn.Module):
 class Family:
     def __init__(self, root):
         torch.manual_seed(tiny.SEED)
-        self.target = DeepSeek()
+        self.target = WithMtpLayer("deepseek_v3", tiny.DEEPSEEK | HEADS | EXPERTS)
         eagle = Eagle3()
         self.plain = {"MTP": self.target, "Eagle3": eagle}
         self.small = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
