@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
-import regex  # type: ignore[import-untyped]
+import regex
 from msgspec import Meta, Struct
 
 from ...protocol.errors import ConfigError, shorten
