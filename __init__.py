@@ -15,6 +15,7 @@ from .protocol.config.sections import (
     Eagle3DecodingConfig,
     EagleDecodingConfig,
     KvCacheConfig,
+    LoraConfig,
     MTPDecodingConfig,
     NGramDecodingConfig,
     SchedulerConfig,
@@ -22,6 +23,7 @@ from .protocol.config.sections import (
 from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
 
 if TYPE_CHECKING:
+    from .server.engine.adapters import LoRARequest
     from .server.engine.guided import GuidedDecodingParams
     from .server.engine.params import SamplingParams
     from .server.engine.tickets import DisaggregatedParams
@@ -48,7 +50,9 @@ __all__ = [
     "GenerationResult",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "LoRARequest",
     "Logprob",
+    "LoraConfig",
     "MTPDecodingConfig",
     "NGramDecodingConfig",
     "RequestError",
@@ -65,6 +69,7 @@ _IN_SERVER = {
     "GenerationResult": "python.background",
     "GuidedDecodingParams": "engine.guided",
     "LLM": "python.llm",
+    "LoRARequest": "engine.adapters",
     "CompletionOutput": "python.outputs",
     "Logprob": "python.outputs",
     "RequestOutput": "python.outputs",

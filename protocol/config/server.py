@@ -61,6 +61,13 @@ class ServerConfig(ChatConfig, frozen=True, kw_only=True):
             "no key is needed."
         ),
     ] = None
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        doc(
+            "Lets clients load and unload LoRA adapters, and name a `lora_path` in a request. Beyond loopback, it "
+            "needs an API key."
+        ),
+    ] = False
     ssl_certfile: Annotated[str | None, doc("A file with a PEM certificate chain. Setting it enables HTTPS.")] = None
     ssl_keyfile: Annotated[
         str | None, doc("A file with the certificate's private key, if that is not in `ssl_certfile`.")

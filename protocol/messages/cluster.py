@@ -3,6 +3,7 @@ and hears `Deltas`, all under ids of its own."""
 
 from msgspec import Struct
 
+from ..adapters import ServedAdapters
 from ..config.router import Role
 from ..config.server import ChatConfig
 from ..model_info import ModelInfo
@@ -22,6 +23,7 @@ class ServerProfile(Struct, frozen=True, kw_only=True):
     arithmetic: str
     model: ModelInfo
     chat: ChatConfig
+    adapters: ServedAdapters = ServedAdapters()
     max_seq_len: int
     max_prompt: int
     max_batch_size: int

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from ...protocol.errors import RequestError
+from ..engine.adapters import LoRARequest
 from ..engine.params import RequestOptions, SamplingParams
 from ..engine.requests import convert
 
@@ -33,6 +34,8 @@ class ThinkingSwitches(Struct):
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    model: Any = None  # it matters only where it can name an adapter
+    lora_request: LoRARequest | None = None
     stream: bool = False
     priority: float = 0.5
     timeout: float | None = None

@@ -22,7 +22,7 @@ TOKEN_ID_FIELDS = ("prompt", "prompt_token_ids", "tokens")
 BOM = b"\xef\xbb\xbf"
 # Accepted and ignored: none of them would change a token.
 HINTS = (
-    *("model", "user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
 

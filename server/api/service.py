@@ -19,6 +19,7 @@ from ..engine.params import SamplingParams
 from ..engine.requests import PromptInput, Request, convert
 from ..engine.runtime import Runtime
 from ..log import log
+from .adapters import ModelNames
 from .bodies import Body, Json, TemplateBody
 from .chat.prompts import PromptBuilder
 from .chat.turn_size import check_turn
@@ -35,6 +36,7 @@ class Job:
     streamed: bool
     may_call: bool = False  # the model may call tools
     generates: bool = True  # else the one token that each sequence must make is thrown away
+    model: str = ""  # the name that the reply carries, if that may not be the served model's
     request_id: str | None = None  # as the body has it
 
 
@@ -56,6 +58,10 @@ class ApiService:
         return self.options.served_model_name or ""
 
     @cached_property
+    def model_names(self) -> ModelNames:
+        return ModelNames(self.name, self.runtime.input_processor.adapters)
+
+    @cached_property
     def metrics(self) -> Metrics:
         return Metrics(self.runtime, self.name, self.errors, self._vllm_metrics)
 
@@ -66,7 +72,7 @@ class ApiService:
         return {
             "chat_format": builder.format.name,
             "thoughts": markers if self._splits_thoughts(builder) else "in_text",
-        }
+        } | ({"adapters": len(names) - 1} if len(names := self.model_names.all()) > 1 else {})
 
     def ignore(self, what: str) -> None:
         """For what would change the output, but whose refusal would lock a client out."""
@@ -92,9 +98,16 @@ class ApiService:
                 f"{len(prompts)} prompts with n={params.n} exceed the queue's {limit} sequences", "prompt"
             )
         params.guided_decoding = guided
-        requests = self.runtime.input_processor.admit_all(prompts, params, body.request_options, reply)
+        options = body.request_options
+        model, options.lora_request = self.model_names.choose(body.model, body.lora_request)
+        requests = self.runtime.input_processor.admit_all(prompts, params, options, reply)
         return Job(
-            requests, body.stream, may_call=bool(reply and reply.calls), generates=generates, request_id=body.request_id
+            requests,
+            body.stream,
+            may_call=bool(reply and reply.calls),
+            generates=generates,
+            model=model,
+            request_id=body.request_id,
         )
 
     def answer(

@@ -78,14 +78,18 @@ class Checkpoint(NamedTuple):
 
 
 def read_checkpoint(
-    config: EngineConfig, check_tokenizer: Callable[[Path | GgufHeader], object] = lambda source: None
+    config: EngineConfig,
+    check_tokenizer: Callable[[Path | GgufHeader], object] = lambda source: None,
+    *,
+    beside_an_adapter: bool = False,
 ) -> tuple[ModelInfo, Path | GgufHeader]:
     """Also returns what has the model's tokenizer.
 
     `check_tokenizer` gets that if weights must be downloaded, and may raise to prevent the download.
+    A folder with a PEFT adapter is refused, unless the caller knows of that and applies it.
     """
     config.speculative_config.check()
-    raw_target = _find_target(config)
+    raw_target = _find_target(config, beside_an_adapter)
     raw_drafter = _find_drafter(config)
     resolved = resolve_config(_request(config, raw_target, raw_drafter))
     target = _target_checkpoint(resolved, raw_target, config)
@@ -117,7 +121,7 @@ def read_config_only(config: EngineConfig) -> ModelInfo:
     return structs.replace(_with_options(info, config), quantization=quantization)
 
 
-def _find_target(config: EngineConfig) -> RawConfig:
+def _find_target(config: EngineConfig, beside_an_adapter: bool) -> RawConfig:
     name = config.model
     if config.tokenizer:
         to_compare = ["tokenizer.json"] if config.speculative_config.decoding_type == "DraftTarget" else []
@@ -125,7 +129,7 @@ def _find_target(config: EngineConfig) -> RawConfig:
     else:
         needed = [*MODEL_FILES, *TOKENIZER_FILES]
         raw = _find_config(name, config.revision, needed, [*OTHER_TOOLS_FILES, *MORE_TEMPLATES])
-    if config.load_format != "dummy" and not raw.gguf:
+    if config.load_format != "dummy" and not raw.gguf and not beside_an_adapter:
         refuse_an_adapter(name, raw.folder)
     if config.trust_remote_code and raw.keys.get("auto_map"):
         find_folder(name, raw.folder.name, ["config.json"], REMOTE_CODE)

@@ -17,6 +17,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 
 
+class IsAnAdapterError(ConfigError):
+    """What was named as a checkpoint is a PEFT adapter. An engine then serves it on its base model."""
+
+
 class ShardIndex(Struct):
     weight_map: dict[str, str]
 
@@ -36,7 +40,8 @@ class WeightFiles(NamedTuple):
     @property
     def passed_over(self) -> list[str]:
         """Files beside these that other programs might read as well, or instead."""
-        others = SINGLE_FILE, ADAPTER_CONFIG, *ADAPTER_WEIGHTS
+        is_served = all((self.folder / name).exists() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS[0]))
+        others = (SINGLE_FILE,) if is_served else (SINGLE_FILE, ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
         return [name for name in others if self.names and name not in self.names and (self.folder / name).exists()]
 
     def fetch(self) -> tuple[str, ...]:
@@ -104,7 +109,7 @@ def refuse_an_adapter(model: str, folder: Path) -> None:
     if not (folder / ADAPTER_CONFIG).exists():
         return
     if not (folder / "config.json").exists() or any(has_file(model, folder, name) for name in ADAPTER_WEIGHTS):
-        raise ConfigError(
-            f"{model} has a PEFT adapter ({ADAPTER_CONFIG}), and adapters are not supported; merge it into its base "
+        raise IsAnAdapterError(
+            f"{model} has a PEFT adapter ({ADAPTER_CONFIG}), but a whole model is needed here; merge it into its base "
             "model with PEFT's merge_and_unload() and save that to a new folder, or name the base model alone"
         )

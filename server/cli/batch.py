@@ -19,6 +19,7 @@ from msgspec import Raw, Struct
 
 from ...protocol.config.server import ChatConfig
 from ...protocol.errors import ConfigError, EngineError, RequestError, UnavailableError
+from ..api.adapters import may_read_paths
 from ..api.bodies import Json
 from ..api.decoding import MAX_BODY_BYTES
 from ..api.errors import error_body, status_of
@@ -177,6 +178,7 @@ async def _answer_all(service: ApiService, lines: list[InputLine], output: Outpu
             output.add(row)
             progress.add_one()
 
+    may_read_paths.set(True)  # the file is the user's own
     remaining = iter(lines)
     log.info("answering %d requests; if this is stopped, %s", len(lines), HOW_TO_RESUME)
     with BatchProgress(len(lines)) as progress:

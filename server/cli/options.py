@@ -1,5 +1,6 @@
 """Flags and YAML, generated from the configuration. YAML overrides defaults, flags override YAML, and `--set` wins."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from ..log import log
 Function = TypeVar("Function", bound=Callable[..., Any])
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 SHORT_NAMES = "tp_size", "pp_size", "ep_size"
+MODULES = "lora_modules"  # the one flag that may be repeated
 SWITCH = "[true|false]"
 METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B,...", inspect.BoolType: SWITCH}
 OPTIONS = flatten(EngineConfig) | flatten(ServerConfig)
@@ -38,6 +40,7 @@ HELP_GROUPS = {
     "speculative_config": "Speculative decoding",
     "cuda_graph_config": "CUDA graphs",
     "cache_transceiver_config": "Disaggregated serving",
+    "enable_lora": "LoRA adapters",
     "guided_decoding_backend": "Guided decoding",
     "stall_timeout": "Diagnostics",
 }
@@ -61,12 +64,16 @@ class Command(click.Command):
         switches = {flag for param in self.params if param.metavar == SWITCH for flag in param.opts}
 
         def spelled_out() -> Iterator[str]:
+            flag = ""
             for index, (word, following) in enumerate(zip(args, [*args[1:], ""], strict=False)):
                 if word == "--":
                     yield from args[index:]
                     return
                 is_switch = word[:2] + word[2:].replace("-", "_") in switches
                 alone = is_switch and following.lower() not in BOOLEANS
+                flag = word if word.startswith("-") else flag
+                if flag.replace("-", "_") == "__lora_modules" and "=" in word and args[index - 1] != flag != word:
+                    yield flag  # vLLM takes several after one flag
                 yield f"{word}=true" if alone else word
 
         return super().parse_args(ctx, list(spelled_out()))
@@ -86,6 +93,7 @@ def flag_names(option: str) -> list[str]:
 
 _NATIVE_FLAGS = {flag.removeprefix("--") for option in OPTIONS for flag in flag_names(option)}
 FOREIGN = [name for name in (*RENAMED, *MEANINGLESS, *LACKING) if "." not in name and name not in _NATIVE_FLAGS]
+FOREIGN.append("lora_config")
 
 
 def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
@@ -99,7 +107,11 @@ def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
                 default = "" if field.default is None else f" Default: {msgspec.json.encode(field.default).decode()}."
                 metavar = literal or METAVARS.get(type(info), "TEXT")
                 name = option.replace(".", "__")
-                function = click.option(*flag_names(option), name, metavar=metavar, help=text + default)(function)
+                if option == MODULES:
+                    flag = click.option(*flag_names(option), name, metavar="NAME=PATH", help=text, multiple=True)
+                else:
+                    flag = click.option(*flag_names(option), name, metavar=metavar, help=text + default)
+                function = flag(function)
         return function
 
     return decorate
@@ -136,8 +148,8 @@ def ignored_span_flag(function: Function) -> Function:
 def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
     layers = [{name: value} for name, value in read_yaml(flags["file"]).items()] if flags["file"] else []
     for option in [*FOREIGN, *OPTIONS]:
-        if (text := flags.get(option.replace(".", "__"))) is not None:
-            layers.append({option: _read_value(option, text)})
+        if (text := flags.get(option.replace(".", "__"))) is not None and text != ():
+            layers.append({option: text if option == MODULES else _read_value(option, text)})
     for assignment in flags["sets"]:
         name, equals, text = assignment.partition("=")
         if not equals:
@@ -157,6 +169,9 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
 
 
 def _read_value(option: str, text: str) -> Any:
+    if option == "lora_config":  # a whole section
+        with contextlib.suppress(yaml.YAMLError, RecursionError):
+            return None if text.lower() == "none" else yaml.load(text, _Loader)
     field = OPTIONS.get(RENAMED.get(option, option))
     kind = field and describe(field)[0]
     if (isinstance(kind, inspect.BoolType) or LACKING.get(option) is False) and text.lower() in BOOLEANS:

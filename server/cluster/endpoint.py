@@ -10,7 +10,7 @@ from ...protocol.config.server import ChatConfig, ServerConfig
 from ...protocol.messages import cluster as c
 from ..concurrency import in_thread
 from ..engine.engine_runtime import EngineRuntime
-from ..engine.identity import find_secret, identify_blocks
+from ..engine.identity import find_secret, identify_adapters, identify_blocks
 from ..engine.tickets import EVERY_ADDRESS
 from .link import PATH, Link, TokenizerFiles, accept_router
 
@@ -50,9 +50,11 @@ class RouterEndpoint:
         config = self._runtime.config
         layout = self._runtime.latest_runner.layout
         chat = ChatConfig(**{name: getattr(self._options, name) for name in ChatConfig.__struct_fields__})
+        adapters = runtime.input_processor.adapters.served
         profile = c.ServerProfile(
             role=self._options.server_role,
-            identity=runtime.identity,
+            identity=runtime.identity | identify_adapters(adapters),
+            adapters=adapters,
             kv_identity=identify_blocks(layout) if config.cache_transceiver_config.backend else None,
             arithmetic=runtime.latest_runner.arithmetic,
             model=structs.replace(runtime.input_processor.model, weight_files=(), drafter=None),

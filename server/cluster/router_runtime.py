@@ -18,6 +18,7 @@ from ...protocol.errors import ConfigError, UnavailableError
 from ...protocol.messages import Address
 from ...protocol.messages import cluster as c
 from ..concurrency import in_thread, sole_error
+from ..engine.adapters import Adapters
 from ..engine.identity import find_secret
 from ..engine.requests import InputProcessor, Limits
 from ..engine.runtime import Runtime
@@ -73,7 +74,9 @@ class RouterRuntime(Runtime):
         max_seq_len = min(profile.max_seq_len for profile in profiles)
         max_prompt = min(profile.max_prompt for profile in profiles)
         limits = Limits(max_seq_len, max_prompt, capacity)
-        self.input_processor = InputProcessor(profiles[0].model, limits, self.tokenizer)
+        self.input_processor = InputProcessor(
+            profiles[0].model, limits, self.tokenizer, adapters=Adapters(profiles[0].adapters)
+        )
         self.system.clients.limit = capacity
         self.refusal = None
 

@@ -27,9 +27,9 @@ from ...protocol.gguf_header import GgufHeader
 from ...protocol.layout import KvLayout
 from ...protocol.messages.grammar import Vocabulary, WorkerLost
 from ..checkpoint.drafter_config import with_thinking_markers
-from ..checkpoint.reading import read_checkpoint
 from ..concurrency import in_thread, sole_error
 from ..log import log
+from .adapters_at_start import AdaptersAtStart
 from .identity import find_secret, identify, identify_blocks
 from .progress import LoadingDisplay
 from .requests import InputProcessor, Limits
@@ -50,6 +50,7 @@ class EngineRuntime(Runtime):
         if (transfers := config.cache_transceiver_config).backend:
             config = structs.replace(config, cluster_secret=find_secret(config.cluster_secret, [transfers.address]))
         self.config = config
+        self._given_model = config.model  # if that is an adapter, the config will name its base model
         self._tokenizer_object = tokenizer
         self._hosts = hosts or {}
         self._records: deque[Statistics] = deque(maxlen=MAX_RECORDS)
@@ -76,7 +77,10 @@ class EngineRuntime(Runtime):
     async def _start(self, nursery: trio.Nursery, stack: contextlib.AsyncExitStack, tracer: Tracer | None) -> None:
         if self.config.guided_decoding_backend == "xgrammar" and not importlib.util.find_spec("xgrammar"):
             raise ConfigError("guided_decoding_backend is xgrammar, which is not installed; pip install xgrammar")
-        model, tokenizer_source = await in_thread(read_checkpoint, self.config, self._load_tokenizer)
+        at_start = AdaptersAtStart(self.config)
+        model, tokenizer_source = await in_thread(at_start.read_model, self._load_tokenizer)
+        at_start.make_folder(stack)
+        self.config = at_start.config
         hosts = await self._place_ranks(stack)
         load = partial(in_thread, self._load_tokenizer, tokenizer_source)
         # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
@@ -99,8 +103,9 @@ class EngineRuntime(Runtime):
         if self.failure:
             raise ConfigError(self.failure)
         ticket_signer = await in_thread(self._ticket_signer) if self.config.cache_transceiver_config.backend else None
+        adapters = await in_thread(at_start.load, self.latest_runner.adaptable)
         self.input_processor = InputProcessor(
-            model, Limits.of_engine(self.config, self.layout), self.tokenizer, ticket_signer
+            model, Limits.of_engine(self.config, self.layout), self.tokenizer, ticket_signer, adapters
         )
         self.refusal = None
         if not self.config.max_seq_len and self.layout.max_seq_len < model.max_positions:
@@ -142,7 +147,7 @@ class EngineRuntime(Runtime):
         )
 
     def chat_options(self, given: ChatConfig) -> ChatConfig:
-        model = self.config.model
+        model = self._given_model
         if os.path.isdir(model):
             model = Path(model).resolve().name
         elif os.path.isfile(model):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import structs
 
+from ...protocol.adapters import ServedAdapters
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
 from ...protocol.home import cache_home
@@ -66,6 +67,12 @@ def identify(model: ModelInfo, fingerprint: Fingerprint, config: EngineConfig, t
         "tokenizer": _digest(tokenizer.encode()),
         "guided_decoding_backend": config.guided_decoding_backend,
     }
+
+
+def identify_adapters(adapters: ServedAdapters) -> dict[str, str]:
+    """A router may send a request for any of them to any of its servers."""
+    named = {f"adapter {name}": adapter.digest for name, adapter in adapters.by_name.items()}
+    return named | ({"served adapter": adapters.default.digest} if adapters.default else {})
 
 
 def identify_blocks(layout: KvLayout) -> dict[str, str]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
+from .adapters import LoRARequest
 from .guided import GuidedDecodingParams
 from .tickets import DisaggregatedParams
 
@@ -94,9 +95,10 @@ class PoolingParams(Struct, kw_only=True):
 
 
 class RequestOptions(Struct):
-    """How the engine treats a request. None of it changes a token."""
+    """How the engine treats a request. Only the adapter changes a token."""
 
     priority: Fraction = 0.5
     timeout: Annotated[float, Meta(gt=0, le=10**7)] | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     disaggregated_params: DisaggregatedParams | None = None
+    lora_request: LoRARequest | None = None

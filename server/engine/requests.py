@@ -5,7 +5,7 @@ import re
 import secrets
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from ...protocol.layout import KvLayout
 from ...protocol.messages import Generate, Prompt, Submit, TextOptions
 from ...protocol.model_info import ModelInfo
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
+from .adapters import Adapters, LoRARequest
 from .branch_points import BranchPointFinder
 from .cancellation import check_cancelled
 from .guided import GuidedDecodingParams, read_grammar
@@ -63,7 +64,7 @@ def check_struct(given: Checked) -> Checked:
     """A struct does not check what Python code puts into it."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, GuidedDecodingParams | DisaggregatedParams):  # a schema is left as it is
+        if isinstance(value, GuidedDecodingParams | DisaggregatedParams | LoRARequest):  # a schema is left as it is
             return structs.asdict(value)
         if isinstance(value, Mapping):
             return {plain(key): plain(inner) for key, inner in value.items()}
@@ -99,6 +100,7 @@ class InputProcessor:
     limits: Limits
     tokenizer: Tokenizer
     ticket_signer: TicketSigner | None = None
+    adapters: Adapters = field(default_factory=Adapters)
 
     @property
     def max_seq_len(self) -> int:
@@ -161,7 +163,7 @@ class InputProcessor:
             grammar = structs.replace(grammar or Grammar("text", ""), reply=reply)
         if grammar and not self.end_tokens:
             raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
-        empty = Prompt((), namespace=request_options.cache_salt or "")
+        empty = Prompt.empty(request_options.cache_salt or "", self.adapters.choose(request_options.lora_request))
         shared = Submit(
             0, empty, Generate(0, sampling), text, request_options.priority, request_options.timeout, grammar
         )

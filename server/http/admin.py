@@ -41,10 +41,18 @@ class AdminRoutes:
 
         return add
 
+    def permits_this_request(self) -> bool:
+        """For a field that has the powers of such a route."""
+        return self._is_enabled and not self._is_from_any_page()
+
+    def _is_from_any_page(self) -> bool:
+        """Any site's page can reach a server on loopback."""
+        return "Origin" in quart.request.headers and not self._has_key
+
     def _check(self) -> None:
         """The key, if there is one, has been checked as for every route."""
         request = quart.request
         if not self._is_enabled:
             raise StatusError(403, f"{request.path} needs a server that was started with --{self._flag}")
-        if "Origin" in request.headers and not self._has_key:  # any site's page can reach a server on loopback
+        if self._is_from_any_page():
             raise StatusError(403, f"a web page may call {request.path} only on a server with an API key")

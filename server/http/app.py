@@ -1,6 +1,5 @@
 """The routes."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from importlib import metadata
@@ -26,6 +25,7 @@ from ..engine.metrics import iteration_record
 from . import live
 from .access import allow_origins, find_key, require_key
 from .exchanges import EXCHANGE, Exchange
+from .models import add_model_routes
 from .parser_threads import ParserThreads
 
 Result = TypeVar("Result")
@@ -40,7 +40,6 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
     runtime = service.runtime
     app.config.update(RESPONSE_TIMEOUT=None)
     parsers = ParserThreads()
-    card = {"object": "model", "created": int(time.time()), "owned_by": "actors-engine"}
     if key := find_key(options):
         require_key(app, key)
     allow_origins(app, options.allowed_origins or [])
@@ -70,6 +69,8 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         for path, function in table.items():
             app.add_url_rule(path, path, partial(view, function), methods=["POST"])  # type: ignore[arg-type]
 
+    add_model_routes(app, service, options, read_body)
+
     for path in live.FILES:
         app.add_url_rule(path, path, live.page_file)
 
@@ -98,15 +99,6 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         if not reply.usage.generated:
             raise GenerationError("no token came within a minute")
         return quart.Response(b"")
-
-    @app.get("/v1/models")
-    @app.get("/v1/models/<path:name>")
-    async def models(name: str | None = None) -> quart.Response:
-        runtime.check_open()
-        if name not in (None, service.name):
-            raise StatusError(404, f"the one model here is {service.name}", "model_not_found")
-        entry = {"id": service.name, **card, "max_model_len": runtime.input_processor.max_seq_len}
-        return _json(entry if name else {"object": "list", "data": [entry]})
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> quart.Response:

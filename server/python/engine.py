@@ -10,6 +10,7 @@ import trio
 from ...actors.clients import Stream
 from ...protocol.errors import UnavailableError
 from ..concurrency import in_thread
+from ..engine.adapters import LoRARequest
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.params import RequestOptions, SamplingParams
 from ..engine.requests import PromptInput
@@ -57,6 +58,7 @@ class Engine:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: DisaggregatedParams | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> RequestOutput:
         """Complete one prompt. Cancelling the call aborts the request."""
         async with self.stream(
@@ -66,6 +68,7 @@ class Engine:
             timeout=timeout,
             cache_salt=cache_salt,
             disaggregated_params=disaggregated_params,
+            lora_request=lora_request,
         ) as outputs:
             async for output in outputs:  # noqa: B007
                 pass
@@ -81,10 +84,11 @@ class Engine:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: DisaggregatedParams | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
         """Iterate over the output as it grows. Leaving the block aborts what is left."""
         self._runtime.check_open()
-        request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params)
+        request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params, lora_request)
         request = await in_thread(self._runtime.input_processor.admit, inputs, sampling_params, request_options)
         stream = await self._runtime.submit_in_turn(request.submits)
         try:

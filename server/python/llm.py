@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
 from ...protocol.errors import EngineError, RequestError
+from ..engine.adapters import LoRARequest
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.metrics import iteration_record
 from ..engine.params import RequestOptions, SamplingParams
@@ -23,7 +24,7 @@ Params = TypeVar("Params")
 OneOrEach: TypeAlias = Params | Sequence[Params] | None
 # TensorRT-LLM's: the arguments of `LLM` after the tokenizer, and those of a request that must be None here.
 POSITIONAL = "tokenizer_mode", "skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "dtype", "revision"
-UNSUPPORTED_ARGUMENTS = "lora_request", "prompt_adapter_request", "kv_cache_retention_config"
+UNSUPPORTED_ARGUMENTS = "prompt_adapter_request", "kv_cache_retention_config"
 
 
 class LLM:
@@ -70,6 +71,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
         **lacking: None,
     ) -> RequestOutput: ...
 
@@ -84,6 +86,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
         **lacking: None,
     ) -> list[RequestOutput]: ...
 
@@ -97,6 +100,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
         **lacking: None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. Nothing starts unless all are valid.
@@ -107,12 +111,13 @@ class LLM:
         prompts = [inputs] if _is_one_prompt(inputs) else list(inputs)
         params = _for_each(prompts, sampling_params, "sampling_params")
         hand_overs = _for_each(prompts, disaggregated_params, "disaggregated_params")
+        adapters = _for_each(prompts, lora_request, "lora_request")
         self._runtime.check_open()
         requests = [
             self._runtime.input_processor.admit(
-                prompt, prompt_params, RequestOptions(priority, timeout, cache_salt, hand_over)
+                prompt, prompt_params, RequestOptions(priority, timeout, cache_salt, hand_over, adapter)
             )
-            for prompt, prompt_params, hand_over in zip(prompts, params, hand_overs, strict=True)
+            for prompt, prompt_params, hand_over, adapter in zip(prompts, params, hand_overs, adapters, strict=True)
         ]
         results: list[GenerationResult] = []
         try:
@@ -141,16 +146,17 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: DisaggregatedParams | None = None,
+        lora_request: LoRARequest | None = None,
         **lacking: None,
     ) -> GenerationResult:
         """Start one prompt, and return at once.
 
         `priority` is from 0 to 1, higher first. After `timeout` seconds the request ends with what it has.
-        Only requests with the same `cache_salt` reuse each other's blocks.
+        Only requests with the same `cache_salt` reuse each other's blocks. `lora_request` chooses an adapter.
         """
         _refuse(lacking)
         self._runtime.check_open()
-        request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params)
+        request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params, lora_request)
         return self._start(self._runtime.input_processor.admit(inputs, sampling_params, request_options), streaming)
 
     def _start(self, request: Request, streaming: bool) -> GenerationResult:

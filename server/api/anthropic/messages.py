@@ -193,7 +193,7 @@ class MessagesReply(BlockReply):
 
     def __init__(self, service: ApiService, job: Job) -> None:
         super().__init__(service, job, NAMES)
-        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": service.name}
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": job.model or service.name}
 
     async def body(self) -> Json:
         content = [self._render_block(block, block.text) for block in self.choices[0].blocks]

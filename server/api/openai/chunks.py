@@ -32,7 +32,7 @@ class ChunkedReply(Reply):
     def __init__(self, service: ApiService, job: Job, names: Mapping[str, str | None], options: StreamOptions) -> None:
         super().__init__(service, job, names)
         self._options = options
-        self._head = {"id": self.id, "object": self.CHUNK, "created": self.created, "model": service.name}
+        self._head = {"id": self.id, "object": self.CHUNK, "created": self.created, "model": job.model or service.name}
         self._wants_ids = not job.requests[0].submits[0].text.detokenize
 
     @abstractmethod

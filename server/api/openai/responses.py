@@ -42,7 +42,12 @@ class ResponsesReply(BlockReply):
         super().__init__(service, job, NAMES)
         self._offered = {tool.function.name: tool for tool in offered}
         self._numbers = itertools.count()
-        self._head = {"id": self.id, "object": "response", "created_at": self.created, "model": service.name}
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": job.model or service.name,
+        }
         self._head |= {name: JsonValue(fields.get(name, default)) for name, default in ECHOED.items()}
         self._head["store"] = False
 

@@ -25,7 +25,7 @@ class TokensBody(Struct, forbid_unknown_fields=True):
 
 
 def tokenize(service: ApiService, data: bytes) -> Json:
-    fields = read_fields(data)
+    fields = read_fields(data, ["model"])
     tokenizer = service.runtime.tokenizer
     options = convert(
         {name: fields.pop(name) for name in TokenizeOptions.__struct_fields__ if name in fields}, TokenizeOptions
@@ -51,7 +51,7 @@ def tokenize(service: ApiService, data: bytes) -> Json:
 
 
 def detokenize(service: ApiService, data: bytes) -> Json:
-    body = convert(read_fields(data), TokensBody)
+    body = convert(read_fields(data, ["model"]), TokensBody)
     tokens = service.runtime.input_processor.token_ids(body.tokens, "tokens")
     with naming({"prompt": "tokens"}):
         return {"prompt": JsonString(service.runtime.tokenizer.decode(tokens, body.skip_special_tokens))}
