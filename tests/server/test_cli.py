@@ -1,14 +1,17 @@
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from actors_engine import ConfigError
-from actors_engine.server.cli.options import Command, engine_flags, read_options
+from actors_engine.server.cli.main import commands
+from actors_engine.server.cli.options import HELP_GROUPS, Command, engine_flags, read_options
 from support import SMOLLM
 from support.processes import COMMAND, eventually, is_gone, runner_of
 
@@ -89,14 +92,24 @@ def test_a_real_model_answers_a_piped_prompt():
 
 def test_a_terminal_holds_a_chat(checkpoint):
     ours, theirs = pty.openpty()
-    arguments = [COMMAND, "run", checkpoint(), "--max_tokens", "1"]
+    arguments = [COMMAND, "run", checkpoint(), "--max_tokens", "1", "--system", "Be brief."]
     with subprocess.Popen(
         arguments, stdin=theirs, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as chat:
-        os.write(ours, b"Hi\nHi\n/clear\nHi\n\x04")
-        lengths = [int(line[1:].split()[0]) for line in chat.stderr if "prompt tokens" in line]
+        os.write(ours, b"Hi\nHi\n/clear\nHi\n/help\n/clear\n/system\nHi\n\x04")
+        said = chat.stderr.read()
+    first, second, after_clear, without_system = map(int, re.findall(r"(\d+) prompt tokens", said))
     assert chat.returncode == 0
-    assert lengths[0] == lengths[2] == 20 < lengths[1]
+    assert without_system == 20 < first == after_clear < second
+    assert "/system TEXT" in said
+
+
+def test_the_help_has_every_flag_in_a_group():
+    text = CliRunner().invoke(commands, ["serve", "--help"]).output
+    groups = dict(re.findall(r"^(\w.*):\n((?:  .*\n)+)", text, re.MULTILINE))
+    assert groups.keys() == {"Options", *HELP_GROUPS.values()}
+    assert "--port" in groups["Server"] and "--kv_cache_max_tokens" in groups["KV cache"]
+    assert max(len(re.findall("^  --", flags, re.MULTILINE)) for flags in groups.values()) <= 16
 
 
 @pytest.mark.parametrize(("verb", "moment"), [("run", "loading"), ("run", "answering"), ("serve", "loading")])
@@ -135,7 +148,7 @@ def test_bad_input_gets_one_line(checkpoint, arguments, message):
         done = command(
             *({"TAKEN": taken.getsockname()[1], "MODEL": checkpoint()}.get(a, a) for a in arguments), text=True
         )
-    (line,) = [line for line in done.stderr.splitlines() if not line.endswith("...")]
+    (line,) = [line for line in done.stderr.splitlines() if not line.endswith("...")]  # the stages of loading
     assert done.returncode != 0
     assert line.startswith("error: ")
     assert message in line

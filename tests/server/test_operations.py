@@ -85,17 +85,20 @@ def test_metrics_and_the_log_count_a_request_and_hold_none_of_its_text(plain):
     before = scrape(plain)
     reply = [plain.complete(**asked) for _ in range(2)][1]
     line = eventually(lambda: re.search(f".*{reply.headers['X-Request-Id']}.*", plain.log))[0]
-    assert re.fullmatch(r"127.0.0.1 POST /v1/completions 200 .* prompt=72 cached=71 generated=7 .*finish=length", line)
+    assert re.fullmatch(r"\S+Z INFO POST /v1/completions status=200 .* prompt=72 cached=71 generated=7 .*=length", line)
     after = scrape(plain, "/metrics", Accept="application/openmetrics-text;version=1.0.0,text/plain;q=0.5,*/*;q=0.1")
     grown = {"request_success_totallength": 2, "prompt_tokens_total": 144, "generation_tokens_total": 14}
     for name in ("e2e_request_latency", "time_to_first_token", "time_per_output_token", "request_queue_time"):
         grown[f"{name}_seconds_count"] = 2
+    for phase in ("input", "prefill", "decode", "inference"):
+        grown[f"request_{phase}_time_seconds_count"] = 2
+    grown |= {"request_prompt_tokens_sum": 144, "request_generation_tokens_sum": 14}
     assert {name: after[name] - before.get(name, 0) for name in grown} == grown
     (record,) = plain.http.get("/metrics").json()
     assert record["kvCacheStats"]["cacheHitRate"] == after["kv_cache_hit_rate"] > 0
 
     plain.http.get("/x%0Aforged%1B")
-    eventually(lambda: "GET /x%0Aforged%1B 404" in plain.log)
+    eventually(lambda: "GET /x%0Aforged%1B status=404" in plain.log)
     assert "secret" not in plain.log and "/metrics" not in plain.log
 
 

@@ -47,13 +47,13 @@ async def served(model, most_connections=100, **options):
 
 
 @contextlib.asynccontextmanager
-async def serving(runtime, options, most_connections=100):
+async def serving(runtime, options, most_connections=100, spans=None):
     """Serves a runtime that is already open."""
     service = ApiService(runtime, options)
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     connections = Connections(hypercorn.Config(), most_connections)
-    app = ExchangeMiddleware(create_app(service, options), connections, Reporter(service))
+    app = ExchangeMiddleware(create_app(service, options), connections, Reporter(service, spans))
     http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
     async with http, trio.open_nursery() as nursery:
         nursery.start_soon(connections.serve, app, listener, None, trio.Event())
