@@ -18,12 +18,14 @@ from .kernels.interface import Kernels
 from .kernels.weighing import Weighing
 from .layers.context import LoadContext
 from .models.decoder import Decoder
+from .models.interface import Model
+from .models.pooling import PoolingModel, idle_tensors, tensor_namer
 from .models.registry import spec_of
 from .parallel.peers import Peers
 from .weights.files import list_tensors
 from .weights.gguf_weights import GgufNames, GgufWeights
 from .weights.random_weights import RandomWeights
-from .weights.tensors import Weights
+from .weights.tensors import Weights, text_model_name
 from .weights.unread_tensors import account_for
 
 
@@ -32,7 +34,6 @@ class Blueprint:
         self, info: ModelInfo, config: EngineConfig, ops: Kernels, peers: Peers, report: Callable[[Loading], None]
     ) -> None:
         self._info = info
-        self._spec = spec_of(info)
         self._config = config
         self._ops = ops
         self._peers = peers
@@ -72,13 +73,13 @@ class Blueprint:
         targets = ops.targets if isinstance(ops, AdaptedKernels) else []
         return tuple(dict.fromkeys(target.projection for target in targets))
 
-    def build(self, positions: int) -> tuple[Decoder, DraftModel | None]:
+    def build(self, positions: int) -> tuple[Model, DraftModel | None]:
         return self._build(self._with_adapters(self._ops), positions)
 
     def _with_adapters(self, ops: Kernels) -> Kernels:
         if not self._config.enable_lora:
             return ops
-        layers = (f"{self._spec.layers_name}.{layer}" for layer in range(self._info.layers))
+        layers = (f"{spec_of(self._info).layers_name}.{layer}" for layer in range(self._info.layers))
         return cast(Kernels, AdaptedKernels(ops, layers))
 
     def _open_weights(self, model: ModelInfo) -> Weights:
@@ -94,23 +95,30 @@ class Blueprint:
             weights = GgufWeights(tensors.values(), GgufNames(spec.gguf_names), self._ops.dtype, report, rounding)
             spec.rearrange_gguf(weights)
             return weights
-        return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding, model.quantization)
+        name_of = tensor_namer(model) if model.pooling else text_model_name
+        return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding, model.quantization, name_of)
 
-    def _build(self, ops: Kernels, positions: int) -> tuple[Decoder, DraftModel | None]:
+    def _build(self, ops: Kernels, positions: int) -> tuple[Model, DraftModel | None]:
         context = LoadContext(ops, self._weights, self._peers, positions)
+        if self._info.pooling:
+            return PoolingModel(context, self._info), None
+        spec = spec_of(self._info)
         drafter = self._info.drafter
         if not drafter or not self._peers.shard.is_last:
-            return Decoder(context, self._spec), None
+            return Decoder(context, spec), None
         draft_class = DRAFT_MODELS[str(self._config.speculative_config.decoding_type)]
-        model = Decoder(context, self._spec, lends_embedding=draft_class.reads_states)
+        model = Decoder(context, spec, lends_embedding=draft_class.reads_states)
         if drafter.is_replicated:
             own_ops = ops.unadapted if isinstance(ops, AdaptedKernels) else ops  # its layers have the same names
             context = LoadContext(own_ops, self._draft_weights, Peers(), positions)
         return model, draft_class(context, model, drafter)
 
     def _account_for_unread_tensors(self) -> None:
+        if self._info.pooling:
+            _account_for(self._config.model, self._weights, idle_tensors(self._info))
+            return
         speculation = self._config.speculative_config
-        is_idle = partial(self._spec.is_idle_mtp_tensor, drafts_by_mtp=speculation.decoding_type == "MTP")
+        is_idle = partial(spec_of(self._info).is_idle_mtp_tensor, drafts_by_mtp=speculation.decoding_type == "MTP")
         _account_for(self._config.model, self._weights, is_idle)
         if speculation.speculative_model:
             _account_for(speculation.speculative_model, self._draft_weights, lambda name: False)

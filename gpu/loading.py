@@ -12,7 +12,7 @@ from msgspec import structs
 from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.layout import KvLayout, plan_layout
-from ..protocol.messages import Generate, Grant, Join, Loading, Prompt, Start, Step, TableEdit, Warned
+from ..protocol.messages import Generate, Grant, Join, Loading, Pool, Prompt, Start, Step, TableEdit, Warned
 from ..protocol.model_info import ModelInfo
 from ..protocol.sampling import Sampling
 from .blueprint import Blueprint
@@ -26,6 +26,7 @@ from .models.interface import Model
 from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
 from .step.executor import Executor
+from .step.pooler import EncoderPooler, Pooler
 from .step.stage import Setting, Stage
 from .weights.files import list_tensors
 
@@ -136,9 +137,14 @@ class StageLoader:
         self._report(Loading("Preparing kernels", 0, 0))
         shard = self._world.shard
         setting = Setting(models.info, self._config, layout, shard, self._pipeline)
-        stage = Executor(models.target, models.drafter, setting) if shard.is_last else Stage(models.target, setting)
+        if not shard.is_last:
+            stage = Stage(models.target, setting)
+        elif models.info.pooling:
+            stage = (EncoderPooler if models.info.is_encoder else Pooler)(models.target, setting)
+        else:
+            stage = Executor(models.target, models.drafter, setting)
         with self.kernels.warming_up():
-            _warm_up(stage, self._config.speculative_config.most_drafts)
+            _warm_up(stage, self._config.speculative_config.most_drafts, pools=bool(models.info.pooling))
         return stage
 
     def _host_share(self) -> int:
@@ -179,7 +185,7 @@ def _short_of_memory(purpose: str, remedy: str) -> Iterator[None]:
         raise ConfigError(f"the GPU has too little memory for {purpose}; {remedy}") from None
 
 
-def _warm_up(stage: Stage, most_drafts: int) -> None:
+def _warm_up(stage: Stage, most_drafts: int, pools: bool) -> None:
     """A scored prompt, then a token and its drafts, through every kernel, on the page that is there for padding."""
     layout = stage.layout
     proposals = min(2, most_drafts, layout.max_seq_len - 2)
@@ -189,8 +195,9 @@ def _warm_up(stage: Stage, most_drafts: int) -> None:
     )
     if layout.states:
         edits += (TableEdit(layout.states.number, 0, (layout.pages,) * layout.pages_per_state),)
-    for tokens, drafts in [((0, 0), 0), ((0,), proposals)]:
-        join = Join(-1, Prompt(tokens), Generate(1, Sampling(prompt_logprobs=0)))
+    task = Pool() if pools else Generate(1, Sampling(prompt_logprobs=0))
+    for tokens, drafts in [((0,), 0)] if pools else [((0, 0), 0), ((0,), proposals)]:
+        join = Join(-1, Prompt(tokens), task)
         grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)
         collect = stage.sample(stage.launch(Step(0, 0, (), (join,), (grant,))), {})
         collect()

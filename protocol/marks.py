@@ -16,6 +16,7 @@ class Mark(StrEnum):
     RETRIED_ALONE = auto()
     STRUCK_OUT = auto()
     BROKEN_LOGITS = auto()
+    POOLED = auto()
     WAITED_FOR_AN_ADAPTER_SLOT = auto()
     ADAPTER_DRAINED = auto()
 

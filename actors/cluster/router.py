@@ -137,8 +137,10 @@ class Router(Core):
             self._wait_for_a_server(routed)
             return False
         self.waiting.pop(routed, None)
-        first_token = remaining.with_max_tokens(len(remaining.generated) + 1)
-        context = self._needs_context(destination, remaining) and self._choose("CONTEXT", first_token)
+        context = None
+        if isinstance(remaining.task, m.Generate) and self._needs_context(destination, remaining):
+            first_token = remaining.with_max_tokens(len(remaining.generated) + 1)
+            context = self._choose("CONTEXT", first_token)
         self._remember(destination, remaining)
         if context:
             routed.destination = destination
@@ -221,7 +223,7 @@ class Router(Core):
             return
         routed.prompt_logprobs += delta.prompt_logprobs
         delta = structs.replace(delta, sequence=submit.sequence, prompt_logprobs=(), version=None)
-        if routed.generated or not delta.tokens:
+        if routed.generated or not (delta.tokens or delta.pooled):
             delta = structs.replace(delta, cached_tokens=0, queued=0.0)
         else:
             delta = structs.replace(delta, prompt_logprobs=tuple(routed.prompt_logprobs), version=routed.version)

@@ -260,6 +260,10 @@ class Scheduler(Core):
             delta = structs.replace(
                 delta, cached_tokens=sequence.cached, queued=sequence.queued, version=self._gate.version
             )
+        if delta.ending:  # the task is done without a token
+            self.mark(Mark.POOLED)
+            self._end(sequence, delta.ending, delta)
+            return
         if delta.prompt_logprobs:
             sequence.score_from += len(delta.prompt_logprobs)
         if delta.tokens and sequence.drafts:

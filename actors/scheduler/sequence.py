@@ -33,7 +33,7 @@ class Sequence:
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
         self.prompt_length = len(submit.prompt)
-        self.max_length = self.prompt_length + submit.task.max_tokens
+        self.max_length = self.prompt_length + max(submit.task.max_tokens, 1)  # a vector takes a token's place
         self.generated = list(submit.generated)
         self.prefill = self.submit.prompt.followed_by(self.generated)  # as of the last time that it had to wait
         # The first prompt position that still lacks its logprob.

@@ -68,6 +68,8 @@ class Shapes:
 
 def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes:
     """As one rank has them. Each shape is listed once, however many layers have it."""
+    if model.is_encoder:  # its matmuls are those of any model
+        return foreign_shapes(config)
     spec = spec_of(model)
     ranks = shard.tensor.count
     attentions = [spec.attention(layer) for layer in range(model.layers)]

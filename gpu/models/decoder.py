@@ -22,7 +22,13 @@ class Decoder(Model):
     """Of a pipeline, it is one stage: only the first embeds tokens, and only the last has logits."""
 
     def __init__(
-        self, context: LoadContext, spec: ModelSpec, *, lends_embedding: bool = False, embeddable_ids: int = 0
+        self,
+        context: LoadContext,
+        spec: ModelSpec,
+        *,
+        lends_embedding: bool = False,
+        embeddable_ids: int = 0,
+        has_logits: bool = True,
     ) -> None:
         """With `lends_embedding`, the last stage holds the embeddings too, for a drafter.
 
@@ -48,6 +54,7 @@ class Decoder(Model):
         self.prologue = spec.load_prologue(context, embeddable_ids)
         if shard.is_last:
             self.norm = spec.norm(spec.hidden_size).load(context, spec.final_norm_name)
+        if shard.is_last and has_logits:
             head = _head(context.weights, spec, self.table)
             if has_embedding and head is self.table and self.ops.can_embed(head) and shard.tensor.count == 1:
                 self.head = self.embedding

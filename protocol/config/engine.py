@@ -123,6 +123,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     chat_template: Annotated[
         str | None, doc("A Jinja chat template, or a file that holds one, to use in place of the model's own.")
     ] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        doc(
+            "What the model is used for. `generate` makes text, and `pooling` makes embeddings, scores or classes. "
+            "`auto` pools if the checkpoint is an encoder, a classifier or a model of sentence-transformers."
+        ),
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
         doc("The data type of the weights and the KV cache. `auto` uses the checkpoint's."),

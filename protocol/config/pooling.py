@@ -20,6 +20,7 @@ def fit_to_pooling(config: EngineConfig, model: ModelInfo) -> EngineConfig:
     may_reuse = model.pooling.mode is PoolingMode.LAST_TOKEN and not model.is_encoder
     unusable = {
         "speculative_config": config.speculative_config.decoding_type,
+        "enable_lora": config.enable_lora,
         "cache_transceiver_config (which server_role sets)": config.cache_transceiver_config.backend,
         "kv_cache_config.host_cache_size": cache.host_cache_size and not may_reuse,
         "kv_cache_config.max_attention_window": cache.max_attention_window and model.is_encoder,

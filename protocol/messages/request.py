@@ -1,7 +1,7 @@
 """What passes between the clients, the scheduler and the output actor."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import structs
 
@@ -70,7 +70,7 @@ class Prompt(Part, frozen=True):
         return self.namespace == other.namespace and self.tokens[:length] == other.tokens[:length]
 
 
-class Generate(Part, frozen=True):
+class Generate(Part, frozen=True, tag=True):
     """The task of sampling tokens after the prompt."""
 
     max_tokens: int  # already cut to the context
@@ -87,7 +87,21 @@ class Generate(Part, frozen=True):
         return Ending("length") if generated == self.max_tokens else None
 
 
-Task = Generate  # what the runner is to make of a prompt
+class Pool(Part, frozen=True, tag=True):
+    """The task of making one vector of the prompt. The runner reports that with the sequence's ending."""
+
+    token_types: bytes = b""  # for an encoder that tells the texts of a pair apart; empty if all are 0
+
+    # To an actor that only counts tokens, it is a task that generates none.
+    max_tokens: ClassVar[int] = 0
+    sampling: ClassVar[Sampling] = Sampling()
+    scores_prompt: ClassVar[bool] = False
+
+    def ending_at(self, token: int, generated: int) -> Ending | None:
+        raise AssertionError("a sequence that is pooled gets no token")
+
+
+Task = Generate | Pool  # what the runner is to make of a prompt
 
 
 class Submit(Message, frozen=True):
@@ -138,6 +152,7 @@ class Delta(Part, frozen=True):
     proposed: tuple[int, ...] = ()  # for the guide and earlier stages: the drafts that the next step may check
     thought_tokens: int = 0  # so far, in the whole sequence; the output actor counts them
     version: WeightsVersion | None = None  # only in the first delta, and only if the weights can be updated
+    pooled: bytes = b""  # the vector of a `Pool` task, in little-endian float32; it is in the only delta
 
     @property
     def text(self) -> str:

@@ -119,6 +119,7 @@ class ApiService:
         tokens: list[int] | None = None,
     ) -> Job:
         """With `tokens`, the client has applied the template itself."""
+        self.runtime.input_processor.check_generates()
         builder = self._prompt_builder(body)
         if body.thinking_token_budget is not None and not self._splits_thoughts(builder):
             raise RequestError("thinking_token_budget needs a server with --reasoning_parser", "thinking_token_budget")

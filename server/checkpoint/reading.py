@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, structs
 
 from ...protocol.config.engine import EngineConfig
+from ...protocol.config.pooling import fit_to_pooling
 from ...protocol.errors import ConfigError
 from ...protocol.gguf_header import GgufHeader
 from ...protocol.ignored_settings import ignored_keys
@@ -23,6 +24,7 @@ from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES
 from .json_files import read_json
 from .quantization.reading import parse_quantization, with_quantization_config
 from .resolved_configs import REMOTE_CODE, resolve_config
+from .sentence_transformers import MODULES_FILE, describe_pooling
 from .tiktoken_tokenizer import VOCABULARY_FILE
 from .weight_files import WeightFiles, list_weight_files, refuse_an_adapter
 
@@ -125,10 +127,10 @@ def _find_target(config: EngineConfig, beside_an_adapter: bool) -> RawConfig:
     name = config.model
     if config.tokenizer:
         to_compare = ["tokenizer.json"] if config.speculative_config.decoding_type == "DraftTarget" else []
-        raw = _find_config(name, config.revision, MODEL_FILES, [*OTHER_TOOLS_FILES, *to_compare])
+        raw = _find_config(name, config.revision, MODEL_FILES, [*OTHER_TOOLS_FILES, MODULES_FILE, *to_compare])
     else:
         needed = [*MODEL_FILES, *TOKENIZER_FILES]
-        raw = _find_config(name, config.revision, needed, [*OTHER_TOOLS_FILES, *MORE_TEMPLATES])
+        raw = _find_config(name, config.revision, needed, [*OTHER_TOOLS_FILES, MODULES_FILE, *MORE_TEMPLATES])
     if config.load_format != "dummy" and not raw.gguf and not beside_an_adapter:
         refuse_an_adapter(name, raw.folder)
     if config.trust_remote_code and raw.keys.get("auto_map"):
@@ -170,17 +172,21 @@ def _read_config(name: str, folder: Path) -> RawConfig:
 
 def _request(config: EngineConfig, target: RawConfig, drafter: RawConfig | None) -> ReadConfig:
     speculation = config.speculative_config
+    has_modules = not target.gguf and (target.folder / MODULES_FILE).exists()
     return ReadConfig(
         target=target.file,
         drafter=drafter.file if drafter else None,
         decoding_type=None if speculation.decoding_type == "NGram" else speculation.decoding_type,
         eagle3_layers_to_capture=tuple(speculation.eagle3_layers_to_capture or ()),
+        runner="pooling" if config.runner == "auto" and has_modules else config.runner,
         dummy_weights=config.load_format == "dummy",
         trust_remote_code=config.trust_remote_code,
     )
 
 
 def _target_checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig) -> Checkpoint:
+    if info.pooling:
+        return _pooling_checkpoint(info, raw, config)
     if info.foreign:
         log.warning(
             "%s runs through transformers' code on our paged attention. Batching, block reuse, grammars and recovery "
@@ -195,6 +201,18 @@ def _target_checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig) ->
         ignored = ignored_keys(read_json(path), GenerationConfig.__struct_fields__)
     checkpoint = _checkpoint(_with_options(info, config), raw, config)
     return checkpoint._replace(ignored=checkpoint.ignored | {"generation_config.json": ignored})
+
+
+def _pooling_checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig) -> Checkpoint:
+    """Its files may ask for shorter inputs than its context holds. The option max_seq_len outranks them."""
+    described = describe_pooling(raw.name, raw.folder, info)
+    info = structs.replace(info, pooling=described.pooling)
+    fit_to_pooling(config, info)  # which refuses some options
+    info = structs.replace(_with_options(info, config), max_positions=config.max_seq_len or described.longest_input)
+    info, files, ignored = _checkpoint(info, raw, config)
+    if files.names:
+        files = files._replace(names=(*files.names, *described.weight_files))
+    return Checkpoint(info, files, ignored | described.ignored)
 
 
 def _with_end_tokens(info: ModelInfo, given: int | list[int] | None) -> ModelInfo:

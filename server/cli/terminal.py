@@ -22,6 +22,7 @@ class Conversation:
     def __init__(
         self, llm: LLM, params: SamplingParams, raw: bool, allow_control_tokens: bool, system: str | None
     ) -> None:
+        llm._runtime.input_processor.check_generates()
         self._llm = llm
         self._raw = raw
         self._system = system

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -25,6 +25,14 @@ from .control_tokens import MARK, ControlTokens, mark_dropping_backend
 from .text_size import check_text
 
 MAX_DECODED_BYTES = 2**25
+
+
+class TemplatePiece(NamedTuple):
+    """A part of a model's input: a special token, or one of the texts."""
+
+    token: int = 0
+    text: int | None = None
+    token_type: int = 0
 
 
 class Tokenizer:
@@ -104,6 +112,18 @@ class Tokenizer:
         if not in_text:
             return probe.ids, []
         return probe.ids[: in_text[0]], probe.ids[in_text[-1] + 1 :]
+
+    def template(self, texts: int, add_special_tokens: bool) -> list[TemplatePiece]:
+        """How the post-processor lays out one text, or a pair."""
+        probe = self._backend.encode(*["a"] * texts, add_special_tokens=add_special_tokens)
+        pieces = []
+        for token, text, token_type in zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True):
+            piece = TemplatePiece(token if text is None else 0, text, token_type)
+            if text is None or piece not in pieces:
+                pieces.append(piece)
+        if add_special_tokens and self._required_bos is not None and probe.ids[:1] != [self._required_bos]:
+            pieces.insert(0, TemplatePiece(self._required_bos))
+        return pieces
 
     @cached_property
     def _mark_dropping_backend(self) -> Any:
