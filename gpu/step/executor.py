@@ -1,7 +1,6 @@
 """The stage that has the logits. It samples, checks drafts and makes new ones, and reads the results only once."""
 
 from collections.abc import Container, Mapping, Sequence
-from itertools import takewhile
 
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from .batch import Extent, Recordings, SequenceRows, Shape, Slot
 from .stage import Collect, LaunchedStep, Setting, Stage
 from .states import StateRows
 from .verifier import NewTokens, Verifier
+from .walks import before_a_stop
 
 SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
@@ -132,7 +132,7 @@ class Executor(Stage):
                 self._verifier.track_thinking(sequence.slot, tokens)
                 sequence.slot.drafts = self.drafter.collect(run, sequence, tokens)
                 if self.layout.states:
-                    sequence.slot.drafts = _before_a_stop(sequence.slot)
+                    sequence.slot.drafts = before_a_stop(sequence.slot.drafts, sequence.slot.join.task.sampling)
 
     def _score_prompt(self, sequence: SequenceRows) -> tuple[Scored, ...] | None:
         """The logprobs of the prompt tokens that these rows predict. None if any logits were not finite."""
@@ -148,9 +148,3 @@ class Executor(Stage):
                 return None
             scores += scored
         return tuple(scores)
-
-
-def _before_a_stop(slot: Slot) -> tuple[int, ...]:
-    """If a stop token were accepted as a draft, the state would go past the reply's end, and serve no next turn."""
-    stop_tokens = slot.join.task.sampling.stop_tokens
-    return tuple(takewhile(lambda draft: draft not in stop_tokens, slot.drafts))

@@ -1,6 +1,10 @@
 """Where each running sequence's recurrent state stands, and so which positions a step has to walk."""
 
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
+
+from ...protocol.sampling import Sampling
 
 
 class Walk(NamedTuple):
@@ -29,3 +33,8 @@ class StatePositions:
         stored = max(first, settled)
         self._states[slot] = stored, is_empty and stored == first
         return Walk(first, start, end, is_empty, stored)
+
+
+def before_a_stop(drafts: Sequence[int], sampling: Sampling) -> tuple[int, ...]:
+    """If a stop token were accepted as a draft, the state would go past the reply's end, and serve no next turn."""
+    return tuple(takewhile(lambda draft: draft not in sampling.stop_tokens, drafts))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain, repeat
 
+from actors_engine.gpu.step.walks import before_a_stop
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.sampling import Scored
 
@@ -205,6 +206,8 @@ class FakeModel:
             assert len(slot.tokens) <= self.layout.max_seq_len
             generated = len(slot.tokens) - len(join.prompt)
             slot.drafts = self.guess(join.sequence, generated, grant.proposals) if grant.proposals else []
+            if self.recurrent:
+                slot.drafts = list(before_a_stop(slot.drafts, join.task.sampling))
         if self.layout.paging.lookahead:
             self._run_drafter(step, slot, start, states, start + len(states) + grant.proposals)
         if self.recurrent[1:]:
