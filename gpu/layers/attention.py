@@ -55,6 +55,8 @@ class AttentionSpec:
                 f"config.json: {self.heads} heads of size {self.head_dim} cannot share {self.kv_heads} KV heads; "
                 "correct it"
             )
+        if self.rope:
+            self.rope.rotated_dims(self.head_dim)  # which refuses a share that makes no whole pairs
 
     @property
     def cached_layer(self) -> CachedLayer:

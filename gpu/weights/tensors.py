@@ -26,7 +26,8 @@ def wrapped_names(name: str) -> tuple[str, ...]:
 
 
 def text_model_name(tensor: FileTensor) -> str:
-    return TEXT_PREFIX.sub(r"\1", tensor.name)
+    name = tensor.name.replace("language_model.model.blocks.", "model.layers.")  # as transformers saves Kimi K2.5
+    return TEXT_PREFIX.sub(r"\1", name)
 
 
 class Weights:

@@ -16,6 +16,7 @@ from support import oracle, tiny, trained
 from support.drafts import watch_drafts
 from support.edited import ignored_lines, with_config
 from support.local import PLAINEST, generate, random_prompt
+from support.published import rename_tensors
 from support.quantised import quantise
 from support.steering import repeating
 
@@ -177,6 +178,12 @@ def test_a_wrapper_keeps_its_own_config_and_may_hold_either_mistral(checkpoint, 
     assert json.loads(info.wrapper_config)["vision_config"]["hidden_size"] == tiny.VISION["hidden_size"]
     older = json.loads((checkpoint("mistral-window") / "config.json").read_text())
     assert read(with_config(checkpoint("mistral3"), tmp_path / "model", text_config=older)).family == "mistral"
+
+
+def test_kimi_k25_may_have_its_layers_named_as_transformers_saves_them(checkpoint, tmp_path):
+    saved = with_config(checkpoint("kimi-k25"), tmp_path / "model")
+    rename_tensors(saved, "model.layers.", "model.blocks.")
+    assert generate(saved, JOBS[2:]).outputs == generate(checkpoint("kimi-k25"), JOBS[2:]).outputs
 
 
 def test_minimax_names_no_dtype_and_is_bfloat16(checkpoint):

@@ -34,6 +34,7 @@ def respell(model_type, folder):
         case "kimi_k2" | "kimi_k25":
             _as_transformers_4(text)
             text["model_type"] = "kimi_k2"
+            rename_tensors(folder, "model.blocks.", "model.layers.")
         case "glm4_moe":
             _as_transformers_4(text)
         case "glm4_moe_lite":
@@ -47,6 +48,14 @@ def respell(model_type, folder):
         case _:
             return
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def rename_tensors(folder, old, new):
+    for file in folder.glob("*.safetensors"):
+        tensors = {name.replace(old, new): tensor.clone() for name, tensor in load_file(file).items()}
+        save_file(tensors, file, {"format": "pt"})
+    for index in folder.glob("*.index.json"):
+        index.write_text(index.read_text().replace(old, new))
 
 
 def _as_transformers_4(config):
