@@ -19,6 +19,8 @@ from ..device import Device
 from ..weights.stored import Packable, Stored
 from .low_rank import AdapterRows, LowRank
 from .options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
+from .recurrences import Convolution, Scan
+from .states import StateRuns, StateUnits
 
 QUERY_TILE = 16
 ENCODER_TILE = 192  # rows; the CPU kernel lays out a sequence's keys once for each tile
@@ -295,6 +297,20 @@ class Kernels(ABC):
 
         `runs` is [runs, 4]: the first row, the length, the slot and the first position. `totals` is [slots, width],
         and carries a sequence from one step to the next.
+        """
+
+    @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, runs: StateRuns, units: StateUnits, out: Tensor) -> None:
+        """Convolve each column of `x` over the rows of each run, and over the rows that its state has kept."""
+
+    @abstractmethod
+    def scan(
+        self, qkv: Tensor, gates: Tensor, recurrence: Scan, runs: StateRuns, units: StateUnits, out: Tensor
+    ) -> None:
+        """Take each run's state through its rows, one at a time. All tensors are float32.
+
+        A row of `qkv` has all queries, all keys and all values. A row of `gates` has each head's step, and then, for
+        the delta rule, each head's strength.
         """
 
     @abstractmethod

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ...protocol.pooling import PoolingMode
 from ..weights.quantised import unpack
 from ..weights.stored import Packable, read
-from . import reference_encoders
+from . import recurrent_reference, reference_encoders
 from .interface import (
     BANNED,
     BANNING_BIAS,
@@ -39,6 +39,8 @@ from .options import (
     PlainActivation,
     Scoring,
 )
+from .recurrences import Convolution, Scan
+from .states import StateRuns, StateUnits
 
 WORD = 0xFFFFFFFF
 
@@ -221,6 +223,14 @@ class ReferenceKernels(Kernels):
 
     def pool(self, x: Tensor, mode: PoolingMode, runs: Tensor, totals: Tensor, out: Tensor) -> None:
         reference_encoders.pool(x, mode, runs, totals, out)
+
+    def convolve(self, x: Tensor, convolution: Convolution, runs: StateRuns, units: StateUnits, out: Tensor) -> None:
+        recurrent_reference.convolve(x, convolution, runs, units, out)
+
+    def scan(
+        self, qkv: Tensor, gates: Tensor, recurrence: Scan, runs: StateRuns, units: StateUnits, out: Tensor
+    ) -> None:
+        recurrent_reference.scan(qkv, gates, recurrence, runs, units, out)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         for row, (slot, position) in enumerate(zip(samples.slots.tolist(), samples.positions.tolist(), strict=True)):

@@ -24,7 +24,9 @@ from ..interface import (
 )
 from ..low_rank import AdapterRows, LowRank
 from ..options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
-from . import activations, adapters, attention, drafts, encoders, latent, matmul, routing, rowwise, sampling
+from ..recurrences import Convolution, Scan
+from ..states import StateRuns, StateUnits
+from . import activations, adapters, attention, drafts, encoders, latent, matmul, recurrent, routing, rowwise, sampling
 from .jit import Argument, KernelCall
 from .matrices import Matrices
 from .target import BF16_DOT, PANEL
@@ -207,6 +209,14 @@ class CpuKernels(Kernels):
 
     def pool(self, x: Tensor, mode: PoolingMode, runs: Tensor, totals: Tensor, out: Tensor) -> None:
         self._launch(encoders.pool(x, x.shape[1], runs, totals, out, encoders.pooling_code(mode), tasks=len(runs)))
+
+    def convolve(self, x: Tensor, convolution: Convolution, runs: StateRuns, units: StateUnits, out: Tensor) -> None:
+        self._launch(recurrent.convolve(x, convolution, runs, units, out))
+
+    def scan(
+        self, qkv: Tensor, gates: Tensor, recurrence: Scan, runs: StateRuns, units: StateUnits, out: Tensor
+    ) -> None:
+        self._launch(recurrent.scan(qkv, gates, recurrence, runs, units, out))
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape

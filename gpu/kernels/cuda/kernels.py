@@ -28,7 +28,9 @@ from ..interface import (
 )
 from ..low_rank import AdapterRows, LowRank
 from ..options import AttentionOptions, Experts, GatedActivation, Gating, PlainActivation
-from . import adapters, encoders, packed, rope, routing, rowwise, sampling
+from ..recurrences import Convolution, Scan
+from ..states import StateRuns, StateUnits
+from . import adapters, encoders, packed, recurrent, rope, routing, rowwise, sampling
 from .attending import IN_TRITON, Attending, Queries
 from .gpu import Gpu
 from .launcher import CHUNK, Launcher, strided, warps_for
@@ -240,6 +242,14 @@ class CudaKernels(Kernels):
             encoders.pool, (len(runs), cdiv(width, encoders.POOLED_AT_ONCE)), x, width, runs, totals, out,
             MODE=encoders.pooling_name(mode), CHUNK=encoders.POOLED_AT_ONCE,
         )  # fmt: skip
+
+    def convolve(self, x: Tensor, convolution: Convolution, runs: StateRuns, units: StateUnits, out: Tensor) -> None:
+        recurrent.convolve(self._launch, x, convolution, runs, units, out)
+
+    def scan(
+        self, qkv: Tensor, gates: Tensor, recurrence: Scan, runs: StateRuns, units: StateUnits, out: Tensor
+    ) -> None:
+        recurrent.scan(self._launch, qkv, gates, recurrence, runs, units, out)
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
