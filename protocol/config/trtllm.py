@@ -77,7 +77,15 @@ LACKING: dict[str, Any] = {
 INSTEAD = {"enable_attention_dp": "; use tp_size to split attention by heads, or a router to balance over replicas"}
 
 OLD_SECTION = "pytorch_backend_config"
-FOREIGN_NAMES = (*RENAMED, *MEANINGLESS, *LACKING, OLD_SECTION, "enable_overlap_scheduler", "use_cuda_graph")
+FOREIGN_NAMES = (
+    *RENAMED,
+    *MEANINGLESS,
+    *LACKING,
+    "lora_config",
+    OLD_SECTION,
+    "enable_overlap_scheduler",
+    "use_cuda_graph",
+)
 
 
 def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -90,7 +90,10 @@ async def test_the_model_field_chooses_an_adapter_with_a_cache_of_its_own(checkp
             assert (await server.http.post(path, json=body | {"model": "sql"})).json()["model"] == "sql"
             assert _last_adapter(server).digest == digest
             assert (await refusal(server, path, **body, model="other"))[0] == 404
-        assert await refusal(server, model=["sql"]) == (404, "there is no model ['sql'] here; use one of: llama, sql, poems")
+        assert await refusal(server, model=["sql"]) == (
+            404,
+            "there is no model ['sql'] here; use one of: llama, sql, poems",
+        )
         assert (await refusal(server, model="sql", lora_request={"lora_name": "poems"}))[0] == 400
         assert (await refusal(server, lora_request={"lora_name": "other"}))[0] == 400
 
@@ -136,14 +139,18 @@ async def test_adapters_are_loaded_replaced_and_unloaded_while_it_serves(checkpo
 
         await server.http.post(UNLOAD, json={"lora_name": "policy"})
         assert await listed(server) == [("llama", None)]
-        assert (await refusal(server, model="policy"))[0] == (await refusal(server, UNLOAD, lora_name="policy"))[0] == 404
+        assert (
+            (await refusal(server, model="policy"))[0] == (await refusal(server, UNLOAD, lora_name="policy"))[0] == 404
+        )
         deltas = [delta async for news in runtime.submit(accepted.submits) for _, delta in news]
         assert [score.logprob for delta in deltas for score in delta.logprobs] == old
     assert not copies.exists()
 
 
 async def test_a_path_is_read_again_when_it_changes_and_unused_copies_are_deleted(checkpoint, sql, poems, tmp_path):
-    async with (runtime := local_runtime(checkpoint(), max_cpu_loras=1, lora_config={"lora_cache_dir": tmp_path})).open():
+    async with (
+        runtime := local_runtime(checkpoint(), max_cpu_loras=1, lora_config={"lora_cache_dir": tmp_path})
+    ).open():
         choose = runtime.input_processor.adapters.choose
         trained = shutil.copytree(sql, tmp_path / "trained")
         first = choose(by_path(trained))
@@ -259,7 +266,9 @@ def test_the_options_take_vllms_and_tensorrt_llms_spellings(tmp_path):
     assert expected == from_python(lora_modules={"a": "x y", "b": Path("/p,q=1")}, max_loras=2)
     assert expected == from_flags("--enable-lora", "--lora-modules", "a=x y", "b=/p,q=1", "--max-loras", "2")
     as_json = '{"name": "b", "path": "/p,q=1", "base_model_name": "m"}'
-    assert expected == from_flags("--lora_modules", "a=x y", "--lora_config", "{max_loras: 2}", "--lora_modules", as_json)
+    assert expected == from_flags(
+        "--lora_modules", "a=x y", "--lora_config", "{max_loras: 2}", "--lora_modules", as_json
+    )
     assert from_python(lora_config=LoraConfig(lora_dir=[tmp_path], lora_target_modules=["attn_q"])).enable_lora
     assert not from_python(enable_lora=False, max_loras=2).enable_lora and not from_flags().enable_lora
 

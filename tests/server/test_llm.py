@@ -45,8 +45,8 @@ def test_one_in_one_out_in_every_spelling(llm, checkpoint):
 def test_what_we_lack_may_be_named_but_not_asked_for(llm):
     result = llm.generate("Hi", lora_request=None, disaggregated_params=None)
     assert result.context_logits is result.outputs[0].generation_logits is None
-    with pytest.raises(RequestError, match="lora_request is not supported"):
-        llm.generate_async("Hi", lora_request="adapter")
+    with pytest.raises(RequestError, match="prompt_adapter_request is not supported"):
+        llm.generate_async("Hi", prompt_adapter_request="adapter")
     with pytest.raises(TypeError, match="lora_reqest"):
         llm.generate("Hi", lora_reqest=None)
 

@@ -38,7 +38,9 @@ def write_adapter(model, folder, seed=0, strength=0.3, **config):
 def peft_logprobs(model, adapter, tokens):
     """[positions, vocabulary]: row i predicts token i + 1."""
     with torch.no_grad():
-        return peft.PeftModel.from_pretrained(load_base(model), adapter)(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        return (
+            peft.PeftModel.from_pretrained(load_base(model), adapter)(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        )
 
 
 def edited(adapter, folder, tensors=lambda tensors: tensors, **keys):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import trio
 
 from actors_engine.actors.workers.kv_transport import KvTransport
+from actors_engine.gpu.blueprint import adaptable_projections
 from actors_engine.gpu.loading import load_stage
 from actors_engine.gpu.parallel.world import World
 from actors_engine.gpu.weights.fingerprint import CheckpointFiles
@@ -65,9 +66,9 @@ class LocalRunner:
                             self.kv_transport = KvTransport(
                                 self.executor.pool, message.config, lambda digest=fingerprint.digest: digest
                             )
-                        reply = m.Ready(
-                            self.executor.layout, "", self.kv_transport.port if self.kv_transport else 0, fingerprint
-                        )
+                        port = self.kv_transport.port if self.kv_transport else 0
+                        adaptable = adaptable_projections(message.model, message.config, self.executor.ops)
+                        reply = m.Ready(self.executor.layout, "", port, fingerprint, adaptable=adaptable)
                     except EngineError as error:
                         reply = m.Failed(str(error))
                 case m.RunnerRequest(body=m.Step()):
@@ -114,9 +115,12 @@ def local_runtime(model, *layers, killable=False, hosts=(), **options):
     return runtime
 
 
-async def complete(runtime, jobs, **handling):
-    """Submit (prompt, params) pairs all at once."""
-    requests = [runtime.input_processor.admit(prompt, params, RequestOptions(**handling)) for prompt, params in jobs]
+async def complete(runtime, jobs, adapters=None, **handling):
+    """Submit (prompt, params) pairs all at once. `adapters` has a `LoRARequest` or None for each."""
+    requests = [
+        runtime.input_processor.admit(prompt, params, RequestOptions(**handling, lora_request=adapter))
+        for (prompt, params), adapter in zip(jobs, adapters or [None] * len(jobs), strict=True)
+    ]
     streams = [runtime.submit(request.submits) for request in requests]
     outputs = [RequestOutput(request) for request in requests]
     for output, stream in zip(outputs, streams, strict=True):
