@@ -183,6 +183,10 @@ class Kernels(ABC):
         """out = x, where `out` may have another dtype, and be some of the columns of a buffer."""
 
     @abstractmethod
+    def copy_rows(self, x: Tensor, moves: Tensor, out: Tensor) -> None:
+        """out[target] = x[source] for each pair of `moves`, in float32. A pair with a source of -1 is passed over."""
+
+    @abstractmethod
     def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
         """out = logits[:, columns], with BANNED for a column of -1."""
 

@@ -68,6 +68,10 @@ class ReferenceKernels(Kernels):
     def copy(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x)
 
+    def copy_rows(self, x: Tensor, moves: Tensor, out: Tensor) -> None:
+        sources, targets = moves[moves[:, 0] >= 0].unbind(1)
+        out[targets] = x[sources]
+
     def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
         out.copy_(logits[:, columns].masked_fill(columns < 0, BANNED))
 

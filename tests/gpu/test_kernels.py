@@ -97,6 +97,9 @@ def test_what_the_drafters_move_about(dtype):
         assert torch.equal(wide, torch.nn.functional.pad(x, (21, 8)).to(wide.dtype))
         assert torch.equal(spread, torch.stack([x[:, 20], torch.full([3], BANNED), x[:, 0], x[:, 7]], dim=1))
         assert cursors.tolist() == [[6, 2, 3], [15, 20, 30]]
+        moved = torch.zeros(4, 30)
+        ops.copy_rows(x[:, 1:], integers([[2, 0], [-1, -1], [0, 2]]), moved[:, 5:25])
+        assert torch.equal(moved[::2, 5:25], x[[2, 0], 1:]) and moved.count_nonzero() == 40
 
 
 def test_silu_at_its_extremes():

@@ -69,6 +69,9 @@ class CpuKernels(Kernels):
     def copy(self, x: Tensor, out: Tensor) -> None:
         self._launch(rowwise.copy(x, x.stride(0), out, out.stride(0), x.shape[1], tasks=len(out)))
 
+    def copy_rows(self, x: Tensor, moves: Tensor, out: Tensor) -> None:
+        self._launch(drafts.copy_rows(x, x.stride(0), moves, out, out.stride(0), x.shape[1], tasks=len(moves)))
+
     def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
         self._launch(drafts.spread(logits, logits.shape[1], columns, out, len(columns), tasks=len(out)))
 

@@ -91,6 +91,10 @@ class CudaKernels(Kernels):
     def copy(self, x: Tensor, out: Tensor) -> None:
         self._launch.by_chunks(rowwise.gather, out, *strided(x), None, out.shape[1], *strided(out), ADD=False)
 
+    def copy_rows(self, x: Tensor, moves: Tensor, out: Tensor) -> None:
+        grid = len(moves), cdiv(x.shape[1], CHUNK)
+        self._launch(rowwise.copy_rows, grid, *strided(x), moves, x.shape[1], *strided(out), CHUNK=CHUNK)
+
     def spread(self, logits: Tensor, columns: Tensor, out: Tensor) -> None:
         self._launch.by_chunks(rowwise.spread, out, *strided(logits), columns, out.shape[1], *strided(out))
 

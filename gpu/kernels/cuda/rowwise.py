@@ -58,6 +58,19 @@ def gather(
     tl.store(out + row * out_stride + columns, values.to(out.dtype.element_ty), columns < width)
 
 
+@triton.jit(do_not_specialize=["moves"])
+def copy_rows(
+    x: tensor, x_stride: tensor, moves: tensor, width: tensor, out: tensor, out_stride: tensor,
+    CHUNK: constexpr, CHAINED: constexpr,
+) -> None:  # fmt: skip
+    await_earlier_kernels(CHAINED)
+    source = tl.load(moves + 2 * tl.program_id(0)).to(tl.int64)
+    target = tl.load(moves + 2 * tl.program_id(0) + 1).to(tl.int64)
+    columns = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    inside = (columns < width) & (source >= 0)
+    tl.store(out + target * out_stride + columns, tl.load(x + source * x_stride + columns, inside), inside)
+
+
 @triton.jit
 def multiply(
     x: tensor, x_stride: tensor, by: tensor, by_stride: tensor, width: tensor, out: tensor, out_stride: tensor,
