@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from ...protocol.cache_kinds import Recurrent
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError
 from ...protocol.formats import detect_format
@@ -41,11 +42,13 @@ def check_vocabulary(
 
 def within_windows(drafter: ModelInfo, target: ModelInfo) -> ModelInfo:
     """A drafter sees no further back than its target, so it never takes away the bound on a sequence's memory."""
-    windows = [layer.kind.window for layer in target.cached_layers]
-    if None in windows:
+    windows = [layer.kind.window for layer in target.cached_layers if layer.kind != Recurrent()]
+    if None in windows or not windows:
         return drafter
     widest = max(filter(None, windows))
-    return drafter.with_windows([min(layer.kind.window or widest, widest) for layer in drafter.cached_layers])
+    caches = map(drafter.cache_of, range(drafter.layers))
+    own_windows = [None if cache is None else drafter.cached_layers[cache].kind.window for cache in caches]
+    return drafter.with_windows([min(window or widest, widest) for window in own_windows])
 
 
 def with_thinking_markers(config: EngineConfig, tokenizer: Tokenizer, vocab_size: int) -> EngineConfig:
