@@ -3,12 +3,14 @@
 import json
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from msgspec import Raw
 
 from actors_engine import ConfigError
 from actors_engine.server.cli.batch import BatchResult, OutputFile, read_input
+from actors_engine.server.engine import progress
 from support import tiny
 from support.processes import COMMAND, eventually
 
@@ -35,11 +37,12 @@ def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp
     source.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([*good[:2], b"", *bad, *good[2:]]))
     command = [COMMAND, "run", checkpoint(), "--input", source, "--output", target, "--num_threads", "1"]
 
-    with subprocess.Popen([*command, "--max_batch_size", "2"], stderr=subprocess.DEVNULL) as first:
+    with subprocess.Popen([*command, "--max_batch_size", "2"], stderr=subprocess.PIPE, text=True) as first:
         eventually(lambda: target.exists() and target.read_bytes().count(b"\n") > 12)
         with pytest.raises(ConfigError, match="another run"):
             OutputFile(str(target), [])
         first.send_signal(signal.SIGINT)
+        assert first.stderr.read().endswith("requests; run the command again to resume\n")
     assert first.returncode == 130 and b"server_error" not in target.read_bytes()
     early = [row for row in rows(target) if not row["error"]]
     assert 0 < len(early) < len(good)
@@ -60,6 +63,18 @@ def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp
         OutputFile(str(target), read_input(str(source), "another model"))
     with pytest.raises(ConfigError, match="is not a batch result"):
         OutputFile(str(source), [])
+
+
+def test_a_batch_whose_output_is_redirected_logs_its_progress(monkeypatch, caplog):
+    clock = iter([0, 4, 12, 13, 24])
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with caplog.at_level("INFO", "actors_engine"), progress.BatchProgress(8) as shown:
+        for _ in range(4):
+            shown.add_one()
+    assert caplog.messages == [
+        "2 of 8 requests are done; about 00:36 left",
+        "4 of 8 requests are done; about 00:24 left",
+    ]
 
 
 def bench(*arguments):

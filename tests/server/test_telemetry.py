@@ -89,7 +89,7 @@ def test_a_server_that_reports_in_every_way(checkpoint, tmp_path):
 
     assert "attn_backend is ignored" in lines[0]["message"]
     summary = next(line for line in lines if line["message"].startswith("serving"))
-    assert summary.items() >= {"device": "cpu", "dtype": "float32", "family": "llama", "chat_format": "hermes"}.items()
+    assert summary.items() >= {"device": "cpu", "dtype": "bfloat16", "family": "llama", "chat_format": "hermes"}.items()
     answered, refused = (line for line in lines if line["message"] == "POST /v1/completions")
     assert answered.items() >= {"level": "INFO", "status": 200, "request_id": "mine", "generated": 5}.items()
     assert (refused["level"], refused["status"]) == ("WARNING", 400)
@@ -108,7 +108,9 @@ async def test_spans_arrive_under_the_clients_trace(checkpoint):
         async with runtime.open(), serving(runtime, ServerConfig(), spans=sender) as server:
             await server.http.post("/v1/completions", json=ASKED, headers=TRACED)
             await server.http.post("/v1/completions", json={}, headers={"traceparent": "nonsense"})
-            await server.http.post("/v1/completions", json=ASKED, headers={"traceparent": TRACED["traceparent"][:-1] + "0"})
+            await server.http.post(
+                "/v1/completions", json=ASKED, headers={"traceparent": TRACED["traceparent"][:-1] + "0"}
+            )
             await server.http.get("/health")
 
     *phases, request, refusal = spans  # and none of the request that its caller does not sample, or of the probe
@@ -142,7 +144,9 @@ def test_a_request_keeps_the_clients_id(plain):
     assert ours == reply_id
     for bad in ("a\n", "a\r\nb: c", " a", "é", "", "a" * 201):
         assert plain.complete(**ASKED, request_id=bad).json()["error"]["param"] == "request_id"
-    eventually(lambda: re.search(r'WARNING POST \S+ status=400 .* request_id=of-a-refusal error=".*temperature', plain.log))
+    eventually(
+        lambda: re.search(r'WARNING POST \S+ status=400 .* request_id=of-a-refusal error=".*temperature', plain.log)
+    )
 
 
 async def test_a_stream_that_fails_is_logged_and_counted_as_a_failure(checkpoint, monkeypatch, caplog):
