@@ -355,6 +355,7 @@ def test_for_many_schemas_what_is_written_is_valid_and_passes_in_reverse(writer)
         # Python would respell some numbers, as with an exponent; the model's digits must stay.
         backwards = json.loads(text, object_pairs_hook=reverse, parse_float="<<{}>>".format)
         text = json.dumps(backwards, ensure_ascii=False).replace('"<<', "").replace('>>"', "")
+        text = text.replace("\x7f", r"\u007f")  # llguidance takes this character only as an escape
         assert writer.accepts(grammar, HEAD + text), schema
         reversed_ones += len(backwards) > 1
     assert reversed_ones > 15
