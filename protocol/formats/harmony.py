@@ -8,6 +8,7 @@ The answer is a message on the channel `final`. A call ends with a stop token, s
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from ..constraints import Calls, ReplySpec, Thought
@@ -80,26 +81,16 @@ class HarmonyFormat(ChatFormat):
         So each call becomes a message of its own, which goes right before its result.
         """
         arranged: list[TemplateMessage] = []
-        unanswered: dict[str, list[TemplateMessage]] = {}  # by the call's id
-        for message in messages:
-            if message["role"] == "tool":
-                call_id = message.get("tool_call_id", "")
-                waiting = unanswered.get(call_id) or next(filter(None, unanswered.values()), None)
-                arranged += [waiting.pop(0), message] if waiting else [message]
-                continue
-            arranged += [call for waiting in unanswered.values() for call in waiting]
-            unanswered = {}
+        for message, results in _with_their_results(messages):
             thought = message.pop("reasoning_content", "")
-            if "tool_calls" not in message:
-                arranged.append(message | {"thinking": thought} if thought else message)
-                continue
-            # The template refuses text beside a thought, and would put either on the channel for thoughts.
-            thought = "\n\n".join(filter(None, [thought, message["content"]]))
-            for call in message["tool_calls"]:
-                alone = {"role": "assistant", "tool_calls": [call]} | ({"thinking": thought} if thought else {})
-                unanswered.setdefault(call["id"], []).append(alone)
-                thought = ""
-        return arranged + [call for waiting in unanswered.values() for call in waiting]
+            if "tool_calls" in message:
+                # The template refuses text beside a thought, and would put either on the channel for thoughts.
+                thought = "\n\n".join(filter(None, [thought, message["content"]]))
+                first, *rest = _in_pairs(message["tool_calls"], results)
+            else:
+                first, rest = message, results
+            arranged += [first | {"thinking": thought} if thought else first, *rest]
+        return arranged
 
     # The grammar.
 
@@ -135,6 +126,27 @@ class HarmonyFormat(ChatFormat):
         return HarmonyParser(self.thinking, spec, constrained)
 
 
+def _with_their_results(messages: list[TemplateMessage]) -> list[tuple[TemplateMessage, list[TemplateMessage]]]:
+    groups: list[tuple[TemplateMessage, list[TemplateMessage]]] = []
+    for message in messages:
+        if message["role"] == "tool" and groups:
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    return groups
+
+
+def _in_pairs(calls: list[dict[str, Any]], results: list[TemplateMessage]) -> list[TemplateMessage]:
+    """Returns a message for each call, followed by its result. Ids that do not match leave the order to decide."""
+    positions = {call["id"]: position for position, call in enumerate(calls)}
+    if len(positions) == len(calls) and all(result.get("tool_call_id") in positions for result in results):
+        results = sorted(results, key=lambda result: positions[result["tool_call_id"]])
+        answered = {result["tool_call_id"] for result in results}
+        calls = sorted(calls, key=lambda call: call["id"] not in answered)
+    alone = [{"role": "assistant", "tool_calls": [call]} for call in calls]
+    return [message for pair in zip_longest(alone, results) for message in pair if message]
+
+
 def _answer_headers(constrained: bool) -> dict[str, Rule]:
     return {FINAL + json_type + MESSAGE: Answer() for json_type in (JSON_TYPES if constrained else ("",))}
 
@@ -155,7 +167,7 @@ class HarmonyParser(ReplyParser):
     def _read_header(self) -> ParserState | None:
         starts = (START, CHANNEL, " to=")
         if not self._unread.startswith(starts):
-            return None if not self._unread or any(map(self._could_become, starts)) else self._read_text
+            return None if any(start.startswith(self._unread) for start in starts) else self._read_text
         header, marker, rest = self._unread.partition(MESSAGE)
         if not marker:
             return None
