@@ -1,4 +1,4 @@
-"""A choice's logprobs, in the shapes of OpenAI's two APIs. They are encoded as they arrive."""
+"""A choice's logprobs, in OpenAI's two shapes and vLLM's for the prompt. They are encoded as they arrive."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -29,9 +29,34 @@ class LogprobWriter(ABC):
         return taken
 
 
-class ChatLogprobs(LogprobWriter):
+def _as_id(token: int) -> str:
+    return f"token_id:{token}"
+
+
+class PromptLogprobs(LogprobWriter):
     def __init__(self, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer, "prompt_logprobs")
+        self._columns["prompt_logprobs"].extend([None])  # nothing predicts the first token
+
+    def add(self, scores: Sequence[Scored]) -> None:
+        self._columns["prompt_logprobs"].extend([self._by_token(scored) for scored in scores])
+
+    def _by_token(self, scored: Scored) -> dict[int, Json]:
+        """The prompt's own token comes first."""
+        entries = {scored.token: self._entry(scored.token, scored.logprob, scored.rank)}
+        for rank, (token, logprob) in enumerate(scored.top, 1):
+            entries.setdefault(token, self._entry(token, logprob, rank))
+        return entries
+
+    def _entry(self, token: int, logprob: float, rank: int) -> Json:
+        text = self._token_bytes(token, False).decode(errors="replace")
+        return {"logprob": logprob, "rank": rank, "decoded_token": text}
+
+
+class ChatLogprobs(LogprobWriter):
+    def __init__(self, tokenizer: Tokenizer, spells_ids: bool) -> None:
         super().__init__(tokenizer, "content")
+        self._spells_ids = spells_ids
 
     def add(self, scores: Sequence[Scored]) -> None:
         entries = [
@@ -42,13 +67,15 @@ class ChatLogprobs(LogprobWriter):
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = self._token_bytes(token, False)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+        spelling = _as_id(token) if self._spells_ids else data.decode(errors="replace")
+        return {"token": spelling, "logprob": logprob, "bytes": list(data)}
 
 
 class CompletionLogprobs(LogprobWriter):
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, spells_ids: bool) -> None:
         super().__init__(tokenizer, "tokens", "token_logprobs", "top_logprobs", "text_offset")
         self._skip_special_tokens = skip_special_tokens
+        self._spells_ids = spells_ids
         self._offset = 0
         self._echoed_characters = 0
         self._echoed_tokens_left = 0
@@ -87,6 +114,8 @@ class CompletionLogprobs(LogprobWriter):
         return offset
 
     def _spell(self, token: int) -> str:
+        if self._spells_ids:
+            return _as_id(token)
         data = self._token_bytes(token, False)
         try:
             return data.decode()

@@ -41,6 +41,8 @@ class Choice:
         self.tokens = array("I")
         self.thought_tokens = 0
         self.logprobs: LogprobWriter | None = None
+        self.prompt_writers: list[LogprobWriter] = []  # those that get the prompt's logprobs
+        self.version: str | None = None  # of the weights, if they can be updated
         self.accepted = 0
         self.ending: Ending | None = None
 
@@ -49,7 +51,13 @@ class Choice:
         self.thought_tokens = delta.thought_tokens
         self.accepted += delta.accepted
         self.ending = delta.ending
+        if delta.version:
+            self.version = delta.version.name
         return add_events(self.blocks, delta.events)
+
+    @property
+    def version_field(self) -> Json:
+        return {"weight_version": self.version} if self.version else {}
 
     @property
     def stop_reason(self) -> str | int | None:
@@ -198,8 +206,10 @@ class Reply(ABC):
             self._token_gaps.add(index, len(delta.tokens))
         characters = sum([len(event.text) for event in delta.events if isinstance(event, ContentDelta)])
         self.keep(BYTES_PER_VALUE * (len(delta.tokens) + characters))
+        for writer in choice.prompt_writers:
+            await self._write_logprobs(writer, delta.prompt_logprobs)
         if choice.logprobs:
-            await self._write_logprobs(choice.logprobs, delta.prompt_logprobs + delta.logprobs)
+            await self._write_logprobs(choice.logprobs, delta.logprobs)
         if len(self.choices) > 1:
             await self.let_others_run()
         self.thought_tokens += delta.thought_tokens - choice.thought_tokens

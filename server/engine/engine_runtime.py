@@ -30,12 +30,14 @@ from ..checkpoint.drafter_config import with_thinking_markers
 from ..concurrency import in_thread, sole_error
 from ..log import log
 from .adapters_at_start import AdaptersAtStart
+from .control import EngineControl
 from .identity import find_secret, identify, identify_blocks
 from .progress import LoadingDisplay
 from .requests import InputProcessor, Limits
 from .runtime import Runtime
 from .tickets import TicketSigner
 from .tokenizer import Tokenizer, load_tokenizer
+from .weight_copies import folder_for_copies
 
 MAX_RECORDS = 1000
 
@@ -43,6 +45,7 @@ MAX_RECORDS = 1000
 class EngineRuntime(Runtime):
     # Once it is open:
     system: EngineActors
+    control: EngineControl
     latest_runner: m.RunnerUp
 
     def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts | None = None) -> None:
@@ -81,6 +84,8 @@ class EngineRuntime(Runtime):
         model, tokenizer_source = await in_thread(at_start.read_model, self._load_tokenizer)
         at_start.make_folder(stack)
         self.config = at_start.config
+        takes_updates = self.config.enable_weight_updates
+        copies = stack.enter_context(folder_for_copies(self.config.weight_copies_dir)) if takes_updates else None
         hosts = await self._place_ranks(stack)
         load = partial(in_thread, self._load_tokenizer, tokenizer_source)
         # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
@@ -96,6 +101,7 @@ class EngineRuntime(Runtime):
                 self._on_event,
                 tracer,
             )
+            self.control = EngineControl(self, self.system, self.config, nursery, copies)
             nursery.start_soon(self.system.run, {**HOSTS, **hosts, **self._hosts})
             if not relaxed:
                 self.tokenizer = await load()

@@ -21,6 +21,7 @@ from ...protocol.model_info import ModelInfo
 
 SECRET_VARIABLE = "ACTORS_ENGINE_CLUSTER_SECRET"
 MIN_SECRET = 16
+UPDATABLE = "any, with enable_weight_updates"
 
 
 def find_secret(given: str | None, hosts: Sequence[str]) -> str:
@@ -51,6 +52,8 @@ def is_loopback(host: str) -> bool:
 
 def identify(model: ModelInfo, fingerprint: Fingerprint, config: EngineConfig, tokenizer: str) -> dict[str, str]:
     """All that decides which tokens a request gets."""
+    if config.enable_weight_updates:  # each transfer and each resumed sequence is then checked by itself
+        fingerprint = Fingerprint(UPDATABLE, UPDATABLE)
     drafter: str = config.speculative_config.decoding_type or "none"
     if model.drafter:
         drafter = f"{drafter} {fingerprint.drafter} {_shape(model.drafter)}"

@@ -15,6 +15,8 @@ from ...protocol.messages import Submit
 from .requests import InputProcessor
 from .tokenizer import Tokenizer
 
+SUBMIT_SECONDS = 1.0
+
 
 class Runtime(ABC):
     """`EngineRuntime` runs a model, and `RouterRuntime` forwards to servers that do."""
@@ -68,6 +70,13 @@ class Runtime(ABC):
     def submit(self, submits: Sequence[Submit]) -> Stream:
         self.check_open()
         return self.system.clients.open(submits)
+
+    async def wait_for_earlier_submits(self) -> None:
+        """So that a pause applies to the requests that were started before it, unless they find the queue full."""
+        await trio.lowlevel.checkpoint()
+        with trio.move_on_after(SUBMIT_SECONDS):
+            async with self._turn:
+                pass
 
     async def submit_in_turn(self, submits: Sequence[Submit]) -> Stream:
         """If the queue is full, wait for room."""

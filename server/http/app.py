@@ -24,6 +24,7 @@ from ..api.service import ApiService
 from ..engine.metrics import iteration_record
 from . import live
 from .access import allow_origins, find_key, require_key
+from .control_routes import add_control_routes
 from .exchanges import EXCHANGE, Exchange
 from .models import add_model_routes
 from .parser_threads import ParserThreads
@@ -70,6 +71,8 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
             app.add_url_rule(path, path, partial(view, function), methods=["POST"])  # type: ignore[arg-type]
 
     add_model_routes(app, service, options, read_body)
+
+    add_control_routes(app, service, options, read_body)
 
     for path in live.FILES:
         app.add_url_rule(path, path, live.page_file)

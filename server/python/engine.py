@@ -9,8 +9,10 @@ import trio
 
 from ...actors.clients import Stream
 from ...protocol.errors import UnavailableError
+from ...protocol.messages import PauseMode
 from ..concurrency import in_thread
 from ..engine.adapters import LoRARequest
+from ..engine.control import EngineControl, WeightSource
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.params import RequestOptions, SamplingParams
 from ..engine.requests import PromptInput
@@ -96,6 +98,39 @@ class Engine:
                 yield outputs
         finally:
             stream.abort()
+
+    # These are as in `LLM`.
+
+    async def update_weights(
+        self,
+        weights: WeightSource | None = None,
+        *,
+        draft_weights: WeightSource | None = None,
+        version: str | None = None,
+        mode: PauseMode = "wait",
+    ) -> str:
+        update = await in_thread(self._control.prepare_update, weights, draft_weights, version, mode)
+        return await self._control.update(update)
+
+    async def pause(self, mode: PauseMode = "abort") -> None:
+        await self._control.pause(mode)
+
+    async def resume(self) -> None:
+        await self._control.resume()
+
+    async def reset_prefix_cache(self) -> None:
+        await self._control.reset_prefix_cache()
+
+    async def sleep(self, *, mode: PauseMode = "abort") -> None:
+        await self._control.sleep(mode)
+
+    async def wake_up(self) -> None:
+        await self._control.wake_up()
+
+    @property
+    def _control(self) -> EngineControl:
+        self._runtime.check_open()
+        return self._runtime.control
 
 
 async def _accumulate(output: RequestOutput, stream: Stream) -> AsyncGenerator[RequestOutput, None]:

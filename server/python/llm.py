@@ -6,10 +6,13 @@ import os
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
 from ...protocol.errors import EngineError, RequestError
+from ...protocol.messages import PauseMode
 from ..engine.adapters import LoRARequest
+from ..engine.control import WeightSource
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.metrics import iteration_record
 from ..engine.params import RequestOptions, SamplingParams
@@ -119,6 +122,8 @@ class LLM:
             )
             for prompt, prompt_params, hand_over, adapter in zip(prompts, params, hand_overs, adapters, strict=True)
         ]
+        if self._runtime.control.is_asleep or self._runtime.control.is_paused:
+            log.warning("the engine is asleep or paused, so generate waits until another thread lets it go on")
         results: list[GenerationResult] = []
         try:
             results += (self._start(request, streaming=False) for request in requests)
@@ -158,6 +163,39 @@ class LLM:
         self._runtime.check_open()
         request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params, lora_request)
         return self._start(self._runtime.input_processor.admit(inputs, sampling_params, request_options), streaming)
+
+    def update_weights(
+        self,
+        weights: WeightSource | None = None,
+        *,
+        draft_weights: WeightSource | None = None,
+        version: str | None = None,
+        mode: PauseMode = "wait",
+    ) -> str:
+        """Serve new weights: a checkpoint's folder, or all of a model's tensors by name. Returns their version.
+
+        Requests that have been started finish on the old weights, or with the mode `abort` are cancelled.
+        If the update is refused, the old weights go on serving. It needs `enable_weight_updates`.
+        """
+        control = self._runtime.control
+        return self._engine.run(partial(control.update, control.prepare_update(weights, draft_weights, version, mode)))
+
+    def pause(self, mode: PauseMode = "abort") -> None:
+        """New requests wait for `resume`. The others are cancelled (`abort`), finish (`wait`) or stop (`keep`)."""
+        self._engine.run(partial(self._runtime.control.pause, mode))
+
+    def resume(self) -> None:
+        self._engine.run(self._runtime.control.resume)
+
+    def reset_prefix_cache(self) -> None:
+        self._engine.run(self._runtime.control.reset_prefix_cache)
+
+    def sleep(self, *, mode: PauseMode = "abort") -> None:
+        """Give back the memory of the weights and the KV cache. New requests wait for `wake_up`."""
+        self._engine.run(partial(self._runtime.control.sleep, mode))
+
+    def wake_up(self) -> None:
+        self._engine.run(self._runtime.control.wake_up)
 
     def _start(self, request: Request, streaming: bool) -> GenerationResult:
         result = GenerationResult(request, streaming, self._engine, self)

@@ -40,6 +40,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    weight_version: str | None = field(default=None, compare=False)  # that made it, if the weights can be updated
     generation_logits: ClassVar[None] = None  # asking for them is refused
     disaggregated_params: DisaggregatedParams | None = field(default=None, repr=False, compare=False)
     _seen_text: int = field(default=0, repr=False, compare=False)
@@ -101,6 +102,8 @@ class RequestOutput:
             output = self.outputs[choice]
             self.cached_tokens += delta.cached_tokens if choice == 0 else 0
             output.text += delta.text
+            if delta.version:
+                output.weight_version = delta.version.name
             output.token_ids += delta.tokens
             if output.disaggregated_params:
                 output.disaggregated_params.first_gen_tokens = output.token_ids

@@ -8,6 +8,7 @@ from functools import partial
 import trio
 
 from actors_engine.actors.cluster.links import LinkLostError, Relay, host_links
+from actors_engine.actors.scheduler.gate import OTHER_WEIGHTS
 from actors_engine.actors.system import RouterActors
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.server import ChatConfig
@@ -127,6 +128,8 @@ class SimulatedCluster(Harness, RouterActors):
 
     def explains(self, error):
         routing = self.scenario.routing
+        if OTHER_WEIGHTS.cause in error:
+            return any(engine.trainer.weights for engine in self.all_engines)
         if "lost its server" in error:
             return (
                 self.links_lost

@@ -15,6 +15,7 @@ from .invariants import Checker
 from .kv_transports import Network
 from .ranks import SimulatedRanks
 from .runners import SimulatedRunners
+from .trainers import Trainer, weights_of
 
 
 class SimulatedEngine(Harness, EngineActors):
@@ -32,6 +33,7 @@ class SimulatedEngine(Harness, EngineActors):
             name: SimulatedGrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")
         }
         self.workers["runner"] = SimulatedRanks(self.runners) if scenario.config.ranks > 1 else self.runners
+        self.trainer = Trainer(self)
         self.failure = self.latest_runner = None
         self.up = trio.Event()
         self.down = trio.Event()
@@ -39,7 +41,9 @@ class SimulatedEngine(Harness, EngineActors):
 
     def _guess(self, sequence, generated, count):
         if sequence not in self._expected_tokens:
-            self._expected_tokens[sequence] = plain_run(self.checker.submitted[sequence], self.scenario.layout).tokens
+            weights = weights_of(self.supervisor.model)
+            submit = self.checker.submitted[sequence]
+            self._expected_tokens[sequence] = plain_run(submit, self.scenario.layout, weights).tokens
         return guess(self.scenario.draft_accuracy, self._expected_tokens[sequence][generated:], count, self.rng)
 
     def _on_event(self, message):
@@ -59,7 +63,13 @@ class SimulatedEngine(Harness, EngineActors):
             self.nursery.cancel_scope.cancel()
 
     def inject(self, fault):
-        self.workers[fault.worker].inject(fault.kind)
+        if fault.worker == "trainer":
+            self.nursery.start_soon(self.trainer.run, fault.kind)
+        else:
+            self.workers[fault.worker].inject(fault.kind)
+
+    def oldest_weights(self):
+        return self.trainer.weights
 
     def explains(self, _error):
         return self.runners.history.total() >= 3

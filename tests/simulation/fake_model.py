@@ -29,13 +29,13 @@ def columns_of(layout):
     ]
 
 
-def advance(token, histories, columns):
+def advance(token, histories, columns, weights):
     """Append the new position's value to each column's history, and return its state."""
     seen = [
         sum(past[max(len(past) + 1 - window, 0) :] if window else past)
         for past, (*_, window) in zip(histories, columns, strict=True)
     ]
-    state = hash((token, *seen))
+    state = hash((token + VOCAB * weights, *seen))
     for index, past in enumerate(histories):
         past.append(hash((state, index)))
     return state
@@ -60,16 +60,17 @@ class Outcome:
     cached_tokens: int = field(default=0, compare=False)
     drafted: int = field(default=0, compare=False)
     accepted: int = field(default=0, compare=False)
+    weights: int = field(default=0, compare=False)
 
 
-def plain_run(submit, layout):
+def plain_run(submit, layout, weights=0):
     """What the sequence gives alone, with no pool, steps or actors."""
     columns = columns_of(layout)
     sampling = submit.task.sampling
     outcome = Outcome()
     histories = [[] for _ in columns]
     recur = PlainRecurrence(layout)
-    states = [advance(recur(token), histories, columns) for token in submit.prompt.tokens]
+    states = [advance(recur(token), histories, columns, weights) for token in submit.prompt.tokens]
     if sampling.prompt_logprobs is not None:
         outcome.prompt_logprobs = list(map(score, states, submit.prompt.tokens[1:]))
     state = states[-1]
@@ -95,7 +96,7 @@ def plain_run(submit, layout):
             outcome.ending = m.Ending("stop", stop)
         elif len(outcome.tokens) == submit.task.max_tokens:
             outcome.ending = m.Ending("length")
-        state = advance(recur(token), histories, columns)
+        state = advance(recur(token), histories, columns, weights)
     return outcome
 
 
@@ -124,11 +125,16 @@ class FakeModel:
         self.draft_host = {}
         self.device = self.memory, self.draft_memory
         self.slots = {}
+        self.weights = 0
         self.free_slots = list(range(config.max_batch_size))
         self.recurrent = []  # the model's layers, and then the drafter's
         if layout.states:
             memories = self.device[: 1 + layout.paging.lookahead]
             self.recurrent = [FakeStates(layout, memory, on_access, memory is self.draft_memory) for memory in memories]
+
+    def reload(self, weights):
+        self.__init__(self.layout, self.config, self.on_access, self.guess)
+        self.weights = weights
 
     def run(self, step, masks):
         for sequence in step.leaves:
@@ -220,7 +226,7 @@ class FakeModel:
         writes = [self._places(slot, column, range(start, start + len(tokens))) for column in self.columns]
         self.on_access(step.epoch, list(chain(*reads)), list(chain(*writes)))
         histories = [[self.memory.get(place, UNWRITTEN) for place in places] for places in reads]
-        states = [advance(token, histories, self.columns) for token in tokens]
+        states = [advance(token, histories, self.columns, self.weights) for token in tokens]
         for places, past in zip(writes, histories, strict=True):
             self.memory.update(zip(places, past[-len(places) :], strict=True))
         return states
@@ -230,7 +236,7 @@ class FakeModel:
         column = max(self.columns, key=lambda column: column[2] or math.inf)
         tokens = slot.tokens
         missing = tokens[len(slot.states) : start]
-        slot.states += [advance(slot.recur(token), slot.histories, self.columns) for token in missing]
+        slot.states += [advance(slot.recur(token), slot.histories, self.columns, self.weights) for token in missing]
         seen = [position for position in _seen(column, start + 1) if position]
         written = range(start + 1, max(horizon, start + len(states) + 1))
         reads = self._places(slot, column, seen)

@@ -32,6 +32,10 @@ class Harness:
         for address, core in self.cores.items():
             core.handle = self._watched(address, core.handle)
 
+    def oldest_weights(self):
+        """That a request may get if it arrives now."""
+        return 0
+
     def totals(self):
         return self.messages, Counter(self.marks)
 
@@ -109,7 +113,7 @@ class Harness:
             except OverloadedError:
                 await trio.sleep(self.rng.uniform(0.1, 1))
         began = trio.current_time()
-        outcomes = [Outcome() for _ in client.submits]
+        outcomes = [Outcome(weights=self.oldest_weights()) for _ in client.submits]
 
         async def abort_twice():
             await trio.sleep(client.aborts_after)
@@ -122,6 +126,10 @@ class Harness:
             async for deltas in stream:
                 for choice, delta in deltas:
                     outcome = outcomes[choice]
+                    if delta.version:
+                        assert not outcome.tokens, "a second version"
+                        assert int(delta.version.name) >= outcome.weights, "a request got replaced weights"
+                        outcome.weights = int(delta.version.name)
                     outcome.tokens += delta.tokens
                     outcome.logprobs += delta.logprobs
                     outcome.prompt_logprobs += delta.prompt_logprobs
@@ -136,7 +144,7 @@ class Harness:
         return outcomes
 
     def _check_outcome(self, client, submit, outcome, seconds):
-        plain = plain_run(submit, self.scenario.layout)
+        plain = plain_run(submit, self.scenario.layout, outcome.weights)
         reason = outcome.ending.reason
         if outcome.cached_tokens:
             prefix = submit.prompt.tokens[: outcome.cached_tokens]
@@ -144,7 +152,8 @@ class Harness:
             sources = [other for other in self.submits if other.prompt.namespace == salt]
             if not self.hits_its_earlier_blocks:
                 sources = [other for other in sources if other is not submit]
-            texts = ((*other.prompt.tokens, *plain_run(other, self.scenario.layout).tokens) for other in sources)
+            replies = (plain_run(other, self.scenario.layout, outcome.weights).tokens for other in sources)
+            texts = ((*other.prompt.tokens, *reply) for other, reply in zip(sources, replies, strict=True))
             assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
         assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"
         breaks_the_runner = submit.task.sampling.seed in (POISONOUS, BROKEN)
@@ -164,7 +173,8 @@ class Harness:
         assert outcome.text == "".join(token_bytes(token, True).decode() for token in outcome.tokens), "text was lost"
         must_fail = breaks_the_runner or grammar in (UNSOUND, FATAL)
         is_justified = {
-            "cancelled": client.aborts_after is not None,
+            "cancelled": client.aborts_after is not None
+            or any("abort" in fault.kind for fault in self.scenario.faults),
             "timeout": submit.timeout and seconds >= submit.timeout - 1e-6,
             "error": grammar == UNSOUND
             if outcome.ending.refused

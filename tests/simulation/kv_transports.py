@@ -23,11 +23,10 @@ class Wire:
 
 
 class SimulatedKvTransport:
-    def __init__(self, network, process, model, epoch, send):
+    def __init__(self, network, process, model, send):
         self.network = network
         self.process = process
         self.model = model
-        self.epoch = epoch
         self._send = send
         self.port = len(network.kv_transports)
         self.is_alive = True
@@ -80,7 +79,7 @@ class SimulatedKvTransport:
             await trio.sleep(LEASE_DELAY)
         if pull.name not in self.open:
             return
-        if lease not in lender.open or lease in lender.moving:
+        if lease not in lender.open or lease in lender.moving or lender.model.weights != self.model.weights:
             self.finish(pull.name, "refused")
             return
         wire = self.moving[pull.name] = lender.moving[lease] = Wire()
@@ -98,7 +97,8 @@ class SimulatedKvTransport:
                     await trio.sleep(rng.uniform(0, pace))
                 if not lender.is_alive or lender.process.frozen or self.process.frozen:
                     break
-                self._copy(lender, m.PageCopy(held[block.index, block.group], block.pages))  # it was under way
+                copy = m.PageCopy(held[block.index, block.group], block.pages)
+                self._copy(lender, copy, lender.open[lease].epoch, pull.epoch)  # it was under way
                 if wire.cut.is_set() or (breaks and rng.random() < 0.3):
                     self.model.memory.update({(page, 0): DAMAGED for page in block.pages})
                     break
@@ -108,7 +108,7 @@ class SimulatedKvTransport:
             lender.finish(lease, failure)
         self.finish(pull.name, failure)
 
-    def _copy(self, lender, copy):
-        lender.model.on_access(lender.epoch, [(page, 0) for page in copy.source], [])
-        self.model.on_access(self.epoch, [], [(page, 0) for page in copy.target])
+    def _copy(self, lender, copy, lender_epoch, epoch):
+        lender.model.on_access(lender_epoch, [(page, 0) for page in copy.source], [])
+        self.model.on_access(epoch, [], [(page, 0) for page in copy.target])
         self.model.copy(lender.model.device, self.model.device, copy)

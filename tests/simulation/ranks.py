@@ -52,6 +52,8 @@ class FollowerRank:
                 return m.Ready(self.layout)
             case m.Probe():
                 return m.Alive()
+            case m.Reload():
+                return m.Reloaded()
             case m.Swap():
                 return m.Swapped(message.swap)
             case m.StepDone():

@@ -10,6 +10,7 @@ from actors_engine.protocol import messages as m
 from .fake_model import FakeModel
 from .kv_transports import SimulatedKvTransport
 from .scenario import POISONOUS
+from .trainers import BAD, fingerprint_of, weights_of
 
 
 class RunnerProcess:
@@ -22,6 +23,8 @@ class RunnerProcess:
         self.answers_probes = True  # a rank that only waits for a frozen one does
         self.has_other_weights = False
         self.kv_transport = None
+        self.is_asleep = False
+        self.swaps_in_hand = 0
 
 
 class SimulatedRunners:
@@ -70,9 +73,12 @@ class SimulatedRunners:
                     case m.RunnerRequest(body=m.Step()):
                         assert not self.process.has_other_weights, "a runner with other weights was used"
                         self.process.queue_step.send_nowait(message)
+                    case m.RunnerRequest(body=m.Reload()):
+                        self.process.queue_step.send_nowait(message)
                     case m.Sample():
                         self.process.queue_sample.send_nowait(message)
                     case m.RunnerRequest(body=m.Swap()):
+                        self.process.swaps_in_hand += 1
                         self.process.queue_swap.send_nowait(message)
                     case m.RunnerRequest(request_id, transfer):
                         self.process.kv_transport.begin(request_id, transfer)
@@ -97,10 +103,30 @@ class SimulatedRunners:
             async for request in process.swaps:
                 await work(self.rng.choice(self.swap_seconds))
                 model.swap(request.body)
+                process.swaps_in_hand -= 1
                 await send(m.RunnerReply(request.id, m.Swapped(request.body.swap)))
+
+        async def reload(model, request):
+            update = request.body.update
+            assert process.frozen or not (process.swaps_in_hand or process.kv_transport.open), "reloaded under a copy"
+            await work(self.rng.uniform(0.01, 0.3))
+            if self.rng.random() < 0.1:
+                self.inject("die")
+                await trio.lowlevel.checkpoint()
+            is_bad = update and update.weight_files == (BAD,)
+            model.reload(weights_of(update) if update and not is_bad else model.weights)
+            if is_bad:
+                await send(m.RunnerReply(request.id, m.Reloaded(refusal="a bad update")))
+                return
+            process.is_asleep = request.body.asleep
+            await send(m.RunnerReply(request.id, m.Reloaded(fingerprint_of(model.weights))))
 
         async def step(model):
             async for request in process.steps:
+                if isinstance(request.body, m.Reload):
+                    await reload(model, request)
+                    continue
+                assert not process.is_asleep, "a step for a runner that is asleep"
                 plan = request.body
                 lag = process.lagging * 3 * start.config.stall_timeout
                 process.lagging = False
@@ -122,14 +148,16 @@ class SimulatedRunners:
                 with trio.CancelScope(shield=True):
                     await send(m.Failed("no device"))
             else:
-                if start.layout and self.changed_starts:
+                if start.layout and self.changed_starts and not start.asleep:
                     self.changed_starts -= 1
                     self.history["change the weights"] += 1
                     process.has_other_weights = True
-                fingerprint = m.Fingerprint("other" if process.has_other_weights else "")
+                process.is_asleep = start.asleep
+                fingerprint = fingerprint_of("other" if process.has_other_weights else weights_of(start.model))
                 model = FakeModel(start.layout or self.scenario.layout, start.config, self.on_access, self.guess)
+                model.weights = weights_of(start.model)
                 async with trio.open_nursery() as nursery:
-                    process.kv_transport = SimulatedKvTransport(self.network, process, model, start.epoch, send)
+                    process.kv_transport = SimulatedKvTransport(self.network, process, model, send)
                     nursery.start_soon(process.kv_transport.run)
                     await send(m.Ready(model.layout, kv_port=process.kv_transport.port, fingerprint=fingerprint))
                     nursery.start_soon(swap, model)

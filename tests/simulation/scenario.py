@@ -40,7 +40,7 @@ class Client:
 @dataclass
 class Fault:
     time: float
-    kind: str  # die, freeze, lag, fail to start, or change the weights
+    kind: str  # die, freeze, lag, fail to start, or change the weights; or what the trainer does, and its mode
     worker: str = "runner"  # or a grammar worker; in a cluster also the whole server, or the link to it
     server: int = 0
 
@@ -171,6 +171,22 @@ def draw_cluster(seed):
         )
     for fault in scenario.faults:
         fault.server = rng.randrange(len(scenario.servers))
+    return scenario
+
+
+def with_a_trainer(scenario):
+    rng = random.Random(f"trainer {scenario.seed}")
+    for engine in [scenario, *scenario.servers]:
+        engine.config = structs.replace(engine.config, enable_weight_updates=True)
+    kinds = ["update wait"] * 4 + ["update abort", "spoil wait", "reset keep", "sleep wait", "sleep abort"]
+    kinds += ["pause keep", "pause keep", "pause wait", "pause abort"]
+    servers = max(len(scenario.servers), 1)
+    for _ in range(rng.randint(1, 4) * servers):
+        time = rng.choice(scenario.clients).arrives + rng.uniform(0, 0.3)
+        scenario.faults.append(Fault(time, rng.choice(kinds), "trainer", rng.randrange(servers)))
+        if rng.random() < 0.3:
+            worker = rng.choice(["runner", "link"]) if scenario.servers else "runner"
+            scenario.faults.append(Fault(time + rng.uniform(0, 1), "die", worker, rng.randrange(servers)))
     return scenario
 
 

@@ -7,15 +7,16 @@ from support.order import repeatable_trio
 
 from .cluster import SimulatedCluster
 from .engine import SimulatedEngine
-from .scenario import draw_cluster, draw_scenario
+from .scenario import draw_cluster, draw_scenario, with_a_trainer
 
 
 def draw(seed):
     """Even seeds speculate. Those that end in 8 or 9 have several engines behind a router.
 
-    Those that end in 700 to 999 have recurrent layers.
+    Those that end in 700 to 999 have recurrent layers. A trainer visits every fifth thousand, from 1000 on.
     """
-    return draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
+    scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
+    return with_a_trainer(scenario) if seed // 1000 % 5 == 1 else scenario
 
 
 def simulate(seed, log=None):

@@ -197,7 +197,12 @@ class MessagesReply(BlockReply):
 
     async def body(self) -> Json:
         content = [self._render_block(block, block.text) for block in self.choices[0].blocks]
-        return self._head | {"content": content, **self._stop(), "usage": self._usage()}
+        return self._head | {
+            "content": content,
+            **self._stop(),
+            "usage": self._usage(),
+            **self.choices[0].version_field,
+        }
 
     def opening(self) -> Iterable[Json]:
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
@@ -218,7 +223,7 @@ class MessagesReply(BlockReply):
 
     def closing(self) -> Pieces:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return self.frame(last) + self.frame({"type": "message_stop"})
+        return self.frame(last | self.choices[0].version_field) + self.frame({"type": "message_stop"})
 
     def failure(self, error: EngineError) -> Pieces:
         return self.frame(anthropic_error(error))

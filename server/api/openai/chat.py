@@ -19,6 +19,7 @@ from ..reply import Choice, Reply
 from ..service import ApiService, Job
 from .chunks import ChunkedReply, StreamOptions
 from .response_format import GuidedFields
+from .token_fields import TokenFields
 
 FIELDS = {"thought": "reasoning_content", "text": "content"}
 HARMLESS = {"echo": False, "modalities": ["text"], "functions": [], "function_call": "none"}
@@ -150,15 +151,22 @@ class ChatReply(ChunkedReply):
     WHOLE = "chat.completion"
     CHUNK = "chat.completion.chunk"
 
-    def __init__(self, service: ApiService, job: Job, names: dict[str, str | None], body: ChatBody) -> None:
-        super().__init__(service, job, names, body.stream_options)
+    def __init__(
+        self, service: ApiService, job: Job, names: dict[str, str | None], body: ChatBody, tokens: TokenFields
+    ) -> None:
+        super().__init__(service, job, names, body.stream_options, tokens)
+        self.score_prompt(self.choices[:1])
         for choice in self.choices if body.logprobs else ():
-            choice.logprobs = ChatLogprobs(service.runtime.tokenizer)
+            choice.logprobs = ChatLogprobs(service.runtime.tokenizer, tokens.return_tokens_as_token_ids)
+
+    async def body(self) -> Json:
+        return await super().body() | self.prompt_fields(self.choices[0])
 
     def opening(self) -> Iterable[Json]:
         delta = {"role": "assistant", "content": None if self.job.may_call else ""}
         for choice in self.choices:
-            yield self.chunk({"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None})
+            chunk = self.chunk({"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None})
+            yield chunk if choice.index else chunk | self.prompt_fields(choice)
 
     def whole_choice(self, choice: Choice) -> Json:
         blocks = choice.blocks
@@ -193,6 +201,7 @@ class ChatReply(ChunkedReply):
 def read_chat(service: ApiService, data: bytes) -> Reply:
     fields = read_fields(data, harmless=HARMLESS)
     source, guided = GuidedFields.take_from(fields)
+    tokens = TokenFields.take_from(fields)
     sampling, body = split_fields(fields, ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
@@ -202,7 +211,9 @@ def read_chat(service: ApiService, data: bytes) -> Reply:
         service.ignore("a hosted tool")
     sampling["max_tokens"] = body.max_completion_tokens or sampling["max_tokens"]
     sampling["logprobs"] = body.top_logprobs if body.logprobs else None
-    names = {PARAM: source, "prompt": "messages" if body.prompt_token_ids is None else "prompt_token_ids"}
+    sampling["prompt_logprobs"] = tokens.prompt_logprobs
+    names = {PARAM: source, "logprobs": "top_logprobs"}
+    names |= {"prompt": "messages" if body.prompt_token_ids is None else "prompt_token_ids"}
     with naming(names):
         job = service.answer(body.turn(), body, sampling, guided, body.prompt_token_ids)
-    return ChatReply(service, job, names, body)
+    return ChatReply(service, job, names, body, tokens)

@@ -12,8 +12,10 @@ from ..bodies import ENCODED_STATE, Json
 from ..content import Additions
 from ..encoding import JsonArray, Pieces, encode_in_pieces
 from ..errors import openai_error
-from ..reply import Choice, Reply
+from ..logprobs import PromptLogprobs
+from ..reply import BYTES_PER_VALUE, Choice, Reply
 from ..service import ApiService, Job
+from .token_fields import TokenFields, check_prompt_logprobs
 
 DONE = b"data: [DONE]\n\n"
 
@@ -29,11 +31,38 @@ class ChunkedReply(Reply):
     WHOLE: ClassVar[str]
     CHUNK: ClassVar[str]
 
-    def __init__(self, service: ApiService, job: Job, names: Mapping[str, str | None], options: StreamOptions) -> None:
+    def __init__(
+        self,
+        service: ApiService,
+        job: Job,
+        names: Mapping[str, str | None],
+        options: StreamOptions,
+        tokens: TokenFields,
+    ) -> None:
         super().__init__(service, job, names)
         self._options = options
         self._head = {"id": self.id, "object": self.CHUNK, "created": self.created, "model": job.model or service.name}
-        self._wants_ids = not job.requests[0].submits[0].text.detokenize
+        self._wants_ids = tokens.return_token_ids or not job.requests[0].submits[0].text.detokenize
+        self._tokens = tokens
+        self._prompt_logprobs: dict[int, PromptLogprobs] = {}  # by choice
+
+    def score_prompt(self, choices: list[Choice]) -> None:
+        """These choices report their prompt's logprobs, if the request asks for them."""
+        if self._tokens.prompt_logprobs is None:
+            return
+        tokens = sum(len(choice.request.prompt) for choice in choices)
+        check_prompt_logprobs("prompt_logprobs", self._tokens.prompt_logprobs, tokens)
+        for choice in choices:
+            writer = self._prompt_logprobs[choice.index] = PromptLogprobs(self.service.runtime.tokenizer)
+            choice.prompt_writers.append(writer)
+
+    def prompt_fields(self, choice: Choice) -> Json:
+        """What the request has asked to be told about this choice's prompt."""
+        fields = writer.take() if (writer := self._prompt_logprobs.get(choice.index)) else {}
+        if self._tokens.return_token_ids:
+            self.keep(BYTES_PER_VALUE * len(choice.request.prompt))
+            fields["prompt_token_ids"] = choice.request.prompt
+        return fields
 
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json: ...
@@ -76,6 +105,7 @@ class ChunkedReply(Reply):
         if choice.ending:
             per_step = len(choice.tokens) / max(len(choice.tokens) - choice.accepted, 1)
             fields |= {"stop_reason": choice.stop_reason, "avg_decoded_tokens_per_iter": per_step}
+            fields |= choice.version_field
             if ticket := choice.request.ticket:
                 fields["disaggregated_params"] = {
                     "request_type": ticket.request_type,

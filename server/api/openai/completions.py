@@ -16,8 +16,7 @@ from ..reply import BYTES_PER_VALUE, Choice, Reply
 from ..service import ApiService, Job
 from .chunks import ChunkedReply, StreamOptions
 from .response_format import GuidedFields
-
-MAX_ECHOED_LOGPROBS = 2**21  # a step can make them far faster than they are written
+from .token_fields import TokenFields, check_prompt_logprobs
 
 
 class CompletionBody(Body, kw_only=True):
@@ -32,8 +31,12 @@ class CompletionReply(ChunkedReply):
     WHOLE = "text_completion"
     CHUNK = "text_completion"
 
-    def __init__(self, service: ApiService, job: Job, names: dict[str, str | None], body: CompletionBody) -> None:
-        super().__init__(service, job, names, body.stream_options)
+    def __init__(
+        self, service: ApiService, job: Job, names: dict[str, str | None], body: CompletionBody, tokens: TokenFields
+    ) -> None:
+        super().__init__(service, job, names, body.stream_options, tokens)
+        self.score_prompt(self.choices)
+        self._unbegun = {choice.index for choice in self.choices}
         tokenizer = service.runtime.tokenizer
         self._unechoed: dict[int, str] = {}  # by choice
         echo = ""
@@ -45,9 +48,12 @@ class CompletionReply(ChunkedReply):
                 self.keep(BYTES_PER_VALUE * len(echo))
                 self._unechoed[choice.index] = echo
             if body.logprobs is not None:
-                choice.logprobs = logprobs = CompletionLogprobs(tokenizer, request.submits[0].text.skip_special_tokens)
+                skips_special = request.submits[0].text.skip_special_tokens
+                logprobs = CompletionLogprobs(tokenizer, skips_special, tokens.return_tokens_as_token_ids)
+                choice.logprobs = logprobs
                 if body.echo:
                     logprobs.begin_echo(request.prompt, echo)
+                    choice.prompt_writers.append(logprobs)
 
     def whole_choice(self, choice: Choice) -> Json:
         return self._fields(choice, "".join(block.text for block in choice.blocks))
@@ -57,28 +63,38 @@ class CompletionReply(ChunkedReply):
 
     def _fields(self, choice: Choice, text: str) -> Json:
         echo = self._unechoed.pop(choice.index, "")
-        return {"text": echo + text, "logprobs": choice.logprobs and choice.logprobs.take()}
+        fields = {"text": echo + text, "logprobs": choice.logprobs and choice.logprobs.take()}
+        if choice.index not in self._unbegun:
+            return fields
+        self._unbegun.remove(choice.index)
+        return fields | self.prompt_fields(choice)
 
 
 def read_completion(service: ApiService, data: bytes) -> Reply:
     fields = read_fields(data, harmless={"suffix": ""})
     source, guided = GuidedFields.take_from(fields)
+    tokens = TokenFields.take_from(fields)
     id_lists = fields["prompt"] if isinstance(fields.get("prompt"), IdLists) else None  # decoding has checked them
     sampling, body = split_fields(fields | {"prompt": []} if id_lists else fields, CompletionBody)
     sampling["logprobs"] = body.logprobs
+    echoed_logprobs = body.logprobs if body.echo else None
+    sampling["prompt_logprobs"] = tokens.prompt_logprobs if echoed_logprobs is None else echoed_logprobs
+    if tokens.prompt_logprobs not in (None, sampling["prompt_logprobs"]):
+        raise RequestError("with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
     with naming(names := {PARAM: source}):
         job = service.complete(id_lists or _prompts(body.prompt), body, sampling, guided)
-    if body.echo and body.logprobs is not None:
-        count = (1 + body.logprobs) * sum(len(request.prompt) * len(request.submits) for request in job.requests)
-        if count > MAX_ECHOED_LOGPROBS:
-            raise RequestError(f"the echo would have {count} logprobs; the limit is {MAX_ECHOED_LOGPROBS}", "echo")
+    if echoed_logprobs is not None:
+        echoed = sum(len(request.prompt) * len(request.submits) for request in job.requests)
+        check_prompt_logprobs("echo", echoed_logprobs, echoed)
+    if sampling["prompt_logprobs"] is not None:
         job = replace(job, requests=list(map(_scoring_its_prompt, job.requests)))
-    return CompletionReply(service, job, names, body)
+    return CompletionReply(service, job, names, body, tokens)
 
 
 def _scoring_its_prompt(request: Request) -> Request:
     """Every choice does, so that none has to wait for another's scores."""
-    submits = (submit.with_sampling(prompt_logprobs=submit.task.sampling.logprobs) for submit in request.submits)
+    top = request.submits[0].task.sampling.prompt_logprobs
+    submits = (submit.with_sampling(prompt_logprobs=top) for submit in request.submits)
     return replace(request, submits=tuple(submits))
 
 

@@ -61,6 +61,7 @@ class ResponsesReply(BlockReply):
         return self._response("completed" if is_whole else "incomplete") | {
             "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
             "output": [self._item(block, done=True) for block in choice.blocks],
+            **choice.version_field,
             "usage": {
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
