@@ -21,7 +21,7 @@ PATTERNS = {
     "rank_pattern": {"layers.1.mlp.up_proj": 33, "v_proj": 17},
     "alpha_pattern": {r"^model\.layers\.0\..*o_proj": 20, "[kv]_proj": 2},
 }
-LATENT = r".*(q_[ab]_proj|kv_a_proj_with_mqa|o_proj|(layers\.0\.mlp|shared_experts)\.\w+_proj)"
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 SLOW = pytest.mark.slow
 
 

@@ -210,7 +210,7 @@ async def test_a_bad_adapter_is_refused_by_name(checkpoint, sql, tmp_path, caplo
                 choose(by_path(folder))
         assert not any(Path(runtime.config.lora_config.lora_cache_dir).iterdir())
 
-        good = choose(by_path(sql))
+        good = choose(by_path(edited(sql, tmp_path / "good")))
         assert not caplog.messages
         odd = edited(sql, tmp_path / "odd", use_novelty=True, unset=None, base_model_name_or_path="owner/other")
         config = odd / "adapter_config.json"
