@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import Kernels, Routes
-from ..kernels.options import Experts, Scoring
+from ..kernels.options import Experts, PlainActivation, Scoring
 from ..weights.quantised import Scheme
 from .comparison import tolerance
 from .dense import DISTINCT_OUTPUTS
@@ -27,7 +27,8 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
     inputs = Inputs(ops.dtype)
     gate_ups = inputs.weight(DISTINCT_OUTPUTS, width, scheme)
     downs = inputs.weight(DISTINCT_OUTPUTS, size, scheme)
-    gate_up_outputs = inputs.integers(DISTINCT_OUTPUTS, experts.count, 2 * size)
+    is_gated = not isinstance(shapes.activation, PlainActivation)
+    gate_up_outputs = inputs.integers(DISTINCT_OUTPUTS, experts.count, (1 + is_gated) * size)
     down_outputs = inputs.integers(DISTINCT_OUTPUTS, experts.count, width)
     x = inputs.activations(DISTINCT_ROWS, width)
     residual = inputs.normal(DISTINCT_ROWS, width) / 100
@@ -39,7 +40,7 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
 
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device
-        gate_up = kernels.pack_stack(experts.count, lambda expert: gate_ups[gate_up_outputs[expert]], gated=True)
+        gate_up = kernels.pack_stack(experts.count, lambda expert: gate_ups[gate_up_outputs[expert]], gated=is_gated)
         down = kernels.pack_stack(experts.count, lambda expert: downs[down_outputs[expert]])
         if shapes.expert_biases:
             gate_up = kernels.with_biases(gate_up, to_device(device, gate_up_biases), gated=True)
@@ -59,7 +60,12 @@ def experts_case(ops: Kernels, reference: Kernels, shapes: Shapes, scheme: Schem
 
             kernels.route(to_device(device, device_logits[rows]), device_bias, experts, routes)
             kernels.gather(to_device(device, device_x[rows], kernels.operand_dtype), routes.sources, gathered)
-            kernels.gated_linear(gathered, gate_up, shapes.activation, gated, batches=routes.batches)
+            if isinstance(shapes.activation, PlainActivation):
+                ups = unwritten(device, [choices, size], torch.float32)
+                kernels.linear(gathered, gate_up, ups, batches=routes.batches)
+                kernels.activate(ups, shapes.activation, gated)
+            else:
+                kernels.gated_linear(gathered, gate_up, shapes.activation, gated, batches=routes.batches)
             kernels.linear(gated, down, results, batches=routes.batches)
             kernels.combine(results, routes, out)
             return out

@@ -15,6 +15,7 @@ from ..kernels.states import StateRuns, StateUnits
 from .comparison import FLOAT32_TOLERANCE, Comparison
 from .inputs import Inputs, to_device, unwritten
 
+LENGTH = 170
 CHUNKS = (1, 2, 37, 1, 1, 16, 3, 100)
 PADDING = 3  # rows, and runs
 ZEROS = -1  # as a run's source
@@ -28,6 +29,9 @@ class ConvolvedChannels(NamedTuple):
     width: int
     silu: bool
 
+    def __str__(self) -> str:
+        return f"convolve, {self.units * self.unit_channels} channels over {self.width} rows"
+
 
 class ScannedHeads(NamedTuple):
     rule: UpdateRule
@@ -35,6 +39,9 @@ class ScannedHeads(NamedTuple):
     key_heads: int
     key_dim: int
     value_dim: int
+
+    def __str__(self) -> str:
+        return f"scan, {self.rule}, {self.heads} heads of {self.key_dim} by {self.value_dim}"
 
 
 class RecurrentCase(NamedTuple):
@@ -132,24 +139,22 @@ class StatePool:
         return out[firsts[-2] : firsts[-1]]
 
 
-def check_recurrence(
-    ops: Kernels, reference: Kernels, shape: ConvolvedChannels | ScannedHeads, length: int
-) -> Comparison:
+def check_recurrence(ops: Kernels, reference: Kernels, shape: ConvolvedChannels | ScannedHeads) -> Comparison:
     device = ops.device
-    case = scan_case(shape, length) if isinstance(shape, ScannedHeads) else convolution_case(shape, length)
+    case = scan_case(shape, LENGTH) if isinstance(shape, ScannedHeads) else convolution_case(shape, LENGTH)
     comparison = Comparison(FLOAT32_TOLERANCE)
-    expected = device.put(StatePool(reference, case, 1).step([Run(0, length, ZEROS, {})]))
+    expected = device.put(StatePool(reference, case, 1).step([Run(0, LENGTH, ZEROS, {})]))
 
     # State 0 is the sequence's own, 1 is a snapshot, and the others are those of its neighbours.
     pool = StatePool(ops, case, 4)
-    middle = length // 2
-    whole = pool.step([Run(0, length, ZEROS, {middle: 1})])
+    middle = LENGTH // 2
+    whole = pool.step([Run(0, LENGTH, ZEROS, {middle: 1})])
     comparison.against_reference(device, whole, expected)
 
-    resumed = pool.step([Run(middle, length, 1, {})])
+    resumed = pool.step([Run(middle, LENGTH, 1, {})])
     comparison.against_itself(device, resumed, whole[middle:], "resumed from a snapshot")
 
-    cuts = [0, *takewhile(lambda cut: cut < length, accumulate(cycle(CHUNKS))), length]
+    cuts = [0, *takewhile(lambda cut: cut < LENGTH, accumulate(cycle(CHUNKS))), LENGTH]
     chunks = [Run(start, end, 0 if start else ZEROS, {end: 0}) for start, end in pairwise(cuts)]
     chunked = torch.cat([pool.step([chunk]) for chunk in chunks])
     comparison.against_itself(device, chunked, whole, "prefilled in chunks")

@@ -1,6 +1,6 @@
 """What is checked: the shapes and formats of one model, or default ones that have something of every family."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, assert_never
 
@@ -10,15 +10,20 @@ from msgspec import structs
 from ...protocol.config.engine import EngineConfig
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
-from ..kernels.options import Activation, Experts, GatedActivation, Scoring
+from ..kernels.options import Activation, Experts, GatedActivation, PlainActivation, Scoring
+from ..kernels.recurrences import UpdateRule
 from ..layers.attention import AttentionSpec
 from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
+from ..layers.linear_attention import LinearAttentionSpec
 from ..layers.mlp import MlpSpec
+from ..layers.plain_mlp import PlainMlpSpec
+from ..layers.short_convolution import ShortConvolutionSpec
 from ..models.registry import spec_of
 from ..weights.gguf_blocks import BLOCK_TYPES
 from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT4, INT8, NVFP4, WHOLE_ROW, Scheme
 from ..weights.random_weights import scheme_for
+from .recurrent import ConvolvedChannels, ScannedHeads
 
 SCHEMES = {"int8": INT8, "int4": INT4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW, "nvfp4": NVFP4}
 
@@ -54,7 +59,7 @@ class Projection(NamedTuple):
 class Shapes:
     hidden_size: int
     vocab_size: int
-    activation: GatedActivation
+    activation: GatedActivation | PlainActivation  # of the experts
     projections: tuple[Projection, ...]
     attention: tuple[Heads, ...]
     experts: Experts | None
@@ -64,6 +69,7 @@ class Shapes:
     windowed: tuple[bool, ...]  # and each of these
     tokens_per_block: int
     expert_biases: bool = False
+    recurrences: tuple[ConvolvedChannels | ScannedHeads, ...] = ()
 
 
 def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes:
@@ -72,8 +78,10 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
         return foreign_shapes(config)
     spec = spec_of(model)
     ranks = shard.tensor.count
-    attentions = [spec.attention(layer) for layer in range(model.layers)]
-    mlps = [spec.mlp(layer) for layer in range(model.layers)]
+    parts = [part for layer in range(model.layers) for part in spec.layer_parts(layer)]
+    attentions = [part for part in parts if isinstance(part, AttentionSpec | LatentAttentionSpec)]
+    recurrences = [part for part in parts if isinstance(part, LinearAttentionSpec | ShortConvolutionSpec)]
+    mlps = [part for part in parts if isinstance(part, MlpSpec | PlainMlpSpec | MoeSpec)]
     moe = next((mlp for mlp in mlps if isinstance(mlp, MoeSpec)), None)
     dense_mlps = [mlp.shared_expert if isinstance(mlp, MoeSpec) else mlp for mlp in mlps]
     qk_norms = [attention.qk_norm for attention in attentions if isinstance(attention, AttentionSpec)]
@@ -84,6 +92,8 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
         layer_heads, *layer_projections = _attention_shapes(attention, ranks)
         heads.append(layer_heads)
         projections += layer_projections
+    for recurrence in recurrences:
+        projections += _recurrent_projections(recurrence, ranks)
     for mlp in filter(None, dense_mlps):
         projections += _mlp_projections(mlp, ranks)
 
@@ -93,7 +103,7 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
     return Shapes(
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
-        activation=(moe or mlps[0]).activation,
+        activation=moe.activation if moe else Activation.SILU,
         projections=(*_in_schemes(list(dict.fromkeys(projections)), schemes), lm_head),
         attention=tuple(dict.fromkeys(heads)),
         experts=structs.replace(moe.experts, size=moe.experts.size // shard.expert_tensor.count) if moe else None,
@@ -103,6 +113,7 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
         windowed=tuple(sorted({layer.kind.window is not None for layer in model.cached_layers})),
         tokens_per_block=config.kv_cache_config.tokens_per_block,
         expert_biases=bool(moe and moe.bias),
+        recurrences=tuple(dict.fromkeys(shape for part in recurrences for shape in _recurrent_shapes(part, ranks))),
     )
 
 
@@ -114,7 +125,9 @@ def _attention_shapes(spec: AttentionSpec | LatentAttentionSpec, ranks: int) -> 
             kv_heads = max(spec.kv_heads // ranks, 1)
             return (
                 GroupedHeads(heads, kv_heads, spec.head_dim, spec.sinks, spec.soft_cap),
-                Projection((heads + 2 * kv_heads) * spec.head_dim, spec.hidden_size, spec.qkv_bias),
+                Projection(
+                    (heads * (1 + spec.output_gate) + 2 * kv_heads) * spec.head_dim, spec.hidden_size, spec.qkv_bias
+                ),
                 Projection(spec.hidden_size, heads * spec.head_dim, spec.output_bias, add=True),
             )
         case LatentAttentionSpec():
@@ -127,10 +140,34 @@ def _attention_shapes(spec: AttentionSpec | LatentAttentionSpec, ranks: int) -> 
             assert_never(spec)
 
 
-def _mlp_projections(spec: MlpSpec, ranks: int) -> list[Projection]:
-    size = spec.intermediate_size // ranks
+def _recurrent_shapes(
+    spec: LinearAttentionSpec | ShortConvolutionSpec, ranks: int
+) -> Iterator[ConvolvedChannels | ScannedHeads]:
+    convolution = spec.convolution
+    units = convolution.channels // convolution.unit_channels // ranks
+    yield ConvolvedChannels(units, convolution.unit_channels, convolution.width, convolution.silu)
+    if isinstance(spec, LinearAttentionSpec):
+        yield ScannedHeads(spec.rule, spec.heads // ranks, spec.key_heads // ranks, spec.key_dim, spec.value_dim)
+
+
+def _recurrent_projections(spec: LinearAttentionSpec | ShortConvolutionSpec, ranks: int) -> list[Projection]:
+    if isinstance(spec, LinearAttentionSpec):
+        results = spec.value_size
+        inputs = results + spec.input_width
+    else:
+        results = spec.hidden_size
+        inputs = 3 * results
     return [
-        Projection(size, spec.hidden_size, spec.bias, activation=spec.activation),
+        Projection(inputs // ranks, spec.hidden_size, spec.bias),
+        Projection(spec.hidden_size, results // ranks, spec.bias, add=True),
+    ]
+
+
+def _mlp_projections(spec: MlpSpec | PlainMlpSpec, ranks: int) -> list[Projection]:
+    size = spec.intermediate_size // ranks
+    gate_activation = spec.activation if isinstance(spec, MlpSpec) else None
+    return [
+        Projection(size, spec.hidden_size, spec.bias, activation=gate_activation),
         Projection(spec.hidden_size, size, spec.bias, add=True),
     ]
 
@@ -176,6 +213,11 @@ def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
         fp8_kv_cache=(False, True),
         windowed=(False, True),
         tokens_per_block=config.kv_cache_config.tokens_per_block,
+        recurrences=(
+            ConvolvedChannels(units=16, unit_channels=128, width=4, silu=True),
+            ScannedHeads(UpdateRule.DELTA, heads=8, key_heads=4, key_dim=128, value_dim=128),
+            ScannedHeads(UpdateRule.MAMBA2, heads=8, key_heads=2, key_dim=128, value_dim=64),
+        ),
     )
 
 
@@ -189,6 +231,7 @@ def foreign_shapes(config: EngineConfig) -> Shapes:
         attention=shapes.attention[:2],
         experts=None,
         normed_head_dim=None,
+        recurrences=(),
         fp8_kv_cache=(config.kv_cache_config.dtype == "fp8",),
     )
 

@@ -16,6 +16,7 @@ from .comparison import WORST_TO_RMS, Comparison
 from .dense import linear_case, norm_case, per_head_case
 from .effort import Effort
 from .experts import experts_case
+from .recurrent import check_recurrence
 from .rowwise import RowwiseCase, check_rows
 from .sampling import logprobs_case, sample_case
 from .shapes import LatentHeads, Shapes, describe_heads, describe_projection, describe_weights, kv_cache_dtype
@@ -51,6 +52,8 @@ def list_checks(ops: Kernels, shapes: Shapes, effort: Effort) -> dict[str, Check
         name = describe_heads(heads) + ", fp8 KV cache" * fp8 + ", window" * windowed
         dtype = kv_cache_dtype(ops.dtype, fp8)
         checks[name] = partial(check_attention, ops, reference, heads, dtype, shapes.tokens_per_block, windowed, effort)
+    for recurrence in shapes.recurrences:
+        checks[str(recurrence)] = partial(check_recurrence, ops, reference, recurrence)
     return checks
 
 

@@ -54,6 +54,10 @@ class ExpertReader:
             return self._pack(self._fused_gate_ups(), gated=True), self._pack(self._fused_downs(), gated=False)
         return self._pack(self._separate_gate_up, gated=True), self._pack(self._separate_down, gated=False)
 
+    def pack_without_gates(self) -> tuple[Matrix, Matrix]:
+        """The stack of the up matrices, and that of the down matrices."""
+        return self._pack(self._separate_up, gated=False), self._pack(self._separate_down, gated=False)
+
     def _pack(self, by_expert: ByExpert, gated: bool) -> Matrix:
         ops = self.context.ops
         local = [by_expert(expert) for expert in self.context.peers.shard.experts.of(self.experts.count)]
@@ -70,6 +74,11 @@ class ExpertReader:
         parts = self.layout.gate, self.layout.up
         layers = [Outputs(f"{self.name}.{expert}.{part}", self.experts.size, cut) for part in parts]
         return column_parallel(self.context, layers, self.hidden_size, self.bias)
+
+    def _separate_up(self, expert: int) -> LinearWeights:
+        cut = self.context.peers.shard.expert_tensor
+        up = Outputs(f"{self.name}.{expert}.{self.layout.up}", self.experts.size, cut)
+        return column_parallel(self.context, [up], self.hidden_size, self.bias)
 
     def _separate_down(self, expert: int) -> LinearWeights:
         cut = self.context.peers.shard.expert_tensor

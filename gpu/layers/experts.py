@@ -9,19 +9,23 @@ from ...protocol.errors import ConfigError
 from ...protocol.model_info import SplitSize
 from ..buffers import Buffers
 from ..kernels.interface import Routes
-from ..kernels.options import Activation, Experts, GatedActivation, Scoring
+from ..kernels.options import Activation, Experts, GatedActivation, Gating, PlainActivation, Scoring
 from .context import LoadContext
 from .expert_weights import USUAL_LAYOUT, ExpertLayout, ExpertReader
+from .linear import replicated
 from .mlp import MlpSpec
+from .plain_mlp import PlainMlpSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoeSpec:
     hidden_size: int
     experts: Experts
-    activation: GatedActivation
+    activation: GatedActivation | PlainActivation  # with a plain one, the experts have no gate matrix
     bias: bool = False  # in the router and the routed experts
     shared_size: int = 0  # of a further expert, which takes every token
+    shared_gate: bool = False  # whether a sigmoid of the input weighs that expert
+    latent_size: int | None = None  # with one, the routed experts work in a space of this width
 
     def __post_init__(self) -> None:
         count = self.experts.count
@@ -40,11 +44,14 @@ class MoeSpec:
             )
 
     @property
-    def shared_expert(self) -> MlpSpec | None:
+    def shared_expert(self) -> MlpSpec | PlainMlpSpec | None:
         if not self.shared_size:
             return None
+        size = self.shared_size
+        if isinstance(self.activation, PlainActivation):
+            return PlainMlpSpec(hidden_size=self.hidden_size, intermediate_size=size, activation=self.activation)
         assert isinstance(self.activation, Activation)
-        return MlpSpec(hidden_size=self.hidden_size, intermediate_size=self.shared_size, activation=self.activation)
+        return MlpSpec(hidden_size=self.hidden_size, intermediate_size=size, activation=self.activation)
 
     @property
     def split_sizes(self) -> list[SplitSize]:
@@ -61,15 +68,30 @@ class MixtureOfExperts:
     input_matrix = None  # several matrices read its input
 
     def __init__(self, context: LoadContext, name: str, spec: MoeSpec, layout: ExpertLayout) -> None:
+        self.ops = context.ops
         choice_bias = f"{name}.{layout.choice_bias}" if spec.experts.scoring is Scoring.SIGMOID else None
         self.router = ExpertRouter(context, f"{name}.{layout.router}", spec, choice_bias)
-        self.routed = RoutedExperts(context, f"{name}.experts", spec, layout)
+        self.routed: RoutedExperts | LatentExperts
+        if spec.latent_size:
+            self.routed = LatentExperts(context, name, spec, layout)
+        else:
+            self.routed = RoutedExperts(context, f"{name}.experts", spec, layout)
         self.shared = spec.shared_expert.load(context, f"{name}.{layout.shared}") if spec.shared_expert else None
+        self.shared_gate = None
+        if self.shared and spec.shared_gate:
+            gate = context.weights.matrix(f"{name}.{layout.shared}_gate.weight", 1, spec.hidden_size)
+            self.shared_gate = self.ops.pack(gate.plain)
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
         self.routed.add_to(hidden, x, self.router(x, buffers), buffers)
-        if self.shared:
-            self.shared.add_to(hidden, x, buffers)
+        if not self.shared:
+            return
+        units = self.shared(x, buffers)
+        if self.shared_gate:  # `down` is linear, so the gate may as well come before it
+            gates = buffers("shared gate", len(x), 1)
+            self.ops.linear(x, self.shared_gate, gates)
+            self.ops.multiply(units, gates.expand_as(units), units, gating=Gating.SIGMOID)
+        self.ops.linear(units, self.shared.down, hidden, add=True)
 
 
 class ExpertRouter:
@@ -109,7 +131,9 @@ class RoutedExperts:
         self.ops = context.ops
         self.peers = context.peers
         self.activation = spec.activation
-        self.gate_up, self.down = ExpertReader(context, name, layout, spec.experts, spec.hidden_size, spec.bias).pack()
+        reader = ExpertReader(context, name, layout, spec.experts, spec.latent_size or spec.hidden_size, spec.bias)
+        is_plain = isinstance(spec.activation, PlainActivation)
+        self.up, self.down = reader.pack_without_gates() if is_plain else reader.pack()
 
     def add_to(self, hidden: Tensor, x: Tensor, routes: Routes, buffers: Buffers) -> None:
         ops = self.ops
@@ -120,11 +144,38 @@ class RoutedExperts:
             return buffers(name, rows, chosen * size, dtype).view(-1, size)
 
         inputs = per_choice("expert inputs", width, ops.operand_dtype)
-        gated = per_choice("expert gated", self.gate_up.outputs, ops.operand_dtype)
+        activated = per_choice("expert units", self.up.outputs, ops.operand_dtype)
         results = per_choice("expert results", width, torch.float32)
 
         self.peers.keep_local_experts(routes, results)
         ops.gather(x, routes.sources, inputs)
-        ops.gated_linear(inputs, self.gate_up, self.activation, gated, batches=routes.batches)
-        ops.linear(gated, self.down, results, batches=routes.batches)
+        if isinstance(self.activation, PlainActivation):
+            units = per_choice("expert units", self.up.outputs, torch.float32)
+            ops.linear(inputs, self.up, units, batches=routes.batches)
+            ops.activate(units, self.activation, activated)
+        else:
+            ops.gated_linear(inputs, self.up, self.activation, activated, batches=routes.batches)
+        ops.linear(activated, self.down, results, batches=routes.batches)
         ops.combine(results, routes, hidden)
+
+
+class LatentExperts:
+    """Routed experts between two projections, which every rank holds whole and applies to its own part of the sum."""
+
+    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, layout: ExpertLayout) -> None:
+        assert spec.latent_size
+        self.ops = context.ops
+        self.narrow = replicated(context, f"{name}.fc1_latent_proj", spec.latent_size, spec.hidden_size)
+        self.routed = RoutedExperts(context, f"{name}.experts", spec, layout)
+        self.widen = replicated(context, f"{name}.fc2_latent_proj", spec.hidden_size, spec.latent_size)
+
+    def add_to(self, hidden: Tensor, x: Tensor, routes: Routes, buffers: Buffers) -> None:
+        ops = self.ops
+        operand = buffers("latent operand", len(x), self.narrow.outputs, ops.operand_dtype)
+        total = buffers("latent sum", len(x), self.narrow.outputs)
+        ops.linear(x, self.narrow, total)
+        ops.copy(total, operand)
+        ops.copy(buffers.zeros_like(total), total)
+        self.routed.add_to(total, operand, routes, buffers)
+        ops.copy(total, operand)
+        ops.linear(operand, self.widen, hidden, add=True)

@@ -17,6 +17,9 @@ class MlpSpec:
     intermediate_size: int
     activation: Activation
     bias: bool = False
+    gate_name: str = "gate_proj"
+    up_name: str = "up_proj"
+    down_name: str = "down_proj"
 
     @property
     def split_sizes(self) -> list[SplitSize]:
@@ -32,10 +35,11 @@ class GatedMlp:
         self.activation = spec.activation
         cut = context.tensor_cut
         size = spec.intermediate_size
-        gate_and_up = [Outputs(f"{name}.gate_proj", size, cut), Outputs(f"{name}.up_proj", size, cut)]
+        gate_and_up = [Outputs(f"{name}.{spec.gate_name}", size, cut), Outputs(f"{name}.{spec.up_name}", size, cut)]
         self.gate_up = self.ops.pack_gated(*column_parallel(context, gate_and_up, spec.hidden_size, spec.bias))
         self.input_matrix = self.gate_up
-        self.down = self.ops.pack(*row_parallel(context, f"{name}.down_proj", spec.hidden_size, size, cut, spec.bias))
+        down = row_parallel(context, f"{name}.{spec.down_name}", spec.hidden_size, size, cut, spec.bias)
+        self.down = self.ops.pack(*down)
 
     def __call__(self, x: Tensor, buffers: Buffers) -> Tensor:
         """Returns the hidden activations, which the caller puts through `down`."""

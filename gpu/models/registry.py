@@ -25,6 +25,11 @@ FAMILIES = {
     "minimax_m2": "minimax_m2.MiniMaxM2Spec",
     "gemma3_text": "gemma3.Gemma3Spec",
     "gemma4_text": "gemma4.Gemma4Spec",
+    "qwen3_5_text": "qwen3_5.Qwen35Spec",
+    "qwen3_5_moe_text": "qwen3_5_moe.Qwen35MoeSpec",
+    "qwen3_next": "qwen3_next.Qwen3NextSpec",
+    "nemotron_h": "nemotron_h.NemotronHSpec",
+    "lfm2": "lfm2.Lfm2Spec",
     "gpt_oss": "gpt_oss.GptOssSpec",
 }
 # Multimodal checkpoints, of which we serve the `text_config`: the families that it may be, the default first.
@@ -33,6 +38,8 @@ WRAPPERS = {
     "gemma4": ("gemma4_text",),
     "kimi_k25": ("deepseek_v3", "kimi_k2"),
     "mistral3": ("mistral", "ministral3"),
+    "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
 }
 # By a GGUF file's general.architecture. Mistral and Mixtral count as "llama" there.
 GGUF_FAMILIES = {

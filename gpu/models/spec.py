@@ -14,9 +14,11 @@ from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
+from ..layers.linear_attention import LinearAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..layers.norm import NormSpec
 from ..layers.rope import Rope, YarnRope, parse_rope
+from ..layers.short_convolution import ShortConvolutionSpec
 from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig, shared_config
 from .gguf_layout import SHARED_NAMES, split_fused_qkv
@@ -25,8 +27,11 @@ from .interface import Layer, Prologue
 Size = Annotated[int, Meta(ge=1)]
 Count = Annotated[int, Meta(ge=0)]
 
+AnyAttentionSpec = AttentionSpec | LatentAttentionSpec | LinearAttentionSpec | ShortConvolutionSpec
+
 FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
+LINEAR_ATTENTION = "linear_attention"
 LAYER_TYPES = FULL_ATTENTION, SLIDING_ATTENTION
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -89,7 +94,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     # A family defines these three.
 
-    def attention(self, layer: int) -> AttentionSpec | LatentAttentionSpec:
+    def attention(self, layer: int) -> AnyAttentionSpec:
+        """Or whatever takes its place, such as a recurrence."""
         raise NotImplementedError
 
     def mlp(self, layer: int) -> MlpSpec | MoeSpec:

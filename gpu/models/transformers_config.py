@@ -22,6 +22,7 @@ MOVED_KEYS = "rope_scaling", "rope_theta", "partial_rotary_factor", "original_ma
 def resolve(spec_class: type[Spec], raw: Mapping[str, Any], model: str) -> Spec:
     config_class = transformers.CONFIG_MAPPING[spec_class.model_type]
     try:
+        raw = config_class._decode_special_floats(dict(raw))  # transformers writes {"__float__": "Infinity"}
         given = _given_values(spec_class, raw, config_class.attribute_map)
         as_given = {key: given.pop(key) for key in spec_class.keys_read_as_given if key in given}
         config = _instantiate(config_class, given)

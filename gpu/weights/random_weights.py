@@ -18,8 +18,9 @@ from .tensors import TEXT_PREFIX, Weights, wrapped_names
 FLOAT_SCHEMES = {"nvfp4": NVFP4, "mxfp4": MXFP4, "fp8_by_block": FP8_BY_BLOCK, "fp8_by_row": FP8_BY_ROW}
 # The standard deviation of a code's value, with all codes equally likely. FP8's are drawn to match FP4's.
 SPREADS = {Codes.FP4: 3.0, Codes.FP8: 3.0, Codes.UINT4: 4.6, Codes.INT8: 74.0}
-NEVER_QUANTISED = re.compile(r"embed_tokens|lm_head|eh_proj|\.gate$")
-FACTORS = re.compile(r"norm([._]\d+)?\.weight$|layer_scalar$|router\.\w*scale$")  # other vectors are zero
+NEVER_QUANTISED = re.compile(r"embed_tokens|embeddings|lm_head|eh_proj|mtp\.fc|\.gate$")
+# These are ones. Any other tensor that no matmul reads is zero.
+FACTORS = re.compile(r"(norm([._]\d+|_f)?|conv(1d)?)\.weight$|layer_scalar$|router\.\w*scale$")
 
 
 def scheme_for(declared: QuantizationScheme) -> Scheme:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 # transformers knows these by another name.
 KNOWN_AS = {"kimi_k2": "deepseek_v3"}
-NOT_CAUSAL_LM = {"mistral3", "kimi_k25"}
+NOT_CAUSAL_LM = {"mistral3", "kimi_k25", "qwen3_5", "qwen3_5_moe"}
 
 
 def model_class(model_type):
@@ -45,6 +45,15 @@ def respell(model_type, folder):
             text["rotary_dim"] = int(text["head_dim"] * text.pop("partial_rotary_factor"))
             text |= {"qk_norm_type": "per_layer", "use_qk_norm": True, "scoring_func": "sigmoid"}
             del text["torch_dtype"]
+        case "qwen3_next":
+            _as_transformers_4(text)
+        case "nemotron_h":
+            _as_nvidia(text)
+        case "lfm2":
+            _as_transformers_4(text)
+            layer_types = text.pop("layer_types")
+            text["full_attn_idxs"] = [layer for layer, kind in enumerate(layer_types) if kind != "conv"]
+            text |= {"block_ff_dim": text.pop("intermediate_size"), "tie_embedding": text.pop("tie_word_embeddings")}
         case _:
             return
     (folder / "config.json").write_text(json.dumps(config))
@@ -64,6 +73,13 @@ def _as_transformers_4(config):
     scaling["type"] = scaling.pop("rope_type")
     config["rope_scaling"] = None if scaling["type"] == "default" else scaling
     config["torch_dtype"] = config.pop("dtype", None)
+
+
+def _as_nvidia(config):
+    letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+    for prefix in ("", "mtp_"):
+        config[f"{prefix}hybrid_override_pattern"] = "".join(map(letters.get, config.pop(f"{prefix}layers_block_type")))
+    config["num_hidden_layers"] = len(config["hybrid_override_pattern"])
 
 
 def _as_google(config, folder):

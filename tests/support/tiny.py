@@ -96,6 +96,21 @@ MINIMAX = NARROW | rope("default", partial_rotary_factor=0.25)
 MINIMAX |= {"head_dim": 24, "num_local_experts": 6, "num_experts_per_tok": 3}
 MINISTRAL = NARROW | {"head_dim": 16}
 MINISTRAL |= rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **STRETCH)
+# These divide among two ranks too.
+QWEN35 = NARROW | rope("default", partial_rotary_factor=0.25) | {"head_dim": 24, "rms_norm_eps": 1e-3}
+QWEN35 |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+QWEN35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 18}
+QWEN35 |= {"linear_value_head_dim": 12}
+QWEN35_MOE = QWEN35 | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 26}
+QWEN35_MOE |= {"shared_expert_intermediate_size": 38}
+QWEN35_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 44}
+QWEN35_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
+NEMOTRON = NARROW | {"head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 10, "n_groups": 2, "ssm_state_size": 20}
+NEMOTRON |= {"pad_token_id": None, "chunk_size": 32, "layer_norm_epsilon": 1e-3}
+NEMOTRON_3 = NEMOTRON | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 26}
+NEMOTRON_3 |= {"moe_shared_expert_intermediate_size": 38, "routed_scaling_factor": 2.5}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 6}
+LFM2 |= {"pad_token_id": None, "norm_eps": 1e-3}
 # Each is compared with transformers. Its fields are added to SHAPE.
 MODELS = {
     "llama": ("llama", {}),
@@ -141,6 +156,19 @@ MODELS = {
         {"text_config": SHAPE | GEMMA4_LARGE | GEMMA4_EXPERTS, "vision_config": GEMMA4_VISION},
     ),
     "gemma4-small": ("gemma4", {"text_config": SHAPE | GEMMA4_SMALL}),
+    "qwen3.5": ("qwen3_5", {"text_config": SHAPE | QWEN35, "vision_config": QWEN35_VISION}),
+    "qwen3.5-text": ("qwen3_5_text", QWEN35 | {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe", {"text_config": SHAPE | QWEN35_MOE, "vision_config": QWEN35_VISION}),
+    "qwen3.5-moe-text": ("qwen3_5_moe_text", QWEN35_MOE | {"linear_conv_kernel_dim": 2}),
+    "qwen3-next": ("qwen3_next", QWEN35_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
+    "nemotron-h": (
+        "nemotron_h",
+        NEMOTRON
+        | {"hybrid_override_pattern": "M-*M", "use_bias": True, "mlp_bias": True, "time_step_limit": (0.2, 1.5)},
+    ),
+    "nemotron-3": ("nemotron_h", NEMOTRON_3 | {"hybrid_override_pattern": "ME*M", "n_group": 2}),
+    "nemotron-3-latent": ("nemotron_h", NEMOTRON_3 | {"hybrid_override_pattern": "M*ME", "moe_latent_size": 18}),
+    "lfm2": ("lfm2", LFM2 | {"conv_bias": True}),
     "glm4-moe": ("glm4_moe", GLM),
     "glm4-moe-lite": ("glm4_moe_lite", GLM_LITE),
     "kimi-k2": ("kimi_k2", KIMI),
@@ -200,8 +228,14 @@ def randomise_weights(model, family):
         for key, parameter in model.named_parameters():
             if parameter.ndim >= 2:
                 parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+            elif key.endswith("A_log"):  # some heads forget within a few tokens, and others remember hundreds
+                parameter.copy_(torch.linspace(-6, 0.5, len(parameter))[torch.randperm(len(parameter))])
+            elif key.endswith(("dt_bias", ".D")):
+                parameter.normal_()
             else:
-                parameter.normal_(float(("norm" in key or key.endswith("scale")) and "gemma3" not in family), 0.2)
+                is_scale = "norm" in key or key.endswith("scale")
+                is_stored_less_one = family.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in key
+                parameter.normal_(float(is_scale and not is_stored_less_one), 0.2)
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.2)

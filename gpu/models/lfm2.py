@@ -1,0 +1,82 @@
+"""LFM2 and LFM2.5: Llama's layer under other names, in which most attentions are a short convolution."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..layers.attention import AttentionNames, AttentionSpec
+from ..layers.context import LoadContext
+from ..layers.mlp import GatedMlp, MlpSpec
+from ..layers.norm import NormSpec
+from ..layers.rope import Positive
+from ..layers.short_convolution import ShortConvolutionSpec
+from .llama import LlamaLayerSpec
+from .spec import FULL_ATTENTION, Size
+
+CONVOLUTION = "conv"
+ATTENTION_NAMES = AttentionNames(output="out_proj", query_norm="q_layernorm", key_norm="k_layernorm")
+
+
+class Lfm2Spec(LlamaLayerSpec, frozen=True, kw_only=True):
+    model_type = "lfm2"
+    final_norm_name = "model.embedding_norm"
+    attention_norm_name = "operator_norm"
+    mlp_norm_name = "ffn_norm"
+    inert_keys = "block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"
+
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 0.0  # it reads `norm_eps` instead
+    norm_eps: float
+    head_dim: Size | None = None
+    conv_L_cache: Size  # the convolution's width
+    conv_bias: bool
+    layer_types: list[str] | None
+    block_auto_adjust_ff_dim: bool
+    block_ffn_dim_multiplier: Positive | None
+    block_multiple_of: Size
+    # Older spellings, which transformers moves into `layer_types`, `intermediate_size` and `tie_word_embeddings`.
+    full_attn_idxs: list[int] | None
+    block_ff_dim: Size | None = None
+    tie_embedding: bool | None = None
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.listed_layer_type(self.layer_types or [], layer, (CONVOLUTION, FULL_ATTENTION)) == CONVOLUTION
+
+    def attention_name(self, layer: int) -> str:
+        return "conv" if self.is_recurrent(layer) else "self_attn"
+
+    def attention(self, layer: int) -> AttentionSpec | ShortConvolutionSpec:
+        if self.is_recurrent(layer):
+            return ShortConvolutionSpec(hidden_size=self.hidden_size, width=self.conv_L_cache, bias=self.conv_bias)
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return AttentionSpec(
+            hidden_size=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=head_dim,
+            rope=self.rope(layer),
+            qk_norm=self.norm(head_dim),
+            names=ATTENTION_NAMES,
+        )
+
+    def dense_mlp(self) -> MlpSpec:
+        size = self.intermediate_size
+        if self.block_auto_adjust_ff_dim:
+            size = int(2 * size / 3)
+            if self.block_ffn_dim_multiplier:
+                size = -(-int(self.block_ffn_dim_multiplier * size) // self.block_multiple_of) * self.block_multiple_of
+        return replace(super().dense_mlp(), intermediate_size=size, gate_name="w1", up_name="w3", down_name="w2")
+
+    def load_mlp(self, context: LoadContext, layer_name: str, layer: int) -> GatedMlp:
+        return self.dense_mlp().load(context, f"{layer_name}.feed_forward")
+
+    def norm(self, size: int) -> NormSpec:
+        return NormSpec(size, self.norm_eps)
+
+    def true_anyway(self) -> dict[str, Any]:
+        return super().true_anyway() | {
+            **dict.fromkeys(["block_dim", "conv_dim", "conv_dim_out"], self.hidden_size),
+            "block_norm_eps": self.norm_eps,
+            "block_use_swiglu": True,
+            "num_heads": self.num_attention_heads,
+            "use_pos_enc": True,
+        }
