@@ -8,13 +8,17 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: requirements.lock pyproject.toml
+# Only what running needs, in the versions of the lock file.
+.venv/runnable: requirements.lock pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements.lock
-	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
 	touch $@
 
-run: install
+.venv/installed: .venv/runnable
+	$(BIN)/pip install --quiet --requirement requirements.lock
+	touch $@
+
+run: .venv/runnable
 	@$(BIN)/actors-engine run "$$MODEL" "$$PROMPT"
 
 test: install

@@ -42,7 +42,7 @@ def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp
         with pytest.raises(ConfigError, match="another run"):
             OutputFile(str(target), [])
         first.send_signal(signal.SIGINT)
-        assert first.stderr.read().endswith("requests; run the command again to resume\n")
+        assert " of 88 requests; run the command again to resume" in first.stderr.read()
     assert first.returncode == 130 and b"server_error" not in target.read_bytes()
     early = [row for row in rows(target) if not row["error"]]
     assert 0 < len(early) < len(good)
