@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-MAX_TOP_LOGPROBS = 20
+DEFAULT_MAX_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 1024  # the most that `max_logprobs` may be
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 256
 
@@ -25,7 +26,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 
 
 class Scored(Struct, frozen=True, array_like=True, gc=False):
-    """One position's log-probabilities, taken from the model's raw logits."""
+    """One position's log-probabilities, taken from the model's raw logits unless `logprobs_mode` says otherwise."""
 
     token: int
     logprob: float

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...protocol.sampling import MAX_TOP_LOGPROBS, Sampling
+from ...protocol.sampling import DEFAULT_MAX_LOGPROBS, Sampling
 from ..kernels.interface import Kernels, SampleRows
 from ..step.sampler import Sampler, ScoreBuffer
 from .comparison import FLOAT32_TOLERANCE
@@ -79,7 +79,7 @@ def logprobs_case(ops: Kernels, reference: Kernels, vocab_size: int, ranks: bool
     inputs = Inputs(ops.dtype)
     logits = inputs.normal(DISTINCT_ROWS, vocab_size) * 3
     tokens = inputs.integers(vocab_size, DISTINCT_ROWS)
-    top = min(MAX_TOP_LOGPROBS, vocab_size)
+    top = min(DEFAULT_MAX_LOGPROBS, vocab_size)
 
     def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
         device = kernels.device

@@ -126,7 +126,7 @@ class Scores:
 
     logprob: Tensor
     rank: Tensor
-    top_tokens: Tensor  # [rows, MAX_TOP_LOGPROBS]; of equal logits, the lower id comes first
+    top_tokens: Tensor  # [rows, the largest `top`]; of equal logits, the lower id comes first
     top_logprobs: Tensor
 
 
@@ -332,6 +332,16 @@ class Kernels(ABC):
         """Count each run's leading drafts that equal what was sampled, and put the next sampled token after them.
 
         A run stops short of a row that got -1. If that is its first, token 0 is put in its place.
+        """
+
+    @abstractmethod
+    def process_logits(
+        self, logits: Tensor, samples: SampleRows, state: SamplerState, tokens: Tensor, top: Tensor
+    ) -> None:
+        """Replace each row by the scores from which `sample` drew its token, in place, so that `logprobs` scores those.
+
+        What could not be drawn gets BANNED. A greedy row is not scaled or truncated, and no cut-off removes the row's
+        own token. Rows are passed over as by `logprobs`.
         """
 
     @abstractmethod

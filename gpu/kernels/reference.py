@@ -238,11 +238,8 @@ class ReferenceKernels(Kernels):
 
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         for row, (slot, position) in enumerate(zip(samples.slots.tolist(), samples.positions.tolist(), strict=True)):
-            scores = _adjust(logits[row], state, slot, position)
+            scores = _mask(_adjust(logits[row], state, slot, position), samples, row)
             draft = int(state.tokens[slot, position])
-            if samples.guided[row]:
-                tokens = torch.arange(len(scores))
-                scores[samples.masks[row, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
             if not logits[row].isfinite().all():
                 out[row] = -1
             elif _is_close(scores, draft, int(samples.relaxed[row]), samples.relaxed_delta, state, slot):
@@ -260,6 +257,20 @@ class ReferenceKernels(Kernels):
             count = int(((targets[:-1] == drafted[:drafts]) & (targets[1:] >= 0)).cumprod(0).sum())
             runs.accepted[run] = count
             drafted[count] = targets[count].clamp(min=0)
+
+    def process_logits(
+        self, logits: Tensor, samples: SampleRows, state: SamplerState, tokens: Tensor, top: Tensor
+    ) -> None:
+        for row, (slot, position) in enumerate(zip(samples.slots.tolist(), samples.positions.tolist(), strict=True)):
+            if tokens[row] < 0 or top[row] < 0:
+                continue
+            scores = _mask(_adjust(logits[row], state, slot, position), samples, row)
+            scores -= scores.max()
+            if state.temperature[slot] > 0:
+                scores /= state.temperature[slot]
+                is_kept = (_truncate(scores, state, slot) > -torch.inf) | (scores >= scores[tokens[row]])
+                scores = scores.where(is_kept, BANNED)
+            logits[row] = scores.clamp(min=BANNED)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
         for row, (token, count) in enumerate(zip(tokens.tolist(), top.tolist(), strict=True)):
@@ -333,6 +344,13 @@ def _adjust(logits: Tensor, state: SamplerState, slot: int, position: int) -> Te
     if position < state.ban_until[slot]:
         scores[state.ban_tokens[slot, : state.ban_count[slot]]] = BANNED
     return scores
+
+
+def _mask(scores: Tensor, samples: SampleRows, row: int) -> Tensor:
+    if not samples.guided[row]:
+        return scores
+    tokens = torch.arange(len(scores))
+    return scores.masked_fill(samples.masks[row, tokens // 32] >> tokens % 32 & 1 == 0, -torch.inf)
 
 
 def _is_close(scores: Tensor, draft: int, top_k: int, delta: float, state: SamplerState, slot: int) -> bool:

@@ -26,7 +26,7 @@ class Executor(Stage):
         vocab_size = model.vocab_size
         self._logit_buffers = Buffers(self.ops.device, max(buckets.most_sample_rows, SCORED_AT_ONCE))
         self._logit_passes = Recordings(self.ops, buckets, self._logit_pass, eager=setting.info.foreign)
-        self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config.speculative_config)
+        self._verifier = Verifier(self.ops, state, vocab_size, buckets, setting.config)
         hidden = self._hidden(buckets.most_rows)
         states = StateRows(self.ops, self.pool, self.layout, buckets, is_drafter=True)
         context = DrafterContext(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, states)

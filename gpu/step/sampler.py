@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling, Scored
+from ...protocol.sampling import DEFAULT_MAX_LOGPROBS, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling, Scored
 from ..device import Device
 from ..kernels.interface import Kernels, SamplerState, Scores
 from ..kernels.noise import noise_key
@@ -64,7 +64,7 @@ class Sampler:
     def score(self, logits: Tensor, tokens: Sequence[int], top: int) -> tuple[Scored, ...] | None:
         device = self._ops.device
         rows = len(tokens)
-        scores = ScoreBuffer(device, rows)
+        scores = ScoreBuffer(device, rows, max(top, 1))
         asked = device.zeros([2, rows], torch.int32)
         device.writer(asked)[:] = tokens, [top] * rows
         self._ops.logprobs(logits, asked[0], asked[1], scores.tensors)
@@ -72,9 +72,9 @@ class Sampler:
 
 
 class ScoreBuffer:
-    def __init__(self, device: Device, rows: int) -> None:
+    def __init__(self, device: Device, rows: int, most_top: int = DEFAULT_MAX_LOGPROBS) -> None:
         one = [rows]
-        best = [rows, MAX_TOP_LOGPROBS]
+        best = [rows, most_top]
         zeros = device.zeros
         self._device = device
         self.tensors = Scores(

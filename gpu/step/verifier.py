@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from msgspec import structs
 
+from ...protocol.config.engine import EngineConfig
 from ...protocol.config.speculation import SpeculativeConfig
 from ...protocol.sampling import Scored
 from ..device import Download
-from ..kernels.interface import Kernels, SampleRows, SamplerState, SampleRuns
+from ..kernels.interface import BANNED, Kernels, SampleRows, SamplerState, SampleRuns
 from .batch import PADDING_POSITION, Buckets, Recordings, SequenceRows, Shape, Slot
 from .sampler import ScoreBuffer, as_scored
 
@@ -30,18 +32,20 @@ NewTokens = tuple[tuple[int, ...], tuple[Scored, ...]]
 
 class Verifier:
     def __init__(
-        self, ops: Kernels, state: SamplerState, vocab_size: int, buckets: Buckets, config: SpeculativeConfig
+        self, ops: Kernels, state: SamplerState, vocab_size: int, buckets: Buckets, config: EngineConfig
     ) -> None:
         capacity = buckets.most_sample_rows
         self._ops = ops
         self._state = state
         self._padding = (0, buckets.padding_slot, PADDING_POSITION, 0, 0, NO_LOGPROBS)
-        self._relaxed = config if config.use_relaxed_acceptance_for_thinking else None
+        speculation = config.speculative_config
+        self._relaxed = speculation if speculation.use_relaxed_acceptance_for_thinking else None
+        self._scores_processed_logits = config.logprobs_mode == "processed_logprobs"
         self.logits = ops.device.zeros([capacity, vocab_size], torch.float32)
         self._samples_and_runs = ops.device.zeros([SAMPLE_FIELDS + RUN_FIELDS, capacity], torch.int32)
         self._samples, self._runs = self._samples_and_runs.split(SAMPLE_FIELDS)
         self._masks = ops.device.zeros([capacity, -(-vocab_size // 32)], torch.int32)
-        self._scores = ScoreBuffer(ops.device, capacity)
+        self._scores = ScoreBuffer(ops.device, capacity, config.max_logprobs)
         self._recordings = Recordings(ops, buckets, self._verify)
         self.rows = self._samples[ROW]  # of the step, whose logits are wanted
         self.accepted = self._runs[ACCEPTED]
@@ -97,6 +101,8 @@ class Verifier:
         samples = SampleRows(fields[SLOT], fields[POSITION], fields[GUIDED], self._masks, fields[RELAXED], delta)
         self._ops.sample(logits, samples, self._state, fields[TOKEN])
         self._ops.accept(fields[TOKEN], samples, SampleRuns(*self._runs[:, :runs]), self._state.tokens)
+        if self._scores_processed_logits:
+            self._ops.process_logits(logits, samples, self._state, fields[TOKEN], fields[TOP])
         self._ops.logprobs(logits, fields[TOKEN], fields[TOP], self._scores.tensors)
 
     def download(self, sampled: Sequence[SequenceRows]) -> Download:
@@ -114,6 +120,8 @@ class Verifier:
             tokens = tuple(all_tokens[first : first + count + 1])
             top = sequence.slot.join.task.sampling.logprobs
             scores = as_scored(scored, first, tokens, top) if top is not None and tokens[0] >= 0 else None
+            if scores and self._scores_processed_logits:
+                scores = tuple(map(_without_impossible_tokens, scores))
             results.append((tokens, scores or ()))
         return results
 
@@ -128,6 +136,10 @@ class Verifier:
         assert self._relaxed
         thinking = is_thinking(self._relaxed, sequence.drafts[:draft], sequence.slot.thinking)
         return self._relaxed.relaxed_topk if thinking and draft < len(sequence.drafts) else 0
+
+
+def _without_impossible_tokens(scored: Scored) -> Scored:
+    return structs.replace(scored, top=tuple(entry for entry in scored.top if entry[1] > BANNED / 2))
 
 
 def is_thinking(config: SpeculativeConfig, tokens: Sequence[int], before: bool) -> bool:

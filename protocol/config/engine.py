@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from ..sampling import DEFAULT_MAX_LOGPROBS, MAX_TOP_LOGPROBS
 from .lora import LoraOptions, respell_modules
 from .options import Count, Options, check_options, doc, dotted
 from .speculation import CudaGraphOptions, SpeculativeConfig
@@ -270,6 +271,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         doc("The library that enforces JSON schemas and grammars. `xgrammar` needs the package's `xgrammar` extra."),
     ] = "llguidance"
 
+    max_logprobs: Annotated[
+        int,
+        Meta(ge=1, le=MAX_TOP_LOGPROBS),
+        doc("The maximum number of most likely tokens whose logprobs a request may ask for at each position."),
+    ] = DEFAULT_MAX_LOGPROBS
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        doc(
+            "What the logprobs of generated tokens describe: the model's own distribution, or the one that was "
+            "sampled from, after penalties, masks, temperature and truncation."
+        ),
+    ] = "raw_logprobs"
     enable_weight_updates: Annotated[
         bool,
         doc(

@@ -69,6 +69,8 @@ def identify(model: ModelInfo, fingerprint: Fingerprint, config: EngineConfig, t
         "config.json or attention windows": shape,
         "tokenizer": _digest(tokenizer.encode()),
         "guided_decoding_backend": config.guided_decoding_backend,
+        "logprobs_mode": config.logprobs_mode,
+        "max_logprobs": str(config.max_logprobs),
     }
 
 

@@ -86,12 +86,15 @@ class Limits:
     max_seq_len: int
     max_prompt: int  # without chunking, what one step computes
     capacity: int  # in open sequences
+    max_logprobs: int
     set_by_cache: bool = False  # `max_seq_len` is all that the cache holds
 
     @classmethod
     def of_engine(cls, config: EngineConfig, layout: KvLayout) -> "Limits":
         max_prompt = layout.max_seq_len if config.enable_chunked_prefill else layout.tokens_per_step
-        return cls(layout.max_seq_len, max_prompt, config.max_open_sequences, not config.max_seq_len)
+        return cls(
+            layout.max_seq_len, max_prompt, config.max_open_sequences, config.max_logprobs, not config.max_seq_len
+        )
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,13 @@ class InputProcessor:
             raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
         if params.n > self.limits.capacity:
             raise RequestError(f"n is {params.n}, but the queue holds {self.limits.capacity} sequences", "n")
+        for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+            if count and count > self.limits.max_logprobs:
+                raise RequestError(
+                    f"{name} asks for {count} tokens, but max_logprobs is {self.limits.max_logprobs}; "
+                    "ask for fewer, or raise that option",
+                    name,
+                )
         if params.max_tokens and (params.min_tokens or 0) > params.max_tokens:
             raise RequestError(
                 f"min_tokens ({params.min_tokens}) exceeds max_tokens ({params.max_tokens})", "min_tokens"

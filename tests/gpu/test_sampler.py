@@ -24,16 +24,22 @@ def integers(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def sample(kernels, logits, samplings, history=HISTORY, positions=None, allowed=None, relaxed=0, delta=0.0):
+def prepare(kernels, samplings, history=HISTORY, positions=None, allowed=None, relaxed=0, delta=0.0):
     rows = len(samplings)
     sampler = Sampler(ops(kernels), rows, max(positions or [len(history)]) + 1)
     for slot, sampling in enumerate(samplings):
         sampler.add_sequence(slot, history, PROMPT_LENGTH, sampling)
     mask = bytearray(sum(1 << token for token in allowed or ()).to_bytes(128, "little"))
     columns = range(rows), positions or [len(history)] * rows, [allowed is not None] * rows
-    masks, out = torch.frombuffer(mask, dtype=torch.int32).repeat(rows, 1), integers([0] * rows)
-    samples = SampleRows(*map(integers, columns), masks, integers([relaxed] * rows), delta)
-    ops(kernels).sample(logits.expand(rows, -1).contiguous(), samples, sampler.state, out)
+    masks = torch.frombuffer(mask, dtype=torch.int32).repeat(rows, 1)
+    return SampleRows(*map(integers, columns), masks, integers([relaxed] * rows), delta), sampler.state
+
+
+def sample(kernels, logits, samplings, *arguments, **options):
+    out = integers([0] * len(samplings))
+    ops(kernels).sample(
+        logits.expand(len(out), -1).contiguous(), *prepare(kernels, samplings, *arguments, **options), out
+    )
     return out.tolist()
 
 
@@ -64,6 +70,23 @@ def test_every_pair_of_options_agrees_with_the_reference_in_a_mixed_batch(allowe
     assert tokens == sample("reference", logits, samplings, allowed=allowed)
     assert set(tokens) <= set(allowed or range(VOCAB))
     assert len(set(tokens)) >= min(30, len(allowed or range(VOCAB)))
+
+
+@HEAVY
+@pytest.mark.parametrize("allowed", [None, range(1, VOCAB, 7)], ids=["free", "masked"])
+def test_processed_logits_agree_with_the_reference_and_keep_the_sampled_token(allowed):
+    options = [{name: value} for name, values in EXTREMES.items() for value in values]
+    options += [{"top_k": 40, "top_p": 0.8, "min_p": 0.01}, {"temperature": 0.0, "top_k": 2}, {"top_k": 2}]
+    samplings = [Sampling(**{"temperature": 0.9, "stop_tokens": (9, 77)} | chosen) for chosen in options]
+    logits = torch.randn(len(samplings), VOCAB, generator=torch.Generator().manual_seed(0)) * 2
+    tokens = integers(sample(TESTED, logits, samplings, allowed=allowed))
+    top = integers([0] * (len(samplings) - 1) + [-1])
+    ours, expected = logits.clone(), logits.clone()
+    for kernels, rows in ((TESTED, ours), ("reference", expected)):
+        ops(kernels).process_logits(rows, *prepare(kernels, samplings, allowed=allowed), tokens, top)
+    torch.testing.assert_close(ours.clamp(min=-1e20), expected.clamp(min=-1e20), rtol=1e-5, atol=1e-4)
+    assert ours.isfinite().all() and (ours[range(len(tokens)), tokens] > -1e20).all()
+    assert torch.equal(ours[-1], logits[-1]) and (ours[options.index({"top_k": 2})] > -1e20).sum() == 2
 
 
 @pytest.mark.skipif(TESTED != "cuda", reason="only these kernels cut a row into chunks")

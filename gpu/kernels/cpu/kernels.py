@@ -240,6 +240,19 @@ class CpuKernels(Kernels):
         )  # fmt: skip
         self._launch(launch)
 
+    def process_logits(
+        self, logits: Tensor, samples: SampleRows, state: SamplerState, tokens: Tensor, top: Tensor
+    ) -> None:
+        rows, vocab = logits.shape
+        launch = sampling.process_logits(
+            logits, vocab, samples.slots, samples.positions, state.tokens, state.tokens.stride(0), state.prompt_length,
+            state.temperature, state.top_k, state.top_p, state.min_p, state.penalties,
+            state.bias_count, state.bias_tokens, state.bias_values, state.bias_tokens.stride(0),
+            state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until,
+            samples.guided, samples.masks, tokens, top, tasks=rows, scratch=sampling.scratch_floats(vocab),
+        )  # fmt: skip
+        self._launch(launch)
+
     def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
         rows, vocab = logits.shape
         launch = sampling.logprobs(

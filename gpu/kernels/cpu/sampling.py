@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from ..interface import BANNED, BANNING_BIAS
 from ..noise import POSITION_STRIDE, SCRAMBLE_FIRST, SCRAMBLE_SECOND
 from .functions import exp, log, scalar_exp, scalar_log
@@ -9,6 +11,7 @@ from .jit import Kernel, helper, inline
 from .simd import Ptr, Vec, any_lane, count_from, lane_sum, load, splat, splat_word, store, to_floats, where
 from .target import LANES
 
+INFINITE_BITS = 0x7F800000  # of a float32
 BANNED_BELOW = BANNED / 2  # however that was rounded
 
 
@@ -143,6 +146,43 @@ def _is_close(scores: Ptr, vocab: int, draft: int, highest: float, top_k: int, d
     return bool(1 - scalar_exp(shifted[draft]) <= delta * _mass_above(shifted, vocab, -math.inf, False))
 
 
+@helper
+def _ban(scores: Ptr, tokens: Ptr, count: int) -> None:
+    for at in range(count):
+        scores[tokens[at]] = BANNED
+
+
+@helper
+def _mask(scores: Ptr, vocab: int, masks: Ptr, row: int) -> None:
+    mask = masks + row * ((vocab + 31) // 32)
+    for at in range(0, vocab, LANES):
+        allowed = splat_word(mask[at // 32]) >> count_from(at % 32) & 1
+        store(scores + at, where(allowed == 1, load(scores + at), -math.inf))
+
+
+@helper
+def _lowest_kept(scores: Ptr, vocab: int, top_k: int, top_p: float, min_p: float, spare: Ptr) -> float:
+    """The level from which `_draw` can return a token. No score is positive, so their bits can be bisected."""
+    cutoff = _kth_largest(scores, vocab, top_k, spare) if top_k else -math.inf
+    if top_p < 1:
+        nucleus = top_p * _mass_above(scores, vocab, cutoff, True)
+        inside = 0
+        outside = INFINITE_BITS
+        while outside - inside > 1:
+            middle = (inside + outside) // 2
+            if _mass_above(scores, vocab, _negative(middle), False) < nucleus:
+                inside = middle
+            else:
+                outside = middle
+        cutoff = max(cutoff, _negative(inside))
+    return max(cutoff, scalar_log(min_p)) if min_p > 0 else cutoff
+
+
+@helper
+def _negative(bits: int) -> float:
+    return -float(np.int32(bits).view(np.float32))
+
+
 @Kernel
 def sample(
     row: int, scores: Ptr, logits: Ptr, vocab: int, slots: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
@@ -167,13 +207,9 @@ def sample(
         if bias_tokens[at] == draft and bias_values[at] <= BANNING_BIAS:
             tolerance = 0
     if position < ban_until[slot]:
-        for at in range(slot * ban_stride, slot * ban_stride + ban_count[slot]):
-            scores[ban_tokens[at]] = BANNED
+        _ban(scores, ban_tokens + slot * ban_stride, ban_count[slot])
     if guided[row]:
-        mask = masks + row * ((vocab + 31) // 32)
-        for at in range(0, vocab, LANES):
-            allowed = splat_word(mask[at // 32]) >> count_from(at % 32) & 1
-            store(scores + at, where(allowed == 1, load(scores + at), -math.inf))
+        _mask(scores, vocab, masks, row)
     token = _argmax(scores, vocab)
     highest = scores[token]
     if tolerance and _is_close(scores, vocab, draft, highest, tolerance, relaxed_delta, spare):
@@ -184,6 +220,40 @@ def sample(
         key = noise_key[slot] + position * POSITION_STRIDE
         token = _draw(scores, vocab, key, top_k[slot], top_p[slot], min_p[slot], spare)
     out[row] = token
+
+
+@Kernel
+def process_logits(
+    row: int, scores: Ptr, logits: Ptr, vocab: int, slots: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
+    prompt_length: Ptr, temperature: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, penalties: Ptr,
+    bias_count: Ptr, bias_tokens: Ptr, bias_values: Ptr, bias_stride: int,
+    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, sampled: Ptr, top: Ptr,
+) -> None:  # fmt: skip
+    if top[row] < 0 or sampled[row] < 0:
+        return
+    slot = slots[row]
+    raw = logits + row * vocab
+    spare = scores + (vocab // LANES + 2) * LANES
+    _copy_finite(raw, vocab, scores)
+    history = tokens + slot * tokens_stride
+    _penalise(raw, history, prompt_length[slot], positions[row], penalties + 3 * slot, scores, spare)
+    for at in range(slot * bias_stride, slot * bias_stride + bias_count[slot]):
+        scores[bias_tokens[at]] += bias_values[at]
+    if positions[row] < ban_until[slot]:
+        _ban(scores, ban_tokens + slot * ban_stride, ban_count[slot])
+    if guided[row]:
+        _mask(scores, vocab, masks, row)
+    highest = scores[_argmax(scores, vocab)]
+    for at in range(0, vocab, LANES):
+        store(scores + at, load(scores + at) - highest)
+    lowest = BANNED
+    if temperature[slot] > 0:
+        for at in range(0, vocab, LANES):
+            store(scores + at, load(scores + at) / temperature[slot])
+        cutoff = _lowest_kept(scores, vocab, top_k[slot], top_p[slot], min_p[slot], spare)
+        lowest = max(lowest, min(cutoff, scores[sampled[row]]))
+    for token in range(vocab):
+        raw[token] = scores[token] if scores[token] >= lowest else BANNED
 
 
 @Kernel

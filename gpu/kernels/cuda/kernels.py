@@ -255,19 +255,28 @@ class CudaKernels(Kernels):
     ) -> None:
         recurrent.scan(self._launch, qkv, gates, recurrence, runs, units, out)
 
+    def _adjust(self, logits: Tensor, samples: SampleRows, state: SamplerState) -> tuple[Tensor, Tensor]:
+        """Returns the scores before the temperature, and the summaries of their chunks."""
+        rows, vocab = logits.shape
+        chunk = _sweep(vocab)["CHUNK"]
+        chunks = cdiv(vocab, chunk)
+        scores = self._launch.scratch("scores", logits, vocab, torch.float32)
+        summaries = self._launch.scratch("summaries", logits, sampling.SUMMARY_FIELDS.value * chunks, torch.float32)
+        self._launch(
+            sampling.adjust, (rows, chunks), logits, vocab, samples.slots, samples.positions, samples.guided,
+            samples.masks, sampling.State(**vars(state)), state.tokens.stride(0), scores, summaries, CHUNK=chunk,
+            CHUNKS=chunks,
+        )  # fmt: skip
+        return scores, summaries
+
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         rows, vocab = logits.shape
         sweep = _sweep(vocab)
         tensors = sampling.State(**vars(state))
         chunks = cdiv(vocab, sweep["CHUNK"])
-        scores = self._launch.scratch("scores", logits, vocab, torch.float32)
-        summaries = self._launch.scratch("summaries", logits, sampling.SUMMARY_FIELDS.value * chunks, torch.float32)
         places = (vocab, samples.slots, samples.positions)
         history_stride = state.tokens.stride(0)
-        self._launch(
-            sampling.adjust, (rows, chunks), logits, *places, samples.guided, samples.masks, tensors, history_stride,
-            scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks,
-        )  # fmt: skip
+        scores, summaries = self._adjust(logits, samples, state)
         self._launch(
             sampling.draw, (rows, chunks), *places, tensors, scores, summaries, CHUNK=sweep["CHUNK"], CHUNKS=chunks
         )
@@ -282,9 +291,20 @@ class CudaKernels(Kernels):
             runs.accepted, *strided(tokens), num_warps=1,
         )  # fmt: skip
 
+    def process_logits(
+        self, logits: Tensor, samples: SampleRows, state: SamplerState, tokens: Tensor, top: Tensor
+    ) -> None:
+        rows, vocab = logits.shape
+        sweep = _sweep(vocab)
+        self._launch(
+            sampling.scale_and_truncate, (rows,), vocab, samples.slots, tokens, top, sampling.State(**vars(state)),
+            *self._adjust(logits, samples, state), logits, CHUNKS=cdiv(vocab, sweep["CHUNK"]), **sweep,
+        )  # fmt: skip
+
     def logprobs(self, logits: Tensor, tokens: Tensor, top: Tensor, out: Scores) -> None:
         rows, vocab = logits.shape
-        self._launch(sampling.logprobs, (rows,), logits, vocab, tokens, top, *vars(out).values(), **_sweep(vocab))
+        results = *vars(out).values(), out.top_tokens.stride(0)
+        self._launch(sampling.logprobs, (rows,), logits, vocab, tokens, top, *results, **_sweep(vocab))
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """The second run is captured. Most shapes of prefill never come again, and a graph would cost them more."""

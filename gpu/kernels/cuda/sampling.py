@@ -16,7 +16,7 @@ from ....protocol import sampling as limits
 from .. import interface, noise
 from .chaining import await_earlier_kernels
 from .formats import is_finite
-from .sweeps import NEVER, NOBODY, below_best, best_after, count_above, mass_above, read, winner
+from .sweeps import NEVER, NOBODY, below_best, best_after, count_above, lowest_in_nucleus, mass_above, read, winner
 
 if TYPE_CHECKING:
     State = interface.SamplerState
@@ -25,7 +25,7 @@ else:  # Triton takes tuples apart, but not dataclasses
 
 BANNED = constexpr(interface.BANNED)
 BANNING_BIAS = constexpr(interface.BANNING_BIAS)
-BIASES, BANS, TOP = map(constexpr, (limits.MAX_LOGIT_BIASES, limits.MAX_STOP_TOKENS, limits.MAX_TOP_LOGPROBS))
+BIASES, BANS = map(constexpr, (limits.MAX_LOGIT_BIASES, limits.MAX_STOP_TOKENS))
 POSITION_STRIDE = constexpr(noise.POSITION_STRIDE)
 SCRAMBLE_FIRST = constexpr(noise.SCRAMBLE_FIRST)
 SCRAMBLE_SECOND = constexpr(noise.SCRAMBLE_SECOND)
@@ -273,10 +273,45 @@ def accept(
     tl.store(places + count, tl.maximum(tl.load(sampled + first + count), 0))
 
 
-@triton.jit(do_not_specialize=["tokens", "top", "logprob", "rank", "top_tokens", "top_logprobs"])
+@triton.jit(do_not_specialize=["slots", "sampled", "top"])
+def scale_and_truncate(
+    vocab: tensor, slots: tensor, sampled: tensor, top: tensor, state: State, all_scores: tensor, summaries: tensor,
+    logits: tensor, CHUNK: constexpr, CHUNKS: constexpr, CHAINED: constexpr,
+) -> None:  # fmt: skip
+    """A program for each row, after `adjust`. It puts the scores that were drawn from in the place of the logits."""
+    await_earlier_kernels(CHAINED)
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.load(sampled + row)
+    if (token < 0) | (tl.load(top + row) < 0):
+        return
+    slot = tl.load(slots + row)
+    scores = all_scores + row * vocab
+    temperature = tl.load(state.temperature + slot)
+    peak = tl.max(_over_chunks(summaries, row, PEAK, NEVER, CHUNKS))
+    for start in range(0, vocab, CHUNK):
+        tokens, values = read(scores, start, vocab, CHUNK)
+        tl.store(scores + tokens, tl.div_rn(values - peak, tl.where(temperature > 0, temperature, 1.0)), tokens < vocab)
+    tl.debug_barrier()
+    below_top_k = tl.full([], NEVER, tl.float32)
+    lowest = tl.full([], NEVER, tl.float32)
+    if temperature > 0:
+        if tl.load(state.top_k + slot) > 0:
+            below_top_k = below_best(scores, vocab, tl.load(state.top_k + slot), CHUNK)
+        if tl.load(state.top_p + slot) < 1:
+            nucleus = tl.load(state.top_p + slot) * mass_above(scores, vocab, below_top_k, 0.0, CHUNK)
+            lowest = lowest_in_nucleus(scores, vocab, nucleus, CHUNK)
+        lowest = tl.maximum(lowest, tl.log(tl.load(state.min_p + slot)))
+    own_score = tl.load(scores + token)
+    for start in range(0, vocab, CHUNK):
+        tokens, values = read(scores, start, vocab, CHUNK)
+        is_kept = ((values > below_top_k) & (values >= lowest)) | (values >= own_score)
+        tl.store(logits + row * vocab + tokens, tl.where(is_kept & (values > BANNED), values, BANNED), tokens < vocab)
+
+
+@triton.jit(do_not_specialize=["tokens", "top", "logprob", "rank", "top_tokens", "top_logprobs", "top_stride"])
 def logprobs(
     logits: tensor, vocab: tensor, tokens: tensor, top: tensor, logprob: tensor, rank: tensor, top_tokens: tensor,
-    top_logprobs: tensor, CHUNK: constexpr, CHAINED: constexpr,
+    top_logprobs: tensor, top_stride: tensor, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
     await_earlier_kernels(CHAINED)
     row = tl.program_id(0)
@@ -297,5 +332,5 @@ def logprobs(
     for place in range(count):
         if place > 0:
             level, best = best_after(scores, vocab, level, best, CHUNK)
-        tl.store(top_tokens + row * TOP + place, best)
-        tl.store(top_logprobs + row * TOP + place, level - peak - normaliser)
+        tl.store(top_tokens + row * top_stride + place, best)
+        tl.store(top_logprobs + row * top_stride + place, level - peak - normaliser)

@@ -60,6 +60,19 @@ def _negative(bits: tensor) -> tensor:
 
 
 @triton.jit
+def lowest_in_nucleus(scores: tensor, vocab: tensor, nucleus: tensor, CHUNK: constexpr) -> tensor:
+    """The lowest level that has less than this mass above it. No score is positive."""
+    inside = tl.zeros([], tl.int32)
+    outside = tl.full([], INFINITE_BITS, tl.int32)
+    while outside - inside > 1:
+        middle = inside + (outside - inside) // 2
+        is_inside = mass_above(scores, vocab, _negative(middle), 0.0, CHUNK) < nucleus
+        inside = tl.where(is_inside, middle, inside)
+        outside = tl.where(is_inside, outside, middle)
+    return _negative(inside)
+
+
+@triton.jit
 def _narrow_down(low: tensor, middle: tensor, high: tensor, count: tensor, k: tensor) -> tuple[tensor, tensor]:
     return tl.where(count > k, low, middle + (count < k)), tl.where(count < k, high, middle)
 
