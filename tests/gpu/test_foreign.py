@@ -30,9 +30,19 @@ RUNNING = {
     "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "logits_scaling": 0.5},
     "stablelm": {"partial_rotary_factor": 2 / 7},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "gemma2": {"head_dim": 16, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 3.0, "sliding_window": 900},
+    "granite_swa": {"attention_multiplier": 0.3, "sliding_window": 900},  # it has sinks
+    "afmoe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 26},
 }
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "deepstack_visual_indexes": []}
+WRAPPED = {  # the text model's config, and the rest
+    "qwen3_vl": ({"head_dim": 16} | tiny.rope("default", mrope_section=[4, 2, 2]), {"vision_config": VISION}),
+    "llava": ({"model_type": "olmo2"}, {"vision_config": tiny.VISION | {"model_type": "clip_vision_model"}}),
+}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 6, "index_n_heads": 2}
 REFUSED = {
-    "gemma2": ({"head_dim": 16}, "caps its attention scores"),
+    "deepseek_v32": (LATENT, "architecture 'deepseek_v32', which is not supported: it.* picks"),
+    "doge": ({}, "architecture 'doge', which is not supported: its DogeAttention.[a-z_]+ does not work with our"),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, "would be computed wrongly"),
     "bloom": ({}, "its attention cannot be replaced"),
     "llama4_text": (
@@ -55,9 +65,12 @@ def foreign(tmp_path_factory):
     return folder
 
 
-def worst_error(model, result):
+def worst_error(model, result, auto_class=transformers.AutoModelForCausalLM):
+    """Only transformers' eager attention has soft caps and sinks."""
     tokens, reported = oracle.scored_positions(result)
-    return oracle.errors(reported, oracle.logprobs(model, tokens)).max()
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    judge = auto_class.from_pretrained(model, dtype=torch.float32, **eager).requires_grad_(False)
+    return oracle.errors(reported, judge(torch.tensor([tokens])).logits[0].log_softmax(-1)).max()
 
 
 @pytest.mark.parametrize("family", RUNNING)
@@ -71,6 +84,24 @@ def test_a_chunked_and_preempted_crowd_agrees_with_transformers(foreign, caplog,
     assert run.marks[Mark.WINDOW_SLID if family == "phi3" else Mark.PREEMPTED]
     assert max(worst_error(foreign(family), result) for result in run.results) < TOLERANCE
     assert caplog.text.count("the same bits in every batch are not promised") == 1
+
+
+@pytest.mark.parametrize("family", WRAPPED)
+def test_a_wrapper_serves_its_text_model_and_drops_its_encoder(tmp_path, caplog, family):
+    text, others = WRAPPED[family]
+    torch.manual_seed(tiny.SEED)
+    auto_class = transformers.AutoModelForImageTextToText
+    model = auto_class.from_config(transformers.AutoConfig.for_model(family, text_config=tiny.SHAPE | text, **others))
+    tiny.randomise_weights(model, family)
+    model.save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+
+    run = generate(tmp_path, [(random_prompt(length), SCORED) for length in (40, 7)], max_num_tokens=20)
+    assert max(worst_error(tmp_path, result, auto_class) for result in run.results) < TOLERANCE
+    assert run.runtime.input_processor.model.end_tokens == (tiny.END,)
+    (line,) = ignored_lines(caplog)
+    assert re.search(r"ignored: model\.(visual|vision_tower)\.\*$", line)
 
 
 def test_with_int8_it_agrees_with_transformers_on_the_rounded_weights(foreign, tmp_path):
@@ -111,6 +142,14 @@ def test_what_would_be_computed_wrongly_is_refused_by_the_loaded_model_too(forei
 def test_config_json_alone_shows_that_it_cannot_run(foreign, tmp_path, family):
     shutil.copy(foreign(family) / "config.json", tmp_path)
     with pytest.raises(ConfigError, match=REFUSED[family][1]):
+        read_checkpoint(EngineConfig(model=str(tmp_path)))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa", "deepseek_v4"])
+def test_the_architecture_is_named_before_the_quantisation(tmp_path, family):
+    config = {"model_type": family, "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match=f"architecture '{family}', which is not supported: its sparse attention"):
         read_checkpoint(EngineConfig(model=str(tmp_path)))
 
 
@@ -155,7 +194,14 @@ def test_tensors_with_pefts_names_are_called_that(foreign, tmp_path):
         ({"architectures": ["Olmo2ForTokenClassification"]}, {}, "use a decoder-only language model"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, {}, "quantised"),
         ({"num_hidden_layers": 3}, {}, r"tensor model\.layers\.2\..* is missing"),
-        ({"model_type": "unheard_of"}, {}, "unheard_of"),
+        ({"model_type": "unheard_of"}, {}, "architecture 'unheard_of', which is not supported: transformers"),
+        ({"intermediate_size": 100}, {}, r"down_proj.weight has shape \[84, 107\], but config.json implies \[84, 100"),
+        ({"hidden_size": "wide"}, {}, "config.json of .*hidden_size"),
+        (
+            {"hidden_act": "unheard_of"},
+            {},
+            r"cannot be built from its files \(transformers fails in Olmo2MLP.__init__\); check",
+        ),
         ({}, {"speculative_config": {"decoding_type": "MTP"}}, "a drafter other than NGram"),
         ({}, {"load_format": "dummy"}, "load_format dummy"),
         ({}, {"tensor_parallel_size": 2}, "on one device; drop tp_size"),

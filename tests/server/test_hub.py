@@ -126,9 +126,9 @@ def test_a_drafter_that_does_not_fit_is_refused_before_any_weights(hub, checkpoi
 
 
 def test_a_model_that_transformers_code_cannot_run_here_is_refused_before_its_weights(hub, model, tmp_path):
-    capped = with_config(model, tmp_path / "capped", model_type="gemma2", architectures=["Gemma2ForCausalLM"])
-    with pytest.raises(ConfigError, match="cannot run through transformers' code: it caps its attention scores"):
-        generate(hub.publish(capped), [])
+    sparse = with_config(model, tmp_path / "sparse", model_type="deepseek_v32", architectures=None)
+    with pytest.raises(ConfigError, match="the architecture 'deepseek_v32', which is not supported"):
+        generate(hub.publish(sparse), [])
     assert not hub.downloaded_weights
 
 

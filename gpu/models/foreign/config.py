@@ -4,14 +4,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ....protocol.errors import ConfigError
 from ....protocol.messages.config_reader import ReadConfig
 from ....protocol.model_info import ModelInfo
 from ..registry import native_types
 from ..spec import Size
-from .skeleton import check_skeleton, load_config, refusing
+from ..wrappers import text_section
+from .refusals import UnfitError, refusing, unsupported
+from .skeleton import check_skeleton, load_config
+
+GENERATING_CLASSES = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"  # how their names end
 
 
 class ForeignSizes(Struct, kw_only=True):
@@ -36,28 +40,33 @@ class ForeignSizes(Struct, kw_only=True):
 
 def read_foreign_config(raw: dict[str, Any], architecture: str | None, request: ReadConfig) -> ModelInfo:
     name = request.target.model
-    refusal = f"{name} has the architecture {architecture or raw.get('model_type')!r}, which is not supported"
-    if raw.get("is_encoder_decoder") or (architecture and not architecture.endswith(("ForCausalLM", "LMHeadModel"))):
-        raise ConfigError(f"{refusal}; use a decoder-only language model")
-    _refuse_native_features(raw, request)
+    if raw.get("is_encoder_decoder") or (architecture and not architecture.endswith(GENERATING_CLASSES)):
+        raise unsupported(name, architecture or raw.get("model_type"), "use a decoder-only language model")
 
-    with refusing(name):
-        config = load_config(Path(request.target.folder), request.trust_remote_code)
-    try:
-        sizes = msgspec.convert(config, ForeignSizes, from_attributes=True, strict=False)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{refusal} (in config.json: {error}); use a decoder-only model with attention") from None
-    with refusing(name):
+    with refusing(name, raw.get("model_type")):
+        config = load_config(name, Path(request.target.folder), request.trust_remote_code)
+        if config.is_encoder_decoder:
+            raise UnfitError("it is not a decoder-only language model")
+        sizes = _read_sizes(config.get_text_config(decoder=True))
         check_skeleton(config, sizes.context, request.trust_remote_code)
+    # Only now, so that nobody is sent to find an unquantised checkpoint that could not run either.
+    _refuse_native_features(raw, request)
 
     return ModelInfo(
         family=raw["model_type"],
         foreign=True,
-        ignored_keys=_ignored_keys(raw),
+        ignored_keys=_ignored_keys(text_section(raw)),
         vocab_size=sizes.vocab_size,
         max_positions=sizes.context,
         layers=sizes.num_hidden_layers,
     )
+
+
+def _read_sizes(config: Any) -> ForeignSizes:
+    for field in structs.fields(ForeignSizes):
+        if field.required and getattr(config, field.name, None) is None:
+            raise UnfitError(f"its config has no {field.name}, which our attention needs")
+    return msgspec.convert(config, ForeignSizes, from_attributes=True, strict=False)
 
 
 def _refuse_native_features(raw: dict[str, Any], request: ReadConfig) -> None:

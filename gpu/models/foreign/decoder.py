@@ -14,24 +14,29 @@ from msgspec import structs
 from torch import Tensor, nn
 
 from ....protocol.config.engine import EngineConfig
+from ....protocol.errors import ConfigError
 from ....protocol.model_info import ModelInfo
 from ...buffers import Buffers
 from ...kernels.interface import Kernels, LayerCache, Rows
 from ...kernels.options import AttentionOptions
 from ...layers.rope import rotation_table
+from ...weights.files import DAMAGED
 from ...weights.quantised import Weight
 from ...weights.rounding import quantise, rounding_for
 from ...weights.unread_tensors import log_unread, refuse_peft_names
 from ..interface import Model
-from .skeleton import build_skeleton, load_config, refusing
+from .refusals import on_trial, refusing
+from .skeleton import auto_class, build_skeleton, drop_encoders, load_config
 from .survey import SplitModel, survey
 
 
 class ForeignDecoder(Model):
     def __init__(self, ops: Kernels, info: ModelInfo, config: EngineConfig) -> None:
-        with refusing(config.model):
-            self._model = SplitModel(_load(ops, Path(info.weight_files[0]).parent, config))
-            measured = survey(self._model, info.max_positions, ops.operand_dtype)
+        with refusing(config.model, info.family):
+            model = _load(ops, Path(info.weight_files[0]).parent, config)
+            with on_trial():
+                self._model = SplitModel(model)
+                measured = survey(self._model, info.max_positions, ops.operand_dtype)
         self.ops = ops
         self.vocab_size = info.vocab_size
         self.hidden_size = measured.hidden_size
@@ -52,12 +57,12 @@ class ForeignDecoder(Model):
         buffers: Buffers,
         taps: Mapping[int, Tensor] | None = None,
     ) -> None:
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, _: object) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, _: object) -> Tensor:
             qkv = torch.cat([query, key, value], dim=1).flatten(1)
             cache = next(upcoming)
             attended = qkv.new_zeros(query.shape, dtype=self.ops.operand_dtype).flatten(1)
             self.ops.rotate_and_store(qkv, self._no_rotation, rows, cache)
-            self.ops.attention(qkv[:, : attended.shape[1]], AttentionOptions(scale), rows, cache, attended)
+            self.ops.attention(qkv[:, : attended.shape[1]], options, rows, cache, attended)
             return attended.float().view(query.shape)
 
         upcoming = iter(caches)
@@ -88,8 +93,8 @@ class KernelLinear(nn.Module):
 def weigh_foreign(info: ModelInfo, config: EngineConfig, dtype: torch.dtype) -> int:
     """The bytes that the model will hold once it is loaded."""
     folder = Path(info.weight_files[0]).parent
-    with refusing(config.model):
-        model = build_skeleton(load_config(folder, config.trust_remote_code), config.trust_remote_code)
+    with refusing(config.model, info.family):
+        model = build_skeleton(load_config(config.model, folder, config.trust_remote_code), config.trust_remote_code)
     total = 0
     for name, weight in _linear_weights(model).items():
         scheme = rounding_for(config.quantization, name, weight.shape[1])
@@ -109,20 +114,29 @@ def _linear_weights(model: Any) -> dict[str, Tensor]:
 
 def _load(ops: Kernels, folder: Path, config: EngineConfig) -> Any:
     """Its matrices stay in the model's dtype. All else is float32, as activations are here."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(load_config(config.model, folder, config.trust_remote_code)).from_pretrained(
         folder,
         dtype=ops.dtype,
         trust_remote_code=config.trust_remote_code,
         use_safetensors=True,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # they are refused below, by name
         attn_implementation="eager",
         experts_implementation="eager",
         disable_mmap=True,  # a tensor that is mapped would change when its file is overwritten
     )
-    if report["missing_keys"]:  # transformers would make them up
+    encoders = tuple(f"{name}." for name in drop_encoders(model))
+    # transformers would make up the tensors that are missing, or have another shape.
+    if missing := [name for name in report["missing_keys"] if not name.startswith(encoders)]:
         refuse_peft_names(config.model, sorted(report["unexpected_keys"]))
-        raise ValueError(f"tensor {min(report['missing_keys'])} is missing; download the checkpoint again")
-    log_unread(config.model, report["unexpected_keys"])
+        raise ConfigError(f"tensor {min(missing)} is missing: {DAMAGED}")
+    if report["mismatched_keys"]:
+        name, found, implied = min(report["mismatched_keys"])
+        raise ConfigError(
+            f"tensor {name} has shape {list(found)}, but config.json implies {list(implied)}; "
+            "use the config.json that belongs to these weights"
+        )
+    log_unread(config.model, [*report["unexpected_keys"], *(f"{prefix}*" for prefix in encoders)])
     model.requires_grad_(False)
     weights = _linear_weights(model)
     while weights:  # so that each is freed once it is packed

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from ....protocol.cache_kinds import Full, Window
 from ....protocol.model_info import CachedLayer, KeysAndValues
+from ...kernels.options import AttentionOptions
+from ...kernels.reference import attention_weights
+from .refusals import UnfitError
 
 Mask = Callable[..., Tensor]  # whether a key is seen, by batch, head, query position and key position
-Attend = Callable[[Tensor, Tensor, Tensor, float, Mask | None], Tensor]  # all of [rows, heads, head_dim]
+Attend = Callable[[Tensor, Tensor, Tensor, AttentionOptions, Mask | None], Tensor]  # all of [rows, heads, head_dim]
 
 OUR_ATTENTION = "actors_engine"
 UNSUPPORTED_OPTIONS = {
-    "softcap": "caps its attention scores",
-    "s_aux": "has attention sinks",
+    "indices": "picks the positions that it attends to",
+    "block_indices": "picks the blocks that it attends to",
     "position_bias": "biases its scores",
 }
 SHUFFLE = [5, 2, 7, 0, 3, 6, 1, 4]
@@ -27,20 +29,30 @@ TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.02}  # 
 _attend: ContextVar[Attend] = ContextVar("attend")  # not every model hands its arguments down to its layers
 
 
-class UnfitError(Exception):
-    """We would not compute this model rightly."""
-
-
-def _attention(_: object, *qkv_and_mask: Any, **options: Any) -> tuple[Tensor, None]:
-    *qkv, mask = qkv_and_mask
-    if option := next((name for name in UNSUPPORTED_OPTIONS if options.get(name) is not None), None):
+def _attention(
+    _: object, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask | None = None, **given: Any
+) -> tuple[Tensor, None]:
+    if option := next((name for name in UNSUPPORTED_OPTIONS if given.get(name) is not None), None):
         raise UnfitError(f"it {UNSUPPORTED_OPTIONS[option]}, which our attention cannot do")
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in qkv)
-    return _attend.get()(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5, mask)[None], None
+    sinks = given.get("s_aux")
+    options = AttentionOptions(
+        scale=given.get("scaling") or query.shape[-1] ** -0.5,
+        soft_cap=given.get("softcap"),
+        sinks=None if sinks is None else sinks.float().reshape(query.shape[1]),
+    )
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return _attend.get()(query, key, value, options, attention_mask)[None], None
 
 
 transformers.AttentionInterface.register(OUR_ATTENTION, _attention)
 transformers.AttentionMaskInterface.register(OUR_ATTENTION, lambda mask_function, **_: mask_function)
+
+
+def text_decoder(model: Any) -> Any:
+    """The module that leads from tokens to the last states. In a wrapper it may lie several levels down."""
+    while isinstance(inner := model.get_decoder(), transformers.PreTrainedModel) and inner is not model:
+        model = inner
+    return model
 
 
 def run_body(body: Callable[..., Any], tokens: Tensor, positions: Tensor, attend: Attend) -> Any:
@@ -60,7 +72,7 @@ class AttentionCalls:
         self._shapes = set[tuple[int, int, int]]()
         self.windows: list[int | None] = []
 
-    def note(self, query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> None:
+    def note(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, mask: Mask | None) -> None:
         self._shapes.add((key.shape[1], key.shape[2], value.shape[2]))
         self.windows.append(_window(mask, self._context))
         self.cached_content()
@@ -84,9 +96,9 @@ class SplitModel:
         self.expected: Tensor = model(input_ids=self.trial[None] + 1, use_cache=False).logits[0]  # while it is whole
         model.set_attn_implementation(OUR_ATTENTION)
         self._model = model
-        self._body = model.get_decoder().forward
+        self._body = text_decoder(model).forward
         self._output: Any = None
-        model.get_decoder().forward = lambda *_, **__: self._output
+        text_decoder(model).forward = lambda *_, **__: self._output
 
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         self._output = run_body(self._body, tokens, positions, attend)
@@ -108,11 +120,13 @@ def survey(model: SplitModel, context: int, operand_dtype: torch.dtype) -> Measu
     positions = model.trial[SHUFFLE]
     calls = AttentionCalls(context)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Mask | None) -> Tensor:
-        calls.note(query, key, value, scale, mask)
-        seen = _seen(positions[:, None], positions, calls.windows[-1])
-        query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
-        return scaled_dot_product_attention(query, key, value, seen, scale=scale, enable_gqa=True).transpose(0, 1)
+    def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, mask: Mask | None) -> Tensor:
+        calls.note(query, key, value, options, mask)
+        results = []
+        for heads, seen in zip(query, _seen(positions[:, None], positions, calls.windows[-1]), strict=True):
+            products = torch.einsum("hgd,thd->hgt", heads.unflatten(0, (key.shape[1], -1)), key[seen])
+            results.append(torch.einsum("hgt,thd->hgd", attention_weights(products, options), value[seen]))
+        return torch.stack(results).flatten(1, 2)
 
     states = model.body(positions + 1, positions, attend)
     content = calls.cached_content()
