@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from .server.engine.adapters import LoRARequest
     from .server.engine.guided import GuidedDecodingParams
     from .server.engine.params import SamplingParams
+    from .server.engine.params import PoolingParams
+    from .server.python.pooling import PoolingOutput, PoolingRequestOutput
     from .server.engine.tickets import DisaggregatedParams
     from .server.python.background import GenerationResult
     from .server.python.engine import Engine
@@ -55,6 +57,9 @@ __all__ = [
     "LoraConfig",
     "MTPDecodingConfig",
     "NGramDecodingConfig",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -72,6 +77,9 @@ _IN_SERVER = {
     "LoRARequest": "engine.adapters",
     "CompletionOutput": "python.outputs",
     "Logprob": "python.outputs",
+    "PoolingOutput": "python.pooling",
+    "PoolingParams": "engine.params",
+    "PoolingRequestOutput": "python.pooling",
     "RequestOutput": "python.outputs",
     "SamplingParams": "engine.params",
 }

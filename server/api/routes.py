@@ -1,5 +1,6 @@
-"""The routes that generate, for HTTP and for batch files."""
+"""The routes that run the model, for HTTP and for batch files."""
 
+from .pooling import PoolingReply, read_classify, read_embeddings, read_rerank, read_score
 from collections.abc import Callable
 
 from .anthropic.messages import read_messages
@@ -9,9 +10,18 @@ from .openai.responses import read_response
 from .reply import Reply
 from .service import ApiService
 
-READERS: dict[str, Callable[[ApiService, bytes], Reply]] = {
+AnyReply = Reply | PoolingReply
+
+READERS: dict[str, Callable[[ApiService, bytes], AnyReply]] = {
     "/v1/completions": read_completion,
     "/v1/chat/completions": read_chat,
     "/v1/responses": read_response,
     "/v1/messages": read_messages,
+    "/v1/embeddings": read_embeddings,
+    "/rerank": read_rerank,
+    "/v1/rerank": read_rerank,
+    "/v2/rerank": read_rerank,
+    "/score": read_score,
+    "/v1/score": read_score,
+    "/classify": read_classify,
 }

@@ -1,5 +1,6 @@
 """A running engine, as every way in sees it: a checkpoint, a tokenizer, and the actors."""
 
+from ...protocol.config.pooling import fit_to_pooling
 import contextlib
 import importlib.util
 import os
@@ -86,6 +87,7 @@ class EngineRuntime(Runtime):
         self.config = at_start.config
         takes_updates = self.config.enable_weight_updates
         copies = stack.enter_context(folder_for_copies(self.config.weight_copies_dir)) if takes_updates else None
+        self.config = fit_to_pooling(self.config, model)
         hosts = await self._place_ranks(stack)
         load = partial(in_thread, self._load_tokenizer, tokenizer_source)
         # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
@@ -173,7 +175,7 @@ class EngineRuntime(Runtime):
             "dtype": model.dtype,
             "max_seq_len": self.layout.max_seq_len,
             "kv_cache_tokens": self.layout.tokens,
-        }
+        } | ({"pooling": model.pooling.mode.value, "dimensions": model.pooling.dimensions} if model.pooling else {})
 
     def statistics(self) -> Statistics:
         return self.system.statistics()

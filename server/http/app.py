@@ -1,5 +1,6 @@
 """The routes."""
 
+from ..api.routes import AnyReply
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from importlib import metadata
@@ -33,6 +34,7 @@ Result = TypeVar("Result")
 
 RETRY_AFTER_SECONDS = "1"
 HEALTH_REQUEST = b'{"prompt": [0], "max_tokens": 1, "temperature": 0, "priority": 1, "timeout": 60}'
+POOLING_HEALTH_REQUEST = b'{"input": [0], "priority": 1, "timeout": 60}'
 LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1/messages/count_tokens": count_tokens}
 
 
@@ -45,7 +47,7 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         require_key(app, key)
     allow_origins(app, options.allowed_origins or [])
 
-    async def start(reply: Reply) -> None:
+    async def start(reply: AnyReply) -> None:
         exchange = _exchange()
         exchange.reply = reply
         reply.usage.began = exchange.began
@@ -56,10 +58,10 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
             runtime.check_open()
             return await parsers.read(partial(reader, service), body)
 
-    async def generate(reader: Callable[[ApiService, bytes], Reply]) -> quart.Response:
+    async def generate(reader: Callable[[ApiService, bytes], AnyReply]) -> quart.Response:
         reply = await read_body(reader)
         await start(reply)
-        if reply.job.streamed:
+        if isinstance(reply, Reply) and reply.job.streamed:
             return _events(reply.frames(options.keep_alive_interval))
         return _encoded_json(await reply.whole())
 
@@ -96,10 +98,13 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
     @app.get("/health_generate")
     async def health_generate() -> quart.Response:
         runtime.check_open()
-        reply = await parsers.read(partial(READERS["/v1/completions"], service), [HEALTH_REQUEST])
+        route, request = "/v1/completions", HEALTH_REQUEST
+        if pooling := runtime.input_processor.model.pooling:
+            route, request = "/classify" if pooling.labels else "/v1/embeddings", POOLING_HEALTH_REQUEST
+        reply = await parsers.read(partial(READERS[route], service), [request])
         await start(reply)
         await reply.whole()
-        if not reply.usage.generated:
+        if not pooling and not reply.usage.generated:
             raise GenerationError("no token came within a minute")
         return quart.Response(b"")
 

@@ -1,5 +1,6 @@
 """ASGI middleware: what must happen around every request and its response, however they end."""
 
+from ..api.routes import AnyReply
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -28,7 +29,7 @@ class Exchange:
     held: HeldBodies
     began: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT  # as it was sent
-    reply: Reply | None = None
+    reply: AnyReply | None = None
     refusal: EngineError | None = None
 
     def header(self, name: str) -> str | None:
@@ -42,7 +43,8 @@ class Exchange:
         if given and REQUEST_ID.match(given):
             return given
         if self.reply:
-            return self.reply.job.request_id or self.reply.id
+            in_body = self.reply.job.request_id if isinstance(self.reply, Reply) else self.reply.request_id
+            return in_body or self.reply.id
         return f"req_{uuid.uuid4().hex}"
 
     @property

@@ -1,5 +1,9 @@
 """The engine for trio programs."""
 
+from collections.abc import Callable, Sequence
+from ..engine.params import PoolingParams
+from ..engine.pooling import PoolingJob
+from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, run_job, pooling_requests
 import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -131,6 +135,32 @@ class Engine:
     def _control(self) -> EngineControl:
         self._runtime.check_open()
         return self._runtime.control
+
+    async def embed(
+        self, inputs: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """As `LLM.embed`."""
+        requests = pooling_requests(self._runtime, pooling_params, options)
+        return await self._pool(requests.embed, as_inputs(inputs), "inputs")
+
+    async def classify(
+        self, inputs: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """As `LLM.classify`."""
+        requests = pooling_requests(self._runtime, pooling_params, options)
+        return await self._pool(requests.classify, as_inputs(inputs), "inputs")
+
+    async def score(
+        self, text_1: str | Sequence[str], text_2: str | Sequence[str], pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """As `LLM.score`."""
+        requests = pooling_requests(self._runtime, pooling_params, options)
+        texts = as_texts(text_1, "text_1"), as_texts(text_2, "text_2")
+        return await self._pool(requests.score, *texts, "text_1", "text_2")
+
+    async def _pool(self, make_job: Callable[..., PoolingJob], *arguments: Any) -> list[PoolingRequestOutput]:
+        job = await in_thread(make_job, *arguments)
+        return await in_thread(outputs_of, job, await run_job(self._runtime, job))
 
 
 async def _accumulate(output: RequestOutput, stream: Stream) -> AsyncGenerator[RequestOutput, None]:

@@ -1,5 +1,11 @@
 """The engine for plain Python, asyncio and notebooks, in the shape of TensorRT-LLM's `LLM`."""
 
+from .pooling import pooling_requests
+from functools import partial
+from ..engine.params import PoolingParams
+from ..engine.pooling import PoolingJob, PoolingRequests
+from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, run_job
+from .inputs import is_one_prompt
 import contextlib
 import copy
 import os
@@ -111,7 +117,7 @@ class LLM:
         If one of a list fails, it has the finish reason `error`, and the others go on.
         """
         _refuse(lacking)
-        prompts = [inputs] if _is_one_prompt(inputs) else list(inputs)
+        prompts = [inputs] if is_one_prompt(inputs) else list(inputs)
         params = _for_each(prompts, sampling_params, "sampling_params")
         hand_overs = _for_each(prompts, disaggregated_params, "disaggregated_params")
         adapters = _for_each(prompts, lora_request, "lora_request")
@@ -132,7 +138,7 @@ class LLM:
             for result in results:
                 result.abort()
             raise
-        if _is_one_prompt(inputs):
+        if is_one_prompt(inputs):
             return copy.copy(results[0].result())
         for index, result in enumerate(results):
             try:
@@ -197,6 +203,44 @@ class LLM:
     def wake_up(self) -> None:
         self._engine.run(self._runtime.control.wake_up)
 
+    def embed(
+        self, inputs: Any, pooling_params: PoolingParams | None = None, use_tqdm: bool = True, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Embed a text, a list of token ids, or a list of either. The result is always a list.
+
+        Here and in the next three methods, the `options` are `priority`, `timeout` and `cache_salt`, as in
+        `generate_async`, and the fields of `PoolingParams`.
+        """
+        requests = pooling_requests(self._runtime, pooling_params, options)
+        return self._pool(requests.embed(as_inputs(inputs), "inputs"), use_tqdm)
+
+    def classify(
+        self, inputs: Any, pooling_params: PoolingParams | None = None, use_tqdm: bool = True, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Give each input a probability for each of the model's labels."""
+        requests = pooling_requests(self._runtime, pooling_params, options)
+        return self._pool(requests.classify(as_inputs(inputs), "inputs"), use_tqdm)
+
+    def encode(
+        self, inputs: Any, pooling_params: PoolingParams | None = None, use_tqdm: bool = True, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """`classify` if the model has labels, and else `embed`."""
+        pooling = self._runtime.input_processor.model.pooling
+        method = self.classify if pooling and pooling.labels else self.embed
+        return method(inputs, pooling_params, use_tqdm, **options)
+
+    def score(
+        self, text_1: str | Sequence[str], text_2: str | Sequence[str], pooling_params: PoolingParams | None = None, use_tqdm: bool = True, **options: Any
+    ) -> list[PoolingRequestOutput]:
+        """Score pairs of texts. A single `text_1`, such as a query, is paired with each of `text_2`."""
+        requests = pooling_requests(self._runtime, pooling_params, options)
+        job = requests.score(as_texts(text_1, "text_1"), as_texts(text_2, "text_2"), "text_1", "text_2")
+        return self._pool(job, use_tqdm)
+
+    def _pool(self, job: PoolingJob, use_tqdm: bool) -> list[PoolingRequestOutput]:
+        with request_bar(len(job.submits), use_tqdm) as bar:
+            return outputs_of(job, self._engine.run(partial(run_job, self._runtime, job, bar.update)))
+
     def _start(self, request: Request, streaming: bool) -> GenerationResult:
         result = GenerationResult(request, streaming, self._engine, self)
         self._engine.submit(request, result)
@@ -217,19 +261,6 @@ def _refuse(arguments: Mapping[str, object]) -> None:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is not None:
             raise RequestError(f"{name} is not supported; leave it out", name)
-
-
-def _is_one_prompt(inputs: Any) -> bool:
-    if isinstance(inputs, str | Mapping) or not hasattr(inputs, "__iter__"):
-        return True
-    if hasattr(inputs, "ndim"):  # numpy and torch
-        return bool(inputs.ndim == 1) and not isinstance(next(iter(inputs), None), str)
-    return (
-        isinstance(inputs, Sequence)
-        and len(inputs) > 0
-        and hasattr(inputs[0], "__index__")
-        and not hasattr(inputs[0], "__len__")
-    )
 
 
 def _wait_for_all(results: list[GenerationResult], show: bool) -> None:

@@ -1,0 +1,207 @@
+"""POST /v1/embeddings as OpenAI has it, /rerank as Cohere and Jina do, and /score and /classify as vLLM does."""
+
+import base64
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Literal, TypeVar
+
+import trio
+from msgspec import Meta, Struct, structs
+
+from ...actors.clients import Stream
+from ...protocol.errors import EngineError, GenerationError, RequestError
+from ..engine.usage import Usage
+from ..engine.params import PoolingParams, RequestOptions
+from ..engine.pooling import PoolingInput, PoolingJob, PoolingRequests, Vector, pooled_deltas
+from ..engine.requests import convert
+from .bodies import REQUEST_ID, Json
+from .decoding import read_fields
+from .encoding import JsonArray, Pieces, encode_in_pieces
+from .reply import TURN_SECONDS
+from .service import ApiService
+
+MAX_POOLED_VALUES = 2**23  # in one request: OpenAI's 2,048 inputs, at 4,096 dimensions
+
+Inputs = str | list[str | int | list[int]]
+Entries = Callable[[list[Vector]], Iterable[Json]]
+Item = TypeVar("Item")
+AnyBody = TypeVar("AnyBody", bound="PoolingBody")
+
+
+class PoolingBody(Struct, kw_only=True, forbid_unknown_fields=True):
+    """The fields of `PoolingParams` are taken out before."""
+
+    priority: float = 0.5
+    timeout: float | None = None
+    cache_salt: str | None = None
+    request_id: Annotated[str, Meta(pattern=REQUEST_ID.pattern)] | None = None
+
+
+class ClassifyBody(PoolingBody, kw_only=True):
+    input: Inputs
+
+
+class EmbeddingsBody(ClassifyBody, kw_only=True):
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class ScoreBody(PoolingBody, kw_only=True):
+    text_1: str | list[str]
+    text_2: str | list[str]
+
+
+class Document(Struct, forbid_unknown_fields=True):
+    text: str
+
+
+class RerankBody(PoolingBody, kw_only=True):
+    query: str
+    documents: list[str | Document]
+    top_n: Annotated[int, Meta(ge=0)] = 0  # 0 is all
+    return_documents: bool = True
+
+
+class PoolingReply:
+    """One exchange's answer. It is started, read and closed as a `Reply` is, but never streamed."""
+
+    def __init__(self, service: ApiService, job: PoolingJob, body: PoolingBody, id_prefix: str, field: str, entries: Entries) -> None:
+        """`entries` makes the list that the body has in `field`."""
+        self.service = service
+        self._job = job
+        self._field = field
+        self._entries = entries
+        self.request_id = body.request_id
+        self.id = id_prefix + (body.request_id or uuid.uuid4().hex)
+        self.usage = Usage(prompt=sum(len(submit.prompt) for submit in job.submits))
+        self._pooled = [b""] * len(job.submits)
+        self.error: EngineError | None = None
+        self._stream: Stream | None = None
+
+    async def start(self, request_id: str, in_turn: bool = False) -> None:
+        runtime = self.service.runtime
+        submits = [structs.replace(submit, request_id=request_id) for submit in self._job.submits]
+        self.usage.submitted = self.usage.elapsed()
+        self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
+
+    def close(self) -> None:
+        self.usage.ended = self.usage.elapsed()
+        if self._stream:
+            self._stream.abort()
+            unfinished = "error" if self.error else "cancelled"
+            self.usage.endings = ["stop" if pooled else unfinished for pooled in self._pooled]
+            self.service.metrics.record(self.usage)
+
+    async def whole(self) -> Pieces:
+        assert self._stream
+        try:
+            async for index, delta in pooled_deltas(self._stream):
+                self._pooled[index] = delta.pooled
+                self.usage.cached += delta.cached_tokens
+        except GenerationError as error:
+            self.error = error
+            raise
+        results = []
+        async for index in _in_turns(range(self._job.size)):
+            results.append(self._job.result(self._pooled, index))
+        entries = JsonArray()
+        async for entry in _in_turns(self._entries(results)):
+            entries.extend([entry])
+        usage = {"prompt_tokens": self.usage.prompt, "total_tokens": self.usage.prompt}
+        head = {"id": self.id, "object": "list", "created": int(time.time()), "model": self.service.name}
+        return encode_in_pieces(head | {self._field: entries, "usage": usage})
+
+
+async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """Now and then, it lets the other tasks run."""
+    turn_ends = time.monotonic() + TURN_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > turn_ends:
+            await trio.lowlevel.checkpoint()
+            turn_ends = time.monotonic() + TURN_SECONDS
+
+
+def read_embeddings(service: ApiService, data: bytes) -> PoolingReply:
+    requests, body = _read(service, data, EmbeddingsBody)
+    job = requests.embed(_inputs(service, body.input), "input")
+
+    def entries(vectors: list[Vector]) -> Iterator[Json]:
+        for index, vector in enumerate(vectors):
+            is_text = body.encoding_format == "base64"
+            embedding = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector.tolist()
+            yield {"index": index, "object": "embedding", "embedding": embedding}
+
+    return PoolingReply(service, job, body, "embd-", "data", entries)
+
+
+def read_classify(service: ApiService, data: bytes) -> PoolingReply:
+    requests, body = _read(service, data, ClassifyBody)
+    job = requests.classify(_inputs(service, body.input), "input")
+
+    def entries(results: list[Vector]) -> Iterator[Json]:
+        for index, probs in enumerate(results):
+            yield {"index": index, "label": job.label_of(probs), "probs": probs.tolist(), "num_classes": len(probs)}
+
+    return PoolingReply(service, job, body, "classify-", "data", entries)
+
+
+def read_score(service: ApiService, data: bytes) -> PoolingReply:
+    requests, body = _read(service, data, ScoreBody)
+    firsts = [body.text_1] if isinstance(body.text_1, str) else body.text_1
+    seconds = [body.text_2] if isinstance(body.text_2, str) else body.text_2
+    _check_count(service, len(firsts), "text_1")
+    _check_count(service, len(seconds), "text_2", first_texts=len(firsts))
+
+    def entries(scores: list[Vector]) -> Iterator[Json]:
+        for index, score in enumerate(scores):
+            yield {"index": index, "object": "score", "score": score.item()}
+
+    return PoolingReply(service, requests.score(firsts, seconds, "text_1", "text_2"), body, "score-", "data", entries)
+
+
+def read_rerank(service: ApiService, data: bytes) -> PoolingReply:
+    requests, body = _read(service, data, RerankBody)
+    texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    _check_count(service, len(texts), "documents", first_texts=1)
+
+    def entries(scores: list[Vector]) -> Iterator[Json]:
+        """Best first; of equals, the earlier."""
+        for index in sorted(range(len(scores)), key=lambda index: -scores[index].item())[: body.top_n or None]:
+            document = {"document": {"text": texts[index]}} if body.return_documents else {}
+            yield {"index": index, "relevance_score": scores[index].item(), **document}
+
+    job = requests.score([body.query], texts, "query", "documents")
+    return PoolingReply(service, job, body, "rerank-", "results", entries)
+
+
+def _read(service: ApiService, data: bytes, kind: type[AnyBody]) -> tuple[PoolingRequests, AnyBody]:
+    fields = read_fields(data, ["model"], harmless={"stream": False})
+    params = {name: fields.pop(name) for name in PoolingParams.__struct_fields__ if name in fields}
+    body = convert(fields, kind)
+    options = RequestOptions(body.priority, body.timeout, body.cache_salt)
+    return PoolingRequests(service.runtime.input_processor, convert(params, PoolingParams), options), body
+
+
+def _inputs(service: ApiService, given: Inputs) -> Sequence[PoolingInput]:
+    if isinstance(given, str):
+        return [given]
+    ids = [item for item in given if isinstance(item, int)]
+    if ids and len(ids) < len(given):
+        raise RequestError("input mixes token ids with texts; give one list of ids, or a list of inputs", "input")
+    inputs = [ids] if ids else [item for item in given if not isinstance(item, int)]
+    _check_count(service, len(inputs), "input")
+    return inputs
+
+
+def _check_count(service: ApiService, count: int, name: str, first_texts: int = 0) -> None:
+    """Before any is tokenised. An embedding model needs a sequence for each of the `first_texts` of pairs, too."""
+    processor = service.runtime.input_processor
+    pooling = processor.model.pooling
+    assert pooling
+    if not count:
+        raise RequestError(f"{name} is empty; give at least one text", name)
+    limit = min(processor.limits.capacity, MAX_POOLED_VALUES // pooling.dimensions)
+    sequences = count if pooling.labels else count + first_texts
+    if sequences > limit:
+        raise RequestError(f"there are {sequences} inputs, and the limit is {limit}; send several requests", name)
