@@ -25,14 +25,13 @@ from .protocol.errors import ConfigError, EngineError, GenerationError, RequestE
 if TYPE_CHECKING:
     from .server.engine.adapters import LoRARequest
     from .server.engine.guided import GuidedDecodingParams
-    from .server.engine.params import SamplingParams
-    from .server.engine.params import PoolingParams
-    from .server.python.pooling import PoolingOutput, PoolingRequestOutput
+    from .server.engine.params import PoolingParams, SamplingParams
     from .server.engine.tickets import DisaggregatedParams
     from .server.python.background import GenerationResult
     from .server.python.engine import Engine
     from .server.python.llm import LLM
     from .server.python.outputs import CompletionOutput, Logprob, RequestOutput
+    from .server.python.pooling import PoolingOutput, PoolingRequestOutput
 
 __all__ = [
     "LLM",

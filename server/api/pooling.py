@@ -11,10 +11,10 @@ from msgspec import Meta, Struct, structs
 
 from ...actors.clients import Stream
 from ...protocol.errors import EngineError, GenerationError, RequestError
-from ..engine.usage import Usage
 from ..engine.params import PoolingParams, RequestOptions
 from ..engine.pooling import PoolingInput, PoolingJob, PoolingRequests, Vector, pooled_deltas
 from ..engine.requests import convert
+from ..engine.usage import Usage
 from .bodies import REQUEST_ID, Json
 from .decoding import read_fields
 from .encoding import JsonArray, Pieces, encode_in_pieces
@@ -65,7 +65,9 @@ class RerankBody(PoolingBody, kw_only=True):
 class PoolingReply:
     """One exchange's answer. It is started, read and closed as a `Reply` is, but never streamed."""
 
-    def __init__(self, service: ApiService, job: PoolingJob, body: PoolingBody, id_prefix: str, field: str, entries: Entries) -> None:
+    def __init__(
+        self, service: ApiService, job: PoolingJob, body: PoolingBody, id_prefix: str, field: str, entries: Entries
+    ) -> None:
         """`entries` makes the list that the body has in `field`."""
         self.service = service
         self._job = job

@@ -1,12 +1,12 @@
 """The routes that run the model, for HTTP and for batch files."""
 
-from .pooling import PoolingReply, read_classify, read_embeddings, read_rerank, read_score
 from collections.abc import Callable
 
 from .anthropic.messages import read_messages
 from .openai.chat import read_chat
 from .openai.completions import read_completion
 from .openai.responses import read_response
+from .pooling import PoolingReply, read_classify, read_embeddings, read_rerank, read_score
 from .reply import Reply
 from .service import ApiService
 

@@ -1,6 +1,5 @@
 """A running engine, as every way in sees it: a checkpoint, a tokenizer, and the actors."""
 
-from ...protocol.config.pooling import fit_to_pooling
 import contextlib
 import importlib.util
 import os
@@ -22,6 +21,7 @@ from ...actors.workers.ranks.group import host_group, on_this_host
 from ...actors.workers.ranks.ray_cluster import on_a_ray_cluster
 from ...protocol import messages as m
 from ...protocol.config.engine import EngineConfig, parse_options
+from ...protocol.config.pooling import fit_to_pooling
 from ...protocol.config.server import ChatConfig
 from ...protocol.errors import ConfigError, UnavailableError
 from ...protocol.gguf_header import GgufHeader

@@ -1,6 +1,5 @@
 """The routes."""
 
-from ..api.routes import AnyReply
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from importlib import metadata
@@ -20,7 +19,7 @@ from ..api.errors import StatusError, error_body, status_of
 from ..api.openai import tokens
 from ..api.openai.responses import StreamedRefusal
 from ..api.reply import Reply
-from ..api.routes import READERS
+from ..api.routes import READERS, AnyReply
 from ..api.service import ApiService
 from ..engine.metrics import iteration_record
 from . import live

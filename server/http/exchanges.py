@@ -1,6 +1,5 @@
 """ASGI middleware: what must happen around every request and its response, however they end."""
 
-from ..api.routes import AnyReply
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -14,6 +13,7 @@ from ...protocol.errors import EngineError
 from ..api.bodies import REQUEST_ID
 from ..api.errors import status_of
 from ..api.reply import Reply
+from ..api.routes import AnyReply
 from .connections import CONNECTION, Connections, HttpConnection
 from .uploads import HeldBodies, Upload
 

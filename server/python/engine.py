@@ -1,12 +1,8 @@
 """The engine for trio programs."""
 
-from collections.abc import Callable, Sequence
-from ..engine.params import PoolingParams
-from ..engine.pooling import PoolingJob
-from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, run_job, pooling_requests
 import contextlib
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any, Self
 
 import trio
@@ -18,10 +14,12 @@ from ..concurrency import in_thread
 from ..engine.adapters import LoRARequest
 from ..engine.control import EngineControl, WeightSource
 from ..engine.engine_runtime import EngineRuntime
-from ..engine.params import RequestOptions, SamplingParams
+from ..engine.params import PoolingParams, RequestOptions, SamplingParams
+from ..engine.pooling import PoolingJob
 from ..engine.requests import PromptInput
 from ..engine.tickets import DisaggregatedParams
 from .outputs import RequestOutput
+from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, pooling_requests, run_job
 
 
 class Engine:
@@ -151,7 +149,11 @@ class Engine:
         return await self._pool(requests.classify, as_inputs(inputs), "inputs")
 
     async def score(
-        self, text_1: str | Sequence[str], text_2: str | Sequence[str], pooling_params: PoolingParams | None = None, **options: Any
+        self,
+        text_1: str | Sequence[str],
+        text_2: str | Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        **options: Any,
     ) -> list[PoolingRequestOutput]:
         """As `LLM.score`."""
         requests = pooling_requests(self._runtime, pooling_params, options)

@@ -1,11 +1,5 @@
 """The engine for plain Python, asyncio and notebooks, in the shape of TensorRT-LLM's `LLM`."""
 
-from .pooling import pooling_requests
-from functools import partial
-from ..engine.params import PoolingParams
-from ..engine.pooling import PoolingJob, PoolingRequests
-from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, run_job
-from .inputs import is_one_prompt
 import contextlib
 import copy
 import os
@@ -21,13 +15,16 @@ from ..engine.adapters import LoRARequest
 from ..engine.control import WeightSource
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.metrics import iteration_record
-from ..engine.params import RequestOptions, SamplingParams
+from ..engine.params import PoolingParams, RequestOptions, SamplingParams
+from ..engine.pooling import PoolingJob
 from ..engine.progress import request_bar
 from ..engine.requests import PromptInput, Request
 from ..engine.tickets import DisaggregatedParams
 from ..log import log
 from .background import EngineThread, GenerationResult
+from .inputs import is_one_prompt
 from .outputs import RequestOutput
+from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, pooling_requests, run_job
 
 Params = TypeVar("Params")
 OneOrEach: TypeAlias = Params | Sequence[Params] | None
@@ -230,7 +227,12 @@ class LLM:
         return method(inputs, pooling_params, use_tqdm, **options)
 
     def score(
-        self, text_1: str | Sequence[str], text_2: str | Sequence[str], pooling_params: PoolingParams | None = None, use_tqdm: bool = True, **options: Any
+        self,
+        text_1: str | Sequence[str],
+        text_2: str | Sequence[str],
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        **options: Any,
     ) -> list[PoolingRequestOutput]:
         """Score pairs of texts. A single `text_1`, such as a query, is paired with each of `text_2`."""
         requests = pooling_requests(self._runtime, pooling_params, options)

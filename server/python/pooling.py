@@ -1,16 +1,16 @@
 """Embeddings, classes and scores in Python: what `LLM` and `Engine` share."""
 
-from ..engine.pooling import PoolingRequests
-from ..engine.params import PoolingParams, RequestOptions
-from msgspec import structs
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import structs
+
 from ...actors.clients import Stream
 from ...protocol.errors import RequestError
-from ..engine.pooling import PoolingInput, PoolingJob, pooled_deltas
+from ..engine.params import PoolingParams, RequestOptions
+from ..engine.pooling import PoolingInput, PoolingJob, PoolingRequests, pooled_deltas
 from ..engine.runtime import Runtime
 from .inputs import is_one_prompt
 
@@ -69,9 +69,7 @@ def as_texts(given: Any, name: str) -> list[str]:
     return list(map(str, texts))
 
 
-async def run_job(
-    runtime: Runtime, job: PoolingJob, on_progress: Callable[[], object] = lambda: None
-) -> list[bytes]:
+async def run_job(runtime: Runtime, job: PoolingJob, on_progress: Callable[[], object] = lambda: None) -> list[bytes]:
     """Returns what each submit has pooled. A job may be larger than the queue, so it is submitted in parts."""
     pooled = [b""] * len(job.submits)
     size = min(max(runtime.input_processor.limits.capacity // 2, 1), MOST_AT_ONCE)
