@@ -10,6 +10,7 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 from support import tiny
 from support.configs import read_configs_in_this_process
 from support.trained import Family
+from support.trained_qwen import QwenFamily
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -36,6 +37,12 @@ def checkpoint(tmp_path_factory):
 def family(tmp_path_factory):
     """A tiny DeepSeek with trained drafters."""
     return Family(tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture(scope="session")
+def recurrent_family(tmp_path_factory):
+    """A tiny Qwen3.5 with trained drafters."""
+    return QwenFamily(tmp_path_factory.mktemp("recurrent_family"))
 
 
 @pytest.fixture(scope="session", autouse=True)

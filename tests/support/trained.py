@@ -36,7 +36,7 @@ def words(count, seed=0):
     return "".join(random.Random(seed).choices(WORDS, k=count))
 
 
-def _surroundings(rotary, x):
+def surroundings(rotary, x):
     length = x.shape[1]
     mask = torch.full([1, 1, length, length], -torch.inf).triu(1)
     return {"attention_mask": mask, "position_embeddings": rotary(x, torch.arange(length)[None])}
@@ -60,7 +60,7 @@ class WithMtpLayer(nn.Module):
         model = self.whole.model
         states = [model.embed_tokens(tokens)]
         for layer in model.layers[:LAYERS]:
-            states.append(layer(states[-1], **_surroundings(model.rotary_emb, states[0])))
+            states.append(layer(states[-1], **surroundings(model.rotary_emb, states[0])))
         return states[1:]
 
     def inherit(self, outputs):
@@ -71,7 +71,7 @@ class WithMtpLayer(nn.Module):
         model = self.whole.model
         extra = self.extra
         x = extra["eh_proj"](torch.cat([extra["enorm"](embedded), extra["hnorm"](states)], dim=-1))
-        states = extra["shared_head"]["norm"](model.layers[LAYERS](x, **_surroundings(model.rotary_emb, x)))
+        states = extra["shared_head"]["norm"](model.layers[LAYERS](x, **surroundings(model.rotary_emb, x)))
         return states, self.whole.lm_head(states)
 
     def save(self, folder):
@@ -124,7 +124,7 @@ class Eagle3(nn.Module):
         normed = layer.hidden_norm(states)
         both = torch.cat([layer.input_layernorm(embedded), normed], dim=-1)
         residual = normed if self.fields.get("norm_before_residual") else states
-        states = residual + layer.self_attn(both, **_surroundings(self.rotary, states))[0]
+        states = residual + layer.self_attn(both, **surroundings(self.rotary, states))[0]
         states = states + layer.mlp(layer.post_attention_layernorm(states))
         logits = torch.full([*states.shape[:2], max(tiny.VOCAB, self.config.vocab_size)], -1e30)
         logits[..., self.d2t + torch.arange(len(self.d2t))] = self.lm_head(self.norm(states))
@@ -138,14 +138,16 @@ class Eagle3(nn.Module):
 
 
 class Family:
+    name = "deepseek"
+
     def __init__(self, root):
         torch.manual_seed(tiny.SEED)
-        self.target = WithMtpLayer("deepseek_v3", tiny.DEEPSEEK | HEADS | EXPERTS)
+        self.target = self.make_target()
         eagle = Eagle3()
         self.plain = {"MTP": self.target, "Eagle3": eagle}
-        self.small = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
+        self.small = self.make_draft_model()
         self._train(self.small)
-        self.folder = root / "deepseek"
+        self.folder = root / self.name
         self.target.save(self.folder)
         eagle.save(root / "eagle")
         self.small.save_pretrained(root / "small")
@@ -153,6 +155,12 @@ class Family:
             "Eagle3": {"speculative_model": str(root / "eagle"), "eagle3_layers_to_capture": CAPTURED},
             "DraftTarget": {"speculative_model": str(root / "small")},
         }
+
+    def make_target(self):
+        return WithMtpLayer("deepseek_v3", tiny.DEEPSEEK | HEADS | EXPERTS)
+
+    def make_draft_model(self):
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA))
 
     def options(self, kind, drafts=3, **more):
         return {"decoding_type": kind, "max_draft_len": drafts} | self._options.get(kind, {}) | more
