@@ -22,7 +22,6 @@ from actors_engine.gpu.kernels.interface import Matrix
 from actors_engine.gpu.kernels.options import Experts
 from actors_engine.gpu.kernels.weighing import Weighing
 from actors_engine.gpu.layers.context import LoadContext
-from actors_engine.gpu.layers.experts import MoeSpec
 from actors_engine.gpu.models.decoder import Decoder
 from actors_engine.gpu.models.registry import spec_of
 from actors_engine.gpu.parallel.peers import Peers
@@ -109,7 +108,7 @@ def bytes_per_token(config: EngineConfig) -> float:
     """The KV cache of so short a sequence, and any recurrent state, are left out."""
     info = read_config_only(config)
     spec = spec_of(info)
-    experts = next((part.experts for part in map(spec.mlp, range(info.layers)) if isinstance(part, MoeSpec)), None)
+    experts = spec.first_experts.experts if spec.first_experts else None
     ops = Counting(getattr(torch, info.dtype), experts)
     weights = RandomWeights(info.quantization, ops.dtype, ops.device.place, config.quantization)
     Decoder(LoadContext(ops, weights, Peers(), positions=1), spec)

@@ -50,7 +50,35 @@ GPT_OSS_20B: dict[str, Any] = {
     "num_local_experts": 32,
     "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
 }
-BY_NAME = {"llama-8b": LLAMA_8B, "gemma-3-1b": GEMMA_1B, "gpt-oss-20b": GPT_OSS_20B}
+GEMMA4_26B: dict[str, Any] = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "final_logit_softcapping": 30.0,
+    "dtype": "bfloat16",
+}
+GEMMA4_31B = GEMMA4_26B | {
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "enable_moe_block": False,
+}
+BY_NAME = {"gemma-4-26b": GEMMA4_26B, "gemma-4-31b": GEMMA4_31B, "llama-8b": LLAMA_8B, "gemma-3-1b": GEMMA_1B, "gpt-oss-20b": GPT_OSS_20B}
 
 
 def write_checkpoint(folder: str, config: dict[str, Any]) -> None:

@@ -51,7 +51,7 @@ class RandomSequence:
             self.key_dim = heads.head_dim
             self.value_dim = heads.head_dim
             self.entries = inputs.normal(length, 2 * heads.kv_heads * heads.head_dim).to(cache_dtype).float()
-            rotated = self.entries.unflatten(1, (-1, heads.head_dim))[:, : heads.kv_heads]
+            rotated = self.entries.unflatten(1, (-1, heads.head_dim))[:, : heads.kv_heads, : heads.rotated_dims]
         angles = inputs.uniform(0, math.tau, length, rotated.shape[2] // 2)
         self.rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
         self.queries = inputs.normal(DISTINCT_QUERIES, heads.heads * self.key_dim) * SCORE_SPREAD

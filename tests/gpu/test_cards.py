@@ -41,7 +41,23 @@ MODELS |= {
     ]
 }
 IN_CI = "sm_90", "llama", {}
+# These are compiled only for sm_90. Where a size is not given, transformers' default is that of a published model.
+BF16 = {"dtype": "bfloat16"}
+SHARING_KV = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+SHARING_KV |= {"num_kv_shared_layers": 2, "hidden_size": 1536, "num_key_value_heads": 1, "intermediate_size": 6144}
+NEWER_MODELS = {
+    "gemma 4 with experts": (SHAPES["GEMMA4_26B"] | {"num_hidden_layers": 2}, {}),
+    "gemma 4 sharing kv": ({"model_type": "gemma4_text"} | BF16 | SHARING_KV, {}),
+    "glm": (
+        {"model_type": "glm4_moe", "num_hidden_layers": 2, "head_dim": 128, "attention_bias": True} | BF16,
+        {"speculative_config": {"decoding_type": "MTP"}},
+    ),
+    "glm lite": ({"model_type": "glm4_moe_lite", "num_hidden_layers": 2} | BF16, {}),
+    "minimax": ({"model_type": "minimax_m2", "num_hidden_layers": 1, "rotary_dim": 64}, {}),
+    "ministral": ({"model_type": "ministral3", "num_hidden_layers": 1} | BF16, {}),
+}
 CASES = [
+    *(("sm_90", model, {}) for model in NEWER_MODELS),
     *((card, model, {}) for card in ("sm_80", "sm_90", "sm_100", "sm_120") for model in MODELS),
     *((card, model, FP8) for card, model in [("sm_80", "llama"), ("sm_90", "deepseek"), ("sm_120", "gemma")]),
     ("sm_90", "llama", {"deterministic": False, "speculative_config": {"decoding_type": "NGram"}}),
@@ -78,7 +94,7 @@ def test_every_packed_form_compiles_without_a_race(card, scheme, tmp_path):
     ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
 )
 def test_every_kernel_fits_and_no_step_compiles_or_waits(card, model, options, tmp_path):
-    shape, model_options = MODELS[model]
+    shape, model_options = (MODELS | NEWER_MODELS)[model]
     (tmp_path / "config.json").write_text(json.dumps(shape))
     report = compile_for(card, tmp_path, json.dumps(model_options | options))
     assert not report["compiled_late"]
