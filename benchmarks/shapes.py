@@ -78,7 +78,13 @@ GEMMA4_31B = GEMMA4_26B | {
     "num_global_key_value_heads": 4,
     "enable_moe_block": False,
 }
-BY_NAME = {"gemma-4-26b": GEMMA4_26B, "gemma-4-31b": GEMMA4_31B, "llama-8b": LLAMA_8B, "gemma-3-1b": GEMMA_1B, "gpt-oss-20b": GPT_OSS_20B}
+BY_NAME = {
+    "gemma-4-26b": GEMMA4_26B,
+    "gemma-4-31b": GEMMA4_31B,
+    "llama-8b": LLAMA_8B,
+    "gemma-3-1b": GEMMA_1B,
+    "gpt-oss-20b": GPT_OSS_20B,
+}
 
 
 def write_checkpoint(folder: str, config: dict[str, Any]) -> None:

@@ -92,6 +92,22 @@ def per_head_case(ops: Kernels, reference: Kernels, heads: LatentHeads) -> Rowwi
     return RowwiseCase(prepare(ops), expected, tolerance(ops), x.shape[1])
 
 
+def soft_cap_case(ops: Kernels, reference: Kernels, width: int, cap: float) -> RowwiseCase:
+    logits = Inputs(ops.dtype).normal(DISTINCT_ROWS, width) * cap
+
+    def prepare(kernels: Kernels) -> Callable[[Tensor], Tensor]:
+        device_logits = kernels.device.put(logits)
+
+        def run(rows: Tensor) -> Tensor:
+            batch = to_device(kernels.device, device_logits[rows])
+            kernels.soft_cap(batch, cap)
+            return batch
+
+        return run
+
+    return RowwiseCase(prepare(ops), prepare(reference)(torch.arange(DISTINCT_ROWS)), tolerance(ops), width)
+
+
 def norm_case(ops: Kernels, reference: Kernels, size: int, heads: int) -> RowwiseCase:
     """A whole row is normalised for a matmul to read. Several heads are normalised in place."""
     inputs = Inputs(ops.dtype)

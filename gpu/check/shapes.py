@@ -34,6 +34,7 @@ class GroupedHeads(NamedTuple):
     head_dim: int
     sinks: bool = False
     soft_cap: float | None = None
+    rotated_dims: int | None = None  # of each head; by default, all
 
 
 class LatentHeads(NamedTuple):
@@ -69,6 +70,7 @@ class Shapes:
     windowed: tuple[bool, ...]  # and each of these
     tokens_per_block: int
     expert_biases: bool = False
+    logit_soft_cap: float | None = None
     recurrences: tuple[ConvolvedChannels | ScannedHeads, ...] = ()
 
 
@@ -113,6 +115,7 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
         windowed=tuple(sorted({layer.kind.window is not None for layer in model.cached_layers})),
         tokens_per_block=config.kv_cache_config.tokens_per_block,
         expert_biases=bool(moe and moe.bias),
+        logit_soft_cap=spec.logit_soft_cap,
         recurrences=tuple(dict.fromkeys(shape for part in recurrences for shape in _recurrent_shapes(part, ranks))),
     )
 
@@ -123,8 +126,10 @@ def _attention_shapes(spec: AttentionSpec | LatentAttentionSpec, ranks: int) -> 
     match spec:
         case AttentionSpec():
             kv_heads = max(spec.kv_heads // ranks, 1)
+            rotated_dims = spec.rope.rotated_dims(spec.head_dim) if spec.rope else spec.head_dim
+            partly = rotated_dims if rotated_dims < spec.head_dim else None
             return (
-                GroupedHeads(heads, kv_heads, spec.head_dim, spec.sinks, spec.soft_cap),
+                GroupedHeads(heads, kv_heads, spec.head_dim, spec.sinks, spec.soft_cap, partly),
                 Projection(
                     (heads * (1 + spec.output_gate) + 2 * kv_heads) * spec.head_dim, spec.hidden_size, spec.qkv_bias
                 ),

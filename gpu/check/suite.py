@@ -13,7 +13,7 @@ from ..kernels.interface import Kernels
 from ..kernels.reference import ReferenceKernels
 from .attention import check_attention
 from .comparison import WORST_TO_RMS, Comparison
-from .dense import linear_case, norm_case, per_head_case
+from .dense import linear_case, norm_case, per_head_case, soft_cap_case
 from .effort import Effort
 from .experts import experts_case
 from .recurrent import check_recurrence
@@ -70,6 +70,8 @@ def _rowwise_cases(shapes: Shapes) -> Iterator[tuple[str, Callable[..., RowwiseC
     yield f"rms_norm, rows of {shapes.hidden_size}", partial(norm_case, size=shapes.hidden_size, heads=1)
     if head_dim := shapes.normed_head_dim:
         yield f"rms_norm, heads of {head_dim}", partial(norm_case, size=head_dim, heads=NORMED_HEADS)
+    if cap := shapes.logit_soft_cap:
+        yield f"soft_cap, {shapes.vocab_size} logits", partial(soft_cap_case, width=shapes.vocab_size, cap=cap)
     yield f"sample, {shapes.vocab_size} tokens", partial(sample_case, vocab_size=shapes.vocab_size)
     yield "logprobs, values", partial(logprobs_case, vocab_size=shapes.vocab_size, ranks=False)
     yield "logprobs, ranks and best tokens", partial(logprobs_case, vocab_size=shapes.vocab_size, ranks=True)

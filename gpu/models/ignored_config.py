@@ -29,7 +29,7 @@ def ignored_in_config(spec: ModelSpec, text: Mapping[str, Any], wrapper: Mapping
     true_anyway = spec.true_anyway()
     # It says where the windows begin, which means nothing in a model without any.
     true_anyway["max_window_layers"] = 0 if true_anyway["use_sliding_window"] else text.get("max_window_layers")
-    return (
+    ignored = (
         *ignored_keys(text, {*READ_FOR_ALL, *keys_read(spec), *spec.inert_keys}, true_anyway),
         *ignored_keys(
             wrapper, {*READ_FOR_ALL, "tie_word_embeddings", *filter(is_about_media, wrapper)}, {**true_anyway, **text}
@@ -37,6 +37,7 @@ def ignored_in_config(spec: ModelSpec, text: Mapping[str, Any], wrapper: Mapping
         *_ignored_in_rope(spec),
         *["rope_parameters"] * _is_rope_parameters_ignored(spec, text),
     )
+    return tuple(dict.fromkeys(ignored))  # a wrapper may repeat a key
 
 
 def _ignored_in_rope(spec: ModelSpec) -> list[str]:

@@ -224,13 +224,21 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             )
         return layer_types[layer]
 
+    def all_parts(self) -> list[LayerPart]:
+        """Of every layer, and of the MTP layer."""
+        layers = range(self.num_hidden_layers + bool(self.mtp_layers))
+        return [part for layer in layers for part in self.layer_parts(layer)]
+
+    @property
+    def first_experts(self) -> MoeSpec | None:
+        """All layers that have experts have the same sizes."""
+        return next((part for part in self.all_parts() if isinstance(part, MoeSpec)), None)
+
     def info(self) -> ModelInfo:
         """It describes every layer, and so raises if any of them cannot be computed."""
         layers = range(self.num_hidden_layers)
-        with_mtp = range(self.num_hidden_layers + bool(self.mtp_layers))
-        parts = [part for layer in with_mtp for part in self.layer_parts(layer)]
-        split_sizes = [size for part in parts for size in part.split_sizes]
-        experts = next((part.experts for part in parts if isinstance(part, MoeSpec)), None)
+        split_sizes = [size for part in self.all_parts() for size in part.split_sizes]
+        moe = self.first_experts
         owners = [self.cache_owner(layer) for layer in layers]
         caching = [layer for layer in layers if owners[layer] == layer]
         cache_numbers = [None if owner is None else caching.index(owner) for owner in owners]
@@ -250,7 +258,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             cache_numbers=() if caching == owners else tuple(cache_numbers),
             split_sizes=tuple(dict.fromkeys(split_sizes)),
             why_no_pipeline=self.why_no_pipeline,
-            experts=ExpertSizes(experts.count, experts.size) if experts else None,
+            experts=ExpertSizes(moe.experts.count, moe.experts.size) if moe else None,
         )
 
 

@@ -209,6 +209,25 @@ def test_right_kernels_pass():
     assert [finding for finding in findings if finding.failed] == []
 
 
+def test_capped_logits_and_partial_rope_are_checked_where_a_model_has_them(checkpoint):
+    def shapes_of(name):
+        config = EngineConfig(model=str(checkpoint(name)))
+        return model_shapes(read_config_only(config), config, Shard())
+
+    def forgets_the_factor(right, x, cap):
+        right(x, 1.0)
+
+    def turns_too_little(right, qkv, rotations, *rest):
+        right(qkv, rotations[:, 2:].contiguous(), *rest)
+
+    gemma, minimax = shapes_of("gemma4-experts"), shapes_of("minimax-m2")
+    assert gemma.experts and minimax.attention[0].rotated_dims == 6
+    assert not finding(planted(), "soft_cap", gemma).failed
+    assert finding(planted("soft_cap", forgets_the_factor), "soft_cap", gemma).wrong
+    assert not finding(planted(), "attention", minimax).failed
+    assert finding(planted("rotate_and_store", turns_too_little), "attention", minimax).wrong
+
+
 @pytest.mark.parametrize(("name", "kernel", "fault"), WRONG.values(), ids=WRONG)
 def test_a_wrong_kernel_is_found(name, kernel, fault):
     found = finding(planted(kernel, fault), name)

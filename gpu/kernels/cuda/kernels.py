@@ -104,8 +104,8 @@ class CudaKernels(Kernels):
     def multiply(self, x: Tensor, by: Tensor, out: Tensor, *, gating: Gating = Gating.NONE) -> None:
         by_itself, by_sigmoid = gating.factors
         self._launch.by_chunks(
-            rowwise.multiply, out, *strided(x), *strided(by), out.shape[1], *strided(out), BY_STEP=by.stride(1),
-            BY_ITSELF=by_itself, BY_SIGMOID=by_sigmoid,
+            rowwise.multiply_elements, out, *strided(x), *strided(by), out.shape[1], *strided(out),
+            BY_STEP=by.stride(1), BY_ITSELF=by_itself, BY_SIGMOID=by_sigmoid,
         )  # fmt: skip
 
     def scale_rows(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:

@@ -72,7 +72,7 @@ def copy_rows(
 
 
 @triton.jit
-def multiply(
+def multiply_elements(
     x: tensor, x_stride: tensor, by: tensor, by_stride: tensor, width: tensor, out: tensor, out_stride: tensor,
     BY_STEP: constexpr, BY_ITSELF: constexpr, BY_SIGMOID: constexpr, CHUNK: constexpr, CHAINED: constexpr,
 ) -> None:  # fmt: skip
