@@ -23,8 +23,8 @@ NEUTRAL_VALUES = {".weight_zero_point": 0, ".pre_quant_scale": 1, ".act.scales":
 def refuse_peft_names(model: str, names: Iterable[str]) -> None:
     if name := next(filter(PEFT_NAME.search, names), None):
         raise ConfigError(
-            f"{model} was saved from a model that PEFT had wrapped, as its tensor {name} shows, and adapters are not "
-            "supported; merge the adapter with PEFT's merge_and_unload(), and save the model that it returns"
+            f"{model} was saved from a model that PEFT had wrapped, as its tensor {name} shows; save the adapter "
+            "alone with PEFT's save_pretrained(), or save the model that merge_and_unload() returns"
         )
 
 

@@ -11,7 +11,7 @@ from .gguf_tokenizer import TOKENIZER_KEYS
 INERT_KEY = re.compile(r"(general\.(?!sampling\.)|split\.|quantize\.)")
 QUANTIZATION_VERSION = 2
 OTHER_CONTENTS = {
-    "adapter": "a LoRA adapter, and adapters are not supported; merge it into its model with llama-export-lora",
+    "adapter": "a LoRA adapter, and only PEFT's are read; merge it into its model with llama-export-lora",
     "mmproj": "a projector for images or sound; name the language model's file",
     "imatrix": "an importance matrix; name a model's file",
 }

@@ -40,6 +40,7 @@ MODELS |= {
         ("fp8 by row", "llama", {"quant_method": "modelopt", "quant_algo": "FP8"}, FP8),
     ]
 }
+ADAPTERS = {"lora_config": {"max_loras": 2, "lora_cache_dir": "unused"}}
 IN_CI = "sm_90", "llama", {}
 # These are compiled only for sm_90. Where a size is not given, transformers' default is that of a published model.
 BF16 = {"dtype": "bfloat16"}
@@ -60,6 +61,7 @@ CASES = [
     *(("sm_90", model, {}) for model in NEWER_MODELS),
     *((card, model, {}) for card in ("sm_80", "sm_90", "sm_100", "sm_120") for model in MODELS),
     *((card, model, FP8) for card, model in [("sm_80", "llama"), ("sm_90", "deepseek"), ("sm_120", "gemma")]),
+    *(("sm_90", model, ADAPTERS) for model in ("fp8", "deepseek")),
     ("sm_90", "llama", {"deterministic": False, "speculative_config": {"decoding_type": "NGram"}}),
 ]
 
