@@ -80,7 +80,9 @@ def test_a_gate_by_itself_gives_the_bits_of_the_fused_one(activation):
         pytest.param("llama-even", {}, {"tp_size": 4}, marks=pytest.mark.soak),
         pytest.param("qwen3-moe", {"target_modules": ATTENTION}, {}, marks=pytest.mark.soak),
         pytest.param("qwen3.5-text", {"target_modules": "all-linear"}, {"tp_size": 2}, marks=SLOW),
-        pytest.param("qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}, {}, marks=pytest.mark.soak),
+        pytest.param(
+            "qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}, {}, marks=pytest.mark.soak
+        ),
         pytest.param("lfm2", {"target_modules": "all-linear"}, {}, marks=pytest.mark.soak),
         pytest.param("nemotron-h", {"target_modules": ["in_proj", "up_proj", "v_proj"]}, {}, marks=pytest.mark.soak),
     ],
