@@ -25,6 +25,7 @@ FP8 = {"kv_cache_config": {"dtype": "fp8"}}
 MODELS = {
     "llama": (SHAPES["LLAMA_8B"] | {"num_hidden_layers": 1}, {}),
     "gemma": (SHAPES["GEMMA_1B"] | {"num_hidden_layers": 6}, {}),
+    "gpt-oss": (SHAPES["GPT_OSS_20B"] | {"num_hidden_layers": 2}, {}),
     "deepseek": (
         SHAPES["DEEPSEEK_V3"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1},
         {"speculative_config": {"decoding_type": "MTP"}},
