@@ -40,6 +40,7 @@ class AdapterSlots:
         self._order = device.zeros([most_rows], torch.int32)
         self._tiles = device.zeros([self._most_tiles(most_rows), 3], torch.int32)
         self._buffers = Buffers(device, most_rows)
+        self._rows = 0  # of the step, with its padding
         ops.adapters = weakref.proxy(self)  # the model may outlive its stage, and must not keep these tensors
 
     # What the stage calls.
@@ -52,6 +53,7 @@ class AdapterSlots:
         self._residents.leave(adapter)
 
     def lay_out(self, sequences: Iterable[SequenceRows], padded_rows: int) -> None:
+        self._rows = padded_rows
         rows_by_slot = defaultdict[int, list[int]](list)
         for sequence in sequences:
             if adapter := sequence.slot.join.prompt.adapter:
@@ -70,6 +72,7 @@ class AdapterSlots:
     # What the kernels call.
 
     def add_to(self, out: Tensor, x: Tensor, target: int) -> None:
+        assert len(x) == self._rows, "an adapted matrix must get all the rows of a step"
         low_rank = LowRank(
             self._factors, self._starts[target], self._ranks[target], self._scales[target], self._max_rank
         )

@@ -117,7 +117,9 @@ class AdapterConfig:
 
         def look_up(values: Mapping[str, Any], module: str, default: Any) -> Any:
             for key, value in values.items():
-                if patterns[key].match(module, concurrent=True, timeout=max(deadline - time.monotonic(), 0)):
+                if (seconds := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError
+                if patterns[key].match(module, concurrent=True, timeout=seconds):
                     return value
             return default
 

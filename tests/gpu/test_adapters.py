@@ -83,6 +83,9 @@ def test_a_gate_by_itself_gives_the_bits_of_the_fused_one(activation):
         pytest.param(
             "qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}, {}, marks=pytest.mark.soak
         ),
+        pytest.param("gemma4-small", {"target_modules": r".*layers.*(_proj|_gate|_projection)"}, {}, marks=pytest.mark.soak),
+        pytest.param("gpt-oss", {"target_modules": ATTENTION}, {}, marks=pytest.mark.soak),
+        pytest.param("minimax-even", {"target_modules": ATTENTION}, {"tp_size": 2}, marks=pytest.mark.soak),
         pytest.param("lfm2", {"target_modules": "all-linear"}, {}, marks=pytest.mark.soak),
         pytest.param("nemotron-h", {"target_modules": ["in_proj", "up_proj", "v_proj"]}, {}, marks=pytest.mark.soak),
     ],
@@ -162,3 +165,19 @@ async def test_a_matrix_that_takes_no_adapter_is_refused_by_name(checkpoint, tmp
             adapter = write_adapter(model, tmp_path / target, target_modules=["o_proj", target])
             with pytest.raises(RequestError, match=rf"targets \S*{target}, which"):
                 await complete_each(runtime, [([1], SAMPLED, adapter)])
+
+
+@SLOW
+async def test_drafts_and_snapshots_of_a_recurrent_model_keep_each_adapters_bits(checkpoint, tmp_path):
+    model = checkpoint("qwen3.5-text")
+    adapters = [write_adapter(model, tmp_path / str(seed), seed, target_modules="all-linear") for seed in range(2)]
+    jobs = [(random_prompt(4) * 10, SAMPLED, adapter) for adapter in [None, *adapters]]
+    async with (runtime := local_runtime(model, PLAINEST, enable_lora=True)).open():
+        alone = await complete_each(runtime, jobs)
+    drafter = {"decoding_type": "DraftTarget", "speculative_model": model}
+    async with (runtime := local_runtime(model, enable_lora=True, speculative_config=drafter)).open():
+        assert await complete_each(runtime, jobs) == alone == await complete_each(runtime, jobs)
+        assert any(delta.accepted for done in runtime.runner.reports for delta in done.deltas)
+        assert any(delta.drafted > delta.accepted for done in runtime.runner.reports for delta in done.deltas)
+
+

@@ -218,9 +218,9 @@ async def test_a_bad_adapter_is_refused_by_name(checkpoint, sql, tmp_path, caplo
         assert choose(by_path(odd)) == good
         assert "ignored: 'use_novelty' in" in caplog.text and "was trained for 'owner/other'" in caplog.text
 
-        monkeypatch.setattr(adapter_config, "MATCHING_SECONDS", 0)
+        monkeypatch.setattr(adapter_config, "MATCHING_SECONDS", 0.05)
         with pytest.raises(RequestError, match="too long to match"):
-            choose(by_path(edited(sql, tmp_path / "slow", alpha_pattern={r"(.|.|..)*(.|.)*\1\2!": 1})))
+            choose(by_path(edited(sql, tmp_path / "slow", alpha_pattern={r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)(.*)(.*)\9\8\7\6\5\4\3[!?]": 1})))
 
 
 def test_every_key_that_peft_writes_is_known(sql):
@@ -300,7 +300,7 @@ async def test_a_router_serves_the_adapters_that_its_servers_share(checkpoint, s
             await complete_each(router, [(PROMPT, GREEDY, sql)])
 
     context, generation = (lender(checkpoint(), lora_modules={"sql": folder}) for folder in (sql, poems))
-    with pytest.raises(ConfigError, match="differs .* in its adapter sql"):
+    with pytest.raises(ConfigError, match=r"differs .* in its adapter sql"):
         async with routed([context], [generation]):
             pass
 
