@@ -8,7 +8,7 @@ from actors_engine import RequestError, SamplingParams
 from actors_engine.gpu.kernels.low_rank import AdapterRows, LowRank, as_panels
 from actors_engine.gpu.kernels.options import Activation
 from actors_engine.protocol.marks import Mark
-from support import oracle
+from support import gguf_models, oracle
 from support.adapters import ATTENTION, MLP, by_path, complete_each, edited, peft_logprobs, write_adapter
 from support.kernels import HEAVY, assert_close, attention_tolerance, both, integers
 from support.local import PLAINEST, complete, local_runtime, random_prompt
@@ -181,3 +181,12 @@ async def test_drafts_and_snapshots_of_a_recurrent_model_keep_each_adapters_bits
         assert any(delta.drafted > delta.accepted for done in runtime.runner.reports for delta in done.deltas)
 
 
+
+@SLOW
+async def test_an_adapter_fits_a_gguf_file_whose_rows_are_in_another_order(tmp_path):
+    gguf_models.original("llama3").save_pretrained(model := tmp_path / "model")
+    adapter = write_adapter(model, tmp_path / "adapter")
+    async with (runtime := local_runtime(gguf_models.sample_file("llama3"), dtype="float32", enable_lora=True)).open():
+        (result,) = await complete(runtime, [(random_prompt(20), SCORED)], adapters=[by_path(adapter)])
+    tokens, reported = oracle.scored_positions(result)
+    assert oracle.errors(reported, peft_logprobs(model, adapter, tokens)).max() < 1e-3
