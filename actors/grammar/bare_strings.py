@@ -4,13 +4,17 @@ llguidance enforces lengths, patterns and formats only on JSON strings, so they 
 """
 
 import re
+from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
+from ...protocol.formats.delimited import lark_literal
 from .backend import GrammarError
 from .keywords import Schema
 
+ANY_CHARACTER = "(?s:.)"
 ANY_TEXT = "(?s:.*)"
+MAX_CHEAP_LENGTH = 32
 
 _DATE = (
     r"[0-9]{4}-((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)|02-(0[1-9]|1[0-9]|2[0-8]))"
@@ -54,29 +58,62 @@ def lark_regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def text_without(marker: str) -> str:
-    # A negation alone would also match bytes that are not UTF-8.
-    spelled = "".join(rf"\x{{{ord(character):x}}}" for character in marker)
-    return f"/{ANY_TEXT}/ & ~/{ANY_TEXT}{spelled}{ANY_TEXT}/"
+@dataclass(frozen=True)
+class StringLimits:
+    shortest: int
+    longest: int | None
+    patterns: tuple[str, ...]  # as Lark terminals, each for the whole string
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.shortest or self.patterns) and self.longest is None
+
+    @property
+    def is_possible(self) -> bool:
+        return self.longest is None or self.shortest <= self.longest
+
+    @property
+    def is_surely_cheap(self) -> bool:
+        """llguidance explores an intersection of terminals state by state, and gives up on a large one."""
+        return not self.patterns and self.shortest <= MAX_CHEAP_LENGTH
+
+    def made_of(self, character: str) -> str:
+        """Returns the terminal for the strings that consist of such characters."""
+        return " & ".join([_repeated(character, self.shortest, self.longest), *self.patterns])
+
+    def ended_by(self, marker: str) -> str:
+        """Returns the terminal for a string and the marker that ends it. With a `longest`, it must be lazy."""
+        ending = lark_literal(marker)
+        without_marker = f"~(/{ANY_TEXT}/ {ending} /{ANY_TEXT}/)"
+        # A marker that begins before the string is long enough lies within so many characters.
+        head = self.shortest + len(marker)
+        if self.patterns or self.longest is None or self.longest <= head:
+            return f"({self.made_of(ANY_CHARACTER)} & {without_marker}) {ending}"
+        # Beyond them, the lazy lexeme ends at the first marker by itself, and so needs no intersection.
+        short = f"({_repeated(ANY_CHARACTER, self.shortest, head)} & {without_marker})"
+        start = f"({_repeated(ANY_CHARACTER, head, head)} & {without_marker})"
+        return f"({short} | {start} {_repeated(ANY_CHARACTER, 0, self.longest - head)}) {ending}"
 
 
-def string_conditions(parts: list[Schema], lenient: bool) -> list[str] | None:
-    """Returns the terminals that a string must all match, or None if no string can."""
-    conditions = []
-    shortest = max((int(part.get("minLength", 0)) for part in parts), default=0)
-    longest = min((int(part["maxLength"]) for part in parts if "maxLength" in part), default=None)
-    if longest is not None and longest < shortest:
-        return None
-    if shortest or longest is not None:
-        conditions.append(f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/")
+def string_limits(parts: list[Schema], lenient: bool) -> StringLimits:
+    """Returns what all these schemas ask of a string. If `lenient`, an unknown format is passed over."""
+    patterns = []
     for part in parts:
         if "pattern" in part:
-            conditions.append(lark_regex(_for_whole_text(part["pattern"])))
+            patterns.append(lark_regex(_for_whole_text(part["pattern"])))
         if part.get("format") in FORMATS:
-            conditions.append(lark_regex(FORMATS[part["format"]]))
+            patterns.append(lark_regex(FORMATS[part["format"]]))
         elif "format" in part and not lenient:
             raise GrammarError(f"the format {part['format']} cannot be enforced in this model's chat format")
-    return conditions
+    return StringLimits(
+        shortest=max((int(part.get("minLength", 0)) for part in parts), default=0),
+        longest=min((int(part["maxLength"]) for part in parts if "maxLength" in part), default=None),
+        patterns=tuple(patterns),
+    )
+
+
+def _repeated(character: str, fewest: int, most: int | None) -> str:
+    return lark_regex(f"{character}{{{fewest},{'' if most is None else most}}}")
 
 
 def _for_whole_text(pattern: str) -> str:

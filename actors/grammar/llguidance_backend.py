@@ -21,7 +21,7 @@ from .budget import FOR_A_REQUEST, Budget, OverBudgetError
 from .ebnf import EbnfRules, character_class, is_regular, read_ebnf, write_rule
 from .keywords import Schema
 from .locations import has_an_order
-from .notations import LiteralRuleWriter, TaggedRuleWriter
+from .notations import LiteralRuleWriter, StringOptions, TaggedRuleWriter
 from .schema import read_schema
 
 WHITESPACE = rf"[\x20\x0A\x09]{{1,{MAX_WHITESPACE}}}"
@@ -130,10 +130,12 @@ class LlGuidance:
             return f"%json {json.dumps(part | {'x-guidance': JSON_OPTIONS | {'lenient': lenient}})}"
 
         def in_notation(notation: Notation, json_rule: ValueRule, budget: Budget) -> str:
+            options = StringOptions(lenient, self._can_start)
+
             def value_rule(part: Schema) -> str:
                 if isinstance(notation, TaggedNotation):
-                    return f"%lark {{\n{TaggedRuleWriter(part, notation, json_rule, budget, lenient).rules()}\n}}"
-                return f"%lark {{\n{LiteralRuleWriter(part, notation, budget, lenient).rules()}\n}}"
+                    return f"%lark {{\n{TaggedRuleWriter(part, notation, json_rule, budget, options).rules()}\n}}"
+                return f"%lark {{\n{LiteralRuleWriter(part, notation, budget, options).rules()}\n}}"
 
             return source_with(value_rule)
 
@@ -177,6 +179,11 @@ class LlGuidance:
         if not lenient and (warnings := trial.get_grammar_warnings()):
             raise GrammarError(warnings[0])
         return source
+
+    def _can_start(self, source: str) -> bool:
+        with contextlib.suppress(GrammarError):
+            return bool(self._verified(f"{NO_FORCING}\n{source}", lenient=True))
+        return False
 
     def load(self, compiled: str) -> LlGuidanceMatcher:
         return LlGuidanceMatcher(LLMatcher(self._tokenizer, compiled, log_level=0, limits=LIMITS))

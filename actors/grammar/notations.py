@@ -4,19 +4,20 @@ Unions, arrays and the order of properties work as they do for JSON. The punctua
 llguidance's lexer is greedy and never backs up, so a string is one lexeme together with the text that ends it.
 """
 
+import contextlib
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...protocol.formats.delimited import lark_literal
 from ...protocol.formats.literal_arguments import ESCAPE, PYTHON, PYTHON_WORDS, LiteralNotation, ObjectNotation
 from ...protocol.formats.tagged_arguments import TaggedNotation
 from .any_order import COMBINING, MAX_DEPTH, Parts, Punctuation, RuleWriter, TooIntricateError, about_scalars, types_of
 from .backend import GrammarError
-from .bare_strings import lark_regex, string_conditions, text_without
+from .bare_strings import StringLimits, lark_regex, string_limits
 from .budget import Budget
 from .dialects import Validator
-from .keywords import Schema, standalone
+from .keywords import OF_A_STRING, Schema, standalone
 from .locations import Location, listed_names, required_names, schema_inside
 
 ONLY_CONTAINERS: Schema = {"type": ["object", "array"]}
@@ -24,14 +25,20 @@ JSON_WORDS = {"boolean": ("true", "false"), "null": ("null",)}
 PYTHON_WORD_FOR = {json_word: python_word for python_word, json_word in PYTHON_WORDS.items()}
 
 
-class LiteralRuleWriter(RuleWriter):
-    """For a `LiteralNotation`. If `lenient`, it passes over a format of strings that it does not know."""
+class StringOptions(NamedTuple):
+    lenient: bool  # a format that is not known is passed over
+    can_start: Callable[[str], bool]  # whether llguidance can compute the first mask of a grammar
 
-    def __init__(self, root: Schema, notation: LiteralNotation, budget: Budget, lenient: bool) -> None:
-        options = {"x-guidance": {"whitespace_flexible": False, "lenient": lenient}}
-        super().__init__(root, lambda leaf: f"%json {json.dumps(leaf | options)}", budget, checks_leaves=True)
+
+class LiteralRuleWriter(RuleWriter):
+    """For a `LiteralNotation`."""
+
+    def __init__(self, root: Schema, notation: LiteralNotation, budget: Budget, options: StringOptions) -> None:
+        compact = {"x-guidance": {"whitespace_flexible": False, "lenient": options.lenient}}
+        super().__init__(root, lambda leaf: f"%json {json.dumps(leaf | compact)}", budget, checks_leaves=True)
         self._notation = notation
-        self._lenient = lenient
+        self._options = options
+        self._lexemes: dict[str, str] = {}
         self._terminals: dict[str, str] = {}
         self._comma = self._spaced(",")
         self._for_objects = self._literal_punctuation(notation.objects)
@@ -158,23 +165,33 @@ class LiteralRuleWriter(RuleWriter):
         if not self._notation.has_escapes:
             return self._bare_string(parts, opening=quote, ending=quote)
         character = rf"[^{quote}\\\x00-\x1F]"
-        if not any(part.keys() & {"minLength", "maxLength", "pattern", "format"} for part in parts):
+        if not any(part.keys() & OF_A_STRING for part in parts):
             return self._terminal(lark_regex(f"{quote}({character}|{ESCAPE})*{quote}"))
         if quote == '"':
             return self._left_to_json([*map(about_scalars, parts), {"type": "string"}])
-        # An escape would throw the conditions off. A string that needs one can be written in the other quotes.
-        conditions = string_conditions(parts, self._lenient)
-        if conditions is None:
-            return None
-        text = " & ".join([*conditions, lark_regex(f"{character}*")])
-        return self._terminal(f"{lark_literal(quote)} ({text}) {lark_literal(quote)}")
+        # An escape would throw the limits off. Whatever these quotes cannot hold can be written in the others.
+        with contextlib.suppress(GrammarError):
+            limits = string_limits(parts, self._options.lenient)
+            if limits.is_possible:
+                return self._lexeme(quote, f"({limits.made_of(character)}) {lark_literal(quote)}", limits)
+        return None
 
     def _bare_string(self, parts: Parts, opening: str, ending: str) -> str | None:
-        conditions = string_conditions(parts, self._lenient)
-        if conditions is None:
+        limits = string_limits(parts, self._options.lenient)
+        if not limits.is_possible:
             return None
-        text = " & ".join([*conditions, text_without(ending)])
-        return self._terminal(f"{lark_literal(opening)} ({text}) {lark_literal(ending)}")
+        attribute = "" if limits.longest is None else "[lazy]"
+        return self._lexeme(opening, limits.ended_by(ending), limits, attribute)
+
+    def _lexeme(self, opening: str, rest: str, limits: StringLimits, attribute: str = "") -> str:
+        """A lexeme that is too much for llguidance would fail only once a model got to it, so it is tried here."""
+        body = f"{lark_literal(opening)} {rest}"
+        if body not in self._lexemes:
+            if not limits.is_surely_cheap and not self._options.can_start(f"start: TEXT\nTEXT: {rest}"):
+                raise GrammarError("a string's pattern and lengths are too much to enforce in this model's chat format")
+            self._lexemes[body] = self._new_name()
+            self._add_line(f"{self._lexemes[body]}{attribute}: {self._terminal(body)}")
+        return self._lexemes[body]
 
     def _spaced(self, mark: str) -> str:
         return f"/{mark}{self._notation.space}?/" if self._notation.space else lark_literal(mark)
@@ -190,9 +207,14 @@ class TaggedRuleWriter(LiteralRuleWriter):
     """For a `TaggedNotation`. An object or an array within an argument is Python, or is left to `json_rule`."""
 
     def __init__(
-        self, root: Schema, tags: TaggedNotation, json_rule: Callable[[Schema], str], budget: Budget, lenient: bool
+        self,
+        root: Schema,
+        tags: TaggedNotation,
+        json_rule: Callable[[Schema], str],
+        budget: Budget,
+        options: StringOptions,
     ) -> None:
-        super().__init__(root, PYTHON, budget, lenient)
+        super().__init__(root, PYTHON, budget, options)
         self._tags = tags
         self._json_rule = json_rule
         self._for_arguments = Punctuation(
@@ -231,7 +253,7 @@ class TaggedRuleWriter(LiteralRuleWriter):
             types = types_of(parts)
             if "string" in types:
                 strings.append(self._bare_string(parts, opening="", ending=end_tag))
-                if string_conditions(parts, self._lenient) == []:  # any value is also such a string
+                if string_limits(parts, self._options.lenient).is_free:  # any value is also such a string
                     return strings[-1]
             others += [self._number(parts), *map(self._argument_word, _words(types))]
             if types & {"object", "array"}:

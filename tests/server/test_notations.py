@@ -27,6 +27,7 @@ PIECES = [
 NAMES = ["a", "ab", "a-b", "größe", "type", "x.y"]
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
+TOO_LONG = {"type": "string", "minLength": 50_000}
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +143,8 @@ def test_whatever_the_grammar_lets_through_is_valid(writer, form):
     ("schema", "good", "bad"),
     [
         ({"type": "string", "minLength": 2, "maxLength": 3}, ["é\n", "123"], ["a", "abcd"]),
+        ({"type": "string", "minLength": 2, "maxLength": 50_000}, ["<p", "<p>\n" * 9], ["<"]),
+        ({"type": ["string", "null"], "maxLength": 20}, ["", "x" * 20, None], ["x" * 21]),
         ({"type": "string", "pattern": r"^a/\d$|z"}, ["a/1", "xzy"], ["a/12", "ba/1", "a/\u0663"]),
         ({"type": "string", "format": "date-time"}, ["2024-02-29T23:59:01Z"], ["2024-02-30T23:59:01Z", "soon"]),
         ({"type": "string", "format": "ipv6"}, ["::1", "1:2:3:4:5:6:7:8"], ["1::2::3"]),
@@ -151,7 +154,7 @@ def test_whatever_the_grammar_lets_through_is_valid(writer, form):
         ({"$ref": "#"}, [{}, {"v": {"v": {}}}], [{"w": 1}, {"v": 1}]),
         ({"type": "object"}, [{"any": [{"thing": None}, "1"]}], [[1]]),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_schema_is_enforced(writer, form, schema, good, bad):
     grammar = grammar_for(form, {"f": {"type": "object", "properties": {"v": schema}}})
@@ -174,7 +177,9 @@ def test_a_required_argument_must_come_and_no_argument_comes_twice(writer, form,
     assert not writer.accepts(grammar, FORMATS[form].write_calls([("f", '{"p0": 0}')]))
 
 
-@pytest.mark.parametrize("odd", [{"type": "string", "pattern": "(^a|b)"}, {"type": "string", "format": "made-up"}])
+@pytest.mark.parametrize(
+    "odd", [{"type": "string", "pattern": "(^a|b)"}, {"type": "string", "format": "made-up"}, TOO_LONG]
+)
 def test_what_cannot_be_enforced_is_refused_only_for_a_strict_tool(writer, odd):
     schema = {"f": {"properties": {"s": odd, "n": INTEGER}}}
     text = FORMATS["glm47"].write_calls([("f", '{"s": "z", "n": 1}')])
