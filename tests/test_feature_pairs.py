@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from unittest import mock
 
@@ -19,6 +20,8 @@ from actors_engine.gpu.pool import KvPool
 from actors_engine.gpu.weights.quantised import Quantised
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
+from actors_engine.protocol.layout import plan_layout
+from actors_engine.server.checkpoint.reading import read_checkpoint
 from support.cluster import all_blocks_return, routed
 from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
 from support.grammar_workers import IN_PROCESS
@@ -62,14 +65,27 @@ def waves(family, features):
     for kind in drafter_kinds(features):
         steered.append(("aaa", repeating("a", 6, logprobs=logprobs)))
         if "relaxed acceptance" in features:
-            steered.append(job(near_miss(family, kind), 6))
+            steered.append(job(near_miss(family, kind, undrafted=1 + ("disaggregation" in features)), 6))
     return [first, second + thoughts[:1], *([single] for single in again + thoughts[1:] + steered)]
 
 
 def engine(family, features, *layers):
     layers = [*layers, *(feature.options for name, feature in FEATURES.items() if name in features)]
     layers += [{"speculative_config": family.options(kind)} for kind in drafter_kinds(features)]
-    return local_runtime(family.folder, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
+    make = partial(local_runtime, family.folder, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
+    runtime = make()
+    if room := room_for_states(runtime):
+        return make(kv_cache_config={"max_tokens": runtime.config.kv_cache_config.max_tokens + room})
+    return runtime
+
+
+def room_for_states(runtime):
+    """In tokens, for three sequences and a snapshot. The small pools are sized for keys and values alone."""
+    roomy = structs.replace(runtime.config.kv_cache_config, max_tokens=None)
+    layout = plan_layout(
+        read_checkpoint(runtime.config)[0], structs.replace(runtime.config, kv_cache_config=roomy), 2**30
+    )
+    return 4 * layout.pages_per_state // layout.pages_per_block * layout.tokens_per_block
 
 
 def spy(owner, method):
@@ -134,19 +150,20 @@ class Trial:
 
 
 @pytest.fixture(scope="module")
-def plainest(family):
+def plainest():
     """Of the precision and the layout that these features have. It always has logprobs."""
-    known = {}
+    outputs = defaultdict(dict)
 
-    async def run(features, jobs):
+    async def run(family, features, jobs):
         kept = frozenset(name for name in features if FEATURES[name].rounds_differently or name in GRAMMARS)
-        if missing := [job for job in jobs if (kept, repr(job)) not in known]:
+        known = outputs[family, kept]
+        if missing := [job for job in jobs if repr(job) not in known]:
             async with (runtime := engine(family, kept, PLAINEST)).open():
                 results = await complete(
                     runtime, [(text, structs.replace(params, logprobs=1)) for text, params in missing]
                 )
-            known.update({(kept, repr(job)): result.outputs for job, result in zip(missing, results, strict=True)})
-        return copy.deepcopy([known[kept, repr(job)] for job in jobs])
+            known.update({repr(job): result.outputs for job, result in zip(missing, results, strict=True)})
+        return copy.deepcopy([known[repr(job)] for job in jobs])
 
     return run
 
@@ -158,12 +175,30 @@ def with_what_they_need(features):
     return features | {"MTP"} if "relaxed acceptance" in features and not features & {*DRAFTERS} else features
 
 
-@pytest.mark.parametrize(
-    "features",
-    [*COVER, *(pytest.param(pair, marks=pytest.mark.soak) for pair in PAIRS if pair not in COVER)],
-    ids=lambda features: " + ".join(features[:2]) + f" + {len(features) - 2} more" * (len(features) > 2),
-)
+def cases(sets, *marks):
+    names = (" + ".join(features[:2]) + f" + {len(features) - 2} more" * (len(features) > 2) for features in sets)
+    return [pytest.param(features, marks=marks, id=name) for features, name in zip(sets, names, strict=True)]
+
+
+EACH_PAIR = cases([pair for pair in PAIRS if pair not in COVER], pytest.mark.soak)
+# All that can be combined, and then the drafter that is recurrent itself.
+RECURRENT_SAMPLE = [COVER[0], next(features for features in COVER if "draft model" in features)]
+REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
+
+
+@pytest.mark.parametrize("features", [*cases(COVER), *EACH_PAIR])
 async def test_features_work_together(family, plainest, features):
+    await check(family, partial(plainest, family), features)
+
+
+@pytest.mark.parametrize(
+    "features", [*cases(RECURRENT_SAMPLE, pytest.mark.slow), *cases(REST_OF_THE_COVER, pytest.mark.soak), *EACH_PAIR]
+)
+async def test_features_work_together_with_recurrent_layers(recurrent_family, plainest, features):
+    await check(recurrent_family, partial(plainest, recurrent_family), features)
+
+
+async def check(family, plainest, features):
     trial = Trial(family, features := with_what_they_need(features))
     with trio.fail_after(300):
         await trial.run()
@@ -184,6 +219,8 @@ async def test_features_work_together(family, plainest, features):
             assert chosen.rank <= (10 if is_thinking else 1) and math.exp(best) - math.exp(chosen.logprob) <= 0.6
             trial.lenient += chosen.rank > 1
 
+    if family.name == "qwen3_5" and features & {*DRAFTERS}:  # a state has had to leave a draft out
+        assert any(delta.accepted < delta.drafted for delta in trial.deltas)
     idle = [name for name in features if not FEATURES[name].proof(trial)]
     assert not idle, f"not at work: {idle}"
     unasked = [name for name, feature in FEATURES.items() if feature.rounds_differently and name not in features]
@@ -193,7 +230,7 @@ async def test_features_work_together(family, plainest, features):
 @pytest.mark.parametrize("name", [name for name, feature in FEATURES.items() if feature.rounds_differently])
 async def test_what_the_plain_run_shares_has_an_effect_of_its_own(family, plainest, name):
     jobs, needs = waves(family, set())[0][:1], {*FEATURES[name].needs}
-    assert await plainest({name} | needs, jobs) != await plainest(needs, jobs)
+    assert await plainest(family, {name} | needs, jobs) != await plainest(family, needs, jobs)
 
 
 def test_the_quick_runs_cover_every_pair():

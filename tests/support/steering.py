@@ -23,25 +23,28 @@ def repeating(letter, max_tokens, **more):
 
 @cache
 @torch.no_grad()
-def near_miss(family, kind, top_k=10, delta=0.6, begin=THINK, end=END_THINK):
+def near_miss(family, kind, top_k=10, delta=0.6, begin=THINK, end=END_THINK, undrafted=1):
     """A thought whose first draft, with greedy decoding, is rejected unless this relaxed rule is on.
+
+    `undrafted` tokens come before that draft: a server that takes a request over has none for its first step either.
 
     Of many random prompts it is the one that meets every condition by the widest margin, so rounding cannot tip it.
     """
     rng = random.Random(0)
     letters = [token for token in LETTERS if token != end]
-    prompts = torch.tensor([[begin, *rng.choices(letters, k=CANDIDATE_LENGTH)] for _ in range(CANDIDATES)])
-    first_tokens, first_token_lead = _best(family.next_logits(prompts))
-    texts = torch.cat([prompts, first_tokens[:, None]], dim=1)
+    prompts = texts = torch.tensor([[begin, *rng.choices(letters, k=CANDIDATE_LENGTH)] for _ in range(CANDIDATES)])
+    conditions = []
+    for _ in range(undrafted):
+        tokens, lead = _best(family.next_logits(texts))
+        texts = torch.cat([texts, tokens[:, None]], dim=1)
+        conditions += [lead, torch.where(tokens == end, 0, torch.inf)]
     drafts, draft_lead = _ngram_drafts(texts) if kind == "NGram" else _best(family.first_draft_logits(kind, texts))
 
     logprobs = family.next_logits(texts).log_softmax(-1)
     ranked = logprobs.topk(top_k + 1).values
     best = ranked[:, 0]
     drafted = logprobs.gather(1, drafts[:, None])[:, 0]
-    conditions = [
-        first_token_lead,
-        torch.where(first_tokens == end, 0, torch.inf),
+    conditions += [
         draft_lead,
         best - drafted,
         drafted - ranked[:, top_k],
