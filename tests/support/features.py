@@ -65,6 +65,9 @@ FEATURES = {
     "expert parallel": rounding({"ep_size": 2}, lambda trial: len(trial.expert_sets) == 2, needs=("tensor parallel",)),
     "pipeline parallel": Feature(lambda trial: trial.steps_in_flight > 1, {"pp_size": 2}),
     "quantised weights": rounding({"quantization": "int8"}, lambda trial: trial.quantised_matrices),
+    "LoRA adapters": rounding(
+        {}, lambda trial: any(join.prompt.adapter for step in trial.steps for join in step.joins)
+    ),
     "a runner's death": Feature(marked(Mark.RUNNER_DIED)),
 }
 DRAFTERS = [name for name, feature in FEATURES.items() if feature.one_of == "decoding_type"]
