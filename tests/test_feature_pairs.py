@@ -5,7 +5,7 @@ import copy
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import combinations
 from unittest import mock
 
@@ -21,7 +21,8 @@ from actors_engine.gpu.weights.quantised import Quantised
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.layout import plan_layout
-from actors_engine.server.checkpoint.reading import read_checkpoint
+from actors_engine.server.engine.adapters_at_start import AdaptersAtStart
+from support.adapters import write_adapter
 from support.cluster import all_blocks_return, routed
 from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
 from support.grammar_workers import IN_PROCESS
@@ -69,10 +70,17 @@ def waves(family, features):
     return [first, second + thoughts[:1], *([single] for single in again + thoughts[1:] + steered)]
 
 
+@cache
+def adapter_of(model):
+    """It is so weak that it changes the logprobs, but not the tokens to which the prompts steer."""
+    return write_adapter(model, model.with_name("adapter"), strength=0.002, target_modules=["o_proj"])
+
+
 def engine(family, features, *layers):
     layers = [*layers, *(feature.options for name, feature in FEATURES.items() if name in features)]
     layers += [{"speculative_config": family.options(kind)} for kind in drafter_kinds(features)]
-    make = partial(local_runtime, family.folder, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
+    model = adapter_of(family.folder) if "LoRA adapters" in features else family.folder
+    make = partial(local_runtime, model, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
     runtime = make()
     if room := room_for_states(runtime):
         return make(kv_cache_config={"max_tokens": runtime.config.kv_cache_config.max_tokens + room})
@@ -83,7 +91,9 @@ def room_for_states(runtime):
     """In tokens, for three sequences and a snapshot. The small pools are sized for keys and values alone."""
     roomy = structs.replace(runtime.config.kv_cache_config, max_tokens=None)
     layout = plan_layout(
-        read_checkpoint(runtime.config)[0], structs.replace(runtime.config, kv_cache_config=roomy), 2**30
+        AdaptersAtStart(runtime.config).read_model(lambda _: None)[0],
+        structs.replace(runtime.config, kv_cache_config=roomy),
+        2**30,
     )
     return 4 * layout.pages_per_state // layout.pages_per_block * layout.tokens_per_block
 

@@ -23,6 +23,7 @@ PATTERNS = {
 }
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 SLOW = pytest.mark.slow
+SOAK = pytest.mark.soak
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -76,18 +77,16 @@ def test_a_gate_by_itself_gives_the_bits_of_the_fused_one(activation):
         ("deepseek", {"target_modules": LATENT}, {}),
         pytest.param("llama-even", PATTERNS, {"tp_size": 2, "pp_size": 2}, marks=SLOW),
         pytest.param("gemma3-multimodal", {"target_modules": r".*language_model.*_proj"}, {}, marks=SLOW),
-        pytest.param("deepseek", {"target_modules": LATENT}, {"pp_size": 3}, marks=pytest.mark.soak),
-        pytest.param("llama-even", {}, {"tp_size": 4}, marks=pytest.mark.soak),
-        pytest.param("qwen3-moe", {"target_modules": ATTENTION}, {}, marks=pytest.mark.soak),
+        pytest.param("deepseek", {"target_modules": LATENT}, {"pp_size": 3}, marks=SOAK),
+        pytest.param("llama-even", {}, {"tp_size": 4}, marks=SOAK),
+        pytest.param("qwen3-moe", {"target_modules": ATTENTION}, {}, marks=SOAK),
         pytest.param("qwen3.5-text", {"target_modules": "all-linear"}, {"tp_size": 2}, marks=SLOW),
-        pytest.param(
-            "qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}, {}, marks=pytest.mark.soak
-        ),
-        pytest.param("gemma4-small", {"target_modules": r".*layers.*(_proj|_gate|_projection)"}, {}, marks=pytest.mark.soak),
-        pytest.param("gpt-oss", {"target_modules": ATTENTION}, {}, marks=pytest.mark.soak),
-        pytest.param("minimax-even", {"target_modules": ATTENTION}, {"tp_size": 2}, marks=pytest.mark.soak),
-        pytest.param("lfm2", {"target_modules": "all-linear"}, {}, marks=pytest.mark.soak),
-        pytest.param("nemotron-h", {"target_modules": ["in_proj", "up_proj", "v_proj"]}, {}, marks=pytest.mark.soak),
+        pytest.param("qwen3-next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}, {}, marks=SOAK),
+        pytest.param("gemma4-small", {"target_modules": r".*layers.*(_proj|_gate|_projection)"}, {}, marks=SOAK),
+        pytest.param("gpt-oss", {"target_modules": ATTENTION}, {}, marks=SOAK),
+        pytest.param("minimax-even", {"target_modules": ATTENTION}, {"tp_size": 2}, marks=SOAK),
+        pytest.param("lfm2", {"target_modules": "all-linear"}, {}, marks=SOAK),
+        pytest.param("nemotron-h", {"target_modules": ["in_proj", "up_proj", "v_proj"]}, {}, marks=SOAK),
     ],
 )
 async def test_an_adapter_agrees_with_peft(checkpoint, tmp_path, name, config, options):
@@ -179,7 +178,6 @@ async def test_drafts_and_snapshots_of_a_recurrent_model_keep_each_adapters_bits
         assert await complete_each(runtime, jobs) == alone == await complete_each(runtime, jobs)
         assert any(delta.accepted for done in runtime.runner.reports for delta in done.deltas)
         assert any(delta.drafted > delta.accepted for done in runtime.runner.reports for delta in done.deltas)
-
 
 
 @SLOW

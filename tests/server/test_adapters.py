@@ -219,8 +219,9 @@ async def test_a_bad_adapter_is_refused_by_name(checkpoint, sql, tmp_path, caplo
         assert "ignored: 'use_novelty' in" in caplog.text and "was trained for 'owner/other'" in caplog.text
 
         monkeypatch.setattr(adapter_config, "MATCHING_SECONDS", 0.05)
+        backtracking = "(.*)" * 9 + r"\9\8\7\6\5\4\3[!?]"
         with pytest.raises(RequestError, match="too long to match"):
-            choose(by_path(edited(sql, tmp_path / "slow", alpha_pattern={r"(.*)(.*)(.*)(.*)(.*)(.*)(.*)(.*)(.*)\9\8\7\6\5\4\3[!?]": 1})))
+            choose(by_path(edited(sql, tmp_path / "slow", alpha_pattern={backtracking: 1})))
 
 
 def test_every_key_that_peft_writes_is_known(sql):
