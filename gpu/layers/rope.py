@@ -94,11 +94,10 @@ def parse_rope(parameters: Mapping[str, Any]) -> Rope:
 
 
 def rotation_table(rope: Rope | None, head_dim: int, positions: int, factors: Tensor | None = None) -> Tensor:
-    """[positions, rotated columns of a head]: the cosines, then the sines. Without a RoPE, every angle is 0."""
-    if rope:
-        frequencies, magnitude = _frequencies(rope, rope.rotated_dims(head_dim))
-    else:
-        frequencies, magnitude = torch.zeros(head_dim // 2), 1.0
+    """[positions, rotated columns of a head]: the cosines, then the sines. Without a RoPE, one pair turns by 0."""
+    if not rope:
+        return torch.tensor([1.0, 0.0]).repeat(positions, 1)
+    frequencies, magnitude = _frequencies(rope, rope.rotated_dims(head_dim))
     if factors is not None:
         frequencies = frequencies / factors
     # The angles are rounded to float32, as they were in training.

@@ -9,11 +9,29 @@ from ..layers.mlp import GatedMlp, MlpSpec
 from ..layers.norm import NormSpec
 from ..layers.rope import Positive
 from ..layers.short_convolution import ShortConvolutionSpec
+from ..weights.gguf_weights import GgufWeights
+from .gguf_config import GgufConfig, head_dim
+from .gguf_layout import LAYER, SHARED_NAMES
+from .gguf_recurrent import merge_layers, read_whole
 from .llama import LlamaLayerSpec
 from .spec import FULL_ATTENTION, Size
 
 CONVOLUTION = "conv"
 ATTENTION_NAMES = AttentionNames(output="out_proj", query_norm="q_layernorm", key_norm="k_layernorm")
+GGUF_NAMES = {
+    "token_embd_norm": "model.embedding_norm",
+    "blk.*.attn_norm": f"{LAYER}.operator_norm",
+    "blk.*.attn_q_norm": f"{LAYER}.self_attn.q_layernorm",
+    "blk.*.attn_k_norm": f"{LAYER}.self_attn.k_layernorm",
+    "blk.*.attn_output": f"{LAYER}.self_attn.out_proj",
+    "blk.*.shortconv.in_proj": f"{LAYER}.conv.in_proj",
+    "blk.*.shortconv.conv": f"{LAYER}.conv.conv",
+    "blk.*.shortconv.out_proj": f"{LAYER}.conv.out_proj",
+    "blk.*.ffn_norm": f"{LAYER}.ffn_norm",
+    "blk.*.ffn_gate": f"{LAYER}.feed_forward.w1",
+    "blk.*.ffn_up": f"{LAYER}.feed_forward.w3",
+    "blk.*.ffn_down": f"{LAYER}.feed_forward.w2",
+}
 
 
 class Lfm2Spec(LlamaLayerSpec, frozen=True, kw_only=True):
@@ -21,6 +39,7 @@ class Lfm2Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     final_norm_name = "model.embedding_norm"
     attention_norm_name = "operator_norm"
     mlp_norm_name = "ffn_norm"
+    gguf_names = SHARED_NAMES | GGUF_NAMES
     inert_keys = "block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"
 
     hidden_act: str = "silu"
@@ -47,14 +66,14 @@ class Lfm2Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     def attention(self, layer: int) -> AttentionSpec | ShortConvolutionSpec:
         if self.is_recurrent(layer):
             return ShortConvolutionSpec(hidden_size=self.hidden_size, width=self.conv_L_cache, bias=self.conv_bias)
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        size = self.head_dim or self.hidden_size // self.num_attention_heads
         return AttentionSpec(
             hidden_size=self.hidden_size,
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=head_dim,
+            head_dim=size,
             rope=self.rope(layer),
-            qk_norm=self.norm(head_dim),
+            qk_norm=self.norm(size),
             names=ATTENTION_NAMES,
         )
 
@@ -80,3 +99,21 @@ class Lfm2Spec(LlamaLayerSpec, frozen=True, kw_only=True):
             "num_heads": self.num_attention_heads,
             "use_pos_enc": True,
         }
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        has_attention = merge_layers(gguf, "attention.head_count_kv")
+        config = super().config_from_gguf(gguf)
+        return config | {
+            "norm_eps": config.pop("rms_norm_eps"),
+            "head_dim": head_dim(gguf),
+            "layer_types": [FULL_ATTENTION if each else CONVOLUTION for each in has_attention],
+            "conv_L_cache": gguf.get("shortconv.l_cache"),
+            "conv_bias": any(name.endswith(".shortconv.conv.bias") for name in gguf.tensors),
+            "block_auto_adjust_ff_dim": False,  # the converter has done so
+        }
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        super().rearrange_gguf(weights)
+        for layer in filter(self.is_recurrent, range(self.num_hidden_layers)):
+            read_whole(weights, f"{self.layers_name}.{layer}.conv.conv.weight", self.hidden_size, 1, self.conv_L_cache)

@@ -17,6 +17,9 @@ from ..layers.mamba2 import Mamba2Spec
 from ..layers.norm import NormSpec
 from ..layers.plain_mlp import PlainMlp, PlainMlpSpec, parse_plain_activation
 from ..layers.rope import Positive
+from ..weights.gguf_weights import GgufWeights
+from .gguf_config import GgufConfig
+from .gguf_recurrent import merge_layers, read_whole, recurrent_head_dim, rename, restore_recurrence
 from .interface import Layer
 from .spec import Count, LayerPart, ModelSpec, MtpNames, Size, parse_activation
 
@@ -24,6 +27,42 @@ MixerSpec = Mamba2Spec | AttentionSpec | PlainMlpSpec | MoeSpec
 # transformers renames "mamba" and "attention" to the first two.
 MixerType = Literal["linear_attention", "full_attention", "mlp", "moe", "mamba", "attention"]
 Pattern = Annotated[str, Meta(pattern="^[M*E-]+$")]
+MIXER = "backbone.layers.*.mixer"
+GGUF_NAMES = {
+    "token_embd": "backbone.embeddings",
+    "output_norm": "backbone.norm_f",
+    "output": "lm_head",
+    "blk.*.attn_norm": "backbone.layers.*.norm",
+    "blk.*.ssm_in": f"{MIXER}.in_proj",
+    "blk.*.ssm_conv1d": f"{MIXER}.conv1d",
+    "blk.*.ssm_a": f"{MIXER}.A_log",
+    "blk.*.ssm_d": f"{MIXER}.D",
+    "blk.*.ssm_dt.bias": f"{MIXER}.dt_bias",
+    "blk.*.ssm_norm": f"{MIXER}.norm",
+    "blk.*.ssm_out": f"{MIXER}.out_proj",
+    "blk.*.attn_q": f"{MIXER}.q_proj",
+    "blk.*.attn_k": f"{MIXER}.k_proj",
+    "blk.*.attn_v": f"{MIXER}.v_proj",
+    "blk.*.attn_output": f"{MIXER}.o_proj",
+    "blk.*.ffn_up": f"{MIXER}.up_proj",
+    "blk.*.ffn_down": f"{MIXER}.down_proj",
+    "blk.*.ffn_gate_inp": f"{MIXER}.gate",
+    "blk.*.exp_probs_b.bias": f"{MIXER}.gate.e_score_correction_bias",
+    "blk.*.ffn_up_exps": f"{MIXER}.experts.{{expert}}.up_proj",
+    "blk.*.ffn_down_exps": f"{MIXER}.experts.{{expert}}.down_proj",
+    "blk.*.ffn_up_shexp": f"{MIXER}.shared_experts.up_proj",
+    "blk.*.ffn_down_shexp": f"{MIXER}.shared_experts.down_proj",
+    "blk.*.ffn_latent_down": f"{MIXER}.fc1_latent_proj",
+    "blk.*.ffn_latent_up": f"{MIXER}.fc2_latent_proj",
+    # The MTP layer's attention and experts are one block.
+    "blk.*.nextn.enorm": "mtp.layers.0.enorm",
+    "blk.*.nextn.hnorm": "mtp.layers.0.hnorm",
+    "blk.*.nextn.eh_proj": "mtp.layers.0.eh_proj",
+    "blk.*.post_attention_norm": "mtp.layers.1.norm",
+    "blk.*.nextn.shared_head_norm": "mtp.layers.1.final_layernorm",
+}
+# A file's keys do not tell an MLP from experts, so a layer is known by one of its tensors.
+GGUF_MIXERS = {"ssm_in": "M", "attn_q": "*", "ffn_gate_inp": "E"}
 
 
 class NemotronHSpec(ModelSpec, frozen=True, kw_only=True):
@@ -31,6 +70,7 @@ class NemotronHSpec(ModelSpec, frozen=True, kw_only=True):
     embedding_name = "backbone.embeddings"
     layers_name = "backbone.layers"
     final_norm_name = "backbone.norm_f"
+    gguf_names = GGUF_NAMES
     inert_keys = (
         *("chunk_size", "expand", "hidden_dropout", "mamba_proj_bias", "moe_shared_expert_overlap"),
         *("num_logits_to_keep", "rescale_prenorm_residual", "residual_in_fp32", "use_mamba_kernels"),
@@ -204,6 +244,73 @@ class NemotronHSpec(ModelSpec, frozen=True, kw_only=True):
             "n_shared_experts": 1,
             "norm_eps": self.layer_norm_epsilon,
         }
+
+    @classmethod
+    def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
+        merge_layers(gguf, "attention.head_count_kv")
+        merge_layers(gguf, "feed_forward_length")
+        if epsilon := gguf.get("attention.layer_norm_epsilon", Positive, None):
+            gguf.keys.setdefault("attention.layer_norm_rms_epsilon", epsilon)
+        config = super().config_from_gguf(gguf)
+        del config["rope_parameters"]
+        gguf.get("rope.dimension_count", Count, 0)  # it is there although nothing is rotated
+        gguf.expect("attention.value_length", gguf.get("attention.key_length"))
+        mtp_layers = gguf.get("nextn_predict_layers", Count, 0)
+        pattern = [
+            next((letter for part, letter in GGUF_MIXERS.items() if f"blk.{layer}.{part}.weight" in gguf.tensors), "-")
+            for layer in range(config["num_hidden_layers"] - mtp_layers)
+        ]
+        mlp_sizes = [shape[0] for name, (_, shape) in gguf.tensors.items() if name.endswith(".ffn_up.weight")]
+        return (
+            config
+            | cls._experts_from_gguf(gguf)
+            | {
+                "layer_norm_epsilon": config.pop("rms_norm_eps"),
+                "hybrid_override_pattern": "".join(pattern),
+                "num_nextn_predict_layers": mtp_layers,
+                "head_dim": gguf.get("attention.key_length"),
+                "mamba_num_heads": gguf.get("ssm.time_step_rank"),
+                "mamba_head_dim": recurrent_head_dim(gguf),
+                "n_groups": gguf.get("ssm.group_count"),
+                "ssm_state_size": gguf.get("ssm.state_size"),
+                "conv_kernel": gguf.get("ssm.conv_kernel"),
+                "use_conv_bias": any(name.endswith(".ssm_conv1d.bias") for name in gguf.tensors),
+                "intermediate_size": max(mlp_sizes, default=1),
+                "mlp_bias": any(name.endswith(".ffn_up.bias") for name in gguf.tensors),
+            }
+        )
+
+    @staticmethod
+    def _experts_from_gguf(gguf: GgufConfig) -> dict[str, Any]:
+        if not gguf.keys.get("expert_count"):
+            return {}
+        gguf.expect("expert_shared_count", 1)
+        return {
+            "n_routed_experts": gguf.get("expert_count"),
+            "num_experts_per_tok": gguf.get("expert_used_count"),
+            "moe_intermediate_size": gguf.get("expert_feed_forward_length"),
+            "moe_shared_expert_intermediate_size": gguf.get("expert_shared_feed_forward_length"),
+            "moe_latent_size": gguf.get("moe_latent_size", Size, None),
+            "n_group": gguf.get("expert_group_count", Size, 1),
+            "topk_group": gguf.get("expert_group_used_count", Size, 1),
+            "norm_topk_prob": gguf.get("expert_weights_norm", bool, False),
+            "routed_scaling_factor": gguf.get("expert_weights_scale", Positive, 1.0),
+        }
+
+    def rearrange_gguf(self, weights: GgufWeights) -> None:
+        """The converter reorders each head's queries and keys alike, which without RoPE changes no score."""
+        for layer in range(self.num_hidden_layers):
+            (mixer,) = self._mixers(layer)
+            if isinstance(mixer, Mamba2Spec):
+                name = f"{self.layers_name}.{layer}.mixer"
+                restore_recurrence(weights, name, mixer)
+                read_whole(weights, f"{name}.D", mixer.heads)
+                read_whole(weights, f"{name}.norm.weight", mixer.value_size)
+        if self.mtp_layers:
+            block = f"{self.layers_name}.{self.num_hidden_layers}"
+            for part in ("norm", "mixer.q_proj", "mixer.k_proj", "mixer.v_proj", "mixer.o_proj"):
+                rename(weights, f"{block}.{part}.", f"mtp.layers.0.{part}.")
+            rename(weights, f"{block}.", "mtp.layers.1.")
 
 
 class NemotronHLayer:

@@ -41,6 +41,10 @@ def _without_han(characters: str) -> str:
 
 
 GPT2 = _any_of(CONTRACTION, r" ?\p{L}+", r" ?\p{N}+", SYMBOLS, SPACES)
+# As Qwen2's, but combining marks stay with their letters.
+QWEN35 = _any_of(
+    f"(?i:{CONTRACTION})", WORD_START + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", LINE_ENDS, SPACES
+)
 DEEPSEEK_V3 = (
     THREE_DIGITS,
     "[\u4e00-\u9fa5\u3040-\u30ff]+",
@@ -65,12 +69,13 @@ KIMI = _any_of(
 _NAMES = {
     ("gpt-2", "mpt", "olmo", "gigachat", "mellum", "trillion", "a.x-4.0"): PreTokenizer((GPT2,)),
     ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((DIGIT, GPT2)),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"): PreTokenizer(
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "lfm2"): PreTokenizer(
         (_whole_words(THREE_DIGITS),), ignore_merges=True, adds_bos=True
     ),
     ("smaug-bpe", "dbrx"): PreTokenizer((_whole_words(THREE_DIGITS),)),
     ("glm4",): PreTokenizer((_whole_words(THREE_DIGITS),), ignore_merges=True),
     ("qwen2", "deepseek-r1-qwen", "megrez"): PreTokenizer((_whole_words(DIGIT),)),
+    ("qwen35",): PreTokenizer((QWEN35,)),
     ("tekken", "pixtral"): PreTokenizer((_words_split_at_capitals(DIGIT),), ignore_merges=True, adds_bos=True),
     ("gpt-4o", "kanana2", "minimax-m2"): PreTokenizer(
         (_words_split_at_capitals(THREE_DIGITS, f"(?i:{CONTRACTION})?"),)

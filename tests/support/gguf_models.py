@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from .mtp import MtpLayer
 from .tiny import GPT_OSS, STRETCH, rope
 
 FOLDER = Path(__file__).parents[1] / "samples/gguf"
@@ -34,6 +35,7 @@ class Sample(NamedTuple):
     fields: dict
     tokenizer: str  # SENTENCEPIECE, or the name of a pre-tokenizer
     converter_options: tuple = ()
+    has_mtp: bool = False
 
 
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 7, "sliding_window": 12}
@@ -50,6 +52,24 @@ DEEPSEEK |= rope("yarn", mscale=1.0, mscale_all_dim=1.0, **STRETCH)
 QWEN3_MOE = {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 QWEN3_MOE |= {"norm_topk_prob": True, "hidden_size": 32}
 LLAMA3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCH)
+QWEN35 = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+QWEN35 |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 32,
+}
+QWEN35_MOE = QWEN35 | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN35_MOE |= {"shared_expert_intermediate_size": 64, "linear_num_value_heads": 4}
+NEMOTRON = {"hidden_size": 32, "head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2}
+NEMOTRON |= {"ssm_state_size": 8, "tie_word_embeddings": False}
+NEMOTRON_3 = NEMOTRON | {"hybrid_override_pattern": "M*E", "n_routed_experts": 4, "moe_intermediate_size": 32}
+NEMOTRON_3 |= {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32, "routed_scaling_factor": 2.5}
 # These are in Q8_0, which holds their weights exactly.
 EXACT = {
     "llama3": Sample("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}, "llama-bpe"),
@@ -69,6 +89,14 @@ EXACT = {
     "gemma3": Sample("gemma3_text", GEMMA, SENTENCEPIECE),
     "deepseek": Sample("deepseek_v3", DEEPSEEK, "deepseek-v3"),
     "deepseek-plain-queries": Sample("deepseek_v3", DEEPSEEK | {"q_lora_rank": None}, "deepseek-v3"),
+    "qwen3.5": Sample("qwen3_5_text", QWEN35, "qwen35", has_mtp=True),
+    "qwen3.5-moe": Sample("qwen3_5_moe_text", QWEN35_MOE, "qwen35", ("--no-mtp", "--fuse-gate-up-exps", "--fuse-qkv")),
+    "qwen3-next": Sample("qwen3_next", QWEN35_MOE, "qwen2", has_mtp=True),
+    "nemotron-h": Sample("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*"}, "pixtral"),
+    "nemotron-3": Sample("nemotron_h", NEMOTRON_3, "pixtral", has_mtp=True),
+    "lfm2": Sample(
+        "lfm2", {"hidden_size": 32, "layer_types": ["conv", "full_attention"], "block_multiple_of": 32}, "lfm2"
+    ),
     "gpt-oss": Sample("gpt_oss", GPT_OSS | {"hidden_size": 32, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}, "gpt-4o"),
 }
 # llama-quantize has made this one. A block of K-quants is 256 weights.
@@ -88,8 +116,16 @@ def original(name):
     sample = SAMPLES[name]
     config = transformers.AutoConfig.for_model(sample.model_type, **SHAPE | sample.fields)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    return _with_exact_weights(model, name)
+
+
+def original_mtp(name):
+    return _with_exact_weights(MtpLayer(original(name)), name)
+
+
+def _with_exact_weights(model, name):
     for key, tensor in model.state_dict().items():
-        if key == "lm_head.weight" and config.tie_word_embeddings:
+        if key == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
         codes = torch.from_numpy(np.random.RandomState(zlib.crc32(key.encode())).randint(-127, 128, tensor.shape))
         if tensor.ndim == 1:

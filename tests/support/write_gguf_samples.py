@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from actors_engine.server.checkpoint.gguf_pre_tokenizers import PRE_TOKENIZERS
 
-from .gguf_models import FOLDER, K_QUANTS, SAMPLES, SENTENCEPIECE, VOCAB, original, sample_file
+from .gguf_models import FOLDER, K_QUANTS, SAMPLES, SENTENCEPIECE, VOCAB, original, original_mtp, sample_file
 
 TEXTS = [
     "",
@@ -90,6 +90,8 @@ def write_sample(name, source, programs, scratch):
     sample = SAMPLES[name]
     folder = scratch / name
     original(name).save_pretrained(folder)
+    if sample.has_mtp:
+        original_mtp(name).add_to(folder)
     (save_sentencepiece_tokenizer if sample.tokenizer == SENTENCEPIECE else save_byte_level_tokenizer)(folder)
     target = FOLDER / f"{name}.gguf"
     converted, kind = (scratch / "wide.gguf", "f32") if name == K_QUANTS else (target, "q8_0")
