@@ -27,7 +27,7 @@ from support.cluster import all_blocks_return, routed
 from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
 from support.grammar_workers import IN_PROCESS
 from support.local import PLAINEST, complete, local_runtime
-from support.steering import near_miss, repeating
+from support.steering import LETTERS, near_miss, repeating
 from support.trained import END_THINK, THINK, words
 
 NOTHING_ON = PLAINEST | {
@@ -45,7 +45,7 @@ def drafter_kinds(features):
 def waves(family, features):
     """Prompts that share a beginning; others, which push those out of a small pool; and the first ones again.
 
-    Then come those that make sure of an accepted draft and of a relaxed acceptance.
+    Then come those that make sure of an accepted draft, a relaxed acceptance and a rejected draft.
     """
     logprobs = 1 if "logprobs" in features else None
 
@@ -65,8 +65,11 @@ def waves(family, features):
     steered = []
     for kind in drafter_kinds(features):
         steered.append(("aaa", repeating("a", 6, logprobs=logprobs)))
+        missed = partial(near_miss, family, kind, undrafted=1 + ("disaggregation" in features))
         if "relaxed acceptance" in features:
-            steered.append(job(near_miss(family, kind, undrafted=1 + ("disaggregation" in features)), 6))
+            steered.append(job(missed(), 6))
+        if family.is_recurrent:  # no thought, so its draft is rejected
+            steered.append(job(missed(begin=LETTERS[0]), 6))
     return [first, second + thoughts[:1], *([single] for single in again + thoughts[1:] + steered)]
 
 
@@ -191,8 +194,7 @@ def cases(sets, *marks):
 
 
 EACH_PAIR = cases([pair for pair in PAIRS if pair not in COVER], pytest.mark.soak)
-# All that can be combined, and then the drafter that is recurrent itself.
-RECURRENT_SAMPLE = [COVER[0], next(features for features in COVER if "draft model" in features)]
+RECURRENT_SAMPLE = [COVER[1], *(features for features in COVER if "draft model" in features)]  # it is recurrent too
 REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
 
 
@@ -229,7 +231,7 @@ async def check(family, plainest, features):
             assert chosen.rank <= (10 if is_thinking else 1) and math.exp(best) - math.exp(chosen.logprob) <= 0.6
             trial.lenient += chosen.rank > 1
 
-    if family.name == "qwen3_5" and features & {*DRAFTERS}:  # a state has had to leave a draft out
+    if family.is_recurrent and features & {*DRAFTERS}:  # a state has had to leave a draft out
         assert any(delta.accepted < delta.drafted for delta in trial.deltas)
     idle = [name for name in features if not FEATURES[name].proof(trial)]
     assert not idle, f"not at work: {idle}"

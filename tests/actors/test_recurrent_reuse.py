@@ -13,7 +13,8 @@ from support.trained import END_THINK, TOKENIZER, words
 
 # As Qwen's: it opens a thought in the prompt, and leaves out those of earlier replies.
 THINKING_TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}<|end|>{% endfor %}<assistant><think>\n"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content.split('</think>')[-1] }}<|end|>{% endfor %}"
+    "{{ '<assistant><think>\n' }}"
 )
 LETTERS = dict.fromkeys(TOKENIZER.encode("abcdefgh"), 50)
 TALK = SamplingParams(max_tokens=200, temperature=2, seed=1, logprobs=1, logit_bias=LETTERS | {tiny.END: 50})

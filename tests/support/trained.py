@@ -139,6 +139,7 @@ class Eagle3(nn.Module):
 
 class Family:
     name = "deepseek"
+    is_recurrent = False
 
     def __init__(self, root):
         torch.manual_seed(tiny.SEED)

@@ -12,7 +12,7 @@ from .trained import SHAPE, SIZE, TOKENIZER, Family, surroundings
 
 LINEAR = "linear_attention"
 FULL = "full_attention"
-LAYER_TYPES = [LINEAR, LINEAR, FULL]  # so that the first of two pipeline stages has no attention
+LAYER_TYPES = [LINEAR, FULL, FULL, LINEAR]  # each pipeline stage has both, and one attention can have a window
 MIXERS = {
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
@@ -92,6 +92,7 @@ class Qwen(nn.Module):
 
 class QwenFamily(Family):
     name = "qwen3_5"
+    is_recurrent = True
 
     def make_target(self):
         return Qwen()
