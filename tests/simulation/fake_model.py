@@ -13,6 +13,7 @@ from actors_engine.protocol.sampling import Scored
 from .drafters import entry
 from .fake_states import ZEROS, FakeStates, PlainRecurrence, take_in
 from .grammars import Crash, plain_masks
+from .pooling import pooled_vector
 from .scenario import BROKEN, VOCAB
 
 UNWRITTEN = 0xBAD
@@ -57,6 +58,7 @@ class Outcome:
     prompt_logprobs: list = field(default_factory=list)
     text: str = ""
     ending: m.Ending | None = None
+    pooled: bytes = b""
     cached_tokens: int = field(default=0, compare=False)
     drafted: int = field(default=0, compare=False)
     accepted: int = field(default=0, compare=False)
@@ -71,6 +73,8 @@ def plain_run(submit, layout, weights=0):
     histories = [[] for _ in columns]
     recur = PlainRecurrence(layout)
     states = [advance(recur(token), histories, columns, weights) for token in submit.prompt.tokens]
+    if isinstance(submit.task, m.Pool):
+        return Outcome(pooled=pooled_vector(submit.task, states), ending=m.Ending("stop"))
     if sampling.prompt_logprobs is not None:
         outcome.prompt_logprobs = list(map(score, states, submit.prompt.tokens[1:]))
     state = states[-1]
@@ -110,6 +114,7 @@ class Slot:
     recur: PlainRecurrence  # likewise
     states: list = field(default_factory=list)
     drafts: list = field(default_factory=list)
+    to_pool: list = field(default_factory=list)
 
 
 class FakeModel:
@@ -160,7 +165,9 @@ class FakeModel:
             if delta.tokens and self.slots[delta.sequence].join.task.sampling.seed == BROKEN
         ]
         reported = [
-            delta for delta in deltas if (delta.tokens or delta.prompt_logprobs) and delta.sequence not in broken
+            delta
+            for delta in deltas
+            if (delta.tokens or delta.prompt_logprobs or delta.ending) and delta.sequence not in broken
         ]
         return m.StepDone(step.step, tuple(reported), tuple(broken), unmasked)
 
@@ -197,6 +204,11 @@ class FakeModel:
         if self.recurrent:
             inputs = self.recurrent[0].run(step.epoch, slot.index, slot.tables[-1][0], grant, start, inputs, known)
         states = self._forward(step, slot, start, inputs)
+        if isinstance(join.task, m.Pool):
+            slot.to_pool = slot.to_pool + states if self.columns else states  # an encoder sees only this step's rows
+            if known < len(slot.tokens):
+                return m.Delta(grant.sequence)
+            return m.Delta(grant.sequence, pooled=pooled_vector(join.task, slot.to_pool), ending=m.Ending("stop"))
 
         wanted = join.scored_positions(start, known)
         prompt_scores = tuple(score(states[at - 1 - start], slot.tokens[at]) for at in wanted)

@@ -137,6 +137,7 @@ class Harness:
                     outcome.drafted += delta.drafted
                     outcome.accepted += delta.accepted
                     outcome.text += delta.text
+                    outcome.pooled += delta.pooled
                     outcome.ending = delta.ending
                     if delta.ending:
                         self._check_outcome(client, client.submits[choice], outcome, trio.current_time() - began)

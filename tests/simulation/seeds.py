@@ -7,15 +7,19 @@ from support.order import repeatable_trio
 
 from .cluster import SimulatedCluster
 from .engine import SimulatedEngine
+from .pooling import as_pooling
 from .scenario import draw_cluster, draw_scenario, with_a_trainer
 
 
 def draw(seed):
     """Even seeds speculate. Those that end in 8 or 9 have several engines behind a router.
 
-    Those that end in 700 to 999 have recurrent layers. A trainer visits every fifth thousand, from 1000 on.
+    Those that end in 600 to 699 pool. Those that end in 700 to 999 have recurrent layers.
+    A trainer visits every fifth thousand, from 1000 on.
     """
     scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
+    if 600 <= seed % 1000 < 700:
+        scenario = as_pooling(scenario)
     return with_a_trainer(scenario) if seed // 1000 % 5 == 1 else scenario
 
 

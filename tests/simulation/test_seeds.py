@@ -34,6 +34,7 @@ TRAINER_SEEDS = [*range(1000, 1016), *range(1700, 1704), 1048]
 SEEDS = [
     *range(140),
     *range(700, 720),  # with recurrent layers
+    *range(600, 620),  # that pool
     214,  # drafting pauses
     225,  # a sequence ends under a fetch
     269,  # a cluster preempts, pulls and loses a runner
