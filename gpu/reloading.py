@@ -16,9 +16,11 @@ from .loading import CheckedWeights, Models, StageLoader
 from .memory import release_freed_memory
 from .parallel.world import World
 from .step.stage import Stage
+from .weights.files import DAMAGED
 from .weights.fingerprint import CheckpointFiles
 from .weights.finite import refuse_non_finite
 
+INCOMPLETE = "an update must hold every tensor of the model, under the names of its checkpoint"
 CHANGED = "the checkpoint's files have changed since they were loaded; update the weights from them, and wake up again"
 
 
@@ -64,7 +66,7 @@ class ReloadableStage:
                 weights = self._check_wake(reload.fingerprint)
         except EngineError as error:
             self._rebuild(None, asleep=was_asleep)
-            return Reloaded(refusal=str(error))
+            return Reloaded(refusal=str(error).replace(DAMAGED, INCOMPLETE) if reload.update else str(error))
         self._rebuild(weights, reload.asleep)
         return Reloaded(self.fingerprint)
 

@@ -1,28 +1,39 @@
 """Looks through an update for NaN and infinity, which a training run that has diverged leaves behind."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ...protocol.model_info import ModelInfo
+from ..limits import usable_cores
 from ..parallel.world import World
-from .files import list_tensors
 
 VALUES_AT_ONCE = 2**20
+WIDE_RANGE = torch.bfloat16, torch.float32
 
 
 def refuse_non_finite(model: ModelInfo, world: World) -> None:
     """The ranks share the work. GGUF files, which no trainer writes, are left out."""
     models = [model, model.drafter] if model.drafter else [model]
-    files = [file for info in models for file in info.weight_files if file.endswith(".safetensors")]
-    for tensor in list_tensors(files)[world.rank :: world.config.ranks]:
-        if not _is_finite(tensor.read()):
-            raise ConfigError(f"tensor {tensor.name} holds NaN or an infinity; check whether the training has diverged")
+    for file in (file for info in models if not info.gguf_types for file in info.weight_files):
+        if file.endswith(".safetensors") and (name := _first_non_finite(file, world)):
+            raise ConfigError(f"tensor {name} holds NaN or an infinity; check whether the training has diverged")
+
+
+def _first_non_finite(file: str, world: World) -> str | None:
+    with safe_open(file, "pt") as shard, ThreadPoolExecutor(usable_cores()) as pool:
+        names = shard.keys()[world.rank :: world.config.ranks]
+        verdicts = pool.map(lambda name: _is_finite(shard.get_tensor(name)), names)
+        return next((name for name, is_finite in zip(names, verdicts, strict=True) if not is_finite), None)
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """A sum is many times faster than a test of each value. It is done in parts, which stay in the CPU's cache."""
+    """A sum is many times faster than a test of each value. Other dtypes are widened first, a part at a time."""
     if not tensor.is_floating_point():
         return True
-    parts = tensor.reshape(-1).split(VALUES_AT_ONCE)
-    return all(bool(part.to(torch.float32).sum().isfinite()) for part in parts)
+    if tensor.dtype in WIDE_RANGE:
+        return bool(tensor.sum().isfinite())
+    return all(bool(part.float().sum().isfinite()) for part in tensor.reshape(-1).split(VALUES_AT_ONCE))

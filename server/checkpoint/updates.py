@@ -87,11 +87,9 @@ class ServedCheckpoint:
             self._compares_raw_keys
         ):  # versions of transformers write different keys, so only shared ones can be compared
             shared = (self._raw_keys.keys() & raw.keys.keys()) - BOOKKEEPING_KEYS
-            _refuse_difference(raw.name, {key: self._raw_keys[key] for key in shared}, raw.keys)
+            _refuse_difference(raw.name, {key: self._raw_keys[key] for key in sorted(shared)}, raw.keys)
             return
-        if not raw.gguf:
-            _refuse_difference(raw.name, {"model_type": self._info.family}, raw.keys)
-        theirs = resolve_config(ReadConfig(target=raw.file))
+        theirs = resolve_config(ReadConfig(target=raw.file, runner="pooling" if self._info.pooling else "auto"))
         _refuse_difference(raw.name, _what_is_computed(self._info), _what_is_computed(theirs))
 
 
@@ -107,12 +105,12 @@ def _refuse_special_files(path: Path) -> None:
 
 
 def _what_is_computed(info: ModelInfo) -> dict[str, Any]:
-    keys: dict[str, Any] = json.loads(info.resolved_config)
-    return keys | {"model_type": info.family, "types of GGUF tensors": info.gguf_types}
+    keys: dict[str, Any] = json.loads(info.resolved_config or "{}")
+    return {"model_type": info.family, **keys, "types of GGUF tensors": info.gguf_types}
 
 
 def _refuse_difference(name: str, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
-    for key in sorted(ours):
+    for key in ours:
         if theirs.get(key) != ours[key]:
             raise ConfigError(
                 f"{name} differs from the served model in {key} ({theirs.get(key)!r}, not {ours[key]!r}); {RESTART}"

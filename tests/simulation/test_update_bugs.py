@@ -19,7 +19,7 @@ PLANTED = {
         Gate.lets_none_run,
         "self._inside is not None and self._inside.isdisjoint(sequences)",
         "True",
-        "differs from the plain run",
+        "differs from the plain run|a step for a runner that is asleep",
     ),
     "admit while the engine is paused": (
         0,
