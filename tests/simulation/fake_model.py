@@ -10,6 +10,7 @@ from actors_engine.gpu.step.walks import before_a_stop
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.sampling import Scored
 
+from .adapters import FakeAdapterSlots, adapted
 from .drafters import entry
 from .fake_states import ZEROS, FakeStates, PlainRecurrence, take_in
 from .grammars import Crash, plain_masks
@@ -67,6 +68,7 @@ class Outcome:
 
 def plain_run(submit, layout, weights=0):
     """What the sequence gives alone, with no pool, steps or actors."""
+    weights = adapted(weights, submit.prompt.adapter)
     columns = columns_of(layout)
     sampling = submit.task.sampling
     outcome = Outcome()
@@ -130,6 +132,7 @@ class FakeModel:
         self.draft_host = {}
         self.device = self.memory, self.draft_memory
         self.slots = {}
+        self.adapters = FakeAdapterSlots(config)
         self.weights = 0
         self.free_slots = list(range(config.max_batch_size))
         self.recurrent = []  # the model's layers, and then the drafter's
@@ -143,12 +146,14 @@ class FakeModel:
 
     def run(self, step, masks):
         for sequence in step.leaves:
+            self.adapters.leave(self.slots[sequence].join.prompt.adapter)
             self.free_slots.append(self.slots.pop(sequence).index)
         for join in step.joins:
             assert join.sequence not in self.slots and self.free_slots
             tables = [{} for _ in self.layout.block_sizes]
             histories = [[] for _ in self.columns]
             index = self.free_slots.pop()
+            self.adapters.join(join.prompt.adapter)
             self.slots[join.sequence] = Slot(
                 index, join, list(join.tokens), tables, histories, PlainRecurrence(self.layout)
             )
@@ -238,7 +243,7 @@ class FakeModel:
         writes = [self._places(slot, column, range(start, start + len(tokens))) for column in self.columns]
         self.on_access(step.epoch, list(chain(*reads)), list(chain(*writes)))
         histories = [[self.memory.get(place, UNWRITTEN) for place in places] for places in reads]
-        states = [advance(token, histories, self.columns, self.weights) for token in tokens]
+        states = [advance(token, histories, self.columns, self._weights(slot)) for token in tokens]
         for places, past in zip(writes, histories, strict=True):
             self.memory.update(zip(places, past[-len(places) :], strict=True))
         return states
@@ -248,7 +253,9 @@ class FakeModel:
         column = max(self.columns, key=lambda column: column[2] or math.inf)
         tokens = slot.tokens
         missing = tokens[len(slot.states) : start]
-        slot.states += [advance(slot.recur(token), slot.histories, self.columns, self.weights) for token in missing]
+        slot.states += [
+            advance(slot.recur(token), slot.histories, self.columns, self._weights(slot)) for token in missing
+        ]
         seen = [position for position in _seen(column, start + 1) if position]
         written = range(start + 1, max(horizon, start + len(states) + 1))
         reads = self._places(slot, column, seen)
@@ -265,6 +272,9 @@ class FakeModel:
         tokens = [*slot.tokens[first:], *repeat(UNWRITTEN, end)][: end + 1 - first]
         states = self.recurrent[1].run(step.epoch, slot.index, slot.tables[-1][0], grant, first, tokens, known)
         assert states[0] == reduce(take_in, slot.tokens[: first + 1], ZEROS), "the drafter read a wrong entry"
+
+    def _weights(self, slot):
+        return adapted(self.weights, self.adapters.met_by(slot.join.prompt.adapter))
 
     def _places(self, slot, column, positions):
         size = self.layout.tokens_per_block

@@ -5,6 +5,7 @@ import trio.testing
 
 from support.order import repeatable_trio
 
+from .adapters import with_adapters
 from .cluster import SimulatedCluster
 from .engine import SimulatedEngine
 from .pooling import as_pooling
@@ -16,10 +17,13 @@ def draw(seed):
 
     Those that end in 600 to 699 pool. Those that end in 700 to 999 have recurrent layers.
     A trainer visits every fifth thousand, from 1000 on.
+    From 500 on, the second half of each hundred has adapters.
     """
     scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
     if 600 <= seed % 1000 < 700:
         scenario = as_pooling(scenario)
+    if seed % 1000 >= 500 and seed % 100 >= 50:
+        scenario = with_adapters(scenario)
     return with_a_trainer(scenario) if seed // 1000 % 5 == 1 else scenario
 
 

@@ -35,6 +35,7 @@ SEEDS = [
     *range(140),
     *range(700, 720),  # with recurrent layers
     *range(600, 620),  # that pool
+    *range(550, 565),  # with adapters
     214,  # drafting pauses
     225,  # a sequence ends under a fetch
     269,  # a cluster preempts, pulls and loses a runner
