@@ -29,6 +29,7 @@ from support.grammar_workers import IN_PROCESS
 from support.local import PLAINEST, complete, local_runtime
 from support.steering import LETTERS, near_miss, repeating
 from support.trained import END_THINK, THINK, words
+from support.updates import update
 
 NOTHING_ON = PLAINEST | {
     "max_batch_size": 8,
@@ -63,9 +64,10 @@ def waves(family, features):
         second += [job(words(1, seed), 62, temperature=1.0, seed=seed) for seed in range(3)]
     again = first[:2] if "block reuse" in features else []
     steered = []
+    makes_first_token_elsewhere = "disaggregation" in features and "weight updates" not in features
     for kind in drafter_kinds(features):
         steered.append(("aaa", repeating("a", 6, logprobs=logprobs)))
-        missed = partial(near_miss, family, kind, undrafted=1 + ("disaggregation" in features))
+        missed = partial(near_miss, family, kind, undrafted=1 + makes_first_token_elsewhere)
         if "relaxed acceptance" in features:
             steered.append(job(missed(), 6))
         if family.is_recurrent:  # no thought, so its draft is rejected
@@ -83,7 +85,8 @@ def engine(family, features, *layers):
     layers = [*layers, *(feature.options for name, feature in FEATURES.items() if name in features)]
     layers += [{"speculative_config": family.options(kind)} for kind in drafter_kinds(features)]
     model = adapter_of(family.folder) if "LoRA adapters" in features else family.folder
-    make = partial(local_runtime, model, *layers, killable="a runner's death" in features, hosts=IN_PROCESS)
+    has_real_loop = bool({"a runner's death", "weight updates"} & features)
+    make = partial(local_runtime, model, *layers, killable=has_real_loop, hosts=IN_PROCESS)
     runtime = make()
     if room := room_for_states(runtime):
         return make(kv_cache_config={"max_tokens": runtime.config.kv_cache_config.max_tokens + room})
@@ -108,6 +111,7 @@ def spy(owner, method):
 
 class Trial:
     def __init__(self, family, features):
+        self.folder = family.folder
         self.features, self.outputs, self.prompts = features, [], []
         self.waves = waves(family, features)
         self.servers = [engine(family, features, NOTHING_ON) for _ in range(1 + ("disaggregation" in features))]
@@ -125,6 +129,8 @@ class Trial:
                 await stack.enter_async_context((front := self.servers[0]).open())
             for server in self.servers:
                 self._watch(server)
+                if "weight updates" in self.features:
+                    await update(server, self.folder)
             for wave in self.waves:
                 results = await complete(front, wave)
                 self.outputs += [result.outputs for result in results]

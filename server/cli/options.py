@@ -42,6 +42,7 @@ HELP_GROUPS = {
     "cache_transceiver_config": "Disaggregated serving",
     "enable_lora": "LoRA adapters",
     "guided_decoding_backend": "Guided decoding",
+    "max_logprobs": "Logprobs and reinforcement learning",
     "stall_timeout": "Diagnostics",
 }
 

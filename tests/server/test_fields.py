@@ -63,9 +63,15 @@ TEMPLATES = {
     "chat_template_kwargs": ({"x": 1}, {"chat_template": TEMPLATE}),
     "enable_thinking": (False, {"chat_template": TEMPLATE}),
 }
+TOKEN_FIELDS = {
+    "return_token_ids": (True, {}),
+    "return_tokens_as_token_ids": (True, {"logprobs": 1}),
+    "prompt_logprobs": (0, {}),
+}
 EFFECTS = {
-    "completions": GUIDANCE | {"prompt": ("Ho", {}), "logprobs": (1, {}), "echo": (True, {})},
+    "completions": GUIDANCE | TOKEN_FIELDS | {"prompt": ("Ho", {}), "logprobs": (1, {}), "echo": (True, {})},
     "chat/completions": GUIDANCE
+    | TOKEN_FIELDS
     | TEMPLATES
     | {
         "messages": (HELLO * 2, {}),
@@ -157,7 +163,7 @@ def outcome(server, route, fields):
     if fields.get("stream"):
         return "stream", '"choices":[]' in response.text
     reply = response.json()
-    said = json.dumps([reply.get(name) for name in ("choices", "output", "content")])
+    said = json.dumps([reply.get(name) for name in ("choices", "output", "content", "prompt_logprobs")])
     return re.sub(r'"(call_)?id": "\w*"', "", said), reply["usage"].get("output_tokens")
 
 

@@ -162,7 +162,7 @@ def test_max_tokens_beyond_the_context_is_a_ceiling(llm):
         (5, {}, "prompt must be text or a list of token ids"),
         ("a", {"temperature": float("nan")}, "temperature: Expected `float` >= 0.0"),
         ("a", {"logit_bias": {-1: 1}}, "logit_bias holds the token id -1"),
-        ("a", {"logprobs": 21}, "logprobs: Expected `int` <= 20"),
+        ("a", {"logprobs": 21}, "max_logprobs is 20"),
         ("a", {"min_tokens": 33}, "min_tokens (33) exceeds max_tokens (32)"),
         ("a", {"stop_token_ids": list(range(tiny.VOCAB))}, "the limit is 256"),
         ("a", {"stop": "x", "detokenize": False}, "stop strings need detokenize"),

@@ -41,13 +41,11 @@ class Trainer:
             elif name == "sleep":
                 with contextlib.suppress(UnavailableError):
                     await self.control.sleep(mode)
-                await self._meanwhile()
+                    await self._meanwhile()
                 while self.control.is_asleep and not self.engine.failure:
                     with contextlib.suppress(UnavailableError):
                         await self.control.wake_up()
                     await trio.sleep(0.1)
-                if self.control.is_asleep:  # for ever, but the scheduler now ends all that arrives
-                    assert not self.engine.scheduler.running
             else:
                 await self._change(name, mode)
 

@@ -68,6 +68,10 @@ FEATURES = {
     "LoRA adapters": rounding(
         {}, lambda trial: any(join.prompt.adapter for step in trial.steps for join in step.joins)
     ),
+    "weight updates": Feature(
+        lambda trial: {choice.weight_version for choices in trial.outputs for choice in choices} == {"1"},
+        {"enable_weight_updates": True},
+    ),
     "a runner's death": Feature(marked(Mark.RUNNER_DIED)),
 }
 DRAFTERS = [name for name, feature in FEATURES.items() if feature.one_of == "decoding_type"]

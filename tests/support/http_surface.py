@@ -38,17 +38,20 @@ FUNCTION = {"name": "f", "parameters": SCHEMA, "strict": True}
 NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]}
 CUSTOM_TOOL = {"type": "custom", "name": "f", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
 ANTHROPIC_TOOL = {"name": "f", "input_schema": SCHEMA}
+TOKEN_IDS = {"return_token_ids": True}
 USAGE = {"stream_options": {"include_usage": True}}
 WITHOUT_TEXT = {"detokenize": False, "disaggregated_params": {"request_type": "context_only"}}
 GENERATING_REQUESTS = {
     "/v1/completions": [
         {"prompt": "a", "logprobs": 1} | TEXT | USAGE,
         {"prompt": "a"} | TEXT | WITHOUT_TEXT,
+        {"prompt": "a"} | TEXT | TOKEN_IDS,
     ],
     "/v1/chat/completions": [
         {"messages": HELLO, "logprobs": True, "top_logprobs": 1} | THOUGHT_AND_TEXT | USAGE,
         {"messages": HELLO, "tools": [{"function": FUNCTION}], "tool_choice": {"function": {"name": "f"}}} | CALL,
         {"messages": HELLO} | TEXT | WITHOUT_TEXT,
+        {"messages": HELLO} | TEXT | TOKEN_IDS,
     ],
     "/v1/responses": [
         {"input": "a"} | THOUGHT_AND_TEXT,
