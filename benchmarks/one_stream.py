@@ -56,7 +56,8 @@ def cut(config: dict[str, Any], layers: int, changes: dict[str, Any]) -> dict[st
     if "text_config" in config:
         return config | {"text_config": cut(config["text_config"], layers, changes)}
     count = config["num_hidden_layers"]
-    lists = {key: value[:layers] for key, value in config.items() if isinstance(value, list) and len(value) == count}
+    by_layer = [key for key, value in config.items() if isinstance(value, list) and len(value) == count]
+    lists = {key: config[key][:layers] for key in (*by_layer, "hybrid_override_pattern") if key in config}
     return config | lists | {"num_hidden_layers": layers} | changes
 
 

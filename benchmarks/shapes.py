@@ -78,7 +78,44 @@ GEMMA4_31B = GEMMA4_26B | {
     "num_global_key_value_heads": 4,
     "enable_moe_block": False,
 }
+QWEN35_27B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "max_position_embeddings": 262144,
+    "dtype": "bfloat16",
+}
+QWEN35_35B: dict[str, Any] = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 40, "dtype": "bfloat16"}
+NEMOTRON3_NANO: dict[str, Any] = {
+    "model_type": "nemotron_h",
+    "hidden_size": 2688,
+    "num_hidden_layers": 52,
+    "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "max_position_embeddings": 262144,
+    "dtype": "bfloat16",
+}
+LFM2_1B: dict[str, Any] = {
+    "model_type": "lfm2",
+    "hidden_size": 2048,
+    "num_hidden_layers": 16,
+    "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    "dtype": "bfloat16",
+}
 BY_NAME = {
+    "qwen3.5-27b": QWEN35_27B,
+    "qwen3.5-35b": QWEN35_35B,
+    "nemotron-3-nano": NEMOTRON3_NANO,
+    "lfm2-1.2b": LFM2_1B,
     "gemma-4-26b": GEMMA4_26B,
     "gemma-4-31b": GEMMA4_31B,
     "llama-8b": LLAMA_8B,

@@ -6,6 +6,7 @@ import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import count, islice
 from statistics import median
 from typing import Any
 
@@ -34,7 +35,8 @@ SHORTER_STEPS = {  # those of the workloads for a larger model
     "512 prompt tokens after 512": (1, 512, 512),
 }
 PART_OF_KERNEL = {"linear": "Matmuls", "gated_linear": "Matmuls", "round_rows": "Rounding", "attend": "Attention"}
-PARTS = "Matmuls", "Rounding", "Attention", "Other kernels"
+PART_OF_KERNEL |= {"_convolve": "Convolution", "_scan": "Scan"}
+PARTS = "Matmuls", "Rounding", "Attention", "Convolution", "Scan", "Other kernels"
 SECONDS = 6.0
 
 
@@ -47,21 +49,21 @@ def main() -> None:
     world = World(config, 0, Store(lambda _: None), "")
     stage = load_stage(m.Start(0, read_checkpoint(config)[0], config, None), lambda _: None, world)
     stage.pool.pages[:256].zero_()  # so that they are real memory
-    launches = _record_launches()
+    launches = record_launches()
     assert isinstance(stage, Executor) and isinstance(stage.ops, CpuKernels)
     for name, shape in (SHORTER_STEPS if arguments.shorter else STEPS).items():
-        rows, tiles, sample_rows, *_ = (step := partial(_step, stage, *shape))()
+        rows, tiles, sample_rows, *_ = (step := partial(run_step, stage, *shape))()
         extent = Extent(rows, tiles, min(shape[2], QUERY_TILE))
         launches.clear()
         stage.ops.record(partial(stage._forward_pass, extent))
         stage.ops.record(partial(stage._logit_pass, sample_rows))
         parts = {part: partial(stage.ops._threads.run, Program(launches[part])) for part in PARTS if launches[part]}
-        times = _median_seconds([step, *parts.values()])
+        times = median_seconds([step, *parts.values()])
         cells = [f"{part} {seconds * 1000:.1f} ms" for part, seconds in zip(["Whole step", *parts], times, strict=True)]
         print(f"{name}: {', '.join(cells)}", flush=True)
 
 
-def _record_launches() -> defaultdict[str, list[KernelCall]]:
+def record_launches() -> defaultdict[str, list[KernelCall]]:
     launches = defaultdict[str, list[KernelCall]](list)
     launch = Kernel.__call__
 
@@ -74,14 +76,16 @@ def _record_launches() -> defaultdict[str, list[KernelCall]]:
     return launches
 
 
-def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
+def run_step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
     length = known + rows
     blocks = stage.layout.blocks(known + rows)
     joins = tuple(m.Join(sequence, m.Prompt((5,) * length), m.Generate(1)) for sequence in range(sequences))
-    tables = (
-        m.TableEdit(0, 0, tuple(range(sequence * blocks, (sequence + 1) * blocks))) for sequence in range(sequences)
-    )
-    grants = tuple(m.Grant(sequence, known, length, (table,)) for sequence, table in enumerate(tables))
+    needed = {number: blocks * group.pages_per_block for number, group in enumerate(stage.layout.groups)}
+    if stage.layout.states:
+        needed[stage.layout.states.number] = stage.layout.pages_per_state
+    pages = count()
+    edits = [tuple(m.TableEdit(group, 0, tuple(islice(pages, size))) for group, size in needed.items()) for _ in joins]
+    grants = tuple(m.Grant(sequence, known, length, tables) for sequence, tables in enumerate(edits))
     launched = stage.launch(m.Step(0, 0, (), joins, grants))
     collect = stage.sample(launched, {})
     collect()
@@ -90,7 +94,7 @@ def _step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
     return launched.shape
 
 
-def _median_seconds(operations: list[Callable[[], object]]) -> list[float]:
+def median_seconds(operations: list[Callable[[], object]]) -> list[float]:
     rounds = []
     end = time.perf_counter() + SECONDS
     while time.perf_counter() < end:

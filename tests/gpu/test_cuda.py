@@ -29,6 +29,7 @@ BF16 = torch.bfloat16
 SLOW = pytest.mark.slow if INTERPRETED else ()
 SOAK = pytest.mark.soak if INTERPRETED else ()
 SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels", "quantised_kernels", "sampler")]
+SHARED.append(str(HERE / "test_recurrent_kernels.py"))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="`make test-gpu` runs them itself")

@@ -16,7 +16,7 @@ from actors_engine.gpu.check.recurrent import (
 )
 from actors_engine.gpu.kernels.options import Gating
 from actors_engine.gpu.kernels.recurrences import UpdateRule
-from support.kernels import assert_close, both, examples
+from support.kernels import HEAVY, assert_close, both, examples
 
 LENGTH = 37
 CASES = {
@@ -42,6 +42,7 @@ def test_outputs_and_states_are_the_references_and_nothing_else_is_written(name)
     assert ours.units.pages[ours.units.tables[3]].isnan().all()
 
 
+@HEAVY
 @pytest.mark.parametrize("name", CASES)
 @examples(15)
 @given(cuts=st.sets(st.integers(1, LENGTH - 1), max_size=6))

@@ -12,6 +12,8 @@ import torch
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import LayerCache, Routes, Rows, SampleRows
 from actors_engine.gpu.kernels.options import Activation, AttentionOptions, Experts, Scoring
+from actors_engine.gpu.kernels.recurrences import Convolution, Scan, UpdateRule
+from actors_engine.gpu.kernels.states import StateRuns, StateUnits
 from actors_engine.gpu.layers.rope import Llama3Rope, PlainRope, YarnRope, rotation_table
 from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.gpu.step.sampler import Sampler, ScoreBuffer
@@ -100,6 +102,18 @@ def rope(_):
         yield rotation_table(each, 128, 2048)
 
 
+def recurrence(chance):
+    runs = StateRuns(torch.tensor([[0, 40, -1]]).int(), torch.full([40], -1).int())
+    units = StateUnits(torch.empty(1, 0), torch.zeros(1, 1).int(), torch.zeros(2, 2).int())  # nothing is stored
+    qkv = torch.empty(40, 2 * 21 + 2 * 37)
+    convolution = Convolution(uniform(chance, 4, qkv.shape[1]) / 8, uniform(chance, qkv.shape[1]) / 8, silu=True)
+    kernels().convolve(uniform(chance, *qkv.shape), convolution, runs, units, qkv)
+    for rule in UpdateRule:
+        scan = Scan(rule, 1, 21, 37, uniform(chance, 2).abs(), uniform(chance, 2), uniform(chance, 2))
+        kernels().scan(qkv, uniform(chance, 40, 4) * 4, scan, runs, units, out := torch.empty(40, 2 * 37))
+        yield out
+
+
 def rounding(chance):
     for scheme in (INT8, INT4):
         yield unpack(quantise(uniform(chance, 20, 600), scheme))
@@ -108,7 +122,7 @@ def rounding(chance):
 # Between them these schemes have every kind of code, scale and offset.
 MATMULS = "bfloat16", "block", "Q4_K", "Q5_0", "Q6_K", "IQ4_XS", "MXFP4", "nvfp4", "awq", "int8"
 CASES = {name: partial(matmul, name) for name in MATMULS} | {
-    case.__name__: case for case in (norm, attention, latent_attention, routing, sampling, rope, rounding)
+    case.__name__: case for case in (norm, attention, latent_attention, routing, sampling, rope, rounding, recurrence)
 }
 
 
