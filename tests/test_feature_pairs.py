@@ -200,7 +200,7 @@ def cases(sets, *marks):
 
 
 EACH_PAIR = cases([pair for pair in PAIRS if pair not in COVER], pytest.mark.soak)
-RECURRENT_SAMPLE = [COVER[1], *(features for features in COVER if "draft model" in features)]  # it is recurrent too
+RECURRENT_SAMPLE = [COVER[1], next(features for features in COVER if "draft model" in features)]  # it is recurrent
 REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
 
 

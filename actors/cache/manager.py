@@ -257,7 +257,7 @@ class CacheManager(Core):
         table.begin_with(targets)
         if whole_blocks:
             self.mark(Mark.HIT)
-        if copies:
+        if copies and len(hit.nodes) > whole_blocks:
             self.mark(Mark.PARTIAL_HIT)
         if table.pending_fetches:
             self.mark(Mark.HOST_HIT)
