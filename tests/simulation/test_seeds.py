@@ -291,6 +291,11 @@ PLANTED_IN_A_CLUSTER = {
 
 # Only to save time: if this seed no longer catches the bug, the others are tried.
 LAST_CAUGHT_BY = {
+    "let a state and its snapshots include a rejected draft": 700,
+    "let a hit go beyond the last snapshot": 701,
+    "start from the state that the last owner left": 700,
+    "take a state for unchanged by a step after its sequence's end": 701,
+    "lend a state that has taken in the last token": 719,
     "keep the blocks of one that ended while on offer": 12,
     "take a token from before a preemption": 26,
     "let a hit ignore a window": 15,
