@@ -88,6 +88,11 @@ class KvLayout(Struct, frozen=True, kw_only=True):
         """Each with all the groups' layers."""
         return pages // self.pages_per_block if self.groups else 0
 
+    @property
+    def state_tokens(self) -> int:
+        """For a model with recurrent layers: how many positions would fit into the pages of one state."""
+        return -(-self.pages_per_state // self.pages_per_block) * self.tokens_per_block
+
     def blocks(self, tokens: int) -> int:
         return self.paging.blocks(tokens)
 
@@ -289,9 +294,8 @@ def _state_share(layout: KvLayout) -> str:
     """The part of an error message that says why even a short sequence needs much."""
     if not layout.states:
         return ""
-    tokens = -(-layout.pages_per_state // layout.pages_per_block) * layout.tokens_per_block
     size = _size(layout.pages_per_state * layout.rank_page_bytes)
-    return f", of which its recurrent state takes {size}, as much as {tokens:,} tokens"
+    return f", of which its recurrent state takes {size}, as much as {layout.state_tokens:,} tokens"
 
 
 def _size(count: int) -> str:

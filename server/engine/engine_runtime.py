@@ -168,14 +168,17 @@ class EngineRuntime(Runtime):
 
     def describe(self) -> dict[str, object]:
         model = self.input_processor.model
-        return {
+        summary: dict[str, object] = {
             "family": model.family,
             "device": "cuda" if self.latest_runner.on_gpu else "cpu",
             "ranks": self.config.ranks,
             "dtype": model.dtype,
             "max_seq_len": self.layout.max_seq_len,
             "kv_cache_tokens": self.layout.tokens,
-        } | ({"pooling": model.pooling.mode.value, "dimensions": model.pooling.dimensions} if model.pooling else {})
+        }
+        if self.layout.states:
+            summary["state_tokens"] = self.layout.state_tokens
+        return summary | ({"pooling": model.pooling.mode.value, "dimensions": model.pooling.dimensions} if model.pooling else {})
 
     def statistics(self) -> Statistics:
         return self.system.statistics()
