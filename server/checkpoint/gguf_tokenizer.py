@@ -22,6 +22,8 @@ SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"
 SENTENCEPIECE_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 # A file lists one end token, where its model may have several. These end a reply in every vocabulary that has them.
 END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
+# gpt-oss has these instead. Its <|end|> only closes a thought, and the answer is still to come.
+HARMONY_END_TOKENS = {"<|endoftext|>", "<|return|>", "<|call|>"}
 SPACE = "\u2581"
 LONGEST_PIECE = 1024  # characters; finding the merges of a SentencePiece token takes the square of its length
 USE_ANOTHER = "name the original model's tokenizer with --tokenizer"
@@ -55,7 +57,9 @@ def read_tokens(header: GgufHeader) -> list[GgufToken]:
 
 def end_tokens(header: GgufHeader) -> list[int]:
     listed = [_special_id(header, role) for role in ("eos", "eot", "eom")]
-    known = [index for index, token in enumerate(read_tokens(header)) if token.text in END_TOKENS]
+    texts = [token.text for token in read_tokens(header)]
+    ends = HARMONY_END_TOKENS if HARMONY_END_TOKENS.issubset(texts) else END_TOKENS
+    known = [index for index, text in enumerate(texts) if text in ends]
     return [token for token in dict.fromkeys([*listed, *known]) if token is not None]
 
 

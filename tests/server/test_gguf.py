@@ -13,6 +13,7 @@ from actors_engine import ConfigError
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.gguf_header import StringArray, parse_header, read_header
 from actors_engine.server.checkpoint.gguf_pre_tokenizers import PRE_TOKENIZERS
+from actors_engine.server.checkpoint.gguf_tokenizer import end_tokens
 from actors_engine.server.checkpoint.reading import read_checkpoint
 from actors_engine.server.engine.tokenizer import load_tokenizer
 from support.edited import ignored_lines
@@ -67,6 +68,15 @@ def test_the_templates_and_the_end_tokens_come_from_the_file():
     assert tokenizer.render_chat(CHAT) == "<s>user: Hi<|im_end|>assistant:"
     assert tokenizer.render_chat(CHAT, tools=[{"name": "look"}]) == "with tools"
     assert tokenizer.decode(read(sample_file("mistral")).end_tokens) == "</s><|im_end|>"
+
+
+@pytest.mark.parametrize(("third", "ends"), [(b"<|return|>", {0, 2, 3}), (b"other", {0, 1, 2})])
+def test_the_end_of_a_thought_does_not_end_a_reply_of_gpt_oss(third, ends):
+    texts = b"<|endoftext|>", b"<|end|>", third, b"<|call|>"
+    header = read_header(str(sample_file("gpt-oss")))  # whose own end token is the third
+    header.keys["tokenizer.ggml.tokens"] = StringArray(b"".join(struct.pack("<Q", len(text)) + text for text in texts))
+    header.keys["tokenizer.ggml.token_type"] = [3] * len(texts)
+    assert set(end_tokens(header)) == ends
 
 
 def test_a_sentencepiece_token_that_would_take_long_to_split_is_refused():

@@ -1,7 +1,6 @@
 """Saying why a foreign model cannot run. Its code can raise anything, and most of that would tell a user nothing."""
 
 import contextlib
-import logging
 import re
 import traceback
 from collections.abc import Iterator
@@ -10,8 +9,6 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 
 from ....protocol.errors import ConfigError, first_line
-
-log = logging.getLogger("actors_engine")
 
 # While it builds and loads a model, transformers raises these on purpose, with a text that is meant for its users.
 EXPLAINED_ERRORS = ValueError, ImportError, OSError
@@ -60,8 +57,7 @@ def on_trial() -> Iterator[None]:
 
 
 def _failed_function(error: Exception) -> str:
-    """The innermost one in the model's own files. The error itself is logged, for whoever wants to mend it."""
-    log.debug("a foreign model's code has failed", exc_info=error)
+    """The innermost one in the model's own files."""
     functions = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     own = [code for code in functions if MODEL_FILE.search(code.co_filename)]
     return (own or functions)[-1].co_qualname.partition(".<locals>")[0]
