@@ -70,6 +70,14 @@ NEMOTRON = {"hidden_size": 32, "head_dim": 16, "mamba_num_heads": 4, "mamba_head
 NEMOTRON |= {"ssm_state_size": 8, "tie_word_embeddings": False}
 NEMOTRON_3 = NEMOTRON | {"hybrid_override_pattern": "M*E", "n_routed_experts": 4, "moe_intermediate_size": 32}
 NEMOTRON_3 |= {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32, "routed_scaling_factor": 2.5}
+GLM_EXPERTS = {"hidden_size": 32, "moe_intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2}
+GLM = GLM_EXPERTS | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5}
+GLM_LITE = DEEPSEEK | GLM_EXPERTS | {"n_group": 1, "topk_group": 1} | rope("default")
+MINIMAX = {"hidden_size": 32, "head_dim": 16, "rotary_dim": 4, "num_local_experts": 3, "num_experts_per_tok": 2}
+MINISTRAL = {"hidden_size": 32, "head_dim": 16}
+MINISTRAL |= rope(
+    "yarn", factor=32.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.3
+)
 # These are in Q8_0, which holds their weights exactly.
 EXACT = {
     "llama3": Sample("llama", LLAMA3 | {"attention_bias": True, "mlp_bias": True}, "llama-bpe"),
@@ -97,6 +105,10 @@ EXACT = {
     "lfm2": Sample(
         "lfm2", {"hidden_size": 32, "layer_types": ["conv", "full_attention"], "block_multiple_of": 32}, "lfm2"
     ),
+    "glm4-moe": Sample("glm4_moe", GLM, "glm4", ("--no-mtp",)),
+    "glm4-moe-lite": Sample("glm4_moe_lite", GLM_LITE, "glm4"),
+    "minimax-m2": Sample("minimax_m2", MINIMAX, "minimax-m2"),
+    "ministral3": Sample("ministral3", MINISTRAL, "tekken"),
     "gpt-oss": Sample("gpt_oss", GPT_OSS | {"hidden_size": 32, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}, "gpt-4o"),
 }
 # llama-quantize has made this one. A block of K-quants is 256 weights.

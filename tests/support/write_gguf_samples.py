@@ -42,11 +42,12 @@ from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: pre_tokenizer
 runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
 """
+GLM_TOKENS = "[gMASK]", "<|user|>", "<|endoftext|>", "<|observation|>"  # the converter insists on them
 # Beside Q4_K_M's own Q4_K and Q6_K. We have no kernels for Q3_K.
 K_QUANT_TYPES = "attn_q=q5_k", "attn_k=q3_k", "attn_output=iq4_xs", "ffn_down_exps=q4_k"
 
 
-def save_byte_level_tokenizer(folder):
+def save_byte_level_tokenizer(folder, more_tokens=()):
     """It is trained on unsplit texts, so that its merges show where a pre-tokenizer splits."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -60,6 +61,7 @@ def save_byte_level_tokenizer(folder):
     )
     tokenizer.train_from_iterator(TEXTS[:-1], trainer)
     tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.add_special_tokens(list(more_tokens))
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **special)
     wrapped.save_pretrained(folder)
@@ -92,7 +94,10 @@ def write_sample(name, source, programs, scratch):
     original(name).save_pretrained(folder)
     if sample.has_mtp:
         original_mtp(name).add_to(folder)
-    (save_sentencepiece_tokenizer if sample.tokenizer == SENTENCEPIECE else save_byte_level_tokenizer)(folder)
+    if sample.tokenizer == SENTENCEPIECE:
+        save_sentencepiece_tokenizer(folder)
+    else:
+        save_byte_level_tokenizer(folder, GLM_TOKENS if sample.tokenizer == "glm4" else ())
     target = FOLDER / f"{name}.gguf"
     converted, kind = (scratch / "wide.gguf", "f32") if name == K_QUANTS else (target, "q8_0")
     options = ["--outfile", converted, "--outtype", kind, *sample.converter_options]
