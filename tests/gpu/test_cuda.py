@@ -17,7 +17,9 @@ from actors_engine.gpu.kernels.interface import LayerCache, Rows
 from actors_engine.gpu.kernels.options import Activation, AttentionOptions
 from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quantised, unpack
 from actors_engine.protocol.marks import Mark
+from support import tiny
 from support.cards import on_card
+from support.edited import with_config
 from support.kernels import FP8, INTERPRETED, integers
 from support.local import PLAINEST, generate, random_prompt
 from support.quantised import quantise, save_wide_r1
@@ -235,6 +237,22 @@ def test_the_engine_agrees_with_the_reference(checkpoint, name):
     )
     assert ours.token_ids == expected.token_ids
     assert ours.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=SOAK) for name in ("gemma4-small", "gemma4-experts", "minimax-m2", "ministral3")]
+)
+def test_a_familys_own_operations_are_right_and_keep_their_bits(checkpoint, tmp_path, name):
+    """Shared KV, values from keys, per-layer inputs, capped logits, partial RoPE, and queries scaled by position."""
+    model = checkpoint(name)
+    if name == "ministral3":  # so that these few positions are scaled
+        scaling = tiny.rope("default", llama_4_scaling_beta=0.3, original_max_position_embeddings=2)
+        model = with_config(model, tmp_path / "model", **scaling)
+    jobs = [([5, 9, 7], SamplingParams(max_tokens=2, ignore_eos=True, logprobs=0))]
+    ours, expected = (generate(model, jobs, kernels=each, dtype="float32").outputs for each in ("cuda", "reference"))
+    assert ours[0][0].token_ids == expected[0][0].token_ids
+    assert ours[0][0].cumulative_logprob == pytest.approx(expected[0][0].cumulative_logprob, abs=1e-4)
+    assert generate(model, jobs, kernels="cuda", dtype="float32", max_num_tokens=1, max_batch_size=1).outputs == ours
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=SOAK) for kind in ("DraftTarget", "NGram")])
