@@ -6,7 +6,7 @@ GPU_WORKERS ?= 8
 GPU_PACKAGES := --editable '.[cuda]' httpx hypothesis pytest pytest-trio pytest-xdist
 
 GPU_TESTS := test-gpu-kernels test-gpu-tiles test-gpu-engine test-gpu-speculation
-test-gpu-kernels: FILES := kernels sparse_kernels quantised_kernels sampler
+test-gpu-kernels: FILES := kernels sparse_kernels quantised_kernels encoder_kernels sampler
 test-gpu-tiles: FILES := cuda tiles
 test-gpu-engine: FILES := same_bits
 test-gpu-speculation: FILES := speculation

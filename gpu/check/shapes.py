@@ -10,6 +10,7 @@ from msgspec import structs
 from ...protocol.config.engine import EngineConfig
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
+from ...protocol.pooling import PoolingMode
 from ..kernels.options import Activation, Experts, GatedActivation, PlainActivation, Scoring
 from ..kernels.recurrences import UpdateRule
 from ..layers.attention import AttentionSpec
@@ -19,6 +20,7 @@ from ..layers.linear_attention import LinearAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..layers.plain_mlp import PlainMlpSpec
 from ..layers.short_convolution import ShortConvolutionSpec
+from ..models.bert import encoder_spec
 from ..models.registry import spec_of
 from ..weights.gguf_blocks import BLOCK_TYPES
 from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT4, INT8, NVFP4, WHOLE_ROW, Scheme
@@ -56,6 +58,18 @@ class Projection(NamedTuple):
     scheme: Scheme | None = None
 
 
+class EncoderShapes(NamedTuple):
+    heads: int
+    head_dim: int
+    activation: PlainActivation
+
+
+class PoolingShapes(NamedTuple):
+    mode: PoolingMode
+    hidden_size: int
+    encoder: EncoderShapes | None = None
+
+
 @dataclass(frozen=True)
 class Shapes:
     hidden_size: int
@@ -72,12 +86,13 @@ class Shapes:
     expert_biases: bool = False
     logit_soft_cap: float | None = None
     recurrences: tuple[ConvolvedChannels | ScannedHeads, ...] = ()
+    pooling: PoolingShapes | None = None
 
 
 def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes:
     """As one rank has them. Each shape is listed once, however many layers have it."""
-    if model.is_encoder:  # its matmuls are those of any model
-        return foreign_shapes(config)
+    if model.is_encoder:
+        return _encoder_shapes(model, config, shard.tensor.count)
     spec = spec_of(model)
     ranks = shard.tensor.count
     parts = [part for layer in range(model.layers) for part in spec.layer_parts(layer)]
@@ -116,7 +131,30 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
         tokens_per_block=config.kv_cache_config.tokens_per_block,
         expert_biases=bool(moe and moe.bias),
         logit_soft_cap=spec.logit_soft_cap,
+        pooling=PoolingShapes(model.pooling.mode, spec.hidden_size) if model.pooling else None,
         recurrences=tuple(dict.fromkeys(shape for part in recurrences for shape in _recurrent_shapes(part, ranks))),
+    )
+
+
+def _encoder_shapes(model: ModelInfo, config: EngineConfig, ranks: int) -> Shapes:
+    assert model.pooling
+    spec = encoder_spec(model)
+    size = spec.hidden_size
+    projections = [
+        Projection(3 * size // ranks, size, bias=True),
+        Projection(size, size // ranks, bias=True, add=True),
+        Projection(spec.intermediate_size // ranks, size, bias=True),
+        Projection(size, spec.intermediate_size // ranks, bias=True, add=True),
+    ]
+    schemes = _declared_schemes(model) or (SCHEMES[config.quantization] if config.quantization else None,)
+    encoder = EncoderShapes(spec.attention.heads // ranks, spec.attention.head_dim, spec.mlp.activation)
+    return replace(
+        foreign_shapes(config),
+        hidden_size=size,
+        vocab_size=spec.vocab_size,
+        projections=tuple(_in_schemes(projections, schemes)),
+        attention=(),
+        pooling=PoolingShapes(model.pooling.mode, size, encoder),
     )
 
 

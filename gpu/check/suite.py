@@ -16,6 +16,7 @@ from .comparison import WORST_TO_RMS, Comparison
 from .dense import linear_case, norm_case, per_head_case, soft_cap_case
 from .effort import Effort
 from .experts import experts_case
+from .pooling import pooling_checks
 from .recurrent import check_recurrence
 from .rowwise import RowwiseCase, check_rows
 from .sampling import logprobs_case, sample_case
@@ -54,6 +55,8 @@ def list_checks(ops: Kernels, shapes: Shapes, effort: Effort) -> dict[str, Check
         checks[name] = partial(check_attention, ops, reference, heads, dtype, shapes.tokens_per_block, windowed, effort)
     for recurrence in shapes.recurrences:
         checks[str(recurrence)] = partial(check_recurrence, ops, reference, recurrence)
+    if shapes.pooling:
+        checks |= pooling_checks(ops, reference, shapes.pooling)
     return checks
 
 

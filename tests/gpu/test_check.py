@@ -394,3 +394,13 @@ async def test_a_runners_warning_reaches_the_log(checkpoint, caplog):
 
     async with local_runtime(checkpoint(), hosts={m.Address.RUNNER: runner}, kernels="reference").open():
         assert "the promise is broken" in caplog.messages
+
+
+def test_an_encoders_own_kernels_are_checked(tmp_path):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 96}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", **sizes}))
+    config = EngineConfig(model=str(tmp_path))
+    shapes = model_shapes(read_config_only(config), config, Shard())
+    for kernel in ("full_attention", "layer_norm", "activate", "pool"):
+        assert not finding(planted(), kernel, shapes).failed
+        assert finding(planted(kernel, drops_the_last_inputs), kernel, shapes).wrong

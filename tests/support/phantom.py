@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import triton
+from msgspec import structs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
@@ -24,7 +25,7 @@ from actors_engine.gpu.kernels.cuda.tiles import Card
 from actors_engine.gpu.kernels.interface import Rows
 from actors_engine.gpu.weights.quantised import Quantised
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
-from actors_engine.protocol.messages import Generate, Grant, Join, PageCopy, Prompt, Start, Step, TableEdit
+from actors_engine.protocol.messages import Generate, Grant, Join, PageCopy, Pool, Prompt, Start, Step, TableEdit
 from actors_engine.protocol.sampling import Sampling
 from actors_engine.server.checkpoint.reading import read_checkpoint
 
@@ -200,6 +201,11 @@ def rehearse(card, folder, options):
     events = Counter()
     mask = bytes(4 * -(-spec.vocab_size // 32))
     for step in steps(executor.layout, config.speculative_config.most_drafts):
+        if spec.pooling:  # which has only prefill
+            joins = tuple(structs.replace(join, task=Pool()) for join in step.joins)
+            joined = {join.sequence for join in joins}
+            grants = (structs.replace(grant, edits=(), copies=()) for grant in step.grants if grant.sequence in joined)
+            step = structs.replace(step, joins=joins, grants=tuple(grants))
         gpu.events.clear()
         with OneDevice():
             executor.sample(executor.launch(step), {1: (mask,)})()
