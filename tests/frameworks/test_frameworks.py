@@ -1,4 +1,4 @@
-"""Agent frameworks, a load generator and an evaluation harness, from an environment of their own in build/."""
+"""Agent and retrieval frameworks, a load generator and an evaluation harness, from an environment of their own in build/."""
 
 import json
 import os
@@ -84,3 +84,24 @@ def test_lm_eval_scores_as_with_its_own_model(run, server, tmp_path):
     ours, our_greedy = scores("local-completions", f"base_url={server.url}/v1/completions,tokenizer_backend=remote")
     assert list(map(float, ours)) == pytest.approx(list(map(float, theirs)), abs=1e-3)
     assert our_greedy == their_greedy and len(set(our_greedy)) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "saved_by"),
+    [
+        ("embeddings", "sentence-transformers/all-MiniLM-L6-v2", None),
+        ("embeddings", "intfloat/e5-small-v2", None),
+        ("scores", "cross-encoder/ms-marco-MiniLM-L6-v2", None),
+        ("embeddings", "sentence-transformers/all-MiniLM-L6-v2", "save"),
+        ("scores", "cross-encoder/ms-marco-MiniLM-L6-v2", "save_reranker"),
+    ],
+)
+def test_pooling_agrees_with_sentence_transformers(run, tmp_path, kind, model, saved_by):
+    if saved_by:
+        run("python", HERE / "retrieval.py", saved_by, model, tmp_path)
+        model = tmp_path
+    with Server(model) as server:
+        difference = float(run("python", HERE / "retrieval.py", kind, model, server.url))
+        print(f"{model} differs by {difference:.1e}")
+        assert difference < 1e-4
+        assert "are ignored" not in server.log

@@ -206,7 +206,7 @@ async def test_engine(reranker, in_this_process):
     assert classified.outputs.label == "LABEL_0"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_real_command_survives_the_loss_of_its_runner(embedder, vectors):
     with Server(embedder) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
