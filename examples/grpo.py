@@ -50,7 +50,7 @@ with llm, tempfile.TemporaryDirectory() as output_dir:
         logging_steps=1,
         save_strategy="no",
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
     )
     dataset = Dataset.from_dict({"prompt": [f"The sign on the {place} says:" for place in PLACES]})

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 SHARD_BYTES = 2**30  # of named tensors, which are held in host memory until their file is written
 PREFIX = "actors-engine-weights-"
 LOCK_FILE = "lock"
+SECONDS_TO_LOCK = 60  # a younger folder without a copy may belong to an engine that is about to lock it
 
 
 class WeightCopy(NamedTuple):
@@ -38,9 +40,9 @@ def folder_for_copies(option: str | None) -> Iterator[Path]:
         try:
             parent.mkdir(parents=True, exist_ok=True)
             _remove_abandoned(parent)
-            folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix=PREFIX, dir=parent, ignore_cleanup_errors=True))
-            )
+            # Not a TemporaryDirectory, which a trainer's forked child would remove as it exits.
+            folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.enter_context(FileLock(folder / LOCK_FILE, thread_local=False))
         except OSError as error:
             raise ConfigError(f"cannot keep updates in {parent} ({error.strerror}); set weight_copies_dir") from None
@@ -50,8 +52,7 @@ def folder_for_copies(option: str | None) -> Iterator[Path]:
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{PREFIX}*"):
         with contextlib.suppress(OSError, Timeout):
-            # One without a copy may belong to an engine that is about to take its lock.
-            if any(entry.is_dir() for entry in folder.iterdir()):
+            if time.time() - folder.stat().st_mtime > SECONDS_TO_LOCK or any(map(Path.is_dir, folder.iterdir())):
                 with FileLock(folder / LOCK_FILE, timeout=0):
                     shutil.rmtree(folder)
 

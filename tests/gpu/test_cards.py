@@ -67,6 +67,7 @@ CASES = [
     *((card, model, {}) for card in ("sm_80", "sm_90", "sm_100", "sm_120") for model in MODELS),
     *((card, model, FP8) for card, model in [("sm_80", "llama"), ("sm_90", "deepseek"), ("sm_120", "gemma")]),
     *(("sm_90", model, ADAPTERS) for model in ("fp8", "deepseek")),
+    ("sm_90", "llama", {"logprobs_mode": "processed_logprobs", "max_logprobs": 100}),
     ("sm_90", "llama", {"deterministic": False, "speculative_config": {"decoding_type": "NGram"}}),
 ]
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 import trio
 
-from actors_engine import RequestError, SamplingParams, UnavailableError
+from actors_engine import Engine, RequestError, SamplingParams, UnavailableError
 from actors_engine.gpu.kernels.cpu import jit
 from actors_engine.gpu.loading import StageLoader
 from actors_engine.protocol.errors import ConfigError
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.engine import weight_copies
-from support import gguf_models, tiny
+from support import gguf_models, pooling, tiny
 from support.cluster import all_blocks_return, routed
 from support.edited import with_config
 from support.local import local_runtime
@@ -62,6 +62,19 @@ async def test_a_quantised_checkpoint_takes_its_own_format(tmp_path):
     model = shutil.copytree(QUANTISED / "w4a16", tmp_path / "old")
     tiny.byte_tokenizer().save_pretrained(model)
     await check_an_update(model, trained_copy(model, tmp_path / "new"))
+
+
+@pytest.mark.soak
+async def test_an_encoder_is_updated_too(tmp_path):
+    pooling.save_model(model := tmp_path / "old")
+    new = trained_copy(model, tmp_path / "new")
+    async with Engine(new) as fresh, Engine(model, enable_weight_updates=True) as engine:
+        before = await engine.embed("A cat")
+        await engine.sleep()
+        await engine.update_weights(new)
+        await engine.wake_up()
+        after, expected = await engine.embed("A cat"), await fresh.embed("A cat")
+    assert after[0].outputs == expected[0].outputs != before[0].outputs
 
 
 @SLOW
