@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 import pytest
+import trio
 
 from actors_engine.actors.scheduler.adapters import AdapterPolicy
-from actors_engine.actors.scheduler.scheduler import Scheduler
 from actors_engine.gpu.adapters.residents import ResidentAdapters
 from actors_engine.protocol.adapters import Adapter
 from actors_engine.protocol.marks import Mark
@@ -35,6 +35,15 @@ async def test_busy_adapters_do_not_starve_another_nor_does_it_hold_up_the_rest(
         assert joined.index(Adapter("c")) > 6, "the adapter that kept its slot took no sequence meanwhile"
 
 
+async def test_suspects_take_a_slot_from_those_that_have_been_cleared(autojump_clock):
+    """A pipeline can lose steps with more adapters than slots: one step's sequence was preempted before the next."""
+    async with SimulatedEngine(plain_scenario(max_loras=1)).started() as engine, trio.open_nursery() as nursery:
+        nursery.start_soon(visit_all, engine, [client_of("a"), client_of("b")])
+        await trio.sleep(0.0005)
+        engine.scheduler.suspects.update(engine.scheduler.sequences.values())
+    assert engine.marks[Mark.PREEMPTED]
+
+
 PLANTED = {
     "admit more adapters than slots": (
         AdapterPolicy.admissible,
@@ -51,19 +60,12 @@ PLANTED = {
         "is_full = len(self.slots) == self._count; is_new = ",
         "differs from the plain run",
     ),
-    "retry a suspect without a slot": (
-        Scheduler._plan,
-        "if self.suspects and self._adapter_policy:",
-        "if False:",
-        "more adapters run than there are slots",
-    ),
 }
-LAST_CAUGHT_BY = {}
 
 
-def expect_complaint(complaint, first_seed=550):
+def expect_complaint(complaint):
     with pytest.raises(AssertionError) as caught:
-        for seed in [first_seed, *range(550, 600)]:
+        for seed in range(550, 600):
             simulate(seed)
     assert re.search(complaint, str(caught.value))
 
@@ -72,7 +74,7 @@ def expect_complaint(complaint, first_seed=550):
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     *changes, complaint = PLANTED[bug]
     plant(monkeypatch, changes)
-    expect_complaint(complaint, LAST_CAUGHT_BY.get(bug, 550))
+    expect_complaint(complaint)
 
 
 def test_a_cache_that_adapters_share_is_caught(monkeypatch):
