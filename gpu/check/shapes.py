@@ -249,7 +249,7 @@ def default_shapes(config: EngineConfig, on_gpu: bool) -> Shapes:
         vocab_size=vocab_size,
         activation=Activation.SILU,
         projections=(qkv, *mlps, Projection(vocab_size, hidden_size)),
-        attention=(grouped, grouped._replace(sinks=True, soft_cap=50.0), latent),
+        attention=(grouped, grouped._replace(sinks=True, soft_cap=10.0), latent),
         experts=Experts(count=32, chosen=4, size=256, scoring=Scoring.SIGMOID, groups=4, kept_groups=2, scale=2.5),
         normed_head_dim=grouped.head_dim,
         expert_schemes=(None, FP8_BY_BLOCK),

@@ -128,12 +128,12 @@ def widens_the_window(right, *arguments):
     right(*before, replace(cache, window=cache.window + 1), out)
 
 
-def reads_the_first_rows_table(right, queries, scale, rows, cache, out):
-    right(queries, scale, replace(rows, slots=rows.slots[:1].repeat(len(rows.slots))), cache, out)
+def reads_the_first_rows_table(right, queries, options, rows, cache, out):
+    right(queries, options, replace(rows, slots=rows.slots[:1].repeat(len(rows.slots))), cache, out)
 
 
-def forgets_the_first_span(right, queries, scale, rows, cache, out):
-    right(queries, scale, rows, replace(cache, first=256 if rows.positions.min() > 256 else 0), out)
+def forgets_the_first_span(right, queries, options, rows, cache, out):
+    right(queries, options, rows, replace(cache, first=256 if rows.positions.min() > 256 else 0), out)
 
 
 def without(setting, neutral):
@@ -150,8 +150,8 @@ def rounds_by_batch_size(right, x, matrix, out, **options):
 
 
 def rounds_apart(when):
-    def fault(right, queries, scale, rows, cache, out):
-        right(queries, scale * (1 + 1e-3 * when(rows)), rows, cache, out)
+    def fault(right, queries, options, rows, cache, out):
+        right(queries, replace(options, scale=options.scale * (1 + 1e-3 * when(rows))), rows, cache, out)
 
     return fault
 
@@ -207,6 +207,15 @@ def test_right_kernels_pass():
     findings = [run_check(*check, promised=True) for check in list_checks(planted(), shapes, EFFORT).items()]
     assert len(findings) == 14
     assert [finding for finding in findings if finding.failed] == []
+
+
+@pytest.mark.parametrize("option", ["sinks", "soft_cap"])
+def test_an_option_of_attention_that_is_forgotten_is_found(option):
+    def forgets_it(right, queries, options, *rest):
+        right(queries, replace(options, **{option: None}), *rest)
+
+    shapes = replace(SHAPES, attention=(GroupedHeads(4, 2, 32, sinks=True, soft_cap=10.0),))
+    assert finding(planted("attention", forgets_it), "attention", shapes).wrong
 
 
 def test_capped_logits_and_partial_rope_are_checked_where_a_model_has_them(checkpoint):
@@ -376,7 +385,7 @@ def test_only_the_first_runner_on_a_real_gpu_is_checked(start, monkeypatch):
     monkeypatch.setattr(loading, "check_at_first_start", stop("checked"))
     monkeypatch.setattr(loading, "Blueprint", stop("went on"))
     for place, layout, outcome in [("cuda", None, "checked"), ("cuda", "given", "went on"), ("cpu", None, "went on")]:
-        kernels = SimpleNamespace(device=SimpleNamespace(place=torch.device(place)))
+        kernels = SimpleNamespace(device=SimpleNamespace(place=torch.device(place)), arithmetic="")
         monkeypatch.setattr(loading, "load_kernels", lambda *_, kernels=kernels: kernels)
         with pytest.raises(ConfigError, match=outcome):
             load_alone(structs.replace(start(), layout=layout))
