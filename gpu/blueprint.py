@@ -118,7 +118,7 @@ class Blueprint:
             _account_for(self._config.model, self._weights, idle_tensors(self._info))
             return
         speculation = self._config.speculative_config
-        is_idle = partial(spec_of(self._info).is_idle_mtp_tensor, drafts_by_mtp=speculation.decoding_type == "MTP")
+        is_idle = partial(spec_of(self._info).is_idle_tensor, drafts_by_mtp=speculation.decoding_type == "MTP")
         _account_for(self._config.model, self._weights, is_idle)
         if speculation.speculative_model:
             _account_for(speculation.speculative_model, self._draft_weights, lambda name: False)

@@ -101,8 +101,13 @@ def rotation_table(rope: Rope | None, head_dim: int, positions: int, factors: Te
     if factors is not None:
         frequencies = frequencies / factors
     # The angles are rounded to float32, as they were in training.
-    angles = torch.outer(torch.arange(positions).float(), frequencies).double()
-    return torch.cat([_nearest_floats(function, angles, magnitude) for function in ("cos", "sin")], dim=1)
+    turning = int(frequencies.count_nonzero())  # any that stand still come last
+    angles = torch.outer(torch.arange(positions).float(), frequencies[:turning]).double()
+    cosines = torch.full([positions, len(frequencies)], magnitude, dtype=torch.float32)
+    sines = torch.zeros_like(cosines)
+    cosines[:, :turning] = _nearest_floats("cos", angles, magnitude)
+    sines[:, :turning] = _nearest_floats("sin", angles, magnitude)
+    return torch.cat([cosines, sines], dim=1)
 
 
 def _nearest_floats(function: Literal["cos", "sin"], angles: Tensor, magnitude: float) -> Tensor:

@@ -161,7 +161,7 @@ class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
         by_embeddings = "each of its layers reads the embeddings" if self.hidden_size_per_layer_input else None
         return super().why_no_pipeline or by_embeddings
 
-    def is_idle_mtp_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
+    def is_idle_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
         """Google's files have matrices for keys and values even in the layers that read another's."""
         match = KV_TENSOR.search(name)
         return bool(match and self.num_hidden_layers - self.num_kv_shared_layers <= int(match[1]))

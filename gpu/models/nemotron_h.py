@@ -229,7 +229,7 @@ class NemotronHSpec(ModelSpec, frozen=True, kw_only=True):
         last = f"mtp.layers.{len(self.mtp_layers_block_type or []) - 1}"
         return MtpNames("mtp.layers", f"{first}.enorm", f"{first}.hnorm", f"{first}.eh_proj", f"{last}.final_layernorm")
 
-    def is_idle_mtp_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
+    def is_idle_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
         return name.startswith("mtp.") and not drafts_by_mtp
 
     def attention(self, layer: int) -> AttentionSpec:

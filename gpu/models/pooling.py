@@ -88,4 +88,4 @@ def idle_tensors(info: ModelInfo) -> Callable[[str], bool]:
     if info.is_encoder:
         return lambda name: bool(IDLE_TENSORS.search(name))
     spec = spec_of(info)
-    return lambda name: name.startswith(f"{spec.head_name}.") or spec.is_idle_mtp_tensor(name, drafts_by_mtp=False)
+    return lambda name: name.startswith(f"{spec.head_name}.") or spec.is_idle_tensor(name, drafts_by_mtp=False)

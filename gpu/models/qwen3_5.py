@@ -110,7 +110,7 @@ class Qwen35Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     def mtp_names(self) -> MtpNames:
         return MTP_NAMES
 
-    def is_idle_mtp_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
+    def is_idle_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
         if not drafts_by_mtp:
             return name.startswith("mtp.")
         return name.startswith("mtp.layers.") and not name.startswith(f"{MTP_NAMES.layer}.")

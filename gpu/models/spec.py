@@ -157,8 +157,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         layer = f"{self.layers_name}.{self.num_hidden_layers}"
         return MtpNames(layer, f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", f"{layer}.shared_head.norm")
 
-    def is_idle_mtp_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
-        """Of several MTP layers, the first makes every draft."""
+    def is_idle_tensor(self, name: str, drafts_by_mtp: bool) -> bool:
+        """Whether it may go unread without a notice. Of several MTP layers, the first makes every draft."""
         number = name.removeprefix(f"{self.layers_name}.").partition(".")[0]
         return bool(self.mtp_layers) and number.isdecimal() and int(number) >= self.num_hidden_layers + drafts_by_mtp
 

@@ -205,7 +205,7 @@ def test_it_has_weights_for_every_scheme(name):
 def test_right_kernels_pass():
     shapes = replace(SHAPES, fp8_kv_cache=(False, True))
     findings = [run_check(*check, promised=True) for check in list_checks(planted(), shapes, EFFORT).items()]
-    assert len(findings) == 14
+    assert len(findings) == 17
     assert [finding for finding in findings if finding.failed] == []
 
 
