@@ -134,6 +134,8 @@ NO_EFFECT = {"pad_id": 1, "length_penalty": 2, "early_stopping": True, "spaces_b
 NO_EFFECT |= dict.fromkeys(decoding.HINTS, "a") | {
     "return_perf_metrics": True,
     "cache_salt": "a",
+    "model": "a",
+    "request_id": "a",
     "add_special_tokens": True,
 }
 NO_EFFECT_ON = {
@@ -194,7 +196,7 @@ def nested(depth):
         ("n", 129, "128"),
         ("stop", ["x"] * 65, "64"),
         ("stop", "x" * 1025, "1024"),
-        ("top_logprobs", 21, "20"),
+        ("top_logprobs", 1025, "1024"),
         ("tools", [{"function": {"name": f"f{n}"}} for n in range(1025)], "1024"),
         ("tools", [{"function": {"name": "f", "parameters": nested(110)}}], "nested"),
         ("tools", [{"function": {"name": 'a"b'}}], "letters"),
