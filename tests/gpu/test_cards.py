@@ -119,6 +119,18 @@ def test_every_kernel_fits_and_no_step_compiles_or_waits(card, model, options, t
         assert not [build for build in matmuls + attentions if build["spills"] or not build["loads_ahead"]]
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize(("card", "dtype"), [("sm_90", "float32"), ("sm_90", "bfloat16"), ("sm_120", "float16")])
+def test_an_encoder_fits_and_no_step_compiles(card, dtype, tmp_path):
+    config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    report = compile_for(card, tmp_path, json.dumps({"dtype": dtype}))
+    assert not report["compiled_late"]
+    assert {"full_attention", "layer_norm", "activate", "pool"} <= {build["name"] for build in report["builds"]}
+    assert max(build["shared"] for build in report["builds"]) <= report["shared_limit"]
+    assert not [build for build in report["builds"] if build["name"] == "full_attention" and build["register_races"]]
+
+
 KINDS = "mma.sync", "wgmma.mma_async", "tcgen05.mma"
 
 

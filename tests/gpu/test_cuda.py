@@ -30,7 +30,10 @@ HERE = Path(__file__).parent
 BF16 = torch.bfloat16
 SLOW = pytest.mark.slow if INTERPRETED else ()
 SOAK = pytest.mark.soak if INTERPRETED else ()
-SHARED = [str(HERE / f"test_{name}.py") for name in ("kernels", "sparse_kernels", "quantised_kernels", "sampler")]
+SHARED = [
+    str(HERE / f"test_{name}.py")
+    for name in ("kernels", "sparse_kernels", "quantised_kernels", "encoder_kernels", "sampler")
+]
 SHARED.append(str(HERE / "test_recurrent_kernels.py"))
 
 

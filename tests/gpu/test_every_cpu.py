@@ -28,6 +28,7 @@ DIGESTS = {
     "sampling": "a3d1d91a1d52",
     "rope": "637b07592d15",
     "rounding": "726ab0b0b88f",
+    "encoder": "8a24a3b553b7",
     "recurrence": "daa1aa03f700",
 }
 

@@ -11,14 +11,16 @@ import torch
 
 from actors_engine.gpu.kernels import load_kernels
 from actors_engine.gpu.kernels.interface import LayerCache, Routes, Rows, SampleRows
-from actors_engine.gpu.kernels.options import Activation, AttentionOptions, Experts, Scoring
+from actors_engine.gpu.kernels.options import Activation, AttentionOptions, Experts, PlainActivation, Scoring
 from actors_engine.gpu.kernels.recurrences import Convolution, Scan, UpdateRule
 from actors_engine.gpu.kernels.states import StateRuns, StateUnits
+from actors_engine.gpu.layers.full_attention import encoder_tiles
 from actors_engine.gpu.layers.rope import Llama3Rope, PlainRope, YarnRope, rotation_table
 from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.gpu.step.sampler import Sampler, ScoreBuffer
 from actors_engine.gpu.weights.quantised import INT4, INT8, unpack
 from actors_engine.gpu.weights.rounding import quantise
+from actors_engine.protocol.pooling import PoolingMode
 from actors_engine.protocol.sampling import Sampling
 
 from .schemes import SCHEMES, made_up
@@ -120,9 +122,21 @@ def rounding(chance):
 
 
 # Between them these schemes have every kind of code, scale and offset.
+def encoder(chance):
+    ops = kernels()
+    attended, normed, activated = (torch.zeros(LENGTH, 80) for _ in range(3))
+    ops.full_attention(uniform(chance, LENGTH, 240), 2, 0.2, torch.tensor(encoder_tiles([LENGTH])).int(), attended)
+    ops.layer_norm(attended, *uniform(chance, 2, 80), 1e-5, normed)
+    ops.activate(normed, PlainActivation.GELU, activated)
+    pooled = torch.zeros(1, 80)
+    ops.pool(activated, PoolingMode.MEAN, torch.tensor([[0, LENGTH, 0, 0]]).int(), torch.zeros(1, 80), pooled)
+    return attended, normed, activated, pooled
+
+
 MATMULS = "bfloat16", "block", "Q4_K", "Q5_0", "Q6_K", "IQ4_XS", "MXFP4", "nvfp4", "awq", "int8"
 CASES = {name: partial(matmul, name) for name in MATMULS} | {
-    case.__name__: case for case in (norm, attention, latent_attention, routing, sampling, rope, rounding, recurrence)
+    case.__name__: case
+    for case in (norm, attention, latent_attention, routing, sampling, rope, rounding, encoder, recurrence)
 }
 
 

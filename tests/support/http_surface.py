@@ -65,6 +65,12 @@ GENERATING_REQUESTS = {
         {"messages": HELLO, "thread": "a"},  # an error that has a code
     ],
 }
+POOLING_REQUESTS = {
+    "/v1/embeddings": {"input": "a"},
+    "/v1/rerank": {"query": "a", "documents": ["b"]},
+    "/v1/score": {"text_1": "a", "text_2": "b"},
+    "/classify": {"input": "a"},
+}
 GET_ROUTES = "/v1/models", "/v1/models/tiny", "/tokenizer_info", "/version", "/metrics"
 
 
@@ -83,6 +89,16 @@ async def http_surface(server, router):
         lines |= _reply_fields(await server.get(route))
     lines |= _reply_fields(await router.get("/metrics"))
     return lines | await _metrics(server) | await _metrics(router)
+
+
+async def pooling_surface(embedder, reranker):
+    """Takes an HTTP client for a server on each kind of model."""
+    lines = set()
+    for route, body in POOLING_REQUESTS.items():
+        server = embedder if route == "/v1/embeddings" else reranker
+        lines |= await _request_fields(server, route, body)
+        lines |= _reply_fields(await server.post(route, json=body))
+    return lines
 
 
 async def _request_fields(server, route, body):

@@ -22,8 +22,9 @@ from actors_engine.server.http.app import create_app
 
 from . import tiny
 from .cluster import lender, routed
-from .http_surface import SERVER_OPTIONS, http_surface
-from .in_process import serving
+from .http_surface import SERVER_OPTIONS, http_surface, pooling_surface
+from .in_process import served, serving
+from .pooling import save_model
 
 RELEASED = Path(__file__).parents[1] / "released/surface.txt"
 RELEASED_HTTP = RELEASED.with_name("http.txt")
@@ -57,7 +58,12 @@ async def served_surface(model):
         serving(runtime, ServerConfig(**SERVER_OPTIONS)) as server,
         serving(router_runtime, ServerConfig()) as router,
     ):
-        return await http_surface(server.http, router.http)
+        lines = await http_surface(server.http, router.http)
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(Path(folder, "embedder"))
+        save_model(Path(folder, "reranker"), kind="AutoModelForSequenceClassification", num_labels=1)
+        async with served(Path(folder, "embedder")) as embedder, served(Path(folder, "reranker")) as reranker:
+            return lines | await pooling_surface(embedder.http, reranker.http)
 
 
 def _members(kind):
