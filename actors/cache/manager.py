@@ -18,6 +18,8 @@ from .pool import BlockPool
 from .snapshots import SnapshotIndex
 from .table import BlockTable
 
+STATES_PER_STEP = 3  # for which the host tier makes room: a new sequence's recurrent state, and its usual snapshots
+
 
 @dataclass
 class Reservation:
@@ -185,7 +187,7 @@ class CacheManager(Core):
         """Keep enough pages available for the next few steps, so that none of them waits for a save."""
         layout = self.pool.layout
         blocks_per_step = layout.blocks(layout.tokens_per_step) + len(self.tables)
-        pages_per_step = blocks_per_step * layout.pages_per_block + layout.pages_per_state
+        pages_per_step = blocks_per_step * layout.pages_per_block + STATES_PER_STEP * layout.pages_per_state
         self.host.save_until((self.config.steps_in_flight + 1) * pages_per_step)
         if swap := self.host.take_swap():
             if swap.saves:
