@@ -178,7 +178,9 @@ class EngineRuntime(Runtime):
         }
         if self.layout.states:
             summary["state_tokens"] = self.layout.state_tokens
-        return summary | ({"pooling": model.pooling.mode.value, "dimensions": model.pooling.dimensions} if model.pooling else {})
+        if model.pooling:
+            summary |= {"pooling": model.pooling.mode.value, "dimensions": model.pooling.dimensions}
+        return summary
 
     def statistics(self) -> Statistics:
         return self.system.statistics()
