@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from ..protocol.adapters import Projection
+from ..protocol.adapters import ProjectionShape
 from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.gguf_header import join_shards, read_header
@@ -67,7 +67,7 @@ class Blueprint:
             return weighing.nbytes + lora.max_loras * slot_size * ops.dtype.itemsize
         return weighing.nbytes
 
-    def adaptable_projections(self) -> tuple[Projection, ...]:
+    def adaptable_projections(self) -> tuple[ProjectionShape, ...]:
         ops = self._with_adapters(Weighing(self._ops.dtype))
         self._build(ops, positions=1)
         targets = ops.targets if isinstance(ops, AdaptedKernels) else []
@@ -124,7 +124,7 @@ class Blueprint:
             _account_for(speculation.speculative_model, self._draft_weights, lambda name: False)
 
 
-def adaptable_projections(info: ModelInfo, config: EngineConfig, ops: Kernels) -> tuple[Projection, ...]:
+def adaptable_projections(info: ModelInfo, config: EngineConfig, ops: Kernels) -> tuple[ProjectionShape, ...]:
     """Those of the whole model that LoRA adapters may target."""
     return Blueprint(info, config, ops, Peers(), lambda _: None).adaptable_projections() if config.enable_lora else ()
 

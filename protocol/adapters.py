@@ -23,7 +23,7 @@ class Adapter(Struct, frozen=True, array_like=True, weakref=True):
         return Path(folder, f"{self.digest}.json")
 
 
-class Projection(NamedTuple):
+class ProjectionShape(NamedTuple):
     """A linear layer of the model, whole, under its name in the checkpoint."""
 
     name: str

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ...protocol.adapters import Projection
+from ...protocol.adapters import ProjectionShape
 from ..kernels.interface import Kernels, Matrix
 from ..kernels.low_rank import padded
 from ..kernels.options import GatedActivation
@@ -22,7 +22,7 @@ from ..weights.stored import Packable, Stored
 class Target(NamedTuple):
     """Adjacent outputs of a packed matrix that come from one projection."""
 
-    projection: Projection
+    projection: ProjectionShape
     rows: Tensor  # of the projection, one for each of those outputs
     columns: range  # of the projection
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...protocol.adapters import Projection
+from ...protocol.adapters import ProjectionShape
 from .quantised import Quantised, Scheme, Weight, join, unpack
 from .rounding import quantise
 
@@ -36,7 +36,7 @@ class Stored:
     unpacked: bool = False
     transposed: bool = False
     # For adapters: the projections that it was cut from, if it has been `named`, and its rows as counted through them.
-    projections: tuple[Projection, ...] = ()
+    projections: tuple[ProjectionShape, ...] = ()
     projection_rows: NDArray[np.int64] = field(default_factory=lambda: np.arange(0))
 
     @staticmethod
@@ -55,7 +55,7 @@ class Stored:
         joined = replace(parts[0], sources=tuple(sources), rows=np.concatenate(rows), projections=())
         if not all(part.projections for part in parts):
             return joined
-        projections = list[Projection]()
+        projections = list[ProjectionShape]()
         projection_rows = []
         for part in parts:
             projection_rows.append(part.projection_rows + sum(projection.outputs for projection in projections))
@@ -64,9 +64,11 @@ class Stored:
 
     def named(self, name: str) -> "Stored":
         """Marks a whole matrix as this projection. A GGUF file's sources have their rows in another order."""
-        return replace(self, projections=(Projection(name, *self.shape),), projection_rows=np.arange(len(self.rows)))
+        return replace(
+            self, projections=(ProjectionShape(name, *self.shape),), projection_rows=np.arange(len(self.rows))
+        )
 
-    def by_projection(self) -> Iterator[tuple[Projection, NDArray[np.int64]]]:
+    def by_projection(self) -> Iterator[tuple[ProjectionShape, NDArray[np.int64]]]:
         """Each run of adjacent rows that come from one projection, numbered as they are there."""
         if self.projections and not self.transposed:
             yield from _runs(self.projections, self.projection_rows)
@@ -139,7 +141,7 @@ class Stored:
         return unpack(weight)[:, start:stop]
 
 
-Origin = TypeVar("Origin", MatrixSource, Projection)
+Origin = TypeVar("Origin", MatrixSource, ProjectionShape)
 
 
 def _runs(origins: tuple[Origin, ...], rows: NDArray[np.int64]) -> Iterator[tuple[Origin, NDArray[np.int64]]]:

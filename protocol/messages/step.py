@@ -1,6 +1,6 @@
 """What passes between the scheduler and the runner, by way of the supervisor."""
 
-from ..adapters import Projection
+from ..adapters import ProjectionShape
 from ..layout import KvLayout
 from .base import Message, Part
 from .cache import Grant, PageCopy
@@ -90,7 +90,7 @@ class RunnerUp(Message, frozen=True):
     on_gpu: bool = False
     version: WeightsVersion | None = None  # if the weights can be updated
     is_reloaded: bool = False
-    adaptable: tuple[Projection, ...] = ()  # those that LoRA adapters may target, if they are enabled
+    adaptable: tuple[ProjectionShape, ...] = ()  # those that LoRA adapters may target, if they are enabled
 
 
 class RunnerLost(Message, frozen=True):

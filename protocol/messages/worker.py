@@ -1,6 +1,6 @@
 """What passes between a worker's process and the actor that owns it."""
 
-from ..adapters import Projection
+from ..adapters import ProjectionShape
 from ..config.engine import EngineConfig
 from ..layout import KvLayout
 from ..model_info import ModelInfo
@@ -46,7 +46,7 @@ class Ready(Message, frozen=True):
     kv_port: int = 0  # on which it lends blocks
     fingerprint: Fingerprint = Fingerprint()
     on_gpu: bool = False
-    adaptable: tuple[Projection, ...] = ()  # of the whole model; a runner that starts asleep reports none
+    adaptable: tuple[ProjectionShape, ...] = ()  # of the whole model; a runner that starts asleep reports none
 
 
 class Heartbeat(Message, frozen=True):

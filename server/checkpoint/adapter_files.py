@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from ...protocol.adapters import Adapter, AdapterIndex, FactorNames, Projection
+from ...protocol.adapters import Adapter, AdapterIndex, FactorNames, ProjectionShape
 from ...protocol.errors import ConfigError, first_line, shorten
 from .adapter_config import MERGE, AdapterConfig
 from .hub import find_file, find_folder, has_file
@@ -43,7 +43,7 @@ def find_adapter(name: str, source: str, revision: str | None = None) -> tuple[A
 
 
 class AdapterCopier:
-    def __init__(self, folder: Path, projections: Iterable[Projection], max_rank: int) -> None:
+    def __init__(self, folder: Path, projections: Iterable[ProjectionShape], max_rank: int) -> None:
         """It copies into `folder`, one adapter at a time, those that fit these projections."""
         self._folder = folder
         self._projections = {WRAPPERS.sub("", projection.name): projection for projection in projections}
@@ -97,7 +97,7 @@ class AdapterCopier:
             index[name] = FactorNames(a.name, b.name, scale)
         return index
 
-    def _projection(self, config: AdapterConfig, module: str) -> Projection:
+    def _projection(self, config: AdapterConfig, module: str) -> ProjectionShape:
         if projection := self._projections.get(WRAPPERS.sub("", module)):
             return projection
         kinds = dict.fromkeys(name.rpartition(".")[2] for name in self._projections)

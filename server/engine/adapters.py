@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from ...protocol.adapters import Adapter, Projection, ServedAdapters
+from ...protocol.adapters import Adapter, ProjectionShape, ServedAdapters
 from ...protocol.config.engine import EngineConfig
 from ...protocol.config.lora import MAX_NAMED_ADAPTERS
 from ...protocol.errors import ConfigError, RequestError, shorten
@@ -97,7 +97,7 @@ class AdapterLibrary(Adapters):
     later requests, and a copy is deleted only when no name and no request is left that has it.
     """
 
-    def __init__(self, config: EngineConfig, projections: tuple[Projection, ...]) -> None:
+    def __init__(self, config: EngineConfig, projections: tuple[ProjectionShape, ...]) -> None:
         options = config.lora_config
         assert options.lora_cache_dir
         super().__init__()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from ...protocol.adapters import Projection
+from ...protocol.adapters import ProjectionShape
 from ...protocol.config.engine import EngineConfig
 from ...protocol.config.lora import HIGHEST_RANK, adapter_paths
 from ...protocol.errors import ConfigError
@@ -82,7 +82,7 @@ class AdaptersAtStart:
         lora = structs.replace(lora, lora_cache_dir=stack.enter_context(folder))
         self.config = structs.replace(self.config, lora_config=lora)
 
-    def load(self, projections: tuple[Projection, ...]) -> Adapters:
+    def load(self, projections: tuple[ProjectionShape, ...]) -> Adapters:
         if not self.config.enable_lora:
             return Adapters()
         library = AdapterLibrary(self.config, projections)
