@@ -21,7 +21,6 @@ from ..layers.context import LoadContext
 from ..layers.full_attention import FullAttentionSpec
 from ..layers.norm import LayerNormSpec
 from ..layers.plain_mlp import PlainMlpSpec, parse_plain_activation
-from ..weights.quantised import unpack
 from .spec import Count, Size
 
 BODY_PREFIX = re.compile(r"^(bert|roberta)\.")
@@ -158,8 +157,8 @@ class BertEncoder:
             )
 
         def small_table(name: str, rows: int) -> Tensor:
-            table = context.weights.matrix(f"embeddings.{name}.weight", rows, spec.hidden_size).plain.read()
-            return self.ops.device.put(unpack(table).to(torch.float32, copy=True))
+            table = context.weights.tensor(f"embeddings.{name}.weight", rows, spec.hidden_size)
+            return self.ops.device.put(table.to(torch.float32, copy=True))
 
         words = context.weights.matrix("embeddings.word_embeddings.weight", spec.vocab_size, spec.hidden_size)
         self.words = self.ops.pack_embedding(words)

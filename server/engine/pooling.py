@@ -12,7 +12,7 @@ from ...protocol.errors import GenerationError, RequestError
 from ...protocol.messages import Delta, Pool, Prompt, Submit, TextOptions
 from ...protocol.pooling import ScoreActivation, Similarity
 from .params import PoolingParams, RequestOptions
-from .pooling_inputs import Encoded, InputEncoder
+from .pooling_inputs import InputEncoder, ModelInput
 from .requests import InputProcessor, check_struct
 
 Vector = NDArray[np.float32]
@@ -91,7 +91,7 @@ class PoolingRequests:
         names = [name] if len(inputs) == 1 else [f"{name}[{index}]" for index in range(len(inputs))]
         return list(map(self._submit, map(self._encoder.single, inputs, names)))
 
-    def _submit(self, encoded: Encoded) -> Submit:
+    def _submit(self, encoded: ModelInput) -> Submit:
         options = self._options
         prompt = Prompt(encoded.tokens, namespace=options.cache_salt or "")
         return Submit(0, prompt, Pool(encoded.token_types), NO_TEXT, options.priority, options.timeout)

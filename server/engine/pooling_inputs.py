@@ -18,7 +18,7 @@ FOREIGN_IDS = (
 )
 
 
-class Encoded(NamedTuple):
+class ModelInput(NamedTuple):
     tokens: tuple[int, ...]
     token_types: bytes = b""  # empty if all are 0
 
@@ -47,19 +47,19 @@ class InputEncoder:
         if kept is not None and kept != LONGEST:
             self._limit = min(self._limit, kept)
 
-    def single(self, given: str | Sequence[int], name: str) -> Encoded:
+    def single(self, given: str | Sequence[int], name: str) -> ModelInput:
         """Token ids are taken as they are, without special tokens or a prompt."""
         check_cancelled()
         if isinstance(given, str):
             return self._join([self._tokenize(self._prompt + given, name)], name)
         try:
-            tokens = self._processor.token_ids(given, name)
+            tokens = self._processor.token_ids(given, name, FOREIGN_IDS)
         except RequestError as error:
-            is_stray_id = "outside" in str(error)
-            raise RequestError(str(error) + FOREIGN_IDS * is_stray_id, _field(name)) from None
+            error.param = _field(name)
+            raise
         return self._join([_Text(tokens, len(tokens))], name, [TemplatePiece(text=0)])
 
-    def pairs(self, firsts: Sequence[str], seconds: Sequence[str], first_name: str, name: str) -> list[Encoded]:
+    def pairs(self, firsts: Sequence[str], seconds: Sequence[str], first_name: str, name: str) -> list[ModelInput]:
         """A single first text goes with every second one."""
         queries = [self._tokenize(self._prompt + text, first_name) for text in firsts]
         pairs = []
@@ -84,7 +84,7 @@ class InputEncoder:
             raise RequestError(str(error).replace("the prompt", name), _field(name), error.code) from None
         return _Text(list(kept), length)
 
-    def _join(self, texts: list[_Text], name: str, template: Sequence[TemplatePiece] = ()) -> Encoded:
+    def _join(self, texts: list[_Text], name: str, template: Sequence[TemplatePiece] = ()) -> ModelInput:
         template = template or self._templates[len(texts)]
         room = self._limit - sum(piece.text is None for piece in template)
         lengths = [text.length for text in texts]
@@ -109,7 +109,7 @@ class InputEncoder:
             raise RequestError(f"{name} has a token that the model has no embedding for", _field(name))
         while len(tokens) > 1 and tokens[-1] == self._pooling.pad_token:
             del tokens[-1], types[-1]
-        return Encoded(tuple(tokens), bytes(types) if any(types) else b"")
+        return ModelInput(tuple(tokens), bytes(types) if any(types) else b"")
 
     def _cut(self, tokens: list[int], length: int) -> list[int]:
         return tokens[len(tokens) - length :] if self._cuts_the_start else tokens[:length]

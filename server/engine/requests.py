@@ -263,7 +263,8 @@ class InputProcessor:
         message = f"the prompt has {size}, but {limit} is {self.max_seq_len} tokens, the answer included; shorten it"
         return PromptTooLongError(message + remedy, tokens, self.max_seq_len - 1)
 
-    def token_ids(self, given: Any, name: str) -> list[int]:
+    def token_ids(self, given: Any, name: str, hint: str = "") -> list[int]:
+        """`hint` ends the message about an id that is not in the vocabulary."""
         tokens: list[int] = []
         try:
             if isinstance(given, bytes):
@@ -273,7 +274,7 @@ class InputProcessor:
                 if not 0 <= min(part) <= max(part) < self.model.vocab_size:
                     stray = min(part) if min(part) < 0 else max(part)
                     last = self.model.vocab_size - 1
-                    raise RequestError(f"{name} holds the token id {stray}, outside 0 to {last}", name)
+                    raise RequestError(f"{name} holds the token id {stray}, outside 0 to {last}{hint}", name)
                 tokens += map(self._shared_ids.__getitem__, part)
         except TypeError:
             raise RequestError(f"{name} must be text or a list of token ids", name) from None

@@ -1,4 +1,4 @@
-"""Agent and retrieval frameworks, a load generator and an evaluation harness, from an environment of their own in build/."""
+"""Frameworks for agents, retrieval, load and evaluation, from an environment of their own in build/."""
 
 import json
 import os

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from actors_engine import ConfigError, GenerationError
@@ -112,6 +113,21 @@ def test_a_decoder_that_pools_every_token_is_chunked_but_has_no_hits(tmp_path):
     assert_close(alone, [weight @ each / weight.sum() for weight, each in zip(weights, states, strict=True)])
     chunked, runtime = pool_once(tmp_path, "embed", texts, **SMALL_STEPS)
     assert torch.equal(chunked, alone) and not runtime.system.marks[Mark.HIT]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3-multimodal", "deepseek"])
+def test_recurrent_wrapped_and_sparse_decoders(checkpoint, name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint(name), dtype=torch.float32, experts_implementation="eager"
+    )
+    prompts = [list(text.encode()) for text in [*TEXTS, TEXTS[-1] + "?"]]
+    options = {"runner": "pooling", "dtype": "float32"}
+    alone, _ = pool_once(checkpoint(name), "embed", prompts, **options, **PLAINEST)
+    with torch.no_grad():
+        expected = [model.base_model(input_ids=torch.tensor([prompt]))[0][0, -1] for prompt in prompts]
+    torch.testing.assert_close(alone, torch.stack(expected), atol=1e-3, rtol=0)
+    assert torch.equal(pool_once(checkpoint(name), "embed", prompts, **options, **SMALL_STEPS)[0], alone)
 
 
 @pytest.mark.slow

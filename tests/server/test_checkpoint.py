@@ -28,7 +28,7 @@ def shard(folder):
             edit(model_type="mamba", architectures=["MambaForCausalLM"], num_attention_heads=None),
             "architecture 'MambaForCausalLM'.*with attention",
         ),
-        (edit(architectures=["LlamaForSequenceClassification"]), "architecture 'LlamaForSequenceClassification'"),
+        (edit(architectures=["LlamaForTokenClassification"]), "architecture 'LlamaForTokenClassification'"),
         (edit(quantization_config={"quant_method": "hqq"}), "is quantised"),
         (edit(rope_parameters={"rope_type": "dynamic"}), "RoPE scaling 'dynamic' is not supported"),
         (edit(rope_parameters={"rope_type": "linear"}), "missing required field `factor`"),

@@ -121,7 +121,6 @@ def rounding(chance):
         yield unpack(quantise(uniform(chance, 20, 600), scheme))
 
 
-# Between them these schemes have every kind of code, scale and offset.
 def encoder(chance):
     ops = kernels()
     attended, normed, activated = (torch.zeros(LENGTH, 80) for _ in range(3))
@@ -133,6 +132,7 @@ def encoder(chance):
     return attended, normed, activated, pooled
 
 
+# Between them these schemes have every kind of code, scale and offset.
 MATMULS = "bfloat16", "block", "Q4_K", "Q5_0", "Q6_K", "IQ4_XS", "MXFP4", "nvfp4", "awq", "int8"
 CASES = {name: partial(matmul, name) for name in MATMULS} | {
     case.__name__: case
