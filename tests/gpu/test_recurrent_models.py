@@ -62,6 +62,24 @@ def test_a_layout_is_right_and_keeps_its_bits(checkpoint, name, layout):
     assert chunked.outputs == generate(checkpoint(name), JOBS, **PLAINEST | FLOAT32 | layout).outputs
 
 
+@SOAK
+@pytest.mark.parametrize("name", ["qwen3.5-moe-text", "nemotron-3-latent", "lfm2"])
+def test_the_cuda_kernels_agree_with_transformers(checkpoint, name):
+    jobs = [(random_prompt(7), SamplingParams(max_tokens=2, ignore_eos=True, logprobs=1, prompt_logprobs=1))]
+    run = generate(checkpoint(name), jobs, kernels="cuda", max_batch_size=1, max_seq_len=32, **FLOAT32)
+    assert largest_error(run, checkpoint(name)) < 1e-3
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["qwen3.5-text", "nemotron-h"])
+def test_16_bits_are_no_further_off_than_transformers_own(checkpoint, name):
+    model = checkpoint(name)
+    tokens, reported = oracle.scored_positions(generate(model, [(random_prompt(200), SCORED)]).results[0])
+    exact, rounded = (oracle.logprobs(model, tokens, dtype) for dtype in (torch.float32, torch.bfloat16))
+    theirs = [(at, token, rounded[at, token].item()) for at, token, _ in reported]
+    assert 0 < oracle.errors(reported, exact).mean() <= oracle.errors(theirs, exact).mean()
+
+
 def check_drafts(monkeypatch, model, target, mtp, **options):
     seen = watch_drafts(monkeypatch)
     generate(model, JOBS[1:], **MTP | FLOAT32 | options)
