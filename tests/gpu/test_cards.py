@@ -128,7 +128,8 @@ def test_an_encoder_fits_and_no_step_compiles(card, dtype, tmp_path):
     assert not report["compiled_late"]
     assert {"full_attention", "layer_norm", "activate", "pool"} <= {build["name"] for build in report["builds"]}
     assert max(build["shared"] for build in report["builds"]) <= report["shared_limit"]
-    assert not [build for build in report["builds"] if build["name"] == "full_attention" and build["register_races"]]
+    attentions = [build for build in report["builds"] if build["name"] == "full_attention"]
+    assert not [build for build in attentions if build.get("register_races")]
 
 
 KINDS = "mma.sync", "wgmma.mma_async", "tcgen05.mma"
