@@ -67,6 +67,8 @@ def check_division(model: ModelInfo, config: EngineConfig) -> None:
     experts = model.experts
     if config.ranks == sets == 1 and config.moe_tensor_parallel_size in (None, 1):
         return
+    if config.attention_ranks > 1:
+        raise ConfigError("enable_attention_dp needs tp_size 1; split attention by heads, or a router's replicas")
     if model.foreign:
         raise ConfigError(f"{model.family} runs through transformers' code, on one device; drop tp_size and pp_size")
     if tensor > 1 and not config.deterministic:

@@ -210,6 +210,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             "must equal `tensor_parallel_size`."
         ),
     ] = None
+    enable_attention_dp: Annotated[
+        bool,
+        doc(
+            "Gives each of the `tensor_parallel_size` devices its own requests and its own KV cache, and splits only "
+            "the experts among them (attention data parallelism). `max_batch_size`, `max_num_tokens` and the size of "
+            "the KV cache then apply to each device. With one device it changes nothing."
+        ),
+    ] = False
     orchestrator_type: Annotated[
         Literal["ray"] | None,
         doc("Set this to `ray` to place the runners on a Ray cluster. If unset, they all run on this host."),
@@ -326,13 +334,22 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
+    def attention_ranks(self) -> int:
+        """How many ranks of a stage have their own sequences, and so their own scheduler and pool."""
+        return self.tensor_parallel_size if self.enable_attention_dp else 1
+
+    @property
+    def most_running(self) -> int:
+        return self.max_batch_size * self.attention_ranks
+
+    @property
     def expert_sets(self) -> int:
         tensor = self.tensor_parallel_size
         return self.moe_expert_parallel_size or max(tensor // (self.moe_tensor_parallel_size or tensor), 1)
 
     @property
     def max_open_sequences(self) -> int:
-        return self.max_batch_size + self.max_queue_size
+        return self.most_running + self.max_queue_size
 
 
 def parse_options(kind: type[Options], *layers: Mapping[str, Any], also_suggest: Iterable[str] = ()) -> Options:

@@ -64,7 +64,7 @@ LACKING: dict[str, Any] = {
     "lora_config.lora_ckpt_source": "hf",
     "lora_dtype": "auto",
     **dict.fromkeys(["context_parallel_size", "moe_cluster_parallel_size", "max_beam_width"], 1),
-    **dict.fromkeys(["enable_attention_dp", "gather_generation_logits", "mm_encoder_only"], False),
+    **dict.fromkeys(["gather_generation_logits", "mm_encoder_only"], False),
     **dict.fromkeys(["force_dynamic_quantization", "grpc"], False),
     **dict.fromkeys(["quant_config", "build_config", "decoding_config"]),
     **dict.fromkeys(["cp_config", "sparse_attention_config", "kv_connector_config"]),
@@ -74,7 +74,6 @@ LACKING: dict[str, Any] = {
     **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri"]),
     "kv_cache_config.sink_token_length": 0,
 }
-INSTEAD = {"enable_attention_dp": "; use tp_size to split attention by heads, or a router to balance over replicas"}
 
 OLD_SECTION = "pytorch_backend_config"
 FOREIGN_NAMES = (
@@ -107,7 +106,6 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
         harmless = LACKING[lacking]
         if value not in (None, {}) and str(value).lower() != str(harmless).lower():
             remedy = "remove it" if harmless is None else f"remove it, or set it to {harmless}"
-            remedy += INSTEAD.get(lacking, "")
             raise ConfigError(f"option {given} is {value}, which is not supported; {remedy}")
     elif name == "enable_overlap_scheduler":
         yield "disable_overlap_scheduler", not _boolean(name, value)

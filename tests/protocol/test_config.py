@@ -109,7 +109,6 @@ def test_an_option_without_meaning_gets_one_line(caplog):
     [
         {"backend": "tensorrt"},
         {"max_beam_width": 4},
-        {"enable_attention_dp": True},
         {"lora_config": {"lora_ckpt_source": "nemo"}},
         {"kv_cache_config": {"sink_token_length": 4}},
     ],
