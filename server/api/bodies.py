@@ -19,7 +19,10 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 REQUEST_ID = re.compile(r"^[!-~]([ -~]{0,198}[!-~])?(?!\n)$")  # what a header can carry unchanged
 ENCODED_STATE = "encoded_opaque_state"  # in base64
-SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"logprobs", "prompt_logprobs", "end_id", "guided_decoding"}
+SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {
+    *("logprobs", "prompt_logprobs", "guided_decoding", "structured_outputs"),  # each API reads these in its own way
+    *("end_id", "additional_model_outputs"),
+}
 
 
 class MaxTokens(Struct):

@@ -90,6 +90,7 @@ class ApiService:
         sampling: Json,
         guided: GuidedDecodingParams | None,
         reply: ReplySpec | None = None,
+        turn_end: int | None = None,
     ) -> Job:
         generates = sampling["max_tokens"] != 0
         params = convert(sampling if generates else sampling | {"max_tokens": 1}, SamplingParams)
@@ -100,7 +101,7 @@ class ApiService:
         params.guided_decoding = guided
         options = body.request_options
         model, options.lora_request = self.model_names.choose(body.model, body.lora_request)
-        requests = self.runtime.input_processor.admit_all(prompts, params, options, reply)
+        requests = self.runtime.input_processor.admit_all(prompts, params, options, reply, turn_end)
         return Job(
             requests,
             body.stream,
@@ -144,7 +145,9 @@ class ApiService:
         if calls and calls.required and not reply:
             raise RequestError("this model cannot call a tool within a continued assistant's message", "tool_choice")
         sampling = {"add_special_tokens": False} | sampling  # the template writes them
-        return self.complete([text if tokens is None else tokens], body, sampling, guided, reply)
+        return self.complete(
+            [text if tokens is None else tokens], body, sampling, guided, reply, builder.template.turn_end
+        )
 
     def render(self, turn: Turn, body: TemplateBody) -> str:
         builder = self._prompt_builder(body)

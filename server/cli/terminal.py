@@ -7,7 +7,8 @@ import time
 from msgspec import structs
 
 from ...protocol.errors import RequestError
-from ..engine.params import SamplingParams
+from ..engine.params import RequestOptions, SamplingParams
+from ..engine.turn_end import find_turn_end
 from ..python.llm import LLM
 
 HELP = """\
@@ -30,6 +31,7 @@ class Conversation:
         self._tokenizer = llm._runtime.tokenizer
         control = self._tokenizer.control_tokens(self._tokenizer.chat_template or "")
         self._escaper = None if allow_control_tokens else control.from_users
+        self._turn_end = None if raw else find_turn_end(self._tokenizer)
         self._history: list[dict[str, str]] = []
         if not raw and not self._tokenizer.has_chat_template:
             raise RequestError(
@@ -42,7 +44,9 @@ class Conversation:
         began = time.perf_counter()
         opening = [{"role": "system", "content": self._system}] if self._system else []
         prompt = text if self._raw else self._tokenizer.render_chat([*opening, *messages])
-        result = self._llm.generate_async(prompt, self._params, streaming=True)
+        self._llm._runtime.check_open()
+        request = self._llm._runtime.input_processor.admit(prompt, self._params, RequestOptions(), self._turn_end)
+        result = self._llm._start(request, streaming=True)
         output = result.outputs[0]
         first_at = None  # when the first tokens came
         first_count = 0

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
+from ...protocol.errors import RequestError
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
 from .adapters import LoRARequest
 from .guided import GuidedDecodingParams
@@ -47,6 +48,7 @@ class SamplingParams(Struct, kw_only=True):
     bad_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
 
     guided_decoding: GuidedDecodingParams | None = None
+    structured_outputs: GuidedDecodingParams | None = None  # vLLM's name for it
 
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
@@ -69,15 +71,34 @@ class SamplingParams(Struct, kw_only=True):
     embedding_bias: Any = None
     return_context_logits: bool = False
     return_generation_logits: bool = False
+    additional_model_outputs: Any = None
 
 
 UNSUPPORTED = {
+    "additional_model_outputs": "leave it out",
     "use_beam_search": "sample with n instead",
     "logits_processor": "use logit_bias or guided decoding",
     "embedding_bias": "use logit_bias",
     "return_context_logits": "ask for the prompt's logprobs",
     "return_generation_logits": "ask for logprobs",
 }
+
+
+def respell_params(params: SamplingParams) -> SamplingParams:
+    """In one spelling. vLLM and TensorRT-LLM also take True for a count of logprobs, and read it as 1."""
+    if params.guided_decoding and params.structured_outputs:
+        raise RequestError("structured_outputs is another name for guided_decoding; give one", "structured_outputs")
+    return structs.replace(
+        params,
+        guided_decoding=params.guided_decoding or params.structured_outputs,
+        structured_outputs=None,
+        logprobs=_as_count(params.logprobs),
+        prompt_logprobs=_as_count(params.prompt_logprobs),
+    )
+
+
+def _as_count(given: int | None) -> int | None:
+    return (int(given) or None) if isinstance(given, bool) else given
 
 
 class PoolingParams(Struct, kw_only=True):

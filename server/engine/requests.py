@@ -23,8 +23,9 @@ from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
 from .adapters import Adapters, LoRARequest
 from .branch_points import BranchPointFinder
 from .cancellation import check_cancelled
+from .control_tokens import MARK
 from .guided import GuidedDecodingParams, read_grammar
-from .params import UNSUPPORTED, RequestOptions, SamplingParams
+from .params import UNSUPPORTED, RequestOptions, SamplingParams, respell_params
 from .tickets import PARAM as HAND_OVER
 from .tickets import DisaggregatedParams, TicketSigner
 from .tokenizer import Tokenizer
@@ -122,8 +123,14 @@ class InputProcessor:
         if self.model.pooling:
             raise RequestError(f"{self.purpose}; it cannot generate text", "model")
 
-    def admit(self, prompt: PromptInput, params: SamplingParams | None, request_options: RequestOptions) -> Request:
-        return self.admit_all([prompt], params, request_options)[0]
+    def admit(
+        self,
+        prompt: PromptInput,
+        params: SamplingParams | None,
+        request_options: RequestOptions,
+        turn_end: int | None = None,
+    ) -> Request:
+        return self.admit_all([prompt], params, request_options, turn_end=turn_end)[0]
 
     def admit_all(
         self,
@@ -131,11 +138,13 @@ class InputProcessor:
         params: SamplingParams | None,
         request_options: RequestOptions,
         reply: ReplySpec | None = None,
+        turn_end: int | None = None,
     ) -> list[Request]:
-        """A request for each prompt. What they share is checked once."""
+        """A request for each prompt. What they share is checked once. `turn_end` is one more end token, for a chat."""
         self.check_generates()
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
+        params = respell_params(params)
         _refuse_unsupported(params)
         params = check_struct(params)
         request_options = check_struct(request_options)
@@ -156,7 +165,7 @@ class InputProcessor:
             )
 
         named = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
-        ends = self._end_tokens(params) - named
+        ends = self._end_tokens(params, turn_end) - named
         sampling = self._sampling(params, sorted(named | ends))
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
         if stops and not params.detokenize:
@@ -196,7 +205,7 @@ class InputProcessor:
         # The choices share a prompt, so only the first scores it.
         others = (first.with_sampling(choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
         submits = first, *others
-        return Request(prompt if isinstance(prompt, str) and is_whole else None, submits, end_tokens)
+        return Request(prompt.replace(MARK, "") if isinstance(prompt, str) and is_whole else None, submits, end_tokens)
 
     def _hand_over(self, request: Request, given: DisaggregatedParams | None, is_seeded: bool) -> Request:
         if not given or given.request_type in (None, "context_and_generation"):
@@ -280,11 +289,13 @@ class InputProcessor:
             raise RequestError(f"{name} must be text or a list of token ids", name) from None
         return tokens
 
-    def _end_tokens(self, params: SamplingParams) -> set[int]:
+    def _end_tokens(self, params: SamplingParams, turn_end: int | None) -> set[int]:
         if params.ignore_eos:
             return set()
         if params.end_id is not None:
             return set(self.token_ids([params.end_id], "end_id"))
+        if turn_end is not None and turn_end < self.model.vocab_size:
+            return {*self.end_tokens, turn_end}
         return set(self.end_tokens)
 
     @property

@@ -81,8 +81,12 @@ class Tokenizer:
     def as_json(self) -> str:
         return self._json
 
+    def added_tokens(self) -> dict[int, Any]:
+        """The `AddedToken` objects of tokenizers, by id."""
+        return dict(self._backend.get_added_tokens_decoder())
+
     def control_tokens(self, template: str) -> ControlTokens:
-        return ControlTokens(self._backend.get_added_tokens_decoder().values(), template)
+        return ControlTokens(self.added_tokens().values(), template)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(chain.from_iterable(self.encode_in_parts(text, add_special_tokens)))

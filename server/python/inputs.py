@@ -1,7 +1,16 @@
-"""Telling one prompt from a list of them."""
+"""The forms of a prompt, and telling one prompt from a list of them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
 
 
 def is_one_prompt(inputs: Any) -> bool:
@@ -15,3 +24,18 @@ def is_one_prompt(inputs: Any) -> bool:
         and hasattr(inputs[0], "__index__")
         and not hasattr(inputs[0], "__len__")
     )
+
+
+def also_takes_prompts(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """vLLM calls the first argument `prompts`, and returns a list even for one. The signature stays as it is."""
+
+    @functools.wraps(generate)
+    def wrapper(llm: object, *arguments: Any, **keywords: Any) -> Any:
+        if "prompts" in keywords:
+            if arguments or "inputs" in keywords:
+                raise TypeError("prompts is another name for inputs; give one")
+            prompts = keywords.pop("prompts")
+            keywords["inputs"] = [prompts] if is_one_prompt(prompts) else prompts
+        return generate(llm, *arguments, **keywords)
+
+    return wrapper

@@ -6,8 +6,10 @@ import os
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self, TypeAlias, TypeVar, overload
+
+from msgspec import structs
 
 from ...protocol.errors import EngineError, RequestError
 from ...protocol.messages import PauseMode
@@ -20,9 +22,11 @@ from ..engine.pooling import PoolingJob
 from ..engine.progress import request_bar
 from ..engine.requests import PromptInput, Request
 from ..engine.tickets import DisaggregatedParams
+from ..engine.turn_end import find_turn_end
 from ..log import log
 from .background import EngineThread, GenerationResult
-from .inputs import is_one_prompt
+from .chat import ChatPrompts, Conversation, as_conversations
+from .inputs import also_takes_prompts, is_one_prompt
 from .outputs import RequestOutput
 from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, pooling_requests, run_job
 
@@ -62,6 +66,9 @@ class LLM:
         """A fast tokenizer of transformers."""
         return self._runtime.tokenizer.wrapped
 
+    def get_tokenizer(self) -> Any:
+        return self.tokenizer
+
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """The records that `/metrics` gives. They are at hand, so `timeout` is ignored."""
         return list(map(iteration_record, self._runtime.take_records()))
@@ -96,6 +103,17 @@ class LLM:
         **lacking: None,
     ) -> list[RequestOutput]: ...
 
+    @overload
+    def generate(
+        self,
+        *,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: OneOrEach[SamplingParams] = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[RequestOutput]: ...
+
+    @also_takes_prompts
     def generate(
         self,
         inputs: Any,
@@ -125,24 +143,50 @@ class LLM:
             )
             for prompt, prompt_params, hand_over, adapter in zip(prompts, params, hand_overs, adapters, strict=True)
         ]
-        if self._runtime.control.is_asleep or self._runtime.control.is_paused:
-            log.warning("the engine is asleep or paused, so generate waits until another thread lets it go on")
-        results: list[GenerationResult] = []
-        try:
-            results += (self._start(request, streaming=False) for request in requests)
-            _wait_for_all(results, use_tqdm)
-        except BaseException:
-            for result in results:
-                result.abort()
-            raise
-        if is_one_prompt(inputs):
-            return copy.copy(results[0].result())
-        for index, result in enumerate(results):
-            try:
-                result.result()
-            except EngineError as error:
-                log.warning("prompt %d failed: %s", index, error)
-        return list(map(copy.copy, results))
+        results = self._run_all(requests, use_tqdm)
+        return copy.copy(results[0].result()) if is_one_prompt(inputs) else _outputs_of(results)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: OneOrEach[SamplingParams] = None,
+        use_tqdm: bool = True,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        priority: float = 0.5,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        lora_request: OneOrEach[LoRARequest] = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation, or a list of them. The result is always a list.
+
+        Messages and tools are as in OpenAI's API. A reply is the model's text, with its thoughts and calls unparsed.
+        """
+        conversations = as_conversations(messages)
+        params = _for_each(conversations, sampling_params, "sampling_params")
+        adapters = _for_each(conversations, lora_request, "lora_request")
+        self._runtime.check_open()
+        self._runtime.input_processor.check_generates()
+        fields = {
+            "tools": tools,
+            "chat_template": chat_template,
+            "chat_template_kwargs": chat_template_kwargs,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        prompts = [self._chat_prompts.prompt(conversation, fields) for conversation in conversations]
+        turn_end = find_turn_end(self._runtime.tokenizer, chat_template)
+        requests = [
+            self._runtime.input_processor.admit(
+                prompt, _for_a_chat(each), RequestOptions(priority, timeout, cache_salt, None, adapter), turn_end
+            )
+            for prompt, each, adapter in zip(prompts, params, adapters, strict=True)
+        ]
+        return _outputs_of(self._run_all(requests, use_tqdm))
 
     def generate_async(
         self,
@@ -193,11 +237,14 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         self._engine.run(self._runtime.control.reset_prefix_cache)
 
-    def sleep(self, *, mode: PauseMode = "abort") -> None:
-        """Give back the memory of the weights and the KV cache. New requests wait for `wake_up`."""
+    def sleep(self, level: int = 1, *, mode: PauseMode = "abort") -> None:
+        """Give back the memory of the weights and the KV cache, at either `level`. New requests wait for `wake_up`."""
+        if level not in (1, 2):
+            raise RequestError("level must be 1 or 2; to keep the memory, use pause", "level")
         self._engine.run(partial(self._runtime.control.sleep, mode))
 
-    def wake_up(self) -> None:
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """All of the memory is taken again, whichever parts vLLM's `tags` name."""
         self._engine.run(self._runtime.control.wake_up)
 
     def embed(
@@ -243,13 +290,46 @@ class LLM:
         with request_bar(len(job.submits), use_tqdm) as bar:
             return outputs_of(job, self._engine.run(partial(run_job, self._runtime, job, bar.update)))
 
+    @cached_property
+    def _chat_prompts(self) -> ChatPrompts:
+        return ChatPrompts(self._runtime)
+
+    def _run_all(self, requests: Sequence[Request], use_tqdm: bool) -> list[GenerationResult]:
+        if self._runtime.control.is_asleep or self._runtime.control.is_paused:
+            log.warning("the engine is asleep or paused, so generate waits until another thread lets it go on")
+        results: list[GenerationResult] = []
+        try:
+            results += (self._start(request, streaming=False) for request in requests)
+            _wait_for_all(results, use_tqdm)
+        except BaseException:
+            for result in results:
+                result.abort()
+            raise
+        return results
+
     def _start(self, request: Request, streaming: bool) -> GenerationResult:
         result = GenerationResult(request, streaming, self._engine, self)
         self._engine.submit(request, result)
         return result
 
 
-def _for_each(prompts: list[PromptInput], given: OneOrEach[Params], name: str) -> Sequence[Params | None]:
+def _outputs_of(results: list[GenerationResult]) -> list[RequestOutput]:
+    """A failure is only logged, so that the other results are not lost."""
+    for index, result in enumerate(results):
+        try:
+            result.result()
+        except EngineError as error:
+            log.warning("prompt %d failed: %s", index, error)
+    return list(map(copy.copy, results))
+
+
+def _for_a_chat(given: SamplingParams | None) -> SamplingParams:
+    """The template writes the special tokens. What is of the wrong type is left for the check."""
+    params = given or SamplingParams()
+    return structs.replace(params, add_special_tokens=False) if isinstance(params, SamplingParams) else params
+
+
+def _for_each(prompts: Sequence[object], given: OneOrEach[Params], name: str) -> Sequence[Params | None]:
     if not isinstance(given, Sequence):
         return [given] * len(prompts)
     if len(given) != len(prompts):

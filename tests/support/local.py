@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field
+from unittest import mock
 
 import trio
 
@@ -16,6 +17,7 @@ from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.errors import EngineError
 from actors_engine.server.engine.engine_runtime import EngineRuntime
 from actors_engine.server.engine.params import RequestOptions
+from actors_engine.server.python.llm import LLM
 from actors_engine.server.python.outputs import RequestOutput
 
 from .kernels import TESTED
@@ -113,6 +115,12 @@ def local_runtime(model, *layers, killable=False, hosts=(), **options):
     runtime = EngineRuntime(config, hosts={m.Address.RUNNER: runner, **dict(hosts)})
     runtime.runner = runner
     return runtime
+
+
+def local_llm(model, **options):
+    runtime = local_runtime(model, num_threads=1, **options)
+    with mock.patch.object(EngineRuntime, "from_arguments", return_value=runtime):
+        return LLM(model)
 
 
 async def complete(runtime, jobs, adapters=None, **handling):

@@ -14,6 +14,7 @@ from ....protocol.formats import detect_format
 from ....protocol.formats.base import ChatFormat
 from ....protocol.formats.template_traits import CallStyle, TemplateTraits
 from ...engine.tokenizer import Tokenizer
+from ...engine.turn_end import find_turn_end
 from ..bodies import Json
 from .turns import Call, ChatMessage, Function
 
@@ -33,6 +34,10 @@ class ChatTemplate:
         self._given = given
         self.source = given or tokenizer.chat_template or ""
         self.detected_format = detect_format(self.source)
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        return find_turn_end(self._tokenizer, self._given)
 
     def traits(self, chat_format: ChatFormat) -> "TemplateTraits | ProbedTraits":
         """Returns what the template can express if replies are in this format. It is probed only as a fallback."""
