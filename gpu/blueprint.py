@@ -58,7 +58,7 @@ class Blueprint:
         shard = self._peers.shard
         if shard == Shard():
             self._account_for_unread_tensors()
-        elif shard.is_last and shard.tensor.index == 0 and self._info.weight_files:
+        elif shard.is_last and shard.tensor.index == shard.attention.index == 0 and self._info.weight_files:
             # Only the undivided model shows what no rank reads.
             Blueprint(self._info, self._config, self._ops, Peers(), lambda _: None).weigh()
         if isinstance(ops, AdaptedKernels):

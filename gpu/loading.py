@@ -23,9 +23,11 @@ from .kernels.interface import Kernels
 from .limits import free_memory, usable_cores
 from .memory import release_freed_memory
 from .models.interface import Model
+from .parallel.expert_exchange import ExpertExchange
 from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
 from .step.executor import Executor
+from .step.lockstep import Lockstep
 from .step.pooler import EncoderPooler, Pooler
 from .step.stage import Setting, Stage
 from .weights.files import list_tensors
@@ -66,6 +68,13 @@ class StageLoader:
         if shard.tensor.count > 1:
             self._peers = TensorPeers(shard, kernels, world.tensor_parallel_group(self.on_gpu))
             self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
+        self._lockstep = None
+        if shard.attention.count > 1 and start.model.experts:  # without experts, each rank computes as one device does
+            group = world.tensor_parallel_group(self.on_gpu)
+            self._peers = ExpertExchange(shard, kernels, group, config.tokens_per_step(self.on_gpu))
+            on_hosts = world.tensor_parallel_group(on_gpu=False, purpose="shapes")
+            self._lockstep = Lockstep(on_hosts, shard.attention.index, shard.attention.count)
+            self.arithmetic += f", attention DP {shard.attention.count}, ep_size {config.expert_sets}"
         self._pipeline = world.pipeline_parallel_group(self.on_gpu) if shard.stage.count > 1 else None
 
     def load(self) -> tuple[Models, Stage]:
@@ -136,7 +145,7 @@ class StageLoader:
         release_freed_memory()
         self._report(Loading("Preparing kernels", 0, 0))
         shard = self._world.shard
-        setting = Setting(models.info, self._config, layout, shard, self._pipeline)
+        setting = Setting(models.info, self._config, layout, shard, self._pipeline, self._lockstep)
         if not shard.is_last:
             stage = Stage(models.target, setting)
         elif models.info.pooling:

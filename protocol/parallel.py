@@ -35,16 +35,19 @@ class Shard(Struct, frozen=True):
     tensor: Cut = Cut()
     experts: Cut = Cut()  # which of them
     expert_tensor: Cut = Cut()  # and which part of each
+    attention: Cut = Cut()  # with attention data parallelism, whose sequences it runs; `tensor` is then whole
 
     @classmethod
     def of_rank(cls, rank: int, config: EngineConfig) -> "Shard":
         stage, index = divmod(rank, config.tensor_parallel_size)
         per_set = config.tensor_parallel_size // config.expert_sets
+        place = Cut(index, config.tensor_parallel_size)
         return cls(
-            Cut(stage, config.pipeline_parallel_size),
-            Cut(index, config.tensor_parallel_size),
-            Cut(index // per_set, config.expert_sets),
-            Cut(index % per_set, per_set),
+            stage=Cut(stage, config.pipeline_parallel_size),
+            tensor=Cut() if config.enable_attention_dp else place,
+            experts=Cut(index // per_set, config.expert_sets),
+            expert_tensor=Cut(index % per_set, per_set),
+            attention=place if config.enable_attention_dp else Cut(),
         )
 
     @property

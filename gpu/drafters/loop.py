@@ -52,7 +52,7 @@ class ModelDrafter(Drafter):
 
     def launch(self, sequences: Sequence[SequenceRows], shape: Shape) -> None:
         spans = list(map(self._span, sequences))
-        depth = max(sequence.proposals for sequence in sequences)
+        depth = shape.draft_depth
         with self._device.one_upload():
             extent = self._rows.fill(spans, shape)
             self._context.states.lay_out(sequences, spans, extent)
@@ -62,7 +62,7 @@ class ModelDrafter(Drafter):
         for number in range(depth):
             if number and self._context.states.has_states:
                 self._lay_out_states(sequences, number, shape.sampled_sequences)
-            self._draft_passes.replay(shape, number, shape.sampled_sequences)
+            self._draft_passes.replay(shape, number, shape.sampled_sequences, shape.rank_sampled)
 
     def _lay_out_states(self, sequences: Sequence[SequenceRows], number: int, runs: int) -> None:
         """Recurrent layers replay the accepted drafts, so for them the host does wait to learn how many there are."""
@@ -113,13 +113,15 @@ class ModelDrafter(Drafter):
     def _catch_up(self, extent: Extent) -> None:
         context = self._context
         hidden = self._caught_up[: extent.rows]
+        self._row_buffers.rank_rows = extent.rank_rows
         self._model.inherit(context.hidden[: extent.rows], hidden, self._row_buffers)
         self._model.forward(context.state.tokens, self._rows.view(extent), self._caches, hidden, self._row_buffers)
 
-    def _draft(self, number: int, runs: int) -> None:
+    def _draft(self, number: int, runs: int, rank_runs: tuple[int, ...]) -> None:
         ops = self._ops
         context = self._context
         buffers = self._draft_buffers
+        buffers.rank_rows = rank_runs
         slots = self._slots[number, :runs]
         cursors = self._cursors[:, :runs]
         drafts = self._drafts[number, :runs]

@@ -73,9 +73,9 @@ class MixtureOfExperts:
         self.router = ExpertRouter(context, f"{name}.{layout.router}", spec, choice_bias)
         self.routed: RoutedExperts | LatentExperts
         if spec.latent_size:
-            self.routed = LatentExperts(context, name, spec, layout)
+            self.routed = LatentExperts(context, name, spec, self.router, layout)
         else:
-            self.routed = RoutedExperts(context, f"{name}.experts", spec, layout)
+            self.routed = RoutedExperts(context, f"{name}.experts", spec, self.router, layout)
         self.shared = spec.shared_expert.load(context, f"{name}.{layout.shared}") if spec.shared_expert else None
         self.shared_gate = None
         if self.shared and spec.shared_gate:
@@ -83,7 +83,7 @@ class MixtureOfExperts:
             self.shared_gate = self.ops.pack(gate.plain)
 
     def add_to(self, hidden: Tensor, x: Tensor, buffers: Buffers) -> None:
-        self.routed.add_to(hidden, x, self.router(x, buffers), buffers)
+        self.routed.add_to(hidden, x, self.router.logits(x, buffers), buffers)
         if not self.shared:
             return
         units = self.shared(x, buffers)
@@ -97,8 +97,13 @@ class MixtureOfExperts:
 class ExpertRouter:
     """Chooses each row's experts. Every rank holds all of it."""
 
-    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, choice_bias: str | None = None) -> None:
-        """`choice_bias` names a vector that is added to the scores for the choice, but not for the weights."""
+    def __init__(
+        self, context: LoadContext, name: str, spec: MoeSpec, choice_bias: str | None = None, factors: str | None = None
+    ) -> None:
+        """`choice_bias` names a vector that is added to the scores for the choice, but not for the weights.
+
+        `factors` names one that multiplies the chosen experts' weights.
+        """
         ops = self.ops = context.ops
         self.experts = spec.experts
         count = spec.experts.count
@@ -107,11 +112,16 @@ class ExpertRouter:
             context.vector(f"{name}.bias", count) if spec.bias else None,
         )
         self.choice_bias = context.vector(choice_bias, count) if choice_bias else ops.device.put(torch.zeros(count))
+        self.factors = context.vector(factors, count) if factors else None
 
-    def __call__(self, x: Tensor, buffers: Buffers) -> Routes:
-        rows = len(x)
+    def logits(self, x: Tensor, buffers: Buffers) -> Tensor:
+        logits = buffers("router logits", len(x), self.experts.count)
+        self.ops.linear(x, self.matrix, logits)
+        return logits
+
+    def route(self, logits: Tensor, buffers: Buffers) -> Routes:
+        rows = len(logits)
         chosen = self.experts.chosen
-        logits = buffers("router logits", rows, self.experts.count)
         routes = Routes(
             experts=buffers("chosen experts", rows, chosen, torch.int32),
             weights=buffers("expert weights", rows, chosen),
@@ -119,24 +129,32 @@ class ExpertRouter:
             sources=buffers("sorted sources", rows, chosen, torch.int32).view(-1),
             batches=buffers("expert batches", 1, 3 * self.experts.count, torch.int32).view(-1, 3),
         )
-        self.ops.linear(x, self.matrix, logits)
         self.ops.route(logits, self.choice_bias, self.experts, routes)
+        if self.factors is not None:
+            self.ops.scale_rows(routes.weights.view(-1, 1), self.factors, routes.experts.view(-1))
         return routes
 
 
 class RoutedExperts:
     """This rank's share of a layer's experts."""
 
-    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, layout: ExpertLayout = USUAL_LAYOUT) -> None:
+    def __init__(
+        self, context: LoadContext, name: str, spec: MoeSpec, router: ExpertRouter, layout: ExpertLayout = USUAL_LAYOUT
+    ) -> None:
         self.ops = context.ops
+        self.router = router
         self.peers = context.peers
         self.activation = spec.activation
         reader = ExpertReader(context, name, layout, spec.experts, spec.latent_size or spec.hidden_size, spec.bias)
         is_plain = isinstance(spec.activation, PlainActivation)
         self.up, self.down = reader.pack_without_gates() if is_plain else reader.pack()
 
-    def add_to(self, hidden: Tensor, x: Tensor, routes: Routes, buffers: Buffers) -> None:
+    def add_to(self, hidden: Tensor, x: Tensor, router_logits: Tensor, buffers: Buffers) -> None:
+        self.peers.add_experts(self._add_local_experts, hidden, (x, router_logits), buffers)
+
+    def _add_local_experts(self, hidden: Tensor, x: Tensor, router_logits: Tensor, buffers: Buffers) -> None:
         ops = self.ops
+        routes = self.router.route(router_logits, buffers)
         rows, width = x.shape
         chosen = routes.experts.shape[1]
 
@@ -147,7 +165,7 @@ class RoutedExperts:
         activated = per_choice("expert units", self.up.outputs, ops.operand_dtype)
         results = per_choice("expert results", width, torch.float32)
 
-        self.peers.keep_local_experts(routes, results)
+        self.peers.keep_local_experts(ops, routes, results)
         ops.gather(x, routes.sources, inputs)
         if isinstance(self.activation, PlainActivation):
             units = per_choice("expert units", self.up.outputs, torch.float32)
@@ -162,20 +180,22 @@ class RoutedExperts:
 class LatentExperts:
     """Routed experts between two projections, which every rank holds whole and applies to its own part of the sum."""
 
-    def __init__(self, context: LoadContext, name: str, spec: MoeSpec, layout: ExpertLayout) -> None:
+    def __init__(
+        self, context: LoadContext, name: str, spec: MoeSpec, router: ExpertRouter, layout: ExpertLayout
+    ) -> None:
         assert spec.latent_size
         self.ops = context.ops
         self.narrow = replicated(context, f"{name}.fc1_latent_proj", spec.latent_size, spec.hidden_size)
-        self.routed = RoutedExperts(context, f"{name}.experts", spec, layout)
+        self.routed = RoutedExperts(context, f"{name}.experts", spec, router, layout)
         self.widen = replicated(context, f"{name}.fc2_latent_proj", spec.hidden_size, spec.latent_size)
 
-    def add_to(self, hidden: Tensor, x: Tensor, routes: Routes, buffers: Buffers) -> None:
+    def add_to(self, hidden: Tensor, x: Tensor, router_logits: Tensor, buffers: Buffers) -> None:
         ops = self.ops
         operand = buffers("latent operand", len(x), self.narrow.outputs, ops.operand_dtype)
         total = buffers("latent sum", len(x), self.narrow.outputs)
         ops.linear(x, self.narrow, total)
         ops.copy(total, operand)
         ops.copy(buffers.zeros_like(total), total)
-        self.routed.add_to(total, operand, routes, buffers)
+        self.routed.add_to(total, operand, router_logits, buffers)
         ops.copy(total, operand)
         ops.linear(operand, self.widen, hidden, add=True)

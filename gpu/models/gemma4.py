@@ -220,9 +220,8 @@ class ExpertsBesideMlp:
         self.eps = spec.rms_norm_eps
         size = spec.hidden_size
         self.router_norm_weight = context.vector(f"{name}.router.scale", size) * size**-0.5
-        self.router = ExpertRouter(context, f"{name}.router.proj", moe)
-        self.expert_factors = context.vector(f"{name}.router.per_expert_scale", moe.experts.count)
-        self.experts = RoutedExperts(context, f"{name}.experts", moe)
+        self.router = ExpertRouter(context, f"{name}.router.proj", moe, factors=f"{name}.router.per_expert_scale")
+        self.experts = RoutedExperts(context, f"{name}.experts", moe, self.router)
         norm = spec.norm(size)
         self.after_dense = norm.load(context, f"{name}.post_feedforward_layernorm_1")
         self.before_experts = norm.load(context, f"{name}.pre_feedforward_layernorm_2")
@@ -235,11 +234,10 @@ class ExpertsBesideMlp:
         mixed = buffers("mixed experts", len(hidden), hidden.shape[1])
 
         ops.rms_norm(hidden, self.router_norm_weight, self.eps, normed)
-        routes = self.router(normed, buffers)
-        ops.scale_rows(routes.weights.view(-1, 1), self.expert_factors, routes.experts.view(-1))
+        router_logits = self.router.logits(normed, buffers)
         ops.copy(buffers.zeros_like(mixed), mixed)
         with self.peers.summing(mixed, buffers):
-            self.experts.add_to(mixed, self.before_experts(hidden, normed), routes, buffers)
+            self.experts.add_to(mixed, self.before_experts(hidden, normed), router_logits, buffers)
         self.after_dense(update, update)
         self.after_experts(mixed, update, add=True)
 

@@ -1,7 +1,7 @@
 """What a layer needs of the ranks that hold its other parts."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from .process_group import ProcessGroup
 
 SCRATCH = 2**24  # floats
 SMALL = 2**16  # up to so many, one exchange of everything is quicker than two that move less
+AddExperts = Callable[..., None]  # takes a total, then the inputs for its rows, then buffers
 
 
 class Peers:
@@ -26,8 +27,19 @@ class Peers:
         """Within this, each rank adds its part to `total`, or sets it. Afterwards all have the sum."""
         return contextlib.nullcontext()
 
-    def keep_local_experts(self, routes: Routes, results: Tensor) -> None:
+    def add_experts(self, add: AddExperts, total: Tensor, inputs: Sequence[Tensor], buffers: Buffers) -> None:
+        """`add` runs this rank's experts, on any rows."""
+        add(total, *inputs, buffers)
+
+    def keep_local_experts(self, ops: Kernels, routes: Routes, results: Tensor) -> None:
         """The choices of other ranks' experts are not computed here, and count as zero."""
+
+        def keep() -> None:
+            ops.keep_experts(routes.batches, local)
+            results.zero_()
+
+        if len(local := self.shard.experts.of(len(routes.batches))) < len(routes.batches):
+            ops.interpose(keep)
 
     def logits(self, ops: Kernels, x: Tensor, head: Matrix, out: Tensor, buffers: Buffers) -> None:
         """`head` has this rank's `vocabulary`."""
@@ -66,14 +78,6 @@ class TensorPeers(Peers):
             if len(rest := values[scattered:]):
                 self._group.all_gather(rest, parts := self._parts(len(rest)))
                 self._ops.add_in_order(parts, rest)
-
-    def keep_local_experts(self, routes: Routes, results: Tensor) -> None:
-        def keep() -> None:
-            self._ops.keep_experts(routes.batches, local)
-            results.zero_()
-
-        if len(local := self.shard.experts.of(len(routes.batches))) < len(routes.batches):
-            self._ops.interpose(keep)
 
     def logits(self, ops: Kernels, x: Tensor, head: Matrix, out: Tensor, buffers: Buffers) -> None:
         def join() -> None:

@@ -22,6 +22,11 @@ class ProcessGroup:
     def all_to_all(self, for_each: Tensor, from_each: Tensor) -> None:
         _wait_for(self._backend.alltoall_base(from_each.view(-1), for_each, [], [], distributed.AllToAllOptions()))
 
+    def exchange_rows(self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]) -> None:
+        """An all-to-all in which so many rows go to each rank, and so many come from each."""
+        options = distributed.AllToAllOptions()
+        _wait_for(self._backend.alltoall_base(incoming, outgoing, received, sent, options))
+
     def send(self, tensor: Tensor, receiver: int) -> None:
         _wait_for(self._backend.send([tensor], receiver, 0))
 

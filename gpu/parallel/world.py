@@ -55,10 +55,10 @@ class World:
             raise ConfigError(refusal)
         return result
 
-    def tensor_parallel_group(self, on_gpu: bool) -> ProcessGroup:
+    def tensor_parallel_group(self, on_gpu: bool, purpose: str = "tensor") -> ProcessGroup:
         size = self.config.tensor_parallel_size
         first = self.rank // size * size
-        return self.new_group("tensor", range(first, first + size), on_gpu)
+        return self.new_group(purpose, range(first, first + size), on_gpu)
 
     def pipeline_parallel_group(self, on_gpu: bool) -> ProcessGroup:
         size = self.config.tensor_parallel_size

@@ -5,7 +5,7 @@ nothing that keeps a sequence's state ever hears of them.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
@@ -59,6 +59,10 @@ class Shape(NamedTuple):
     sample_rows: int  # rows that are sampled
     sampled_sequences: int
     bucket: bool = False
+    draft_depth: int = 0  # the most drafts to make for any sequence
+    # If ranks with different sequences share the experts: the `rows` and the `sampled_sequences` of each.
+    rank_rows: tuple[int, ...] = ()
+    rank_sampled: tuple[int, ...] = ()
 
 
 class Extent(NamedTuple):
@@ -67,6 +71,7 @@ class Extent(NamedTuple):
     rows: int
     tiles: int
     longest_tile: int
+    rank_rows: tuple[int, ...] = ()
 
 
 class Buckets:
@@ -80,14 +85,20 @@ class Buckets:
         graphs = config.cuda_graph_config
         self.sizes = graphs.buckets(config.max_batch_size)
         self.padding_slot = config.max_batch_size
-        self._pads_decode = on_gpu if graphs.enable_padding is None else graphs.enable_padding
-        self._pads_all = self._pads_decode and on_gpu and graphs.enabled
+        self.pads_decode = on_gpu if graphs.enable_padding is None else graphs.enable_padding
+        self._pads_all = self.pads_decode and on_gpu and graphs.enabled
+        self._drafts = bool(layout.paging.lookahead)  # by a model
         widest = 1 + config.speculative_config.most_drafts
         self.most_rows = max(layout.tokens_per_step, max(self.sizes, default=0) * widest)
         self.most_sample_rows = min(config.max_batch_size * widest, self.most_rows)
         self._most_sampled = min(config.max_batch_size, self.most_sample_rows)
 
     def shape(self, sequences: Sequence[SequenceRows]) -> Shape:
+        shape = self._padded(sequences)
+        depth = max([sequence.grant.proposals for sequence in sequences], default=0) if self._drafts else 0
+        return shape._replace(draft_depth=depth) if depth else shape
+
+    def _padded(self, sequences: Sequence[SequenceRows]) -> Shape:
         counts = [sequence.end - sequence.start for sequence in sequences]
         widths = [1 + len(sequence.drafts) for sequence in sequences if sequence.sampled]
         all_decode = counts == widths
@@ -96,7 +107,7 @@ class Buckets:
         if sequences and all_decode and (at := bisect_left(self.sizes, len(sequences))) < len(self.sizes):
             size = self.sizes[at]
             rows = size * max(widths)
-            return Shape(rows, size, rows, size, bucket=True) if self._pads_decode or rows == exact.rows else exact
+            return Shape(rows, size, rows, size, bucket=True) if self.pads_decode or rows == exact.rows else exact
         return self._rounded(exact) if sequences and self._pads_all else exact
 
     def _rounded(self, exact: Shape) -> Shape:
@@ -131,14 +142,14 @@ class Recordings:
         """`eager` operations use torch between the kernels, so they cannot be recorded."""
         eager |= ops.device.has_own_memory and not buckets.sizes  # no CUDA graphs
 
-        def record(*sizes: int | Extent) -> Callable[[], None]:
+        def record(*sizes: Hashable) -> Callable[[], None]:
             run = partial(operations, *sizes)
             return run if eager else ops.record(run)
 
         self._buckets = cache(record)
         self._others = lru_cache(RECORDINGS)(record)
 
-    def replay(self, shape: Shape, *sizes: int | Extent) -> None:
+    def replay(self, shape: Shape, *sizes: Hashable) -> None:
         (self._buckets if shape.bucket else self._others)(*sizes)()
 
 
@@ -161,13 +172,13 @@ class RowBuffer:
             positions += range(start, end)
             for at in range(0, count, QUERY_TILE):
                 tiles.append((first + at, min(QUERY_TILE, count - at)))
-        longest_tile = power_of_two(max(length for _, length in tiles))
+        longest_tile = power_of_two(max((length for _, length in tiles), default=1))
         tiles += [(0, 0)] * (shape.tiles - len(tiles))
         positions += [PADDING_POSITION] * (shape.rows - len(slots))
         slots += [self._padding_slot] * (shape.rows - len(slots))
         self._device.writer(self._rows)[:, : len(slots)] = slots, positions
         self._device.writer(self._tiles)[: len(tiles)] = tiles
-        return Extent(len(slots), len(tiles), longest_tile)
+        return Extent(len(slots), len(tiles), longest_tile, shape.rank_rows)
 
     def view(self, extent: Extent) -> Rows:
         slots, positions = self._rows[:, : extent.rows]

@@ -40,7 +40,7 @@ class Executor(Stage):
     def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
         _, sequences, sampled, shape = launched
         self._verifier.launch(sampled, shape, masks)
-        if self.drafter and sequences:
+        if self.drafter and shape.rows:
             self.drafter.launch(sequences, shape)
         download = self._verifier.download(sampled)
         for sequence in sampled:

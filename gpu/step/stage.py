@@ -24,6 +24,7 @@ from ..models.interface import Model
 from ..parallel.process_group import ProcessGroup
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
+from .lockstep import Lockstep
 from .sampler import Sampler
 from .states import StateRows
 
@@ -36,6 +37,7 @@ class Setting(NamedTuple):
     layout: KvLayout
     shard: Shard
     pipeline: ProcessGroup | None
+    lockstep: Lockstep | None
 
 
 class LaunchedStep(NamedTuple):
@@ -49,7 +51,7 @@ class LaunchedStep(NamedTuple):
 
 class Stage:
     def __init__(self, model: Model, setting: Setting) -> None:
-        info, config, layout, shard, self._pipeline = setting
+        info, config, layout, shard, self._pipeline, self._lockstep = setting
         self.model = model
         self.ops = model.ops
         self.layout = layout
@@ -82,8 +84,8 @@ class Stage:
             self._apply_changes(step)
             sequences = self._assign_rows(step.grants)
             sampled = [sequence for sequence in sequences if sequence.sampled]
-            launched = LaunchedStep(step.step, sequences, sampled, self._buckets.shape(sequences))
-            if not sequences:
+            launched = LaunchedStep(step.step, sequences, sampled, self._shape(sequences))
+            if not launched.shape.rows:
                 return launched
             extent = self._lay_out(launched)
         self._run(launched.shape, extent)
@@ -145,6 +147,10 @@ class Stage:
                 row += end + len(drafts) - start
         return sequences
 
+    def _shape(self, sequences: list[SequenceRows]) -> Shape:
+        shape = self._buckets.shape(sequences)
+        return self._lockstep.agree(shape, self._buckets.pads_decode) if self._lockstep else shape
+
     def _lay_out(self, launched: LaunchedStep) -> Extent:
         if self._adapters:
             self._adapters.lay_out(launched.sequences, launched.shape.rows)
@@ -166,6 +172,7 @@ class Stage:
         rows = extent.rows
         batch = self._rows.view(extent)
         tokens = self._sampler.state.tokens
+        self._row_buffers.rank_rows = extent.rank_rows
         self.model.forward(tokens, batch, self._states.caches, self._hidden(rows), self._row_buffers, self._taps(rows))
 
     def _taps(self, rows: int) -> Mapping[int, Tensor]:

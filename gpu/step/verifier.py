@@ -72,7 +72,7 @@ class Verifier:
         """A guided sequence without masks is sampled freely, and its tokens must be thrown away."""
         if masks:
             self._write_masks(sampled, masks)
-        if sampled:
+        if shape.sample_rows:
             self._recordings.replay(shape, shape.sample_rows, shape.sampled_sequences)
 
     def _write_masks(self, sampled: Sequence[SequenceRows], masks: Mapping[int, Sequence[bytes]]) -> None:
