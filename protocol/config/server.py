@@ -75,6 +75,11 @@ class ServerConfig(ChatConfig, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         list[str] | None, doc("The web origins whose pages may call the server (CORS). `*` allows every origin.")
     ] = None
+    response_store_size: Annotated[
+        int,
+        Meta(ge=0),
+        doc("The bytes of memory for responses that clients can fetch or go on from. With 0, none is kept."),
+    ] = 128 * 2**20
     keep_alive_interval: Annotated[
         Seconds, doc("The number of seconds of silence after which a stream is sent a keep-alive.")
     ] = 10.0

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -13,12 +13,14 @@ from ..engine.params import RequestOptions, SamplingParams
 from ..engine.requests import convert
 
 Json = dict[str, Any]
+ThinkingBudget = Annotated[int, Meta(ge=0, le=2**31)]
 AnyBody = TypeVar("AnyBody", bound=Struct)
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 REQUEST_ID = re.compile(r"^[!-~]([ -~]{0,198}[!-~])?(?!\n)$")  # what a header can carry unchanged
 ENCODED_STATE = "encoded_opaque_state"  # in base64
+HARMLESS: Json = {"truncation_side": "left"}  # in all the APIs that generate
 SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {
     *("logprobs", "prompt_logprobs", "guided_decoding", "structured_outputs"),  # each API reads these in its own way
     *("end_id", "additional_model_outputs"),
@@ -26,7 +28,7 @@ SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {
 
 
 class MaxTokens(Struct):
-    max_tokens: Annotated[int, Meta(ge=0)] | None  # unlike in Python, it may be 0
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None  # unlike in Python, it may be 0
 
 
 class ThinkingSwitches(Struct):
@@ -34,6 +36,13 @@ class ThinkingSwitches(Struct):
 
     enable_thinking: bool | None = None
     thinking: bool | None = None
+
+
+class ThinkingOptions(Struct):
+    """As Anthropic has it."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: ThinkingBudget | None = None
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -67,7 +76,7 @@ class TemplateBody(Body, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: Json = {}
     enable_thinking: bool | None = None
-    thinking_token_budget: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+    thinking_token_budget: ThinkingBudget | None = None
 
     def variables(self, thinking: bool | None) -> Json:
         """For the template. `thinking` is the switch that this API defines, and counts last."""

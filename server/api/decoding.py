@@ -31,16 +31,15 @@ class IdLists(list["array[int]"]):
     """Several prompts of token ids. As arrays, they take a fifth of the memory."""
 
 
-def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """Returns a body's fields, without nulls and hints.
+def read_fields(data: bytes, hints: Collection[str] = ()) -> dict[str, Any]:
+    """Returns a body's fields, without nulls and hints."""
+    return decode_fields({name: text for name, text in split_body(data).items() if name not in (*HINTS, *hints)})
 
-    `harmless` lists unsupported fields, each with the one value that is accepted and dropped.
-    """
+
+def decode_fields(members: Mapping[str, memoryview]) -> dict[str, Any]:
     fields = {}
     elements = 0
-    for name, text in _split(data).items():
-        if name in HINTS or name in hints:
-            continue
+    for name, text in members.items():
         size = measure(text)
         if name in TOKEN_ID_FIELDS and text[0] == ord("[") and not (size.has_strings or size.has_huge_number):
             with _reading(name):
@@ -56,14 +55,12 @@ def read_fields(data: bytes, hints: Collection[str] = (), harmless: Mapping[str,
             value = json_slices.decode(text)
             if is_deeper_than(MAX_NESTING, value):
                 raise RecursionError
-        if name in harmless and value not in (None, harmless[name]):
-            raise RequestError(f"{name} is not supported; leave it out", name)
-        if name not in harmless and value is not None:
+        if value is not None:
             fields[name] = value
     return fields
 
 
-def _split(data: bytes) -> dict[str, memoryview]:
+def split_body(data: bytes) -> dict[str, memoryview]:
     text = json_slices.trim(memoryview(data)[len(BOM) if data.startswith(BOM) else 0 :])
     try:
         members = list(islice(json_slices.members(text), MAX_FIELDS + 1))

@@ -16,8 +16,8 @@ from ..engine.pooling import PoolingInput, PoolingJob, PoolingRequests, Vector, 
 from ..engine.requests import convert
 from ..engine.usage import Usage
 from .bodies import REQUEST_ID, Json
-from .decoding import read_fields
 from .encoding import JsonArray, Pieces, encode_in_pieces
+from .fields import LEAVE_OUT, RequestFields
 from .reply import TURN_SECONDS
 from .service import ApiService
 
@@ -60,6 +60,24 @@ class RerankBody(PoolingBody, kw_only=True):
     documents: list[str | Document]
     top_n: Annotated[int, Meta(ge=0)] = 0  # 0 is all
     return_documents: bool = True
+
+
+LACKING = {
+    **dict.fromkeys(("instruction", "input_type", "task"), "use prompt_name, or put the instruction in the text"),
+    **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), "use truncate_prompt_tokens"),
+    **dict.fromkeys(("messages", "rank_fields", "lora_request", "embed_dtype", "endianness"), LEAVE_OUT),
+    "truncation_side": "the tokenizer's side is used",
+}
+
+
+def _fields(name: str, kind: type[PoolingBody]) -> RequestFields:
+    return RequestFields(name, (kind, PoolingParams), hints=["model"], harmless={"stream": False}, lacking=LACKING)
+
+
+EMBEDDINGS_FIELDS = _fields("EmbeddingsRequest", EmbeddingsBody)
+CLASSIFY_FIELDS = _fields("ClassifyRequest", ClassifyBody)
+SCORE_FIELDS = _fields("ScoreRequest", ScoreBody)
+RERANK_FIELDS = _fields("RerankRequest", RerankBody)
 
 
 class PoolingReply:
@@ -125,7 +143,7 @@ async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
 
 
 def read_embeddings(service: ApiService, data: bytes) -> PoolingReply:
-    requests, body = _read(service, data, EmbeddingsBody)
+    requests, body = _read(service, service.read(data, EMBEDDINGS_FIELDS), EmbeddingsBody)
     job = requests.embed(_inputs(service, body.input), "input")
 
     def entries(vectors: list[Vector]) -> Iterator[Json]:
@@ -138,7 +156,7 @@ def read_embeddings(service: ApiService, data: bytes) -> PoolingReply:
 
 
 def read_classify(service: ApiService, data: bytes) -> PoolingReply:
-    requests, body = _read(service, data, ClassifyBody)
+    requests, body = _read(service, service.read(data, CLASSIFY_FIELDS), ClassifyBody)
     job = requests.classify(_inputs(service, body.input), "input")
 
     def entries(results: list[Vector]) -> Iterator[Json]:
@@ -149,7 +167,7 @@ def read_classify(service: ApiService, data: bytes) -> PoolingReply:
 
 
 def read_score(service: ApiService, data: bytes) -> PoolingReply:
-    requests, body = _read(service, data, ScoreBody)
+    requests, body = _read(service, service.read(data, SCORE_FIELDS), ScoreBody)
     firsts = [body.text_1] if isinstance(body.text_1, str) else body.text_1
     seconds = [body.text_2] if isinstance(body.text_2, str) else body.text_2
     _check_count(service, len(firsts), "text_1")
@@ -163,7 +181,7 @@ def read_score(service: ApiService, data: bytes) -> PoolingReply:
 
 
 def read_rerank(service: ApiService, data: bytes) -> PoolingReply:
-    requests, body = _read(service, data, RerankBody)
+    requests, body = _read(service, service.read(data, RERANK_FIELDS), RerankBody)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     _check_count(service, len(texts), "documents", first_texts=1)
 
@@ -177,8 +195,7 @@ def read_rerank(service: ApiService, data: bytes) -> PoolingReply:
     return PoolingReply(service, job, body, "rerank-", "results", entries)
 
 
-def _read(service: ApiService, data: bytes, kind: type[AnyBody]) -> tuple[PoolingRequests, AnyBody]:
-    fields = read_fields(data, ["model"], harmless={"stream": False})
+def _read(service: ApiService, fields: Json, kind: type[AnyBody]) -> tuple[PoolingRequests, AnyBody]:
     params = {name: fields.pop(name) for name in PoolingParams.__struct_fields__ if name in fields}
     body = convert(fields, kind)
     options = RequestOptions(body.priority, body.timeout, body.cache_salt)

@@ -24,8 +24,11 @@ from .bodies import Body, Json, TemplateBody
 from .chat.prompts import PromptBuilder
 from .chat.turn_size import check_turn
 from .chat.turns import Turn
+from .fields import RequestFields, ignored_fields
+from .response_store import ResponseStore
 
 TAIL_TOKENS = 16  # of a prompt; they say whether it ends in a thought
+MAX_LOGGED_FIELDS = 64  # clients choose their names
 EFFORT = "reasoning_effort"  # as templates call it
 EFFORT_LEVEL = re.compile(r"\w{1,32}")
 
@@ -41,12 +44,16 @@ class Job:
 
 
 class ApiService:
-    def __init__(self, runtime: Runtime, options: ChatConfig, vllm_metrics: bool = False) -> None:
+    def __init__(
+        self, runtime: Runtime, options: ChatConfig, vllm_metrics: bool = False, response_store_size: int = 0
+    ) -> None:
         self.runtime = runtime
+        self.responses = ResponseStore(response_store_size)
         self.errors = Counter[int]()  # requests that were refused or failed, by their status
         self._vllm_metrics = vllm_metrics
         self._given = options
         self._mentioned: set[str] = set()
+        self._logged_fields: set[str] = set()
 
     @cached_property
     def options(self) -> ChatConfig:
@@ -73,6 +80,20 @@ class ApiService:
             "chat_format": builder.format.name,
             "thoughts": markers if self._splits_thoughts(builder) else "in_text",
         } | ({"adapters": len(names) - 1} if len(names := self.model_names.all()) > 1 else {})
+
+    def read(self, data: bytes, known: RequestFields) -> Json:
+        """Returns a body's fields, and reports those that are ignored because they are unknown."""
+        fields, unknown = known.read(data)
+        ignored_fields.get([]).extend(unknown)
+        for name in unknown:
+            if name in self._logged_fields:
+                continue
+            if len(self._logged_fields) >= MAX_LOGGED_FIELDS:
+                self._warn_once("requests have more unknown fields, which only their X-Ignored-Fields headers name")
+                break
+            self._logged_fields.add(name)
+            self._warn_once(f"requests have the unknown field `{name}`, which is ignored")
+        return fields
 
     def ignore(self, what: str) -> None:
         """For what would change the output, but whose refusal would lock a client out."""

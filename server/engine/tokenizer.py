@@ -85,6 +85,10 @@ class Tokenizer:
         """The `AddedToken` objects of tokenizers, by id."""
         return dict(self._backend.get_added_tokens_decoder())
 
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
     def control_tokens(self, template: str) -> ControlTokens:
         return ControlTokens(self.added_tokens().values(), template)
 

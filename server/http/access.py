@@ -49,9 +49,9 @@ def allow_origins(app: quart.Quart, origins: list[str]) -> None:
         response.vary.add("Origin")
         if "Origin" in headers and allowed & {headers["Origin"], "*"}:
             response.headers["Access-Control-Allow-Origin"] = headers["Origin"]
-            response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id, X-Ignored-Fields"
             if quart.request.method == "OPTIONS":
-                response.headers["Access-Control-Allow-Methods"] = "GET, POST"
+                response.headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
                 response.headers["Access-Control-Allow-Headers"] = headers.get("Access-Control-Request-Headers", "")
                 response.headers["Access-Control-Max-Age"] = "600"
         return response

@@ -1,7 +1,7 @@
 """The routes."""
 
 from collections.abc import AsyncIterator, Callable
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -16,13 +16,15 @@ from ..api.anthropic.messages import count_tokens
 from ..api.bodies import Json
 from ..api.encoding import PIECE_BYTES, Pieces, encode_in_pieces, writes
 from ..api.errors import StatusError, error_body, status_of
+from ..api.fields import ignored_fields
 from ..api.openai import tokens
-from ..api.openai.responses import StreamedRefusal
+from ..api.openai.responses import StreamedRefusal, delete_response, fetch_response
 from ..api.reply import Reply
 from ..api.routes import READERS, AnyReply
 from ..api.service import ApiService
+from ..concurrency import in_thread
 from ..engine.metrics import iteration_record
-from . import live
+from . import live, openapi
 from .access import allow_origins, find_key, require_key
 from .control_routes import add_control_routes
 from .exchanges import EXCHANGE, Exchange
@@ -53,6 +55,7 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         await reply.start(exchange.request_id)
 
     async def read_body(reader: Callable[[ApiService, bytes], Result]) -> Result:
+        ignored_fields.set(_exchange().ignored_fields)
         async with _exchange().upload.body() as body:
             runtime.check_open()
             return await parsers.read(partial(reader, service), body)
@@ -70,6 +73,14 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
     for view, table in ((generate, READERS), (look_up, LOOK_UPS)):
         for path, function in table.items():
             app.add_url_rule(path, path, partial(view, function), methods=["POST"])  # type: ignore[arg-type]
+
+    @app.get("/v1/responses/<id>")
+    async def stored_response(id: str) -> quart.Response:
+        return _encoded_json(fetch_response(service, id, quart.request.args))
+
+    @app.delete("/v1/responses/<id>")
+    async def delete_stored_response(id: str) -> quart.Response:
+        return _json(delete_response(service, id))
 
     add_model_routes(app, service, options, read_body)
 
@@ -115,6 +126,12 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
     @app.get("/version")
     async def version() -> quart.Response:
         return _json({"version": metadata.version("actors-engine")})
+
+    description = cache(lambda: encode_in_pieces(openapi.describe(app.url_map.iter_rules(), has_key=bool(key))))
+
+    @app.get("/openapi.json")
+    async def describe() -> quart.Response:
+        return _encoded_json(await in_thread(description))
 
     @app.get("/metrics")
     @app.get("/prometheus/metrics")

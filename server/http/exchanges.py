@@ -12,6 +12,7 @@ import trio
 from ...protocol.errors import EngineError
 from ..api.bodies import REQUEST_ID
 from ..api.errors import status_of
+from ..api.fields import as_header
 from ..api.reply import Reply
 from ..api.routes import AnyReply
 from .connections import CONNECTION, Connections, HttpConnection
@@ -31,6 +32,7 @@ class Exchange:
     status: int = CLIENT_LEFT  # as it was sent
     reply: AnyReply | None = None
     refusal: EngineError | None = None
+    ignored_fields: list[str] = field(default_factory=list)
 
     def header(self, name: str) -> str | None:
         wanted = name.encode()
@@ -102,6 +104,8 @@ class ExchangeMiddleware:
                 exchange.status = event["status"]
                 upload.discard()
                 event["headers"] = [*event["headers"], (b"x-request-id", exchange.request_id.encode())]
+                if exchange.ignored_fields:
+                    event["headers"].append((b"x-ignored-fields", as_header(exchange.ignored_fields)))
                 if is_http_1 and (upload.expects_continue or self._connections.is_full):
                     event["headers"].append((b"connection", b"close"))
             if event["type"] == "http.response.start" or event["more_body"]:

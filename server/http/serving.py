@@ -94,7 +94,7 @@ async def _serve(runtime: Runtime, options: ServerConfig, spans: "SpanSender | N
     tls = _tls(settings)
     listener = listen(options.host, options.port)
     url = _url(listener, is_secure=tls is not None)
-    service = ApiService(runtime, options, vllm_metrics=options.metric_names == "vllm")
+    service = ApiService(runtime, options, options.metric_names == "vllm", options.response_store_size)
     app = create_app(service, options)
     connections = Connections(settings, raise_descriptor_limit())
     exchanges = ExchangeMiddleware(app, connections, Reporter(service, spans))

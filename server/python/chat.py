@@ -5,7 +5,7 @@ from typing import Any
 
 from ...protocol.config.server import ChatConfig
 from ...protocol.errors import RequestError
-from ..api.openai.chat import ChatBody
+from ..api.openai.chat_input import ChatBody
 from ..api.service import ApiService
 from ..engine.requests import PromptInput, convert
 from ..engine.runtime import Runtime

@@ -10,8 +10,7 @@ import pytest
 
 from actors_engine.server.api import bodies, decoding
 from actors_engine.server.api.anthropic import messages
-from actors_engine.server.api.openai import chat, completions, responses, responses_input
-from actors_engine.server.api.openai.response_format import GuidedFields
+from actors_engine.server.api.openai import chat, completions, responses
 from support import tiny
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -69,7 +68,9 @@ TOKEN_FIELDS = {
     "prompt_logprobs": (0, {}),
 }
 EFFECTS = {
-    "completions": GUIDANCE | TOKEN_FIELDS | {"prompt": ("Ho", {}), "logprobs": (1, {}), "echo": (True, {})},
+    "completions": GUIDANCE
+    | TOKEN_FIELDS
+    | {"prompt": ("Ho", {}), "logprobs": (1, {}), "echo": (True, {}), "max_completion_tokens": (3, {})},
     "chat/completions": GUIDANCE
     | TOKEN_FIELDS
     | TEMPLATES
@@ -83,6 +84,10 @@ EFFECTS = {
         "tool_choice": ("none", CALLING),
         "parallel_tool_calls": (False, CALLING | MORE_CALLS),
         "reasoning_effort": ("none", {"chat_template": TEMPLATE}),
+        "reasoning": ({"effort": "none"}, {"chat_template": TEMPLATE}),
+        "thinking": ({"type": "disabled"}, {"chat_template": TEMPLATE}),
+        "functions": ([FUNCTION], {}),
+        "function_call": ({"name": "f"}, {"functions": [FUNCTION]}),
         "add_generation_prompt": (False, {}),
         "continue_final_message": (True, {}),
         "documents": ([{"title": "a", "text": "b"}], {"chat_template": TEMPLATE}),
@@ -91,6 +96,7 @@ EFFECTS = {
     | {
         "input": ("Ho", {}),
         "instructions": ("Be brief.", {}),
+        "truncation": ("auto", {"input": [{"role": "user", "content": "a" * 490}] * 2}),
         "max_output_tokens": (3, {}),
         "tools": ([{"type": "function", **FUNCTION}], {}),
         "tool_choice": ({"type": "function", "name": "f"}, {"tools": [{"type": "function", **FUNCTION}]}),
@@ -119,15 +125,21 @@ REFUSED = {
     "return_generation_logits": True,
     "lora_request": {"lora_name": "a"},
     "priority": 7,
+    "truncation_side": "right",
     "disaggregated_params": {"request_type": "context_only"},  # this server has no transceiver
 }
 REFUSED_BY = {
-    "completions": {"suffix": "a"},
-    "chat/completions": {"thinking_token_budget": 1, "echo": True, "modalities": ["audio"], "functions": [FUNCTION]}
-    | {"function_call": "auto"},
-    "responses": {"thinking_token_budget": 1, "background": True, "truncation": "auto", "top_logprobs": 1, "n": 2}
+    "completions": {"suffix": "a"},  # this model has no tokens for it
+    "chat/completions": {"thinking_token_budget": 1, "echo": True, "modalities": ["audio"]},
+    "responses": {"thinking_token_budget": 1, "background": True, "conversation": "a", "top_logprobs": 1, "n": 2}
     | {"include": ["message.output_text.logprobs"], "previous_response_id": "a", "context_management": [{}]},
-    "messages": {"thinking_token_budget": 1, "n": 2, "mcp_servers": [{}], "context_management": {"edits": [{}]}},
+    "messages": {
+        "thinking_token_budget": 1,
+        "n": 2,
+        "mcp_servers": [{}],
+        "context_management": {"edits": [{}]},
+        "thread": "a",
+    },
 }
 # The last two do have effects, which other tests show: on the cache, and with a tokenizer that adds tokens.
 NO_EFFECT = {"pad_id": 1, "length_penalty": 2, "early_stopping": True, "spaces_between_special_tokens": False}
@@ -140,17 +152,17 @@ NO_EFFECT |= dict.fromkeys(decoding.HINTS, "a") | {
 }
 NO_EFFECT_ON = {
     "completions": {},
-    "chat/completions": {"verbosity": "low", "web_search_options": {}},
-    "responses": {"stream_options": {}, "max_tool_calls": 1},
-    "messages": dict.fromkeys(messages.HINTS, "a"),
+    "chat/completions": {
+        "verbosity": "low",
+        "web_search_options": {},
+        "include_reasoning": False,
+    },
+    "responses": {"stream_options": {}, "max_tool_calls": 1, "store": False},
+    "messages": dict.fromkeys(messages.FIELDS.hints, "a"),
 }
 PROMPTS = {"completions": {"prompt": "Hi"}, "responses": {"input": "Hi"}}
-FIELDS = {
-    "completions": {*completions.CompletionBody.__struct_fields__, *GuidedFields.__struct_fields__},
-    "chat/completions": {*chat.ChatBody.__struct_fields__, *GuidedFields.__struct_fields__, *chat.HARMLESS},
-    "responses": {*responses_input.ResponsesBody.__struct_fields__, *responses.HARMLESS, *responses.HINTS},
-    "messages": {*messages.MessagesBody.__struct_fields__, *messages.HARMLESS, *messages.HINTS},
-}
+APIS = {"completions": completions, "chat/completions": chat, "responses": responses, "messages": messages}
+FIELDS = {route: {*api.FIELDS.declared, *api.FIELDS.harmless, *api.FIELDS.hints} for route, api in APIS.items()}
 
 
 def post(server, route, fields):
@@ -179,7 +191,7 @@ def test_no_field_is_accepted_and_ignored(plain, route):
     assert not FIELDS[route].union(bodies.SAMPLING_FIELDS).difference(effects, refused, no_effect)
     for name, (value, others) in effects.items():
         assert outcome(plain, route, others) != outcome(plain, route, others | {name: value}), name
-    for name, value in (refused | {"made_up": 1}).items():
+    for name, value in (refused | {"temprature": 1}).items():
         response = post(plain, route, {name: value})
         assert response.status_code == 400 and name in response.json()["error"]["message"] + response.text, name
     nulls = dict.fromkeys({*effects, *refused} - {*BASE, "prompt", "input", "messages"})

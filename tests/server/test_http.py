@@ -164,7 +164,7 @@ def test_logit_bias_and_stop_tokens(server):
         ("chat/completions", {"messages": [{"role": "user", "contnet": "Hi"}]}, "messages"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ("chat/completions", {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
-        ("chat/completions", {"messages": HELLO, "made_up": 2}, "made_up"),
+        ("chat/completions", {"messages": HELLO, "max_token": 2}, "max_token"),
     ],
 )
 def test_a_bad_field_is_named(server, route, body, param):

@@ -132,7 +132,7 @@ async def test_bad_requests_name_their_cause(embedder, reranker, checkpoint, vec
             (embeddings, {"input": "a", "prompt_name": "passage"}, "prompt_name", "use one of query"),
             (embeddings, {"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "no room"),
             (embeddings, {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "is 0"),
-            (embeddings, {"input": "a", "temperature": 1}, "temperature", "unknown field"),
+            (embeddings, {"input": "a", "dimension": 1}, "dimension", "unknown field"),
             (embeddings, {"input": "a", "stream": True}, "stream", "not supported"),
             ("/classify", {"input": "a"}, "model", "an embedding model"),
             ("/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "text_1", "give one, or as many"),

@@ -79,7 +79,7 @@ def tool_with(examples):
 
 TOO_LARGE = {
     "a field": (CHAT, lambda: HELLO | {"documents": msgspec.Raw(EMPTY_LISTS)}, "JSON elements; the limit is 524288"),
-    "an unknown field": (CHAT, lambda: HELLO | {"other": msgspec.Raw(EMPTY_LISTS)}, "JSON elements"),
+    "an unsupported field": (CHAT, lambda: HELLO | {"modalities": msgspec.Raw(EMPTY_LISTS)}, "JSON elements"),
     "a schema as text": (CHAT, lambda: HELLO | {"guided_json": EMPTY_LISTS.decode()}, "JSON elements"),
     "earlier calls": (CHAT, lambda: {"messages": [earlier_call(EMPTY_LISTS.decode())]}, "history of calls has"),
     "a name that templates repeat": (CHAT, lambda: {"messages": [earlier_call("{}", "a" * 2000)]}, "over 1024 char"),

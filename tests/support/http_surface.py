@@ -102,7 +102,7 @@ async def pooling_surface(embedder, reranker):
 
 
 async def _request_fields(server, route, body):
-    """A route refuses unknown fields by name, so it can be asked which ones it knows.
+    """A route says which fields are unknown to it, so it can be asked which ones it knows.
 
     The candidates are the fields of the types that it converts a body to, and the names in the manual, which also has
     those that are ignored. What lies inside a field is read from its type.
@@ -116,7 +116,8 @@ async def _request_fields(server, route, body):
     known = set()
     for name in {*documented, *(field.encode_name for field in declared)}:
         reply = await server.post(route, json=body | {name: NOT_A_VALID_VALUE})
-        if f"unknown field `{name}`" not in reply.text:
+        is_refused = "unknown_parameter" in reply.text or f"unknown field `{name}`" in reply.text
+        if not is_refused and "x-ignored-fields" not in reply.headers:
             known.add(name)
     inner = {path for field in declared if field.encode_name in known for path in _paths(field.type, field.encode_name)}
     return {f"request {route} {path}" for path in known | inner}

@@ -49,7 +49,7 @@ async def served(model, most_connections=100, **options):
 @contextlib.asynccontextmanager
 async def serving(runtime, options, most_connections=100, spans=None):
     """Serves a runtime that is already open."""
-    service = ApiService(runtime, options)
+    service = ApiService(runtime, options, response_store_size=options.response_store_size)
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
     connections = Connections(hypercorn.Config(), most_connections)

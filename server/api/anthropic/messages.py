@@ -2,24 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
 from ....protocol.errors import EngineError, RequestError
 from ...engine.guided import PARAM, GuidedDecodingParams
-from ..bodies import MAX_MESSAGES, Json, TemplateBody, naming, split_fields
+from ..bodies import HARMLESS, MAX_MESSAGES, Json, TemplateBody, ThinkingOptions, naming, split_fields
 from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
 from ..content import ContentBlock
-from ..decoding import read_fields
 from ..encoding import Pieces
 from ..errors import anthropic_error
+from ..fields import LACKING_IN_GENERATION, RequestFields
 from ..reply import BlockReply, Reply
 from ..service import ApiService, Job
 
-HINTS = ("cache_control", "inference_geo", "speed", "diagnostics")
-HARMLESS = {"n": 1, "mcp_servers": []}
 NAMES = {PARAM: "output_config", "prompt": "messages", "stop": "stop_sequences", "reasoning_effort": "output_config"}
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")  # differs in every request, and would defeat the cache
 LINE_BREAK = re.compile(r"\n\s*")  # in JSON, never within a string
@@ -57,8 +56,42 @@ class ImageBlock(InputBlock, tag="image"):
     pass
 
 
+class DocumentSource(Struct):
+    type: str = ""
+    data: str = ""
+    content: str | list[TextBlock | ImageBlock] = ""
+
+
 class DocumentBlock(InputBlock, tag="document"):
-    pass
+    source: DocumentSource = field(default_factory=DocumentSource)
+    title: str | None = None
+    context: str | None = None
+    citations: Json | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return self.source.type in ("text", "content")
+
+    def read(self) -> str:
+        if not self.is_text:
+            return UNSEEN
+        text = self.source.data if self.source.type == "text" else _text(self.source.content)
+        return _under_headings(text, Title=self.title, Context=self.context)
+
+
+class SearchResultBlock(InputBlock, tag="search_result"):
+    source: str
+    title: str
+    content: list[TextBlock]
+    citations: Json | None = None
+
+    def read(self) -> str:
+        return _under_headings(_text(self.content), Title=self.title, Source=self.source)
+
+
+def _under_headings(text: str, **headings: str | None) -> str:
+    """With an empty line after it, which sets it apart from the next block."""
+    return "".join(f"{name}: {value}\n" for name, value in headings.items() if value) + f"{text}\n"
 
 
 class ToolReference(InputBlock, tag="tool_reference"):
@@ -67,7 +100,7 @@ class ToolReference(InputBlock, tag="tool_reference"):
 
 class ToolResult(InputBlock, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock | ImageBlock | DocumentBlock | ToolReference] | None = None
+    content: str | list[TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReference] | None = None
     is_error: bool | None = False
 
 
@@ -83,14 +116,23 @@ class ToolSearchResult(InputBlock, tag="tool_search_tool_result"):
     pass
 
 
+SourceBlock = DocumentBlock | SearchResultBlock
 HostedBlock = ServerToolUse | WebSearchResult | ToolSearchResult | ToolReference  # in a history that began elsewhere
 
 
 def _text(content: str | Iterable[InputBlock] | None) -> str:
     if isinstance(content, str):
         return content
-    shown = (block for block in content or () if isinstance(block, TextBlock | ImageBlock | DocumentBlock))
-    return "\n".join(block.text if isinstance(block, TextBlock) else UNSEEN for block in shown)
+    texts = []
+    for block in content or ():
+        match block:
+            case TextBlock(text):
+                texts.append(text)
+            case DocumentBlock() | SearchResultBlock():
+                texts.append(block.read())
+            case ImageBlock():
+                texts.append(UNSEEN)
+    return "\n".join(texts)
 
 
 def _system_text(system: str | list[TextBlock] | None) -> str:
@@ -100,12 +142,28 @@ def _system_text(system: str | list[TextBlock] | None) -> str:
 
 class AnthropicMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUse | ToolResult | HostedBlock]
+    content: (
+        str | list[TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUse | ToolResult | SourceBlock | HostedBlock]
+    )
+
+    def __post_init__(self) -> None:
+        if any(isinstance(block, DocumentBlock) and not block.is_text for block in self.blocks):
+            raise ValueError("a document's source must have the type `text` or `content`; PDFs are not supported")
+
+    @property
+    def blocks(self) -> Sequence[InputBlock]:
+        return self.content if isinstance(self.content, list) else ()
+
+    @property
+    def asks_for_citations(self) -> bool:
+        results = [block.content for block in self.blocks if isinstance(block, ToolResult)]
+        blocks = chain(self.blocks, *(content for content in results if isinstance(content, list)))
+        return any(isinstance(block, SourceBlock) and (block.citations or {}).get("enabled") for block in blocks)
 
     def read(self) -> list[ChatMessage]:
         message = ChatMessage(self.role, _text(self.content))
         results = []
-        for block in self.content if isinstance(self.content, list) else ():
+        for block in self.blocks:
             match block:
                 case ThinkingBlock(text):
                     message.thought += text
@@ -128,11 +186,6 @@ class AnthropicToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = False
-
-
-class ThinkingOptions(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
 
 
 class OutputFormat(Struct, forbid_unknown_fields=True):
@@ -173,6 +226,8 @@ class MessagesBody(TemplateBody, kw_only=True):
             service.ignore("a hosted tool")
         if self.output_config.task_budget:
             service.ignore("a task budget")
+        if any(message.asks_for_citations for message in self.messages):
+            service.ignore("citations")
         choice = self.tool_choice
         last = messages[-1]
         return Turn(
@@ -186,6 +241,16 @@ class MessagesBody(TemplateBody, kw_only=True):
             effort=self.output_config.effort,
             continues=last.role == "assistant" and bool(last.text) and not last.calls,
         )
+
+
+FIELDS = RequestFields(
+    "MessagesRequest",
+    (MessagesBody,),
+    samples=True,
+    hints=("cache_control", "inference_geo", "speed", "diagnostics"),
+    harmless=HARMLESS | {"n": 1, "mcp_servers": [], "thread": None},
+    lacking=LACKING_IN_GENERATION,
+)
 
 
 class MessagesReply(BlockReply):
@@ -257,15 +322,17 @@ class MessagesReply(BlockReply):
         }
 
 
-def _read(data: bytes) -> tuple[Json, MessagesBody]:
-    fields = read_fields(data, HINTS, HARMLESS)
-    if "thread" in fields:  # on this code, the client sends the whole history instead
-        raise RequestError("thread is not supported, as nothing is stored", "thread", "thread_unsupported_request")
-    return split_fields(fields, MessagesBody)
+def _read(service: ApiService, data: bytes) -> tuple[Json, MessagesBody]:
+    try:
+        return split_fields(service.read(data, FIELDS), MessagesBody)
+    except RequestError as error:
+        if error.param == "thread":  # on this code, the client sends the whole history instead
+            error.code = "thread_unsupported_request"
+        raise
 
 
 def read_messages(service: ApiService, data: bytes) -> Reply:
-    sampling, body = _read(data)
+    sampling, body = _read(service, data)
     if body.stop_sequences:
         sampling["stop"] = body.stop_sequences
     form = body.output_config.format or body.output_format
@@ -276,7 +343,7 @@ def read_messages(service: ApiService, data: bytes) -> Reply:
 
 
 def count_tokens(service: ApiService, data: bytes) -> Json:
-    _, body = _read(data)
+    _, body = _read(service, data)
     with naming(NAMES):
         prompt = service.render(body.turn(service), body)
         return {"input_tokens": sum(map(len, service.runtime.tokenizer.encode_in_parts(prompt, False)))}

@@ -70,6 +70,9 @@ class ChunkedReply(Reply):
     @abstractmethod
     def choice_chunk(self, choice: Choice, delta: Delta, additions: Additions) -> Json: ...
 
+    def finish_reason(self, choice: Choice) -> str | None:
+        return choice.finish_reason
+
     async def body(self) -> Json:
         choices = JsonArray()
         for choice in self.choices:
@@ -99,7 +102,7 @@ class ChunkedReply(Reply):
         return [b"data: ", *encode_in_pieces(event), b"\n\n"]
 
     def _finished(self, choice: Choice, fields: Json, tokens: Iterable[int]) -> Json:
-        fields = {"index": choice.index, **fields, "finish_reason": choice.finish_reason}
+        fields = {"index": choice.index, **fields, "finish_reason": self.finish_reason(choice)}
         if self._wants_ids:
             fields["token_ids"] = list(tokens)
         if choice.ending:

@@ -1,31 +1,46 @@
-"""POST /v1/responses. Nothing is stored, so each request brings its whole history."""
+"""POST /v1/responses, and fetching and deleting a response."""
 
-import contextlib
 import itertools
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+import msgspec
 
 from ....protocol.errors import EngineError, PromptTooLongError, RequestError
 from ...engine.guided import PARAM
-from ..bodies import Json, naming, split_fields
+from ...engine.requests import convert
+from ..bodies import HARMLESS, Json, naming, split_fields
+from ..chat.truncation import shortened
+from ..chat.turns import Turn
 from ..content import ContentBlock
-from ..decoding import read_fields
-from ..encoding import JsonValue, Pieces
+from ..encoding import JsonValue, Pieces, encode_in_pieces
+from ..errors import StatusError
+from ..fields import LACKING_IN_GENERATION, RequestFields
 from ..reply import BlockReply, Reply
+from ..response_store import StoredResponse
 from ..service import ApiService, Job
-from .responses_input import OfferedTool, ResponsesBody, expand_input
+from . import custom_tools
+from .responses_history import RESPONSE_PREFIX, HistoryFields, recall
+from .responses_input import OfferedTool, ResponsesBody
 
-HINTS = ("stream_options", "max_tool_calls")
-HARMLESS = {"background": False, "truncation": "disabled", "top_logprobs": 0, "n": 1, "context_management": []}
+FIELDS = RequestFields(
+    "ResponsesRequest",
+    (ResponsesBody, HistoryFields),
+    samples=True,
+    hints=("stream_options", "max_tool_calls"),
+    harmless=HARMLESS
+    | {"background": False, "top_logprobs": 0, "n": 1, "context_management": [], "conversation": None},
+    lacking=LACKING_IN_GENERATION | {"prompt": "send the template's text in instructions"},
+)
 NAMES = {PARAM: "text", "prompt": "input", "messages": "input", "reasoning_effort": "reasoning"}
 ECHOED: Json = {
-    **dict.fromkeys(["instructions", "max_output_tokens", "reasoning"]),
+    **dict.fromkeys(["instructions", "max_output_tokens", "reasoning", "previous_response_id"]),
     "temperature": 1.0,
     "top_p": 1.0,
     "text": {"format": {"type": "text"}},
     "tools": [],
     "tool_choice": "auto",
     "parallel_tool_calls": True,
+    "truncation": "disabled",
 }
 ITEM_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 ITEM_HEADS: dict[str, Json] = {
@@ -36,20 +51,24 @@ CONTENT_TYPES = {"text": "output_text", "thought": "reasoning_text"}
 
 
 class ResponsesReply(BlockReply):
-    ID_PREFIX = "resp_"
+    ID_PREFIX = RESPONSE_PREFIX
 
-    def __init__(self, service: ApiService, job: Job, fields: Json, offered: list[OfferedTool]) -> None:
+    def __init__(
+        self, service: ApiService, job: Job, fields: Json, offered: list[OfferedTool], inputs: list[bytes] | None = None
+    ) -> None:
+        """With `inputs`, the response is stored once it is finished."""
         super().__init__(service, job, NAMES)
+        self._inputs = inputs
         self._offered = {tool.function.name: tool for tool in offered}
         self._numbers = itertools.count()
-        self._head = {
+        self._head: Json = {
             "id": self.id,
             "object": "response",
             "created_at": self.created,
             "model": job.model or service.name,
         }
         self._head |= {name: JsonValue(fields.get(name, default)) for name, default in ECHOED.items()}
-        self._head["store"] = False
+        self._head["store"] = inputs is not None
 
     async def body(self) -> Json:
         return self._finished()
@@ -58,7 +77,7 @@ class ResponsesReply(BlockReply):
         (choice,) = self.choices
         usage = self.usage
         is_whole = choice.finish_reason in ("stop", "tool_calls")
-        return self._response("completed" if is_whole else "incomplete") | {
+        response: Json = self._response("completed" if is_whole else "incomplete") | {
             "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
             "output": [self._item(block, done=True) for block in choice.blocks],
             **choice.version_field,
@@ -70,6 +89,10 @@ class ResponsesReply(BlockReply):
                 "total_tokens": usage.prompt + usage.generated,
             },
         }
+        if self._inputs is not None:  # before the client can have heard of its end
+            outputs = list(map(msgspec.json.encode, response["output"]))
+            self.service.responses.add(self.id, StoredResponse(encode_in_pieces(response), self._inputs, outputs))
+        return response
 
     def opening(self) -> Iterable[Json]:
         return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
@@ -125,7 +148,7 @@ class ResponsesReply(BlockReply):
         item |= {"call_id": self.call_id(choice, block), "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         if tool.is_custom:
-            return item | {"type": "custom_tool_call", "input": _custom_input(text)}
+            return item | {"type": "custom_tool_call", "input": custom_tools.as_input(text)}
         return item | {"type": "function_call", "arguments": text}
 
     def _item_id(self, block: ContentBlock) -> str:
@@ -151,17 +174,14 @@ def _content(block: ContentBlock, text: str) -> Json:
     return {"type": CONTENT_TYPES[block.kind], "text": text} | ({"annotations": []} if block.kind == "text" else {})
 
 
-def _custom_input(arguments: str) -> str:
-    with contextlib.suppress(ValueError, KeyError):
-        return str(json.loads(arguments)["input"])
-    return ""  # the call was cut short
-
-
 def read_response(service: ApiService, data: bytes) -> Reply:
-    fields = read_fields(data, HINTS, HARMLESS)
-    for name in fields.keys() & {"previous_response_id", "conversation"}:
-        raise RequestError(f"{name} is not supported, as nothing is stored; send the history in input", name)
-    sampling, body = split_fields(fields | {"input": expand_input(fields.get("input"))}, ResponsesBody)
+    fields = service.read(data, FIELDS)
+    history = convert(
+        {name: fields.pop(name) for name in HistoryFields.__struct_fields__ if name in fields}, HistoryFields
+    )
+    history.store &= service.responses.capacity > 0
+    items, inputs = recall(service.responses, history, fields.get("input", []))
+    sampling, body = split_fields(fields | {"input": items}, ResponsesBody)
     if "message.output_text.logprobs" in body.include:
         raise RequestError("logprobs are not supported here; use /v1/chat/completions", "include")
     if body.text.verbosity:
@@ -169,12 +189,45 @@ def read_response(service: ApiService, data: bytes) -> Reply:
     sampling["max_tokens"] = body.max_output_tokens or sampling["max_tokens"]
     offered = body.offered(service)
     fields |= sampling | {"max_output_tokens": body.max_output_tokens, "parallel_tool_calls": body.parallel_tool_calls}
+    fields["previous_response_id"] = history.previous_response_id
     try:
         with naming(NAMES):
-            job = service.answer(body.turn(offered), body, sampling, body.guided())
+            turn = body.turn(offered)
+            if body.truncation == "auto":
+                turn = _truncated(service, turn, body, sampling)
+            job = service.answer(turn, body, sampling, body.guided())
     except PromptTooLongError as error:
         if not body.stream:
             raise
         reply = ResponsesReply(service, Job([], streamed=True), fields, offered)
         raise StreamedRefusal(error, reply.frame_all(reply.opening()) + reply.failure(error)) from None
-    return ResponsesReply(service, job, fields, offered)
+    return ResponsesReply(service, job, fields, offered, inputs if history.store else None)
+
+
+def _truncated(service: ApiService, turn: Turn, body: ResponsesBody, sampling: Json) -> Turn:
+    """It leaves room for the answer: what the request asks for, up to half of the context, or else a quarter."""
+    context = service.runtime.input_processor.max_seq_len
+    room = min(sampling["max_tokens"] or context // 4, context // 2)
+
+    def fits(turn: Turn) -> bool:
+        try:
+            (request,) = service.answer(turn, body, sampling, None).requests
+        except PromptTooLongError:
+            return False
+        return len(request.prompt) + room <= context
+
+    return shortened(turn, fits)
+
+
+def fetch_response(service: ApiService, id: str, query: Mapping[str, str]) -> Pieces:
+    if query.get("stream", "false").lower() != "false":
+        raise RequestError("a stored response cannot be streamed; leave out stream", "stream")
+    if not (response := service.responses.get(id)):
+        raise StatusError(404, service.responses.why_missing(id), "response_not_found")
+    return response.body
+
+
+def delete_response(service: ApiService, id: str) -> Json:
+    if not service.responses.delete(id):
+        raise StatusError(404, service.responses.why_missing(id), "response_not_found")
+    return {"id": id, "object": "response", "deleted": True}

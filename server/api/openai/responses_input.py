@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct, field
 
 from ....protocol.errors import RequestError
@@ -11,6 +10,7 @@ from ...engine.guided import GuidedDecodingParams
 from ..bodies import MAX_MESSAGES, Json, TemplateBody
 from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
 from ..service import ApiService
+from . import custom_tools
 
 NAMESPACE_SEPARATOR = "__"
 
@@ -104,6 +104,12 @@ class WebSearchCallItem(InputItem, tag="web_search_call"):
     """A hosted tool's trace, in a history that began elsewhere. It holds no result."""
 
 
+class ItemReference(InputItem, tag="item_reference"):
+    """Stands for an item of a stored response's output."""
+
+    id: str
+
+
 ConversationItem = (
     MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | FunctionOutputItem | CustomOutputItem
 )
@@ -146,7 +152,7 @@ class OfferedTool:
 
 
 class ResponsesBody(TemplateBody, kw_only=True):
-    input: Annotated[list[ConversationItem | ToolingItem], Meta(max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[ConversationItem | ToolingItem | ItemReference], Meta(max_length=MAX_MESSAGES)] = []
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[ResponsesTool] = []
@@ -155,6 +161,7 @@ class ResponsesBody(TemplateBody, kw_only=True):
     text: ResponsesTextOptions = field(default_factory=ResponsesTextOptions)
     reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
     include: list[str] = []
+    truncation: Literal["disabled", "auto"] = "disabled"
 
     def guided(self) -> GuidedDecodingParams | None:
         text_format = self.text.format
@@ -206,7 +213,7 @@ class ResponsesBody(TemplateBody, kw_only=True):
                 case FunctionCallItem(id, name, arguments, namespace):
                     assistant_message().calls.append(Call(id, _full_name(namespace, name), arguments))
                 case CustomCallItem(id, name, text, namespace):
-                    arguments = msgspec.json.encode({"input": text}).decode()
+                    arguments = custom_tools.as_arguments(text)
                     assistant_message().calls.append(Call(id, _full_name(namespace, name), arguments))
                 case FunctionOutputItem(id, output):
                     text = output if isinstance(output, str) else "\n".join(part.read() for part in output)
@@ -214,14 +221,6 @@ class ResponsesBody(TemplateBody, kw_only=True):
         if not messages:
             raise RequestError("input must hold at least one message", "input")
         return messages
-
-
-def expand_input(given: Any) -> Any:
-    """Expands the short forms of `input`: plain text, and messages without a type."""
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list):
-        return items
-    return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
 
 def _offer(service: ApiService, tools: list[ResponsesTool], namespace: str | None = None) -> list[OfferedTool]:
@@ -234,18 +233,10 @@ def _offer(service: ApiService, tools: list[ResponsesTool], namespace: str | Non
             offered += _offer(service, tool.tools or [], _full_name(namespace, name))
         elif tool.type in ("function", "custom"):
             if tool.type == "custom":
-                function.parameters = _input_schema(service, tool.format or {})
+                function.parameters = custom_tools.input_schema(tool.format or {})
+                if custom_tools.has_unenforced_grammar(tool.format or {}):
+                    service.ignore(custom_tools.UNENFORCED_GRAMMAR)
             offered.append(OfferedTool(function, name, namespace, tool.type == "custom"))
         else:
             service.ignore("a hosted tool")
     return offered
-
-
-def _input_schema(service: ApiService, form: Json) -> Json:
-    text = {"type": "string"}
-    if form.get("syntax") == "regex":
-        text["pattern"] = f"^(?:{form.get('definition')})$"
-    elif form.get("type") == "grammar":
-        service.ignore("a custom tool's Lark grammar to be enforced")
-        text["description"] = f"Text in this grammar:\n{form.get('definition')}"
-    return {"type": "object", "properties": {"input": text}, "required": ["input"]}

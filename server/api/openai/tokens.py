@@ -2,12 +2,13 @@
 
 from msgspec import Struct
 
+from ....protocol.errors import RequestError
 from ...engine.requests import convert
 from ..bodies import Json, naming
-from ..decoding import read_fields
 from ..encoding import JsonArray, JsonString
+from ..fields import RequestFields
 from ..service import ApiService
-from .chat import ChatBody
+from .chat_input import ChatBody
 
 
 class TokenizeOptions(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -16,7 +17,7 @@ class TokenizeOptions(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class TextBody(Struct, forbid_unknown_fields=True):
-    prompt: str
+    prompt: str | None = None
 
 
 class TokensBody(Struct, forbid_unknown_fields=True):
@@ -24,8 +25,13 @@ class TokensBody(Struct, forbid_unknown_fields=True):
     skip_special_tokens: bool = False
 
 
+TOKENIZE_FIELDS = RequestFields("TokenizeRequest", (TextBody, ChatBody, TokenizeOptions))
+DETOKENIZE_FIELDS = RequestFields("DetokenizeRequest", (TokensBody,), hints=["model"])
+
+
 def tokenize(service: ApiService, data: bytes) -> Json:
-    fields = read_fields(data, ["model"])
+    fields = service.read(data, TOKENIZE_FIELDS)
+    fields.pop("model", None)
     tokenizer = service.runtime.tokenizer
     options = convert(
         {name: fields.pop(name) for name in TokenizeOptions.__struct_fields__ if name in fields}, TokenizeOptions
@@ -34,8 +40,10 @@ def tokenize(service: ApiService, data: bytes) -> Json:
         chat = convert(fields, ChatBody)
         with naming({"prompt": "messages"}):
             text = service.render(chat.turn(), chat)
+    elif (prompt := convert(fields, TextBody).prompt) is not None:
+        text = prompt
     else:
-        text = convert(fields, TextBody).prompt
+        raise RequestError("give a prompt, or messages", "prompt")
     add_special_tokens = not is_chat if options.add_special_tokens is None else options.add_special_tokens
     count = 0
     tokens = JsonArray()
@@ -51,7 +59,7 @@ def tokenize(service: ApiService, data: bytes) -> Json:
 
 
 def detokenize(service: ApiService, data: bytes) -> Json:
-    body = convert(read_fields(data, ["model"]), TokensBody)
+    body = convert(service.read(data, DETOKENIZE_FIELDS), TokensBody)
     tokens = service.runtime.input_processor.token_ids(body.tokens, "tokens")
     with naming({"prompt": "tokens"}):
         return {"prompt": JsonString(service.runtime.tokenizer.decode(tokens, body.skip_special_tokens))}
