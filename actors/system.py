@@ -20,6 +20,7 @@ from .control import Control
 from .core import Core, Hosts, Inbox, Post, serve
 from .grammar.guide import Guide
 from .output.output import Output, TokenBytes
+from .processors import Processors
 from .scheduler.scheduler import Scheduler
 from .statistics import RouterStatistics, Statistics
 from .tracer import Tracer
@@ -37,9 +38,9 @@ class ActorSystem:
         self.clients = Clients(max_sequences, self.tell_scheduler, notify)
         # A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through
         # the scheduler or a worker's host, and neither's inbox can fill. A host never waits. The scheduler is owed at
-        # most a Submit, a MaskReady, a Recall, a Transferred and three Aborts for each open sequence, twice over
+        # most a Submit, two MaskReady, a Recall, a Transferred and four Aborts for each open sequence, twice over
         # while ended ones are queued.
-        sizes = {Address.SCHEDULER: 14 * max_sequences + INBOX_SIZE}
+        sizes = {Address.SCHEDULER: 18 * max_sequences + INBOX_SIZE}
         self._channels = {a: trio.open_memory_channel[Message](sizes.get(a, INBOX_SIZE)) for a in Address}
 
     async def run(self, hosts: Hosts) -> None:
@@ -88,6 +89,7 @@ class EngineActors(ActorSystem):
         self.supervisor = Supervisor(model, config)
         self.output = Output(token_bytes)
         self.guide = Guide(config.guided_decoding_backend, vocabulary)
+        self.processors = Processors()
         self.transfers = Transfers(config)
         cores: dict[Address, Core] = {
             Address.SCHEDULER: self.scheduler,
@@ -95,6 +97,7 @@ class EngineActors(ActorSystem):
             Address.SUPERVISOR: self.supervisor,
             Address.OUTPUT: self.output,
             Address.GUIDE: self.guide,
+            Address.PROCESSORS: self.processors,
             Address.TRANSFERS: self.transfers,
         }
         super().__init__(cores | ({Address.TRACER: tracer} if tracer else {}), config.max_open_sequences, notify)

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class State(StrEnum):
-    PREPARING = "preparing"  # a guided sequence whose next mask is not there; holds nothing
+    PREPARING = "preparing"  # its next mask, or its logits processor's result, is not there; holds nothing
     WAITING = "waiting"  # holds nothing
     RUNNING = "running"  # holds a slot in the runner and blocks in the cache
     DONE = "done"

@@ -68,6 +68,11 @@ class Mark(StrEnum):
     GRAMMAR_WORKER_STALLED = auto()
     GRAMMAR_STRUCK_OUT = auto()
 
+    # Logits processors.
+    PROCESSOR_NOT_CALLED_AGAIN = auto()
+    SLOW_PROCESSOR_PASSED_OVER = auto()
+    PROCESSOR_FAILED = auto()
+
     # Transfers.
     LENT = auto()
     PULLED = auto()

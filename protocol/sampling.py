@@ -6,6 +6,8 @@ DEFAULT_MAX_LOGPROBS = 20
 MAX_TOP_LOGPROBS = 1024  # the most that `max_logprobs` may be
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 256
+LOGIT_TYPE = "<f4"  # of the logits and biases in messages
+LOGIT_BYTES = 4
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -23,12 +25,22 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     logprobs: int | None = None  # how many of the best tokens to report beside the chosen one
     prompt_logprobs: int | None = None
+    has_processors: bool = False  # they see its logits before each token is sampled
+    embedding_bias: bytes = b""  # for each token of the vocabulary
+    # Returned logits ride on the logprobs, which must be asked for too.
+    context_logits: bool = False
+    generation_logits: bool = False
+
+    @property
+    def returns_context_logits(self) -> bool:
+        return self.context_logits and self.prompt_logprobs is not None
 
 
-class Scored(Struct, frozen=True, array_like=True, gc=False):
+class Scored(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
     """One position's log-probabilities, taken from the model's raw logits unless `logprobs_mode` says otherwise."""
 
     token: int
     logprob: float
     rank: int  # 1 is the most likely
     top: tuple[tuple[int, float], ...]  # the best tokens, best first
+    logits: bytes = b""  # the raw ones, if they are to be returned

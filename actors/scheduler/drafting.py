@@ -35,6 +35,8 @@ class DraftPolicy:
         wanted = {}
         for sequence in candidates:
             assert sequence.drafts
+            if sequence.submit.processor:  # it would be called for drafts that are then rejected
+                continue
             ready = sequence.drafts.proposals
             chance = sequence.drafts.chance  # the nth draft's is its nth power
             count = most if chance**most >= least_chance else int(math.log(least_chance, chance))

@@ -38,7 +38,7 @@ MAX_RUNNER_FAILURES = 3
 class PlannedStep(NamedTuple):
     step: int
     sequences: dict[int, Sequence]
-    need_masks: list[Sequence]  # the guided ones that it samples, until their masks have been asked for
+    need_masks: dict[Address, list[Sequence]]  # of those that it samples, by their maskers, until these are asked
     grants: list[m.Grant]
 
 
@@ -156,7 +156,7 @@ class Scheduler(Core):
         waiting = tuple([self._admission(s) for s in candidates if not s.is_running and s.state is State.WAITING])
         if running or waiting:
             self.steps += 1
-            self._offer = PlannedStep(self.steps, {s.id: s for s in candidates}, need_masks=[], grants=[])
+            self._offer = PlannedStep(self.steps, {s.id: s for s in candidates}, need_masks={}, grants=[])
             drafts = self._draft_policy.drafts_wanted(candidates, self._budget) if self._draft_policy else None
             self.send(Address.CACHE, m.Reserve(self.steps, self._budget, running, waiting, drafts))
 
@@ -202,13 +202,15 @@ class Scheduler(Core):
                     continue
                 joins.append(sequence.join(step, grant.start, self.now))
                 self.counters.admitted(len(sequence.prefill), grant.start)
-            if sequence.plan(grant) and sequence.submit.grammar:
-                masked.append(sequence)
+            if sequence.plan(grant) and sequence.maskers:
+                for masker in sequence.maskers:
+                    masked.setdefault(masker, []).append(sequence)
             grants.append(grant)
         if grants:
             granted = {grant.sequence: offered[grant.sequence] for grant in grants}
             self.in_flight.append(PlannedStep(step, granted, masked, grants))
-            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), bool(masked))
+            waits = Address.GUIDE in masked, Address.PROCESSORS in masked
+            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), *waits)
             self.send(Address.SUPERVISOR, plan)
             self._trace(plan)
             self._leaves.clear()
@@ -287,7 +289,9 @@ class Scheduler(Core):
         if self.in_flight and self.in_flight[0].need_masks:
             assert self._epoch is not None
             step, _, need_masks, _ = self.in_flight[0]
-            self.send(Address.GUIDE, m.MasksWanted(self._epoch, step, tuple(s.id for s in need_masks if s.is_in(step))))
+            for masker, sequences in need_masks.items():
+                wanted = tuple(sequence.id for sequence in sequences if sequence.is_in(step))
+                self.send(masker, m.MasksWanted(self._epoch, step, wanted, is_alone=len(self.sequences) == 1))
             need_masks.clear()
 
     def _set_aside(self, sequence: Sequence) -> None:
@@ -295,11 +299,16 @@ class Scheduler(Core):
         self.mark(Mark.MASK_LATE)
         self._move(sequence, Event.MASK_LATE)
         self.send(Address.CACHE, m.Release(sequence.id))
-        self.send(Address.GUIDE, m.AwaitMask(sequence.id))
+        sequence.awaited_masks = len(sequence.maskers)
+        for masker in sequence.maskers:
+            self.send(masker, m.AwaitMask(sequence.id))
         if self._offer:
             self._offer.sequences.pop(sequence.id, None)
 
     def _resume(self, sequence: Sequence) -> None:
+        sequence.awaited_masks -= 1
+        if sequence.awaited_masks:
+            return
         self._move(sequence, Event.MASK_READY)
         if not sequence.joined_at:
             self._emit(sequence, m.Delta(sequence.id))

@@ -24,12 +24,14 @@ class RunnerInbox:
         self._receive: Callable[[], m.Message] = parent.receive
         self._steps: deque[tuple[StepLoopWork, SendReply]] = deque()
         self._masks: dict[int, Masks] = {}  # by step
+        self._processed: dict[int, dict[int, bytes]] = {}  # likewise
         # These run on the step loop's thread, when it looks for its next step or for masks.
         self.handlers: dict[type[m.Message], Handler] = {
             m.Step: self._queue_step,
             m.StepDone: self._queue_step,
             m.Reload: self._queue_step,
             m.Sample: self._keep_masks,
+            m.ProcessedLogits: self._keep_processed,
         }
         # These cannot wait for the step that is running. They need `read_in_background`.
         self.urgent_handlers: dict[type[m.Message], Handler] = {}
@@ -44,6 +46,12 @@ class RunnerInbox:
         while step not in self._masks:
             self._handle(self._receive(), self.handlers)
         return self._masks.pop(step)
+
+    def have_processed(self, raw: m.RawLogits) -> dict[int, bytes]:
+        self._parent.send(raw)
+        while raw.step not in self._processed:
+            self._handle(self._receive(), self.handlers)
+        return self._processed.pop(raw.step)
 
     def read_in_background(self) -> None:
         """From now on a thread reads the connection, handles what is urgent, and passes on the rest."""
@@ -80,6 +88,9 @@ class RunnerInbox:
 
     def _keep_masks(self, sample: m.Sample, _send_reply: SendReply) -> None:
         self._masks[sample.step] = sample.masks
+
+    def _keep_processed(self, processed: m.ProcessedLogits, _send_reply: SendReply) -> None:
+        self._processed[processed.step] = processed.rows
 
 
 def _body_of(message: m.Message) -> m.Message:

@@ -8,6 +8,7 @@ The digest of the weights is part of the secret, so no blocks ever pass between 
 
 import contextlib
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,9 +22,9 @@ from ...protocol import messages as m
 from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import ConfigError, first_line
 from ..handshake import CHALLENGE_BYTES, RESPONSE_BYTES, SIGNATURE_BYTES, CallerHandshake, ListenerHandshake
-from .wire import HEADER
 from .worker import start_thread
 
+HEADER = struct.Struct("<I")
 PEER_TIMEOUT = 5.0  # seconds after which a peer is given up
 LEASE_DELAY = 2.0  # a pull can overtake the news of its lease
 ACCEPT_PAUSE = 0.1  # after a failure, which would most likely come again at once

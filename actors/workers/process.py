@@ -18,6 +18,7 @@ from ...protocol import messages as m
 from ...protocol.messages import Address
 from ...protocol.messages import grammar as g
 from ..core import Hosts, Inbox, Post
+from ..processors import host_processor_threads
 from .wire import FrameDecoder, frame
 
 ACTORS = "actors_engine.actors"
@@ -145,4 +146,5 @@ HOSTS: Hosts = {
     Address.RUNNER: partial(host, RUNNER),
     Address.COMPILER: partial(host, COMPILER),
     Address.MATCHER: partial(host, MATCHER),
+    Address.PROCESSOR_THREADS: host_processor_threads,
 }

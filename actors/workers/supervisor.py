@@ -96,7 +96,7 @@ class Supervisor(Core):
 
     def _forward(self, work: m.RunnerWork) -> None:
         match work:
-            case m.Sample():
+            case m.Sample() | m.ProcessedLogits():
                 self.send(Address.RUNNER, work)
             case m.Cancel(name=name):
                 if name in self._transfer_ids:
@@ -133,6 +133,8 @@ class Supervisor(Core):
                 self._on_reply(message)
                 if self._timed and isinstance(message.body, m.Transferred | m.Alive):
                     return  # side threads send these, so they say nothing of the steps' progress
+            case m.RawLogits():
+                self.send(Address.PROCESSORS, message)
             case m.Loading() | m.Warned():
                 self.send(Address.CLIENTS, message)
             case m.Ready():

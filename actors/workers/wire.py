@@ -11,7 +11,7 @@ import msgspec
 
 from ...protocol.messages import Message
 
-HEADER = struct.Struct("<I")
+HEADER = struct.Struct("<Q")  # the logits that one step returns can exceed 4 GiB
 
 
 def frame(message: Message) -> bytes:

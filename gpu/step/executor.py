@@ -4,12 +4,13 @@ from collections.abc import Container, Mapping, Sequence
 
 from torch import Tensor
 
-from ...protocol.messages import Delta, StepDone
+from ...protocol.messages import Delta, RawLogits, StepDone
 from ...protocol.sampling import Scored
 from ..buffers import Buffers
 from ..drafters import DrafterContext, DraftModel, make_drafter
 from ..models.interface import Model
 from .batch import Extent, Recordings, SequenceRows, Shape, Slot
+from .logits import LogitsAccess, needs_logits, with_logits
 from .stage import Collect, LaunchedStep, Setting, Stage
 from .states import StateRows
 from .verifier import NewTokens, Verifier
@@ -31,15 +32,30 @@ class Executor(Stage):
         states = StateRows(self.ops, self.pool, self.layout, buckets, is_drafter=True)
         context = DrafterContext(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, states)
         self.drafter = make_drafter(setting.config.speculative_config, draft_model, context)
+        self._needing_logits: set[int] = set()
+        self._scores_raw_logits = setting.config.logprobs_mode == "raw_logprobs"
+        # Of the ranks that have the same logits, only the last sends them.
+        self._sends_logits = setting.shard.tensor.index == setting.shard.tensor.count - 1
 
     @property
     def launches_ahead(self) -> bool:
         """With drafts, the next step's rows depend on how many of them this one accepts."""
         return super().launches_ahead and not self.drafter
 
+    def raw_logits(self, launched: LaunchedStep) -> RawLogits:
+        return RawLogits(launched.step, self._access(launched).for_processors() if self._sends_logits else {})
+
+    def _access(self, launched: LaunchedStep) -> LogitsAccess:
+        return LogitsAccess(self.ops.device, self._verifier.logits, launched.sampled)
+
     def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
-        _, sequences, sampled, shape = launched
+        _, sequences, sampled, shape, processed = launched
+        access = self._access(launched) if self._needing_logits else None
+        if access:
+            access.edit(processed)
         self._verifier.launch(sampled, shape, masks)
+        if access and self._scores_raw_logits and access.restore():
+            self._verifier.score_again(shape)
         if self.drafter and shape.rows:
             self.drafter.launch(sequences, shape)
         download = self._verifier.download(sampled)
@@ -55,6 +71,8 @@ class Executor(Stage):
         def collect() -> StepDone:
             results = self._verifier.collect(sampled, shape, download)
             self._take_drafts(sampled, results)
+            if access and self._sends_logits:
+                results = access.with_returned_logits(sampled, results)
             return self._report(launched, results, prompt_scores, masks)
 
         return collect
@@ -66,7 +84,7 @@ class Executor(Stage):
         prompt_scores: Mapping[int, tuple[Scored, ...] | None],
         masked: Container[int],
     ) -> StepDone:
-        step, sequences, _, shape = launched
+        step, sequences, _, shape, processed = launched
         deltas = []
         broken = []
         unmasked = []
@@ -75,7 +93,9 @@ class Executor(Stage):
             join = sequence.slot.join
             tokens, scores = next(upcoming) if sequence.sampled else ((), ())
             scored_prompt = prompt_scores.get(sequence.first_row, ())
-            if tokens and join.guided and join.sequence not in masked:
+            lacks_mask = join.guided and join.sequence not in masked
+            lacks_logits = join.task.sampling.has_processors and join.sequence not in processed and -1 not in tokens
+            if tokens and (lacks_mask or lacks_logits):
                 unmasked.append(join.sequence)
             elif scored_prompt is None or -1 in tokens:
                 broken.append(join.sequence)
@@ -93,8 +113,14 @@ class Executor(Stage):
         bucket = shape.sampled_sequences if shape.bucket else 0
         return StepDone(step, tuple(deltas), tuple(broken), tuple(unmasked), bucket)
 
+    def leave(self, sequence: int) -> None:
+        super().leave(sequence)
+        self._needing_logits.discard(sequence)
+
     def _add_sequence(self, slot: Slot) -> None:
         super()._add_sequence(slot)
+        if needs_logits(slot.join):
+            self._needing_logits.add(slot.join.sequence)
         self._verifier.track_thinking(slot, slot.join.tokens)
         if self.drafter:
             self.drafter.add_sequence(slot)
@@ -146,5 +172,7 @@ class Executor(Stage):
             self.model.logits(self._hidden(row + len(tokens))[row:], logits, self._logit_buffers)
             if (scored := self._sampler.score(logits, tokens, join.task.sampling.prompt_logprobs or 0)) is None:
                 return None
+            if join.task.sampling.context_logits and self._sends_logits:
+                scored = with_logits(scored, self.ops.device.read(logits))
             scores += scored
         return tuple(scores)

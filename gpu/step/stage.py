@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.layout import KvLayout
-from ...protocol.messages import Grant, Step, StepDone
+from ...protocol.messages import Grant, RawLogits, Step, StepDone
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
 from ..adapters.kernels import AdaptedKernels
@@ -47,6 +47,7 @@ class LaunchedStep(NamedTuple):
     sequences: list[SequenceRows]
     sampled: list[SequenceRows]
     shape: Shape
+    processed: dict[int, bytes]  # what the logits processors have made of `raw_logits`, by sequence
 
 
 class Stage:
@@ -84,12 +85,16 @@ class Stage:
             self._apply_changes(step)
             sequences = self._assign_rows(step.grants)
             sampled = [sequence for sequence in sequences if sequence.sampled]
-            launched = LaunchedStep(step.step, sequences, sampled, self._shape(sequences))
+            launched = LaunchedStep(step.step, sequences, sampled, self._shape(sequences), {})
             if not launched.shape.rows:
                 return launched
             extent = self._lay_out(launched)
         self._run(launched.shape, extent)
         return launched
+
+    def raw_logits(self, launched: LaunchedStep) -> RawLogits:
+        """For the logits processors. Only an `Executor` has any."""
+        return RawLogits(launched.step, {})
 
     def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
         download = self.ops.device.download()

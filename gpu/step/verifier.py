@@ -105,6 +105,11 @@ class Verifier:
             self._ops.process_logits(logits, samples, self._state, fields[TOKEN], fields[TOP])
         self._ops.logprobs(logits, fields[TOKEN], fields[TOP], self._scores.tensors)
 
+    def score_again(self, shape: Shape) -> None:
+        """After edited logits have been replaced by the model's own."""
+        fields = self._samples[:, : shape.sample_rows]
+        self._ops.logprobs(self.logits[: shape.sample_rows], fields[TOKEN], fields[TOP], self._scores.tensors)
+
     def download(self, sampled: Sequence[SequenceRows]) -> Download:
         wants_scores = any(sequence.slot.join.task.sampling.logprobs is not None for sequence in sampled)
         scores = vars(self._scores.tensors).values() if wants_scores else ()

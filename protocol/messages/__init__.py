@@ -8,6 +8,7 @@ from .base import *
 from .cache import *
 from .control import *
 from .guide import *
+from .logits import *
 from .request import *
 from .step import *
 from .transfer import *

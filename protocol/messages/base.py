@@ -15,6 +15,8 @@ class Address(StrEnum):
     GUIDE = auto()
     COMPILER = auto()
     MATCHER = auto()
+    PROCESSORS = auto()
+    PROCESSOR_THREADS = auto()
     TRACER = auto()
     TRANSFERS = auto()
     CONTROL = auto()

@@ -1,4 +1,7 @@
-"""What passes between the scheduler and the guide, which also gets the Submit and Deltas of guided sequences."""
+"""What passes between the scheduler and the guide, which also gets the Submit and Deltas of guided sequences.
+
+The actor of the logits processors gets the same messages. To it, a mask is a processor's result.
+"""
 
 from .base import Message
 
@@ -21,3 +24,4 @@ class MasksWanted(Message, frozen=True):
     epoch: int
     step: int
     sequences: tuple[int, ...]
+    is_alone: bool = False  # the engine has only one sequence, so waiting for it holds up no other

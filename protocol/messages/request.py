@@ -1,7 +1,7 @@
 """What passes between the clients, the scheduler and the output actor."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import structs
 
@@ -119,6 +119,7 @@ class Submit(Message, frozen=True):
     source: KvSource | None = None
     request_id: str = ""  # names the sequence in a trace
     weights_digest: str | None = None  # of those that made `generated`, if they can be updated
+    processor: Any = None  # takes the generated tokens and a row of logits, and returns a row; it crosses no link
 
     def with_max_tokens(self, max_tokens: int) -> "Submit":
         return structs.replace(self, task=structs.replace(self.task, max_tokens=max_tokens))

@@ -37,6 +37,7 @@ class Step(Message, frozen=True):
     joins: tuple[Join, ...]
     grants: tuple[Grant, ...]
     masked: bool = False  # after the forward pass, wait for a `Sample`
+    processed: bool = False  # and send `RawLogits`, and wait for `ProcessedLogits`
 
 
 class Sample(Message, frozen=True):
@@ -49,7 +50,7 @@ class StepDone(Message, frozen=True):
     step: int
     deltas: tuple[Delta, ...]
     broken: tuple[int, ...] = ()  # sequences whose logits were not finite
-    unmasked: tuple[int, ...] = ()  # guided sequences that got no mask, and so no token
+    unmasked: tuple[int, ...] = ()  # sequences whose mask or processed logits were late, and that got no token
     bucket: int = 0  # the size of batch that it ran as, if it had a bucket's shape
     seconds: float = 0.0
 

@@ -6,6 +6,7 @@ from ..layout import KvLayout
 from ..model_info import ModelInfo
 from .base import Message
 from .control import Reload, Reloaded
+from .logits import ProcessedLogits, RawLogits
 from .step import Failed, Fingerprint, Sample, Step, StepDone, Swap, Swapped
 from .transfer import Cancel, Lend, Pull, Transferred
 
@@ -97,6 +98,6 @@ class Incoming(Message, frozen=True):
     message: Message  # what the peer has sent, or that it has exited
 
 
-RunnerWork = Step | Swap | Lend | Pull | Sample | Cancel  # what other actors send to the supervisor
-ToRunner = Start | RunnerRequest | Sample | Cancel | StoreEntry | StepDone
-FromRunner = Loading | Warned | Ready | Failed | Heartbeat | RunnerReply | StoreEntry
+RunnerWork = Step | Swap | Lend | Pull | Sample | ProcessedLogits | Cancel  # what other actors send to the supervisor
+ToRunner = Start | RunnerRequest | Sample | ProcessedLogits | Cancel | StoreEntry | StepDone
+FromRunner = Loading | Warned | Ready | Failed | Heartbeat | RunnerReply | RawLogits | StoreEntry

@@ -13,6 +13,7 @@ from .grammars import VOCABULARY, SimulatedGrammarWorker
 from .harness import Harness
 from .invariants import Checker
 from .kv_transports import Network
+from .processors import SimulatedThreads
 from .ranks import SimulatedRanks
 from .runners import SimulatedRunners
 from .trainers import Trainer, weights_of
@@ -33,6 +34,7 @@ class SimulatedEngine(Harness, EngineActors):
             name: SimulatedGrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")
         }
         self.workers["runner"] = SimulatedRanks(self.runners) if scenario.config.ranks > 1 else self.runners
+        self.workers["processor_threads"] = SimulatedThreads(self.rng)
         self.trainer = Trainer(self)
         self.failure = self.latest_runner = None
         self.up = trio.Event()

@@ -15,6 +15,7 @@ from .drafters import entry
 from .fake_states import ZEROS, FakeStates, PlainRecurrence, take_in
 from .grammars import Crash, plain_masks
 from .pooling import pooled_vector
+from .processors import processed_logits, raw_logits
 from .scenario import BROKEN, VOCAB
 
 UNWRITTEN = 0xBAD
@@ -43,9 +44,9 @@ def advance(token, histories, columns, weights):
     return state
 
 
-def choose(state, sampling, mask=None):
+def choose(state, sampling, mask=None, processed=b""):
     allowed = [token for token in range(VOCAB) if mask is None or mask[token // 8] >> token % 8 & 1]
-    return allowed[hash((state, sampling.seed, sampling.choice)) % len(allowed)]
+    return allowed[hash((state, sampling.seed, sampling.choice, *processed)) % len(allowed)]
 
 
 def score(state, token):
@@ -90,7 +91,9 @@ def plain_run(submit, layout, weights=0):
         if mask and mask.ending:
             outcome.ending, outcome.prompt_logprobs = mask.ending, outcome.prompt_logprobs * bool(outcome.tokens)
             break
-        token = choose(state, sampling, mask and mask.bits[0])
+        text = (*submit.prompt.tokens, *outcome.tokens)
+        processed = processed_logits(outcome.tokens, raw_logits(text)) if submit.processor else b""
+        token = choose(state, sampling, mask and mask.bits[0], processed)
         outcome.tokens.append(token)
         outcome.logprobs.append(score(state, token))
         if token in sampling.stop_tokens:
@@ -144,7 +147,20 @@ class FakeModel:
         self.__init__(self.layout, self.config, self.on_access, self.guess)
         self.weights = weights
 
-    def run(self, step, masks):
+    def raw_logits(self, step):
+        """Before `run`. They depend on the tokens alone, which spares the fake model a forward pass in two halves."""
+        joins = {sequence: (slot.join, slot.tokens) for sequence, slot in self.slots.items()}
+        joins |= {join.sequence: (join, join.tokens) for join in step.joins}
+        rows = {}
+        for grant in step.grants:
+            join, tokens = joins[grant.sequence]
+            start, known = grant.known_rows(len(tokens))
+            if join.task.sampling.has_processors and start < known == len(tokens):
+                assert not grant.drafts, "drafts for a sequence with a processor"
+                rows[grant.sequence] = raw_logits(tokens)
+        return m.RawLogits(step.step, rows)
+
+    def run(self, step, masks, processed):
         for sequence in step.leaves:
             self.adapters.leave(self.slots[sequence].join.prompt.adapter)
             self.free_slots.append(self.slots.pop(sequence).index)
@@ -160,9 +176,16 @@ class FakeModel:
             for layers in self.recurrent:
                 layers.positions.add_sequence(index)
         assert sum(grant.end - grant.start for grant in step.grants) <= self.config.tokens_per_step(on_gpu=False)
-        deltas = [self._compute(step, grant, masks.get(grant.sequence)) for grant in step.grants]
-        guided = [delta.sequence for delta in deltas if delta.tokens and self.slots[delta.sequence].join.guided]
-        unmasked = tuple(sequence for sequence in guided if sequence not in masks)
+        deltas = [
+            self._compute(step, grant, masks.get(grant.sequence), processed.get(grant.sequence, b""))
+            for grant in step.grants
+        ]
+        unmasked = tuple(
+            join.sequence
+            for join in (self.slots[delta.sequence].join for delta in deltas if delta.tokens)
+            if (join.guided and join.sequence not in masks)
+            or (join.task.sampling.has_processors and join.sequence not in processed)
+        )
         deltas = [delta for delta in deltas if delta.sequence not in unmasked]
         broken = [
             delta.sequence
@@ -190,7 +213,7 @@ class FakeModel:
                 for offset in range(self.layout.tokens_per_block):
                     target[page, offset] = source.get((original, offset), UNWRITTEN)
 
-    def _compute(self, step, grant, masks):
+    def _compute(self, step, grant, masks, processed):
         slot = self.slots[grant.sequence]
         device = self.device
         for edit in grant.edits:
@@ -223,7 +246,7 @@ class FakeModel:
             rows = zip(states[known - 1 - start :], masks if masks and join.guided else repeat(None), strict=False)
             for state, mask in rows:
                 if tokens == drafts[: len(tokens)]:
-                    tokens.append(choose(state, join.task.sampling, mask))
+                    tokens.append(choose(state, join.task.sampling, mask, processed))
                     scores.append(score(state, tokens[-1]))
             slot.tokens += tokens
             assert len(slot.tokens) <= self.layout.max_seq_len

@@ -10,6 +10,7 @@ from msgspec import structs
 from actors_engine.protocol.errors import OverloadedError
 
 from .fake_model import Outcome, plain_run, token_bytes
+from .processors import RAISES
 from .scenario import BROKEN, FATAL, POISONOUS, UNSOUND
 
 MAX_MESSAGES = 200_000  # beyond this, the actors are going in circles
@@ -172,7 +173,7 @@ class Harness:
             ours = getattr(outcome, part)
             assert ours == getattr(plain, part)[: len(ours)], "the output differs from the plain run's"
         assert outcome.text == "".join(token_bytes(token, True).decode() for token in outcome.tokens), "text was lost"
-        must_fail = breaks_the_runner or grammar in (UNSOUND, FATAL)
+        must_fail = breaks_the_runner or submit.processor == RAISES or grammar in (UNSOUND, FATAL)
         is_justified = {
             "cancelled": client.aborts_after is not None
             or any("abort" in fault.kind for fault in self.scenario.faults),

@@ -72,7 +72,7 @@ class Checker:
 
     def after(self, address, message, sent):
         for receiver, outgoing in sent:
-            if isinstance(outgoing, m.Deltas) and receiver is not Address.GUIDE:
+            if isinstance(outgoing, m.Deltas) and receiver not in (Address.GUIDE, Address.PROCESSORS):
                 one_ending(self.endings[address], outgoing.deltas)
         if address is Address.OUTPUT:
             self.stopping |= {outgoing.sequence for _, outgoing in sent if isinstance(outgoing, m.Abort)}
@@ -127,6 +127,7 @@ class Checker:
         assert self.submitted.keys() == self.endings[Address.SCHEDULER] == self.endings[Address.OUTPUT]
         assert not (system.clients.streams or system.output.replies or system.scheduler.suspects)
         assert not (system.scheduler.deadlines or system.scheduler.in_flight or system.guide.sequences)
+        assert not system.processors.sequences
         assert not any(entry.users for entry in system.guide.entries.values())
         if runner_is_back:
             assert not (system.cache.tables or system.cache.steps), "blocks are still held"

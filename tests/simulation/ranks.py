@@ -39,6 +39,9 @@ class FollowerRank:
         with self.scope:
             async for message in self._messages:
                 await trio.sleep(math.inf if self.frozen else self.rng.choice([0, 0, 0.03]) * self.rng.random())
+                if isinstance(step := getattr(message, "body", None), m.Step) and step.processed:
+                    assert not self.is_early, "a stage without logits is asked for them"
+                    await on_message(m.RawLogits(step.step, {}))
                 if reply := self._handle(message):
                     await on_message(reply)
         await trio.sleep(self.rng.uniform(0, 0.1))

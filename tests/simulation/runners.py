@@ -18,6 +18,7 @@ class RunnerProcess:
         self.queue_step, self.steps = trio.open_memory_channel(math.inf)
         self.queue_swap, self.swaps = trio.open_memory_channel(math.inf)
         self.queue_sample, self.samples = trio.open_memory_channel(math.inf)
+        self.queue_processed, self.processed = trio.open_memory_channel(math.inf)
         self.scope = trio.CancelScope()
         self.frozen = self.lagging = False
         self.answers_probes = True  # a rank that only waits for a frozen one does
@@ -77,6 +78,8 @@ class SimulatedRunners:
                         self.process.queue_step.send_nowait(message)
                     case m.Sample():
                         self.process.queue_sample.send_nowait(message)
+                    case m.ProcessedLogits():
+                        self.process.queue_processed.send_nowait(message)
                     case m.RunnerRequest(body=m.Swap()):
                         self.process.swaps_in_hand += 1
                         self.process.queue_swap.send_nowait(message)
@@ -133,7 +136,13 @@ class SimulatedRunners:
                 await work(self.rng.uniform(0.001, 0.02) + lag)
                 sample = await process.samples.receive() if plan.masked else m.Sample(plan.epoch, plan.step, {})
                 assert sample.step == plan.step
-                done = model.run(plan, sample.masks)
+                processed = {}
+                if plan.processed:
+                    await send(model.raw_logits(plan))
+                    answer = await process.processed.receive()
+                    assert answer.step == plan.step
+                    processed = answer.rows
+                done = model.run(plan, sample.masks, processed)
                 self.steps.append(plan)
                 if any(model.slots[grant.sequence].join.task.sampling.seed == POISONOUS for grant in plan.grants):
                     return

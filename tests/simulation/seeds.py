@@ -9,6 +9,7 @@ from .adapters import with_adapters
 from .cluster import SimulatedCluster
 from .engine import SimulatedEngine
 from .pooling import as_pooling
+from .processors import with_processors
 from .scenario import draw_cluster, draw_scenario, with_a_trainer
 
 
@@ -17,11 +18,14 @@ def draw(seed):
 
     Those that end in 600 to 699 pool. Those that end in 700 to 999 have recurrent layers.
     A trainer visits every fifth thousand, from 1000 on.
+    Those that end in 400 to 499 or 900 to 949 have logits processors, unless they have a router.
     From 500 on, the second half of each hundred has adapters.
     """
     scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
     if 600 <= seed % 1000 < 700:
         scenario = as_pooling(scenario)
+    if (400 <= seed % 1000 < 500 or 900 <= seed % 1000 < 950) and not scenario.servers:
+        scenario = with_processors(scenario)
     if seed % 1000 >= 500 and seed % 100 >= 50:
         scenario = with_adapters(scenario)
     return with_a_trainer(scenario) if seed // 1000 % 5 == 1 else scenario

@@ -36,6 +36,7 @@ SEEDS = [
     *range(700, 720),  # with recurrent layers
     *range(600, 620),  # that pool
     *range(550, 565),  # with adapters
+    *range(440, 460),  # with logits processors
     214,  # drafting pauses
     225,  # a sequence ends under a fetch
     269,  # a cluster preempts, pulls and loses a runner

@@ -45,6 +45,8 @@ class LocalRunner:
     kv_transport: KvTransport | None = None
     _waiting: list = field(default_factory=list)
     _masks: dict = field(default_factory=dict)
+    _processed: dict = field(default_factory=dict)
+    _launched: object = None
 
     async def __call__(self, inbox, post):
         token = trio.lowlevel.current_trio_token()
@@ -78,6 +80,8 @@ class LocalRunner:
                     self._waiting.append((message.id, message.body))
                 case m.Sample():
                     self._masks[message.step] = message.masks
+                case m.ProcessedLogits():
+                    self._processed[message.step] = message.rows
                 case m.RunnerRequest(request_id, m.Swap() as swap):
                     list(self.executor.pool.swap(swap))
                     reply = m.RunnerReply(request_id, m.Swapped(swap.swap))
@@ -94,12 +98,22 @@ class LocalRunner:
             if reply:
                 await post(m.Address.SUPERVISOR, m.Incoming(1, reply))
             while self._waiting and self._can_sample(self._waiting[0][1]):
-                request_id, step = self._waiting.pop(0)
-                done = self.executor.sample(self.executor.launch(step), self._masks.pop(step.step, {}))()
+                request_id, step = self._waiting[0]
+                launched = self._launched or self.executor.launch(step)
+                if step.processed and not self._launched:
+                    self._launched = launched
+                    await post(m.Address.SUPERVISOR, m.Incoming(step.epoch, self.executor.raw_logits(launched)))
+                    break
+                self._launched = None
+                del self._waiting[0]
+                launched.processed.update(self._processed.pop(step.step, {}))
+                done = self.executor.sample(launched, self._masks.pop(step.step, {}))()
                 self.reports.append(done)
                 await post(m.Address.SUPERVISOR, m.Incoming(step.epoch, m.RunnerReply(request_id, done)))
 
     def _can_sample(self, step):
+        if self._launched:
+            return step.step in self._processed
         return not step.masked or step.step in self._masks
 
     @property

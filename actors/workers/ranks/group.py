@@ -30,6 +30,7 @@ class RankGroup:
         self._last_stage = ranks[first_of_last_stage:]
         self._missing_replies = {START_ID: len(ranks)}  # by request
         self._leader_replies: dict[int, m.Message] = {}
+        self._raw_logits: dict[int, list[m.RawLogits]] = {}  # by step
         self._arithmetics: set[str] = set()
         self._exit_causes: list[str] = []
 
@@ -37,7 +38,7 @@ class RankGroup:
         match message:
             case m.RunnerRequest():
                 self._send_request(message)
-            case m.Sample():
+            case m.Sample() | m.ProcessedLogits():
                 for rank in self._last_stage:
                     rank.send(message)
             case m.Cancel():
@@ -55,8 +56,8 @@ class RankGroup:
         receivers = [self._leader] if isinstance(body, m.Lend | m.Pull) else self.ranks
         self._missing_replies[request.id] = len(receivers)
         for rank in receivers:
-            if isinstance(body, m.Step) and body.masked and rank in self._earlier_stages:  # these get no masks
-                rank.send(m.RunnerRequest(request.id, structs.replace(body, masked=False)))
+            if isinstance(body, m.Step) and rank in self._earlier_stages:  # these do not sample
+                rank.send(m.RunnerRequest(request.id, structs.replace(body, masked=False, processed=False)))
             else:
                 rank.send(request)
 
@@ -69,6 +70,8 @@ class RankGroup:
                     for earlier in self._earlier_stages:  # ahead of any plan that goes on from these tokens
                         earlier.send(reply.body)
                 return reply
+            case m.RawLogits():
+                return self._join_logits(message)
             case m.StoreEntry():
                 for other in self.ranks:
                     if other is not rank:
@@ -95,6 +98,14 @@ class RankGroup:
             return None
         del self._missing_replies[request_id]
         return self._leader_replies.pop(request_id)
+
+    def _join_logits(self, raw: m.RawLogits) -> m.RawLogits | None:
+        parts = self._raw_logits.setdefault(raw.step, [])
+        parts.append(raw)
+        if len(parts) < len(self._last_stage):
+            return None
+        del self._raw_logits[raw.step]
+        return m.RawLogits(raw.step, {sequence: row for part in parts for sequence, row in part.rows.items()})
 
     def _kill_all(self) -> None:
         for rank in self.ranks:
