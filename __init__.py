@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .protocol.config.sections import (
+    AttentionDpConfig,
+    AutoDecodingConfig,
+    BuildConfig,
     CacheTransceiverConfig,
     CapacitySchedulerPolicy,
     ContextChunkingPolicy,
@@ -16,25 +19,31 @@ from .protocol.config.sections import (
     EagleDecodingConfig,
     KvCacheConfig,
     LoraConfig,
+    MoeConfig,
     MTPDecodingConfig,
     NGramDecodingConfig,
     SchedulerConfig,
+    TorchCompileConfig,
 )
 from .protocol.errors import ConfigError, EngineError, GenerationError, RequestError, UnavailableError
 
 if TYPE_CHECKING:
     from .server.engine.adapters import LoRARequest
-    from .server.engine.guided import GuidedDecodingParams
+    from .server.engine.guided import GuidedDecodingParams, StructuredOutputsParams
     from .server.engine.params import PoolingParams, SamplingParams
     from .server.engine.tickets import DisaggregatedParams
     from .server.python.background import GenerationResult
     from .server.python.engine import Engine
+    from .server.python.inputs import TextPrompt, TokensPrompt
     from .server.python.llm import LLM
     from .server.python.outputs import CompletionOutput, Logprob, RequestOutput
     from .server.python.pooling import PoolingOutput, PoolingRequestOutput
 
 __all__ = [
     "LLM",
+    "AttentionDpConfig",
+    "AutoDecodingConfig",
+    "BuildConfig",
     "CacheTransceiverConfig",
     "CapacitySchedulerPolicy",
     "CompletionOutput",
@@ -55,6 +64,7 @@ __all__ = [
     "Logprob",
     "LoraConfig",
     "MTPDecodingConfig",
+    "MoeConfig",
     "NGramDecodingConfig",
     "PoolingOutput",
     "PoolingParams",
@@ -63,6 +73,10 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SchedulerConfig",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "TorchCompileConfig",
     "UnavailableError",
 ]
 
@@ -81,6 +95,9 @@ _IN_SERVER = {
     "PoolingRequestOutput": "python.pooling",
     "RequestOutput": "python.outputs",
     "SamplingParams": "engine.params",
+    "StructuredOutputsParams": "engine.guided",
+    "TextPrompt": "python.inputs",
+    "TokensPrompt": "python.inputs",
 }
 
 

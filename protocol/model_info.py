@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 from msgspec import Struct, structs
 
 from .cache_kinds import CacheKind, Recurrent, Window
+from .config.sampling_defaults import SamplingDefaults
 from .pooling import Pooling
 from .quantization import Quantization
 
@@ -91,6 +92,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_positions: int
     end_tokens: tuple[int, ...] = ()
+    sampling_defaults: SamplingDefaults = SamplingDefaults()
     dtype: Dtype = "float32"  # of the weights and the KV cache in memory
     layers: int
     cached_layers: tuple[CachedLayer, ...] = ()  # a foreign model's are known only once the runner has loaded it

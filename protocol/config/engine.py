@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ..sampling import DEFAULT_MAX_LOGPROBS, MAX_TOP_LOGPROBS
+from . import trtllm, vllm
 from .lora import LoraOptions, respell_modules
 from .options import Count, Options, check_options, doc, dotted
+from .sampling_defaults import SamplingDefaults
 from .speculation import CudaGraphOptions, SpeculativeConfig
-from .trtllm import FOREIGN_NAMES, respell
 
 LONGEST_CHUNK = 16384
 CPU_TOKENS_PER_STEP = 512
@@ -279,6 +280,22 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         doc("The library that enforces JSON schemas and grammars. `xgrammar` needs the package's `xgrammar` extra."),
     ] = "llguidance"
 
+    generation_config: Annotated[
+        Literal["none", "auto"],
+        doc(
+            "With `auto`, the sampling parameters that a request leaves unset are taken from the checkpoint's "
+            "`generation_config.json`."
+        ),
+    ] = "none"
+    override_generation_config: SamplingDefaults = msgspec.field(default_factory=SamplingDefaults)
+    seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**63 - 1)] | None,
+        doc(
+            "Seeds the series of seeds for the requests that have none. They still differ from each other, but the "
+            "same requests in the same order repeat their results. If unset, each start has another series."
+        ),
+    ] = None
+
     max_logprobs: Annotated[
         int,
         Meta(ge=1, le=MAX_TOP_LOGPROBS),
@@ -364,7 +381,9 @@ def parse_options(kind: type[Options], *layers: Mapping[str, Any], also_suggest:
     options = [option for layer in layers for option in dotted(layer)]
     if kind is not EngineConfig:
         return check_options(kind, dict(options), also_suggest)
-    respelled = dict(ours for option in options for ours in respell(*option))
+    without_vllms = [each for option in options for each in vllm.respell(*option)]
+    respelled = vllm.implied(dict(options)) | dict(ours for option in without_vllms for ours in trtllm.respell(*option))
+    respelled = trtllm.without_repeated_model(respelled)
     if any(value and name.startswith(("lora_modules", "lora_config.")) for name, value in respelled.items()):
         respelled.setdefault("enable_lora", True)
-    return check_options(kind, respelled, [*FOREIGN_NAMES, *also_suggest])
+    return check_options(kind, respelled, [*trtllm.WORKING_NAMES, *vllm.WORKING_NAMES, *also_suggest])

@@ -31,6 +31,12 @@ def dotted(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield str(name), _plain(value)
 
 
+def read_boolean(name: str, value: Any) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ConfigError(f"option {name}: must be true or false")
+    return str(value).lower() == "true"
+
+
 def check_options(kind: type[Options], options: Mapping[str, Any], also_read: Iterable[str] = ()) -> Options:
     """`options` go by their dotted names. The names in `also_read` may be suggested too."""
     known = flatten(kind)

@@ -1,6 +1,7 @@
 """TensorRT-LLM's classes for the sections of the options. What they hold is checked when the engine starts."""
 
 from enum import Enum, auto
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -45,6 +46,27 @@ class LoraConfig(Section):
     """`lora_config`"""
 
 
+class MoeConfig(Section):
+    """`moe_config`, which is ignored."""
+
+
+class TorchCompileConfig(Section):
+    """`torch_compile_config`, which is ignored."""
+
+
+class AttentionDpConfig(Section):
+    """`attention_dp_config`, which is ignored."""
+
+
+class BuildConfig(Section):
+    """`build_config`. Nothing is built here, but its limits on batches and lengths apply."""
+
+    @cached_property
+    def plugin_config(self) -> SimpleNamespace:
+        """Scripts assign to its fields, which are ignored."""
+        return SimpleNamespace()
+
+
 class MTPDecodingConfig(Section):
     """`speculative_config`, to draft with the checkpoint's own MTP layer."""
 
@@ -70,3 +92,4 @@ class DraftTargetDecodingConfig(Section):
 
 
 EagleDecodingConfig = Eagle3DecodingConfig
+AutoDecodingConfig = NGramDecodingConfig  # the method that needs no other model

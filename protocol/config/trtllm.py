@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import ConfigError
-from .options import dotted
+from .options import dotted, read_boolean
 
 log = logging.getLogger("actors_engine")
 
@@ -18,7 +18,12 @@ RENAMED = {
     "cuda_graph_padding_enabled": "cuda_graph_config.enable_padding",
     "cuda_graph_config.padding_enabled": "cuda_graph_config.enable_padding",
     "speculative_config.num_nextn_predict_layers": "speculative_config.max_draft_len",
+    "speculative_config.prompt_lookup_num_tokens": "speculative_config.max_draft_len",
     "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
+    "build_config.max_batch_size": "max_batch_size",
+    "build_config.max_num_tokens": "max_num_tokens",
+    "build_config.max_seq_len": "max_seq_len",
+    "build_config.max_beam_width": "max_beam_width",
     "max_loras": "lora_config.max_loras",
     "max_lora_rank": "lora_config.max_lora_rank",
     "max_cpu_loras": "lora_config.max_cpu_loras",
@@ -29,7 +34,8 @@ RENAMED = {
     "cluster_size": "moe_cluster_parallel_size",
 }
 RESPELLED_VALUES = {
-    "speculative_config.decoding_type": {"Eagle": "Eagle3", "Draft_Target": "DraftTarget"},
+    "speculative_config.decoding_type": {"Eagle": "Eagle3", "Draft_Target": "DraftTarget", "AUTO": "NGram"},
+    "generation_config": {"trtllm": "none"},
     "cache_transceiver_config.backend": {name.lower(): name for name in ("DEFAULT", "NIXL", "UCX", "MOONCAKE", "MPI")},
     "dtype": {"half": "float16", "float": "float32"},
     "load_format": {"AUTO": "auto", "DUMMY": "dummy"},
@@ -45,6 +51,9 @@ MEANINGLESS = (
     *("print_iter_log", "enable_iter_req_stats", "iter_stats_max_iterations", "request_stats_max_iterations"),
     *("return_perf_metrics", "perf_metrics_max_requests", "otlp_traces_endpoint", "telemetry", "no_telemetry"),
     *("garbage_collection_gen0_threshold", "fail_fast_on_attention_window_too_large", "max_input_len"),
+    *("env_overrides", "nvfp4_gemm_config", "kv_cache_config.mamba_ssm_cache_dtype"),
+    *("build_config.plugin_config", "build_config.max_input_len"),
+    *("build_config.opt_batch_size", "build_config.opt_num_tokens"),
     *("skip_tokenizer_init", "tokenizer_mode", "reasoning_parser"),
     *("kv_cache_config.copy_on_partial_reuse", "kv_cache_config.onboard_blocks", "kv_cache_config.use_uvm"),
     *("kv_cache_config.event_buffer_max_size", "kv_cache_config.secondary_offload_min_priority"),
@@ -53,6 +62,7 @@ MEANINGLESS = (
     *("lora_config.swap_gate_up_proj_lora_b_weight", "fully_sharded_loras"),
     *("scheduler_config.context_chunking_policy", "scheduler_config.dynamic_batch_config"),
     *("speculative_config.use_mtp_vanilla", "speculative_config.eagle3_one_model"),
+    *("speculative_config.mtp_eagle_one_model", "speculative_config.allow_advanced_sampling"),
     *("speculative_config.is_keep_all", "speculative_config.is_use_oldest", "speculative_config.is_public_pool"),
 )
 
@@ -73,18 +83,14 @@ LACKING: dict[str, Any] = {
     ),
     **dict.fromkeys(["metadata_server_config_file", "disagg_cluster_uri"]),
     "kv_cache_config.sink_token_length": 0,
+    "speculative_config.use_dynamic_tree": False,
+    **dict.fromkeys(["speculative_config.eagle_choices", "speculative_config.dynamic_tree_max_topK"]),
 }
 
 OLD_SECTION = "pytorch_backend_config"
-FOREIGN_NAMES = (
-    *RENAMED,
-    *MEANINGLESS,
-    *LACKING,
-    "lora_config",
-    OLD_SECTION,
-    "enable_overlap_scheduler",
-    "use_cuda_graph",
-)
+WORKING_NAMES = (*RENAMED, "lora_config", OLD_SECTION, "enable_overlap_scheduler", "use_cuda_graph")
+FOREIGN_NAMES = (*WORKING_NAMES, *MEANINGLESS, *LACKING)
+UNSET_BY_MINUS_ONE = ("moe_expert_parallel_size", "moe_tensor_parallel_size", "moe_cluster_parallel_size")
 
 
 def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -98,6 +104,8 @@ def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
     name = RENAMED.get(given, given)
+    if name in UNSET_BY_MINUS_ONE and str(value) == "-1":
+        value = None
     names = name, name.partition(".")[0]  # the option, and its section
     if any(candidate in MEANINGLESS for candidate in names):
         if value is not None:
@@ -108,17 +116,15 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
             remedy = "remove it" if harmless is None else f"remove it, or set it to {harmless}"
             raise ConfigError(f"option {given} is {value}, which is not supported; {remedy}")
     elif name == "enable_overlap_scheduler":
-        yield "disable_overlap_scheduler", not _boolean(name, value)
+        yield "disable_overlap_scheduler", not read_boolean(name, value)
     elif name == "use_cuda_graph" or (name, value) == ("cuda_graph_config", None):
-        if value is None or not _boolean(name, value):
+        if value is None or not read_boolean(name, value):
             yield "cuda_graph_config.enabled", False
     elif (name, value) == ("scheduler_config.capacity_scheduler_policy", "STATIC_BATCH"):
         log.warning(
             "option %s: STATIC_BATCH is treated as GUARANTEED_NO_EVICT, as batching is always continuous", given
         )
         yield name, "GUARANTEED_NO_EVICT"
-    elif name in ("moe_expert_parallel_size", "moe_tensor_parallel_size") and str(value) == "-1":
-        yield name, None
     elif name == "dtype" or isinstance(value, str):
         text = str(value).removeprefix("torch.") if name == "dtype" else value
         yield name, RESPELLED_VALUES.get(name, {}).get(text, text)
@@ -126,7 +132,9 @@ def _respell(given: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _boolean(name: str, value: Any) -> bool:
-    if str(value).lower() not in ("true", "false"):
-        raise ConfigError(f"option {name}: must be true or false")
-    return str(value).lower() == "true"
+def without_repeated_model(options: dict[str, Any]) -> dict[str, Any]:
+    """MTP drafts with the model itself, which scripts also name as the drafter."""
+    drafter = "speculative_config.speculative_model"
+    if options.get("speculative_config.decoding_type") == "MTP" and options.get(drafter) == options.get("model"):
+        return options | {drafter: None}
+    return options

@@ -91,9 +91,9 @@ class TemplateBody(Body, kw_only=True):
 
 
 def split_fields(fields: Json, kind: type[AnyBody]) -> tuple[Json, AnyBody]:
-    """The sampling parameters, with the defaults that hold over HTTP, and the rest."""
+    """The sampling parameters, which always include `max_tokens`, and the rest."""
     others = {name: value for name, value in fields.items() if name not in SAMPLING_FIELDS}
-    given = {"temperature": 1.0} | {name: value for name, value in fields.items() if name in SAMPLING_FIELDS}
+    given = {name: value for name, value in fields.items() if name in SAMPLING_FIELDS}
     length = convert({"max_tokens": given.pop("max_tokens", None)}, MaxTokens)
     checked = convert(given, SamplingParams)
     return {name: getattr(checked, name) for name in given} | {"max_tokens": length.max_tokens}, convert(others, kind)

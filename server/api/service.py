@@ -72,6 +72,11 @@ class ApiService:
     def metrics(self) -> Metrics:
         return Metrics(self.runtime, self.name, self.errors, self._vllm_metrics)
 
+    @cached_property
+    def sampling_defaults(self) -> Json:
+        """Unlike one from Python, a request over HTTP samples unless it says otherwise."""
+        return {"temperature": 1.0} | self.runtime.input_processor.model.sampling_defaults.as_params()
+
     def describe(self) -> dict[str, object]:
         """For the summary at the start."""
         builder = self._default_prompt_builder
@@ -113,6 +118,7 @@ class ApiService:
         reply: ReplySpec | None = None,
         turn_end: int | None = None,
     ) -> Job:
+        sampling = {"temperature": self.sampling_defaults["temperature"]} | sampling
         generates = sampling["max_tokens"] != 0
         params = convert(sampling if generates else sampling | {"max_tokens": 1}, SamplingParams)
         if len(prompts) * params.n > (limit := self.runtime.input_processor.limits.capacity):

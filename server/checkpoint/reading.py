@@ -12,11 +12,11 @@ from ...protocol.config.engine import EngineConfig
 from ...protocol.config.pooling import fit_to_pooling
 from ...protocol.errors import ConfigError
 from ...protocol.gguf_header import GgufHeader
-from ...protocol.ignored_settings import ignored_keys
 from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import check_division
 from .drafter_config import check_stored_with_target, check_vocabulary, within_windows
+from .generation_config import read_generation_config
 from .gguf_files import GgufModel, find_gguf, find_untagged_gguf
 from .gguf_metadata import config_json, ignored_outside_the_config
 from .gguf_tokenizer import TokenType, end_tokens, read_tokens
@@ -31,10 +31,6 @@ from .weight_files import WeightFiles, list_weight_files, refuse_an_adapter
 log = logging.getLogger("actors_engine")
 
 MAX_NAMED = 24  # ignored keys of each file
-
-
-class GenerationConfig(Struct):
-    eos_token_id: int | list[int] | None = None
 
 
 class TokenizerFile(Struct):
@@ -193,12 +189,14 @@ def _target_checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig) ->
             "work as ever; steps are slower, and the same bits in every batch are not promised",
             info.family,
         )
-    ignored = []
+    ignored: list[str] = []
     if raw.gguf:
         info = _with_end_tokens(info, end_tokens(raw.gguf.header))
-    elif (path := raw.folder / "generation_config.json").exists():
-        info = _with_end_tokens(info, read_json(path, GenerationConfig).eos_token_id)
-        ignored = ignored_keys(read_json(path), GenerationConfig.__struct_fields__)
+        defaults = config.override_generation_config
+    else:
+        ends, defaults, ignored = read_generation_config(raw.folder, config)
+        info = _with_end_tokens(info, ends)
+    info = structs.replace(info, sampling_defaults=defaults)
     checkpoint = _checkpoint(_with_options(info, config), raw, config)
     return checkpoint._replace(ignored=checkpoint.ignored | {"generation_config.json": ignored})
 

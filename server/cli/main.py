@@ -12,6 +12,7 @@ from msgspec import structs
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.config.server import ChatConfig, ServerConfig
+from ...protocol.config.vllm import RENAMED_FOR_CHAT
 from ...protocol.errors import EngineError
 from ..files import decode_text
 from ..log import log
@@ -83,14 +84,14 @@ def run(
     the prompt is read from a pipe if there is one, and otherwise an interactive chat starts.
     """
     sampling = {name: flags[name] for name in ("temperature", "max_tokens", "seed") if flags[name] is not None}
-    config, options = read_options(model, flags)
+    config, options = read_options(model, flags | {"seed": None})  # here, that flag is the request's
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
     if source is None and target is None:
-        given = [name for name in ChatConfig.__struct_fields__ if flags[name] is not None]
+        given = [name for name in (*ChatConfig.__struct_fields__, *RENAMED_FOR_CHAT) if flags[name] is not None]
         if batch_only := [name for name in given if name != "allow_control_tokens"]:
             raise click.UsageError(f"--{batch_only[0]} applies only with --input")
-        _answer_or_chat(config, options, prompt, raw, system, {"temperature": 0.0, "max_tokens": 1024} | sampling)
+        _answer_or_chat(config, options, prompt, raw, system, {"max_tokens": 1024} | sampling)
         return 0
     if source is None or target is None:
         raise click.UsageError("--input and --output must be given together")
@@ -136,10 +137,11 @@ def _answer_or_chat(
 
 
 @commands.command(cls=Command)
-@click.argument("model")
+@click.argument("model", required=False, metavar="MODEL")
+@click.option("--model", "model_flag", hidden=True)  # as vLLM's servers take it
 @flags_of(ServerConfig)
 @engine_flags
-def serve(model: str, **flags: Any) -> int:
+def serve(model: str | None, model_flag: str | None, **flags: Any) -> int:
     """Serve a model over HTTP.
 
     \b
@@ -149,8 +151,10 @@ def serve(model: str, **flags: Any) -> int:
     MODEL is a name on the Hugging Face hub, a folder, or a GGUF file (on the hub, owner/name:Q4_K_M). The server has
     OpenAI's and Anthropic's APIs, and a chat page that you can open in a browser.
     """
+    if model is not None and model_flag not in (None, model):
+        raise click.UsageError(f"--model is {model_flag}, but the command names {model}")
     server_log = ServerLog()
-    config, options = read_options(model, flags)
+    config, options = read_options(model_flag if model is None else model, flags)
 
     from ..engine.engine_runtime import EngineRuntime
 

@@ -1,7 +1,8 @@
 """Flags and YAML, generated from the configuration. YAML overrides defaults, flags override YAML, and `--set` wins."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import difflib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
@@ -9,23 +10,30 @@ import msgspec
 import yaml
 from msgspec import Struct, inspect
 
+from ...protocol.config import trtllm, vllm
 from ...protocol.config.engine import EngineConfig, parse_options
 from ...protocol.config.options import describe, flatten
 from ...protocol.config.server import ServerConfig
-from ...protocol.config.trtllm import LACKING, MEANINGLESS, RENAMED
 from ...protocol.errors import ConfigError
 from ..files import read_text
 from ..log import log
+from .words import BOOLEANS, respell_words
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+RENAMED = trtllm.RENAMED | vllm.RENAMED | vllm.RENAMED_FOR_CHAT
 SHORT_NAMES = "tp_size", "pp_size", "ep_size"
 MODULES = "lora_modules"  # the one flag that may be repeated
 SWITCH = "[true|false]"
 METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B,...", inspect.BoolType: SWITCH}
 OPTIONS = flatten(EngineConfig) | flatten(ServerConfig)
-# TensorRT-LLM's other flags are read, to be translated, ignored or refused, but the help does not list them.
-FOREIGN_SWITCHES = ("telemetry", "no_telemetry", "fail_fast_on_attention_window_too_large")
+# Other engines' flags are read, to be translated, ignored or refused, but the help does not list them.
+FOREIGN_SWITCHES = (
+    *("telemetry", "no_telemetry", "fail_fast_on_attention_window_too_large"),
+    *(name for name, harmless in trtllm.LACKING.items() if harmless is False),
+    *vllm.SWITCHES,
+)
+# A flag may give all of one of these, as JSON or YAML.
+SECTIONS = ("lora_config", "speculative_config", "override_generation_config", "structured_outputs_config")
 # The help lists flags in the order of their options. These begin a group; a section's name stands for its first.
 HELP_GROUPS = {
     "served_model_name": "Chat APIs",
@@ -42,6 +50,7 @@ HELP_GROUPS = {
     "cache_transceiver_config": "Disaggregated serving",
     "enable_lora": "LoRA adapters",
     "guided_decoding_backend": "Guided decoding",
+    "generation_config": "Sampling defaults",
     "max_logprobs": "Logprobs and reinforcement learning",
     "stall_timeout": "Diagnostics",
 }
@@ -49,6 +58,11 @@ HELP_GROUPS = {
 
 class Command(click.Command):
     """Its help is in groups. A switch may stand alone, or be followed by `true` or `false`."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        names = [param.name for param in self.params]  # a command's own flag hides the option of that name
+        self.params = [param for index, param in enumerate(self.params) if param.name not in names[:index]]
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
@@ -62,28 +76,23 @@ class Command(click.Command):
                 formatter.write_dl(records)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        switches = {flag for param in self.params if param.metavar == SWITCH for flag in param.opts}
-
-        def spelled_out() -> Iterator[str]:
-            flag = ""
-            for index, (word, following) in enumerate(zip(args, [*args[1:], ""], strict=False)):
-                if word == "--":
-                    yield from args[index:]
-                    return
-                is_switch = word[:2] + word[2:].replace("-", "_") in switches
-                alone = is_switch and following.lower() not in BOOLEANS
-                flag = word if word.startswith("-") else flag
-                if flag.replace("-", "_") == "__lora_modules" and "=" in word and args[index - 1] != flag != word:
-                    yield flag  # vLLM takes several after one flag
-                yield f"{word}=true" if alone else word
-
-        return super().parse_args(ctx, list(spelled_out()))
+        flags = {flag: param for param in self.params if isinstance(param, click.Option) for flag in param.opts}
+        switches = {flag for flag, param in flags.items() if param.metavar == SWITCH}
+        with_values = {flag for flag, param in flags.items() if not param.is_flag} - switches
+        try:
+            return super().parse_args(ctx, list(respell_words(args, switches, with_values)))
+        except click.NoSuchOption as error:  # click would also suggest the flags that are ignored or refused
+            working = [flag for flag, param in flags.items() if not param.hidden or flag[2:] in WORKING_NAMES]
+            error.possibilities = difflib.get_close_matches(error.option_name, working, cutoff=0.7)
+            raise
 
 
 def flag_names(option: str) -> list[str]:
     section, _, name = option.rpartition(".")
     if section in ("cuda_graph_config", "cache_transceiver_config"):
         return [f"--{section.removesuffix('config')}{name}"]
+    if section == "override_generation_config":
+        return [f"--default_{name}"]
     if option == "speculative_config.max_concurrency":  # alone, it would read as a limit on requests
         return [f"--speculative_{name}"]
     if section != "kv_cache_config":
@@ -93,8 +102,9 @@ def flag_names(option: str) -> list[str]:
 
 
 _NATIVE_FLAGS = {flag.removeprefix("--") for option in OPTIONS for flag in flag_names(option)}
-FOREIGN = [name for name in (*RENAMED, *MEANINGLESS, *LACKING) if "." not in name and name not in _NATIVE_FLAGS]
-FOREIGN.append("lora_config")
+_FOREIGN_NAMES = (*trtllm.RENAMED, *trtllm.MEANINGLESS, *trtllm.LACKING, *vllm.FOREIGN_NAMES, *SECTIONS)
+FOREIGN = [name for name in dict.fromkeys(_FOREIGN_NAMES) if "." not in name and name not in _NATIVE_FLAGS]
+WORKING_NAMES = (*trtllm.WORKING_NAMES, *vllm.WORKING_NAMES, *(name for name in SECTIONS if name not in vllm.LACKING))
 
 
 def flags_of(kind: type[Struct]) -> Callable[[Function], Function]:
@@ -131,8 +141,9 @@ def engine_flags(function: Function) -> Function:
         "flags, and may be repeated.",
     )
     for name in FOREIGN:
-        is_switch = name in FOREIGN_SWITCHES or LACKING.get(name) is False
-        function = click.option(f"--{name}", metavar=SWITCH if is_switch else None, hidden=True)(function)
+        function = click.option(f"--{name}", metavar=SWITCH if name in FOREIGN_SWITCHES else None, hidden=True)(
+            function
+        )
     return file(sets(flags_of(EngineConfig)(function)))
 
 
@@ -146,8 +157,9 @@ def ignored_span_flag(function: Function) -> Function:
     return click.option("--otlp_traces_endpoint", hidden=True, expose_value=False, callback=warn)(function)
 
 
-def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
-    layers = [{name: value} for name, value in read_yaml(flags["file"]).items()] if flags["file"] else []
+def read_options(model: str | None, flags: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
+    """Without `model`, the file of options must name it."""
+    layers = [_from_file(*option) for option in read_yaml(flags["file"]).items()] if flags["file"] else []
     for option in [*FOREIGN, *OPTIONS]:
         if (text := flags.get(option.replace(".", "__"))) is not None and text != ():
             layers.append({option: text if option == MODULES else _read_value(option, text)})
@@ -156,6 +168,9 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
         if not equals:
             raise ConfigError(f"--set {assignment} has no value; write --set NAME=VALUE")
         layers.append({name: None if text == "null" else _read_value(name, text)})
+    layers = [{vllm.RENAMED_FOR_CHAT.get(name, name): value for name, value in layer.items()} for layer in layers]
+    if model is None and not (model := next((layer["model"] for layer in layers if layer.get("model")), None)):
+        raise click.UsageError("Missing argument 'MODEL'.")
     if other := next((layer["model"] for layer in layers if layer.get("model") not in (None, model)), None):
         raise ConfigError(f"option model is {other}, but the command names {model}; remove the option")
     server_names = ServerConfig.__struct_fields__
@@ -169,13 +184,21 @@ def read_options(model: str, flags: dict[str, Any]) -> tuple[EngineConfig, Serve
     return config, options
 
 
+def _from_file(key: Any, value: Any) -> dict[str, Any]:
+    """The keys in vLLM's files are its flags, with their hyphens and negations, and a section may be JSON text."""
+    name = str(key).replace("-", "_")
+    if name.startswith("no_") and name[3:] in (*OPTIONS, *vllm.SWITCHES) and isinstance(value, bool):
+        return {name[3:]: not value}
+    return {name: _read_value(name, value) if name in SECTIONS and isinstance(value, str) else value}
+
+
 def _read_value(option: str, text: str) -> Any:
-    if option == "lora_config":  # a whole section
+    if option in SECTIONS:
         with contextlib.suppress(yaml.YAMLError, RecursionError):
             return None if text.lower() == "none" else yaml.load(text, _Loader)
     field = OPTIONS.get(RENAMED.get(option, option))
     kind = field and describe(field)[0]
-    if (isinstance(kind, inspect.BoolType) or LACKING.get(option) is False) and text.lower() in BOOLEANS:
+    if (isinstance(kind, inspect.BoolType) or option in FOREIGN_SWITCHES) and text.lower() in BOOLEANS:
         return BOOLEANS[text.lower()]
     if isinstance(kind, inspect.ListType):
         items = text[1:-1] if text.startswith("[") and text.endswith("]") else text

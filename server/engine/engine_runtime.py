@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import random
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from functools import cached_property, partial
@@ -112,8 +113,9 @@ class EngineRuntime(Runtime):
             raise ConfigError(self.failure)
         ticket_signer = await in_thread(self._ticket_signer) if self.config.cache_transceiver_config.backend else None
         adapters = await in_thread(at_start.load, self.latest_runner.adaptable)
+        seeds = random.SystemRandom() if self.config.seed is None else random.Random(self.config.seed)
         self.input_processor = InputProcessor(
-            model, Limits.of_engine(self.config, self.layout), self.tokenizer, ticket_signer, adapters
+            model, Limits.of_engine(self.config, self.layout), self.tokenizer, ticket_signer, adapters, seeds=seeds
         )
         self.refusal = None
         if not self.config.max_seq_len and self.layout.max_seq_len < model.max_positions:

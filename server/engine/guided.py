@@ -25,6 +25,9 @@ class GuidedDecodingParams(Struct, kw_only=True, forbid_unknown_fields=True):
     structural_tag: Any = None  # a dict, or its text
 
 
+StructuredOutputsParams = GuidedDecodingParams  # vLLM's name for it
+
+
 def read_grammar(params: GuidedDecodingParams) -> Grammar | None:
     given = {name: value for name, value in structs.asdict(params).items() if value is not None}
     if not params.json_object:

@@ -66,6 +66,7 @@ def identify(model: ModelInfo, fingerprint: Fingerprint, config: EngineConfig, t
         "quantization": config.quantization or "none",
         "KV dtype": config.kv_cache_config.dtype,
         "drafter": drafter,
+        "sampling defaults": str(model.sampling_defaults.given()),
         "config.json or attention windows": shape,
         "tokenizer": _digest(tokenizer.encode()),
         "guided_decoding_backend": config.guided_decoding_backend,

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
+from ...protocol.config.sampling_defaults import Fraction, Penalty
 from ...protocol.errors import RequestError
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS
 from .adapters import LoRARequest
@@ -14,8 +15,6 @@ MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Biases = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LOGIT_BIASES)]

@@ -1,8 +1,8 @@
 """Checks and tokenises every request. What comes out is immutable, and safe to put into a batch."""
 
 import operator
+import random
 import re
-import secrets
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -105,6 +105,7 @@ class InputProcessor:
     tokenizer: Tokenizer
     ticket_signer: TicketSigner | None = None
     adapters: Adapters = field(default_factory=Adapters)
+    seeds: random.Random = field(default_factory=random.SystemRandom, kw_only=True)  # for requests without a seed
 
     @property
     def max_seq_len(self) -> int:
@@ -144,7 +145,7 @@ class InputProcessor:
         self.check_generates()
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
-        params = respell_params(params)
+        params = self._with_defaults(respell_params(params))
         _refuse_unsupported(params)
         params = check_struct(params)
         request_options = check_struct(request_options)
@@ -190,6 +191,12 @@ class InputProcessor:
         is_seeded = params.seed is not None
         return [self._hand_over(request, request_options.disaggregated_params, is_seeded) for request in requests]
 
+    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        if params.use_beam_search:  # which samples nothing
+            return params
+        defaults = self.model.sampling_defaults.as_params()
+        return structs.replace(params, **{name: defaults[name] for name in defaults if getattr(params, name) is None})
+
     def _request(
         self, prompt: PromptInput, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]
     ) -> Request:
@@ -198,7 +205,7 @@ class InputProcessor:
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         tokens, is_whole = self._tokenize(prompt, params)
         max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
-        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        seed = self.seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         sampling = structs.replace(shared.task.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
         whole = structs.replace(shared.prompt, tokens=tokens, branch_points=self._branch_points.find(tokens))
         first = structs.replace(shared, prompt=whole, task=Generate(max_tokens, sampling))

@@ -3,14 +3,33 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...protocol.config.options import check_options, dotted
 from ...protocol.config.server import ChatConfig
+from ...protocol.config.vllm import RENAMED_FOR_CHAT
 from ...protocol.errors import RequestError
 from ..api.openai.chat_input import ChatBody
 from ..api.service import ApiService
 from ..engine.requests import PromptInput, convert
 from ..engine.runtime import Runtime
+from ..log import log
 
 Conversation = Sequence[Mapping[str, Any]]
+FOR_REPLIES = ("served_model_name", "reasoning_parser")  # options that only matter to a server
+
+
+def split_chat_options(options: Mapping[str, Any]) -> tuple[ChatConfig, dict[str, Any]]:
+    """The arguments of `LLM` that say how a chat becomes a prompt, and the others."""
+    for_chat = {"allow_request_chat_template": True}
+    others = {}
+    for given, value in options.items():
+        name = RENAMED_FOR_CHAT.get(given, given)
+        if name not in ChatConfig.__struct_fields__:
+            others[name] = value
+        elif value is not None and name in FOR_REPLIES:
+            log.warning("option %s is ignored: only a server uses it", given)
+        elif value is not None:
+            for_chat[name] = value
+    return check_options(ChatConfig, dict(dotted(for_chat))), others
 
 
 def as_conversations(messages: Any) -> list[Conversation]:
@@ -22,8 +41,8 @@ def as_conversations(messages: Any) -> list[Conversation]:
 
 
 class ChatPrompts:
-    def __init__(self, runtime: Runtime) -> None:
-        self._service = ApiService(runtime, ChatConfig(allow_request_chat_template=True))
+    def __init__(self, runtime: Runtime, options: ChatConfig) -> None:
+        self._service = ApiService(runtime, options)
 
     def prompt(self, messages: Conversation, fields: Mapping[str, Any]) -> PromptInput:
         """`fields` are named as in a request's body. Those that are None count as left out."""

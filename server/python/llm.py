@@ -25,7 +25,7 @@ from ..engine.tickets import DisaggregatedParams
 from ..engine.turn_end import find_turn_end
 from ..log import log
 from .background import EngineThread, GenerationResult
-from .chat import ChatPrompts, Conversation, as_conversations
+from .chat import ChatPrompts, Conversation, as_conversations, split_chat_options
 from .inputs import also_takes_prompts, is_one_prompt
 from .outputs import RequestOutput
 from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, pooling_requests, run_job
@@ -48,6 +48,7 @@ class LLM:
         if len(more) > len(POSITIONAL):
             raise TypeError(f"LLM takes at most {2 + len(POSITIONAL)} positional arguments")
         options = dict(**dict(zip(POSITIONAL, more, strict=False)), **options)
+        self._chat_options, options = split_chat_options(options)
         self._runtime = EngineRuntime.from_arguments(model, tokenizer, options)
         self._engine = EngineThread(self._runtime)
         self._stop = weakref.finalize(self, self._engine.stop)
@@ -68,6 +69,10 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         return self.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With what `generation_config` and `override_generation_config` say filled in."""
+        return SamplingParams(**self._runtime.input_processor.model.sampling_defaults.as_params())
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """The records that `/metrics` gives. They are at hand, so `timeout` is ignored."""
@@ -292,7 +297,7 @@ class LLM:
 
     @cached_property
     def _chat_prompts(self) -> ChatPrompts:
-        return ChatPrompts(self._runtime)
+        return ChatPrompts(self._runtime, self._chat_options)
 
     def _run_all(self, requests: Sequence[Request], use_tqdm: bool) -> list[GenerationResult]:
         if self._runtime.control.is_asleep or self._runtime.control.is_paused:

@@ -144,13 +144,13 @@ def test_a_tensor_that_changes_a_matrix_is_refused(checkpoint, tmp_path, part, c
 def test_ignored_settings_share_one_line(checkpoint, tmp_path, caplog):
     fields = {"logit_scale": 0.5, "use_qk_norm": True, "qkv_bias": False, "sliding_window": 9, "use_cache": False}
     model = with_config(checkpoint(), tmp_path / "model", **fields, **tiny.rope("default", factor=2.0))
-    (model / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_p": 1.0, "pad_token_id": 0}))
+    (model / "generation_config.json").write_text(json.dumps({"typical_p": 0.6, "top_p": 1.0, "pad_token_id": 0}))
     (model / "hf_quant_config.json").write_text(json.dumps(modelopt(None, kv_cache_quant_algo="FP8")))
     (model / "model.safetensors").touch()
     read(model)
     assert ignored_lines(caplog) == [
         f"{model} has settings that are ignored: logit_scale, use_qk_norm, sliding_window, RoPE's factor in "
-        "config.json; kv_cache_quant_algo in its quantisation; temperature in generation_config.json; "
+        "config.json; kv_cache_quant_algo in its quantisation; typical_p in generation_config.json; "
         "model.safetensors in its folder"
     ]
 

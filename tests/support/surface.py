@@ -11,10 +11,10 @@ import msgspec
 import trio
 
 import actors_engine
+from actors_engine.protocol.config import trtllm, vllm
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.config.options import describe, flatten
 from actors_engine.protocol.config.server import ServerConfig
-from actors_engine.protocol.config.trtllm import FOREIGN_NAMES
 from actors_engine.protocol.messages import Generate, Prompt, Submit
 from actors_engine.server.cli.main import commands
 from actors_engine.server.engine.requests import Request
@@ -41,7 +41,7 @@ def surface():
     for name, field in (flatten(EngineConfig) | flatten(ServerConfig)).items():
         yield f"option {name}"
         yield from (f"option {name} {value}" for value in getattr(describe(field)[0], "values", ()))
-    yield from (f"option {name}" for name in FOREIGN_NAMES)
+    yield from (f"option {name}" for name in (*trtllm.FOREIGN_NAMES, *vllm.FOREIGN_NAMES))
     for name, command in commands.commands.items():
         yield from (f"command {name} {flag}" for param in command.params for flag in param.opts)
     for rule in create_app(SimpleNamespace(runtime=None), ServerConfig()).url_map.iter_rules():

@@ -188,7 +188,11 @@ def read_response(service: ApiService, data: bytes) -> Reply:
         service.ignore("a level of verbosity")
     sampling["max_tokens"] = body.max_output_tokens or sampling["max_tokens"]
     offered = body.offered(service)
-    fields |= sampling | {"max_output_tokens": body.max_output_tokens, "parallel_tool_calls": body.parallel_tool_calls}
+    fields |= (
+        service.sampling_defaults
+        | sampling
+        | {"max_output_tokens": body.max_output_tokens, "parallel_tool_calls": body.parallel_tool_calls}
+    )
     fields["previous_response_id"] = history.previous_response_id
     try:
         with naming(NAMES):
