@@ -30,6 +30,7 @@ from .protocol.errors import ConfigError, EngineError, GenerationError, RequestE
 if TYPE_CHECKING:
     from .server.engine.adapters import LoRARequest
     from .server.engine.guided import GuidedDecodingParams, StructuredOutputsParams
+    from .server.engine.logits import LogitsProcessor
     from .server.engine.params import PoolingParams, SamplingParams
     from .server.engine.tickets import DisaggregatedParams
     from .server.python.background import GenerationResult
@@ -61,6 +62,7 @@ __all__ = [
     "GuidedDecodingParams",
     "KvCacheConfig",
     "LoRARequest",
+    "LogitsProcessor",
     "Logprob",
     "LoraConfig",
     "MTPDecodingConfig",
@@ -89,6 +91,7 @@ _IN_SERVER = {
     "LLM": "python.llm",
     "LoRARequest": "engine.adapters",
     "CompletionOutput": "python.outputs",
+    "LogitsProcessor": "engine.logits",
     "Logprob": "python.outputs",
     "PoolingOutput": "python.pooling",
     "PoolingParams": "engine.params",

@@ -14,6 +14,7 @@ ROOT = source.ROOT
 MAY_IMPORT = {"protocol": set(), "gpu": {"protocol"}, "actors": {"protocol"}, "server": {"actors", "protocol"}}
 MAY_NOT_USE = {"protocol": {"trio", "torch"}, "gpu": {"trio"}, "actors": {"torch"}, "server": {"torch"}}
 LOADS_MODELS = {"actors_engine.actors.workers.runner", "actors_engine.actors.workers.config_reader"}  # in workers
+HANDS_OUT_TENSORS = {"actors_engine.server.engine.logits", "actors_engine.server.python.outputs"}  # only on demand
 
 
 @pytest.mark.parametrize("part", source.PARTS)
@@ -25,7 +26,7 @@ def test_imports_point_one_way(part):
             for imported in source.imports_of(module):
                 library = imported.split(".")[0]
                 points_back = library == source.PACKAGE and part_of(imported) not in allowed
-                if points_back or library in MAY_NOT_USE[part]:
+                if points_back or (library in MAY_NOT_USE[part] and module not in HANDS_OUT_TENSORS):
                     wrong.append(f"{module} imports {imported}")
     assert wrong == []
 

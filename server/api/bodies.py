@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 
 from ...protocol.errors import RequestError
 from ..engine.adapters import LoRARequest
-from ..engine.params import RequestOptions, SamplingParams
-from ..engine.requests import convert
+from ..engine.params import PYTHON_ONLY, RequestOptions, SamplingParams
+from ..engine.requests import convert, refuse_fields
 
 Json = dict[str, Any]
 ThinkingBudget = Annotated[int, Meta(ge=0, le=2**31)]
@@ -96,6 +96,7 @@ def split_fields(fields: Json, kind: type[AnyBody]) -> tuple[Json, AnyBody]:
     given = {name: value for name, value in fields.items() if name in SAMPLING_FIELDS}
     length = convert({"max_tokens": given.pop("max_tokens", None)}, MaxTokens)
     checked = convert(given, SamplingParams)
+    refuse_fields(checked, PYTHON_ONLY, "is supported only in Python")
     return {name: getattr(checked, name) for name in given} | {"max_tokens": length.max_tokens}, convert(others, kind)
 
 

@@ -52,6 +52,12 @@ class SamplingParams(Struct, kw_only=True):
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
 
+    # Only in Python:
+    logits_processor: Any = None  # a `LogitsProcessor`, or a list of them
+    embedding_bias: Any = None  # a number for each token
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
     detokenize: bool = True
@@ -66,16 +72,14 @@ class SamplingParams(Struct, kw_only=True):
     # And these are refused if they ask for anything:
     best_of: int | None = None
     use_beam_search: bool = False
-    logits_processor: Any = None
-    embedding_bias: Any = None
-    return_context_logits: bool = False
-    return_generation_logits: bool = False
     additional_model_outputs: Any = None
 
 
 UNSUPPORTED = {
     "additional_model_outputs": "leave it out",
     "use_beam_search": "sample with n instead",
+}
+PYTHON_ONLY = {
     "logits_processor": "use logit_bias or guided decoding",
     "embedding_bias": "use logit_bias",
     "return_context_logits": "ask for the prompt's logprobs",

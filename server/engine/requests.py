@@ -25,6 +25,7 @@ from .branch_points import BranchPointFinder
 from .cancellation import check_cancelled
 from .control_tokens import MARK
 from .guided import GuidedDecodingParams, read_grammar
+from .logits import LogitsOptions
 from .params import UNSUPPORTED, RequestOptions, SamplingParams, respell_params
 from .tickets import PARAM as HAND_OVER
 from .tickets import DisaggregatedParams, TicketSigner
@@ -45,6 +46,7 @@ class Request:
     submits: tuple[Submit, ...]  # one for each choice
     end_tokens: frozenset[int]  # the stop tokens that the caller did not name
     ticket: DisaggregatedParams | None = None  # for the caller, if it hands the request over itself
+    unasked: frozenset[str] = frozenset()  # the kinds of logprobs that are computed only to carry logits
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -76,10 +78,10 @@ def check_struct(given: Checked) -> Checked:
     return convert(plain(structs.asdict(given)), type(given))
 
 
-def _refuse_unsupported(params: SamplingParams) -> None:
-    for name, remedy in UNSUPPORTED.items():
+def refuse_fields(params: SamplingParams, remedies: Mapping[str, str], why: str) -> None:
+    for name, remedy in remedies.items():
         if (value := getattr(params, name)) is not None and value is not False:
-            raise RequestError(f"{name} is not supported; {remedy}", name)
+            raise RequestError(f"{name} {why}; {remedy}", name)
 
 
 @dataclass(frozen=True)
@@ -146,8 +148,10 @@ class InputProcessor:
         if not isinstance(params := params or SamplingParams(), SamplingParams):
             raise RequestError(f"sampling_params is a {type(params).__name__}, not a SamplingParams", "sampling_params")
         params = self._with_defaults(respell_params(params))
-        _refuse_unsupported(params)
-        params = check_struct(params)
+        refuse_fields(params, UNSUPPORTED, "is not supported")
+        embedding_bias = params.embedding_bias  # too large to be checked number by number
+        params = check_struct(structs.replace(params, embedding_bias=None))
+        logits = LogitsOptions(params, embedding_bias, self.model.vocab_size)
         request_options = check_struct(request_options)
         if params.best_of not in (None, params.n):
             raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
@@ -188,6 +192,7 @@ class InputProcessor:
             0, empty, Generate(0, sampling), text, request_options.priority, request_options.timeout, grammar
         )
         requests = (self._request(prompt, params, shared, frozenset(ends)) for prompt in prompts)
+        requests = (replace(each, submits=logits.apply(each.submits), unasked=logits.unasked) for each in requests)
         is_seeded = params.seed is not None
         return [self._hand_over(request, request_options.disaggregated_params, is_seeded) for request in requests]
 

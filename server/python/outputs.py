@@ -1,17 +1,18 @@
 """Results for Python callers: a request's stream of deltas, folded."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import TYPE_CHECKING
 
 from ...protocol.errors import GenerationError, RequestError
 from ...protocol.messages import Delta, FinishReason
 from ...protocol.sampling import Scored
+from ..engine.logits import ReturnedLogits, request_ids
 from ..engine.requests import Request
 from ..engine.tickets import DisaggregatedParams
 
-_request_ids = itertools.count(1)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,15 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
     weight_version: str | None = field(default=None, compare=False)  # that made it, if the weights can be updated
-    generation_logits: ClassVar[None] = None  # asking for them is refused
     disaggregated_params: DisaggregatedParams | None = field(default=None, repr=False, compare=False)
+    _logits: ReturnedLogits | None = field(default=None, repr=False)
     _seen_text: int = field(default=0, repr=False, compare=False)
     _seen_tokens: int = field(default=0, repr=False, compare=False)
+
+    @property
+    def generation_logits(self) -> "Tensor | None":
+        """With `return_generation_logits`, the model's logits for each of `token_ids`: [tokens, vocabulary]."""
+        return self._logits.tensor() if self._logits else None
 
     @property
     def length(self) -> int:
@@ -66,10 +72,8 @@ class CompletionOutput:
 class RequestOutput:
     """A prompt and its choices."""
 
-    context_logits = None  # asking for them is refused
-
     def __init__(self, request: Request) -> None:
-        self.request_id = next(_request_ids)
+        self.request_id = chain.request_id if (chain := request.submits[0].processor) else next(request_ids)
         self.prompt = request.text
         self.prompt_token_ids = list(request.prompt)
         self.outputs = [CompletionOutput(index) for index in range(len(request.submits))]
@@ -78,13 +82,21 @@ class RequestOutput:
         self._refused = False
         self._end_tokens = request.end_tokens
         sampling = request.submits[0].task.sampling
+        self._logits = ReturnedLogits() if sampling.context_logits else None
         prompt_logprobs: list[dict[int, Logprob]] = []
         for output in self.outputs:
-            if sampling.logprobs is not None:
+            if sampling.generation_logits:
+                output._logits = ReturnedLogits()
+            if sampling.logprobs is not None and "logprobs" not in request.unasked:
                 output.logprobs = []
                 output.cumulative_logprob = 0.0
-            if sampling.prompt_logprobs is not None:
+            if sampling.prompt_logprobs is not None and "prompt_logprobs" not in request.unasked:
                 output.prompt_logprobs = prompt_logprobs
+
+    @property
+    def context_logits(self) -> "Tensor | None":
+        """With `return_context_logits`, the model's logits after each of the prompt's tokens: [tokens, vocabulary]."""
+        return self._logits.tensor() if self._logits else None
 
     @property
     def finished(self) -> bool:
@@ -104,13 +116,17 @@ class RequestOutput:
             output.text += delta.text
             if delta.version:
                 output.weight_version = delta.version.name
+            if self._logits and choice == 0 and not output.token_ids:
+                self._logits.extend(delta.prompt_logprobs + delta.logprobs[:1])
+            if output._logits:
+                output._logits.extend(delta.logprobs)
             output.token_ids += delta.tokens
             if output.disaggregated_params:
                 output.disaggregated_params.first_gen_tokens = output.token_ids
             if output.logprobs is not None:
                 output.logprobs += map(_by_token, delta.logprobs)
-            for scored in delta.logprobs:  # one by one, so that the sum does not depend on how they were grouped
-                output.cumulative_logprob = (output.cumulative_logprob or 0.0) + scored.logprob
+                for scored in delta.logprobs:  # one by one, so that the sum does not depend on how they were grouped
+                    output.cumulative_logprob = (output.cumulative_logprob or 0.0) + scored.logprob
             if output.prompt_logprobs is not None:
                 output.prompt_logprobs += map(_by_token, delta.prompt_logprobs)
             if ending := delta.ending:
