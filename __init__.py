@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from .server.engine.params import PoolingParams, SamplingParams
     from .server.engine.tickets import DisaggregatedParams
     from .server.python.background import GenerationResult
+    from .server.python.beams import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from .server.python.engine import Engine
     from .server.python.inputs import TextPrompt, TokensPrompt
     from .server.python.llm import LLM
@@ -44,6 +45,9 @@ __all__ = [
     "LLM",
     "AttentionDpConfig",
     "AutoDecodingConfig",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "BuildConfig",
     "CacheTransceiverConfig",
     "CapacitySchedulerPolicy",
@@ -84,6 +88,9 @@ __all__ = [
 
 # Imported on first use: worker processes import this package too, and need none of the server.
 _IN_SERVER = {
+    "BeamSearchOutput": "python.beams",
+    "BeamSearchParams": "python.beams",
+    "BeamSearchSequence": "python.beams",
     "DisaggregatedParams": "engine.tickets",
     "Engine": "python.engine",
     "GenerationResult": "python.background",

@@ -1,6 +1,6 @@
 """Pauses, sleep, updates of the weights and resets of the cache. Each is the same few messages:
 
-    Hold ─▶ scheduler ─▶ Held;  Reload ─▶ supervisor ─▶ runner ─▶ Reloaded;  Proceed ─▶ scheduler
+    Hold ─▶ beams ─▶ scheduler ─▶ Held;  Reload ─▶ supervisor ─▶ runner ─▶ Reloaded;  Proceed ─▶ beams ─▶ scheduler
 
 To the other actors a reload looks like a runner that was lost and replaced.
 """
@@ -62,13 +62,13 @@ class Control:
             raise UnavailableError(reloaded.refusal) if reloaded.is_runner_lost else RequestError(reloaded.refusal)
 
     async def _hold(self, mode: PauseMode) -> None:
-        await self._post(Address.SCHEDULER, m.Hold(mode))
+        await self._post(Address.BEAMS, m.Hold(mode))
         held = await self._inbox.receive()
         assert isinstance(held, m.Held)
 
     async def _proceed(self) -> None:
         if not self.is_paused and not self.is_asleep:
-            await self._post(Address.SCHEDULER, m.Proceed())
+            await self._post(Address.BEAMS, m.Proceed())
 
 
 def _refuse_to_keep(mode: PauseMode) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping
 import trio
 
 from ..protocol.marks import Mark
-from ..protocol.messages import Address, Message, Tick
+from ..protocol.messages import Address, Batch, Message, Tick
 
 Post = Callable[[Address, Message], Awaitable[None]]
 Inbox = trio.MemoryReceiveChannel[Message]
@@ -27,13 +27,18 @@ class Core(ABC):
 
     def handle(self, message: Message, now: float) -> list[tuple[Address, Message]]:
         self.now = now
-        self.receive(message)
+        for part in message.messages if isinstance(message, Batch) else (message,):
+            self.receive(part)
+        self.act()
         sent = self._outbox
         self._outbox = []
         return sent
 
     @abstractmethod
     def receive(self, message: Message) -> None: ...
+
+    def act(self) -> None:  # noqa: B027
+        """After a message, or after all those of a batch."""
 
     @property
     def deadline(self) -> float:

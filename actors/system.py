@@ -9,9 +9,10 @@ from msgspec import structs
 from ..protocol.config.engine import EngineConfig
 from ..protocol.config.router import RouterConfig
 from ..protocol.marks import Mark
-from ..protocol.messages import Address, Message
+from ..protocol.messages import Abort, Address, Message, Submit
 from ..protocol.messages.grammar import Vocabulary
 from ..protocol.model_info import ModelInfo
+from .beams.actor import Beams
 from .cache import CacheManager
 from .clients import Clients
 from .cluster.router import Router
@@ -33,14 +34,17 @@ MAX_ROUTED = 2**16  # open sequences; a router takes no more than its servers wo
 class ActorSystem:
     """Runs some cores and workers' hosts, and carries the messages between them and to the clients."""
 
-    def __init__(self, cores: dict[Address, Core], max_sequences: int, notify: Callable[[Message], None]) -> None:
+    def __init__(
+        self, cores: dict[Address, Core], max_sequences: int, notify: Callable[[Message], None], max_probes: int = 0
+    ) -> None:
         self.cores = cores
         self.clients = Clients(max_sequences, self.tell_scheduler, notify)
         # A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through
         # the scheduler or a worker's host, and neither's inbox can fill. A host never waits. The scheduler is owed at
         # most a Submit, two MaskReady, a Recall, a Transferred and four Aborts for each open sequence, twice over
         # while ended ones are queued.
-        sizes = {Address.SCHEDULER: 18 * max_sequences + INBOX_SIZE}
+        # The beams actor's inbox is as large, since clients never wait, and probes count as sequences.
+        sizes = dict.fromkeys([Address.SCHEDULER, Address.BEAMS], 18 * (max_sequences + max_probes) + INBOX_SIZE)
         self._channels = {a: trio.open_memory_channel[Message](sizes.get(a, INBOX_SIZE)) for a in Address}
 
     async def run(self, hosts: Hosts) -> None:
@@ -84,6 +88,7 @@ class EngineActors(ActorSystem):
         notify: Callable[[Message], None],
         tracer: Tracer | None = None,
     ) -> None:
+        self.beams = Beams(config, token_bytes)
         self.scheduler = Scheduler(config)
         self.cache = CacheManager(config)
         self.supervisor = Supervisor(model, config)
@@ -92,6 +97,7 @@ class EngineActors(ActorSystem):
         self.processors = Processors()
         self.transfers = Transfers(config)
         cores: dict[Address, Core] = {
+            Address.BEAMS: self.beams,
             Address.SCHEDULER: self.scheduler,
             Address.CACHE: self.cache,
             Address.SUPERVISOR: self.supervisor,
@@ -100,8 +106,19 @@ class EngineActors(ActorSystem):
             Address.PROCESSORS: self.processors,
             Address.TRANSFERS: self.transfers,
         }
-        super().__init__(cores | ({Address.TRACER: tracer} if tracer else {}), config.max_open_sequences, notify)
+        max_probes = max(config.max_batch_size, config.max_beam_width)
+        super().__init__(
+            cores | ({Address.TRACER: tracer} if tracer else {}), config.max_open_sequences, notify, max_probes
+        )
         self.control = Control(self._inbox(Address.CONTROL), self.post_from(Address.CONTROL))
+
+    def tell_scheduler(self, message: Message) -> None:
+        """A search goes to the beams actor instead. An abort goes to both, since either may have its sequence."""
+        is_search = isinstance(message, Submit) and message.task.beams
+        if is_search or isinstance(message, Abort):
+            self._channels[Address.BEAMS][0].send_nowait(message)
+        if not is_search:
+            super().tell_scheduler(message)
 
     def statistics(self) -> Statistics:
         """Once a runner has been up."""

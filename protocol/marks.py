@@ -58,6 +58,12 @@ class Mark(StrEnum):
     REPLACED_WHILE_ASLEEP = auto()
     BEGUN_UNDER_OTHER_WEIGHTS = auto()
 
+    # Beam search.
+    SEARCH_FINISHED = auto()
+    PROBE_FAILED = auto()
+    ENDED_UNDER_A_PROBE = auto()
+    PAUSE_WAITED_FOR_A_SEARCH = auto()
+
     # Grammars.
     MASK_LATE = auto()
     ENDED_WHILE_COMPILING = auto()

@@ -6,6 +6,16 @@ DEFAULT_MAX_LOGPROBS = 20
 MAX_TOP_LOGPROBS = 1024  # the most that `max_logprobs` may be
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 256
+DEFAULT_MAX_BEAM_WIDTH = 16
+MAX_BEAM_WIDTH = 128  # the most that `max_beam_width` may be
+MAX_SPARE_CANDIDATES = 8  # for stop tokens, in a search that is narrower than this
+
+
+def beam_candidates(width: int, stop_tokens: int = MAX_STOP_TOKENS) -> int:
+    """How many next tokens each beam offers: enough to fill the width although some of them end it."""
+    return width + max(width, min(stop_tokens, MAX_SPARE_CANDIDATES))
+
+
 LOGIT_TYPE = "<f4"  # of the logits and biases in messages
 LOGIT_BYTES = 4
 
@@ -25,6 +35,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     logprobs: int | None = None  # how many of the best tokens to report beside the chosen one
     prompt_logprobs: int | None = None
+    processed_logprobs: bool = False  # whatever `logprobs_mode` is
     has_processors: bool = False  # they see its logits before each token is sampled
     embedding_bias: bytes = b""  # for each token of the vocabulary
     # Returned logits ride on the logprobs, which must be asked for too.

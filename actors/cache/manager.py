@@ -196,9 +196,12 @@ class CacheManager(Core):
 
     # Admission.
 
+    def _reuses(self, prompt: m.Prompt) -> bool:
+        return self.options.enable_block_reuse or prompt.is_private
+
     def _admit(self, step: Reservation, admission: m.Admission) -> AdmissionResult:
         layout = self.pool.layout
-        reuse = self.options.enable_block_reuse
+        reuse = self._reuses(admission.prompt)
         if admission.source:
             if not reuse:  # what is pulled still goes through the index, in a namespace that no other prompt has
                 private = structs.replace(admission.prompt, namespace=admission.source.lease)
@@ -241,7 +244,7 @@ class CacheManager(Core):
         whole_blocks = hit.length // self.pool.layout.tokens_per_block
         targets = []
         copies = []
-        path = [self.index.root(admission.prompt), *hit.nodes[:whole_blocks]] if self.options.enable_block_reuse else []
+        path = [self.index.root(admission.prompt), *hit.nodes[:whole_blocks]] if self._reuses(admission.prompt) else []
         table = self.index.open_table(self.pool, admission, hit, path)
         self.tables[admission.sequence] = table
         self.leases.tried.discard(admission.sequence)

@@ -68,7 +68,7 @@ class RoutedSequence:
     def remaining(self) -> m.Submit:
         """What is left to do. The router itself makes the text and keeps the timeout."""
         submit = self.submit.with_sampling(prompt_logprobs=None) if self.generated else self.submit
-        text = m.TextOptions(detokenize=False)
+        text = submit.text if submit.task.beams else m.TextOptions(detokenize=False)  # a search heeds stop strings
         generated = tuple(self.generated)
         digest = self.version.digest if self.version and generated else None
         return structs.replace(submit, text=text, timeout=None, generated=generated, weights_digest=digest)
@@ -139,7 +139,8 @@ class Router(Core):
         self.waiting.pop(routed, None)
         context = None
         if isinstance(remaining.task, m.Generate) and self._needs_context(destination, remaining):
-            first_token = remaining.with_max_tokens(len(remaining.generated) + 1)
+            task = m.Generate(len(remaining.generated) + 1, remaining.task.sampling)
+            first_token = structs.replace(remaining, task=task)
             context = self._choose("CONTEXT", first_token)
         self._remember(destination, remaining)
         if context:
@@ -214,6 +215,11 @@ class Router(Core):
         if ending and ending.elsewhere:
             self._on_subrequest_lost(routed, str(ending.cause))
             return
+        if submit.task.beams and routed.destination:  # the context server's token is of no use to a search
+            if ending:
+                is_computed = bool(delta.tokens)
+                self._hand_over(routed, self._source(routed, server, len(submit.prompt)) if is_computed else None)
+            return
         if delta.version and not routed.generated:
             routed.version = delta.version
         is_context_done = bool(routed.destination and ending and ending.reason == "length")
@@ -237,9 +243,10 @@ class Router(Core):
         elif ending:
             self._remember(server, routed.remaining())
             self._end(routed, delta)
-        elif delta.tokens or not routed.answered:
-            self._deltas.append(delta)
-            if delta.tokens:  # the pull is over, one way or the other
+        else:
+            if delta.tokens or not routed.answered:
+                self._deltas.append(delta)
+            if delta.tokens or submit.task.beams:  # the pull is over, one way or the other
                 self._recall(routed)
         routed.answered = True
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from ...protocol.messages import Ending, PauseMode, WeightsVersion
+from ...protocol.messages import Address, Ending, Hold, WeightsVersion
 from .sequence import Sequence
 
 OTHER_WEIGHTS = Ending("error", "the weights that began it have been replaced", elsewhere=True)
@@ -15,19 +15,22 @@ class Gate:
         self.is_awaited = False  # the control actor waits to hear that nothing runs
         self._inside: set[int] | None = None  # while it is closed, the sequences that came before
 
-    def close(self, mode: PauseMode, sequences: Mapping[int, Sequence]) -> None:
+    def close(self, hold: Hold, sequences: Mapping[int, Sequence]) -> None:
         if self._inside is None:
             self._inside = set(sequences)
-        self.is_frozen = mode == "keep"
-        self.is_awaited = True
+        self.is_frozen = hold.mode == "keep"
+        self.is_awaited = hold.wants_answer
 
     def open(self) -> None:
         self._inside = None
         self.is_frozen = False
 
     def passed(self, sequences: Iterable[Sequence]) -> Iterable[Sequence]:
+        """Probes always pass. Their actor has a gate of its own, for whole searches."""
         inside = self._inside
-        return sequences if inside is None else (sequence for sequence in sequences if sequence.id in inside)
+        if inside is None:
+            return sequences
+        return (sequence for sequence in sequences if sequence.id in inside or sequence.submit.reader is Address.BEAMS)
 
     def lets_none_run(self, sequences: Mapping[int, Sequence]) -> bool:
         return self.is_frozen or (self._inside is not None and self._inside.isdisjoint(sequences))

@@ -116,8 +116,8 @@ class Scheduler(Core):
             case m.RunnerLost(cause):
                 self._trace(message)
                 self._recover(cause)
-            case m.Hold(mode):
-                self._hold(mode)
+            case m.Hold():
+                self._hold(message)
             case m.Proceed():
                 self._gate.open()
                 self._end_those_of_other_weights(self.sequences.values())
@@ -129,6 +129,8 @@ class Scheduler(Core):
                     self._end(sequence, self._failure)
             case _:
                 raise TypeError(message)
+
+    def act(self) -> None:
         self._plan()
         for address, deltas in self._deltas.items():
             self.send(address, m.Deltas(tuple(deltas)))
@@ -329,9 +331,9 @@ class Scheduler(Core):
         elif submit.weights_digest:
             self._end_those_of_other_weights([sequence])
 
-    def _hold(self, mode: m.PauseMode) -> None:
-        self._gate.close(mode, self.sequences)
-        if mode == "abort":
+    def _hold(self, hold: m.Hold) -> None:
+        self._gate.close(hold, self.sequences)
+        if hold.mode == "abort":
             for sequence in list(self._gate.passed(self.sequences.values())):
                 self.mark(Mark.ABORTED_BY_A_PAUSE)
                 self._end(sequence, Ending("cancelled"))

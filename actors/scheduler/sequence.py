@@ -32,7 +32,7 @@ class Sequence:
         # The actors that have a say in each of its tokens, and how many of them it waits for while it is preparing.
         self.maskers = (Address.GUIDE,) * bool(submit.grammar) + (Address.PROCESSORS,) * bool(submit.processor)
         self.awaited_masks = int(bool(submit.grammar))
-        self.followers = (Address.OUTPUT, *self.maskers)
+        self.followers = (submit.reader, *self.maskers)
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
         self.prompt_length = len(submit.prompt)

@@ -307,6 +307,7 @@ class Supervisor(Core):
         self._failure = cause
         self._watchdog.stop()
         self._announce(m.Failed(cause))
+        self.send(Address.BEAMS, m.Failed(cause))
 
     def _announce(self, message: m.Message) -> None:
         self.send(Address.SCHEDULER, message)

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.config.speculation import SpeculativeConfig
-from ...protocol.sampling import Scored
+from ...protocol.sampling import Sampling, Scored, beam_candidates
 from ..device import Download
 from ..kernels.interface import BANNED, Kernels, SampleRows, SamplerState, SampleRuns
 from .batch import PADDING_POSITION, Buckets, Recordings, SequenceRows, Shape, Slot
@@ -20,11 +20,11 @@ from .sampler import ScoreBuffer, as_scored
 
 # One tensor describes the sampled rows and each sequence's run of them, so that one download brings all results.
 # The host writes every field but the last of each kind, which the kernels fill in.
-SAMPLE_FIELDS = 7
+SAMPLE_FIELDS = 8
 RUN_FIELDS = 3
-ROW, SLOT, POSITION, GUIDED, RELAXED, TOP, TOKEN = range(SAMPLE_FIELDS)
+ROW, SLOT, POSITION, GUIDED, RELAXED, TOP, PROCESSED_TOP, TOKEN = range(SAMPLE_FIELDS)
 FIRST, DRAFTS, ACCEPTED = range(RUN_FIELDS)
-NO_LOGPROBS = -1  # as a row's TOP
+NO_LOGPROBS = -1  # as a row's TOP; as its PROCESSED_TOP, they are raw
 
 # The accepted drafts and then one more token, which is -1 if its logits were not finite; and their logprobs.
 NewTokens = tuple[tuple[int, ...], tuple[Scored, ...]]
@@ -37,7 +37,7 @@ class Verifier:
         capacity = buckets.most_sample_rows
         self._ops = ops
         self._state = state
-        self._padding = (0, buckets.padding_slot, PADDING_POSITION, 0, 0, NO_LOGPROBS)
+        self._padding = (0, buckets.padding_slot, PADDING_POSITION, 0, 0, NO_LOGPROBS, NO_LOGPROBS)
         speculation = config.speculative_config
         self._relaxed = speculation if speculation.use_relaxed_acceptance_for_thinking else None
         self._scores_processed_logits = config.logprobs_mode == "processed_logprobs"
@@ -45,7 +45,8 @@ class Verifier:
         self._samples_and_runs = ops.device.zeros([SAMPLE_FIELDS + RUN_FIELDS, capacity], torch.int32)
         self._samples, self._runs = self._samples_and_runs.split(SAMPLE_FIELDS)
         self._masks = ops.device.zeros([capacity, -(-vocab_size // 32)], torch.int32)
-        self._scores = ScoreBuffer(ops.device, capacity, config.max_logprobs)
+        most_top = max(config.max_logprobs, beam_candidates(config.max_beam_width))
+        self._scores = ScoreBuffer(ops.device, capacity, most_top)
         self._recordings = Recordings(ops, buckets, self._verify)
         self.rows = self._samples[ROW]  # of the step, whose logits are wanted
         self.accepted = self._runs[ACCEPTED]
@@ -57,11 +58,12 @@ class Verifier:
             slot = sequence.slot
             logprobs = slot.join.task.sampling.logprobs
             top = NO_LOGPROBS if logprobs is None else logprobs
+            processed_top = top if self._is_processed(slot.join.task.sampling) else NO_LOGPROBS
             runs.append((len(samples), len(sequence.drafts)))
             row_offset = sequence.first_row - sequence.start - 1  # a token comes from the row before its position
             for position in range(slot.length, sequence.end + 1):
                 relaxed = self._tolerance(sequence, position - slot.length) if self._relaxed else 0
-                samples.append((row_offset + position, slot.index, position, 0, relaxed, top))
+                samples.append((row_offset + position, slot.index, position, 0, relaxed, top, processed_top))
         runs += [(len(samples) + at, 0) for at in range(shape.sampled_sequences - len(runs))]
         samples += [self._padding] * (shape.sample_rows - len(samples))
         if samples:
@@ -73,7 +75,11 @@ class Verifier:
         if masks:
             self._write_masks(sampled, masks)
         if shape.sample_rows:
-            self._recordings.replay(shape, shape.sample_rows, shape.sampled_sequences)
+            processes = any(self._is_processed(sequence.slot.join.task.sampling) for sequence in sampled)
+            self._recordings.replay(shape, shape.sample_rows, shape.sampled_sequences, processes)
+
+    def _is_processed(self, sampling: Sampling) -> bool:
+        return self._scores_processed_logits or sampling.processed_logprobs
 
     def _write_masks(self, sampled: Sequence[SequenceRows], masks: Mapping[int, Sequence[bytes]]) -> None:
         first = 0
@@ -94,15 +100,15 @@ class Verifier:
             writer(self._samples)[GUIDED, guided_rows] = True
             writer(self._masks)[guided_rows] = [np.frombuffer(bits, np.int32, width) for bits in row_masks]
 
-    def _verify(self, sample_rows: int, runs: int) -> None:
+    def _verify(self, sample_rows: int, runs: int, processes: bool) -> None:
         fields = self._samples[:, :sample_rows]
         logits = self.logits[:sample_rows]
         delta = float(self._relaxed.relaxed_delta) if self._relaxed else 0.0
         samples = SampleRows(fields[SLOT], fields[POSITION], fields[GUIDED], self._masks, fields[RELAXED], delta)
         self._ops.sample(logits, samples, self._state, fields[TOKEN])
         self._ops.accept(fields[TOKEN], samples, SampleRuns(*self._runs[:, :runs]), self._state.tokens)
-        if self._scores_processed_logits:
-            self._ops.process_logits(logits, samples, self._state, fields[TOKEN], fields[TOP])
+        if processes:
+            self._ops.process_logits(logits, samples, self._state, fields[TOKEN], fields[PROCESSED_TOP])
         self._ops.logprobs(logits, fields[TOKEN], fields[TOP], self._scores.tensors)
 
     def score_again(self, shape: Shape) -> None:
@@ -125,7 +131,7 @@ class Verifier:
             tokens = tuple(all_tokens[first : first + count + 1])
             top = sequence.slot.join.task.sampling.logprobs
             scores = as_scored(scored, first, tokens, top) if top is not None and tokens[0] >= 0 else None
-            if scores and self._scores_processed_logits:
+            if scores and self._is_processed(sequence.slot.join.task.sampling):
                 scores = tuple(map(_without_impossible_tokens, scores))
             results.append((tokens, scores or ()))
         return results

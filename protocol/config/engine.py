@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ..sampling import DEFAULT_MAX_LOGPROBS, MAX_TOP_LOGPROBS
+from ..sampling import DEFAULT_MAX_BEAM_WIDTH, DEFAULT_MAX_LOGPROBS, MAX_BEAM_WIDTH, MAX_TOP_LOGPROBS
 from . import trtllm, vllm
 from .lora import LoraOptions, respell_modules
 from .options import Count, Options, check_options, doc, dotted
@@ -239,6 +239,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             "context length, or what the KV cache can hold if that is less."
         ),
     ] = None
+    max_beam_width: Annotated[
+        int, Meta(ge=1, le=MAX_BEAM_WIDTH), doc("The maximum number of beams that one request's search may keep.")
+    ] = DEFAULT_MAX_BEAM_WIDTH
     max_queue_size: Annotated[
         Count, doc("The maximum number of sequences that may wait in the queue, in addition to `max_batch_size`.")
     ] = 4096

@@ -73,7 +73,7 @@ LACKING: dict[str, Any] = {
     "checkpoint_format": "HF",
     "lora_config.lora_ckpt_source": "hf",
     "lora_dtype": "auto",
-    **dict.fromkeys(["context_parallel_size", "moe_cluster_parallel_size", "max_beam_width"], 1),
+    **dict.fromkeys(["context_parallel_size", "moe_cluster_parallel_size"], 1),
     "mm_encoder_only": False,
     **dict.fromkeys(["force_dynamic_quantization", "grpc"], False),
     **dict.fromkeys(["quant_config", "build_config", "decoding_config"]),

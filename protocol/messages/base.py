@@ -7,6 +7,7 @@ from msgspec import Struct
 
 class Address(StrEnum):
     CLIENTS = auto()
+    BEAMS = auto()
     SCHEDULER = auto()
     CACHE = auto()
     SUPERVISOR = auto()
@@ -29,6 +30,12 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 class Part(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's share of a message. Messages go per step, not per sequence. Being frozen, it is in no cycle."""
+
+
+class Batch(Message, frozen=True):
+    """Messages within the process, all of which an actor takes in before it acts on any."""
+
+    messages: tuple[Message, ...]
 
 
 class Tick(Message, frozen=True):

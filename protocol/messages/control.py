@@ -11,9 +11,10 @@ PauseMode = Literal["abort", "wait", "keep"]
 
 
 class Hold(Message, frozen=True):
-    """To the scheduler: sequences that arrive from now on wait for `Proceed`."""
+    """To the scheduler, by way of the beams actor: sequences that arrive from now on wait for `Proceed`."""
 
     mode: PauseMode
+    wants_answer: bool = True  # if not, another follows
 
 
 class Held(Message, frozen=True):

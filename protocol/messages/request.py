@@ -10,9 +10,11 @@ from ..constraints import Grammar, ReplySpec
 from ..lifecycle import Event, State
 from ..reply_events import ReplyEvent, TextDelta
 from ..sampling import Sampling, Scored
-from .base import Message, Part
+from .base import Address, Message, Part
 
 FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
+# Once a search has as many finished beams as it is wide, it ends: at once, or when no other is likely or able to win.
+EarlyStopping = Literal["when full", "when unlikely", "when certain"]
 
 
 class Ending(Part, frozen=True):
@@ -59,6 +61,11 @@ class Prompt(Part, frozen=True):
 
     branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
 
+    is_private: bool = False  # its namespace is one request's, whose blocks are cached even if reuse is off
+
+    def with_private_cache(self, name: str) -> "Prompt":
+        return structs.replace(self, namespace=f"{self.namespace}/{name}", is_private=True)
+
     def __len__(self) -> int:
         return len(self.tokens)
 
@@ -70,11 +77,21 @@ class Prompt(Part, frozen=True):
         return self.namespace == other.namespace and self.tokens[:length] == other.tokens[:length]
 
 
+class BeamSearch(Part, frozen=True):
+    id: str  # the same for all choices of one prompt, and for no others
+    width: int
+    candidates: int  # next tokens of each beam
+    length_penalty: float = 0.0
+    early_stopping: EarlyStopping = "when full"
+    prompt_logprobs: int | None = None  # if any of the choices asks for them
+
+
 class Generate(Part, frozen=True, tag=True):
     """The task of sampling tokens after the prompt."""
 
     max_tokens: int  # already cut to the context
     sampling: Sampling = Sampling()
+    beams: BeamSearch | None = None  # the tokens are then a beam's, and the task never reaches a scheduler
 
     @property
     def scores_prompt(self) -> bool:
@@ -95,6 +112,7 @@ class Pool(Part, frozen=True, tag=True):
     # To an actor that only counts tokens, it is a task that generates none.
     max_tokens: ClassVar[int] = 0
     sampling: ClassVar[Sampling] = Sampling()
+    beams: ClassVar[None] = None
     scores_prompt: ClassVar[bool] = False
 
     def ending_at(self, token: int, generated: int) -> Ending | None:
@@ -120,6 +138,7 @@ class Submit(Message, frozen=True):
     request_id: str = ""  # names the sequence in a trace
     weights_digest: str | None = None  # of those that made `generated`, if they can be updated
     processor: Any = None  # takes the generated tokens and a row of logits, and returns a row; it crosses no link
+    reader: Address = Address.OUTPUT  # of its deltas; the beams actor reads those of its probes
 
     def with_max_tokens(self, max_tokens: int) -> "Submit":
         return structs.replace(self, task=structs.replace(self.task, max_tokens=max_tokens))

@@ -72,6 +72,7 @@ def identify(model: ModelInfo, fingerprint: Fingerprint, config: EngineConfig, t
         "guided_decoding_backend": config.guided_decoding_backend,
         "logprobs_mode": config.logprobs_mode,
         "max_logprobs": str(config.max_logprobs),
+        "max_beam_width": str(config.max_beam_width),
     }
 
 

@@ -46,6 +46,11 @@ class SamplingParams(Struct, kw_only=True):
     bad: Stop | Annotated[list[Stop], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
     bad_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
 
+    use_beam_search: bool = False
+    best_of: int | None = None  # the beam width, which is `n` if unset
+    length_penalty: float | None = None
+    early_stopping: int | bool | None = None
+
     guided_decoding: GuidedDecodingParams | None = None
     structured_outputs: GuidedDecodingParams | None = None  # vLLM's name for it
 
@@ -65,19 +70,14 @@ class SamplingParams(Struct, kw_only=True):
 
     # TensorRT-LLM's. These only matter to features that are refused:
     pad_id: int | None = None
-    length_penalty: float | None = None
-    early_stopping: int | bool | None = None
     spaces_between_special_tokens: bool = True
     return_perf_metrics: bool = False
     # And these are refused if they ask for anything:
-    best_of: int | None = None
-    use_beam_search: bool = False
     additional_model_outputs: Any = None
 
 
 UNSUPPORTED = {
     "additional_model_outputs": "leave it out",
-    "use_beam_search": "sample with n instead",
 }
 PYTHON_ONLY = {
     "logits_processor": "use logit_bias or guided decoding",

@@ -21,6 +21,7 @@ from ...protocol.messages import Generate, Prompt, Submit, TextOptions
 from ...protocol.model_info import ModelInfo
 from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
 from .adapters import Adapters, LoRARequest
+from .beams import as_search, check_beams
 from .branch_points import BranchPointFinder
 from .cancellation import check_cancelled
 from .control_tokens import MARK
@@ -90,13 +91,19 @@ class Limits:
     max_prompt: int  # without chunking, what one step computes
     capacity: int  # in open sequences
     max_logprobs: int
+    max_beam_width: int
     set_by_cache: bool = False  # `max_seq_len` is all that the cache holds
 
     @classmethod
     def of_engine(cls, config: EngineConfig, layout: KvLayout) -> "Limits":
         max_prompt = layout.max_seq_len if config.enable_chunked_prefill else layout.tokens_per_step
         return cls(
-            layout.max_seq_len, max_prompt, config.max_open_sequences, config.max_logprobs, not config.max_seq_len
+            layout.max_seq_len,
+            max_prompt,
+            config.max_open_sequences,
+            config.max_logprobs,
+            config.max_beam_width,
+            not config.max_seq_len,
         )
 
 
@@ -153,8 +160,7 @@ class InputProcessor:
         params = check_struct(structs.replace(params, embedding_bias=None))
         logits = LogitsOptions(params, embedding_bias, self.model.vocab_size)
         request_options = check_struct(request_options)
-        if params.best_of not in (None, params.n):
-            raise RequestError("best_of is not supported, unless it equals n; ask for all the choices", "best_of")
+        check_beams(params, self.limits.max_beam_width)
         if params.n > self.limits.capacity:
             raise RequestError(f"n is {params.n}, but the queue holds {self.limits.capacity} sequences", "n")
         for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
@@ -214,6 +220,8 @@ class InputProcessor:
         sampling = structs.replace(shared.task.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
         whole = structs.replace(shared.prompt, tokens=tokens, branch_points=self._branch_points.find(tokens))
         first = structs.replace(shared, prompt=whole, task=Generate(max_tokens, sampling))
+        if params.use_beam_search:
+            first = as_search(first, params, self.model.vocab_size)
         # The choices share a prompt, so only the first scores it.
         others = (first.with_sampling(choice=choice, prompt_logprobs=None) for choice in range(1, params.n))
         submits = first, *others

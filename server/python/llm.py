@@ -25,6 +25,7 @@ from ..engine.tickets import DisaggregatedParams
 from ..engine.turn_end import find_turn_end
 from ..log import log
 from .background import EngineThread, GenerationResult
+from .beams import BeamSearchOutput, BeamSearchParams, as_beams, as_sampling_params
 from .chat import ChatPrompts, Conversation, as_conversations, split_chat_options
 from .inputs import also_takes_prompts, is_one_prompt
 from .outputs import RequestOutput
@@ -192,6 +193,26 @@ class LLM:
             for prompt, each, adapter in zip(prompts, params, adapters, strict=True)
         ]
         return _outputs_of(self._run_all(requests, use_tqdm))
+
+    def beam_search(
+        self,
+        prompts: Sequence[PromptInput],
+        params: BeamSearchParams,
+        lora_request: OneOrEach[LoRARequest] = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Find each prompt's best continuations, as in vLLM.
+
+        `concurrency_limit` is ignored: as many searches run at once as fill a batch.
+        """
+        inputs: list[Any] = [prompts] if is_one_prompt(prompts) else list(prompts)
+        adapters = _for_each(inputs, lora_request, "lora_request")
+        results = self.generate(inputs, as_sampling_params(params), use_tqdm, lora_request=lora_request)
+        return [
+            as_beams(result, self._runtime.tokenizer, adapter)
+            for result, adapter in zip(results, adapters, strict=True)
+        ]
 
     def generate_async(
         self,

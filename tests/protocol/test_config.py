@@ -108,7 +108,7 @@ def test_an_option_without_meaning_gets_one_line(caplog):
     "options",
     [
         {"backend": "tensorrt"},
-        {"max_beam_width": 4},
+        {"context_parallel_size": 4},
         {"lora_config": {"lora_ckpt_source": "nemo"}},
         {"kv_cache_config": {"sink_token_length": 4}},
     ],

@@ -44,13 +44,25 @@ def advance(token, histories, columns, weights):
     return state
 
 
+def allowed_by(mask):
+    return [token for token in range(VOCAB) if mask is None or mask[token // 8] >> token % 8 & 1]
+
+
 def choose(state, sampling, mask=None, processed=b""):
-    allowed = [token for token in range(VOCAB) if mask is None or mask[token // 8] >> token % 8 & 1]
+    allowed = allowed_by(mask)
     return allowed[hash((state, sampling.seed, sampling.choice, *processed)) % len(allowed)]
 
 
 def score(state, token):
     return Scored(token, -float(state % 2**30), 1, ())
+
+
+def score_with_rivals(state, token, sampling, mask):
+    """Only a search asks for them. Their logprobs are coarse, so that some tie."""
+    if not sampling.processed_logprobs:
+        return score(state, token)
+    rivals = [(rival, -(hash((state, rival)) % 101) / 32) for rival in allowed_by(mask)]
+    return Scored(token, 0.0, 1, tuple(sorted(rivals, key=lambda rival: -rival[1])[: sampling.logprobs]))
 
 
 @dataclass
@@ -76,6 +88,7 @@ def plain_run(submit, layout, weights=0):
     histories = [[] for _ in columns]
     recur = PlainRecurrence(layout)
     states = [advance(recur(token), histories, columns, weights) for token in submit.prompt.tokens]
+    states += [advance(recur(token), histories, columns, weights) for token in submit.generated]
     if isinstance(submit.task, m.Pool):
         return Outcome(pooled=pooled_vector(submit.task, states), ending=m.Ending("stop"))
     if sampling.prompt_logprobs is not None:
@@ -95,7 +108,7 @@ def plain_run(submit, layout, weights=0):
         processed = processed_logits(outcome.tokens, raw_logits(text)) if submit.processor else b""
         token = choose(state, sampling, mask and mask.bits[0], processed)
         outcome.tokens.append(token)
-        outcome.logprobs.append(score(state, token))
+        outcome.logprobs.append(score_with_rivals(state, token, sampling, mask and mask.bits[0]))
         if token in sampling.stop_tokens:
             outcome.ending = m.Ending("stop", token)
             break
@@ -247,7 +260,7 @@ class FakeModel:
             for state, mask in rows:
                 if tokens == drafts[: len(tokens)]:
                     tokens.append(choose(state, join.task.sampling, mask, processed))
-                    scores.append(score(state, tokens[-1]))
+                    scores.append(score_with_rivals(state, tokens[-1], join.task.sampling, mask))
             slot.tokens += tokens
             assert len(slot.tokens) <= self.layout.max_seq_len
             generated = len(slot.tokens) - len(join.prompt)

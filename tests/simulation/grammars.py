@@ -60,7 +60,7 @@ def plain_masks(submit):
     """Send it each token (None at first), and it yields the next mask."""
     matchers = Matchers(HashBackend(), VOCABULARY)
     matchers.load(g.Compiled(0, submit.grammar.text))
-    feed = g.Feed(0, (), g.Opening(0, submit.task.sampling.stop_tokens))
+    feed = g.Feed(0, submit.generated, g.Opening(0, submit.task.sampling.stop_tokens))
     while True:
         token = yield matchers.advance(g.Advance((feed,), (), ())).masks[0]
         feed = g.Feed(0, (token,), None)

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from actors_engine.protocol.errors import OverloadedError
 
+from .beams import plain_beam
 from .fake_model import Outcome, plain_run, token_bytes
 from .processors import RAISES
 from .scenario import BROKEN, FATAL, POISONOUS, UNSOUND
@@ -146,9 +147,10 @@ class Harness:
         return outcomes
 
     def _check_outcome(self, client, submit, outcome, seconds):
-        plain = plain_run(submit, self.scenario.layout, outcome.weights)
+        layout = self.scenario.layout
+        plain = plain_beam(submit, layout, outcome) if submit.task.beams else plain_run(submit, layout, outcome.weights)
         reason = outcome.ending.reason
-        if outcome.cached_tokens:
+        if outcome.cached_tokens and not any(other.task.beams for other in self.submits):  # lost beams leave blocks
             prefix = submit.prompt.tokens[: outcome.cached_tokens]
             salt = submit.prompt.namespace
             sources = [other for other in self.submits if other.prompt.namespace == salt]

@@ -65,7 +65,7 @@ class Checker:
         self.submitted = {}
         self.aborted = set()
         self.stopping = set()
-        self.endings = {Address.SCHEDULER: set(), Address.OUTPUT: set()}
+        self.endings = {Address.SCHEDULER: set(), Address.BEAMS: set(), Address.OUTPUT: set()}
         self.cache_epoch = None
         self.held = {}  # the block of each device page that somebody holds
         self.steps_out = set()  # sent to the runner, and not yet reported to the scheduler
@@ -76,18 +76,27 @@ class Checker:
                 one_ending(self.endings[address], outgoing.deltas)
         if address is Address.OUTPUT:
             self.stopping |= {outgoing.sequence for _, outgoing in sent if isinstance(outgoing, m.Abort)}
-            unaware = self.endings[Address.OUTPUT] - self.endings[Address.SCHEDULER]
+            unaware = self.endings[Address.OUTPUT] - self.endings[Address.SCHEDULER] - self.endings[Address.BEAMS]
             assert unaware <= self.stopping, "a sequence ran on after its stop string"
         elif address is Address.SCHEDULER:
             self._scheduler(message, [outgoing for _, outgoing in sent])
+        elif address is Address.BEAMS:
+            self._beams()
         elif address is Address.CACHE:
             self.cache_epoch = message.epoch if isinstance(message, m.RunnerUp) else self.cache_epoch
             if self.cache_epoch:
                 self.held = audit(self.system.cache)
 
-    def _scheduler(self, message, sent):
-        scheduler = self.system.scheduler
+    def _beams(self):
+        beams = self.system.beams
+        assert beams.by_choice.keys() == {choice for request in beams.requests.values() for choice in request.choices}
+        assert len(beams.by_probe) <= max(self.config.max_batch_size, 3), "more probes than fill a batch"
+
+    def _note(self, message):
         match message:
+            case m.Batch():
+                for part in message.messages:
+                    self._note(part)
             case m.Submit():
                 self.submitted[message.sequence] = message
             case m.Abort():
@@ -96,6 +105,10 @@ class Checker:
                 self.steps_out.remove(message.step)
             case m.RunnerLost():
                 self.steps_out.clear()
+
+    def _scheduler(self, message, sent):
+        scheduler = self.system.scheduler
+        self._note(message)
         for step in (outgoing for outgoing in sent if isinstance(outgoing, m.Step)):
             self.steps_out.add(step.step)
             assert not self.endings[Address.SCHEDULER] & {grant.sequence for grant in step.grants}, "ran after its end"
@@ -124,7 +137,10 @@ class Checker:
 
     def drained(self, runner_is_back):
         system = self.system
-        assert self.submitted.keys() == self.endings[Address.SCHEDULER] == self.endings[Address.OUTPUT]
+        assert self.submitted.keys() == self.endings[Address.SCHEDULER]
+        plain = {sequence for sequence, submit in self.submitted.items() if submit.reader is Address.OUTPUT}
+        assert plain | self.endings[Address.BEAMS] == self.endings[Address.OUTPUT]
+        assert not (system.beams.requests or system.beams.by_probe or system.beams.deadlines or system.beams.waiting)
         assert not (system.clients.streams or system.output.replies or system.scheduler.suspects)
         assert not (system.scheduler.deadlines or system.scheduler.in_flight or system.guide.sequences)
         assert not system.processors.sequences

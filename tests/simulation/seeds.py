@@ -6,6 +6,7 @@ import trio.testing
 from support.order import repeatable_trio
 
 from .adapters import with_adapters
+from .beams import with_searches
 from .cluster import SimulatedCluster
 from .engine import SimulatedEngine
 from .pooling import as_pooling
@@ -19,11 +20,14 @@ def draw(seed):
     Those that end in 600 to 699 pool. Those that end in 700 to 999 have recurrent layers.
     A trainer visits every fifth thousand, from 1000 on.
     Those that end in 400 to 499 or 900 to 949 have logits processors, unless they have a router.
+    In thousands that end in 4 or 6, some clients search for beams.
     From 500 on, the second half of each hundred has adapters.
     """
     scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
     if 600 <= seed % 1000 < 700:
         scenario = as_pooling(scenario)
+    elif seed // 1000 % 10 in (4, 6):
+        scenario = with_searches(scenario)
     if (400 <= seed % 1000 < 500 or 900 <= seed % 1000 < 950) and not scenario.servers:
         scenario = with_processors(scenario)
     if seed % 1000 >= 500 and seed % 100 >= 50:

@@ -31,6 +31,7 @@ from actors_engine.protocol.messages import Grant
 from simulation.seeds import draw, simulate
 
 TRAINER_SEEDS = [*range(1000, 1016), *range(1700, 1704), 1048]
+SEARCH_SEEDS = [*range(4000, 4012), *range(4750, 4754), *range(6000, 6010)]
 SEEDS = [
     *range(140),
     *range(700, 720),  # with recurrent layers
@@ -47,7 +48,7 @@ SEEDS = [
 
 
 def test_all_seeds_pass_and_reach_every_mark():
-    reached = sum((simulate(seed)[1] for seed in SEEDS + TRAINER_SEEDS), Counter())
+    reached = sum((simulate(seed)[1] for seed in SEEDS + TRAINER_SEEDS + SEARCH_SEEDS), Counter())
     assert set(reached) == set(Mark)
 
 

@@ -1,0 +1,1 @@
+"""Beam search, in front of the scheduler."""
