@@ -18,6 +18,7 @@ from .kernels.interface import Kernels
 from .kernels.weighing import Weighing
 from .layers.context import LoadContext
 from .models.decoder import Decoder
+from .models.image_reader import ImageReader, load_image_reader
 from .models.interface import Model
 from .models.pooling import PoolingModel, idle_tensors, tensor_namer
 from .models.registry import spec_of
@@ -73,7 +74,7 @@ class Blueprint:
         targets = ops.targets if isinstance(ops, AdaptedKernels) else []
         return tuple(dict.fromkeys(target.projection for target in targets))
 
-    def build(self, positions: int) -> tuple[Model, DraftModel | None]:
+    def build(self, positions: int) -> tuple[Model, DraftModel | None, ImageReader | None]:
         return self._build(self._with_adapters(self._ops), positions)
 
     def _with_adapters(self, ops: Kernels) -> Kernels:
@@ -98,8 +99,14 @@ class Blueprint:
         name_of = tensor_namer(model) if model.pooling else text_model_name
         return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding, model.quantization, name_of)
 
-    def _build(self, ops: Kernels, positions: int) -> tuple[Model, DraftModel | None]:
+    def _build(self, ops: Kernels, positions: int) -> tuple[Model, DraftModel | None, ImageReader | None]:
         context = LoadContext(ops, self._weights, self._peers, positions)
+        model, drafter = self._build_text_models(context)
+        vision = self._info.vision
+        return model, drafter, load_image_reader(context, vision, spec_of(self._info)) if vision else None
+
+    def _build_text_models(self, context: LoadContext) -> tuple[Model, DraftModel | None]:
+        ops = context.ops
         if self._info.pooling:
             return PoolingModel(context, self._info), None
         spec = spec_of(self._info)
@@ -110,7 +117,7 @@ class Blueprint:
         model = Decoder(context, spec, lends_embedding=draft_class.reads_states)
         if drafter.is_replicated:
             own_ops = ops.unadapted if isinstance(ops, AdaptedKernels) else ops  # its layers have the same names
-            context = LoadContext(own_ops, self._draft_weights, Peers(), positions)
+            context = LoadContext(own_ops, self._draft_weights, Peers(), context.positions)
         return model, draft_class(context, model, drafter)
 
     def _account_for_unread_tensors(self) -> None:

@@ -12,7 +12,7 @@ from msgspec import structs
 from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.layout import KvLayout, plan_layout
-from ..protocol.messages import Generate, Grant, Join, Loading, Pool, Prompt, Start, Step, TableEdit, Warned
+from ..protocol.messages import Generate, Grant, ImageSpan, Join, Loading, Pool, Prompt, Start, Step, TableEdit, Warned
 from ..protocol.model_info import ModelInfo
 from ..protocol.sampling import Sampling
 from .blueprint import Blueprint
@@ -22,6 +22,7 @@ from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
 from .limits import free_memory, usable_cores
 from .memory import release_freed_memory
+from .models.image_reader import ImageReader
 from .models.interface import Model
 from .parallel.expert_exchange import ExpertExchange
 from .parallel.peers import Peers, TensorPeers
@@ -37,6 +38,7 @@ class Models(NamedTuple):
     info: ModelInfo  # a foreign model's is complete only now
     target: Model
     drafter: DraftModel | None
+    images: ImageReader | None = None
 
 
 class CheckedWeights(NamedTuple):
@@ -145,7 +147,7 @@ class StageLoader:
         release_freed_memory()
         self._report(Loading("Preparing kernels", 0, 0))
         shard = self._world.shard
-        setting = Setting(models.info, self._config, layout, shard, self._pipeline, self._lockstep)
+        setting = Setting(models.info, self._config, layout, shard, self._pipeline, self._lockstep, models.images)
         if not shard.is_last:
             stage = Stage(models.target, setting)
         elif models.info.pooling:
@@ -154,6 +156,10 @@ class StageLoader:
             stage = Executor(models.target, models.drafter, setting)
         with self.kernels.warming_up():
             _warm_up(stage, self._config.speculative_config.most_drafts, pools=bool(models.info.pooling))
+            if models.images:
+                _run_one_row(
+                    stage, Join(-1, Prompt((0,), images=(ImageSpan(0, models.images.spec.blank_tile),)), Generate(1))
+                )
         return stage
 
     def _host_share(self) -> int:
@@ -196,18 +202,21 @@ def _short_of_memory(purpose: str, remedy: str) -> Iterator[None]:
 
 def _warm_up(stage: Stage, most_drafts: int, pools: bool) -> None:
     """A scored prompt, then a token and its drafts, through every kernel, on the page that is there for padding."""
+    proposals = min(2, most_drafts, stage.layout.max_seq_len - 2)
+    task = Pool() if pools else Generate(1, Sampling(prompt_logprobs=0))
+    for tokens, drafts in [((0,), 0)] if pools else [((0, 0), 0), ((0,), proposals)]:
+        _run_one_row(stage, Join(-1, Prompt(tokens), task), drafts)
+
+
+def _run_one_row(stage: Stage, join: Join, proposals: int = 0) -> None:
     layout = stage.layout
-    proposals = min(2, most_drafts, layout.max_seq_len - 2)
     edits = tuple(
         TableEdit(index, 0, (layout.pages,) * layout.blocks(2 + proposals) * group.pages_per_block)
         for index, group in enumerate(layout.groups)
     )
     if layout.states:
         edits += (TableEdit(layout.states.number, 0, (layout.pages,) * layout.pages_per_state),)
-    task = Pool() if pools else Generate(1, Sampling(prompt_logprobs=0))
-    for tokens, drafts in [((0,), 0)] if pools else [((0, 0), 0), ((0,), proposals)]:
-        join = Join(-1, Prompt(tokens), task)
-        grant = Grant(join.sequence, 0, 1, edits, proposals=drafts)
-        collect = stage.sample(stage.launch(Step(0, 0, (), (join,), (grant,))), {})
-        collect()
-        stage.leave(join.sequence)
+    grant = Grant(join.sequence, 0, 1, edits, proposals=proposals)
+    collect = stage.sample(stage.launch(Step(0, 0, (), (join,), (grant,))), {})
+    collect()
+    stage.leave(join.sequence)

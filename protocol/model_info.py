@@ -9,6 +9,7 @@ from .cache_kinds import CacheKind, Recurrent, Window
 from .config.sampling_defaults import SamplingDefaults
 from .pooling import Pooling
 from .quantization import Quantization
+from .vision import Vision
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 
@@ -89,6 +90,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     ignored_keys: tuple[str, ...] = ()  # of config.json
 
     pooling: Pooling | None = None  # with one, it makes a vector of each prompt, and generates nothing
+    vision: Vision | None = None  # with one, prompts may hold images
+    why_no_images: str | None = None  # if it has none, though its checkpoint may have an image encoder
     vocab_size: int
     max_positions: int
     end_tokens: tuple[int, ...] = ()

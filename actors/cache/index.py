@@ -1,7 +1,8 @@
 """The prefix index: a tree of token runs, each a block long or shorter, with the blocks that hold their KV.
 
-Tokens are compared, never hashed, so no collision can serve one prompt the blocks of another. The positions that a
-node names were written by steps that have reported, and never change again.
+Tokens are compared, never hashed, so no collision can serve one prompt the blocks of another. An image's positions go
+by its SHA-256 (`Prompt.keys`). The positions that a node names were written by steps that have reported, and never
+change again.
 """
 
 import itertools
@@ -53,7 +54,7 @@ class PrefixIndex:
 
     def walk(self, prompt: Prompt, length: int) -> list[PrefixNode]:
         """The nodes of a prompt's first tokens, as far as there are any, whichever blocks they have."""
-        tokens = prompt.tokens[:length]
+        tokens = prompt.keys[:length]
         nodes = []
         node = self.top.child((prompt.namespace,))
         size = self.layout.tokens_per_block
@@ -92,8 +93,9 @@ class PrefixIndex:
         nodes: list[PrefixNode] = []
         matched = 0
         node = self.top.child((prompt.namespace,))
+        keys = prompt.keys
         while node:
-            run = prompt.tokens[matched : min(matched + size, limit)]
+            run = keys[matched : min(matched + size, limit)]
             child = node.child(run) if len(run) == size else None
             if child and all(map(child.block, self._gapless_groups)) and (not always_copies or self._can_copy(matched)):
                 nodes.append(child)
@@ -147,7 +149,7 @@ class PrefixIndex:
 
     def insert(self, prompt: Prompt, length: int, blocks: dict[BlockKey, Block]) -> None:
         """Those that it has brought."""
-        tokens = prompt.tokens[:length]
+        tokens = prompt.keys[:length]
         size = self.layout.tokens_per_block
         node = self.root(prompt)
         for index in range(self.layout.blocks(len(tokens))):

@@ -51,12 +51,13 @@ class SnapshotIndex(PrefixIndex):
     def _last_snapshot(self, prompt: Prompt, hit: PrefixHit, to_the_token: bool) -> tuple[int, Block | None]:
         size = self.layout.tokens_per_block
         parents = [self.root(prompt), *hit.nodes]
+        keys = prompt.keys
         for index in reversed(range(hit.length // size + 1)):
             children = parents[index].children
             if not children or children[0].tokens[0] != MARK:
                 continue
             for position in reversed(range(index * size, min((index + 1) * size, hit.length + 1))):
-                node = parents[index].child(snapshot_key(self.layout, prompt.tokens, position))
+                node = parents[index].child(snapshot_key(self.layout, keys, position))
                 if node and self._may_end_at(position, to_the_token):
                     return position, node.block(self._group)
         return 0, None
@@ -88,7 +89,7 @@ class SnapshotIndex(PrefixIndex):
             whole_blocks = (length - 1) // size
             parents = [self.top.child((prompt.namespace,)), *self.walk(prompt, whole_blocks * size)]
             parent = parents[whole_blocks] if whole_blocks < len(parents) else None
-            node = parent and parent.child(snapshot_key(self.layout, prompt.tokens, length - 1))
+            node = parent and parent.child(snapshot_key(self.layout, prompt.keys, length - 1))
             found[length - 1, self._group] = node.block(self._group) if node else None
         return found
 
@@ -97,9 +98,10 @@ class SnapshotIndex(PrefixIndex):
         if (snapshot := blocks.get((length - 1, self._group))) and not snapshot.node:
             size = self.layout.tokens_per_block
             parent = self.root(prompt)
+            keys = prompt.keys
             for end in range(size, length, size):
-                parent = parent.grow(prompt.tokens[end - size : end])
-            _list_snapshot(parent, snapshot_key(self.layout, prompt.tokens, length - 1), snapshot)
+                parent = parent.grow(keys[end - size : end])
+            _list_snapshot(parent, snapshot_key(self.layout, keys, length - 1), snapshot)
 
 
 def _list_snapshot(parent: PrefixNode, key: tuple[float, ...], snapshot: Block) -> Block:

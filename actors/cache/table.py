@@ -16,7 +16,7 @@ class BlockTable:
         self.layout = pool.layout
         self.paging = pool.layout.paging
         self.admission = admission
-        self.tokens = list(admission.prompt.tokens)
+        self.tokens = list(admission.prompt.keys)
         self.prefill_length = len(admission.prompt)
         self.holders = 1
         self.released = False  # by its sequence

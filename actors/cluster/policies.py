@@ -96,7 +96,7 @@ class LoadBalancer:
         namespace = hash(subrequest.prompt.namespace)
         if (size, subrequest.prompt) != self._last_prompt:
             self._last_prompt = size, subrequest.prompt
-            self._last_hashes = block_hashes(namespace, subrequest.prompt.tokens, size)
+            self._last_hashes = block_hashes(namespace, subrequest.prompt.keys, size)
         whole = self._last_hashes
-        remaining = subrequest.prompt.tokens[len(whole) * size :] + subrequest.generated
+        remaining = subrequest.prompt.keys[len(whole) * size :] + subrequest.generated
         return whole + block_hashes(whole[-1] if whole else namespace, remaining, size)

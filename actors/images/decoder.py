@@ -27,6 +27,7 @@ class ImageDecoder:
         self._turns = threading.Semaphore(MAX_AT_ONCE)
         self._lock = threading.Lock()
         self._is_closed = False
+        self._is_listening = False  # whether the worker has said that connections may follow
         self._spawn()
 
     def __enter__(self) -> "ImageDecoder":

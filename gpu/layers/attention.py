@@ -14,6 +14,7 @@ from ..kernels.interface import LayerCache, Matrix, Rows
 from ..kernels.options import AttentionOptions, Gating
 from .context import LoadContext
 from .head_steps import HeadStep, NormAcrossHeads, NormOnEachHead, ProjectedHeads, ScaleByPosition, ValueNorm
+from .image_rows import ImageRows
 from .linear import Outputs, column_parallel, row_parallel, share
 from .norm import NormSpec
 from .rope import QueryScaling, Rope
@@ -109,9 +110,13 @@ class Attention:
         self.ops.linear(x, self.qkv, projected[:, : self.qkv.outputs])
         for step in self.steps:
             step(ProjectedHeads(*qkv.split_with_sizes(self.qkv_sizes, dim=1)), rows, buffers)
+        rotations = self.rotations
+        if isinstance(rows, ImageRows) and rows.rope:
+            rows.rope.by_row.apply(self.ops, qkv[:, : sum(self.qkv_sizes[:2])], cache.head_dim)
+            rotations = rows.rope.unrotated
         if not self.has_output_gate:
-            return self.ops.attention_for(self.output, qkv, self.rotations, self.options, rows, cache, attended)
-        self.ops.attention_for(None, qkv, self.rotations, self.options, rows, cache, attended)
+            return self.ops.attention_for(self.output, qkv, rotations, self.options, rows, cache, attended)
+        self.ops.attention_for(None, qkv, rotations, self.options, rows, cache, attended)
         self.ops.multiply(attended, projected[:, qkv.shape[1] :], attended, gating=Gating.SIGMOID)
         return attended
 

@@ -28,6 +28,10 @@ class LoadContext:
         """A tensor of one dimension, in float32 and on the device."""
         return self.ops.device.put(self.weights.tensor(name, size).to(torch.float32, copy=True))
 
+    def table(self, name: str, rows: int, columns: int) -> Tensor:
+        """A small one for `gather`, likewise."""
+        return self.ops.device.put(self.weights.tensor(name, rows, columns).to(torch.float32, copy=True))
+
     def rotations(self, rope: Rope | None, head_dim: int) -> Tensor:
         """Layers with the same RoPE share one table."""
         if (rope, head_dim) not in self._rotations:

@@ -11,6 +11,7 @@ from ..buffers import Buffers
 from ..kernels.interface import ENCODER_TILE
 from .context import LoadContext
 from .linear import Outputs, column_parallel, row_parallel
+from .row_rotations import RowRotations
 
 
 def encoder_tiles(lengths: Iterable[int]) -> list[tuple[int, int, int, int]]:
@@ -28,7 +29,7 @@ def encoder_tiles(lengths: Iterable[int]) -> list[tuple[int, int, int, int]]:
 class FullAttentionSpec:
     hidden_size: int
     heads: int
-    qkv_names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    qkv_names: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or that of one matrix for all three
     output_name: str = "out_proj"
 
     def __post_init__(self) -> None:
@@ -54,16 +55,20 @@ class FullAttention:
         self.ops = context.ops
         cut = context.tensor_cut
         size = spec.hidden_size
+        assert len(spec.qkv_names) == 3 or cut.count == 1
+        self.head_dim = spec.head_dim
         self.heads = spec.heads // cut.count
         self.scale = spec.head_dim**-0.5
-        projections = [Outputs(f"{name}.{part}", size, cut) for part in spec.qkv_names]
+        projections = [Outputs(f"{name}.{part}", 3 * size // len(spec.qkv_names), cut) for part in spec.qkv_names]
         self.qkv = self.ops.pack(*column_parallel(context, projections, size, bias=True))
         self.output = self.ops.pack(*row_parallel(context, f"{name}.{spec.output_name}", size, size, cut, bias=True))
 
-    def __call__(self, x: Tensor, tiles: Tensor, buffers: Buffers) -> Tensor:
+    def __call__(self, x: Tensor, tiles: Tensor, buffers: Buffers, rotations: RowRotations | None = None) -> Tensor:
         """Returns the heads' results, which the caller puts through `output`."""
         qkv = buffers("qkv", len(x), self.qkv.outputs)
         attended = buffers("attended", len(x), self.qkv.outputs // 3, self.ops.operand_dtype)
         self.ops.linear(x, self.qkv, qkv)
+        if rotations:
+            rotations.apply(self.ops, qkv[:, : 2 * self.heads * self.head_dim], self.head_dim)
         self.ops.full_attention(qkv, self.heads, self.scale, tiles, attended)
         return attended

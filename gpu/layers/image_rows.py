@@ -1,11 +1,19 @@
 """A step's rows as a model sees them if images matter to any. Other steps have plain `Rows`, and do none of this."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..kernels.interface import Kernels, Rows
 from .row_rotations import RowRotations
+
+
+class StepRope(NamedTuple):
+    """Multimodal RoPE. Attention applies it first, and then goes on as ever with a table that turns nothing."""
+
+    by_row: RowRotations
+    unrotated: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +22,7 @@ class ImageRows(Rows):
     features: Tensor
     moves: Tensor  # [rows, 2] each row's number twice, or -1 for a row of text
     sources: Tensor  # [rows] each row's number, or for a row of text that of a row of `features` which adds nothing
-    rotations: RowRotations | None  # with multimodal RoPE
-    unrotated: Tensor | None  # and then a table by position that turns nothing
+    rope: StepRope | None
 
     def replace_embeddings(self, ops: Kernels, hidden: Tensor) -> None:
         ops.copy_rows(self.features[0], self.moves, hidden)

@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Annotated, ClassVar
 
 import msgspec
-import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
@@ -156,14 +155,14 @@ class BertEncoder:
                 f"the weights have more than the {spec.num_hidden_layers} layers of config.json; correct it"
             )
 
-        def small_table(name: str, rows: int) -> Tensor:
-            table = context.weights.tensor(f"embeddings.{name}.weight", rows, spec.hidden_size)
-            return self.ops.device.put(table.to(torch.float32, copy=True))
-
         words = context.weights.matrix("embeddings.word_embeddings.weight", spec.vocab_size, spec.hidden_size)
         self.words = self.ops.pack_embedding(words)
-        self.token_types = small_table("token_type_embeddings", spec.type_vocab_size)
-        self.positions = small_table("position_embeddings", spec.max_position_embeddings)
+        self.token_types = context.table(
+            "embeddings.token_type_embeddings.weight", spec.type_vocab_size, spec.hidden_size
+        )
+        self.positions = context.table(
+            "embeddings.position_embeddings.weight", spec.max_position_embeddings, spec.hidden_size
+        )
         self.norm = spec.norm.load(context, "embeddings.LayerNorm")
         self.layers = [BertLayer(context, f"encoder.layer.{layer}", spec) for layer in range(spec.num_hidden_layers)]
 

@@ -9,6 +9,7 @@ from ...protocol.errors import ConfigError
 from ..buffers import Buffers
 from ..kernels.interface import Rows
 from ..layers.context import LoadContext
+from ..layers.image_rows import ImageRows
 from ..weights.quantised import unpack
 from ..weights.stored import Stored
 from ..weights.tensors import Weights
@@ -70,12 +71,17 @@ class Decoder(Model):
         buffers: Buffers,
         taps: Mapping[int, Tensor] | None = None,
     ) -> None:
+        images = rows if isinstance(rows, ImageRows) else None
         if 0 in self.layers:
             self.ops.embed(tokens, rows, self.embedding, self.embedding_scale, hidden)
+            if images:
+                images.replace_embeddings(self.ops, hidden)
         if self.prologue:
             self.prologue(tokens, rows, hidden, buffers)
         for (index, layer), cache in zip(self.layers.items(), caches, strict=True):
             layer(hidden, rows, cache, buffers)
+            if images:
+                images.add_after(index, self.ops, hidden)
             if taps and index in taps:
                 self.ops.copy(hidden, taps[index])
 

@@ -5,8 +5,6 @@ An image is cut into a grid of tiles, and one more shows all of it. Tokens betwe
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -122,7 +120,6 @@ class Idefics3Encoder(ImageEncoder):
         self.positions = context.table(
             f"{name}.embeddings.position_embedding.weight", spec.patches_per_side**2, spec.hidden_size
         )
-        self.buckets = _position_buckets(spec.patches_per_side)
         layers = range(spec.num_hidden_layers)
         self.blocks = [spec.block.load(context, f"{name}.encoder.layers.{layer}") for layer in layers]
         self.norm = spec.block.norm.load(context, f"{name}.post_layernorm")
@@ -132,16 +129,10 @@ class Idefics3Encoder(ImageEncoder):
     def __call__(self, tile: Tile, buffers: EncoderBuffers, out: list[Tensor]) -> None:
         hidden = self.patches(tile, buffers)
         rows, columns = patch_coordinates(tile, self.spec.scale_factor)
-        positions = self.buckets[rows] * self.spec.patches_per_side + self.buckets[columns]
+        positions = rows * self.spec.patches_per_side + columns
         self.ops.gather(self.positions, buffers.upload("positions", positions), hidden, add=True)
         tiles = buffers.attention_tiles(len(hidden))
         for block in self.blocks:
             block(hidden, tiles, buffers.by_patch)
         normed = buffers.by_patch("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         self.ops.linear(self.norm(hidden, normed).view(len(tile), -1), self.projection, out[0])
-
-
-def _position_buckets(side: int) -> NDArray[np.int64]:
-    """The learnt position of each row or column, as transformers finds it by comparing fractions in float32."""
-    boundaries = torch.arange(1 / side, 1.0, 1 / side)
-    return torch.bucketize(torch.arange(side) * (1 / torch.tensor(side)), boundaries, right=True).numpy()

@@ -22,6 +22,7 @@ from .pooling_config import CLASSIFIER, DECODER_BODY, as_pooled_decoder, read_en
 from .registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, native_types, spec_class
 from .spec import ModelSpec
 from .transformers_config import Spec, resolve
+from .vision_config import why_no_images, with_vision
 from .wrappers import text_section, unwrap
 
 # Each of these changes what is computed, so it is refused unless the family reads it.
@@ -45,9 +46,11 @@ def read_config(request: ReadConfig) -> ModelInfo:
     if _is_made_for_pooling(raw):
         raise ConfigError(f"{name} has no head that predicts tokens, so it cannot generate; set runner to pooling")
     if not request.target.is_gguf and not _is_native(raw):
-        return _with_common_keys(read_foreign_config(raw, _architecture(raw), request), text_section(raw), name)
+        info = _with_common_keys(read_foreign_config(raw, _architecture(raw), request), text_section(raw), name)
+        return structs.replace(info, why_no_images=why_no_images(raw))
 
     spec, info = _read_file(request.target)
+    info = with_vision(info, spec, raw, request)
     match request.decoding_type, request.drafter:
         case "MTP", _:
             drafter = _mtp_info(spec, name)

@@ -2,11 +2,14 @@
 
 import importlib
 import json
+from typing import Any
 
 import msgspec
 
 from ...protocol.model_info import ModelInfo
+from ...protocol.vision import Vision
 from .spec import ModelSpec
+from .vision import VisionSpec
 
 # The file in this folder, and the class in it.
 FAMILIES = {
@@ -18,6 +21,8 @@ FAMILIES = {
     "qwen2": "qwen2.Qwen2Spec",
     "qwen3": "qwen3.Qwen3Spec",
     "qwen3_moe": "qwen3_moe.Qwen3MoeSpec",
+    "qwen3_vl_text": "qwen3_vl.Qwen3VlSpec",
+    "qwen3_vl_moe_text": "qwen3_vl.Qwen3VlMoeSpec",
     "deepseek_v3": "deepseek_v3.DeepseekV3Spec",
     "kimi_k2": "deepseek_v3.DeepseekV3Spec",
     "glm4_moe": "glm4_moe.Glm4MoeSpec",
@@ -32,7 +37,7 @@ FAMILIES = {
     "lfm2": "lfm2.Lfm2Spec",
     "gpt_oss": "gpt_oss.GptOssSpec",
 }
-# Multimodal checkpoints, of which we serve the `text_config`: the families that it may be, the default first.
+# Multimodal checkpoints: the families that their `text_config` may be, the default first.
 WRAPPERS = {
     "gemma3": ("gemma3_text",),
     "gemma4": ("gemma4_text",),
@@ -40,6 +45,19 @@ WRAPPERS = {
     "mistral3": ("mistral", "ministral3"),
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
+    "qwen3_vl": ("qwen3_vl_text",),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text",),
+    "idefics3": ("llama",),
+    "smolvlm": ("llama",),
+}
+# Those of them whose images are read too.
+IMAGE_ENCODERS = {
+    "idefics3": "idefics3.Idefics3VisionSpec",
+    "smolvlm": "idefics3.SmolVlmVisionSpec",
+    "qwen3_vl": "qwen3_vl.Qwen3VlVisionSpec",
+    "qwen3_vl_moe": "qwen3_vl.Qwen3VlVisionSpec",
+    "qwen3_5": "qwen3_vl.Qwen35VisionSpec",
+    "qwen3_5_moe": "qwen3_vl.Qwen35VisionSpec",
 }
 # By a GGUF file's general.architecture. Mistral and Mixtral count as "llama" there.
 GGUF_FAMILIES = {
@@ -70,11 +88,24 @@ def native_types() -> list[str]:
 
 
 def spec_class(model_type: str) -> type[ModelSpec]:
-    module, name = FAMILIES[model_type].split(".")
-    found: type[ModelSpec] = getattr(importlib.import_module(f".{module}", __package__), name)
+    found: type[ModelSpec] = _import(FAMILIES[model_type])
     return found
+
+
+def vision_class(model_type: str) -> type[VisionSpec]:
+    found: type[VisionSpec] = _import(IMAGE_ENCODERS[model_type])
+    return found
+
+
+def _import(path: str) -> Any:
+    module, name = path.split(".")
+    return getattr(importlib.import_module(f".{module}", __package__), name)
 
 
 def spec_of(model: ModelInfo) -> ModelSpec:
     """From the resolved config, so that the runner need not spend seconds on importing transformers."""
     return msgspec.convert(json.loads(model.resolved_config), spec_class(model.family), str_keys=True)
+
+
+def vision_spec(vision: Vision) -> VisionSpec:
+    return msgspec.json.decode(vision.resolved_config, type=vision_class(vision.family))

@@ -78,6 +78,11 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     @property
+    def blank_tile(self) -> Tile:
+        """Of one token, to warm the kernels up."""
+        return make_tile(np.zeros(CHANNELS * (self.patch_size * self.merge_size) ** 2), 1, 1)
+
+    @property
     def levels(self) -> int:
         """How many vectors the encoder makes for each token. `ImageRows` says what becomes of them."""
         return 1

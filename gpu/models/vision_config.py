@@ -19,16 +19,18 @@ from .vision import CHANNELS, PixelScaling, VisionSpec
 
 
 def why_no_images(raw: Mapping[str, Any]) -> str | None:
-    """Of a checkpoint that has an image encoder of another family."""
-    if "vision_config" not in raw or raw.get("model_type") in IMAGE_ENCODERS:
+    """Of a checkpoint that has an image encoder which is not ours to run."""
+    if "vision_config" not in raw:
         return None
+    if str(raw.get("model_type")) in IMAGE_ENCODERS:
+        return f"its text model is of a type that is not supported in {raw['model_type']}"
     return f"those of {raw.get('model_type')} are not supported, only those of {', '.join(IMAGE_ENCODERS)}"
 
 
 def with_vision(info: ModelInfo, text: ModelSpec, raw: Mapping[str, Any], request: ReadConfig) -> ModelInfo:
     if request.target.is_gguf:
         return structs.replace(info, why_no_images="a GGUF file holds only the text model")
-    if raw.get("model_type") not in IMAGE_ENCODERS:
+    if str(raw.get("model_type")) not in IMAGE_ENCODERS:
         return structs.replace(info, why_no_images=why_no_images(raw))
     if request.image_processor is None:
         return structs.replace(info, why_no_images="its checkpoint has no preprocessor_config.json")

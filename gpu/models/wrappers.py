@@ -7,9 +7,9 @@ from .registry import WRAPPERS
 
 # Where the wrapper has these, they outrank the text model's.
 OUTER_KEYS = "dtype", "torch_dtype", "eos_token_id"
-# The encoders' configs and special tokens. The log names the encoders' tensors, so it need not name these as well.
+# The encoders' configs and special tokens. An encoder reads them, or else the log names its tensors.
 MEDIA_KEY = re.compile(
-    r"vision|image|video|audio|media|multimodal|^mm_|project|^[be]o[ia]_token|^spatial_merge_size$|^ignore_index$"
+    r"vision|image|video|audio|media|multimodal|^mm_|project|^[be]o[ia]_token|^spatial_merge_size$|^scale_factor$|^ignore_index$"
 )
 
 

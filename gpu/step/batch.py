@@ -72,6 +72,7 @@ class Extent(NamedTuple):
     tiles: int
     longest_tile: int
     rank_rows: tuple[int, ...] = ()
+    has_images: bool = False
 
 
 class Buckets:

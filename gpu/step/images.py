@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...protocol.messages import ImageSpan, Tile
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, Rows
-from ..layers.image_rows import ImageRows
+from ..layers.image_rows import ImageRows, StepRope
 from ..layers.row_rotations import RowRotations
 from ..models.image_reader import ImageReader
 from ..models.vision import EncoderBuffers
@@ -57,9 +57,8 @@ class StepImages:
         device = ops.device
         self._cache = EncoderCache(ops, reader, hidden_size, max_seq_len) if reader.encoder else None
         self._spare_row = most_rows
-        self._features = device.zeros(
-            [reader.spec.levels if reader.encoder else 0, most_rows + 1, hidden_size], torch.float32
-        )
+        levels = reader.spec.levels if reader.encoder else 1
+        self._features = device.zeros([levels, most_rows + 1, hidden_size], torch.float32)
         device.writer(self._features)[:, self._spare_row] = -0.0  # adding it changes no bit, not even of a zero
         self._moves = device.zeros([most_rows, 2], torch.int32)
         self._sources = device.zeros([most_rows], torch.int32)
@@ -94,13 +93,13 @@ class StepImages:
 
     def view(self, rows: Rows) -> ImageRows:
         count = len(rows.slots)
+        by_row = RowRotations(self._rotations, self._row_numbers[:count])
         return ImageRows(
             **vars(rows),
             features=self._features,
             moves=self._moves[:count],
             sources=self._sources[:count],
-            rotations=RowRotations(self._rotations, self._row_numbers[:count]) if self._rope else None,
-            unrotated=self._rope.unrotated if self._rope else None,
+            rope=StepRope(by_row, self._rope.unrotated) if self._rope else None,
         )
 
     def _is_affected(self, sequence: SequenceRows) -> bool:

@@ -20,10 +20,12 @@ from ...protocol.parallel import Shard
 from ..adapters.kernels import AdaptedKernels
 from ..adapters.slots import AdapterSlots
 from ..buffers import Buffers
+from ..models.image_reader import ImageReader
 from ..models.interface import Model
 from ..parallel.process_group import ProcessGroup
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
+from .images import StepImages
 from .lockstep import Lockstep
 from .sampler import Sampler
 from .states import StateRows
@@ -38,6 +40,7 @@ class Setting(NamedTuple):
     shard: Shard
     pipeline: ProcessGroup | None
     lockstep: Lockstep | None
+    images: ImageReader | None
 
 
 class LaunchedStep(NamedTuple):
@@ -52,7 +55,7 @@ class LaunchedStep(NamedTuple):
 
 class Stage:
     def __init__(self, model: Model, setting: Setting) -> None:
-        info, config, layout, shard, self._pipeline, self._lockstep = setting
+        info, config, layout, shard, self._pipeline, self._lockstep, images = setting
         self.model = model
         self.ops = model.ops
         self.layout = layout
@@ -71,6 +74,7 @@ class Stage:
         self._row_buffers = Buffers(device, buckets.most_rows)
         self._forward_passes = Recordings(self.ops, buckets, self._forward_pass, eager=info.foreign)
         self._sampler = Sampler(self.ops, buckets.padding_slot + 1, layout.max_seq_len)
+        self._images = images and StepImages(self.ops, images, model.hidden_size, buckets.most_rows, layout.max_seq_len)
         self._adapters = None
         if isinstance(self.ops, AdaptedKernels):
             self._adapters = AdapterSlots(self.ops, config.lora_config, buckets.most_rows)
@@ -89,6 +93,8 @@ class Stage:
             if not launched.shape.rows:
                 return launched
             extent = self._lay_out(launched)
+        if self._images and self._images.lay_out(sequences, extent.rows):
+            extent = extent._replace(has_images=True)
         self._run(launched.shape, extent)
         return launched
 
@@ -176,6 +182,8 @@ class Stage:
     def _forward_pass(self, extent: Extent) -> None:
         rows = extent.rows
         batch = self._rows.view(extent)
+        if self._images and extent.has_images:
+            batch = self._images.view(batch)
         tokens = self._sampler.state.tokens
         self._row_buffers.rank_rows = extent.rank_rows
         self.model.forward(tokens, batch, self._states.caches, self._hidden(rows), self._row_buffers, self._taps(rows))

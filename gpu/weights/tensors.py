@@ -1,5 +1,6 @@
 """A checkpoint's tensors, by name."""
 
+import copy
 import re
 from collections.abc import Callable, Iterable
 
@@ -17,12 +18,13 @@ from .stored import MatrixSource, Stored
 from .unread_tensors import refuse_peft_names
 
 # Of a multimodal checkpoint we read the text model, under the names that it would have by itself.
-TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.")
+TEXT_PREFIX = re.compile(r"^(model\.)?(?:language|text)_model\.")
 
 
 def wrapped_names(name: str) -> tuple[str, ...]:
-    """The names that a module of the text model may have: by itself, and in either layout of a wrapper."""
-    return name, f"language_model.{name}", re.sub(r"^model\.", "model.language_model.", name)
+    """The names that a module of the text model may have: by itself, and in each layout of a wrapper."""
+    nested = (re.sub(r"^model\.", f"model.{part}.", name) for part in ("language_model", "text_model"))
+    return name, f"language_model.{name}", *nested
 
 
 def text_model_name(tensor: FileTensor) -> str:
@@ -60,6 +62,16 @@ class Weights:
     def unread(self) -> dict[str, FileTensor]:
         """The tensors that nobody has asked for."""
         return {name: entry for name, entry in self._entries.items() if name not in self._wanted}
+
+    def unrounded(self) -> "Weights":
+        """The same, for matrices to which the `quantization` option does not apply."""
+        view = copy.copy(self)
+        view._rounding = None
+        return view
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """As it is stored. It is empty if there is no such tensor."""
+        return self._entries[name].shape if name in self._entries else ()
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A small one that no matmul reads, as it is in the file."""

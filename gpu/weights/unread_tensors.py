@@ -15,7 +15,9 @@ LORA_FACTOR = re.compile(r"\.lora_(B|embedding_A)\b")  # which is zero until the
 # Tables that follow from config.json, and the inverse of EAGLE-3's d2t.
 WITHOUT_EFFECT = re.compile(r"\.rotary_emb\.|^t2d$")
 # The parts of a wrapper that encode images or sound. Each is named once, whatever is in it.
-MEDIA_ENCODER = re.compile(r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|\w+_projector)\.")
+MEDIA_ENCODER = re.compile(
+    r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|connector|\w+_projector)\."
+)
 # A matrix means something else beside one of these, unless all of it has this value.
 NEUTRAL_VALUES = {".weight_zero_point": 0, ".pre_quant_scale": 1, ".act.scales": 1}
 

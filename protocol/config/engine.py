@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from ..sampling import DEFAULT_MAX_BEAM_WIDTH, DEFAULT_MAX_LOGPROBS, MAX_BEAM_WIDTH, MAX_TOP_LOGPROBS
 from . import trtllm, vllm
+from .images import ImageProcessorOptions, MediaLimits
 from .lora import LoraOptions, respell_modules
 from .options import Count, Options, check_options, doc, dotted
 from .sampling_defaults import SamplingDefaults
@@ -277,6 +278,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         doc("Adapters to load at the start, each as `name=path`, with a folder or a hub name. It may be repeated."),
     ] = None
     lora_config: LoraOptions = msgspec.field(default_factory=LoraOptions)
+
+    language_model_only: Annotated[
+        bool, doc("Serves only the text model of a checkpoint that also reads images, and leaves its encoder unloaded.")
+    ] = False
+    limit_mm_per_prompt: MediaLimits = msgspec.field(default_factory=MediaLimits)
+    mm_processor_kwargs: ImageProcessorOptions = msgspec.field(default_factory=ImageProcessorOptions)
 
     guided_decoding_backend: Annotated[
         Literal["llguidance", "xgrammar"],

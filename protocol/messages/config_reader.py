@@ -1,5 +1,7 @@
 """What the front process asks of the worker that reads a model's config, and the answer."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from ..model_info import ModelInfo
@@ -23,6 +25,8 @@ class ReadConfig(Message, frozen=True, kw_only=True):
     runner: str = "auto"
     dummy_weights: bool = False
     trust_remote_code: bool = False
+    image_processor: str | None = None  # its settings as JSON, if the checkpoint has one and images are wanted
+    image_processor_overrides: dict[str, Any] = {}
 
 
 class ConfigRead(Message, frozen=True):

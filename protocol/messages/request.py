@@ -47,6 +47,29 @@ class WeightsVersion(Part, frozen=True):
     digest: str
 
 
+class Tile(Part, frozen=True):
+    """An image, or a part of one that is encoded by itself. It is a grid of tokens."""
+
+    digest: bytes  # of the other fields
+    rows: int
+    columns: int
+    pixels: bytes  # in the order in which the family's encoder reads them
+
+    def __len__(self) -> int:
+        return self.rows * self.columns
+
+
+class ImageSpan(Part, frozen=True):
+    """The positions of a prompt at which the model reads a tile, and not the tokens that stand there."""
+
+    start: int
+    tile: Tile
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tile)
+
+
 class Prompt(Part, frozen=True):
     """What the model reads. The scheduler only measures and extends it; the cache and the runner look inside."""
 
@@ -60,6 +83,17 @@ class Prompt(Part, frozen=True):
         return cls((), f"{adapter.digest if adapter else ''}/{salt}", adapter)
 
     branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
+    images: tuple[ImageSpan, ...] = ()
+
+    @property
+    def keys(self) -> tuple[int, ...]:
+        """What the cache compares: the tokens, but a tile's digest at each of its positions. No token is as large."""
+        if not self.images:
+            return self.tokens
+        keys = list(self.tokens)
+        for span in self.images:
+            keys[span.start : span.end] = [int.from_bytes(b"\1" + span.tile.digest)] * len(span.tile)
+        return tuple(keys)
 
     is_private: bool = False  # its namespace is one request's, whose blocks are cached even if reuse is off
 
@@ -74,7 +108,7 @@ class Prompt(Part, frozen=True):
 
     def starts_like(self, other: "Prompt", length: int) -> bool:
         """Whether the two can share the cached blocks of their first `length` tokens."""
-        return self.namespace == other.namespace and self.tokens[:length] == other.tokens[:length]
+        return self.namespace == other.namespace and self.keys[:length] == other.keys[:length]
 
 
 class BeamSearch(Part, frozen=True):

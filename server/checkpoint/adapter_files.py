@@ -19,7 +19,7 @@ from .weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 TENSOR_FILE, PICKLE_FILE = ADAPTER_WEIGHTS
 FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 # They depend on the class in which transformers had wrapped the model when the adapter was trained.
-WRAPPERS = re.compile(r"^((model|language_model|backbone)\.)*")
+WRAPPERS = re.compile(r"^((model|language_model|text_model|backbone)\.)*")
 FLOAT_TYPES = ("F32", "F16", "BF16")
 DIGEST_LENGTH = 32
 

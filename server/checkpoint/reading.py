@@ -21,6 +21,13 @@ from .gguf_files import GgufModel, find_gguf, find_untagged_gguf
 from .gguf_metadata import config_json, ignored_outside_the_config
 from .gguf_tokenizer import TokenType, end_tokens, read_tokens
 from .hub import MODEL_FILES, MORE_TEMPLATES, OTHER_TOOLS_FILES, TOKENIZER_FILES, find_folder, is_on_the_hub
+from .image_processor import (
+    PROCESSOR_FILES,
+    processor_overrides,
+    processor_settings,
+    why_images_are_off,
+    with_image_options,
+)
 from .json_files import read_json
 from .quantization.reading import parse_quantization, with_quantization_config
 from .resolved_configs import REMOTE_CODE, resolve_config
@@ -129,9 +136,15 @@ def _find_target(config: EngineConfig, beside_an_adapter: bool) -> RawConfig:
         raw = _find_config(name, config.revision, needed, [*OTHER_TOOLS_FILES, MODULES_FILE, *MORE_TEMPLATES])
     if config.load_format != "dummy" and not raw.gguf and not beside_an_adapter:
         refuse_an_adapter(name, raw.folder)
+    if _wants_images(config, raw):
+        find_folder(name, raw.folder.name, ["config.json"], PROCESSOR_FILES)
     if config.trust_remote_code and raw.keys.get("auto_map"):
         find_folder(name, raw.folder.name, ["config.json"], REMOTE_CODE)
     return raw
+
+
+def _wants_images(config: EngineConfig, raw: RawConfig) -> bool:
+    return "vision_config" in raw.keys and not why_images_are_off(config)
 
 
 def _find_drafter(config: EngineConfig) -> RawConfig | None:
@@ -177,6 +190,8 @@ def _request(config: EngineConfig, target: RawConfig, drafter: RawConfig | None)
         runner="pooling" if config.runner == "auto" and has_modules else config.runner,
         dummy_weights=config.load_format == "dummy",
         trust_remote_code=config.trust_remote_code,
+        image_processor=processor_settings(target.folder) if _wants_images(config, target) else None,
+        image_processor_overrides=processor_overrides(config),
     )
 
 
@@ -197,7 +212,7 @@ def _target_checkpoint(info: ModelInfo, raw: RawConfig, config: EngineConfig) ->
         ends, defaults, ignored = read_generation_config(raw.folder, config)
         info = _with_end_tokens(info, ends)
     info = structs.replace(info, sampling_defaults=defaults)
-    checkpoint = _checkpoint(_with_options(info, config), raw, config)
+    checkpoint = _checkpoint(with_image_options(_with_options(info, config), config), raw, config)
     return checkpoint._replace(ignored=checkpoint.ignored | {"generation_config.json": ignored})
 
 

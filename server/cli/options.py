@@ -49,6 +49,7 @@ HELP_GROUPS = {
     "cuda_graph_config": "CUDA graphs",
     "cache_transceiver_config": "Disaggregated serving",
     "enable_lora": "LoRA adapters",
+    "language_model_only": "Images",
     "guided_decoding_backend": "Guided decoding",
     "generation_config": "Sampling defaults",
     "max_logprobs": "Logprobs and reinforcement learning",
@@ -93,6 +94,8 @@ def flag_names(option: str) -> list[str]:
         return [f"--{section.removesuffix('config')}{name}"]
     if section == "override_generation_config":
         return [f"--default_{name}"]
+    if section in ("limit_mm_per_prompt", "mm_processor_kwargs"):  # alone, these names would say too little
+        return [f"--{option}"]
     if option == "speculative_config.max_concurrency":  # alone, it would read as a limit on requests
         return [f"--speculative_{name}"]
     if section != "kv_cache_config":

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ...protocol.cache_kinds import FEW_TOKENS, Recurrent
 from ...protocol.formats.thinking import THINK_TAGS
+from ...protocol.messages import ImageSpan
 from ...protocol.model_info import ModelInfo
 from .tokenizer import Tokenizer
 
@@ -17,8 +18,11 @@ class BranchPointFinder:
         marker = tokenizer.encode(THINK_TAGS.begin, add_special_tokens=False) if self._is_needed else []
         self._thought_token = marker[0] if len(marker) == 1 else None
 
-    def find(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
-        return (*self._after_first_message(tokens), *self._before_thought(tokens)) if self._is_needed else ()
+    def find(self, tokens: tuple[int, ...], images: Sequence[ImageSpan] = ()) -> tuple[int, ...]:
+        if not self._is_needed:
+            return ()
+        after_images = [span.end for span in images[-1:]]  # for another question about them
+        return (*self._after_first_message(tokens), *after_images, *self._before_thought(tokens))
 
     def _after_first_message(self, tokens: tuple[int, ...]) -> list[int]:
         """If there are more messages, the first is usually a system prompt, which other chats share."""

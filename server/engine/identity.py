@@ -66,6 +66,7 @@ def identify(model: ModelInfo, fingerprint: Fingerprint, config: EngineConfig, t
         "quantization": config.quantization or "none",
         "KV dtype": config.kv_cache_config.dtype,
         "drafter": drafter,
+        "image options": _digest(msgspec.msgpack.encode(model.vision)),
         "sampling defaults": str(model.sampling_defaults.given()),
         "config.json or attention windows": shape,
         "tokenizer": _digest(tokenizer.encode()),
@@ -91,7 +92,11 @@ def identify_blocks(layout: KvLayout) -> dict[str, str]:
 
 
 def _shape(model: ModelInfo) -> str:
-    return _digest(msgspec.msgpack.encode(structs.replace(model, weight_files=(), ignored_keys=(), drafter=None)))
+    return _digest(
+        msgspec.msgpack.encode(
+            structs.replace(model, weight_files=(), ignored_keys=(), why_no_images=None, drafter=None)
+        )
+    )
 
 
 def _digest(data: bytes) -> str:

@@ -76,4 +76,6 @@ class TicketSigner:
         return tuple(structs.replace(submit.with_sampling(seed=seed), source=ticket.source) for submit in submits)
 
     def _sign(self, ticket: bytes, submit: Submit) -> bytes:
-        return sign(self.secret, "ticket", ticket, submit.prompt.namespace, submit.prompt.tokens)
+        prompt = submit.prompt
+        images = [(span.start, span.tile.digest) for span in prompt.images]
+        return sign(self.secret, "ticket", ticket, prompt.namespace, prompt.tokens, images)
