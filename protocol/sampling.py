@@ -6,6 +6,8 @@ DEFAULT_MAX_LOGPROBS = 20
 MAX_TOP_LOGPROBS = 1024  # the most that `max_logprobs` may be
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 256
+MAX_BAD_WORDS = 512  # of several tokens
+MAX_BAD_WORD_TOKENS = 2048  # in all of those
 DEFAULT_MAX_BEAM_WIDTH = 16
 MAX_BEAM_WIDTH = 128  # the most that `max_beam_width` may be
 MAX_SPARE_CANDIDATES = 8  # for stop tokens, in a search that is narrower than this
@@ -31,6 +33,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()  # the last token of each is banned once the others have been generated
+    allowed_tokens: bytes = b""  # a bit for each token, as in a grammar's mask; empty if all are allowed
     stop_tokens: tuple[int, ...] = ()  # the model's end tokens too, unless they are ignored
     min_tokens: int = 0
     logprobs: int | None = None  # how many of the best tokens to report beside the chosen one

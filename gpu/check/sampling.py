@@ -33,6 +33,7 @@ def _settings(best: list[int]) -> list[Sampling]:
         Sampling(frequency_penalty=2.0),
         Sampling(logit_bias=((best[-1], 20.0),)),
         Sampling(stop_tokens=tuple(best[:3]), min_tokens=POSITION),
+        Sampling(bad_words=((best[1], best[0], best[0]), (best[0], best[1]), (best[2], best[2]))),
     ]
 
 

@@ -97,6 +97,9 @@ class SamplerState:
     ban_count: Tensor
     ban_tokens: Tensor  # [slots, MAX_STOP_TOKENS]
     ban_until: Tensor  # the first position at which the banned tokens may stand
+    word_count: Tensor  # of bad words
+    word_bounds: Tensor  # [slots, MAX_BAD_WORDS + 1] where each begins in `word_tokens`, and where the last ends
+    word_tokens: Tensor  # [slots, MAX_BAD_WORD_TOKENS]
 
 
 @dataclass(frozen=True)
@@ -321,8 +324,8 @@ class Kernels(ABC):
     def sample(self, logits: Tensor, samples: SampleRows, state: SamplerState, out: Tensor) -> None:
         """Choose each row's token, given the tokens before its position.
 
-        The order is: penalties, bias, bans, mask, temperature, top_k, top_p, min_p, the argmax with Gumbel noise.
-        Tokens that tie at a cut-off are all kept. A row with a logit that is not finite gets -1.
+        The order is: penalties, bias, bans, bad words, mask, temperature, top_k, top_p, min_p, the argmax with Gumbel
+        noise. Tokens that tie at a cut-off are all kept. A row with a logit that is not finite gets -1.
 
         Relaxed acceptance is decided before the temperature, and never takes a token that is masked or banned.
         """

@@ -4,6 +4,7 @@ torch chooses its order of summation by the shape of the batch, so these do not 
 """
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import assert_never
 
 import torch
@@ -343,6 +344,11 @@ def _adjust(logits: Tensor, state: SamplerState, slot: int, position: int) -> Te
     scores[state.bias_tokens[slot, :biases]] += state.bias_values[slot, :biases]
     if position < state.ban_until[slot]:
         scores[state.ban_tokens[slot, : state.ban_count[slot]]] = BANNED
+    output = history[state.prompt_length[slot] :].tolist()
+    for start, end in pairwise(state.word_bounds[slot, : state.word_count[slot] + 1].tolist()):
+        *beginning, last = state.word_tokens[slot, start:end].tolist()
+        if output[-len(beginning) :] == beginning:
+            scores[last] = BANNED
     return scores
 
 

@@ -2,13 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...protocol.sampling import DEFAULT_MAX_LOGPROBS, MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling, Scored
+from ...protocol.sampling import (
+    DEFAULT_MAX_LOGPROBS,
+    MAX_BAD_WORD_TOKENS,
+    MAX_BAD_WORDS,
+    MAX_LOGIT_BIASES,
+    MAX_STOP_TOKENS,
+    Sampling,
+    Scored,
+)
 from ..device import Device
 from ..kernels.interface import Kernels, SamplerState, Scores
 from ..kernels.noise import noise_key
@@ -38,6 +47,9 @@ class Sampler:
             ban_count=integers(slots),
             ban_tokens=integers(slots, MAX_STOP_TOKENS),
             ban_until=integers(slots),
+            word_count=integers(slots),
+            word_bounds=integers(slots, MAX_BAD_WORDS + 1),
+            word_tokens=integers(slots, MAX_BAD_WORD_TOKENS),
         )
 
     def add_sequence(self, slot: int, tokens: Sequence[int], prompt_length: int, sampling: Sampling) -> None:
@@ -56,7 +68,11 @@ class Sampler:
             "ban_count": len(sampling.stop_tokens),
             "ban_tokens": sampling.stop_tokens,
             "ban_until": prompt_length + sampling.min_tokens,
+            "word_count": len(sampling.bad_words),
         }
+        if sampling.bad_words:
+            settings["word_bounds"] = [0, *accumulate(map(len, sampling.bad_words))]
+            settings["word_tokens"] = list(chain.from_iterable(sampling.bad_words))
         for name, value in settings.items():
             place = (slot, slice(len(value))) if isinstance(value, Sequence) else slot
             self._ops.device.writer(getattr(self.state, name))[place] = value

@@ -72,7 +72,7 @@ class Verifier:
 
     def launch(self, sampled: Sequence[SequenceRows], shape: Shape, masks: Mapping[int, Sequence[bytes]]) -> None:
         """A guided sequence without masks is sampled freely, and its tokens must be thrown away."""
-        if masks:
+        if masks or any(sequence.slot.join.task.sampling.allowed_tokens for sequence in sampled):
             self._write_masks(sampled, masks)
         if shape.sample_rows:
             processes = any(self._is_processed(sequence.slot.join.task.sampling) for sequence in sampled)
@@ -90,6 +90,8 @@ class Verifier:
             rows = 1 + len(sequence.drafts)
             given = masks.get(sequence.slot.join.sequence, ())[:rows]
             drafts.append(len(given) - 1 if given else rows - 1)  # there are no masks after a forbidden draft
+            if allowed := sequence.slot.join.task.sampling.allowed_tokens:
+                given = [_narrowed(mask, allowed) for mask in given] or [allowed] * rows
             guided_rows += range(first, first + len(given))
             row_masks += given
             first += rows
@@ -147,6 +149,12 @@ class Verifier:
         assert self._relaxed
         thinking = is_thinking(self._relaxed, sequence.drafts[:draft], sequence.slot.thinking)
         return self._relaxed.relaxed_topk if thinking and draft < len(sequence.drafts) else 0
+
+
+def _narrowed(mask: bytes, allowed: bytes) -> bytes:
+    """A grammar's mask, without the tokens that the request does not allow. If none would be left, the grammar wins."""
+    both = np.frombuffer(mask, np.uint8, len(allowed)) & np.frombuffer(allowed, np.uint8)
+    return both.tobytes() if both.any() else mask
 
 
 def _without_impossible_tokens(scored: Scored) -> Scored:

@@ -44,7 +44,9 @@ class SamplingParams(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
 
     bad: Stop | Annotated[list[Stop], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    bad_words: Annotated[list[Stop], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
     bad_token_ids: Annotated[list[int], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    allowed_token_ids: list[int] | None = None
 
     use_beam_search: bool = False
     best_of: int | None = None  # the beam width, which is `n` if unset
@@ -66,7 +68,7 @@ class SamplingParams(Struct, kw_only=True):
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
     detokenize: bool = True
-    truncate_prompt_tokens: Annotated[int, Meta(ge=1)] | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # -1 is as many as leave room for the answer
 
     # TensorRT-LLM's. These only matter to features that are refused:
     pad_id: int | None = None

@@ -19,7 +19,7 @@ from ...protocol.errors import PromptTooLongError, RequestError, shorten
 from ...protocol.layout import KvLayout
 from ...protocol.messages import Generate, Prompt, Submit, TextOptions
 from ...protocol.model_info import ModelInfo
-from ...protocol.sampling import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, Sampling
+from ...protocol.sampling import MAX_STOP_TOKENS, Sampling
 from .adapters import Adapters, LoRARequest
 from .beams import as_search, check_beams
 from .branch_points import BranchPointFinder
@@ -30,9 +30,9 @@ from .logits import LogitsOptions
 from .params import UNSUPPORTED, RequestOptions, SamplingParams, respell_params
 from .tickets import PARAM as HAND_OVER
 from .tickets import DisaggregatedParams, TicketSigner
+from .token_rules import TokenRules
 from .tokenizer import Tokenizer
 
-BAN = -1e30  # a bias that no logit makes up for
 IDS_AT_ONCE = 2**16  # checked in one call, during which no other thread runs
 GREEDY_BELOW = 1e-5  # a temperature
 MAX_CHARACTERS_PER_TOKEN = 128  # a text beyond this is refused without being tokenised
@@ -170,6 +170,10 @@ class InputProcessor:
                     "ask for fewer, or raise that option",
                     name,
                 )
+        if params.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be at least 1, or -1", "truncate_prompt_tokens")
+        if params.truncate_prompt_tokens == -1:
+            params.truncate_prompt_tokens = self.max_seq_len - min(params.max_tokens or 1, self.max_seq_len // 2)
         if params.max_tokens and (params.min_tokens or 0) > params.max_tokens:
             raise RequestError(
                 f"min_tokens ({params.min_tokens}) exceeds max_tokens ({params.max_tokens})", "min_tokens"
@@ -342,22 +346,8 @@ class InputProcessor:
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty or 0.0,
             frequency_penalty=params.frequency_penalty or 0.0,
-            logit_bias=self._biases(params),
+            **TokenRules(self.tokenizer, vocab, self.token_ids).for_sampling(params),
             stop_tokens=tuple(stop_tokens),
             logprobs=params.logprobs and min(params.logprobs, vocab),
             prompt_logprobs=params.prompt_logprobs and min(params.prompt_logprobs, vocab),
         )
-
-    def _biases(self, params: SamplingParams) -> tuple[tuple[int, float], ...]:
-        self.token_ids(params.logit_bias or (), "logit_bias")
-        banned = self.token_ids(params.bad_token_ids or (), "bad_token_ids")
-        for word in [params.bad] if isinstance(params.bad, str) else params.bad or ():
-            if len(tokens := self.token_ids(self.tokenizer.encode(word, False), "bad")) != 1:
-                raise RequestError(f"bad holds {word!r}, which is {len(tokens)} tokens; only single ones work", "bad")
-            banned += tokens
-        biases = (params.logit_bias or {}) | dict.fromkeys(banned, BAN)
-        if len(biases) > MAX_LOGIT_BIASES or len(set(banned)) == self.model.vocab_size:
-            raise RequestError(
-                f"too many tokens are banned or biased; the limit is {MAX_LOGIT_BIASES}", "bad_token_ids"
-            )
-        return tuple(biases.items())

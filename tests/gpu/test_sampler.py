@@ -53,6 +53,7 @@ EXTREMES = {
     "frequency_penalty": [-2.0, 2.0],
     "logit_bias": [((9, 100.0),), ((9, -100.0), (1002, 4.0))],
     "min_tokens": [4, 5],
+    "bad_words": [((1002, 9), (77, 1002, 77), (9, 1002, 500), (500, 9, 77, 77, 1002, 3))],
 }
 
 
@@ -87,6 +88,16 @@ def test_processed_logits_agree_with_the_reference_and_keep_the_sampled_token(al
     torch.testing.assert_close(ours.clamp(min=-1e20), expected.clamp(min=-1e20), rtol=1e-5, atol=1e-4)
     assert ours.isfinite().all() and (ours[range(len(tokens)), tokens] > -1e20).all()
     assert torch.equal(ours[-1], logits[-1]) and (ours[options.index({"top_k": 2})] > -1e20).sum() == 2
+
+
+@BOTH
+def test_a_bad_word_is_matched_against_the_output_alone(kernels):
+    logits = torch.zeros(VOCAB)
+    logits[[5, 6]] = torch.tensor([2.0, 1.0])
+    output = HISTORY[PROMPT_LENGTH:]
+    beginnings = [output[-1:], output, HISTORY[PROMPT_LENGTH - 1 :], output[:-1], (8, *output[1:])]
+    samplings = [Sampling(bad_words=((1, 2, 3), (*beginning, 5))) for beginning in beginnings]
+    assert sample(kernels, logits, samplings) == [6, 6, 5, 5, 5]
 
 
 @pytest.mark.skipif(TESTED != "cuda", reason="only these kernels cut a row into chunks")

@@ -24,7 +24,7 @@ Argument = Tensor | int | float
 
 # The C calling convention passes words and floats apart, and a function ignores those beyond its own.
 # So one call with this many of each can start any kernel.
-WORD_ARGUMENTS = 26
+WORD_ARGUMENTS = 34
 FLOAT_ARGUMENTS = 3
 
 

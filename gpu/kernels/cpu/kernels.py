@@ -228,6 +228,8 @@ class CpuKernels(Kernels):
             state.noise_key, state.temperature, state.top_k, state.top_p, state.min_p, state.penalties,
             state.bias_count, state.bias_tokens, state.bias_values, state.bias_tokens.stride(0),
             state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until,
+            state.word_count, state.word_bounds, state.word_bounds.stride(0),
+            state.word_tokens, state.word_tokens.stride(0),
             samples.guided, samples.masks, samples.relaxed, out, samples.relaxed_delta,
             tasks=rows, scratch=sampling.scratch_floats(vocab),
         )  # fmt: skip
@@ -249,6 +251,8 @@ class CpuKernels(Kernels):
             state.temperature, state.top_k, state.top_p, state.min_p, state.penalties,
             state.bias_count, state.bias_tokens, state.bias_values, state.bias_tokens.stride(0),
             state.ban_count, state.ban_tokens, state.ban_tokens.stride(0), state.ban_until,
+            state.word_count, state.word_bounds, state.word_bounds.stride(0),
+            state.word_tokens, state.word_tokens.stride(0),
             samples.guided, samples.masks, tokens, top, tasks=rows, scratch=sampling.scratch_floats(vocab),
         )  # fmt: skip
         self._launch(launch)

@@ -153,6 +153,19 @@ def _ban(scores: Ptr, tokens: Ptr, count: int) -> None:
 
 
 @helper
+def _ban_last_tokens(scores: Ptr, output: Ptr, length: int, count: int, bounds: Ptr, words: Ptr) -> None:
+    """Of the bad words with whose other tokens the output ends."""
+    for word in range(count):
+        last = bounds[word + 1] - 1
+        others = last - bounds[word]
+        matched = 0
+        while matched < min(others, length) and words[last - 1 - matched] == output[length - 1 - matched]:
+            matched += 1
+        if matched == others:
+            scores[words[last]] = BANNED
+
+
+@helper
 def _mask(scores: Ptr, vocab: int, masks: Ptr, row: int) -> None:
     mask = masks + row * ((vocab + 31) // 32)
     for at in range(0, vocab, LANES):
@@ -188,8 +201,9 @@ def sample(
     row: int, scores: Ptr, logits: Ptr, vocab: int, slots: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
     prompt_length: Ptr, noise_key: Ptr, temperature: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, penalties: Ptr,
     bias_count: Ptr, bias_tokens: Ptr, bias_values: Ptr, bias_stride: int,
-    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, relaxed: Ptr,
-    out: Ptr, relaxed_delta: float,
+    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr,
+    word_count: Ptr, word_bounds: Ptr, bounds_stride: int, word_tokens: Ptr, words_stride: int,
+    guided: Ptr, masks: Ptr, relaxed: Ptr, out: Ptr, relaxed_delta: float,
 ) -> None:  # fmt: skip
     slot = slots[row]
     position = positions[row]
@@ -208,6 +222,10 @@ def sample(
             tolerance = 0
     if position < ban_until[slot]:
         _ban(scores, ban_tokens + slot * ban_stride, ban_count[slot])
+    _ban_last_tokens(
+        scores, history + prompt_length[slot], positions[row] - prompt_length[slot], word_count[slot],
+        word_bounds + slot * bounds_stride, word_tokens + slot * words_stride,
+    )  # fmt: skip
     if guided[row]:
         _mask(scores, vocab, masks, row)
     token = _argmax(scores, vocab)
@@ -227,7 +245,9 @@ def process_logits(
     row: int, scores: Ptr, logits: Ptr, vocab: int, slots: Ptr, positions: Ptr, tokens: Ptr, tokens_stride: int,
     prompt_length: Ptr, temperature: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, penalties: Ptr,
     bias_count: Ptr, bias_tokens: Ptr, bias_values: Ptr, bias_stride: int,
-    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr, guided: Ptr, masks: Ptr, sampled: Ptr, top: Ptr,
+    ban_count: Ptr, ban_tokens: Ptr, ban_stride: int, ban_until: Ptr,
+    word_count: Ptr, word_bounds: Ptr, bounds_stride: int, word_tokens: Ptr, words_stride: int,
+    guided: Ptr, masks: Ptr, sampled: Ptr, top: Ptr,
 ) -> None:  # fmt: skip
     if top[row] < 0 or sampled[row] < 0:
         return
@@ -241,6 +261,10 @@ def process_logits(
         scores[bias_tokens[at]] += bias_values[at]
     if positions[row] < ban_until[slot]:
         _ban(scores, ban_tokens + slot * ban_stride, ban_count[slot])
+    _ban_last_tokens(
+        scores, history + prompt_length[slot], positions[row] - prompt_length[slot], word_count[slot],
+        word_bounds + slot * bounds_stride, word_tokens + slot * words_stride,
+    )  # fmt: skip
     if guided[row]:
         _mask(scores, vocab, masks, row)
     highest = scores[_argmax(scores, vocab)]

@@ -26,6 +26,7 @@ else:  # Triton takes tuples apart, but not dataclasses
 BANNED = constexpr(interface.BANNED)
 BANNING_BIAS = constexpr(interface.BANNING_BIAS)
 BIASES, BANS = map(constexpr, (limits.MAX_LOGIT_BIASES, limits.MAX_STOP_TOKENS))
+WORDS, WORD_TOKENS = map(constexpr, (limits.MAX_BAD_WORDS, limits.MAX_BAD_WORD_TOKENS))
 POSITION_STRIDE = constexpr(noise.POSITION_STRIDE)
 SCRAMBLE_FIRST = constexpr(noise.SCRAMBLE_FIRST)
 SCRAMBLE_SECOND = constexpr(noise.SCRAMBLE_SECOND)
@@ -100,6 +101,27 @@ def _bias_and_ban(scores: tensor, state: State, slot: tensor, position: tensor, 
     tl.debug_barrier()
 
 
+@triton.jit
+def _ban_last_tokens(
+    scores: tensor, state: State, slot: tensor, history: tensor, position: tensor, CHUNK: constexpr
+) -> None:
+    """Of the bad words with whose other tokens the output ends, if they lie in this program's chunk."""
+    tl.debug_barrier()
+    bounds = state.word_bounds + slot * (WORDS + 1) + tl.arange(0, WORDS)
+    words = state.word_tokens + slot * WORD_TOKENS
+    listed = tl.arange(0, WORDS) < tl.load(state.word_count + slot)
+    last = tl.load(bounds + 1, listed, other=1) - 1
+    others = last - tl.load(bounds, listed, other=0)
+    banned = tl.load(words + last, listed, other=-CHUNK)
+    banning = (banned // CHUNK == tl.program_id(1)) & (others <= position - tl.load(state.prompt_length + slot))
+    for back in range(1, 1 + tl.max(tl.where(banning, others, 0))):
+        is_within = banning & (back <= others)
+        differs = tl.load(words + last - back, is_within, other=0) != tl.load(history + position - back)
+        banning = banning & ~(is_within & differs)
+    tl.store(scores + banned, tl.minimum(tl.load(scores + banned, banning), BANNED), banning)
+    tl.debug_barrier()
+
+
 @triton.jit(do_not_specialize=["slots", "positions", "guided", "masks"])
 def adjust(
     logits: tensor, vocab: tensor, slots: tensor, positions: tensor, guided: tensor, masks: tensor, state: State,
@@ -120,8 +142,8 @@ def adjust(
     repetition = tl.load(penalties)
     presence = tl.load(penalties + 1)
     frequency = tl.load(penalties + 2)
+    history = state.tokens + slot.to(tl.int64) * tokens_stride
     if (repetition != 1) | (presence != 0) | (frequency != 0):
-        history = state.tokens + slot.to(tl.int64) * tokens_stride
         _tally(scores, chunk * CHUNK, vocab, history, tl.load(state.prompt_length + slot), position, CHUNK)
         tally = read(scores, chunk * CHUNK, vocab, CHUNK)[1]
         repeated = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
@@ -133,6 +155,9 @@ def adjust(
     tl.store(scores + tokens, values, tokens < vocab)
     if (tl.load(state.bias_count + slot) > 0) | (position < tl.load(state.ban_until + slot)):
         _bias_and_ban(scores, state, slot, position, CHUNK)
+        values = read(scores, chunk * CHUNK, vocab, CHUNK)[1]
+    if tl.load(state.word_count + slot) > 0:
+        _ban_last_tokens(scores, state, slot, history, position, CHUNK)
         values = read(scores, chunk * CHUNK, vocab, CHUNK)[1]
 
     peak, best = winner(values, tokens)
