@@ -12,6 +12,7 @@ from ..protocol.marks import Mark
 from ..protocol.messages import Abort, Address, Message, Submit
 from ..protocol.messages.grammar import Vocabulary
 from ..protocol.model_info import ModelInfo
+from .attention_dp.coordinator import Coordinator
 from .beams.actor import Beams
 from .cache import CacheManager
 from .clients import Clients
@@ -89,8 +90,6 @@ class EngineActors(ActorSystem):
         tracer: Tracer | None = None,
     ) -> None:
         self.beams = Beams(config, token_bytes)
-        self.scheduler = Scheduler(config)
-        self.cache = CacheManager(config)
         self.supervisor = Supervisor(model, config)
         self.output = Output(token_bytes)
         self.guide = Guide(config.guided_decoding_backend, vocabulary)
@@ -98,19 +97,47 @@ class EngineActors(ActorSystem):
         self.transfers = Transfers(config)
         cores: dict[Address, Core] = {
             Address.BEAMS: self.beams,
-            Address.SCHEDULER: self.scheduler,
-            Address.CACHE: self.cache,
+            **self._make_schedulers(config),
             Address.SUPERVISOR: self.supervisor,
             Address.OUTPUT: self.output,
             Address.GUIDE: self.guide,
             Address.PROCESSORS: self.processors,
             Address.TRANSFERS: self.transfers,
         }
-        max_probes = max(config.max_batch_size, config.max_beam_width)
+        max_probes = max(config.most_running, config.max_beam_width)
         super().__init__(
             cores | ({Address.TRACER: tracer} if tracer else {}), config.max_open_sequences, notify, max_probes
         )
         self.control = Control(self._inbox(Address.CONTROL), self.post_from(Address.CONTROL))
+
+    def _make_schedulers(self, config: EngineConfig) -> dict[Address, Core]:
+        """With attention data parallelism there is one for each rank, and its cache, within a coordinator."""
+        if config.attention_ranks == 1:
+            self.schedulers = [Scheduler(config)]
+            self.caches = [CacheManager(config)]
+            self._step_counters = self.scheduler.counters
+            return {Address.SCHEDULER: self.scheduler, Address.CACHE: self.cache}
+        coordinator = Coordinator(config)
+        self.schedulers = [rank.scheduler for rank in coordinator.ranks]
+        self.caches = [rank.cache for rank in coordinator.ranks]
+        self._step_counters = coordinator.counters
+        return {Address.SCHEDULER: coordinator}
+
+    @property
+    def scheduler(self) -> Scheduler:
+        """Of an engine that has only one."""
+        (scheduler,) = self.schedulers
+        return scheduler
+
+    @property
+    def cache(self) -> CacheManager:
+        """Of an engine that has only one."""
+        (cache,) = self.caches
+        return cache
+
+    @property
+    def marks(self) -> Counter[Mark]:
+        return sum((core.marks for core in {*self.cores.values(), *self.schedulers, *self.caches}), Counter())
 
     def tell_scheduler(self, message: Message) -> None:
         """A search goes to the beams actor instead. An abort goes to both, since either may have its sequence."""
@@ -122,20 +149,25 @@ class EngineActors(ActorSystem):
 
     def statistics(self) -> Statistics:
         """Once a runner has been up."""
-        scheduler = self.scheduler
-        pool = self.cache.pool
+        pools = [cache.pool for cache in self.caches]
+        layout = pools[0].layout
+        running = sum(len(scheduler.running) for scheduler in self.schedulers)
         return Statistics(
-            counters=structs.replace(scheduler.counters),
+            counters=structs.replace(
+                self._step_counters,
+                reused_tokens=sum(scheduler.counters.reused_tokens for scheduler in self.schedulers),
+                missed_tokens=sum(scheduler.counters.missed_tokens for scheduler in self.schedulers),
+            ),
             traffic=structs.replace(self.transfers.traffic),
-            running=len(scheduler.running),
-            waiting=len(scheduler.sequences) - len(scheduler.running),
-            preemptions=scheduler.marks[Mark.PREEMPTED],
+            running=running,
+            waiting=sum(len(scheduler.sequences) for scheduler in self.schedulers) - running,
+            preemptions=sum(scheduler.marks[Mark.PREEMPTED] for scheduler in self.schedulers),
             restarts=self.supervisor.epoch - 1,
-            tokens_per_block=pool.layout.tokens_per_block,
-            blocks=pool.layout.blocks_in(pool.size),
-            used_blocks=pool.layout.blocks_in(sum(pool.held)),
-            evictions=pool.evictions,
-            pool_bytes=pool.untouched * pool.layout.rank_page_bytes,
+            tokens_per_block=layout.tokens_per_block,
+            blocks=layout.blocks_in(layout.pages) * len(pools),
+            used_blocks=sum(layout.blocks_in(sum(pool.held)) for pool in pools),
+            evictions=sum(pool.evictions for pool in pools),
+            pool_bytes=sum(pool.untouched for pool in pools) * layout.rank_page_bytes,
         )
 
 

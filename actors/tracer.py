@@ -21,7 +21,7 @@ class Tracer(Core):
     def __init__(self, write: Callable[[bytes], object]) -> None:
         super().__init__()
         self._write = write
-        self._steps: deque[tuple[m.Step, float]] = deque()
+        self._steps: deque[tuple[tuple[m.Step, ...], float]] = deque()  # a plan for each rank, and when it was sent
         self._free_since = 0.0
         self._separator = b"[\n"
         for pid, name in ((RUNNER, "runner"), (SEQUENCES, "sequences")):
@@ -39,18 +39,13 @@ class Tracer(Core):
                 if state is not State.DONE:
                     self._event(ph="B", name=state, **where)
             case m.Step():
-                self._steps.append((message, self.now))
-            case m.StepDone(deltas=deltas, bucket=bucket, seconds=seconds):
-                step, sent = self._steps.popleft()
-                began = max(self.now - seconds, sent, self._free_since)
-                rows = {str(grant.sequence): [grant.start, grant.end] for grant in step.grants}
-                tokens = sum(grant.end - grant.start for grant in step.grants)
-                details = {"step": step.step, "tokens": tokens, "positions": rows, "bucket": bucket}
-                details |= {"drafted": sum(d.drafted for d in deltas), "accepted": sum(d.accepted for d in deltas)}
-                self._event(
-                    ph="X", name="step", pid=RUNNER, tid=0, ts=began * 1e6, dur=(self.now - began) * 1e6, args=details
-                )
-                self._free_since = self.now
+                self._steps.append(((message,), self.now))
+            case m.JointStep():
+                self._steps.append((message.plans, self.now))
+            case m.StepDone():
+                self._finish_step((message,))
+            case m.JointStepDone():
+                self._finish_step(message.reports)
             case m.RunnerLost(cause):
                 self._steps.clear()
                 self._event(
@@ -58,6 +53,23 @@ class Tracer(Core):
                 )
             case _:
                 raise TypeError(message)
+
+    def _finish_step(self, reports: tuple[m.StepDone, ...]) -> None:
+        """With attention data parallelism, each rank has a track."""
+        plans, sent = self._steps.popleft()
+        for rank, (step, done) in enumerate(zip(plans, reports, strict=True)):
+            began = max(self.now - done.seconds, sent, self._free_since)
+            details = {
+                "step": step.step,
+                "tokens": sum(grant.end - grant.start for grant in step.grants),
+                "positions": {str(grant.sequence): [grant.start, grant.end] for grant in step.grants},
+                "bucket": done.bucket,
+                "drafted": sum(delta.drafted for delta in done.deltas),
+                "accepted": sum(delta.accepted for delta in done.deltas),
+            }
+            duration = (self.now - began) * 1e6
+            self._event(ph="X", name="step", pid=RUNNER, tid=rank, ts=began * 1e6, dur=duration, args=details)
+        self._free_since = self.now
 
     def close(self) -> None:
         self._write(b"\n]\n")

@@ -79,6 +79,12 @@ class Mark(StrEnum):
     SLOW_PROCESSOR_PASSED_OVER = auto()
     PROCESSOR_FAILED = auto()
 
+    # Attention data parallelism.
+    PLACED_BY_PREFIX = auto()
+    PREFIX_ON_A_CROWDED_RANK = auto()
+    RANK_IDLED = auto()
+    RANKS_TOOK_TURNS = auto()
+
     # Transfers.
     LENT = auto()
     PULLED = auto()

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from .config.engine import EngineConfig
 from .errors import ConfigError
-from .model_info import ModelInfo
+from .model_info import ExpertSizes, ModelInfo
 
 MAX_SUGGESTED = 64
 
@@ -64,14 +64,17 @@ class Shard(Struct, frozen=True):
         return kept
 
 
+def ranks_of_pool(index: int, config: EngineConfig) -> range:
+    """Those that keep pieces of one pool, and run its sequences. Without attention data parallelism, these are all."""
+    return range(index, config.ranks, config.attention_ranks)
+
+
 def check_division(model: ModelInfo, config: EngineConfig) -> None:
     tensor = config.tensor_parallel_size
     sets = config.expert_sets
     experts = model.experts
     if config.ranks == sets == 1 and config.moe_tensor_parallel_size in (None, 1):
         return
-    if config.attention_ranks > 1:
-        raise ConfigError("enable_attention_dp needs tp_size 1; split attention by heads, or a router's replicas")
     if model.foreign:
         raise ConfigError(f"{model.family} runs through transformers' code, on one device; drop tp_size and pp_size")
     if tensor > 1 and not config.deterministic:
@@ -84,7 +87,7 @@ def check_division(model: ModelInfo, config: EngineConfig) -> None:
         raise ConfigError(
             f"pp_size cannot divide this {model.family} model, since {model.why_no_pipeline}; use tp_size instead"
         )
-    if misfit := _misfit(model, tensor):
+    if not config.enable_attention_dp and (misfit := _misfit(model, tensor)):
         fitting = _listed(range(1, MAX_SUGGESTED + 1), lambda size: not _misfit(model, size))
         raise ConfigError(f"tp_size {tensor} does not divide the model's {misfit}; use {fitting}, or pp_size")
     if sets > 1 and not experts:
@@ -93,16 +96,27 @@ def check_division(model: ModelInfo, config: EngineConfig) -> None:
         raise ConfigError(
             f"ep_size ({sets}) times moe_tensor_parallel_size must be tp_size ({tensor}); the experts use its devices"
         )
-    if experts:
+    if experts and not _experts_fit(experts, tensor, sets):
+        raise ConfigError(
+            f"with tp_size {tensor}, ep_size {sets} does not divide the model's {experts.count} experts of size "
+            f"{experts.intermediate_size}; use {_sizes_for_experts(model, experts, config)}"
+        )
 
-        def fits(sets: int) -> bool:
-            return not (tensor % sets or experts.count % sets or experts.intermediate_size % (tensor // sets))
 
-        if not fits(sets):
-            raise ConfigError(
-                f"with tp_size {tensor}, ep_size {sets} does not divide the model's {experts.count} experts of size "
-                f"{experts.intermediate_size}; use {_listed(range(1, tensor + 1), fits) or 'another tp_size'}"
-            )
+def _experts_fit(experts: ExpertSizes, ranks: int, sets: int) -> bool:
+    return not (ranks % sets or experts.count % sets or experts.intermediate_size % (ranks // sets))
+
+
+def _sizes_for_experts(model: ModelInfo, experts: ExpertSizes, config: EngineConfig) -> str:
+    """The values of ep_size that fit, or if there are none, those of tp_size for which some do."""
+
+    def ep_sizes(ranks: int) -> str:
+        return _listed(range(1, ranks + 1), lambda sets: _experts_fit(experts, ranks, sets))
+
+    def fits(ranks: int) -> bool:
+        return bool(ep_sizes(ranks)) and (config.enable_attention_dp or not _misfit(model, ranks))
+
+    return ep_sizes(config.tensor_parallel_size) or f"tp_size {_listed(range(1, MAX_SUGGESTED + 1), fits)}"
 
 
 def _misfit(model: ModelInfo, ranks: int) -> str | None:

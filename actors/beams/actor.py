@@ -116,7 +116,7 @@ class Beams(Core):
 
     def _has_room_for(self, request: SearchRequest) -> bool:
         """More searches than fill a batch would only push each other's blocks out of the cache."""
-        return not self._width_in_use or self._width_in_use + request.options.width <= self._config.max_batch_size
+        return not self._width_in_use or self._width_in_use + request.options.width <= self._config.most_running
 
     # Rounds.
 

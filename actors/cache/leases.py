@@ -62,7 +62,7 @@ class Leases:
         for block in present.values():
             self.pool.hold(block)
         new = {(index, group): self.pool.allocate(group) for index, group in missing}
-        name = f"{self._epoch}/{next(self._numbers)}"
+        name = f"{self._epoch}/{admission.sequence}/{next(self._numbers)}"  # several caches may share a runner
         if new:
             self.open[name] = Lease(dict(sorted((present | new).items())), admission)
         self.tried.add(admission.sequence)

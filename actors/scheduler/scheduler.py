@@ -113,9 +113,9 @@ class Scheduler(Core):
                 if self._draft_policy:
                     self._draft_policy.adapt_to(message)
                 self.send(Address.CACHE, message)
-            case m.RunnerLost(cause):
+            case m.RunnerLost():
                 self._trace(message)
-                self._recover(cause)
+                self._recover(message)
             case m.Hold():
                 self._hold(message)
             case m.Proceed():
@@ -348,7 +348,7 @@ class Scheduler(Core):
             self.mark(Mark.DEADLINE_PASSED)
             self._end(self.deadlines[0], Ending("timeout"))
 
-    def _recover(self, cause: str) -> None:
+    def _recover(self, lost: m.RunnerLost) -> None:
         begun = islice(self.in_flight, self.config.pipeline_parallel_size)  # a step for each stage
         failed = {id: sequence for step in begun for id, sequence in step.sequences.items()}.values()
         for sequence in list(self.running):
@@ -357,10 +357,10 @@ class Scheduler(Core):
             if sequence.state is not State.DONE and sequence not in self.suspects:
                 self.mark(Mark.RETRIED_ALONE)
                 self.suspects.add(sequence)
-            sequence.runner_failures += len(failed) == 1
+            sequence.runner_failures += len(failed) == 1 and not lost.is_shared
             if sequence.runner_failures == MAX_RUNNER_FAILURES:
                 self.mark(Mark.STRUCK_OUT)
-                error = f"the runner failed {MAX_RUNNER_FAILURES} times on this request: {cause}"
+                error = f"the runner failed {MAX_RUNNER_FAILURES} times on this request: {lost.cause}"
                 self._end(sequence, Ending("error", error))
         self._epoch = None
         self._offer = None

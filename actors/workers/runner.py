@@ -84,7 +84,7 @@ def _swap_handler(copy_blocks: Callable[[m.Swap], Iterator[None]], parent: Paren
         for count, _ in enumerate(copy_blocks(swap), 1):
             if count % BLOCKS_PER_BEAT == 0:
                 parent.send(m.Heartbeat())
-        send_reply(m.Swapped(swap.swap))
+        send_reply(m.Swapped(swap.swap, swap.rank))
 
     def queue_swap(swap: m.Swap, send_reply: SendReply) -> None:
         thread.submit(or_die(run_swap), swap, send_reply)

@@ -26,6 +26,7 @@ PROGRESS = "progress"  # the watchdog's one key: a runner may take any time, as 
 # Which actor gets the reply to each kind of request.
 REPLY_TO: dict[type[m.Message], Address] = {
     m.Step: Address.SCHEDULER,
+    m.JointStep: Address.SCHEDULER,
     m.Swap: Address.SCHEDULER,
     m.Lend: Address.TRANSFERS,
     m.Pull: Address.TRANSFERS,

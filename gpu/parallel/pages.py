@@ -6,7 +6,7 @@ blocks it wants to read or write, a few at a time, and they serve it on a thread
 
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from operator import attrgetter
 
 import msgspec
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ...protocol.layout import KvLayout, pieces
 from ...protocol.messages import BlockPages, StoreEntry
 from ...protocol.model_info import ModelInfo
-from ...protocol.parallel import Shard
+from ...protocol.parallel import Shard, ranks_of_pool
 from ..reloading import ReloadableStage
 from .world import World
 
@@ -38,19 +38,20 @@ class ShardedPages:
             tuple(pieces(model, config.kv_cache_config, layout.groups, layout.states, Shard.of_rank(rank, config)))
             for rank in range(config.ranks)
         ]
-        # Of the ranks that keep the same pieces, only one is read.
-        self._sources = {held: rank for rank, held in enumerate(self._pieces)}.values()
+        self._kinds = list(map(self._pieces.index, self._pieces))  # equal for ranks that keep the same pieces
         self._numbers = itertools.count()
         self._lock = threading.Lock()
 
     def serve_leader(self) -> None:
         for number in self._numbers:
             writing, blocks = msgspec.msgpack.decode(self._world.store.pop(f"pages {number}"), type=Command)
+            if self._world.rank not in self._keepers(blocks):
+                continue
             if writing:
                 self._group.receive(torch.from_numpy(local := self._new_buffer(blocks)), self._leader)
                 self._write_local(blocks, local)
                 self._group.send(torch.zeros(1), self._leader)
-            elif self._world.rank in self._sources:
+            elif self._world.rank in self._sources(blocks):
                 self._group.send(torch.from_numpy(self._read_local(blocks)), self._leader)
 
     def read_pages(self, blocks: Sequence[BlockPages]) -> Iterator[memoryview]:
@@ -58,7 +59,7 @@ class ShardedPages:
             whole = self._new_buffer(batch, self._layout.page_bytes)
             with self._lock:
                 self._broadcast((False, batch))
-                for rank in self._sources:
+                for rank in self._sources(batch):
                     if rank == self._leader:
                         local = self._read_local(batch)
                     else:
@@ -73,7 +74,7 @@ class ShardedPages:
             yield from (page.data for page in whole)
             with self._lock:
                 self._broadcast((True, batch))
-                for rank in range(self._leader + 1):
+                for rank in self._keepers(batch):
                     local = self._new_buffer(batch)
                     for in_whole, in_local in self._matching_pieces(batch, rank, whole, local):
                         in_local[:] = in_whole
@@ -81,8 +82,17 @@ class ShardedPages:
                         self._write_local(batch, local)
                     else:
                         self._group.send(torch.from_numpy(local), rank)
-                for rank in range(self._leader):
-                    self._group.receive(torch.zeros(1), rank)
+                for rank in self._keepers(batch):
+                    if rank != self._leader:
+                        self._group.receive(torch.zeros(1), rank)
+
+    def _keepers(self, blocks: Sequence[BlockPages]) -> range:
+        """A transfer's blocks all lie in one pool."""
+        return ranks_of_pool(blocks[0].rank, self._world.config)
+
+    def _sources(self, blocks: Sequence[BlockPages]) -> Collection[int]:
+        """Of the ranks that keep the same pieces, only one is read."""
+        return {self._kinds[rank]: rank for rank in self._keepers(blocks)}.values()
 
     def _broadcast(self, command: Command) -> None:
         self._world.store.broadcast(StoreEntry(f"pages {next(self._numbers)}", msgspec.msgpack.encode(command)))

@@ -55,6 +55,17 @@ class StepDone(Message, frozen=True):
     seconds: float = 0.0
 
 
+class JointStep(Message, frozen=True):
+    """With attention data parallelism: a plan for each rank, all under one number. An idle rank's is empty."""
+
+    epoch: int
+    plans: tuple[Step, ...]
+
+
+class JointStepDone(Message, frozen=True):
+    reports: tuple[StepDone, ...]
+
+
 class Swap(Message, frozen=True):
     """From the cache manager: copies between the pool and the host tier, to be made beside the steps."""
 
@@ -62,10 +73,12 @@ class Swap(Message, frozen=True):
     swap: int
     saves: tuple[PageCopy, ...]
     fetches: tuple[PageCopy, ...]
+    rank: int = 0  # whose pool it is, with attention data parallelism
 
 
 class Swapped(Message, frozen=True):
     swap: int
+    rank: int = 0
 
 
 class Fingerprint(Part, frozen=True):
@@ -96,6 +109,7 @@ class RunnerUp(Message, frozen=True):
 
 class RunnerLost(Message, frozen=True):
     cause: str
+    is_shared: bool = False  # it was running another scheduler's sequences, which may be to blame
 
 
 class Failed(Message, frozen=True):

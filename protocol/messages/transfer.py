@@ -8,6 +8,7 @@ class BlockPages(Part, frozen=True):
     index: int  # in its sequence
     group: int
     pages: tuple[int, ...]
+    rank: int = 0  # whose pool has them, with attention data parallelism
 
 
 class Lend(Message, frozen=True):

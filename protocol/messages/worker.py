@@ -7,7 +7,7 @@ from ..model_info import ModelInfo
 from .base import Message
 from .control import Reload, Reloaded
 from .logits import ProcessedLogits, RawLogits
-from .step import Failed, Fingerprint, Sample, Step, StepDone, Swap, Swapped
+from .step import Failed, Fingerprint, JointStep, JointStepDone, Sample, Step, StepDone, Swap, Swapped
 from .transfer import Cancel, Lend, Pull, Transferred
 
 
@@ -73,8 +73,8 @@ class Exited(Message, frozen=True):
     cause: str
 
 
-RequestBody = Step | Swap | Lend | Pull | Probe | Reload
-ReplyBody = StepDone | Swapped | Transferred | Alive | Reloaded
+RequestBody = Step | JointStep | Swap | Lend | Pull | Probe | Reload
+ReplyBody = StepDone | JointStepDone | Swapped | Transferred | Alive | Reloaded
 
 
 class RunnerRequest(Message, frozen=True):
@@ -98,6 +98,7 @@ class Incoming(Message, frozen=True):
     message: Message  # what the peer has sent, or that it has exited
 
 
-RunnerWork = Step | Swap | Lend | Pull | Sample | ProcessedLogits | Cancel  # what other actors send to the supervisor
+# What other actors send to the supervisor.
+RunnerWork = Step | JointStep | Swap | Lend | Pull | Sample | ProcessedLogits | Cancel
 ToRunner = Start | RunnerRequest | Sample | ProcessedLogits | Cancel | StoreEntry | StepDone
 FromRunner = Loading | Warned | Ready | Failed | Heartbeat | RunnerReply | RawLogits | StoreEntry

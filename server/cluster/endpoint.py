@@ -61,9 +61,9 @@ class RouterEndpoint:
             chat=runtime.chat_options(chat),
             max_seq_len=layout.max_seq_len,
             max_prompt=runtime.input_processor.limits.max_prompt,
-            max_batch_size=config.max_batch_size,
+            max_batch_size=config.most_running,
             capacity=config.max_open_sequences,
             tokens_per_block=layout.tokens_per_block,
-            blocks=layout.tokens // layout.tokens_per_block if config.kv_cache_config.enable_block_reuse else 0,
+            blocks=runtime.cache_tokens // layout.tokens_per_block if config.kv_cache_config.enable_block_reuse else 0,
         )
         return profile, TokenizerFiles(*runtime.tokenizer.parts()) if with_tokenizer else None

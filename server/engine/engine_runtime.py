@@ -139,6 +139,10 @@ class EngineRuntime(Runtime):
     def layout(self) -> KvLayout:
         return self.latest_runner.layout
 
+    @property
+    def cache_tokens(self) -> int:
+        return self.layout.tokens * self.config.attention_ranks
+
     @cached_property
     def identity(self) -> dict[str, str]:
         return identify(
@@ -176,7 +180,7 @@ class EngineRuntime(Runtime):
             "ranks": self.config.ranks,
             "dtype": model.dtype,
             "max_seq_len": self.layout.max_seq_len,
-            "kv_cache_tokens": self.layout.tokens,
+            "kv_cache_tokens": self.cache_tokens,
         }
         if self.layout.states:
             summary["state_tokens"] = self.layout.state_tokens

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 import quart
 
 from ...actors.cluster.router import RoutedSequence
-from ...actors.scheduler.sequence import Progress, Sequence
+from ...actors.scheduler.sequence import MAX_RECENTLY_ENDED, Progress, Sequence
 from ...actors.system import EngineActors, RouterActors
 from ...protocol.errors import UnavailableError
 from ...protocol.lifecycle import State
@@ -61,15 +61,17 @@ def _row(stage: str, progress: Progress) -> Json:
 
 
 def _of_engine(system: EngineActors) -> Json:
-    scheduler = system.scheduler
     statistics = system.statistics()
-    preparing = [sequence for sequence in scheduler.sequences.values() if sequence.state is State.PREPARING]
-    sequences = [*scheduler.running, *scheduler.waiting, *preparing]
-    listed = sequences[:MAX_OPEN_ROWS]
+    sequences = {sequence: scheduler for scheduler in system.schedulers for sequence in scheduler.running}
+    for scheduler in system.schedulers:
+        preparing = [sequence for sequence in scheduler.sequences.values() if sequence.state is State.PREPARING]
+        sequences |= dict.fromkeys([*scheduler.waiting, *preparing], scheduler)
+    listed = islice(sequences.items(), MAX_OPEN_ROWS)
+    ended = chain.from_iterable(zip_longest(*(scheduler.recently_ended for scheduler in system.schedulers)))
     return {
         "stages": _count(["preparing", "waiting", "prefill", "decode"], map(_sequence_stage, sequences)),
-        "sequences": [_row(_sequence_stage(sequence), scheduler.progress(sequence)) for sequence in listed],
-        "ended": [_row(State.DONE, progress) for progress in scheduler.recently_ended],
+        "sequences": [_row(_sequence_stage(sequence), scheduler.progress(sequence)) for sequence, scheduler in listed],
+        "ended": [_row(State.DONE, progress) for progress in islice(filter(None, ended), MAX_RECENTLY_ENDED)],
         "pool": _pool_in_tokens(system),
         "hit_rate": statistics.counters.hit_rate,
         "counters": {
@@ -87,12 +89,13 @@ def _sequence_stage(sequence: Sequence) -> str:
 
 
 def _pool_in_tokens(system: EngineActors) -> dict[str, int]:
-    pool = system.cache.pool
-    used = sum(pool.held)
-    free = len(pool.free) + pool.size - pool.untouched
-    pages = {"used": used, "reusable": pool.size - used - free, "free": free}
-    pages_per_block = pool.layout.pages_per_block or 1  # an encoder has no pages
-    return {name: count * pool.layout.tokens_per_block // pages_per_block for name, count in pages.items()}
+    pools = [cache.pool for cache in system.caches]
+    layout = pools[0].layout
+    used = sum(sum(pool.held) for pool in pools)
+    free = sum(len(pool.free) + pool.size - pool.untouched for pool in pools)
+    pages = {"used": used, "reusable": sum(pool.size for pool in pools) - used - free, "free": free}
+    pages_per_block = layout.pages_per_block or 1  # an encoder has no pages
+    return {name: count * layout.tokens_per_block // pages_per_block for name, count in pages.items()}
 
 
 # A router.

@@ -177,7 +177,8 @@ def test_deepseek_r1_plans_onto_eight_ranks(tmp_path):
         ("mixtral-even", {"tp_size": 4, "ep_size": 4}, "does not divide the model's 6 experts .* use 1 or 2$"),
         ("mixtral-even", {"ep_size": 2}, r"must be tp_size \(1\)"),
         ("llama-even", {"tp_size": 2, "deterministic": False}, "leave deterministic on"),
-        ("llama-even", {"tp_size": 2, "enable_attention_dp": True}, "enable_attention_dp .* or a router"),
+        ("mixtral-even", {"tp_size": 5, "enable_attention_dp": True}, "6 experts .* use tp_size 1 or 2 or 3 or 4 or 6"),
+        ("qwen3.5-moe", {"tp_size": 6, "ep_size": 2, "enable_attention_dp": True}, "6 experts .* use 3 or 6$"),
     ],
 )
 def test_what_does_not_divide_is_refused_from_the_configuration(checkpoint, name, options, complaint):

@@ -7,6 +7,7 @@ import trio
 from actors_engine.actors.system import EngineActors
 from actors_engine.protocol import messages as m
 
+from .attention_dp import GroupChecker, SimulatedDataRanks
 from .drafters import guess
 from .fake_model import plain_run, token_bytes
 from .grammars import VOCABULARY, SimulatedGrammarWorker
@@ -25,7 +26,8 @@ class SimulatedEngine(Harness, EngineActors):
             self, scenario.model, scenario.config, token_bytes, lambda: VOCABULARY, self._on_event, tracer
         )
         self.set_up(scenario, log)
-        self.checker = Checker(self, scenario.config)
+        has_attention_dp = scenario.config.attention_ranks > 1
+        self.checker = (GroupChecker if has_attention_dp else Checker)(self, scenario.config)
         self.check = self.checker.after
         self.runners = SimulatedRunners(
             scenario, self.rng, self.checker.on_access, self._guess, network or Network(self.rng)
@@ -34,6 +36,8 @@ class SimulatedEngine(Harness, EngineActors):
             name: SimulatedGrammarWorker(self.rng, self.runners.history) for name in ("compiler", "matcher")
         }
         self.workers["runner"] = SimulatedRanks(self.runners) if scenario.config.ranks > 1 else self.runners
+        if has_attention_dp:
+            self.workers["runner"] = SimulatedDataRanks(self.runners, self.checker)
         self.workers["processor_threads"] = SimulatedThreads(self.rng)
         self.trainer = Trainer(self)
         self.failure = self.latest_runner = None

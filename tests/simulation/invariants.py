@@ -90,7 +90,7 @@ class Checker:
     def _beams(self):
         beams = self.system.beams
         assert beams.by_choice.keys() == {choice for request in beams.requests.values() for choice in request.choices}
-        assert len(beams.by_probe) <= max(self.config.max_batch_size, 3), "more probes than fill a batch"
+        assert len(beams.by_probe) <= max(self.config.most_running, 3), "more probes than fill a batch"
 
     def _note(self, message):
         match message:

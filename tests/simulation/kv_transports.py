@@ -23,10 +23,11 @@ class Wire:
 
 
 class SimulatedKvTransport:
-    def __init__(self, network, process, model, send):
+    def __init__(self, network, process, model_of, send):
         self.network = network
         self.process = process
-        self.model = model
+        self.model = process.model
+        self.model_of = model_of  # a rank
         self._send = send
         self.port = len(network.kv_transports)
         self.is_alive = True
@@ -83,7 +84,7 @@ class SimulatedKvTransport:
             self.finish(pull.name, "refused")
             return
         wire = self.moving[pull.name] = lender.moving[lease] = Wire()
-        held = {(block.index, block.group): block.pages for block in lender.open[lease].blocks}
+        held = {(block.index, block.group): block for block in lender.open[lease].blocks}
         assert all((block.index, block.group) in held for block in pull.blocks), "a lease lacks a block"
         failure = "broken"
         pace = rng.choice([0.001, 0.001, 0.01, 0.2])
@@ -97,10 +98,11 @@ class SimulatedKvTransport:
                     await trio.sleep(rng.uniform(0, pace))
                 if not lender.is_alive or lender.process.frozen or self.process.frozen:
                     break
-                copy = m.PageCopy(held[block.index, block.group], block.pages)
-                self._copy(lender, copy, lender.open[lease].epoch, pull.epoch)  # it was under way
+                self._copy(
+                    lender, held[block.index, block.group], block, lender.open[lease].epoch, pull.epoch
+                )  # it was under way
                 if wire.cut.is_set() or (breaks and rng.random() < 0.3):
-                    self.model.memory.update({(page, 0): DAMAGED for page in block.pages})
+                    self.model_of(block.rank).memory.update({(page, 0): DAMAGED for page in block.pages})
                     break
             else:
                 failure = None
@@ -108,7 +110,9 @@ class SimulatedKvTransport:
             lender.finish(lease, failure)
         self.finish(pull.name, failure)
 
-    def _copy(self, lender, copy, lender_epoch, epoch):
-        lender.model.on_access(lender_epoch, [(page, 0) for page in copy.source], [])
-        self.model.on_access(epoch, [], [(page, 0) for page in copy.target])
-        self.model.copy(lender.model.device, self.model.device, copy)
+    def _copy(self, lender, source, target, lender_epoch, epoch):
+        theirs = lender.model_of(source.rank)
+        ours = self.model_of(target.rank)
+        theirs.on_access(lender_epoch, [(page, 0) for page in source.pages], [])
+        ours.on_access(epoch, [], [(page, 0) for page in target.pages])
+        ours.copy(theirs.device, ours.device, m.PageCopy(source.pages, target.pages))

@@ -58,7 +58,7 @@ class FollowerRank:
             case m.Reload():
                 return m.Reloaded()
             case m.Swap():
-                return m.Swapped(message.swap)
+                return m.Swapped(message.swap, message.rank)
             case m.StepDone():
                 for delta in message.deltas:
                     since, length = self._lengths[delta.sequence]

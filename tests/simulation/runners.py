@@ -23,6 +23,7 @@ class RunnerProcess:
         self.frozen = self.lagging = False
         self.answers_probes = True  # a rank that only waits for a frozen one does
         self.has_other_weights = False
+        self.model = None
         self.kv_transport = None
         self.is_asleep = False
         self.swaps_in_hand = 0
@@ -57,6 +58,15 @@ class SimulatedRunners:
         else:
             self.process.lagging = True
 
+    def may_be_killed(self):
+        return self.process.frozen or self.process.has_other_weights or self.process.scope.cancel_called
+
+    def model_of(self, _rank):
+        return self.process.model
+
+    async def meet_other_ranks(self, plan, phase):
+        pass
+
     async def host(self, inbox, post):
         async with trio.open_nursery() as nursery:
             async for message in inbox:
@@ -66,8 +76,7 @@ class SimulatedRunners:
                         self.process = RunnerProcess()
                         nursery.start_soon(self._run_process, self.process, message, post)
                     case m.Kill():
-                        is_unfit = self.process.frozen or self.process.has_other_weights
-                        assert is_unfit or self.process.scope.cancel_called, "a healthy runner was killed"
+                        assert self.may_be_killed(), "a healthy runner was killed"
                         self.process.scope.cancel()
                     case m.RunnerRequest(request_id, m.Probe()):
                         self.process.kv_transport.answer_probe(request_id)
@@ -107,7 +116,7 @@ class SimulatedRunners:
                 await work(self.rng.choice(self.swap_seconds))
                 model.swap(request.body)
                 process.swaps_in_hand -= 1
-                await send(m.RunnerReply(request.id, m.Swapped(request.body.swap)))
+                await send(m.RunnerReply(request.id, m.Swapped(request.body.swap, request.body.rank)))
 
         async def reload(model, request):
             update = request.body.update
@@ -134,6 +143,7 @@ class SimulatedRunners:
                 lag = process.lagging * 3 * start.config.stall_timeout
                 process.lagging = False
                 await work(self.rng.uniform(0.001, 0.02) + lag)
+                await self.meet_other_ranks(plan, "forward pass")
                 sample = await process.samples.receive() if plan.masked else m.Sample(plan.epoch, plan.step, {})
                 assert sample.step == plan.step
                 processed = {}
@@ -143,6 +153,7 @@ class SimulatedRunners:
                     assert answer.step == plan.step
                     processed = answer.rows
                 done = model.run(plan, sample.masks, processed)
+                await self.meet_other_ranks(plan, "drafts")
                 self.steps.append(plan)
                 if any(model.slots[grant.sequence].join.task.sampling.seed == POISONOUS for grant in plan.grants):
                     return
@@ -165,8 +176,9 @@ class SimulatedRunners:
                 fingerprint = fingerprint_of("other" if process.has_other_weights else weights_of(start.model))
                 model = FakeModel(start.layout or self.scenario.layout, start.config, self.on_access, self.guess)
                 model.weights = weights_of(start.model)
+                process.model = model
                 async with trio.open_nursery() as nursery:
-                    process.kv_transport = SimulatedKvTransport(self.network, process, model, send)
+                    process.kv_transport = SimulatedKvTransport(self.network, process, self.model_of, send)
                     nursery.start_soon(process.kv_transport.run)
                     await send(m.Ready(model.layout, kv_port=process.kv_transport.port, fingerprint=fingerprint))
                     nursery.start_soon(swap, model)

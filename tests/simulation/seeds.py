@@ -6,6 +6,7 @@ import trio.testing
 from support.order import repeatable_trio
 
 from .adapters import with_adapters
+from .attention_dp import with_attention_dp
 from .beams import with_searches
 from .cluster import SimulatedCluster
 from .engine import SimulatedEngine
@@ -21,6 +22,7 @@ def draw(seed):
     A trainer visits every fifth thousand, from 1000 on.
     Those that end in 400 to 499 or 900 to 949 have logits processors, unless they have a router.
     In thousands that end in 4 or 6, some clients search for beams.
+    From 3000 on, the twenties and the seventies of each hundred have attention DP.
     From 500 on, the second half of each hundred has adapters.
     """
     scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
@@ -32,6 +34,8 @@ def draw(seed):
         scenario = with_processors(scenario)
     if seed % 1000 >= 500 and seed % 100 >= 50:
         scenario = with_adapters(scenario)
+    if seed >= 3000 and seed // 10 % 5 == 2:
+        scenario = with_attention_dp(scenario)
     return with_a_trainer(scenario) if seed // 1000 % 5 == 1 else scenario
 
 

@@ -38,6 +38,7 @@ SEEDS = [
     *range(600, 620),  # that pool
     *range(550, 565),  # with adapters
     *range(440, 460),  # with logits processors
+    *range(3020, 3030),  # with attention DP
     214,  # drafting pauses
     225,  # a sequence ends under a fetch
     269,  # a cluster preempts, pulls and loses a runner
@@ -197,10 +198,10 @@ PLANTED = {
     ),
     "report a step that only the leader has finished": (
         RankGroup._once_all_have_replied,
-        "    if rank is self._leader:",
-        "    if isinstance(getattr(reply, 'body', None), m.StepDone):\n"
-        "        return reply if rank is self._leader else None\n"
-        "    if rank is self._leader:",
+        "    replies[rank] = reply",
+        "    if isinstance(reply, m.StepDone):\n"
+        "        return [reply] if rank is self._leader else []\n"
+        "    replies[rank] = reply",
         "a rank is still at this step",
     ),
     "take a replacement with other weights": (

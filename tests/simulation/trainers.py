@@ -50,9 +50,9 @@ class Trainer:
                 await self._change(name, mode)
 
     async def _meanwhile(self):
-        steps = self.engine.scheduler.steps
+        steps = [scheduler.steps for scheduler in self.engine.schedulers]
         await trio.sleep(self.rng.uniform(0, 1))
-        assert self.engine.scheduler.steps == steps, "a step was planned during a pause"
+        assert [scheduler.steps for scheduler in self.engine.schedulers] == steps, "a step was planned during a pause"
         if self.rng.random() < 0.6:
             await self._change(self.rng.choice(["update", "update", "spoil", "reset"]), "wait")
 

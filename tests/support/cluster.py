@@ -46,5 +46,5 @@ async def routed(context, generation, secret=None, **routing):
 
 async def all_blocks_return(*runtimes):
     with trio.fail_after(30):
-        while any(sum(runtime.system.cache.pool.held) for runtime in runtimes):
+        while any(sum(cache.pool.held) for runtime in runtimes for cache in runtime.system.caches):
             await trio.sleep(0.01)

@@ -125,7 +125,7 @@ class LocalRunner:
 def local_runtime(model, *layers, killable=False, hosts=(), **options):
     usual = {"model": model, "kernels": TESTED, "kv_cache_config": {"max_tokens": 8192}}
     config = parse_options(EngineConfig, usual, *layers, options)
-    runner = ThreadRanks(config.ranks) if config.ranks > 1 or killable else LocalRunner()
+    runner = ThreadRanks(config.ranks, config.attention_ranks) if config.ranks > 1 or killable else LocalRunner()
     runtime = EngineRuntime(config, hosts={m.Address.RUNNER: runner, **dict(hosts)})
     runtime.runner = runner
     return runtime

@@ -56,16 +56,17 @@ def _ignore(connection):
 
 
 class ThreadRanks:
-    """It keeps the leader's steps and reports."""
+    """It keeps the steps and reports of the leader, or with attention DP, of each rank of the last stage."""
 
-    def __init__(self, ranks):
+    def __init__(self, ranks, attention_ranks=1):
         self.steps = []
         self.reports = []
         self.ranks = [None] * ranks
+        self._first_kept = ranks - attention_ranks
 
     async def __call__(self, inbox, post):
         def make(rank):
-            self.ranks[rank] = ThreadRank(*((self.steps, self.reports) if rank == len(self.ranks) - 1 else ([], [])))
+            self.ranks[rank] = ThreadRank(*((self.steps, self.reports) if rank >= self._first_kept else ([], [])))
             return self.ranks[rank]
 
         await host_group(make, inbox, post)

@@ -1,21 +1,26 @@
-"""Several ranks that look like one runner. All get the same plan, and a request is answered once all have replied.
+"""Several ranks that look like one runner. A request is answered once all that it went to have replied.
 
+All ranks get the same plan, or with attention data parallelism, each its part of a joint one.
 They live and die together: when one ends, the others are killed, and the supervisor starts them all again.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
+from typing import Any, TypeVar
 
 import trio
 from msgspec import structs
 
 from ....protocol import messages as m
 from ....protocol.config.engine import EngineConfig
+from ....protocol.parallel import ranks_of_pool
 from ...core import Inbox, Post
 from ..process import RUNNER, LocalProcess, WorkerProcess
 
 MakeRank = Callable[[int], WorkerProcess]
+Reply = TypeVar("Reply", bound=m.Message)
 START_ID = 0  # `Ready` is counted like a reply to this request; the supervisor's ids begin at 1
 
 
@@ -24,12 +29,13 @@ class RankGroup:
 
     def __init__(self, config: EngineConfig, ranks: list[WorkerProcess]) -> None:
         self.ranks = ranks
+        self._config = config
         self._leader = ranks[-1]
         first_of_last_stage = len(ranks) - config.tensor_parallel_size
         self._earlier_stages = ranks[:first_of_last_stage]
         self._last_stage = ranks[first_of_last_stage:]
-        self._missing_replies = {START_ID: len(ranks)}  # by request
-        self._leader_replies: dict[int, m.Message] = {}
+        # By request and rank. A reply that is still missing is None.
+        self._replies: dict[int, dict[WorkerProcess, Any]] = {START_ID: dict.fromkeys(ranks)}
         self._raw_logits: dict[int, list[m.RawLogits]] = {}  # by step
         self._arithmetics: set[str] = set()
         self._exit_causes: list[str] = []
@@ -52,24 +58,30 @@ class RankGroup:
                 raise TypeError(message)
 
     def _send_request(self, request: m.RunnerRequest) -> None:
-        body = request.body
-        receivers = [self._leader] if isinstance(body, m.Lend | m.Pull) else self.ranks
-        self._missing_replies[request.id] = len(receivers)
-        for rank in receivers:
+        work = self._divide(request.body)
+        self._replies[request.id] = dict.fromkeys(work)
+        for rank, body in work.items():
             if isinstance(body, m.Step) and rank in self._earlier_stages:  # these do not sample
-                rank.send(m.RunnerRequest(request.id, structs.replace(body, masked=False, processed=False)))
-            else:
-                rank.send(request)
+                body = structs.replace(body, masked=False, processed=False)
+            rank.send(m.RunnerRequest(request.id, body))
+
+    def _divide(self, body: m.RequestBody) -> dict[WorkerProcess, m.RequestBody]:
+        """What each rank is to do for a request, in the order of the ranks."""
+        match body:
+            case m.Lend() | m.Pull():
+                return {self._leader: body}
+            case m.Swap():
+                return {self.ranks[number]: body for number in ranks_of_pool(body.rank, self._config)}
+            case m.JointStep(plans=plans):
+                return dict(zip(self.ranks, cycle(plans)))
+        return dict.fromkeys(self.ranks, body)
 
     def receive(self, rank: WorkerProcess, message: m.Message) -> m.Message | None:
         """Returns what goes on to the supervisor, if anything."""
         match message:
             case m.RunnerReply(request_id):
-                reply = self._once_all_have_replied(rank, request_id, message)
-                if isinstance(reply, m.RunnerReply) and isinstance(reply.body, m.StepDone):
-                    for earlier in self._earlier_stages:  # ahead of any plan that goes on from these tokens
-                        earlier.send(reply.body)
-                return reply
+                bodies = self._once_all_have_replied(rank, request_id, message.body)
+                return m.RunnerReply(request_id, self._join_replies(bodies)) if bodies else None
             case m.RawLogits():
                 return self._join_logits(message)
             case m.StoreEntry():
@@ -81,7 +93,8 @@ class RankGroup:
                 self._arithmetics.add(message.arithmetic)
                 if len(self._arithmetics) > 1:  # each computes the tokens for itself, and they would drift apart
                     return m.Failed(f"the ranks round differently ({'; '.join(sorted(self._arithmetics))})")
-                return self._once_all_have_replied(rank, START_ID, message)
+                readies = self._once_all_have_replied(rank, START_ID, message)
+                return readies[-1] if readies else None
             case m.Loading() if rank is not self._leader:
                 return m.Heartbeat()
             case m.Exited(cause):
@@ -90,14 +103,21 @@ class RankGroup:
                 return m.Exited(self._exit_causes[0]) if len(self._exit_causes) == len(self.ranks) else None
         return message
 
-    def _once_all_have_replied(self, rank: WorkerProcess, request_id: int, reply: m.Message) -> m.Message | None:
-        if rank is self._leader:
-            self._leader_replies[request_id] = reply
-        self._missing_replies[request_id] -= 1
-        if self._missing_replies[request_id]:
-            return None
-        del self._missing_replies[request_id]
-        return self._leader_replies.pop(request_id)
+    def _once_all_have_replied(self, rank: WorkerProcess, request_id: int, reply: Reply) -> list[Reply]:
+        """All their replies, in the order of the ranks. Until then, none."""
+        replies = self._replies[request_id]
+        replies[rank] = reply
+        if not all(replies.values()):
+            return []
+        return list(self._replies.pop(request_id).values())
+
+    def _join_replies(self, bodies: list[m.ReplyBody]) -> m.ReplyBody:
+        """The last stands for all, except that each rank with its own sequences has its own report."""
+        pools = self._config.attention_ranks
+        reports = [body for body in bodies[-pools:] if isinstance(body, m.StepDone)]
+        for earlier, report in zip(self._earlier_stages, cycle(reports)):
+            earlier.send(report)  # ahead of any plan that goes on from these tokens
+        return m.JointStepDone(tuple(reports)) if len(reports) > 1 else bodies[-1]
 
     def _join_logits(self, raw: m.RawLogits) -> m.RawLogits | None:
         parts = self._raw_logits.setdefault(raw.step, [])
