@@ -34,6 +34,14 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
             "the tokenizer has the chat format's marker for the end of a thought, such as `</think>`."
         ),
     ] = None
+    default_thinking: Annotated[
+        bool | None,
+        doc("Whether the model thinks, if a request does not say. If unset, that is left to the chat template."),
+    ] = None
+    default_reasoning_effort: Annotated[
+        Annotated[str, Meta(min_length=1, pattern=r"^\w{1,32}$")] | None,
+        doc("The level of reasoning effort, such as `low`, of a request that names none."),
+    ] = None
     allow_request_chat_template: Annotated[bool, doc("Allows a request to supply its own `chat_template`.")] = False
     allow_control_tokens: Annotated[
         bool,

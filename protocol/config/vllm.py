@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from ..errors import ConfigError
-from .options import read_boolean
+from .options import dotted, read_boolean
 
 log = logging.getLogger("actors_engine")
 
@@ -32,7 +32,14 @@ RENAMED = {
     "speculative_config.disable_by_batch_size": "speculative_config.max_concurrency",
 }
 # These belong to the APIs, and not to the engine.
-RENAMED_FOR_CHAT = {"tool_call_parser": "tool_parser", "trust_request_chat_template": "allow_request_chat_template"}
+RENAMED_FOR_CHAT = {
+    "tool_call_parser": "tool_parser",
+    "trust_request_chat_template": "allow_request_chat_template",
+    "default_chat_template_kwargs.enable_thinking": "default_thinking",
+    "default_chat_template_kwargs.thinking": "default_thinking",
+    "default_chat_template_kwargs.reasoning_effort": "default_reasoning_effort",
+}
+TEMPLATE_DEFAULTS = "default_chat_template_kwargs"
 OPPOSITES = {"enforce_eager": "cuda_graph_config.enabled", "async_scheduling": "disable_overlap_scheduler"}
 EXPERT_PARALLEL = "enable_expert_parallel"
 SHORT_FLAGS = {
@@ -103,10 +110,11 @@ LACKING = {
     "convert": "set runner to pooling",
     "pooler_config": "describe the pooling in the checkpoint's modules.json",
     "structured_outputs_config": "set only its backend",
+    "default_chat_template_kwargs": "set only its enable_thinking and reasoning_effort, or edit the chat template",
     "logits_processors": "give a logits_processor in each request's SamplingParams",
     "tool_parser_plugin": "choose a tool_parser",
 }
-ASKS_FOR_NOTHING = (None, {}, [], "", 0, "0", "auto", "none")
+ASKS_FOR_NOTHING: tuple[object, ...] = (None, {}, [], "", 0, "0", "auto", "none")
 
 WORKING_NAMES = (*RENAMED, *RENAMED_FOR_CHAT, *OPPOSITES, EXPERT_PARALLEL)
 FOREIGN_NAMES = (*WORKING_NAMES, *ALWAYS_ON, *MEANINGLESS, *LACKING)
@@ -144,6 +152,13 @@ def respell(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         )
     elif name != EXPERT_PARALLEL:
         yield name, _respell_value(name, value)
+
+
+def respell_for_chat(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A layer's options, with those of the APIs under our names, so that they can be told from the engine's."""
+    for given, content in layer.items():
+        options = dotted({given: content}) if given == TEMPLATE_DEFAULTS else [(given, content)]
+        yield from ((RENAMED_FOR_CHAT.get(name, name), value) for name, value in options)
 
 
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:

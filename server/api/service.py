@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...protocol.config.server import ChatConfig
@@ -148,6 +148,7 @@ class ApiService:
     ) -> Job:
         """With `tokens`, the client has applied the template itself."""
         self.runtime.input_processor.check_generates()
+        turn = self._with_defaults(turn)
         builder = self._prompt_builder(body)
         if body.thinking_token_budget is not None and not self._splits_thoughts(builder):
             raise RequestError("thinking_token_budget needs a server with --reasoning_parser", "thinking_token_budget")
@@ -177,6 +178,7 @@ class ApiService:
         )
 
     def render(self, turn: Turn, body: TemplateBody) -> str:
+        turn = self._with_defaults(turn)
         builder = self._prompt_builder(body)
         variables = self._effort_variable(builder, turn) | body.variables(turn.thinking)
         is_large = check_turn(turn, variables)
@@ -192,6 +194,13 @@ class ApiService:
             state = self._thinking_state(builder, turn, body, prompt)
             return builder.format.thinking.switch_off(prompt, state, builder.template.source)
         return prompt
+
+    def _with_defaults(self, turn: Turn) -> Turn:
+        """A request that names a level of effort has said that it wants thoughts."""
+        if turn.effort is not None:
+            return turn
+        thinking = self.options.default_thinking if turn.thinking is None else turn.thinking
+        return replace(turn, thinking=thinking, effort=self.options.default_reasoning_effort)
 
     def _effort_variable(self, builder: PromptBuilder, turn: Turn) -> Json:
         if turn.effort is None:

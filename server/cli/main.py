@@ -88,7 +88,7 @@ def run(
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
     if source is None and target is None:
-        given = [name for name in (*ChatConfig.__struct_fields__, *RENAMED_FOR_CHAT) if flags[name] is not None]
+        given = [name for name in (*ChatConfig.__struct_fields__, *RENAMED_FOR_CHAT) if flags.get(name) is not None]
         if batch_only := [name for name in given if name != "allow_control_tokens"]:
             raise click.UsageError(f"--{batch_only[0]} applies only with --input")
         _answer_or_chat(config, options, prompt, raw, system, {"max_tokens": 1024} | sampling)
@@ -157,6 +157,10 @@ def serve(model: str | None, model_flag: str | None, **flags: Any) -> int:
     config, options = read_options(model_flag if model is None else model, flags)
 
     from ..engine.engine_runtime import EngineRuntime
+    from ..http.access import KEY_VARIABLE, find_key
+
+    if os.environ.get("VLLM_API_KEY") and not find_key(options):
+        log.warning("VLLM_API_KEY is not read, so this server asks for no key; set %s", KEY_VARIABLE)
 
     return _serve(EngineRuntime(config), options, server_log)
 

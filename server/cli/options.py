@@ -33,7 +33,10 @@ FOREIGN_SWITCHES = (
     *vllm.SWITCHES,
 )
 # A flag may give all of one of these, as JSON or YAML.
-SECTIONS = ("lora_config", "speculative_config", "override_generation_config", "structured_outputs_config")
+SECTIONS = (
+    *dict.fromkeys(option.partition(".")[0] for option in OPTIONS if "." in option),
+    *("structured_outputs_config", vllm.TEMPLATE_DEFAULTS),
+)
 # The help lists flags in the order of their options. These begin a group; a section's name stands for its first.
 HELP_GROUPS = {
     "served_model_name": "Chat APIs",
@@ -84,8 +87,8 @@ class Command(click.Command):
             return super().parse_args(ctx, list(respell_words(args, switches, with_values)))
         except click.NoSuchOption as error:  # click would also suggest the flags that are ignored or refused
             working = [flag for flag, param in flags.items() if not param.hidden or flag[2:] in WORKING_NAMES]
-            error.possibilities = difflib.get_close_matches(error.option_name, working, cutoff=0.7)
-            raise
+            near = difflib.get_close_matches(error.option_name, working, cutoff=0.7)
+            raise click.NoSuchOption(error.option_name, possibilities=near, ctx=ctx) from None
 
 
 def flag_names(option: str) -> list[str]:
@@ -171,7 +174,7 @@ def read_options(model: str | None, flags: dict[str, Any]) -> tuple[EngineConfig
         if not equals:
             raise ConfigError(f"--set {assignment} has no value; write --set NAME=VALUE")
         layers.append({name: None if text == "null" else _read_value(name, text)})
-    layers = [{vllm.RENAMED_FOR_CHAT.get(name, name): value for name, value in layer.items()} for layer in layers]
+    layers = [{name: value} for layer in layers for name, value in vllm.respell_for_chat(layer)]
     if model is None and not (model := next((layer["model"] for layer in layers if layer.get("model")), None)):
         raise click.UsageError("Missing argument 'MODEL'.")
     if other := next((layer["model"] for layer in layers if layer.get("model") not in (None, model)), None):

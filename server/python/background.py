@@ -118,7 +118,7 @@ class GenerationResult(RequestOutput):
     """A request under way. Await it, iterate over it with `for` or `async for`, or call `result`."""
 
     def __init__(self, request: Request, streaming: bool, engine: EngineThread, owner: object) -> None:
-        super().__init__(request)
+        super().__init__(request, engine.runtime.tokenizer.token_bytes)
         self._plain_fields = set(vars(self))
         self._streaming = streaming
         self._engine = engine
@@ -140,7 +140,7 @@ class GenerationResult(RequestOutput):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is a plain `RequestOutput`, with no tie to the engine."""
-        state = {name: value for name, value in vars(self).items() if name in self._plain_fields}
+        state = {name: value for name, value in self.__getstate__().items() if name in self._plain_fields}
         return object.__new__, (RequestOutput,), state
 
     def abort(self) -> None:

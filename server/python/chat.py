@@ -5,7 +5,7 @@ from typing import Any
 
 from ...protocol.config.options import check_options, dotted
 from ...protocol.config.server import ChatConfig
-from ...protocol.config.vllm import RENAMED_FOR_CHAT
+from ...protocol.config.vllm import respell_for_chat
 from ...protocol.errors import RequestError
 from ..api.openai.chat_input import ChatBody
 from ..api.service import ApiService
@@ -21,12 +21,11 @@ def split_chat_options(options: Mapping[str, Any]) -> tuple[ChatConfig, dict[str
     """The arguments of `LLM` that say how a chat becomes a prompt, and the others."""
     for_chat = {"allow_request_chat_template": True}
     others = {}
-    for given, value in options.items():
-        name = RENAMED_FOR_CHAT.get(given, given)
+    for name, value in respell_for_chat(options):
         if name not in ChatConfig.__struct_fields__:
             others[name] = value
         elif value is not None and name in FOR_REPLIES:
-            log.warning("option %s is ignored: only a server uses it", given)
+            log.warning("option %s is ignored: only a server uses it", name)
         elif value is not None:
             for_chat[name] = value
     return check_options(ChatConfig, dict(dotted(for_chat))), others

@@ -96,7 +96,9 @@ class Engine:
         request = await in_thread(self._runtime.input_processor.admit, inputs, sampling_params, request_options)
         stream = await self._runtime.submit_in_turn(request.submits)
         try:
-            async with contextlib.aclosing(_accumulate(RequestOutput(request), stream)) as outputs:
+            async with contextlib.aclosing(
+                _accumulate(RequestOutput(request, self._runtime.tokenizer.token_bytes), stream)
+            ) as outputs:
                 yield outputs
         finally:
             stream.abort()

@@ -1,8 +1,8 @@
 """Results for Python callers: a request's stream of deltas, folded."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...protocol.errors import GenerationError, RequestError
 from ...protocol.messages import Delta, FinishReason
@@ -19,14 +19,7 @@ if TYPE_CHECKING:
 class Logprob:
     logprob: float
     rank: int  # 1 is the most likely
-
-
-def _by_token(scored: Scored) -> dict[int, Logprob]:
-    """The token itself comes first."""
-    best = {
-        token: Logprob(logprob, rank) for rank, (token, logprob) in enumerate(scored.top, 1) if token != scored.token
-    }
-    return {scored.token: Logprob(scored.logprob, scored.rank)} | best
+    decoded_token: str | None = field(default=None, compare=False)  # with U+FFFD for a part of a character
 
 
 @dataclass
@@ -72,7 +65,7 @@ class CompletionOutput:
 class RequestOutput:
     """A prompt and its choices."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, token_bytes: Callable[[int, bool], bytes] | None = None) -> None:
         self.request_id = chain.request_id if (chain := request.submits[0].processor) else next(request_ids)
         self.prompt = request.text
         self.prompt_token_ids = list(request.prompt)
@@ -80,6 +73,7 @@ class RequestOutput:
         self.cached_tokens = 0  # of the prompt, that did not have to be computed
         self.disaggregated_params = self.outputs[0].disaggregated_params = request.ticket
         self._refused = False
+        self._token_bytes = token_bytes
         self._end_tokens = request.end_tokens
         sampling = request.submits[0].task.sampling
         self._logits = ReturnedLogits() if sampling.context_logits else None
@@ -101,6 +95,20 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
+
+    @property
+    def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
+        """As vLLM has them: one for each token of the prompt, of which the first is None."""
+        scored = self.outputs[0].prompt_logprobs
+        return None if scored is None else [None, *scored]
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.cached_tokens
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle holds no tokenizer."""
+        return vars(self) | {"_token_bytes": None}
 
     def __repr__(self) -> str:
         return f"RequestOutput(request_id={self.request_id}, prompt={self.prompt!r}, outputs={self.outputs})"
@@ -124,15 +132,24 @@ class RequestOutput:
             if output.disaggregated_params:
                 output.disaggregated_params.first_gen_tokens = output.token_ids
             if output.logprobs is not None:
-                output.logprobs += map(_by_token, delta.logprobs)
+                output.logprobs += map(self._by_token, delta.logprobs)
                 for scored in delta.logprobs:  # one by one, so that the sum does not depend on how they were grouped
                     output.cumulative_logprob = (output.cumulative_logprob or 0.0) + scored.logprob
             if output.prompt_logprobs is not None:
-                output.prompt_logprobs += map(_by_token, delta.prompt_logprobs)
+                output.prompt_logprobs += map(self._by_token, delta.prompt_logprobs)
             if ending := delta.ending:
                 output.stop_reason = None if ending.cause in self._end_tokens else ending.cause
                 self._refused |= ending.refused
                 output.finish_reason = ending.reason
+
+    def _by_token(self, scored: Scored) -> dict[int, Logprob]:
+        """The token itself comes first."""
+        ranked = [(scored.token, scored.logprob, scored.rank)]
+        ranked += [(token, value, rank) for rank, (token, value) in enumerate(scored.top, 1) if token != scored.token]
+        return {token: Logprob(value, rank, self._token_text(token)) for token, value, rank in ranked}
+
+    def _token_text(self, token: int) -> str | None:
+        return self._token_bytes(token, False).decode(errors="replace") if self._token_bytes else None
 
     def _raise_if_failed(self) -> None:
         for output in self.outputs:

@@ -1,15 +1,17 @@
 """`LLM.chat` and the other Python names that scripts for vLLM use, and the token that ends a chat."""
 
 import json
+import pickle
 import shutil
 
 import pytest
 from tokenizers import AddedToken
 
-from actors_engine import RequestError, SamplingParams
+from actors_engine import RequestError, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 from actors_engine.server.cli.terminal import Conversation
 from actors_engine.server.engine.tokenizer import Tokenizer
 from actors_engine.server.engine.turn_end import find_turn_end
+from actors_engine.server.python.chat import ChatPrompts, split_chat_options
 from support import tiny
 from support.in_process import served
 from support.local import local_llm
@@ -82,7 +84,7 @@ def test_a_bad_chat_is_refused_by_name(llm, arguments, param):
 
 def test_generate_with_prompts_always_returns_a_list(llm):
     single = llm.generate("Hi", SHORT)
-    for prompts in ("Hi", ["Hi"], single.prompt_token_ids, {"prompt": "Hi"}):
+    for prompts in ("Hi", ["Hi"], TokensPrompt(prompt_token_ids=single.prompt_token_ids), TextPrompt(prompt="Hi")):
         assert [each.outputs for each in llm.generate(prompts=prompts, sampling_params=SHORT)] == [single.outputs]
     with pytest.raises(TypeError, match="another name for inputs"):
         llm.generate("Hi", prompts="Hi")
@@ -94,6 +96,38 @@ def test_logprobs_may_be_a_switch(llm, name, switch, count):
     switched, counted = llm.generate(["Hi", "Hi"], [SamplingParams(**{name: each}) for each in (switch, count)])
     assert switched.outputs == counted.outputs
     assert bool(getattr(switched.outputs[0], name)) is switch
+
+
+def test_a_result_has_vllms_fields(llm):
+    llm.generate("Hi!", SHORT)
+    result = llm.generate("Hi!", SamplingParams(max_tokens=1, logprobs=0, logit_bias={tiny.END: 100}))
+    assert (result.prompt_logprobs, result.num_cached_tokens) == (None, 2)
+    assert result.outputs[0].logprobs[0][tiny.END].decoded_token == "<|end|>"
+    scored = pickle.loads(pickle.dumps(llm.generate("Hi!", SamplingParams(prompt_logprobs=0))))
+    first, *others = zip(scored.prompt_token_ids, scored.prompt_logprobs, strict=True)
+    assert (first[1], [logprobs[token].decoded_token for token, logprobs in others]) == (None, ["i", "!"])
+
+
+def test_structured_outputs_is_guided_decoding(llm):
+    choice = StructuredOutputsParams(choice=["yes"])
+    (answer,) = llm.chat(HI, SamplingParams(structured_outputs=choice, logit_bias={tiny.OTHER_END: 100}))
+    assert (answer.outputs[0].text, answer.outputs[0].token_ids[-1]) == ("yes", tiny.OTHER_END)
+    with pytest.raises(RequestError, match="another name for guided_decoding"):
+        llm.generate("Hi", SamplingParams(structured_outputs=choice, guided_decoding=choice))
+
+
+def test_a_chat_thinks_as_the_options_say_unless_it_says_otherwise(llm):
+    template = "{{ enable_thinking }} {{ reasoning_effort }}"
+    defaults = {"enable_thinking": False, "reasoning_effort": "low"}
+    chats = ChatPrompts(llm._runtime, split_chat_options({"default_chat_template_kwargs": defaults})[0])
+    assert chats.prompt(HI, {"chat_template": template}) == "False low"
+    own = {"enable_thinking": True, "reasoning_effort": "high"}
+    assert chats.prompt(HI, {"chat_template": template, "chat_template_kwargs": own}) == "True high"
+
+
+def test_sleep_takes_vllms_level(llm):
+    with pytest.raises(RequestError, match="level must be 1 or 2"):
+        llm.sleep(level=0)
 
 
 def test_only_a_chat_ends_with_its_templates_turn(llm, capsys):

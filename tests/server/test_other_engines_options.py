@@ -60,6 +60,9 @@ NGRAM = "--decoding_type NGram --max_draft_len 4"
         ("--structured-outputs-config.backend xgrammar", "--guided_decoding_backend xgrammar"),
         ("""--override-generation-config '{"top_p": 0.5}'""", "--default_top_p 0.5"),
         ("""--lora-modules a=b '{"name": "c", "path": "d"}'""", "--lora_modules a=b --lora_modules c=d"),
+        ("""--default-chat-template-kwargs '{"enable_thinking": false}'""", "--default_thinking false"),
+        ("--default-chat-template-kwargs.reasoning_effort low", "--default_reasoning_effort low"),
+        ("""--kv_cache_config '{"max_tokens": 64}'""", "--kv_cache_max_tokens 64"),
         ("--served-model-name -tp", "--served_model_name=-tp"),
     ],
 )
@@ -96,6 +99,7 @@ def test_a_flag_without_meaning_gets_one_line(caplog):
     [
         ("--hf-token hf_secret", "^option hf_token is not supported; instead, set the environment variable HF_TOKEN$"),
         ("--structured-outputs-config.disable_any_whitespace", "disable_any_whitespace is not supported"),
+        ("""--default-chat-template-kwargs '{"mood": 1}'""", "default_chat_template_kwargs.mood is not supported"),
         ("--max-model-len 32q", "max_seq_len: must be an integer"),
         ("--enforce-eager=perhaps", "enforce_eager: must be true or false"),
         ("--kv-cache-dtype fp8_e5m2", "must be one of auto, fp8"),
@@ -122,6 +126,14 @@ def test_the_model_may_be_in_a_flag_or_in_a_file_with_vllms_keys(tmp_path):
         serve("m --model n")
 
 
+def test_a_server_that_has_lost_its_key_says_so(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "a key")
+    serve("m --api-key another")
+    assert not caplog.messages
+    serve("m")
+    assert "this server asks for no key" in caplog.text
+
+
 def test_the_arguments_of_vllms_llm():
     theirs = {"max_model_len": 64, "gpu_memory_utilization": 0.4, "max_num_seqs": 2, "max_num_batched_tokens": 32}
     theirs |= {"enable_prefix_caching": False, "enforce_eager": True, "seed": 3, "kv_cache_dtype": "fp8_e4m3"}
@@ -146,7 +158,7 @@ def test_a_suggestion_is_never_an_option_that_is_ignored_or_refused():
     for name in ("max_input_len", "quant_config", "swap_space"):
         with pytest.raises(click.NoSuchOption) as refusal:
             serve(f"m --{name}x 1")
-        assert not {flag[2:] for flag in refusal.value.possibilities} & IDLE
+        assert not {flag[2:] for flag in refusal.value.possibilities or ()} & IDLE
     with pytest.raises(click.NoSuchOption) as refusal:
         serve("m --max-modl-len 1")
     assert refusal.value.possibilities[0] == "--max_model_len"

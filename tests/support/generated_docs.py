@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from actors_engine.protocol.config import vllm
 from actors_engine.protocol.config.engine import EngineConfig
 from actors_engine.protocol.config.options import describe, flatten
 from actors_engine.protocol.config.server import ServerConfig
@@ -42,10 +43,29 @@ def options(kind):
     return lines
 
 
-def foreign_options():
-    def listed(title, names):
-        return textwrap.wrap(f"- {title}: {', '.join(names)}.", 120, subsequent_indent="  ")
+def listed(title, names):
+    return textwrap.wrap(f"- {title}: {', '.join(names)}.", 120, subsequent_indent="  ")
 
+
+def vllm_options():
+    renamed = vllm.RENAMED | vllm.RENAMED_FOR_CHAT
+    return [
+        "| vLLM's option | Sets |",
+        "| --- | --- |",
+        *(f"| `{theirs}` | `{ours}` |" for theirs, ours in renamed.items()),
+        *(f"| `{theirs}` | `{ours}`, to the opposite |" for theirs, ours in vllm.OPPOSITES.items()),
+        f"| `{vllm.EXPERT_PARALLEL}` | `moe_tensor_parallel_size`, to 1 |",
+        "",
+        *listed("**Accepted, because they are always on**", (f"`{name}`" for name in vllm.ALWAYS_ON)),
+        *listed("**Ignored, with a warning in the log**", (f"`{name}`" for name in vllm.MEANINGLESS)),
+        *listed(
+            "**Unsupported**, with an error that says what to do instead",
+            (f"`{name}`" for name in vllm.LACKING if not any(each.startswith(f"{name}.") for each in renamed)),
+        ),
+    ]
+
+
+def foreign_options():
     lacking = (f"`{name}`" + ("" if value is None else f" (`{value}`)") for name, value in LACKING.items())
     ignored = (f"`{name}`" for name in MEANINGLESS)
     return [
@@ -77,6 +97,7 @@ def speed_chart():
 
 PARTS = {
     "foreign options": foreign_options(),
+    "vllm options": vllm_options(),
     "feature pairs": feature_pairs(),
     "lifecycle": lifecycle(),
     "engine options": options(EngineConfig),
