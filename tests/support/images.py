@@ -1,13 +1,20 @@
 """Tiny models that read images, pictures for them, and what transformers makes of both."""
 
+import contextlib
 import copy
 import io
 import json
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+
+from actors_engine.actors.images.worker import decode
+from actors_engine.gpu.models.registry import vision_spec
+from actors_engine.gpu.models.vision_config import load_processor
 
 from . import tiny
 
@@ -128,3 +135,22 @@ def logprobs(folder, inputs, tokens):
         inputs["mm_token_type_ids"] = (ids == IMAGE_PAD).int()
     with torch.no_grad():
         return model(**inputs).logits[0].log_softmax(-1)
+
+
+class LocalDecoder(contextlib.AbstractContextManager):
+    """In the test's own process, since a worker takes seconds to start."""
+
+    def __init__(self, vision):
+        self.cut = partial(vision_spec(vision).cut, load_processor(vision))
+        self.files = []
+
+    def decode(self, file, _check_cancelled=None):
+        self.files.append(file)
+        return decode(file, self.cut, 0)
+
+    def __exit__(self, *_):
+        pass
+
+
+def decode_in_this_process():
+    return mock.patch("actors_engine.server.engine.images.ImageDecoder", LocalDecoder)
