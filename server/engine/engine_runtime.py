@@ -34,6 +34,7 @@ from ..log import log
 from .adapters_at_start import AdaptersAtStart
 from .control import EngineControl
 from .identity import find_secret, identify, identify_blocks
+from .images import image_decoder
 from .progress import LoadingDisplay
 from .requests import InputProcessor, Limits
 from .runtime import Runtime
@@ -89,6 +90,7 @@ class EngineRuntime(Runtime):
         takes_updates = self.config.enable_weight_updates
         copies = stack.enter_context(folder_for_copies(self.config.weight_copies_dir)) if takes_updates else None
         self.config = fit_to_pooling(self.config, model)
+        decoder = stack.enter_context(image_decoder(model))
         hosts = await self._place_ranks(stack)
         load = partial(in_thread, self._load_tokenizer, tokenizer_source)
         # The tokenizer loads beside the weights, unless the runner must be told what it has to say.
@@ -115,7 +117,13 @@ class EngineRuntime(Runtime):
         adapters = await in_thread(at_start.load, self.latest_runner.adaptable)
         seeds = random.SystemRandom() if self.config.seed is None else random.Random(self.config.seed)
         self.input_processor = InputProcessor(
-            model, Limits.of_engine(self.config, self.layout), self.tokenizer, ticket_signer, adapters, seeds=seeds
+            model,
+            Limits.of_engine(self.config, self.layout),
+            self.tokenizer,
+            ticket_signer,
+            adapters,
+            seeds=seeds,
+            image_decoder=decoder,
         )
         self.refusal = None
         if not self.config.max_seq_len and self.layout.max_seq_len < model.max_positions:
@@ -184,6 +192,8 @@ class EngineRuntime(Runtime):
         }
         if self.layout.states:
             summary["state_tokens"] = self.layout.state_tokens
+        if model.vision:
+            summary["images_per_prompt"] = model.vision.most_images
         if model.pooling:
             summary |= {"pooling": model.pooling.mode.value, "dimensions": model.pooling.dimensions}
         return summary

@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct, structs
 
+from ...actors.images.decoder import ImageDecoder
 from ...protocol.config.engine import EngineConfig
 from ...protocol.constraints import Grammar, ReplySpec
 from ...protocol.errors import PromptTooLongError, RequestError, shorten
 from ...protocol.layout import KvLayout
-from ...protocol.messages import Generate, Prompt, Submit, TextOptions
+from ...protocol.messages import Generate, ImageSpan, Prompt, Submit, TextOptions
 from ...protocol.model_info import ModelInfo
 from ...protocol.sampling import MAX_STOP_TOKENS, Sampling
 from .adapters import Adapters, LoRARequest
@@ -26,6 +27,8 @@ from .branch_points import BranchPointFinder
 from .cancellation import check_cancelled
 from .control_tokens import MARK
 from .guided import GuidedDecodingParams, read_grammar
+from .image_inputs import image_files
+from .images import Images
 from .logits import LogitsOptions
 from .params import UNSUPPORTED, RequestOptions, SamplingParams, respell_params
 from .tickets import PARAM as HAND_OVER
@@ -114,6 +117,12 @@ class InputProcessor:
     tokenizer: Tokenizer
     ticket_signer: TicketSigner | None = None
     adapters: Adapters = field(default_factory=Adapters)
+    image_decoder: ImageDecoder | None = None
+
+    @cached_property
+    def images(self) -> Images:
+        return Images(self.model, self.tokenizer, self.image_decoder)
+
     seeds: random.Random = field(default_factory=random.SystemRandom, kw_only=True)  # for requests without a seed
 
     @property
@@ -216,13 +225,17 @@ class InputProcessor:
         self, prompt: PromptInput, params: SamplingParams, shared: Submit, end_tokens: frozenset[int]
     ) -> Request:
         check_cancelled()
+        files = []
         if isinstance(prompt, Mapping):
+            files = image_files(prompt, self.images)
             prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
         tokens, is_whole = self._tokenize(prompt, params)
+        tokens, images = self._with_images(tokens, files, params) if files else (tokens, ())
         max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(tokens))
         seed = self.seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
         sampling = structs.replace(shared.task.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
-        whole = structs.replace(shared.prompt, tokens=tokens, branch_points=self._branch_points.find(tokens))
+        branch_points = self._branch_points.find(tokens, images)
+        whole = structs.replace(shared.prompt, tokens=tokens, branch_points=branch_points, images=images)
         first = structs.replace(shared, prompt=whole, task=Generate(max_tokens, sampling))
         if params.use_beam_search:
             first = as_search(first, params, self.model.vocab_size)
@@ -262,17 +275,29 @@ class InputProcessor:
         length = min(count, kept or count)
         if not length:
             raise RequestError("the prompt is empty; give at least one token", "prompt")
+        self._check_length(length, f"{length} tokens")
+        return tuple(last), length == count
+
+    def _with_images(
+        self, tokens: tuple[int, ...], files: list[bytes], params: SamplingParams
+    ) -> tuple[tuple[int, ...], tuple[ImageSpan, ...]]:
+        if params.truncate_prompt_tokens:
+            raise RequestError("a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
+        expanded, spans = self.images.expand(tokens, files)
+        of_images = len(expanded) - len(tokens) + len(files)
+        self._check_length(len(expanded), f"{len(expanded)} tokens, {of_images} of them for images")
+        return expanded, spans
+
+    def _check_length(self, length: int, size: str) -> None:
         if length >= self.max_seq_len:
-            raise self._too_long(f"{length} tokens", length)
-        tokens = tuple(last)
-        if len(tokens) > self.limits.max_prompt:
+            raise self._too_long(size, length)
+        if length > self.limits.max_prompt:
             raise PromptTooLongError(
-                f"the prompt has {len(tokens)} tokens, but max_num_tokens is {self.limits.max_prompt}; "
+                f"the prompt has {size}, but max_num_tokens is {self.limits.max_prompt}; "
                 "raise that, or turn enable_chunked_prefill on",
-                len(tokens),
+                length,
                 self.limits.max_prompt,
             )
-        return tokens, length == count
 
     @cached_property
     def _branch_points(self) -> BranchPointFinder:

@@ -29,7 +29,7 @@ SCALING = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.2, 0.25]}
 # Two pixels of each tile's side are left over, as in SmolVLM's larger models.
 SIGLIP = {"hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIGLIP |= {"image_size": 20, "patch_size": 3}
-IDEFICS = {"text_config": tiny.SHAPE | tiny.NARROW | {"head_dim": 16}, "vision_config": SIGLIP}
+IDEFICS = {"text_config": tiny.SHAPE | {"intermediate_size": 106}, "vision_config": SIGLIP}
 IDEFICS |= {"scale_factor": 2, "image_token_id": IMAGE, "pad_token_id": None}
 IDEFICS_PROCESSOR = SCALING | {"size": {"longest_edge": 60}, "max_image_size": {"longest_edge": 20}}
 
