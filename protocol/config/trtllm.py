@@ -51,7 +51,9 @@ MEANINGLESS = (
     *("print_iter_log", "enable_iter_req_stats", "iter_stats_max_iterations", "request_stats_max_iterations"),
     *("return_perf_metrics", "perf_metrics_max_requests", "otlp_traces_endpoint", "telemetry", "no_telemetry"),
     *("garbage_collection_gen0_threshold", "fail_fast_on_attention_window_too_large", "max_input_len"),
-    *("env_overrides", "nvfp4_gemm_config", "kv_cache_config.mamba_ssm_cache_dtype"),
+    *("env_overrides", "nvfp4_gemm_config", "kv_cache_config.use_kv_cache_manager_v2"),
+    *("kv_cache_config.mamba_ssm_cache_dtype", "kv_cache_config.mamba_ssm_stochastic_rounding"),
+    *("kv_cache_config.mamba_state_config", "cache_transceiver_config.transceiver_runtime"),
     *("build_config.plugin_config", "build_config.max_input_len"),
     *("build_config.opt_batch_size", "build_config.opt_num_tokens"),
     *("skip_tokenizer_init", "tokenizer_mode", "reasoning_parser", "gather_generation_logits"),
@@ -63,6 +65,7 @@ MEANINGLESS = (
     *("scheduler_config.context_chunking_policy", "scheduler_config.dynamic_batch_config"),
     *("speculative_config.use_mtp_vanilla", "speculative_config.eagle3_one_model"),
     *("speculative_config.mtp_eagle_one_model", "speculative_config.allow_advanced_sampling"),
+    "speculative_config.use_rejection_sampling",
     *("speculative_config.is_keep_all", "speculative_config.is_use_oldest", "speculative_config.is_public_pool"),
 )
 

@@ -205,6 +205,7 @@ def test_tensorrt_llms_drafters(theirs, ours):
 def test_the_keys_of_nvidias_recipes_for_one_gpu(tmp_path):
     (tmp_path / "recipe.yaml").write_text(
         "enable_attention_dp: true\ntensor_parallel_size: 1\nenv_overrides: {TRTLLM_ENABLE_PDL: 1}\n"
-        "kv_cache_config: {mamba_ssm_cache_dtype: bfloat16}\nnvfp4_gemm_config: {allowed_backends: [marlin]}\n"
+        "kv_cache_config:\n  mamba_ssm_cache_dtype: bfloat16\n  mamba_state_config: {enable_branch_snapshot: true}\n"
+        "nvfp4_gemm_config: {allowed_backends: [marlin]}\ncache_transceiver_config: {transceiver_runtime: PYTHON}\n"
     )
     assert serve(f"m --config {tmp_path / 'recipe.yaml'}") == serve("m --enable_attention_dp")
