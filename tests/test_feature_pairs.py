@@ -59,6 +59,10 @@ def waves(family, features):
     second = [job(words(5, 7), seed=3, **choices), job(words(6, 8))]
     if {*GRAMMARS} & features:
         second.append(job(words(4, 9), guided_decoding=TWO_WORDS))
+    if "beam search" in features:
+        beams = {"use_beam_search": True, "n": 3}
+        first.append(job(words(3) + words(1, 5), 5, **beams))
+        second += [job(words(2, 6), 5, guided_decoding=TWO_WORDS, **beams)] * bool({*GRAMMARS} & features)
     thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
     if "preemption" in features:  # each of these ends up as long as the pool
         second += [job(words(1, seed), 62, temperature=1.0, seed=seed) for seed in range(3)]
@@ -224,7 +228,8 @@ async def check(family, plainest, features):
     thinking = [at for at, prompt in enumerate(trial.prompts) if THINK in prompt]
     for at, (ours, plain) in enumerate(zip(trial.outputs, await plainest(features, jobs), strict=True)):
         if "logprobs" not in features:
-            plain = [replace(choice, logprobs=None, cumulative_logprob=None) for choice in plain]
+            total = {} if jobs[at][1].use_beam_search else {"cumulative_logprob": None}  # a beam always has it
+            plain = [replace(choice, logprobs=None, **total) for choice in plain]
         assert ours == plain or at in thinking
 
     texts = [trial.prompts[at] + trial.outputs[at][0].token_ids for at in thinking]

@@ -82,7 +82,7 @@ class PrefixIndex:
         return hit.shared < further <= admission.reusable and any(
             table.committed < further
             and table.holders > 1
-            and table.admission.prompt.starts_like(admission.prompt, further)
+            and table.admission.prompt.starts_like(admission.prompt, self.layout.paging.positions_written(further))
             for table in tables
         )
 

@@ -29,6 +29,7 @@ from .response_store import ResponseStore
 
 TAIL_TOKENS = 16  # of a prompt; they say whether it ends in a thought
 MAX_LOGGED_FIELDS = 64  # clients choose their names
+BEAM_DEFAULTS = {"length_penalty": 1.0, "early_stopping": False}  # as in TensorRT-LLM, where Python has others
 EFFORT = "reasoning_effort"  # as templates call it
 EFFORT_LEVEL = re.compile(r"\w{1,32}")
 
@@ -118,7 +119,7 @@ class ApiService:
         reply: ReplySpec | None = None,
         turn_end: int | None = None,
     ) -> Job:
-        sampling = {"temperature": self.sampling_defaults["temperature"]} | sampling
+        sampling = {"temperature": self.sampling_defaults["temperature"]} | BEAM_DEFAULTS | sampling
         generates = sampling["max_tokens"] != 0
         params = convert(sampling if generates else sampling | {"max_tokens": 1}, SamplingParams)
         if len(prompts) * params.n > (limit := self.runtime.input_processor.limits.capacity):

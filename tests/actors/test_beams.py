@@ -185,6 +185,9 @@ async def test_grammars_and_stop_strings_apply(checkpoint):
         assert len({output.text for output in stopped}) == 4
         assert all(output.stop_reason == "ab" and output.text.find("ab", 1) == output.length - 2 for output in stopped)
 
+        for output in await search(allowed_token_ids=[64, 65], bad_words=["aa"]):
+            assert re.fullmatch("[ab]{12}", output.text) and "aa" not in output.text
+
         (refused, *_) = await search(guided_decoding=GuidedDecodingParams(regex="("))
         assert refused.finish_reason == "error"
 

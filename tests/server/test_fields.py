@@ -41,6 +41,7 @@ SAMPLING = {
     "bad_words": (["aa"], TO_A),
     "bad_token_ids": ([64], TO_A),
     "allowed_token_ids": ([64], {}),
+    "use_beam_search": (True, {}),
     "ignore_eos": (True, TO_END),
     "include_stop_str_in_output": (True, TO_A | {"stop": "a"}),
     "skip_special_tokens": (False, TO_END | {"ignore_eos": True}),
@@ -120,7 +121,6 @@ EFFECTS = {
 }
 REFUSED = {
     "best_of": 3,
-    "use_beam_search": True,
     "logits_processor": "f",
     "embedding_bias": [1],
     "return_context_logits": True,

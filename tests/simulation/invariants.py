@@ -64,6 +64,7 @@ class Checker:
         self.config = config
         self.submitted = {}
         self.aborted = set()
+        self.probes = set()  # that the beams actor has sent, and has not aborted
         self.stopping = set()
         self.endings = {Address.SCHEDULER: set(), Address.BEAMS: set(), Address.OUTPUT: set()}
         self.cache_epoch = None
@@ -81,14 +82,20 @@ class Checker:
         elif address is Address.SCHEDULER:
             self._scheduler(message, [outgoing for _, outgoing in sent])
         elif address is Address.BEAMS:
-            self._beams()
+            self._beams(sent)
         elif address is Address.CACHE:
             self.cache_epoch = message.epoch if isinstance(message, m.RunnerUp) else self.cache_epoch
             if self.cache_epoch:
                 self.held = audit(self.system.cache)
 
-    def _beams(self):
+    def _beams(self, sent):
         beams = self.system.beams
+        for part in (part for _, outgoing in sent if isinstance(outgoing, m.Batch) for part in outgoing.messages):
+            if isinstance(part, m.Submit):
+                self.probes.add(part.sequence)
+            elif isinstance(part, m.Abort):
+                self.probes.remove(part.sequence)
+        assert self.probes - self.endings[Address.SCHEDULER] <= beams.by_probe.keys(), "a probe outlived its search"
         assert beams.by_choice.keys() == {choice for request in beams.requests.values() for choice in request.choices}
         assert len(beams.by_probe) <= max(self.config.most_running, 3), "more probes than fill a batch"
 

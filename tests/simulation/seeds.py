@@ -21,17 +21,17 @@ def draw(seed):
     Those that end in 600 to 699 pool. Those that end in 700 to 999 have recurrent layers.
     A trainer visits every fifth thousand, from 1000 on.
     Those that end in 400 to 499 or 900 to 949 have logits processors, unless they have a router.
-    In thousands that end in 4 or 6, some clients search for beams.
+    In thousands that end in 4 or 6, some clients of the others search for beams.
     From 3000 on, the twenties and the seventies of each hundred have attention DP.
     From 500 on, the second half of each hundred has adapters.
     """
     scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
     if 600 <= seed % 1000 < 700:
         scenario = as_pooling(scenario)
+    elif (400 <= seed % 1000 < 500 or 900 <= seed % 1000 < 950) and not scenario.servers:
+        scenario = with_processors(scenario)
     elif seed // 1000 % 10 in (4, 6):
         scenario = with_searches(scenario)
-    if (400 <= seed % 1000 < 500 or 900 <= seed % 1000 < 950) and not scenario.servers:
-        scenario = with_processors(scenario)
     if seed % 1000 >= 500 and seed % 100 >= 50:
         scenario = with_adapters(scenario)
     if seed >= 3000 and seed // 10 % 5 == 2:
