@@ -1,9 +1,6 @@
-"""Frameworks for agents, retrieval, load and evaluation, from an environment of their own in build/."""
+"""Frameworks for agents, retrieval, load and evaluation."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,36 +10,13 @@ from support.processes import Server
 
 pytestmark = pytest.mark.soak
 HERE = Path(__file__).parent
-NO_TELEMETRY = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LANGSMITH_TRACING": "false",
-    "OTEL_SDK_DISABLED": "true",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_DATASETS_OFFLINE": "1",
-    "DO_NOT_TRACK": "1",
-}
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    home = HERE.parents[1] / "build/frameworks"
-    if not home.exists():
-        subprocess.check_call([sys.executable, "-m", "venv", home])
-    subprocess.check_call([home / "bin/python", "-m", "pip", "install", "-q", "-r", HERE / "requirements.txt"])
-
-    def run(program, *arguments):
-        command = [home / "bin" / program, *map(str, arguments)]
-        environment, folder = os.environ | NO_TELEMETRY, tmp_path_factory.mktemp("run")
-        return subprocess.check_output(command, env=environment, cwd=folder, text=True, timeout=600)
-
-    return run
 
 
 @pytest.fixture(scope="module")
 def server():
     with Server(SMOLLM, "--dtype", "float32", "--max_seq_len", 2048) as server:
         yield server
-        assert " 500 " not in server.log
+        assert "status=500" not in server.log
 
 
 @pytest.mark.parametrize(("framework", "apis"), [("openai_agents", 2), ("pydantic_ai", 3), ("langchain", 2)])
