@@ -43,7 +43,7 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 6, "inde
 REFUSED = {
     "deepseek_v32": (LATENT, "architecture 'deepseek_v32', which is not supported: it.* picks"),
     "doge": ({}, "architecture 'doge', which is not supported: its DogeAttention.[a-z_]+ does not work with our"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "would be computed wrongly"),
+    "lfm2_moe": ({"layer_types": ["conv", "full_attention"]}, "would be computed wrongly"),
     "bloom": ({}, "its attention cannot be replaced"),
     "llama4_text": (
         {"attention_chunk_size": 64, "head_dim": 16, "moe_layers": [], "intermediate_size_mlp": 50},

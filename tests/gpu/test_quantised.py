@@ -80,7 +80,8 @@ def largest_error(model, unpacked, **options):
     run = generate(model, SCORED, dtype="float32", **options)
     tokens, reported = oracle.scored_positions(run.results[0])
     *_, layer = run.runtime.runner.executor.model.layers.values()
-    assert layer.mlp.down.weight.element_size() == 1  # still packed
+    mlp = getattr(layer.mlp, "routed", layer.mlp)
+    assert mlp.down.weight.element_size() == 1  # still packed
     return oracle.errors(reported, oracle.logprobs(unpacked, tokens)).max()
 
 

@@ -26,7 +26,7 @@ def shard(folder):
     [
         (
             edit(model_type="mamba", architectures=["MambaForCausalLM"], num_attention_heads=None),
-            "architecture 'MambaForCausalLM'.*with attention",
+            "architecture 'mamba', which is not supported: its config has no num_attention_heads",
         ),
         (edit(architectures=["LlamaForTokenClassification"]), "architecture 'LlamaForTokenClassification'"),
         (edit(quantization_config={"quant_method": "hqq"}), "is quantised"),

@@ -142,7 +142,7 @@ async def test_a_reader_that_falls_too_far_behind_gets_an_error(checkpoint, monk
     async with served(checkpoint()) as server:
         body = b'{"prompt": "a", "max_tokens": 900, "ignore_eos": true, "stream": true}'
         answer = READERS["/v1/completions"](server.service, body)
-        await answer.start()
+        await answer.start("id")
         await until(has_ended)
         frames = b"".join([data async for data in answer.frames(60)])
     assert b"the client reads too slowly" in frames

@@ -174,7 +174,7 @@ async def test_other_tasks_run_while_a_large_reply_is_written(checkpoint):
     body = json.dumps({"prompt": [1] * 500, "echo": True, "logprobs": 20, "n": 8, "max_tokens": 1}).encode()
     async with runtime.open(), trio.open_nursery() as nursery:
         answer = READERS[COMPLETIONS](ApiService(runtime, ChatConfig()), body)
-        await answer.start()
+        await answer.start("id")
         await runtime.system.clients.wait_until_idle()
         nursery.start_soon(work_between_turns)
         pieces = await answer.whole()
