@@ -1,6 +1,9 @@
 """Attention data parallelism on real models. It is right, and neither a request's rank nor the load changes a bit."""
 
+from pathlib import Path
+
 import pytest
+import yaml
 
 from actors_engine import SamplingParams
 from actors_engine.actors.attention_dp.placement import Placement
@@ -14,6 +17,7 @@ from support import oracle
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, generate, local_runtime, random_prompt
 from support.steering import repeating
+from support.trained import words
 
 SCORED = random_prompt(40), SamplingParams(max_tokens=4, logprobs=3, prompt_logprobs=3, ignore_eos=True)
 JOBS = [
@@ -38,6 +42,24 @@ def worst_error(result, judge):
 
 async def outputs_of(runtime, jobs):
     return [result.outputs for result in await complete(runtime, jobs)]
+
+
+async def test_a_thousand_chats_finish_on_padded_batches_with_relaxed_drafts(r1):
+    """A TensorRT-LLM user's own options. `test_ranks.py` has them on the command line, and on eight ranks."""
+    sample = yaml.safe_load((Path(__file__).parents[1] / "samples/mtp-0.20.yaml").read_text())
+    flags = {"max_batch_size": 128, "max_num_tokens": 163840, "max_seq_len": 163840, "num_threads": 1}
+    flags |= {"kv_cache_config": {"max_tokens": 163840}}
+    lengths = [12] * 190 + [1 + index % 3 for index in range(810)]
+    jobs = [
+        ("<think>" + words(1, index), SamplingParams(max_tokens=length, ignore_eos=True, seed=index))
+        for index, length in enumerate(lengths)
+    ]
+    async with (runtime := local_runtime(r1[0], sample, flags, on_ranks(2))).open():
+        outputs = await outputs_of(runtime, jobs[:190]) + await outputs_of(runtime, jobs[190:])
+    assert [len(choice.token_ids) for (choice,) in outputs] == lengths
+    padded = [done for done in runtime.runner.reports if 80 < len(done.deltas) < 100 == done.bucket]
+    steps = [done.step for done in padded if any(delta.accepted for delta in done.deltas)]
+    assert len(set(steps)) < len(steps), "no step was padded on both ranks"
 
 
 async def test_the_bits_depend_on_neither_the_rank_nor_the_load(r1, monkeypatch):

@@ -20,6 +20,7 @@ from support.processes import COMMAND, Server, eventually, free_port, is_gone, w
 from support.thousand_chats import CLIENTS, after_a_thousand_chats
 
 ASKED = {"ignore_eos": True, "logprobs": 1, "temperature": 0.7, "seed": 1}
+ATTENTION_DP = "--tp_size 2 --ep_size 2 --enable_attention_dp true"
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.soak)])
@@ -29,6 +30,19 @@ def test_a_thousand_chats_finish_on_a_divided_nvfp4_deepseek(r1, tmp_path, ranks
 
     sample, flags = Path(__file__).parents[1] / "samples/mtp-0.20.yaml", f"--tp_size {ranks} --ep_size {ranks}"
     with after_a_thousand_chats(r1[0], sample, flags, tmp_path / "trace.json", length, timeout=300) as server:
+        assert len(list(workers_of("runner", server.process.pid))) == ranks
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_a_thousand_chats_finish_with_attention_dp(r1, tmp_path, ranks):
+    def length(index):
+        return 16 if index < CLIENTS * ranks else 1 + index % 4
+
+    text = (Path(__file__).parents[1] / "samples/mtp-0.20.yaml").read_text()
+    (sample := tmp_path / "options.yaml").write_text(text.replace("attention_dp: false", "attention_dp: true"))
+    flags = f"--tp_size {ranks} --ep_size {ranks}"
+    with after_a_thousand_chats(r1[0], sample, flags, tmp_path / "trace.json", length, 300, ranks) as server:
         assert len(list(workers_of("runner", server.process.pid))) == ranks
 
 
@@ -49,10 +63,13 @@ def streamed(server, max_tokens, harm=None):
         ("--tp_size 2", signal.SIGSTOP),
         ("--tp_size 2 --pp_size 2 --decoding_type NGram", signal.SIGKILL),
         ("--pp_size 2", signal.SIGSTOP),
+        pytest.param(ATTENTION_DP, signal.SIGKILL, marks=pytest.mark.soak),
+        pytest.param(ATTENTION_DP, signal.SIGSTOP, marks=pytest.mark.soak),
     ],
 )
 def test_the_loss_of_one_rank_changes_no_output(checkpoint, layout, blow):
-    with Server(checkpoint("llama-even"), *layout.split(), "--stall_timeout", 3) as server:
+    model = checkpoint("mixtral-even" if layout == ATTENTION_DP else "llama-even")
+    with Server(model, *layout.split(), "--stall_timeout", 3) as server:
         expected, ranks = streamed(server, 200), list(workers_of("runner", server.process.pid))
         assert streamed(server, 200, lambda: ranks[0].send_signal(blow)) == expected
         assert server.metric("runner_restarts") == 1 and all(map(is_gone, ranks))

@@ -98,9 +98,8 @@ class SimulatedKvTransport:
                     await trio.sleep(rng.uniform(0, pace))
                 if not lender.is_alive or lender.process.frozen or self.process.frozen:
                     break
-                self._copy(
-                    lender, held[block.index, block.group], block, lender.open[lease].epoch, pull.epoch
-                )  # it was under way
+                source = held[block.index, block.group]
+                self._copy(lender, source, block, lender.open[lease].epoch, pull.epoch)  # it was under way
                 if wire.cut.is_set() or (breaks and rng.random() < 0.3):
                     self.model_of(block.rank).memory.update({(page, 0): DAMAGED for page in block.pages})
                     break
