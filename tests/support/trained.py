@@ -140,12 +140,14 @@ class Eagle3(nn.Module):
 class Family:
     name = "deepseek"
     is_recurrent = False
+    lacks = frozenset()  # of the features in `features.py`
 
     def __init__(self, root):
         torch.manual_seed(tiny.SEED)
         self.target = self.make_target()
         eagle = Eagle3()
-        self.plain = {"MTP": self.target, "Eagle3": eagle}
+        drafters = {"MTP": self.target, "Eagle3": eagle}
+        self.plain = {kind: drafter for kind, drafter in drafters.items() if kind not in self.lacks}
         self.small = self.make_draft_model()
         self._train(self.small)
         self.folder = root / self.name
@@ -199,7 +201,8 @@ class Family:
         rng = random.Random(tiny.SEED)
         whole = self.target.whole
         spelled = [TOKENIZER.encode(word) for word in (*WORDS, *WORDS, "<think></think>")]
-        optimiser = torch.optim.Adam(nn.ModuleList([*self.plain.values(), small]).parameters(), 0.01, fused=True)
+        models = nn.ModuleList([self.target, *self.plain.values(), small])
+        optimiser = torch.optim.Adam(models.parameters(), 0.01, fused=True)
         for step in range(steps):
             optimiser.param_groups[0]["lr"] = 0.015 * (1 - step / steps)
             texts = ([*chain(*rng.choices(spelled, k=20))][rng.randrange(6) :] for _ in range(8))
