@@ -15,7 +15,6 @@ from msgspec import structs
 
 from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
-from actors_engine.gpu.parallel.peers import TensorPeers
 from actors_engine.gpu.pool import KvPool
 from actors_engine.gpu.weights.quantised import Quantised
 from actors_engine.protocol import messages as m
@@ -124,7 +123,7 @@ class Trial:
     async def run(self):
         async with contextlib.AsyncExitStack() as stack:
             pools = stack.enter_context(spy(KvPool, "__init__"))
-            sums = stack.enter_context(spy(TensorPeers, "_sum"))
+            sums = stack.enter_context(spy(CpuKernels, "add_in_order"))
             kept_experts = stack.enter_context(spy(CpuKernels, "keep_experts"))
             quantised = stack.enter_context(spy(Quantised, "__init__"))
             if len(self.servers) == 2:
@@ -142,6 +141,7 @@ class Trial:
             await all_blocks_return(*self.servers)
         self.pool_dtypes = {str(call.args[0].pages.dtype) for call in pools.call_args_list}
         self.sums_across_ranks = sums.call_count
+        self.schedulers_at_work = sum(bool(scheduler.steps) for scheduler in self.servers[-1].system.schedulers)
         self.expert_sets = {call.args[-1] for call in kept_experts.call_args_list}
         self.quantised_matrices = quantised.call_count
         self.marks = sum((server.system.marks for server in self.servers), Counter())
@@ -159,12 +159,14 @@ class Trial:
         )
 
     def _watch(self, server):
-        scheduler, handle = server.system.scheduler, server.system.scheduler.handle
+        scheduler = server.system.cores[m.Address.SCHEDULER]  # or the coordinator of several
+        handle = scheduler.handle
 
         def watched(message, now):
             sent = handle(message, now)
             self.steps_in_flight = max(self.steps_in_flight, len(scheduler.in_flight))
-            is_due = isinstance(message, m.StepDone) and scheduler.counters.steps == 5 and server is self.servers[-1]
+            is_report = isinstance(message, m.StepDone | m.JointStepDone)
+            is_due = is_report and scheduler.counters.steps == 5 and server is self.servers[-1]
             if is_due and "a runner's death" in self.features:
                 server.runner.ranks[0].kill()
             return sent
@@ -208,7 +210,7 @@ RECURRENT_SAMPLE = [COVER[1], next(features for features in COVER if "draft mode
 REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
 
 
-@pytest.mark.parametrize("features", [*cases(COVER), *EACH_PAIR])
+@pytest.mark.parametrize("features", [*cases(COVER[:-1]), *cases(COVER[-1:], pytest.mark.slow), *EACH_PAIR])
 async def test_features_work_together(family, plainest, features):
     await check(family, partial(plainest, family), features)
 

@@ -64,6 +64,9 @@ FEATURES = {
     "disaggregation": Feature(marked(Mark.PULLED), {"cache_transceiver_config": {"backend": "DEFAULT"}}),
     "tensor parallel": rounding({"tp_size": 2}, lambda trial: trial.sums_across_ranks),
     "expert parallel": rounding({"ep_size": 2}, lambda trial: len(trial.expert_sets) == 2, needs=("tensor parallel",)),
+    "attention DP": rounding(
+        {"enable_attention_dp": True}, lambda trial: trial.schedulers_at_work > 1, needs=("tensor parallel",)
+    ),
     "pipeline parallel": Feature(lambda trial: trial.steps_in_flight > 1, {"pp_size": 2}),
     "quantised weights": rounding({"quantization": "int8"}, lambda trial: trial.quantised_matrices),
     "LoRA adapters": rounding(
@@ -86,10 +89,12 @@ def obstacle(first, second):
 
 PAIRS = [pair for pair in combinations(FEATURES, 2) if not obstacle(*pair)]
 RANKS = "tensor parallel", "expert parallel", "pipeline parallel"  # which make a run slow
-THE_REST = [name for name in FEATURES if name not in (*DRAFTERS, *GRAMMARS, *RANKS)]
+ATTENTION_DP = "attention DP", *RANKS
+THE_REST = [name for name in FEATURES if name not in (*DRAFTERS, *GRAMMARS, *ATTENTION_DP)]
 COVER = [
     ("MTP", "llguidance", *RANKS, *THE_REST),
     ("MTP", "xgrammar"),
     *((name, GRAMMARS[1 - at % 2], *THE_REST) for at, name in enumerate(DRAFTERS[1:])),
-    *((name, GRAMMARS[at % 2], *RANKS) for at, name in enumerate(DRAFTERS[1:])),
+    *((name, GRAMMARS[at % 2], *ATTENTION_DP) for at, name in enumerate(DRAFTERS[1:])),
+    ("attention DP", "MTP", "llguidance", *RANKS, *THE_REST),
 ]
