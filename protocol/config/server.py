@@ -50,6 +50,17 @@ class ChatConfig(Struct, frozen=True, kw_only=True):
             "plain text."
         ),
     ] = False
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        doc(
+            "The hosts from which a message's image may be downloaded, such as `example.com`, `*.example.com` or "
+            "`localhost:8080`. If unset, nothing is downloaded."
+        ),
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None,
+        doc("The folder from which a message's image may be read by a `file://` URL. If unset, no file is read."),
+    ] = None
 
 
 class ServerConfig(ChatConfig, frozen=True, kw_only=True):

@@ -17,25 +17,26 @@ from ..engine.text_size import MAX_TEXT_BYTES
 SLICE_BYTES = 2**17
 LONGEST_CHARACTER = 12  # in bytes: a surrogate pair, escaped
 KEY = re.compile(rb'\s*("(?:[^"\\]|\\.){0,1024}")\s*:', re.DOTALL)
+IMAGE_KEYS = ("url", "image_url", "data")  # under which the APIs have an image in base64
 SPACE = b" \t\r\n"
 DEPTH_CHANGE = np.zeros(256, np.int8)
 DEPTH_CHANGE[list(b"[{")] = 1
 DEPTH_CHANGE[list(b"]}")] = -1
 
 
-def decode(data: memoryview) -> Any:
+def decode(data: memoryview, may_be_image: bool = False) -> Any:
     """Raises ValueError or RecursionError, as msgspec does."""
     data = trim(data)
     if len(data) <= SLICE_BYTES:
         return msgspec.json.decode(data)
     if data[0] == ord("{"):
-        return {key: decode(value) for key, value in members(data)}
+        return {key: decode(value, key in IMAGE_KEYS) for key, value in members(data)}
     if data[0] == ord("["):
         values: list[Any] = []
         for part in items(data):
             values += [decode(part)] if isinstance(part, memoryview) else part
         return values
-    return _decode_string(data)
+    return _decode_string(data, may_be_image)
 
 
 def members(data: memoryview) -> Iterator[tuple[str, memoryview]]:
@@ -87,7 +88,10 @@ def _cuts(data: memoryview) -> Iterator[int]:
     escape = b""  # a backslash at the end of the slice before
     for start in range(0, len(data), SLICE_BYTES):
         check_cancelled()
-        text = (escape + data[start : start + SLICE_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        text = escape + data[start : start + SLICE_BYTES]
+        if in_string and b'"' not in text and b"\\" not in text:  # as in an image
+            continue
+        text = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         codes = np.frombuffer(text, np.uint8)[len(escape) :]
         escape = b"\\" if text.endswith(b"\\") else b""
         quoted = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
@@ -101,18 +105,19 @@ def _cuts(data: memoryview) -> Iterator[int]:
     yield len(data)
 
 
-def _decode_string(data: memoryview) -> str:
-    """One that is too long for a text is cut, but stays too long. It is refused later, or dropped as an image is."""
+def _decode_string(data: memoryview, may_be_image: bool) -> str:
+    """One that is too long for a text is cut, but stays too long, and is refused later. An image is kept whole."""
     if not data[0] == data[-1] == ord('"'):
         raise ValueError("a value is malformed, or too long")
     rest = data[1:-1]
     texts = []
     size = 0
-    while rest and size <= MAX_TEXT_BYTES:
+    while rest and (may_be_image or size <= MAX_TEXT_BYTES):
         check_cancelled()
         text, rest = _first_slice_of_a_string(rest)
         texts.append(text)
         size += len(text)
+        may_be_image &= text.isascii()
     return "".join(texts)
 
 

@@ -3,9 +3,10 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from ...protocol.config.server import ChatConfig
 from ...protocol.constraints import ReplySpec, Thought
@@ -14,23 +15,27 @@ from ...protocol.formats import THINKS_UNASKED
 from ...protocol.formats.thinking import ThinkingState
 from ..engine.cancellation import cancellable
 from ..engine.guided import PARAM, GuidedDecodingParams
+from ..engine.images import PARAM as IMAGE_PARAM
 from ..engine.metrics import Metrics
 from ..engine.params import SamplingParams
-from ..engine.requests import PromptInput, Request, convert
+from ..engine.requests import IDS_AT_ONCE, PromptInput, Request, convert
 from ..engine.runtime import Runtime
 from ..log import log
 from .adapters import ModelNames
-from .bodies import Body, Json, TemplateBody
+from .bodies import Body, Json, TemplateBody, naming
+from .chat.image_places import ImagePlaces, without_images_from_tools
 from .chat.prompts import PromptBuilder
 from .chat.turn_size import check_turn
 from .chat.turns import Turn
 from .fields import RequestFields, ignored_fields
+from .images.reader import ImageReader
 from .response_store import ResponseStore
 
 TAIL_TOKENS = 16  # of a prompt; they say whether it ends in a thought
 MAX_LOGGED_FIELDS = 64  # clients choose their names
 BEAM_DEFAULTS = {"length_penalty": 1.0, "early_stopping": False}  # as in TensorRT-LLM, where Python has others
 EFFORT = "reasoning_effort"  # as templates call it
+IMAGES_IN_PROMPT = {IMAGE_PARAM: "prompt"}  # for errors: a request has no field for its images
 EFFORT_LEVEL = re.compile(r"\w{1,32}")
 
 
@@ -44,6 +49,15 @@ class Job:
     request_id: str | None = None  # as the body has it
 
 
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str  # with one placeholder for each image
+    images: Sequence[Any] = ()
+
+    def as_input(self) -> PromptInput:
+        return {"prompt": self.text, "multi_modal_data": {"image": self.images}} if self.images else self.text
+
+
 class ApiService:
     def __init__(
         self, runtime: Runtime, options: ChatConfig, vllm_metrics: bool = False, response_store_size: int = 0
@@ -53,6 +67,7 @@ class ApiService:
         self.errors = Counter[int]()  # requests that were refused or failed, by their status
         self._vllm_metrics = vllm_metrics
         self._given = options
+        self._image_reader = ImageReader(options)
         self._mentioned: set[str] = set()
         self._logged_fields: set[str] = set()
 
@@ -160,7 +175,10 @@ class ApiService:
         if calls and sampling.get("detokenize") is False:
             raise RequestError("tools need detokenize to be true", "detokenize")
         if tokens is None:
-            prompt_end = text = self.render(turn, body)
+            prompt = self.prompt(turn, body)
+            prompt_end = prompt.text
+        elif any(message.images for message in turn.messages if message.role == "user"):
+            raise RequestError("images cannot be given with prompt_token_ids; leave those out", "prompt")
         else:
             prompt_end = self.runtime.tokenizer.decode(
                 self.runtime.input_processor.token_ids(tokens[-TAIL_TOKENS:], "prompt")
@@ -174,9 +192,33 @@ class ApiService:
         if calls and calls.required and not reply:
             raise RequestError("this model cannot call a tool within a continued assistant's message", "tool_choice")
         sampling = {"add_special_tokens": False} | sampling  # the template writes them
-        return self.complete(
-            [text if tokens is None else tokens], body, sampling, guided, reply, builder.template.turn_end
-        )
+        given = prompt.as_input() if tokens is None else tokens
+        with naming(IMAGES_IN_PROMPT):
+            return self.complete([given], body, sampling, guided, reply, builder.template.turn_end)
+
+    def prompt(self, turn: Turn, body: TemplateBody) -> ChatPrompt:
+        places = self._image_places
+        turn = turn if places else without_images_from_tools(turn)
+        with naming(IMAGES_IN_PROMPT):
+            self.runtime.input_processor.images.check_count(len(turn.images))
+        if not places:
+            return ChatPrompt(self.render(turn, body))
+        if any(image.detail not in (None, "auto") for image in turn.images):
+            self.ignore("a level of detail for an image")
+        images = self._image_reader.read_all(turn.images) if turn.images else ()
+        text = self.render(places.escape(turn), body)
+        places.check(text, len(images))
+        return ChatPrompt(text, images)
+
+    def tokenize(self, prompt: ChatPrompt, add_special_tokens: bool) -> Iterable[list[int]]:
+        """Returns the tokens that the model would read, in windows."""
+        tokenizer = self.runtime.tokenizer
+        if not prompt.images:
+            return tokenizer.encode_in_parts(prompt.text, add_special_tokens)
+        unexpanded = tokenizer.encode(prompt.text, add_special_tokens)
+        with naming(IMAGES_IN_PROMPT):
+            tokens, _ = self.runtime.input_processor.images.expand(unexpanded, prompt.images)
+        return (list(tokens[start : start + IDS_AT_ONCE]) for start in range(0, len(tokens), IDS_AT_ONCE))
 
     def render(self, turn: Turn, body: TemplateBody) -> str:
         turn = self._with_defaults(turn)
@@ -236,6 +278,12 @@ class ApiService:
         builder = self._default_prompt_builder
         marker = builder.format.thinking.end
         return marker in builder.template.source or len(self.runtime.tokenizer.encode(marker, False)) == 1
+
+    @cached_property
+    def _image_places(self) -> ImagePlaces | None:
+        """None if the model takes no images."""
+        vision = self.runtime.input_processor.model.vision
+        return ImagePlaces(vision, self.runtime.tokenizer) if vision and vision.most_images else None
 
     def _prompt_builder(self, body: TemplateBody) -> PromptBuilder:
         if body.chat_template is None:

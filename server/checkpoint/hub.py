@@ -28,7 +28,8 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-MORE_TEMPLATES = ("additional_chat_templates/*.jinja",)
+PROCESSOR_TEMPLATE_FILES = ("processor_config.json", "chat_template.json")  # the first outranks the second
+MORE_TEMPLATES = ("additional_chat_templates/*.jinja", *PROCESSOR_TEMPLATE_FILES)
 
 
 def find_folder(

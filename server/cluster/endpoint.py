@@ -50,6 +50,8 @@ class RouterEndpoint:
         config = self._runtime.config
         layout = self._runtime.latest_runner.layout
         chat = ChatConfig(**{name: getattr(self._options, name) for name in ChatConfig.__struct_fields__})
+        # A router reads images itself, from the places that its own file allows.
+        chat = structs.replace(chat, allowed_media_domains=None, allowed_local_media_path=None)
         adapters = runtime.input_processor.adapters.served
         profile = c.ServerProfile(
             role=self._options.server_role,

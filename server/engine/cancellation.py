@@ -1,6 +1,7 @@
 """Work on a request runs in a thread, which nothing can cancel. So it asks now and then whether it should go on."""
 
 import contextlib
+import enum
 import itertools
 import math
 import sys
@@ -18,6 +19,29 @@ PAUSE_SECONDS = 0.00005
 
 _deadline = ContextVar("deadline", default=math.inf)  # in this thread's CPU time
 _turn_ends = ContextVar("turn_ends", default=0.0)
+
+
+class Wait(enum.Enum):
+    """What the work on a request may have to wait for."""
+
+    IMAGE_WORKER = enum.auto()
+    DOWNLOAD = enum.auto()
+
+
+may_wait = ContextVar("may_wait", default=True)  # false in the threads that every request needs
+
+
+class WouldWait(BaseException):
+    """The work has to begin again, in a thread that is kept for such waits."""
+
+    def __init__(self, wait: Wait) -> None:
+        self.wait = wait
+
+
+def announce_wait(wait: Wait) -> None:
+    """Call this before the work has any effect, because it may be done again."""
+    if not may_wait.get():
+        raise WouldWait(wait)
 
 
 class _OutOfTime(BaseException):

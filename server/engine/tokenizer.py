@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from msgspec import Struct
 
 from ...actors.output.token_bytes import TokenDecoder
 from ...protocol.errors import ConfigError, RequestError, first_line
 from ...protocol.gguf_header import GgufHeader
 from ..checkpoint.gguf_files import find_gguf
 from ..checkpoint.gguf_tokenizer import build_tokenizer
-from ..checkpoint.hub import find_folder
+from ..checkpoint.hub import PROCESSOR_TEMPLATE_FILES, find_folder
 from ..checkpoint.json_files import read_json
 from ..checkpoint.tiktoken_tokenizer import VOCABULARY_FILE, build_tiktoken_tokenizer
 from ..files import read_text
@@ -33,6 +34,10 @@ class TemplatePiece(NamedTuple):
     token: int = 0
     text: int | None = None
     token_type: int = 0
+
+
+class ProcessorTemplate(Struct):
+    chat_template: str | None = None
 
 
 class Tokenizer:
@@ -197,11 +202,20 @@ def _load_from_folder(name: str) -> tuple[Any, int | None]:
         if (folder / VOCABULARY_FILE).exists():
             return build_tiktoken_tokenizer(folder), None
         raise ConfigError(f"{name} has no tokenizer.json; name a folder or hub model that has one with --tokenizer")
+    template = _processor_template(folder)
     try:
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        tokenizer.chat_template = template or tokenizer.chat_template
         return tokenizer, tokenizer.bos_token_id if _asks_for_bos(folder) else None
     except Exception as error:  # the tokenizers library raises plain Exception
         raise ConfigError(f"cannot read the tokenizer in {folder} ({first_line(error)}); download it again") from None
+
+
+def _processor_template(folder: Path) -> str | None:
+    """A model that reads images may keep its template with its processor. In transformers, that one comes first."""
+    paths = [folder / file for file in PROCESSOR_TEMPLATE_FILES]
+    templates = (read_json(path, ProcessorTemplate).chat_template for path in paths if path.exists())
+    return next(filter(None, templates), None)
 
 
 def _asks_for_bos(folder: Path) -> bool:

@@ -43,6 +43,7 @@ def snapshot(service: ApiService) -> Json:
     return {
         "model": service.name,
         "has_chat_template": runtime.tokenizer.has_chat_template,
+        "max_images": runtime.input_processor.images.most,
         "trouble": trouble,
         "totals": system.clients.totals,
         **(_of_engine(system) if isinstance(system, EngineActors) else _of_router(system)),

@@ -7,6 +7,7 @@ from ...protocol.config.options import check_options, dotted
 from ...protocol.config.server import ChatConfig
 from ...protocol.config.vllm import respell_for_chat
 from ...protocol.errors import RequestError
+from ..api.bodies import naming
 from ..api.openai.chat_input import ChatBody
 from ..api.service import ApiService
 from ..engine.requests import PromptInput, convert
@@ -49,4 +50,5 @@ class ChatPrompts:
         body = convert(given | {"messages": messages}, ChatBody)
         turn = body.turn()
         turn.calls()  # which checks the tools
-        return self._service.render(turn, body)
+        with naming({"prompt": "messages"}):
+            return self._service.prompt(turn, body).as_input()

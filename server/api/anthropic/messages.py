@@ -11,11 +11,12 @@ from msgspec import Meta, Raw, Struct, field
 from ....protocol.errors import EngineError, RequestError
 from ...engine.guided import PARAM, GuidedDecodingParams
 from ..bodies import HARMLESS, MAX_MESSAGES, Json, TemplateBody, ThinkingOptions, naming, split_fields
-from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
+from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Part, Turn
 from ..content import ContentBlock
 from ..encoding import Pieces
 from ..errors import anthropic_error
 from ..fields import LACKING_IN_GENERATION, RequestFields
+from ..images.sources import ImageSource
 from ..reply import BlockReply, Reply
 from ..service import ApiService, Job
 
@@ -52,8 +53,21 @@ class ToolUse(InputBlock, tag="tool_use"):
     input: Json
 
 
+class ImageBlockSource(Struct):
+    type: Literal["base64", "url", "file"] = "base64"
+    data: str = ""
+    url: str = ""
+    file_id: str = ""
+
+
 class ImageBlock(InputBlock, tag="image"):
-    pass
+    source: ImageBlockSource = field(default_factory=ImageBlockSource)
+
+    def read(self) -> ImageSource:
+        source = self.source
+        if source.type == "file":
+            return ImageSource("file_id", source.file_id)
+        return ImageSource(source.type, source.url if source.type == "url" else source.data)
 
 
 class DocumentSource(Struct):
@@ -72,11 +86,11 @@ class DocumentBlock(InputBlock, tag="document"):
     def is_text(self) -> bool:
         return self.source.type in ("text", "content")
 
-    def read(self) -> str:
+    def read(self) -> list[Part]:
         if not self.is_text:
-            return UNSEEN
-        text = self.source.data if self.source.type == "text" else _text(self.source.content)
-        return _under_headings(text, Title=self.title, Context=self.context)
+            return [UNSEEN]
+        parts = _parts(self.source.data if self.source.type == "text" else self.source.content)
+        return _under_headings(parts, Title=self.title, Context=self.context)
 
 
 class SearchResultBlock(InputBlock, tag="search_result"):
@@ -85,13 +99,13 @@ class SearchResultBlock(InputBlock, tag="search_result"):
     content: list[TextBlock]
     citations: Json | None = None
 
-    def read(self) -> str:
-        return _under_headings(_text(self.content), Title=self.title, Source=self.source)
+    def read(self) -> list[Part]:
+        return _under_headings(_parts(self.content), Title=self.title, Source=self.source)
 
 
-def _under_headings(text: str, **headings: str | None) -> str:
+def _under_headings(parts: list[Part], **headings: str | None) -> list[Part]:
     """With an empty line after it, which sets it apart from the next block."""
-    return "".join(f"{name}: {value}\n" for name, value in headings.items() if value) + f"{text}\n"
+    return [*(f"{name}: {value}" for name, value in headings.items() if value), *parts, ""]
 
 
 class ToolReference(InputBlock, tag="tool_reference"):
@@ -116,23 +130,24 @@ class ToolSearchResult(InputBlock, tag="tool_search_tool_result"):
     pass
 
 
+AssistantBlock = ThinkingBlock | RedactedThinkingBlock | ToolUse
 SourceBlock = DocumentBlock | SearchResultBlock
 HostedBlock = ServerToolUse | WebSearchResult | ToolSearchResult | ToolReference  # in a history that began elsewhere
 
 
-def _text(content: str | Iterable[InputBlock] | None) -> str:
+def _parts(content: str | Iterable[InputBlock] | None) -> list[Part]:
     if isinstance(content, str):
-        return content
-    texts = []
+        return [content]
+    parts: list[Part] = []
     for block in content or ():
         match block:
             case TextBlock(text):
-                texts.append(text)
+                parts.append(text)
             case DocumentBlock() | SearchResultBlock():
-                texts.append(block.read())
+                parts += block.read()
             case ImageBlock():
-                texts.append(UNSEEN)
-    return "\n".join(texts)
+                parts.append(block.read())
+    return parts
 
 
 def _system_text(system: str | list[TextBlock] | None) -> str:
@@ -142,9 +157,7 @@ def _system_text(system: str | list[TextBlock] | None) -> str:
 
 class AnthropicMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: (
-        str | list[TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUse | ToolResult | SourceBlock | HostedBlock]
-    )
+    content: str | list[TextBlock | ImageBlock | AssistantBlock | ToolResult | SourceBlock | HostedBlock]
 
     def __post_init__(self) -> None:
         if any(isinstance(block, DocumentBlock) and not block.is_text for block in self.blocks):
@@ -161,7 +174,7 @@ class AnthropicMessage(Struct):
         return any(isinstance(block, SourceBlock) and (block.citations or {}).get("enabled") for block in blocks)
 
     def read(self) -> list[ChatMessage]:
-        message = ChatMessage(self.role, _text(self.content))
+        message = ChatMessage.of_parts(self.role, _parts(self.content))
         results = []
         for block in self.blocks:
             match block:
@@ -170,7 +183,8 @@ class AnthropicMessage(Struct):
                 case ToolUse(id, name, arguments):
                     message.calls.append(Call(id, name, json.dumps(arguments, ensure_ascii=False)))
                 case ToolResult(id, content, is_error):
-                    results.append(ChatMessage("tool", "Error: " * bool(is_error) + _text(content), call_id=id))
+                    results.append(ChatMessage.of_parts("tool", _parts(content), call_id=id))
+                    results[-1].text = "Error: " * bool(is_error) + results[-1].text
         return [*results, message] if message.text or not results else results
 
 
@@ -344,6 +358,7 @@ def read_messages(service: ApiService, data: bytes) -> Reply:
 
 def count_tokens(service: ApiService, data: bytes) -> Json:
     _, body = _read(service, data)
+    service.runtime.input_processor.check_generates()
     with naming(NAMES):
-        prompt = service.render(body.turn(service), body)
-        return {"input_tokens": sum(map(len, service.runtime.tokenizer.encode_in_parts(prompt, False)))}
+        prompt = service.prompt(body.turn(service), body)
+        return {"input_tokens": sum(map(len, service.tokenize(prompt, add_special_tokens=False)))}

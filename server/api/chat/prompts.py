@@ -102,7 +102,7 @@ class PromptBuilder:
     def _with_calls_as_text(self, messages: list[ChatMessage]) -> list[ChatMessage]:
         def written(message: ChatMessage) -> ChatMessage:
             if message.role == "tool":
-                return ChatMessage("user", f"<tool_response>\n{message.text}\n</tool_response>")
+                return ChatMessage("user", f"<tool_response>\n{message.text}\n</tool_response>", images=message.images)
             calls = [(call.name, call.arguments) for call in message.calls]
             text = message.text + self.format.write_calls(calls) if calls else message.text
             return replace(message, text=text, calls=[])
@@ -150,4 +150,6 @@ def _join_runs(role: str, messages: list[ChatMessage]) -> list[ChatMessage]:
 def _joined(run: list[ChatMessage]) -> ChatMessage:
     text = "\n\n".join(message.text for message in run if message.text)
     thought = "\n\n".join(message.thought for message in run if message.thought)
-    return replace(run[0], text=text, thought=thought, calls=[call for message in run for call in message.calls])
+    calls = [call for message in run for call in message.calls]
+    images = [image for message in run for image in message.images]
+    return replace(run[0], text=text, thought=thought, calls=calls, images=images)

@@ -16,7 +16,7 @@ from ....protocol.formats.template_traits import CallStyle, TemplateTraits
 from ...engine.tokenizer import Tokenizer
 from ...engine.turn_end import find_turn_end
 from ..bodies import Json
-from .turns import Call, ChatMessage, Function
+from .turns import IMAGE, Call, ChatMessage, Function
 
 PROBE_TOOL = Function("probe_tool", "", {"type": "object", "properties": {"x": {"type": "string", "description": ""}}})
 PROBE_QUESTION = ChatMessage("user", "probe_question")
@@ -51,6 +51,10 @@ class ChatTemplate:
         tool_names = {call.id: call.name for message in chat for call in message.calls}
         messages = [self._for_template(message, style or CallStyle(), tool_names) for message in chat]
         messages = self.detected_format.for_template(messages)
+        for message in messages:
+            text = message["content"]
+            if isinstance(text, str) and (IMAGE in text or self._needs_parts):
+                message["content"] = _as_parts(text)
         described = [tool.for_template() for tool in tools] or None
         # Of a checkpoint's several templates, transformers takes the one for tools only if there are any on offer.
         template = self.source if tool_names else self._given
@@ -72,6 +76,18 @@ class ChatTemplate:
         with_documents = self.try_render([PROBE_QUESTION], variables=variables, documents=documents)
         return with_documents != self.simplest_prompt(variables)
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates that know images take only lists of parts, and make nothing of a plain text."""
+
+        def is_shown(content: str | list[Json]) -> bool:
+            with contextlib.suppress(RequestError):
+                prompt = self._tokenizer.render_chat([{"role": "user", "content": content}], chat_template=self._given)
+                return PROBE_QUESTION.text in prompt
+            return False
+
+        return "image" in self.source and not is_shown(PROBE_QUESTION.text) and is_shown(_as_parts(PROBE_QUESTION.text))
+
     def _for_template(self, message: ChatMessage, style: CallStyle, tool_names: dict[str, str]) -> Json:
         calls = [
             {
@@ -89,6 +105,15 @@ class ChatTemplate:
         }
         content = message.text or (style.empty_content if calls else "")
         return {"role": message.role, "content": content} | {name: value for name, value in optional.items() if value}
+
+
+def _as_parts(content: str) -> list[Json]:
+    """As transformers' processors give them to a template."""
+    parts: list[Json] = []
+    for index, text in enumerate(content.split(IMAGE)):
+        parts += [{"type": "image"}] if index else []
+        parts += [{"type": "text", "text": text}] if text or not content else []
+    return parts
 
 
 def _arguments(text: str, style: CallStyle) -> Any:

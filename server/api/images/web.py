@@ -48,7 +48,7 @@ class AllowedHosts:
         self._patterns = list(map(HostPattern.parse, entries))
 
     def download(self, url: str, limit: int, deadline: float) -> bytes:
-        # The client limits each wait, but only cancellation limits their sum. The caller's thread may run a loop already.
+        # httpx2 limits each wait, but only cancellation limits their sum. The caller's thread may have a loop already.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(trio.run, self._download, url, limit, max(deadline - time.monotonic(), 0)).result()
 
@@ -59,7 +59,7 @@ class AllowedHosts:
             except (httpx2.InvalidURL, UnicodeError):
                 raise UnreadableImageError("has a URL that is not valid, or is redirected to one") from None
             except (httpx2.HTTPError, OSError) as error:
-                raise UnreadableImageError(f"could not be downloaded: {first_line(error)}") from None
+                raise UnreadableImageError(f"could not be downloaded: {_first_cause(error)}") from None
         raise UnreadableImageError(f"did not arrive within the {DOWNLOAD_SECONDS:g} s that all downloads may take")
 
     async def _follow_redirects(self, url: httpx2.URL, limit: int) -> bytes:
@@ -100,6 +100,13 @@ async def _read_body(response: httpx2.Response, limit: int) -> bytes:
         if len(data) > limit:
             raise too_large(limit)
     return bytes(data)
+
+
+def _first_cause(error: BaseException) -> str:
+    """An error of TLS is wrapped in several that say nothing."""
+    while not str(error) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return first_line(error)
 
 
 @cache

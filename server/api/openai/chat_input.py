@@ -8,22 +8,37 @@ from msgspec import Meta, Struct, field
 from ....protocol.errors import RequestError
 from ...engine.params import TopCount
 from ..bodies import MAX_MESSAGES, Json, TemplateBody, ThinkingBudget, ThinkingOptions
-from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
+from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Part, Turn
+from ..images.sources import ImageSource
 from . import custom_tools
 from .chunks import StreamOptions
 
+UNREADABLE_PARTS = ("input_audio", "file")
+
+
+class ImageUrl(Struct):
+    url: str | None = None
+    detail: str | None = None
+
 
 class ContentPart(Struct):
-    type: Literal["text", "refusal", "image_url", "input_audio", "file"]
+    type: Literal["text", "refusal", "image_url", "image_pil", "input_audio", "file"]
     text: str = ""
     refusal: str = ""
+    image_url: str | ImageUrl | None = None
+    image_pil: Any = None  # from Python
 
-    @property
-    def is_text(self) -> bool:
-        return self.type in ("text", "refusal")
+    def __post_init__(self) -> None:
+        if self.type == "image_pil" and not hasattr(self.image_pil, "getbands"):
+            raise ValueError("`image_pil` must be an image of Pillow's, which only Python can pass")
 
-    def read(self) -> str:
-        return self.text or self.refusal if self.is_text else UNSEEN
+    def read(self) -> Part:
+        if self.type == "image_pil":
+            return ImageSource("pillow", self.image_pil)
+        if self.type == "image_url":
+            link = self.image_url if isinstance(self.image_url, ImageUrl) else ImageUrl(self.image_url)
+            return ImageSource("url", link.url, link.detail)
+        return UNSEEN if self.type in UNREADABLE_PARTS else self.text or self.refusal
 
 
 class CalledFunction(Struct):
@@ -72,8 +87,9 @@ class OpenAiMessage(Struct):
     def __post_init__(self) -> None:
         if self.content is None and self.role not in ("assistant", "function"):
             raise ValueError(f"a {self.role} message needs `content`")
-        if self.role != "tool" and isinstance(self.content, list) and not all(part.is_text for part in self.content):
-            raise ValueError("only text is supported, not images, audio or files")
+        parts = self.content if isinstance(self.content, list) else ()
+        if self.role != "tool" and any(part.type in UNREADABLE_PARTS for part in parts):
+            raise ValueError("only text and images are supported, not audio or files")
 
     def read(self, index: int) -> ChatMessage:
         """A `function_call` has no id, so it is named after its place in the chat."""
@@ -81,13 +97,13 @@ class OpenAiMessage(Struct):
         calls = [call.read() for call in self.tool_calls or ()]
         if self.function_call:
             calls.append(self.function_call.read(f"call_{index}"))
-        return ChatMessage(
+        return ChatMessage.of_parts(
             "system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
-            content if isinstance(content, str) else "\n".join(part.read() for part in content),
-            self.reasoning_content or self.reasoning or "",
-            calls,
-            f"call_{index - 1}" if self.role == "function" else self.tool_call_id,
-            self.name,
+            [content] if isinstance(content, str) else [part.read() for part in content],
+            thought=self.reasoning_content or self.reasoning or "",
+            calls=calls,
+            call_id=f"call_{index - 1}" if self.role == "function" else self.tool_call_id,
+            name=self.name,
         )
 
 

@@ -214,6 +214,8 @@ def _truncated(service: ApiService, turn: Turn, body: ResponsesBody, sampling: J
     room = min(sampling["max_tokens"] or context // 4, context // 2)
 
     def fits(turn: Turn) -> bool:
+        if 0 < service.runtime.input_processor.images.most < len(turn.images):
+            return False
         try:
             (request,) = service.answer(turn, body, sampling, None).requests
         except PromptTooLongError:

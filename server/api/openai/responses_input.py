@@ -8,9 +8,11 @@ from msgspec import Meta, Struct, field
 from ....protocol.errors import RequestError
 from ...engine.guided import GuidedDecodingParams
 from ..bodies import MAX_MESSAGES, Json, TemplateBody
-from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Turn
+from ..chat.turns import UNSEEN, Call, ChatMessage, Function, Part, Turn
+from ..images.sources import ImageSource
 from ..service import ApiService
 from . import custom_tools
+from .chat_input import ImageUrl
 
 NAMESPACE_SEPARATOR = "__"
 
@@ -21,16 +23,31 @@ class TextPart(Struct):
     refusal: str = ""
 
 
-class OutputPart(Struct):
-    type: Literal["input_text", "output_text", "text", "input_image", "input_file"]
+class InputPart(Struct):
+    type: Literal[
+        "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image", "input_file"
+    ]
     text: str = ""
+    refusal: str = ""
+    image_url: str | ImageUrl | None = None
+    file_id: str | None = None
+    detail: str | None = None
 
-    def read(self) -> str:
-        return self.text if self.type.endswith("text") else UNSEEN
+    def read(self) -> Part:
+        if self.type != "input_image":
+            return UNSEEN if self.type == "input_file" else self.text or self.refusal
+        if self.file_id and not self.image_url:
+            return ImageSource("file_id", self.file_id)
+        link = self.image_url if isinstance(self.image_url, ImageUrl) else ImageUrl(self.image_url, self.detail)
+        return ImageSource("url", link.url, link.detail)
 
 
-def _text(content: str | list[TextPart] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content or ())
+def _parts(content: str | list[InputPart]) -> list[Part]:
+    return [content] if isinstance(content, str) else [part.read() for part in content]
+
+
+def _text(content: list[TextPart] | None) -> str:
+    return "\n".join(part.text or part.refusal for part in content or ())
 
 
 def _full_name(namespace: str | None, name: str) -> str:
@@ -43,7 +60,11 @@ class InputItem(Struct, tag_field="type"):
 
 class MessageItem(InputItem, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | list[InputPart]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.content, list) and any(part.type == "input_file" for part in self.content):
+            raise ValueError("only text and images are supported, not `input_file`")
 
 
 class ReasoningItem(InputItem, tag="reasoning"):
@@ -67,7 +88,7 @@ class CustomCallItem(InputItem, tag="custom_tool_call"):
 
 class FunctionOutputItem(InputItem, tag="function_call_output"):
     call_id: str
-    output: str | list[OutputPart]
+    output: str | list[InputPart]
 
 
 class CustomOutputItem(FunctionOutputItem, tag="custom_tool_call_output"):
@@ -205,9 +226,10 @@ class ResponsesBody(TemplateBody, kw_only=True):
         for item in self.input:
             match item:
                 case MessageItem("assistant", content):
-                    assistant_message(unless=lambda last: last.text).text = _text(content)
+                    text = ChatMessage.of_parts("assistant", _parts(content)).text
+                    assistant_message(unless=lambda last: last.text).text = text
                 case MessageItem(role, content):
-                    messages.append(ChatMessage("user" if role == "user" else "system", _text(content)))
+                    messages.append(ChatMessage.of_parts("user" if role == "user" else "system", _parts(content)))
                 case ReasoningItem(content, summary):
                     assistant_message(unless=lambda last: last.text or last.calls).thought += _text(content or summary)
                 case FunctionCallItem(id, name, arguments, namespace):
@@ -216,8 +238,7 @@ class ResponsesBody(TemplateBody, kw_only=True):
                     arguments = custom_tools.as_arguments(text)
                     assistant_message().calls.append(Call(id, _full_name(namespace, name), arguments))
                 case FunctionOutputItem(id, output):
-                    text = output if isinstance(output, str) else "\n".join(part.read() for part in output)
-                    messages.append(ChatMessage("tool", text, call_id=id))
+                    messages.append(ChatMessage.of_parts("tool", _parts(output), call_id=id))
         if not messages:
             raise RequestError("input must hold at least one message", "input")
         return messages

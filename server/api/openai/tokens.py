@@ -7,7 +7,7 @@ from ...engine.requests import convert
 from ..bodies import Json, naming
 from ..encoding import JsonArray, JsonString
 from ..fields import RequestFields
-from ..service import ApiService
+from ..service import ApiService, ChatPrompt
 from .chat_input import ChatBody
 
 
@@ -39,9 +39,9 @@ def tokenize(service: ApiService, data: bytes) -> Json:
     if is_chat := "messages" in fields:
         chat = convert(fields, ChatBody)
         with naming({"prompt": "messages"}):
-            text = service.render(chat.turn(), chat)
-    elif (prompt := convert(fields, TextBody).prompt) is not None:
-        text = prompt
+            prompt = service.prompt(chat.turn(), chat)
+    elif (text := convert(fields, TextBody).prompt) is not None:
+        prompt = ChatPrompt(text)
     else:
         raise RequestError("give a prompt, or messages", "prompt")
     add_special_tokens = not is_chat if options.add_special_tokens is None else options.add_special_tokens
@@ -49,7 +49,7 @@ def tokenize(service: ApiService, data: bytes) -> Json:
     tokens = JsonArray()
     token_strs = JsonArray() if options.return_token_strs else None
     with naming({"prompt": "messages"} if is_chat else {}):
-        for window in tokenizer.encode_in_parts(text, add_special_tokens):
+        for window in service.tokenize(prompt, add_special_tokens):
             count += len(window)
             tokens.extend(window)
             if token_strs:

@@ -16,9 +16,10 @@ export const Ending = Object.freeze({
 });
 
 // A turn is plain data, so that it can be saved.
-export function newTurn(question, isCompletion) {
+export function newTurn({ question, images }, isCompletion) {
   return {
     question,
+    images, // as data URLs
     isCompletion, // the model has no chat template, and continues the text instead
     thought: "",
     answer: "",
@@ -52,17 +53,20 @@ export async function fetchAnswer(turn, earlierTurns, settings, signal, onProgre
 
 function asMessages(turn) {
   if (!turn.answer) return []; // many chat templates insist that the roles alternate
-  return [
-    { role: "user", content: turn.question },
-    { role: "assistant", content: turn.answer },
-  ];
+  return [userMessage(turn), { role: "assistant", content: turn.answer }];
+}
+
+function userMessage({ question, images }) {
+  if (!images.length) return { role: "user", content: question };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: [...parts, { type: "text", text: question }] };
 }
 
 function request(turn, history, { sampling, system }) {
   const common = { ...sampling, max_tokens: MAX_TOKENS, stream: true, stream_options: { include_usage: true } };
   if (turn.isCompletion) return { path: "v1/completions", body: { ...common, prompt: turn.question } };
   const opening = system ? [{ role: "system", content: system }] : [];
-  const messages = [...opening, ...history, { role: "user", content: turn.question }];
+  const messages = [...opening, ...history, userMessage(turn)];
   return { path: "v1/chat/completions", body: { ...common, messages } };
 }
 

@@ -11,13 +11,13 @@ let running = null; // the AbortController of the answer that is being written
 
 // What a turn's buttons do. Only the last turn shows any, and only once it has ended.
 const actions = {
-  retry: () => send(takeBackLastQuestion()),
-  edit: () => composer.putBack(takeBackLastQuestion()),
+  retry: () => send(takeBackLastMessage()),
+  edit: () => composer.putBack(takeBackLastMessage()),
   newChat,
   sendInNewChat() {
-    const question = takeBackLastQuestion();
+    const message = takeBackLastMessage();
     newChat();
-    send(question);
+    send(message);
   },
 };
 
@@ -25,6 +25,7 @@ export function startChat() {
   composer.start({ onSend: send, onStop: stop, onNewChat: newChat });
   turns = load("turns") ?? [];
   for (const turn of turns) {
+    turn.images ??= []; // an earlier version of the page may have saved it
     turn.ending ??= Ending.PAGE_LEFT;
     transcript.add(turn, actions);
   }
@@ -38,9 +39,9 @@ export function setHasChatTemplate(value) {
   composer.setIsChat(value);
 }
 
-async function send(question) {
+async function send(message) {
   const earlierTurns = [...turns];
-  const turn = newTurn(question, !hasChatTemplate);
+  const turn = newTurn(message, !hasChatTemplate);
   turns.push(turn);
   saveTurns();
   const redraw = transcript.add(turn, actions);
@@ -57,11 +58,11 @@ function stop() {
   running?.abort(Ending.STOPPED);
 }
 
-function takeBackLastQuestion() {
-  const { question } = turns.pop();
+function takeBackLastMessage() {
+  const { question, images } = turns.pop();
   saveTurns();
   transcript.removeLast();
-  return question;
+  return { question, images };
 }
 
 function newChat() {

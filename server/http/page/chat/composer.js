@@ -2,6 +2,7 @@
 
 import { byId } from "../dom.js";
 import { load, save } from "../storage.js";
+import * as attachments from "./attachments.js";
 
 const form = byId("composer");
 const message = byId("prompt");
@@ -19,12 +20,14 @@ export function start({ onSend, onStop, onNewChat }) {
   for (const field of fields) field.value = load(field.id) ?? field.defaultValue;
   systemBox.open = Boolean(system.value); // one that is in force should be in sight
   form.oninput = saveFields;
-  form.onsubmit = (event) => {
+  attachments.start(focus);
+  form.onsubmit = async (event) => {
     event.preventDefault();
+    const images = await attachments.take();
     const text = message.value;
-    if (!text.trim()) return;
+    if (!text.trim() && !images.length) return;
     setMessage("");
-    onSend(text);
+    onSend({ question: text, images });
   };
   message.onkeydown = sendOnEnter;
   stopButton.onclick = () => {
@@ -52,8 +55,9 @@ export function setIsChat(isChat) {
 }
 
 // Whatever has been typed meanwhile stays, after the text.
-export function putBack(text) {
-  setMessage([text, message.value].filter(Boolean).join("\n"));
+export function putBack({ question, images }) {
+  attachments.putBack(images);
+  setMessage([question, message.value].filter(Boolean).join("\n"));
 }
 
 export function focus() {

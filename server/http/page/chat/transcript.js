@@ -1,6 +1,7 @@
 // Draws the turns of the chat, and keeps the newest text in view.
 
 import { byId, element, setText } from "../dom.js";
+import { picture } from "./attachments.js";
 import { footer } from "./footer.js";
 import { MarkdownView } from "./markdown.js";
 
@@ -10,6 +11,7 @@ const log = byId("messages");
 // Shows the turn and scrolls to it. Returns a function that redraws it.
 export function add(turn, actions) {
   const question = element("div", "user", turn.question);
+  const pictures = element("div", "pictures", ...turn.images.map(picture));
   const thought = element("div", "thought markdown");
   const answer = element("div", turn.isCompletion ? "said plain" : "said markdown");
   const reply = element("div", "assistant", thought, answer, element("footer", ""));
@@ -26,7 +28,7 @@ export function add(turn, actions) {
     reply.lastChild.replaceWith(footer(turn, actions));
   }
 
-  log.append(element("div", "turn", question, reply));
+  log.append(element("div", "turn", pictures, question, reply));
   draw();
   scrollToEnd();
   log.scrollIntoView({ block: "nearest" }); // on a narrow screen the whole page scrolls too
