@@ -237,7 +237,7 @@ PREFILL = [*HELLO, {"role": "assistant", "content": "{"}]
         ("chat/completions", {"messages": PREFILL, "continue_final_message": True, "guided_json": ONE}, "continued"),
         ("messages", {"messages": PREFILL, "output_format": {"type": "json_schema", "schema": ONE}}, "continued"),
         ("chat/completions", {"chat_template_kwargs": {"enable_thinking": "perhaps"}}, "enable_thinking"),
-        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes no images"),
         ("messages", {"max_tokens": "three"}, "max_tokens"),
     ],
 )
