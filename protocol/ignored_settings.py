@@ -12,11 +12,12 @@ INERT_KEYS = {
     "name_or_path", "transformers_version", "transformers.js_config", "is_llama_config", "unsloth_fixed",
     "unsloth_version", "id2label", "label2id", "finetuning_task", "problem_type", "task_specific_params",
     "initializer_range", "attention_dropout", "router_aux_loss_coef", "router_jitter_noise", "aux_loss_alpha",
-    "seq_aux", "gradient_checkpointing", "tf_legacy_loss",
+    "seq_aux", "neftune_noise_alpha", "gradient_checkpointing", "tf_legacy_loss",
     "bos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id", "tokenizer_class",
     "use_cache", "cache_implementation", "pretraining_tp", "ep_size", "chunk_size_feed_forward", "torchscript",
     "use_bfloat16", "attn_implementation", "is_decoder", "return_dict", "return_dict_in_generate",
     "output_attentions", "output_hidden_states", "output_router_logits", "output_scores", "output_logits",
+    "perceiver_config", "pixel_shuffle_factor",  # in SmolVLM's text_config, where only its training code read them
 }
 # With these values they ask for nothing. Older versions of transformers wrote them all into config.json.
 NEUTRAL_VALUES: dict[str, Any] = {
@@ -26,7 +27,7 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "do_sample": False, "temperature": 1, "top_p": 1, "typical_p": 1, "repetition_penalty": 1, "min_length": 0,
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "num_beams": 1, "num_beam_groups": 1,
     "diversity_penalty": 0, "length_penalty": 1, "early_stopping": False, "num_return_sequences": 1,
-    "remove_invalid_values": False,
+    "remove_invalid_values": False, "qk_layer_norms": False, "use_resampler": False,
 }
 # fmt: on
 

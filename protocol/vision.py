@@ -5,6 +5,7 @@ from msgspec import Struct
 MAX_IMAGE_BYTES = 2**25  # of a file
 MAX_IMAGE_PIXELS = 2**26  # before it is resized
 MAX_PROMPT_PIXELS = 2**25  # of all images after they are resized; a router sends them in one message
+MAX_QUEUED_IMAGE_BYTES = 2**31  # of all open requests, whose images are held as three bytes a pixel
 MAX_DECODING_SECONDS = 20
 MAX_DECODING_BYTES = 2**31
 IMAGE_FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP"  # by Pillow's names

@@ -15,6 +15,8 @@ from ...protocol.messages.cluster import VERSION, ServerProfile
 PATH = "/cluster/link"
 HANDSHAKE_TIMEOUT = 60.0
 MAX_MESSAGE_BYTES = 2**27
+PIECE_BYTES = 2**23  # a server takes no WebSocket message above 16 MiB, and a prompt's images can be more
+IN_PIECES = b"\xc1"  # no msgpack begins with this; the whole length follows, and then the pieces
 
 
 class ServerHello(Struct):
@@ -55,13 +57,28 @@ class Link:
         self._incoming = incoming
 
     async def send(self, message: Struct) -> None:
-        await self._send(msgspec.msgpack.encode(message))
+        data = msgspec.msgpack.encode(message)
+        if len(data) > PIECE_BYTES:
+            await self._send(IN_PIECES + len(data).to_bytes(4))
+        for start in range(0, len(data), PIECE_BYTES):
+            await self._send(data[start : start + PIECE_BYTES])
 
     async def receive(self, kind: Any = None) -> Any:
         try:
-            return msgspec.msgpack.decode(await self._receive(), type=kind or self._incoming)
+            data = await self._receive()
+            if data[:1] == IN_PIECES and kind is not RouterHello:  # a stranger may not fill our memory
+                data = await self._join_pieces(int.from_bytes(data[1:]))
+            return msgspec.msgpack.decode(data, type=kind or self._incoming)
         except (msgspec.DecodeError, TypeError, RecursionError) as error:
             raise LinkLostError(f"it speaks another protocol ({first_line(error)})") from None
+
+    async def _join_pieces(self, length: int) -> bytearray:
+        if length > MAX_MESSAGE_BYTES:
+            raise LinkLostError(f"it has sent a message of more than {MAX_MESSAGE_BYTES // 2**20} MiB")
+        data = bytearray()
+        while len(data) < length:
+            data += await self._receive()
+        return data
 
 
 async def accept_router(

@@ -81,5 +81,5 @@ class Runtime(ABC):
     async def submit_in_turn(self, submits: Sequence[Submit]) -> Stream:
         """If the queue is full, wait for room."""
         async with self._turn:
-            await self.system.clients.wait_for_room(len(submits))
+            await self.system.clients.wait_for_room(submits)
             return self.submit(submits)

@@ -59,6 +59,8 @@ def pooling_requests(runtime: Runtime, params: PoolingParams | None, options: Ma
 
 def as_inputs(given: Any) -> list[PoolingInput]:
     inputs = [given] if is_one_prompt(given) else list(given)
+    if any(isinstance(each, Mapping) and each.get("multi_modal_data") for each in inputs):
+        raise RequestError("multi_modal_data is not supported for pooling; give text alone", "multi_modal_data")
     return [each.get("prompt_token_ids", each.get("prompt")) if isinstance(each, Mapping) else each for each in inputs]
 
 

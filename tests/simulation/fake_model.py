@@ -14,6 +14,7 @@ from .adapters import FakeAdapterSlots, adapted
 from .drafters import entry
 from .fake_states import ZEROS, FakeStates, PlainRecurrence, take_in
 from .grammars import Crash, plain_masks
+from .images import as_read
 from .pooling import pooled_vector
 from .processors import processed_logits, raw_logits
 from .scenario import BROKEN, VOCAB
@@ -87,7 +88,7 @@ def plain_run(submit, layout, weights=0):
     outcome = Outcome()
     histories = [[] for _ in columns]
     recur = PlainRecurrence(layout)
-    states = [advance(recur(token), histories, columns, weights) for token in submit.prompt.tokens]
+    states = [advance(recur(token), histories, columns, weights) for token in as_read(submit.prompt)]
     states += [advance(recur(token), histories, columns, weights) for token in submit.generated]
     if isinstance(submit.task, m.Pool):
         return Outcome(pooled=pooled_vector(submit.task, states), ending=m.Ending("stop"))
@@ -241,7 +242,7 @@ class FakeModel:
         if start == known:
             return m.Delta(grant.sequence)
         drafts = slot.drafts[: grant.drafts]
-        inputs = slot.tokens[start:known] + drafts
+        inputs = as_read(join.prompt, slot.tokens)[start:known] + drafts
         if self.recurrent:
             inputs = self.recurrent[0].run(step.epoch, slot.index, slot.tables[-1][0], grant, start, inputs, known)
         states = self._forward(step, slot, start, inputs)
@@ -288,7 +289,7 @@ class FakeModel:
         """As MTP does: it writes one position ahead of each row, and further on for its drafts."""
         column = max(self.columns, key=lambda column: column[2] or math.inf)
         tokens = slot.tokens
-        missing = tokens[len(slot.states) : start]
+        missing = as_read(slot.join.prompt, tokens)[len(slot.states) : start]
         slot.states += [
             advance(slot.recur(token), slot.histories, self.columns, self._weights(slot)) for token in missing
         ]

@@ -11,6 +11,7 @@ from actors_engine.protocol.errors import OverloadedError
 
 from .beams import plain_beam
 from .fake_model import Outcome, plain_run, token_bytes
+from .images import as_read
 from .processors import RAISES
 from .scenario import BROKEN, FATAL, POISONOUS, UNSOUND
 
@@ -151,13 +152,13 @@ class Harness:
         plain = plain_beam(submit, layout, outcome) if submit.task.beams else plain_run(submit, layout, outcome.weights)
         reason = outcome.ending.reason
         if outcome.cached_tokens and not any(other.task.beams for other in self.submits):  # lost beams leave blocks
-            prefix = submit.prompt.tokens[: outcome.cached_tokens]
+            prefix = tuple(as_read(submit.prompt)[: outcome.cached_tokens])
             salt = submit.prompt.namespace
             sources = [other for other in self.submits if other.prompt.namespace == salt]
             if not self.hits_its_earlier_blocks:
                 sources = [other for other in sources if other is not submit]
             replies = (plain_run(other, self.scenario.layout, outcome.weights).tokens for other in sources)
-            texts = ((*other.prompt.tokens, *reply) for other, reply in zip(sources, replies, strict=True))
+            texts = ((*as_read(other.prompt), *reply) for other, reply in zip(sources, replies, strict=True))
             assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
         assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"
         breaks_the_runner = submit.task.sampling.seed in (POISONOUS, BROKEN)

@@ -10,6 +10,7 @@ from .attention_dp import with_attention_dp
 from .beams import with_searches
 from .cluster import SimulatedCluster
 from .engine import SimulatedEngine
+from .images import with_images
 from .pooling import as_pooling
 from .processors import with_processors
 from .scenario import draw_cluster, draw_scenario, with_a_trainer
@@ -23,6 +24,7 @@ def draw(seed):
     Those that end in 400 to 499 or 900 to 949 have logits processors, unless they have a router.
     In thousands that end in 4 or 6, some clients of the others search for beams.
     From 3000 on, the twenties and the seventies of each hundred have attention DP.
+    From 2000 on, those that end in 200 to 299 or 800 to 899 have images.
     From 500 on, the second half of each hundred has adapters.
     """
     scenario = draw_cluster(seed) if seed % 10 >= 8 else draw_scenario(seed)
@@ -32,6 +34,8 @@ def draw(seed):
         scenario = with_processors(scenario)
     elif seed // 1000 % 10 in (4, 6):
         scenario = with_searches(scenario)
+    if seed >= 2000 and seed // 100 % 10 in (2, 8):
+        scenario = with_images(scenario)
     if seed % 1000 >= 500 and seed % 100 >= 50:
         scenario = with_adapters(scenario)
     if seed >= 3000 and seed // 10 % 5 == 2:
