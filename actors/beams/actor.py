@@ -24,20 +24,21 @@ from ...protocol.sampling import Scored
 from ..core import Core
 from ..output.output import TokenBytes
 from ..scheduler.sequence import HEAD_START
-from .search import Search
+from .search import Beam, Search
 
 CANCELLED = Ending("cancelled")
 
 
 @dataclass(eq=False)
 class SearchRequest:
-    submit: m.Submit  # of the choice that came first
+    submit: m.Submit  # of the choice that came first, with the prompt that the probes have
     options: m.BeamSearch
     search: Search
     arrived: float
     is_held: bool  # it came during a pause
     choices: dict[int, m.Submit] = field(default_factory=dict)  # those that have not ended, by sequence
     probes: list[int] = field(default_factory=list)  # of this round, one for each running beam
+    parents: list[Beam] = field(default_factory=list)  # those that ran in the round before
     answers: dict[int, m.Delta] = field(default_factory=dict)  # by probe
     started: float | None = None
     first: m.Delta | None = None  # of its first probe, which speaks of the cache, the queue and the weights
@@ -141,14 +142,10 @@ class Beams(Core):
             processed_logprobs=True,
             prompt_logprobs=None if request.rounds else options.prompt_logprobs,
         )
-        prompt = submit.prompt
-        if not self._config.kv_cache_config.enable_block_reuse:
-            prompt = prompt.with_private_cache(options.id)
         if request.rounds:
             submit = structs.replace(submit, lease=None, source=None)
         return structs.replace(
             submit,
-            prompt=prompt,
             task=m.Generate(request.rounds + 1, sampling),
             priority=submit.priority + (self.now - request.arrived) / HEAD_START,  # it keeps its place in the queue
             timeout=None,
@@ -172,6 +169,8 @@ class Beams(Core):
                 self.mark(Mark.PROBE_FAILED)
                 self._end(request, answer.ending)
                 return
+        self._discard(request, request.parents)
+        request.parents = request.search.running
         request.search.advance([answer.logprobs[0] if answer.tokens else None for answer in answers])
         request.rounds += 1
         if not request.search.running:
@@ -181,6 +180,11 @@ class Beams(Core):
         if request.rounds == 1:
             self._accept(list(request.choices))
         self._begin_round(request)
+
+    def _discard(self, request: SearchRequest, beams: list[Beam]) -> None:
+        """Each probe leaves a copy of its last block. A long search would fill the cache with those."""
+        if prompts := tuple(request.submit.prompt.followed_by(beam.tokens) for beam in beams if beam.tokens):
+            self._for_scheduler.append(m.Discard(prompts))
 
     def _accept(self, choices: list[int]) -> None:
         """An empty delta says that the grammar is sound, and that the prompt's blocks are here."""
@@ -192,7 +196,10 @@ class Beams(Core):
         options = submit.task.beams
         assert options
         if not (request := self.requests.get(options.id)):
-            request = SearchRequest(submit, options, Search(submit, self._token_bytes), self.now, self._is_holding)
+            shared = submit
+            if not self._config.kv_cache_config.enable_block_reuse:
+                shared = structs.replace(submit, prompt=submit.prompt.with_private_cache(options.id))
+            request = SearchRequest(shared, options, Search(submit, self._token_bytes), self.now, self._is_holding)
             self.requests[options.id] = request
             self.deadlines.add(request)
             if not request.is_held:
@@ -244,6 +251,7 @@ class Beams(Core):
             if self.by_probe.pop(probe, None):
                 self.mark(Mark.ENDED_UNDER_A_PROBE)
                 self._for_scheduler.append(m.Abort(probe, CANCELLED))
+        self._discard(request, request.parents)
 
     # Pauses. The scheduler's gate lets probes pass, so searches are held here, and none outlives its weights.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...protocol.layout import KvLayout
 from ...protocol.messages import Admission, Prompt
-from .blocks import Block, PrefixNode
+from .blocks import DEVICE, Block, PrefixNode
 from .pool import BlockPool
 from .table import BlockTable
 
@@ -73,6 +73,19 @@ class PrefixIndex:
         matched = self._shorten_for_all_groups(nodes, matched)
         length = paging.rows_within(matched)
         return PrefixHit(length, nodes[: paging.blocks(matched)], length) if length > 0 else PrefixHit(0, [])
+
+    def last_blocks(self, prompt: Prompt) -> list[Block]:
+        """Those on the device that a sequence has left which ended with this prompt, inside a block."""
+        rest = len(prompt) % self.layout.tokens_per_block
+        return self._blocks_below(prompt, len(prompt), prompt.keys[-rest:]) if rest else []
+
+    def _blocks_below(self, prompt: Prompt, position: int, key: tuple[float, ...]) -> list[Block]:
+        """Of the node with this key, below the last whole block before a position."""
+        size = self.layout.tokens_per_block
+        path = [self.top.child((prompt.namespace,)), *self.walk(prompt, position - position % size)]
+        parent = path[-1] if len(path) > position // size else None
+        node = parent and parent.child(key)
+        return list(filter(None, node.blocks[DEVICE])) if node else []
 
     def is_being_computed(self, admission: Admission, hit: PrefixHit, tables: Iterable[BlockTable]) -> bool:
         """Whether a step in flight works on a prompt that shares another block with this one, or all of its rest."""

@@ -64,7 +64,10 @@ class CacheManager(Core):
                 self._forget_pull(sequence)
             case m.Recall(name) if self._has_pool:
                 self._recall(name)
-            case m.Release() | m.Recall():
+            case m.Discard(prompts) if self._has_pool:
+                for prompt in prompts if self.index.partial else ():
+                    self.pool.discard(self.index.last_blocks(prompt))
+            case m.Release() | m.Recall() | m.Discard():
                 return
             case m.Transferred():
                 self.leases.finish(message)

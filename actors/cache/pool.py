@@ -63,6 +63,14 @@ class BlockPool:
         self.hold(block)
         self.drop(block)
 
+    def discard(self, blocks: list[Block]) -> None:
+        """Take those that nobody holds out of the index, and free them."""
+        for block in blocks:
+            if block.node and not block.holders:
+                self.hold(block)
+                block.node.remove(block)
+                self.drop(block)
+
     def _take_page(self) -> int:
         if not self.free and self.untouched < self.size:
             self.untouched += 1

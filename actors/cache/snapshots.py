@@ -78,6 +78,13 @@ class SnapshotIndex(PrefixIndex):
             if isinstance(table, RecurrentTable)
         )
 
+    def last_blocks(self, prompt: Prompt) -> list[Block]:
+        """And its state, which with speculation has stayed a row behind."""
+        assert self.layout.states
+        position = len(prompt) - bool(self.layout.states.replayed_rows)
+        snapshot = self._blocks_below(prompt, position, snapshot_key(self.layout, prompt.keys, position))
+        return super().last_blocks(prompt) + snapshot
+
     def keys_to_transfer(self, length: int) -> list[BlockKey]:
         """A snapshot's index is its position. It is the one before the last token, like the other blocks."""
         return super().keys_to_transfer(length) + [(length - 1, self._group)] * (length > 1)

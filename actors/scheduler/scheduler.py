@@ -104,7 +104,7 @@ class Scheduler(Core):
             case m.StepDone():
                 self._trace(message)
                 self._finish_step(message)
-            case m.Swapped() | m.Transferred() | m.Recall():  # by way of us: they may let someone run
+            case m.Swapped() | m.Transferred() | m.Recall() | m.Discard():  # by way of us: they may let someone run
                 self.send(Address.CACHE, message)
             case m.RunnerUp(epoch, layout):
                 self._epoch = epoch

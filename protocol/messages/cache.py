@@ -103,5 +103,11 @@ class Settle(Message, frozen=True):
     sequences: tuple[int, ...] = ()  # those whose grants went to the runner
 
 
+class Discard(Message, frozen=True):
+    """No later hit will end where these prompts do. What the cache keeps only for such a hit can go at once."""
+
+    prompts: tuple[Prompt, ...]
+
+
 class Release(Message, frozen=True):
     sequence: int

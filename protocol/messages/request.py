@@ -84,6 +84,7 @@ class Prompt(Part, frozen=True):
 
     branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
     images: tuple[ImageSpan, ...] = ()
+    is_private: bool = False  # its namespace is one request's, whose blocks are cached even if reuse is off
 
     @property
     def keys(self) -> tuple[int, ...]:
@@ -94,8 +95,6 @@ class Prompt(Part, frozen=True):
         for span in self.images:
             keys[span.start : span.end] = [int.from_bytes(b"\1" + span.tile.digest)] * len(span.tile)
         return tuple(keys)
-
-    is_private: bool = False  # its namespace is one request's, whose blocks are cached even if reuse is off
 
     def with_private_cache(self, name: str) -> "Prompt":
         return structs.replace(self, namespace=f"{self.namespace}/{name}", is_private=True)

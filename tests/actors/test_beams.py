@@ -12,7 +12,7 @@ from msgspec import structs
 from actors_engine import BeamSearchParams, GuidedDecodingParams, RequestError, SamplingParams
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.marks import Mark
-from support import SMOLLM
+from support import SMOLLM, images
 from support.edited import with_config
 from support.grammar_workers import IN_PROCESS
 from support.in_process import served
@@ -120,7 +120,8 @@ def test_the_beams_are_the_same_in_a_crowd_and_after_a_preemption(checkpoint):
 
 @pytest.mark.soak
 def test_the_beams_are_the_same_after_a_kill():
-    body = {"prompt": "Three facts about bees:", "use_beam_search": True, "n": 4, "max_tokens": 48, "logprobs": 1}
+    body = {"prompt": "Three facts about bees:", "use_beam_search": True, "n": 4, "logprobs": 1}
+    body |= {"max_tokens": 48, "ignore_eos": True}
     with Server(SMOLLM) as server:
         expected = server.http.post("/v1/completions", json=body).json()["choices"]
 
@@ -150,12 +151,41 @@ async def test_four_beams_share_their_blocks_and_their_steps(checkpoint, tmp_pat
         async with runtime.open():
             watch(runtime, lambda _: held.append(sum(runtime.system.cache.pool.held)))
             await complete(runtime, [(random_prompt(1000, vocab=200), params)])
-        return max(held), runtime.runner
+        return max(held), runtime
 
     one, _ = await most_pages(SamplingParams(max_tokens=32, ignore_eos=True))
-    beams, runner = await most_pages(four(max_tokens=32))
+    beams, runtime = await most_pages(four(max_tokens=32))
     assert one < beams < 1.3 * one
-    assert (runner.rows, len(runner.steps)) == (1000 + 4 * 31, 32)
+    assert (runtime.runner.rows, len(runtime.runner.steps)) == (1000 + 4 * 31, 32)
+    assert runtime.system.cache.pool.untouched < 1.4 * one, "old beams fill the cache"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafts", [{}, {"decoding_type": "NGram"}, {"decoding_type": "MTP"}], ids=str)
+def test_beams_go_on_from_their_parents_states(recurrent_family, drafts):
+    options = {"speculative_config": drafts and recurrent_family.options(drafts["decoding_type"])}
+    short, long = (generate(recurrent_family.folder, [(PROMPT, four(max_tokens=n))], **options) for n in (8, 20))
+    rows = 2 if drafts else 1  # the state then stays a row behind
+    assert (len(long.steps) - len(short.steps), long.runtime.runner.rows - short.runtime.runner.rows) == (12, 48 * rows)
+    assert long.runtime.system.cache.pool.untouched < 1.3 * short.runtime.system.cache.pool.untouched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
+def test_a_search_sees_its_image(tmp_path, family):
+    images.save(family, tmp_path)
+    prompts = [
+        images.with_images(images.placeholder(family), images.as_file(images.picture(64, 64, n))) for n in (0, 1)
+    ]
+    with images.decode_in_this_process():
+        searches = generate(tmp_path, [(prompt, four(max_tokens=4)) for prompt in prompts]).outputs
+        forced = [four(use_beam_search=False, n=1, max_tokens=1, logprobs=20)] * 2
+        firsts = generate(tmp_path, list(zip(prompts, forced, strict=True)), **PLAINEST).outputs
+        width_one = generate(tmp_path, [(prompts[0], four(n=1)), (prompts[0], four(use_beam_search=False, n=1))])
+    assert searches[0] != searches[1]
+    for beams, (first,) in zip(searches, firsts, strict=True):
+        assert all(beam.logprobs[0].items() <= first.logprobs[0].items() for beam in beams)
+    assert width_one.outputs[0] == width_one.outputs[1]
 
 
 async def test_without_reuse_a_search_finds_no_blocks_of_another(checkpoint):
