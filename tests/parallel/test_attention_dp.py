@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from actors_engine import SamplingParams
@@ -16,6 +17,7 @@ from actors_engine.server.checkpoint.reading import read_checkpoint
 from support import oracle
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, generate, local_runtime, random_prompt
+from support.pooling import TEXTS, pool_once, save_model
 from support.steering import repeating
 from support.trained import words
 
@@ -119,6 +121,36 @@ async def test_blocks_go_from_any_rank_to_any_other(checkpoint):
     assert all(cache.marks[Mark.LENT] for cache in servers[0].system.caches)
     assert all(cache.marks[Mark.PULLED] for cache in servers[1].system.caches)
     assert {grant.end - grant.start for step in servers[1].runner.steps for grant in step.grants} == {1}
+
+
+@pytest.mark.soak
+def test_every_rank_serves_logits_processors_and_returns_logits(checkpoint):
+    def halve(req_id, logits, token_ids, stream_ptr, client_id):
+        logits[..., len(token_ids[0]) % 2 :: 2] = -torch.inf
+
+    asked = SamplingParams(max_tokens=6, ignore_eos=True, logits_processor=halve, return_generation_logits=True)
+    jobs = [*((random_prompt(length), asked) for length in (5, 6)), JOBS[1]]
+    together = generate(checkpoint("mixtral-even"), jobs, **CROWDED | on_ranks(3))
+    alone = generate(checkpoint("mixtral-even"), jobs[:2], in_turn=True, **PLAINEST | on_ranks(3))
+    assert all(scheduler.steps for scheduler in together.runtime.system.schedulers)
+    for (prompt, _), (ours,), (plain,) in zip(jobs, together.outputs, alone.outputs, strict=False):
+        assert all((token - length) % 2 for length, token in enumerate(ours.token_ids, len(prompt)))
+        assert ours.token_ids == plain.token_ids and torch.equal(ours.generation_logits, plain.generation_logits)
+
+
+@pytest.mark.soak
+def test_embeddings_are_spread_over_the_ranks(checkpoint, tmp_path):
+    save_model(tmp_path)
+    spread, runtime = pool_once(tmp_path, "embed", TEXTS, tp_size=2, enable_attention_dp=True)
+    assert torch.equal(spread, pool_once(tmp_path, "embed", TEXTS)[0])
+    assert all(scheduler.steps for scheduler in runtime.system.schedulers)
+
+    def with_experts(**options):
+        return pool_once(checkpoint("mixtral-even"), "embed", TEXTS, runner="pooling", dtype="float32", **options)[0]
+
+    spread = with_experts(max_num_tokens=24, **on_ranks(3))
+    assert torch.equal(spread, with_experts(**PLAINEST | on_ranks(3)))
+    torch.testing.assert_close(spread, with_experts(), atol=1e-4, rtol=0)
 
 
 def test_in_the_same_memory_eight_ranks_hold_eight_times_the_latent_cache(r1):

@@ -165,6 +165,7 @@ def test_deepseek_r1_plans_onto_eight_ranks(tmp_path):
     options = {"model": str(tmp_path), "load_format": "dummy", "speculative_config": {"decoding_type": "MTP"}}
     sizes = [blueprint(rank, tp_size=8, ep_size=8, **options).weigh() / 2**30 for rank in (0, 7)]
     assert [round(size, 1) for size in sizes] == [52.3, 52.3]
+    assert round(blueprint(7, tp_size=8, ep_size=8, enable_attention_dp=True, **options).weigh() / 2**30, 1) == 73.0
 
 
 @pytest.mark.parametrize(
