@@ -1,6 +1,7 @@
 """Finding a PEFT adapter, checking its tensors against the model, and copying it. Nothing is ever unpickled."""
 
 import hashlib
+import json
 import re
 import shutil
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ...protocol.adapters import Adapter, AdapterIndex, FactorNames, ProjectionShape
@@ -20,7 +22,8 @@ TENSOR_FILE, PICKLE_FILE = ADAPTER_WEIGHTS
 FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 # They depend on the class in which transformers had wrapped the model when the adapter was trained.
 WRAPPERS = re.compile(r"^((model|language_model|text_model|backbone)\.)*")
-FLOAT_TYPES = ("F32", "F16", "BF16")
+# Each as an integer, and the bits of its exponent. NaN and the infinities have all of those set.
+FLOAT_TYPES = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 DIGEST_LENGTH = 32
 
 
@@ -55,6 +58,8 @@ class AdapterCopier:
         try:
             shutil.copyfile(file, draft)
             index = msgspec.json.encode(self._index(config, draft))  # a trainer may have written to the file since
+            if name := _first_non_finite(draft):
+                raise _refusal(config.name, f"has NaN or an infinity in {name}; check whether the training has diverged")
             with draft.open("rb") as copied:
                 digest = hashlib.file_digest(copied, "sha256")
             digest.update(index)
@@ -128,6 +133,21 @@ def _factors_by_module(adapter: str, file: Path) -> dict[str, dict[str, TensorHe
     if not modules:
         raise _refusal(adapter, f"has no tensors in its {TENSOR_FILE}; save it again")
     return modules
+
+
+def _first_non_finite(file: Path) -> str | None:
+    """It reads the bits, because NumPy has no bfloat16. The file's header has been checked."""
+    with file.open("rb") as opened:
+        header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        header.pop("__metadata__", None)
+        data_start = opened.tell()
+        for name, entry in header.items():
+            integer, exponent = FLOAT_TYPES[entry["dtype"]]
+            begin, end = entry["data_offsets"]
+            opened.seek(data_start + begin)
+            if (np.frombuffer(opened.read(end - begin), integer) & exponent == exponent).any():
+                return str(name)
+    return None
 
 
 def _named_base(config: AdapterConfig) -> str:

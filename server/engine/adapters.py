@@ -176,8 +176,9 @@ class AdapterLibrary(Adapters):
         return self._alive.setdefault(adapter.digest, adapter)
 
     def _delete_unused_copies(self) -> None:
+        in_use = set(self._alive)  # once, since a request that ends meanwhile would leave half of a copy
         for file in self._folder.iterdir():
-            if file.stem not in self._alive:
+            if file.stem not in in_use:
                 file.unlink()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -76,10 +77,12 @@ class AdaptersAtStart:
         lora = self.config.lora_config
         parent = lora.lora_cache_dir and os.path.abspath(os.path.expanduser(lora.lora_cache_dir))
         try:
-            folder = tempfile.TemporaryDirectory(prefix="actors-engine-lora-", dir=parent, ignore_cleanup_errors=True)
+            # Not a TemporaryDirectory, which a trainer's forked child would remove as it exits.
+            folder = tempfile.mkdtemp(prefix="actors-engine-lora-", dir=parent)
         except OSError as error:
             raise ConfigError(f"cannot make a folder for adapters ({error}); set lora_cache_dir") from None
-        lora = structs.replace(lora, lora_cache_dir=stack.enter_context(folder))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        lora = structs.replace(lora, lora_cache_dir=folder)
         self.config = structs.replace(self.config, lora_config=lora)
 
     def load(self, projections: tuple[ProjectionShape, ...]) -> Adapters:

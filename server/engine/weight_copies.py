@@ -142,7 +142,8 @@ def _new_folder(parent: Path) -> Iterator[Path]:
 
 def _tensor_names(file: Path) -> list[str]:
     try:
-        with safe_open(file, "numpy") as opened:
+        # A mapped file would crash this process if a trainer cut it short meanwhile.
+        with safe_open(file, "numpy", backend="pread") as opened:
             return list(opened.keys())
     except (SafetensorError, OSError) as error:
         raise ConfigError(f"cannot read {file} ({first_line(error)}); try again once it is complete") from None

@@ -109,7 +109,7 @@ def adapters(checkpoint, tmp_path_factory):
 @HEAVY
 @pytest.mark.parametrize("quantization", [None, "int4"])
 async def test_bits_are_the_same_alone_and_among_more_adapters_than_slots(checkpoint, adapters, tmp_path, quantization):
-    broken = edited(adapters[0], tmp_path / "broken", lambda tensors: {k: v * torch.nan for k, v in tensors.items()})
+    broken = edited(adapters[0], tmp_path / "broken", lambda tensors: {k: v * 1e30 for k, v in tensors.items()})
     jobs = [(random_prompt(length), SAMPLED, adapter) for length in (21, 3) for adapter in [None, *adapters]]
     async with (runtime := local_runtime(checkpoint(), PLAINEST, quantization=quantization)).open():
         base = await complete_each(runtime, jobs[::4])

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -147,7 +149,7 @@ async def test_adapters_are_loaded_replaced_and_unloaded_while_it_serves(checkpo
     assert not copies.exists()
 
 
-async def test_a_path_is_read_again_when_it_changes_and_unused_copies_are_deleted(checkpoint, sql, poems, tmp_path):
+async def test_a_path_is_read_again_when_it_changes_and_unused_copies_are_deleted(checkpoint, sql, poems, tmp_path, monkeypatch):
     async with (
         runtime := local_runtime(checkpoint(), max_cpu_loras=1, lora_config={"lora_cache_dir": tmp_path})
     ).open():
@@ -166,9 +168,51 @@ async def test_a_path_is_read_again_when_it_changes_and_unused_copies_are_delete
         assert {file.stem for file in tmp_path.glob("actors-engine-lora-*/*")} == {first.digest, third.digest}
         assert first != third
 
+        # The last request of an adapter ends while the folder is being cleared.
+        def ending_halfway(folder):
+            for file in sorted(iterdir(folder), reverse=True):
+                yield file
+                if file.stem == digest:
+                    holders.clear()
+
+        iterdir = Path.iterdir
+        digest = first.digest
+        holders = [first]
+        del first
+        monkeypatch.setattr(Path, "iterdir", ending_halfway)
+        runtime.input_processor.adapters.unload("any")
+        assert len(list(tmp_path.glob(f"*/{digest}.*"))) == 2
+
+
+FORKING = """
+import contextlib, os, sys
+from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.server.engine.adapters_at_start import AdaptersAtStart
+
+stack = contextlib.ExitStack()
+adapters = AdaptersAtStart(EngineConfig(model="any", enable_lora=True))
+adapters.make_folder(stack)
+if not os.fork():
+    sys.exit()
+os.wait()
+with stack:
+    assert os.path.isdir(adapters.config.lora_config.lora_cache_dir)
+"""
+
+
+@pytest.mark.slow
+def test_the_copies_outlive_a_forked_child():
+    subprocess.run([sys.executable, "-c", FORKING], check=True)
+
 
 def renamed(old, new):
     return lambda tensors: {name.replace(old, new): tensor for name, tensor in tensors.items()}
+
+
+def one_value(value, dtype):
+    factor = torch.zeros(84, 4, dtype=dtype)
+    factor[-1, -1] = value
+    return {"tensors": lambda tensors: tensors | {B: factor}}
 
 
 BAD = [
@@ -190,6 +234,9 @@ BAD = [
     ({"tensors": lambda tensors: tensors | {B: torch.ones(())}}, "is for another model"),
     ({"tensors": lambda tensors: tensors | {A: tensors[A].int()}}, "lora_A.weight in I32"),
     ({"tensors": lambda tensors: {A: torch.ones(65, 84), B: torch.ones(84, 65)}, "r": 65}, "max_lora_rank is 64"),
+    (one_value(torch.nan, torch.float32), "NaN or an infinity in .*q_proj.lora_B"),
+    (one_value(torch.inf, torch.bfloat16), "NaN or an infinity in .*q_proj.lora_B"),
+    (one_value(-torch.inf, torch.float16), "NaN or an infinity in .*q_proj.lora_B"),
     ({"tensors": renamed("layers.1.", "layers.2.")}, "targets model.layers.2.mlp.down_proj"),
     ({"tensors": renamed("q_proj.lora_A.weight", "q_proj.lora_magnitude_vector")}, "tensor .*lora_magnitude_vector"),
 ]
@@ -210,6 +257,8 @@ async def test_a_bad_adapter_is_refused_by_name(checkpoint, sql, tmp_path, caplo
                 choose(by_path(folder))
         assert not any(Path(runtime.config.lora_config.lora_cache_dir).iterdir())
 
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            choose(by_path(edited(sql, tmp_path / str(dtype), **one_value(torch.finfo(dtype).min, dtype))))
         good = choose(by_path(edited(sql, tmp_path / "good")))
         assert not caplog.messages
         odd = edited(sql, tmp_path / "odd", use_novelty=True, unset=None, base_model_name_or_path="owner/other")

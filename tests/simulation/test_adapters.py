@@ -1,6 +1,7 @@
 """Adapters wait their turn for a slot, and the seeds with adapters catch the bugs that are planted here."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,8 @@ from simulation.scenario import plain_scenario
 from simulation.seeds import simulate
 from simulation.test_policies import client, visit_all
 from simulation.test_seeds import plant
+
+WITH_A_TRAINER = [*range(1550, 1566), *range(1750, 1754)]
 
 
 def client_of(digest, **options):
@@ -42,6 +45,11 @@ async def test_suspects_take_a_slot_from_those_that_have_been_cleared(autojump_c
         await trio.sleep(0.0005)
         engine.scheduler.suspects.update(engine.scheduler.sequences.values())
     assert engine.marks[Mark.PREEMPTED]
+
+
+def test_adapters_are_replaced_amid_updates_aborts_and_deaths():
+    reached = sum((simulate(seed)[1] for seed in WITH_A_TRAINER), Counter())
+    assert reached[Mark.WAITED_FOR_AN_ADAPTER_SLOT] and reached[Mark.RUNNER_DIED] and reached[Mark.RELOAD_REFUSED]
 
 
 PLANTED = {
