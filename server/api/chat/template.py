@@ -52,7 +52,7 @@ class ChatTemplate:
         messages = [self._for_template(message, style or CallStyle(), tool_names) for message in chat]
         messages = self.detected_format.for_template(messages)
         for message in messages:
-            text = message["content"]
+            text = message.get("content")
             if isinstance(text, str) and (IMAGE in text or self._needs_parts):
                 message["content"] = _as_parts(text)
         described = [tool.for_template() for tool in tools] or None
