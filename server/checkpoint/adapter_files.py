@@ -59,7 +59,9 @@ class AdapterCopier:
             shutil.copyfile(file, draft)
             index = msgspec.json.encode(self._index(config, draft))  # a trainer may have written to the file since
             if name := _first_non_finite(draft):
-                raise _refusal(config.name, f"has NaN or an infinity in {name}; check whether the training has diverged")
+                raise _refusal(
+                    config.name, f"has NaN or an infinity in {name}; check whether the training has diverged"
+                )
             with draft.open("rb") as copied:
                 digest = hashlib.file_digest(copied, "sha256")
             digest.update(index)

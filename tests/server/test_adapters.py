@@ -149,7 +149,9 @@ async def test_adapters_are_loaded_replaced_and_unloaded_while_it_serves(checkpo
     assert not copies.exists()
 
 
-async def test_a_path_is_read_again_when_it_changes_and_unused_copies_are_deleted(checkpoint, sql, poems, tmp_path, monkeypatch):
+async def test_a_path_is_read_again_when_it_changes_and_unused_copies_are_deleted(
+    checkpoint, sql, poems, tmp_path, monkeypatch
+):
     async with (
         runtime := local_runtime(checkpoint(), max_cpu_loras=1, lora_config={"lora_cache_dir": tmp_path})
     ).open():
