@@ -4,14 +4,17 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
 from ...protocol.config.vllm import SHORT_FLAGS
+from ..log import log
 
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 MODULES_FLAG = "--lora_modules"
+NAME_FLAG = "--served_model_name"
 
 
 def respell_words(words: Sequence[str], switches: Collection[str], with_values: Collection[str]) -> Iterator[str]:
     """`switches` may stand alone, and the flags in `with_values` take the next word, whatever it looks like."""
     rest = deque(words)
+    has_model = bool(words) and (not words[0].startswith("-") or "--model" in words)  # so no later word is MODEL
     while rest and rest[0] != "--":
         word = rest.popleft()
         given, equals, value = word.partition("=")
@@ -24,6 +27,8 @@ def respell_words(words: Sequence[str], switches: Collection[str], with_values: 
             yield from [value] if equals else _take_one(rest)
             while flag == MODULES_FLAG and rest and _is_module(rest[0]):  # vLLM takes several after one flag
                 yield from (flag, rest.popleft())
+            while flag == NAME_FLAG and has_model and rest and not rest[0].startswith("-"):
+                log.warning("the name %s is ignored: a model is served under one name", rest.popleft())
         elif not equals and (negated := flag.replace("--no_", "--", 1)) in switches:
             yield f"{negated}=false"
         elif flag.startswith("--") and "." in flag:  # --speculative-config.method ngram

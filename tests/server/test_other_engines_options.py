@@ -126,6 +126,11 @@ def test_the_model_may_be_in_a_flag_or_in_a_file_with_vllms_keys(tmp_path):
         serve("m --model n")
 
 
+def test_a_model_is_served_under_the_first_of_its_names(caplog):
+    assert serve("m --served-model-name a b --port 1") == serve("--served_model_name a m --port 1")
+    assert caplog.messages == ["the name b is ignored: a model is served under one name"]
+
+
 def test_a_server_that_has_lost_its_key_says_so(monkeypatch, caplog):
     monkeypatch.setenv("VLLM_API_KEY", "a key")
     serve("m --api-key another")
