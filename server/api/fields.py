@@ -16,7 +16,7 @@ from urllib.parse import quote
 from msgspec import Struct, structs
 
 from ...protocol.errors import RequestError
-from ..engine.params import SamplingParams
+from ..engine.params import PYTHON_ONLY, SamplingParams
 from .bodies import SAMPLING_FIELDS, Json, MaxTokens
 from .decoding import HINTS, decode_fields, split_body
 
@@ -25,6 +25,7 @@ MAX_EDITS = 2
 MAX_NAME_CHARACTERS = 64
 MAX_NAMES_IN_HEADER = 16
 NULL = memoryview(b"null")
+IDLE = {*PYTHON_ONLY, "pad_id", "spaces_between_special_tokens", "return_perf_metrics"}  # of the sampling parameters
 ASKS_FOR_NOTHING = (b"false", b"0", b'""', b"[]", b"{}")
 
 # Other servers and other routes have these, and the answer would be wrong without them. Each comes with a remedy.
@@ -75,11 +76,15 @@ class RequestFields:
 
     @cached_property
     def declared(self) -> dict[str, structs.FieldInfo]:
-        """The fields that have an effect."""
         sampling = [info for info in structs.fields(SamplingParams) if info.name in SAMPLING_FIELDS]
         found = [*sampling, *structs.fields(MaxTokens)] if self.samples else []
         found += [info for kind in self.types for info in structs.fields(kind)]
         return {info.name: info for info in found if info.name not in self.harmless}
+
+    @cached_property
+    def offered(self) -> dict[str, structs.FieldInfo]:
+        """The fields that do something, for suggestions and for the OpenAPI file."""
+        return {name: info for name, info in self.declared.items() if name not in IDLE}
 
     def read(self, data: bytes) -> tuple[Json, list[str]]:
         """Returns the declared fields that are not null, and the names of the unknown ones, which are not decoded."""
@@ -107,7 +112,7 @@ class RequestFields:
     def _nearest(self, name: str) -> str | None:
         """At most half of a field may be edited, or every short name would be a slip for `n`."""
         for edits in range(MAX_EDITS + 1):
-            for known in self.declared:
+            for known in self.offered:
                 if 2 * edits <= len(known) and is_within(edits, name, known):
                     return known
         return None

@@ -119,7 +119,7 @@ def describe(rules: Iterable[Rule], has_key: bool) -> Json:
 
 def _as_one_type(body: RequestFields) -> Any:
     fields = []
-    for name, info in body.declared.items():
+    for name, info in body.offered.items():
         has_factory = info.default_factory is not msgspec.NODEFAULT
         fields.append(
             (name, info.type, msgspec.field(default_factory=info.default_factory) if has_factory else info.default)

@@ -39,6 +39,12 @@ def test_the_best_token_that_the_rules_leave_is_taken(llm, rules, text):
     assert llm.generate("aa", SamplingParams(max_tokens=8, logit_bias=LETTERS, **rules)).outputs[0].text == text
 
 
+def test_beams_keep_to_the_rules(llm):
+    rules = {"allowed_token_ids": [A, B], "bad_words": ["aa", "bb"]}
+    beams = llm.generate("aa", SamplingParams(max_tokens=4, use_beam_search=True, n=2, **rules)).outputs
+    assert {beam.text for beam in beams} == {"abab", "baba"}
+
+
 def test_a_bad_word_is_also_banned_with_a_space_before_it():
     rules = TokenRules(Tokenizer(tiny.byte_tokenizer()), tiny.VOCAB, lambda ids, _: list(ids))
     assert rules.for_sampling(SamplingParams(bad_words=["ab"]))["bad_words"] == ((A, B), (SPACE, A, B))

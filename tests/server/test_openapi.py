@@ -30,6 +30,7 @@ def test_every_route_is_described(document):
 def test_requests_that_work_are_valid_and_others_are_not(document):
     for route, body in [*SMALLEST_REQUESTS, *POOLING_REQUESTS.items()]:
         assert is_valid(document, route, body), route
+    assert "logits_processor" not in document["components"]["schemas"]["CompletionRequest"]["properties"]
     assert not is_valid(document, "/v1/completions", {})
     assert not is_valid(document, "/v1/completions", {"prompt": "a", "top_p": 2})
     assert not is_valid(document, "/v1/chat/completions", {"messages": [{"role": "nobody"}]})
