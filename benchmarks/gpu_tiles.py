@@ -33,9 +33,9 @@ from actors_engine.gpu.kernels.cuda.tiles import (
 )
 from actors_engine.gpu.kernels.interface import LayerCache, Matrix
 from actors_engine.gpu.kernels.options import Activation, AttentionOptions
-from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.step.batch import RowBuffer, Shape
 from actors_engine.gpu.weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT8, NVFP4
+from actors_engine.protocol.host_limits import usable_cores
 
 SCHEMES = {
     Operands.HALF: None,

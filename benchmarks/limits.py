@@ -10,10 +10,10 @@ from actors_engine.gpu.kernels.cpu.simd import Ptr, fma, load, splat, store
 from actors_engine.gpu.kernels.cpu.target import LANES, REGISTER_LANES, X86
 from actors_engine.gpu.kernels.cpu.thread_pool import Program, ThreadPool
 from actors_engine.gpu.layers.attention import AttentionSpec
-from actors_engine.gpu.limits import usable_cores
 from actors_engine.gpu.memory import lazy_zeros
 from actors_engine.gpu.models.registry import spec_of
 from actors_engine.protocol.config.engine import EngineConfig
+from actors_engine.protocol.host_limits import usable_cores
 from actors_engine.server.checkpoint.reading import read_checkpoint
 
 TASKS = 256

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .limits import free_memory
+from ..protocol.host_limits import free_memory
 from .memory import lazy_zeros
 
 Page = Tensor | NDArray[np.uint8]  # of the pool, or in host memory

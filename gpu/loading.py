@@ -11,16 +11,17 @@ from msgspec import structs
 
 from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
+from ..protocol.host_limits import free_memory, usable_cores
 from ..protocol.layout import KvLayout, plan_layout
 from ..protocol.messages import Generate, Grant, ImageSpan, Join, Loading, Pool, Prompt, Start, Step, TableEdit, Warned
 from ..protocol.model_info import ModelInfo
+from ..protocol.replicas import HostShare
 from ..protocol.sampling import Sampling
 from .blueprint import Blueprint
 from .check.first_start import check_at_first_start
 from .drafters import DraftModel
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
-from .limits import free_memory, usable_cores
 from .memory import release_freed_memory
 from .models.image_reader import ImageReader
 from .models.interface import Model
@@ -163,7 +164,8 @@ class StageLoader:
         return stage
 
     def _host_share(self) -> int:
-        return free_memory() // self._world.on_this_host
+        replica = HostShare.inherited()
+        return (min(free_memory(), replica.memory) if replica else free_memory()) // self._world.on_this_host
 
     def _plan(self, info: ModelInfo, host_share: int, left: int) -> KvLayout:
         """All ranks have as many pages as the one with the least room."""
@@ -173,14 +175,25 @@ class StageLoader:
         return plan_layout(info, self._config, left)
 
 
+def _choose_gpu(world: World, replica: HostShare | None, visible: int) -> int:
+    needed = world.devices_needed
+    if replica and visible < replica.count * needed:
+        raise ConfigError(
+            f"data_parallel_size is {replica.count} and each replica needs {needed} of the GPUs, but this host has "
+            f"{visible} visible ones; lower " + (f"it to {visible // needed}" if visible >= needed else "tp_size")
+        )
+    if visible < needed:
+        raise ConfigError(
+            f"tp_size times pp_size is {needed}, but this host has {visible} visible GPUs; "
+            "lower them, or use more hosts with orchestrator_type ray"
+        )
+    return (replica.index * needed if replica else 0) + world.device_index
+
+
 def _load_kernels(info: ModelInfo, config: EngineConfig, world: World) -> Kernels:
-    if config.ranks > 1 and choose_kernels(config.kernels, config.device) == "cuda":
-        if (count := torch.cuda.device_count()) < world.devices_needed:
-            raise ConfigError(
-                f"tp_size times pp_size is {world.devices_needed}, but this host has {count} visible GPUs; "
-                "lower them, or use more hosts with orchestrator_type ray"
-            )
-        torch.cuda.set_device(world.device_index)
+    replica = HostShare.inherited()
+    if (config.ranks > 1 or replica) and choose_kernels(config.kernels, config.device) == "cuda":
+        torch.cuda.set_device(_choose_gpu(world, replica, torch.cuda.device_count()))
     threads = config.num_threads or max(usable_cores() // world.on_this_host, 1)
     return load_kernels(
         config.kernels,

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
 log = logging.getLogger("actors_engine")
@@ -14,6 +14,16 @@ NEEDS_NO_QUOTES = re.compile(r"[\w.,:/@+-]+", re.ASCII)
 def with_fields(fields: Mapping[str, object]) -> dict[str, object]:
     """The `extra` of a line that has named values beside its message. Clients' text belongs only in those."""
     return {"fields": fields}
+
+
+def add_field(name: str, value: object) -> Callable[[logging.LogRecord], bool]:
+    """A filter that gives every line one more named value."""
+
+    def add(record: logging.LogRecord) -> bool:
+        record.fields = {**_fields(record), name: value}
+        return True
+
+    return add
 
 
 class TextLines(logging.Formatter):

@@ -3,10 +3,10 @@
 import torch
 
 from ...protocol.config.engine import EngineConfig
+from ...protocol.host_limits import usable_cores
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
 from ..kernels import load_kernels
-from ..limits import usable_cores
 from . import report, speeds
 from .effort import ON_A_CPU, ON_A_GPU
 from .shapes import default_shapes, model_shapes

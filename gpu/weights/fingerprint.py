@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from ...protocol.errors import ConfigError, first_line
 from ...protocol.gguf_header import GgufTensor, read_header
+from ...protocol.host_limits import usable_cores
 from ...protocol.messages import Fingerprint, Loading
 from ...protocol.model_info import ModelInfo
-from ..limits import usable_cores
 from ..parallel.world import World
 from .gguf_tensors import map_bytes
 

@@ -7,8 +7,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...protocol.errors import ConfigError
+from ...protocol.host_limits import usable_cores
 from ...protocol.model_info import ModelInfo
-from ..limits import usable_cores
 from ..parallel.world import World
 
 VALUES_AT_ONCE = 2**20

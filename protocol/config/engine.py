@@ -220,6 +220,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             "the KV cache then apply to each device. With one device it changes nothing."
         ),
     ] = False
+    data_parallel_size: Annotated[
+        Ranks,
+        doc(
+            "The number of replicas of the whole engine that `serve` starts behind a router (data parallelism). Each "
+            "has devices of its own, or a share of the CPU's cores."
+        ),
+    ] = 1
     orchestrator_type: Annotated[
         Literal["ray"] | None,
         doc("Set this to `ray` to place the runners on a Ray cluster. If unset, they all run on this host."),

@@ -29,6 +29,7 @@ RENAMED = {
     "max_cpu_loras": "lora_config.max_cpu_loras",
     "tp_size": "tensor_parallel_size",
     "pp_size": "pipeline_parallel_size",
+    "dp_size": "data_parallel_size",
     "ep_size": "moe_expert_parallel_size",
     "cp_size": "context_parallel_size",
     "cluster_size": "moe_cluster_parallel_size",

@@ -156,13 +156,15 @@ def serve(model: str | None, model_flag: str | None, **flags: Any) -> int:
     server_log = ServerLog()
     config, options = read_options(model_flag if model is None else model, flags)
 
+    from ..cluster.replicas import ReplicasRuntime
     from ..engine.engine_runtime import EngineRuntime
     from ..http.access import KEY_VARIABLE, find_key
 
     if os.environ.get("VLLM_API_KEY") and not find_key(options):
         log.warning("VLLM_API_KEY is not read, so this server asks for no key; set %s", KEY_VARIABLE)
 
-    return _serve(EngineRuntime(config), options, server_log)
+    runtime = ReplicasRuntime(config, options) if config.data_parallel_size > 1 else EngineRuntime(config)
+    return _serve(runtime, options, server_log)
 
 
 @commands.command()

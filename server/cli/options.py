@@ -21,7 +21,7 @@ from .words import BOOLEANS, respell_words
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 RENAMED = trtllm.RENAMED | vllm.RENAMED | vllm.RENAMED_FOR_CHAT
-SHORT_NAMES = "tp_size", "pp_size", "ep_size"
+SHORT_NAMES = "tp_size", "pp_size", "ep_size", "dp_size"
 MODULES = "lora_modules"  # the one flag that may be repeated
 SWITCH = "[true|false]"
 METAVARS = {inspect.IntType: "N", inspect.FloatType: "X", inspect.ListType: "A,B,...", inspect.BoolType: SWITCH}

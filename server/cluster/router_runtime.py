@@ -106,7 +106,7 @@ class RouterRuntime(Runtime):
 
     @contextlib.asynccontextmanager
     async def _connect(self, index: int) -> AsyncIterator[tuple[Link, c.Joined]]:
-        url, role = self.config.servers[index]
+        url, _ = self.config.servers[index]
         try:
             with sole_error():
                 async with self._connect_to_server(url) as link:
@@ -119,7 +119,7 @@ class RouterRuntime(Runtime):
         except ConfigError as error:
             problem = f"it cannot be used: {error}"
             if not self._settled.is_set() and not self.has_opened:
-                self.failure = f"the {role.lower()} server {url} cannot be used: {error}"
+                self.failure = f"{self._name(index)} cannot be used: {error}"
                 self._settled.set()
         self._report(index, problem)
         raise LinkLostError(problem)
@@ -156,6 +156,9 @@ class RouterRuntime(Runtime):
 
     def _report(self, index: int, problem: str | None) -> None:
         if self._problems.get(index, "") != problem and not self.failure:
-            url, role = self.config.servers[index]
-            (log.warning if problem else log.info)("the %s server %s: %s", role.lower(), url, problem or "up")
+            (log.warning if problem else log.info)("%s: %s", self._name(index), problem or "up")
         self._problems[index] = problem
+
+    def _name(self, index: int) -> str:
+        url, role = self.config.servers[index]
+        return f"the {role.lower()} server {url}"

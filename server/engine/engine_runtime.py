@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import os
-import random
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from functools import cached_property, partial
@@ -36,7 +35,7 @@ from .control import EngineControl
 from .identity import find_secret, identify, identify_blocks
 from .images import image_decoder
 from .progress import LoadingDisplay
-from .requests import InputProcessor, Limits
+from .requests import InputProcessor, Limits, seed_source
 from .runtime import Runtime
 from .tickets import TicketSigner
 from .tokenizer import Tokenizer, load_tokenizer
@@ -53,6 +52,8 @@ class EngineRuntime(Runtime):
 
     def __init__(self, config: EngineConfig, tokenizer: Any = None, hosts: Hosts | None = None) -> None:
         super().__init__("the model is still loading")
+        if config.data_parallel_size > 1:
+            raise ConfigError("data_parallel_size works only with `actors-engine serve`; use that, or tp_size")
         if (transfers := config.cache_transceiver_config).backend:
             config = structs.replace(config, cluster_secret=find_secret(config.cluster_secret, [transfers.address]))
         self.config = config
@@ -115,7 +116,7 @@ class EngineRuntime(Runtime):
             raise ConfigError(self.failure)
         ticket_signer = await in_thread(self._ticket_signer) if self.config.cache_transceiver_config.backend else None
         adapters = await in_thread(at_start.load, self.latest_runner.adaptable)
-        seeds = random.SystemRandom() if self.config.seed is None else random.Random(self.config.seed)
+        seeds = seed_source(self.config.seed)
         self.input_processor = InputProcessor(
             model,
             Limits.of_engine(self.config, self.layout),

@@ -82,6 +82,11 @@ def check_struct(given: Checked) -> Checked:
     return convert(plain(structs.asdict(given)), type(given))
 
 
+def seed_source(seed: int | None) -> random.Random:
+    """From the engine's option `seed`, for the requests that have none."""
+    return random.SystemRandom() if seed is None else random.Random(seed)
+
+
 def refuse_fields(params: SamplingParams, remedies: Mapping[str, str], why: str) -> None:
     for name, remedy in remedies.items():
         if (value := getattr(params, name)) is not None and value is not False:

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from actors_engine import ConfigError
-from actors_engine.gpu.limits import free_memory, usable_cores
 from actors_engine.gpu.memory import lazy_zeros
+from actors_engine.protocol.host_limits import free_memory, usable_cores
 
 MIB = 2**20
 
