@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 # Triton reads this on import. It also keeps `device: auto` on the CPU, on a machine that has a GPU.
 os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from support import tiny
+from support import images, tiny
 from support.configs import read_configs_in_this_process
 from support.trained import Family
 from support.trained_qwen import QwenFamily
@@ -31,6 +31,19 @@ def checkpoint(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """vision_model(model_type) is the folder of a tiny model that reads images, made on first use."""
+    root = tmp_path_factory.mktemp("vision")
+    return lambda name: root / name if (root / name).exists() else images.save(name, root / name)
+
+
+@pytest.fixture(scope="module")
+def no_image_worker():
+    with images.decode_in_this_process():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from ..workers.worker import connect_to_parent, die_with_parent, limit_memory
 from .files import ImageError, open_upright
 
 Cutter = Callable[[Image.Image], list[str | Tile]]
+GRACE_SECONDS = 1.0
 
 
 def decode(file: bytes, cut: Cutter, memory: int) -> Decoded | Undecodable:
@@ -49,7 +50,7 @@ def _serve_in_a_fork(descriptor: int, start: StartDecoder, cut: Cutter) -> None:
         client = ParentConnection(descriptor, Decode)
         request = client.receive()
         client.send(Decoding())
-        signal.setitimer(signal.ITIMER_REAL, 2 * start.seconds)  # the client gives up first, and says why
+        signal.setitimer(signal.ITIMER_REAL, start.seconds + GRACE_SECONDS)  # the client gives up first, and says why
         client.send(decode(request.file, cut, start.memory))
     finally:
         os._exit(0)
