@@ -13,7 +13,7 @@ from support import generated_docs, source
 ROOT = source.ROOT
 MAY_IMPORT = {"protocol": set(), "gpu": {"protocol"}, "actors": {"protocol"}, "server": {"actors", "protocol"}}
 MAY_NOT_USE = {"protocol": {"trio", "torch"}, "gpu": {"trio"}, "actors": {"torch"}, "server": {"torch"}}
-LOADS_MODELS = {"actors_engine.actors.workers.runner", "actors_engine.actors.workers.config_reader"}  # in workers
+LOADS_MODELS = {f"actors_engine.actors.{name}" for name in ("workers.runner", "workers.config_reader", "images.worker")}
 HANDS_OUT_TENSORS = {"actors_engine.server.engine.logits", "actors_engine.server.python.outputs"}  # only on demand
 
 

@@ -14,13 +14,13 @@ from functools import partial
 from PIL import Image
 
 from ...protocol.errors import first_line
-from ...protocol.messages import Tile
+from ...protocol.messages import ImageTile
 from ...protocol.messages.images import Decode, Decoded, Decoding, StartDecoder, Undecodable
 from ..workers.wire import ParentConnection
 from ..workers.worker import connect_to_parent, die_with_parent, limit_memory
 from .files import ImageError, open_upright
 
-Cutter = Callable[[Image.Image], list[str | Tile]]
+Cutter = Callable[[Image.Image], list[str | ImageTile]]
 GRACE_SECONDS = 1.0
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...protocol.errors import ConfigError
-from ...protocol.messages import Tile
+from ...protocol.messages import ImageTile
 from ..layers.context import LoadContext
 from ..layers.full_attention import FullAttentionSpec
 from ..layers.linear import replicated
@@ -81,10 +81,10 @@ class Idefics3VisionSpec(VisionSpec, frozen=True, kw_only=True):
             )
         return (self.patches_per_side // self.scale_factor) ** 2
 
-    def cut(self, processor: Any, image: "Image") -> list[str | Tile]:
+    def cut(self, processor: Any, image: "Image") -> list[str | ImageTile]:
         result = processor([[image]], do_pad=False, return_row_col_info=True)
         tiles = map(self._tile, result["pixel_values"][0])
-        pieces: list[str | Tile] = []
+        pieces: list[str | ImageTile] = []
         rows = result["rows"][0][0]
         for row in range(rows):
             for column in range(result["cols"][0][0]):
@@ -93,7 +93,7 @@ class Idefics3VisionSpec(VisionSpec, frozen=True, kw_only=True):
         gap = "\n\n" if rows else ""
         return [*pieces, f"{gap}{BORDER}<global-img>", next(tiles), BORDER]
 
-    def _tile(self, pixels: NDArray[Any]) -> Tile:
+    def _tile(self, pixels: NDArray[Any]) -> ImageTile:
         """From [channels, height, width]. What is left over beside the last whole patch is not read."""
         side = self.patches_per_side // self.scale_factor
         edge = self.patches_per_side * self.patch_size
@@ -126,7 +126,7 @@ class Idefics3Encoder(ImageEncoder):
         merged_size = spec.hidden_size * spec.scale_factor**2
         self.projection = replicated(context, "model.connector.modality_projection.proj", output_size, merged_size)
 
-    def __call__(self, tile: Tile, buffers: EncoderBuffers, out: list[Tensor]) -> None:
+    def __call__(self, tile: ImageTile, buffers: EncoderBuffers, out: list[Tensor]) -> None:
         hidden = self.patches(tile, buffers)
         rows, columns = patch_coordinates(tile, self.spec.scale_factor)
         positions = rows * self.spec.patches_per_side + columns

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...protocol.errors import ConfigError
-from ...protocol.messages import Tile
+from ...protocol.messages import ImageTile
 from ..kernels.options import PlainActivation
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
@@ -138,7 +138,7 @@ class Qwen3VlVisionSpec(VisionSpec, frozen=True, kw_only=True):
         least, most = (processor.size[edge] // area for edge in ("shortest_edge", "longest_edge"))
         return int(max(most, 2 * least + MAX_ASPECT_RATIO))  # the sides of a small or narrow image are rounded up
 
-    def cut(self, processor: Any, image: "Image") -> list[str | Tile]:
+    def cut(self, processor: Any, image: "Image") -> list[str | ImageTile]:
         result = processor([image], temporal_patch_size=1)
         _, rows, columns = (int(patches) // self.merge_size for patches in result["image_grid_thw"][0])
         return [make_tile(result["pixel_values"], rows, columns)]
@@ -169,7 +169,7 @@ class Qwen3VlEncoder(ImageEncoder):
             merger = f"{name}.deepstack_merger_list.{spec.deepstack_visual_indexes.index(index)}"
             self.inner_mergers[index] = Merger(context, merger, spec, norms_whole_tokens=True)
 
-    def __call__(self, tile: Tile, buffers: EncoderBuffers, out: list[Tensor]) -> None:
+    def __call__(self, tile: ImageTile, buffers: EncoderBuffers, out: list[Tensor]) -> None:
         hidden = self.patches(tile, buffers)
         rows, columns = patch_coordinates(tile, self.spec.merge_size)
         numbers = buffers.upload("numbers", np.arange(len(hidden)))

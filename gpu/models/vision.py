@@ -15,7 +15,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...protocol.messages import Tile
+from ...protocol.messages import ImageTile
 from ..buffers import Buffers
 from ..kernels.interface import Kernels
 from ..layers.context import LoadContext
@@ -70,7 +70,7 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         """Raises unless the three fit together. Returns how many tokens the processor's largest tile has."""
         raise NotImplementedError
 
-    def cut(self, processor: Any, image: "Image") -> list[str | Tile]:
+    def cut(self, processor: Any, image: "Image") -> list[str | ImageTile]:
         """What takes the place of an image's token in a prompt. The processor neither rescales nor normalises."""
         raise NotImplementedError
 
@@ -78,7 +78,7 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         raise NotImplementedError
 
     @property
-    def blank_tile(self) -> Tile:
+    def blank_tile(self) -> ImageTile:
         """Of one token, to warm the kernels up."""
         return make_tile(np.zeros(CHANNELS * (self.patch_size * self.merge_size) ** 2), 1, 1)
 
@@ -92,12 +92,12 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         return None
 
 
-def make_tile(patches: NDArray[Any], rows: int, columns: int) -> Tile:
+def make_tile(patches: NDArray[Any], rows: int, columns: int) -> ImageTile:
     pixels = patches.astype(np.uint8).tobytes()
-    return Tile(hashlib.sha256(f"{rows} {columns} ".encode() + pixels).digest(), rows, columns, pixels)
+    return ImageTile(hashlib.sha256(f"{rows} {columns} ".encode() + pixels).digest(), rows, columns, pixels)
 
 
-def patch_coordinates(tile: Tile, merge_size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def patch_coordinates(tile: ImageTile, merge_size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The row and the column of each of the tile's patches."""
     token_rows, token_columns, rows, columns = np.indices([tile.rows, tile.columns, merge_size, merge_size])
     return (token_rows * merge_size + rows).ravel(), (token_columns * merge_size + columns).ravel()
@@ -121,7 +121,7 @@ class EncoderBuffers(NamedTuple):
 
 class ImageEncoder(ABC):
     @abstractmethod
-    def __call__(self, tile: Tile, buffers: EncoderBuffers, out: list[Tensor]) -> None:
+    def __call__(self, tile: ImageTile, buffers: EncoderBuffers, out: list[Tensor]) -> None:
         """`out` has a [tokens, hidden size] for each level."""
 
 
@@ -139,7 +139,7 @@ class PatchEmbedding:
         source = MatrixSource(len(weight), weight.shape[1], None, lambda rows, columns: weight[rows, columns])
         self.matrix = self.ops.pack(Stored.of(source, self.ops.dtype), context.vector(f"{name}.bias", spec.hidden_size))
 
-    def __call__(self, tile: Tile, buffers: EncoderBuffers) -> Tensor:
+    def __call__(self, tile: ImageTile, buffers: EncoderBuffers) -> Tensor:
         """Returns the residual stream."""
         pixels = np.frombuffer(tile.pixels, np.uint8).reshape(-1, CHANNELS, 1, self.area)
         scaled = np.stack([self.values[channel][pixels[:, channel]] for channel in range(CHANNELS)], axis=1)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...protocol.messages import ImageSpan, Tile
+from ...protocol.messages import ImageSpan, ImageTile
 from ..buffers import Buffers
 from ..kernels.interface import Kernels, Rows
 from ..layers.image_rows import ImageRows, StepRope
@@ -32,7 +32,7 @@ class EncoderCache:
         self._results = OrderedDict[bytes, NDArray[np.float32]]()  # by digest, least recently used first
         self._nbytes = 0
 
-    def features(self, tile: Tile) -> NDArray[np.float32]:
+    def features(self, tile: ImageTile) -> NDArray[np.float32]:
         """[levels, tokens, hidden size]. The latest stays however large it is, since the next chunk will need it."""
         if tile.digest not in self._results:
             self._results[tile.digest] = self._encode(tile)
@@ -42,7 +42,7 @@ class EncoderCache:
         self._results.move_to_end(tile.digest)
         return self._results[tile.digest]
 
-    def _encode(self, tile: Tile) -> NDArray[np.float32]:
+    def _encode(self, tile: ImageTile) -> NDArray[np.float32]:
         assert self._reader.encoder
         levels = range(self._reader.spec.levels)
         out = [self._buffers.by_token(f"level {level}", len(tile), self._hidden_size) for level in levels]

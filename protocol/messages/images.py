@@ -2,7 +2,7 @@
 
 from ..vision import Vision
 from .base import Message
-from .request import Tile
+from .request import ImageTile
 
 
 class Decode(Message, frozen=True):
@@ -14,11 +14,11 @@ class Decoding(Message, frozen=True):
 
 
 class Decoded(Message, frozen=True):
-    pieces: tuple[str | Tile, ...]  # what takes the place of the image's token in a prompt
+    pieces: tuple[str | ImageTile, ...]  # what takes the place of the image's token in a prompt
 
     @property
     def nbytes(self) -> int:
-        return sum(len(piece.pixels) for piece in self.pieces if isinstance(piece, Tile))
+        return sum(len(piece.pixels) for piece in self.pieces if isinstance(piece, ImageTile))
 
 
 class Undecodable(Message, frozen=True):

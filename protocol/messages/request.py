@@ -47,7 +47,7 @@ class WeightsVersion(Part, frozen=True):
     digest: str
 
 
-class Tile(Part, frozen=True):
+class ImageTile(Part, frozen=True):
     """An image, or a part of one that is encoded by itself. It is a grid of tokens."""
 
     digest: bytes  # of the other fields
@@ -60,10 +60,10 @@ class Tile(Part, frozen=True):
 
 
 class ImageSpan(Part, frozen=True):
-    """The positions of a prompt at which the model reads a tile, and not the tokens that stand there."""
+    """The positions of a prompt at which the model reads a tile, and not the image token that stands at each."""
 
     start: int
-    tile: Tile
+    tile: ImageTile
 
     @property
     def end(self) -> int:

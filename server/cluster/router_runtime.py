@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -20,6 +21,7 @@ from ...protocol.messages import cluster as c
 from ..concurrency import in_thread, sole_error
 from ..engine.adapters import Adapters
 from ..engine.identity import find_secret
+from ..engine.images import image_decoder
 from ..engine.requests import InputProcessor, Limits
 from ..engine.runtime import Runtime
 from ..engine.tokenizer import Tokenizer
@@ -45,12 +47,14 @@ class RouterRuntime(Runtime):
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         self.system = RouterActors(self.config, secrets.token_hex(8), lambda *token: self.tokenizer.token_bytes(*token))
-        with sole_error():
+        with contextlib.ExitStack() as stack, sole_error():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(
                     self.system.run, {Address.SERVERS: partial(host_links, len(self._hosts), self._connect)}
                 )
                 await self._start()
+                decoder = stack.enter_context(image_decoder(self.input_processor.model))
+                self.input_processor = replace(self.input_processor, image_decoder=decoder)
                 try:
                     yield
                 finally:

@@ -254,8 +254,8 @@ async def test_a_ticket_does_not_serve_another_image(vision_model):
 async def test_a_link_carries_a_long_message_in_pieces_but_not_from_a_stranger(monkeypatch):
     monkeypatch.setattr(link, "PIECE_BYTES", 100)
     send, receive = trio.open_memory_channel(100)
-    both_ends = link.Link(send.send, receive.receive, m.Tile)
-    await both_ends.send(tile := m.Tile(b"", 1, 1, link.IN_PIECES * 1000))
+    both_ends = link.Link(send.send, receive.receive, m.ImageTile)
+    await both_ends.send(tile := m.ImageTile(b"", 1, 1, link.IN_PIECES * 1000))
     assert receive.statistics().current_buffer_used == 12
     assert await both_ends.receive() == tile
     await both_ends.send(link.RouterHello(0, bytes(1000), False))

@@ -4,7 +4,7 @@ import random
 
 from msgspec import structs
 
-from actors_engine.protocol.messages import ImageSpan, Tile
+from actors_engine.protocol.messages import ImageSpan, ImageTile
 
 IMAGE_TOKEN = 1
 
@@ -35,7 +35,7 @@ def with_images(scenario):
             tokens[start : start + length] = [IMAGE_TOKEN] * length
             if rng.random() < 0.9:  # or else the tokens are only text
                 pixels = bytes([rng.choice([0, 0, 1]), length])
-                spans.append(ImageSpan(start, Tile(pixels, 1, length, pixels)))
+                spans.append(ImageSpan(start, ImageTile(pixels, 1, length, pixels)))
         prompt = structs.replace(prompt, tokens=tuple(tokens), images=tuple(spans))
         client.submits = [structs.replace(submit, prompt=prompt) for submit in client.submits]
     return scenario

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import json
+import shutil
 from functools import partial
 from unittest import mock
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from actors_engine.actors.images.worker import decode
 from actors_engine.gpu.models.registry import vision_spec
@@ -22,6 +24,7 @@ PLACES = [f"<row_{row}_col_{column}>" for row in range(1, 4) for column in range
 SPECIAL_TOKENS = ["<image>", "<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<fake_token_around_image>"]
 SPECIAL_TOKENS += ["<global-img>", "<end_of_utterance>", *PLACES]
 IMAGE, IMAGE_PAD = tiny.OTHER_END + 1, tiny.OTHER_END + 2
+LAST_TOKEN = tiny.VOCAB - 1
 IDEFICS_PLACEHOLDER = "<image>"
 QWEN_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 
@@ -154,3 +157,20 @@ class LocalDecoder(contextlib.AbstractContextManager):
 
 def decode_in_this_process():
     return mock.patch("actors_engine.server.engine.images.ImageDecoder", LocalDecoder)
+
+
+def with_an_encoder(family):
+    """A trained Qwen3.5 family, whose model is wrapped with a random encoder. `LAST_TOKEN` stands for an image."""
+    wrapped = copy.copy(family)
+    wrapped.folder = folder = shutil.copytree(family.folder, family.folder.parent / "images" / family.folder.name)
+    text = json.loads((folder / "config.json").read_text())
+    text["rope_parameters"] |= {"mrope_section": [1, 1, 0], "mrope_interleaved": True}
+    config = qwen(text) | {"model_type": "qwen3_5_moe", "image_token_id": LAST_TOKEN}
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(tiny.SEED)
+    encoder = transformers.AutoModel.from_config(transformers.Qwen3_5MoeVisionConfig(**QWEN_VISION))
+    tiny.randomise_weights(encoder, "encoder")
+    tensors = load_file(folder / "model.safetensors") | encoder.state_dict(prefix="model.visual.")
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    image_processor("qwen3_5_moe").save_pretrained(folder)
+    return wrapped
