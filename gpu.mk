@@ -8,7 +8,7 @@ GPU_PACKAGES := --editable '.[cuda]' httpx hypothesis pytest pytest-trio pytest-
 GPU_TESTS := test-gpu-kernels test-gpu-tiles test-gpu-engine test-gpu-speculation
 test-gpu-kernels: FILES := kernels sparse_kernels quantised_kernels encoder_kernels sampler
 test-gpu-tiles: FILES := cuda tiles
-test-gpu-engine: FILES := same_bits
+test-gpu-engine: FILES := same_bits vision_models
 test-gpu-speculation: FILES := speculation
 
 .PHONY: test-gpu $(GPU_TESTS) bench-gpu gpu-wheels

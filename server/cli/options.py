@@ -199,11 +199,11 @@ def _from_file(key: Any, value: Any) -> dict[str, Any]:
 
 
 def _read_value(option: str, text: str) -> Any:
-    if option in SECTIONS:
-        with contextlib.suppress(yaml.YAMLError, RecursionError):
-            return None if text.lower() == "none" else yaml.load(text, _Loader)
     field = OPTIONS.get(RENAMED.get(option, option))
     kind = field and describe(field)[0]
+    if option in SECTIONS or isinstance(kind, inspect.DictType):
+        with contextlib.suppress(yaml.YAMLError, RecursionError):
+            return None if text.lower() == "none" else yaml.load(text, _Loader)
     if (isinstance(kind, inspect.BoolType) or option in FOREIGN_SWITCHES) and text.lower() in BOOLEANS:
         return BOOLEANS[text.lower()]
     if isinstance(kind, inspect.ListType):

@@ -20,6 +20,8 @@ from actors_engine.actors.images.files import open_upright
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.errors import OverloadedError, UnavailableError
 from actors_engine.protocol.messages.images import Decoded
+from actors_engine.server.cli.main import serve
+from actors_engine.server.cli.options import read_options
 from actors_engine.server.cluster import link
 from actors_engine.server.engine import images as engine_images
 from actors_engine.server.engine.params import RequestOptions
@@ -204,6 +206,18 @@ def test_the_processor_can_be_given_other_settings(vision_model, family, setting
     prompt = with_images("<image>" if family == "idefics3" else QWEN_PLACEHOLDER, PHOTO)
     run = generate(vision_model(family), [(prompt, ONE_TOKEN)], mm_processor_kwargs=settings)
     assert sum(len(span.tile) for span in run.steps[0].joins[0].prompt.images) == tokens
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--limit-mm-per-prompt", '{"image": 4}', "--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}'],
+        ["--limit-mm-per-prompt.image", "4", "--mm_processor_kwargs.size", '{"longest_edge": 1024}'],
+    ],
+)
+def test_the_options_on_the_command_line(flags):
+    config, _ = read_options("any", serve.make_context("serve", ["any", *flags]).params)
+    assert (config.limit_mm_per_prompt.image, config.mm_processor_kwargs.size) == (4, {"longest_edge": 1024})
 
 
 def test_what_cannot_work_is_refused_at_the_start(checkpoint, vision_model, tmp_path):
