@@ -89,6 +89,7 @@ async def _main(descriptor: int, server_log: ServerLog) -> None:
 
 if __name__ == "__main__":
     server_log = ServerLog()
-    trio.run(_main, os.dup(connect_to_parent(ToReplica).fileno()), server_log)
+    parent = connect_to_parent(ToReplica)
+    trio.run(_main, os.dup(parent.fileno()), server_log)
     server_log.flush()
     os._exit(0)  # a download's threads would keep us waiting
