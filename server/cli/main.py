@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ..engine.runtime import Runtime
 
 SOME_FAILED = 3
+FOR_THE_TERMINAL = ("allow_control_tokens", "allowed_media_domains")  # the other chat options need --input
 SETTINGS = {"token_normalize_func": lambda name: name.replace("-", "_"), "help_option_names": ["-h", "--help"]}
 
 
@@ -46,6 +47,13 @@ def commands() -> None:
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Continues the prompt as plain text, without applying the chat template.")
 @click.option("--system", metavar="TEXT", help="A system prompt, which comes before the conversation.")
+@click.option(
+    "--image",
+    "image_names",
+    multiple=True,
+    metavar="PATH",
+    help="An image to ask about, as a file or a URL. It may be repeated.",
+)
 @click.option(
     "--temperature", type=float, metavar="X", help="The sampling temperature. Default: 0, which is greedy decoding."
 )
@@ -72,7 +80,14 @@ def commands() -> None:
 @flags_of(ChatConfig)
 @engine_flags
 def run(
-    model: str, prompt: str | None, raw: bool, system: str | None, source: str | None, target: str | None, **flags: Any
+    model: str,
+    prompt: str | None,
+    raw: bool,
+    system: str | None,
+    image_names: tuple[str, ...],
+    source: str | None,
+    target: str | None,
+    **flags: Any,
 ) -> int:
     """Answer a prompt or a file of requests, or hold a chat.
 
@@ -89,15 +104,16 @@ def run(
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
     if source is None and target is None:
         given = [name for name in (*ChatConfig.__struct_fields__, *RENAMED_FOR_CHAT) if flags.get(name) is not None]
-        if batch_only := [name for name in given if name != "allow_control_tokens"]:
+        if batch_only := [name for name in given if name not in FOR_THE_TERMINAL]:
             raise click.UsageError(f"--{batch_only[0]} applies only with --input")
-        _answer_or_chat(config, options, prompt, raw, system, {"max_tokens": 1024} | sampling)
+        _answer_or_chat(config, options, prompt, raw, system, image_names, {"max_tokens": 1024} | sampling)
         return 0
     if source is None or target is None:
         raise click.UsageError("--input and --output must be given together")
-    if prompt is not None or raw or system is not None or sampling:
+    if prompt is not None or raw or system is not None or image_names or sampling:
         raise click.UsageError(
-            "--input cannot be combined with a prompt, --raw, --system or sampling flags; set them in its lines"
+            "--input cannot be combined with a prompt, --raw, --system, --image or sampling flags; "
+            "set them in its lines"
         )
 
     import trio
@@ -114,6 +130,7 @@ def _answer_or_chat(
     prompt: str | None,
     raw: bool,
     system: str | None,
+    image_names: tuple[str, ...],
     sampling: dict[str, Any],
 ) -> None:
     if prompt == "-" or (prompt is None and not os.isatty(0)):
@@ -125,11 +142,14 @@ def _answer_or_chat(
     from ..engine.params import SamplingParams
     from ..engine.requests import convert
     from ..python.llm import LLM
+    from .attachments import read_image
     from .terminal import Conversation
 
     params = convert(sampling, SamplingParams)
-    with LLM(**structs.asdict(config)) as llm:
-        conversation = Conversation(llm, params, raw, options.allow_control_tokens, system)
+    images = [read_image(name, options) for name in image_names]
+    with LLM(**structs.asdict(config), **{name: getattr(options, name) for name in FOR_THE_TERMINAL}) as llm:
+        conversation = Conversation(llm, params, raw, system)
+        conversation.attach(images)
         if prompt is None:
             conversation.chat()
         else:

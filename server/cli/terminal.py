@@ -3,16 +3,21 @@
 import contextlib
 import sys
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from msgspec import structs
 
 from ...protocol.errors import RequestError
+from ..api.service import ChatPrompt
 from ..engine.params import RequestOptions, SamplingParams
 from ..engine.turn_end import find_turn_end
 from ..python.llm import LLM
+from .attachments import as_part, read_image
 
 HELP = """\
 /clear        Forgets the conversation.
+/image PATH   Attaches an image to the next message. PATH may be a URL.
 /system TEXT  Sets the system prompt. Without TEXT, removes it.
 /help         Shows this list.
 /exit         Leaves, as Ctrl-D does.
@@ -20,30 +25,37 @@ Ctrl-C stops an answer. To begin a message with a command's name, put a space be
 
 
 class Conversation:
-    def __init__(
-        self, llm: LLM, params: SamplingParams, raw: bool, allow_control_tokens: bool, system: str | None
-    ) -> None:
+    def __init__(self, llm: LLM, params: SamplingParams, raw: bool, system: str | None) -> None:
         llm._runtime.input_processor.check_generates()
         self._llm = llm
         self._raw = raw
         self._system = system
         self._params = structs.replace(params, add_special_tokens=raw)  # a chat template writes its own
         self._tokenizer = llm._runtime.tokenizer
-        control = self._tokenizer.control_tokens(self._tokenizer.chat_template or "")
-        self._escaper = None if allow_control_tokens else control.from_users
         self._turn_end = None if raw else find_turn_end(self._tokenizer)
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
+        self._attached: list[bytes] = []  # for the next message
         if not raw and not self._tokenizer.has_chat_template:
             raise RequestError(
                 "this model has no chat template; add --raw for plain completion, or give --chat_template"
             )
 
+    def attach(self, images: Sequence[bytes]) -> None:
+        """They are decoded now, so that one that cannot be used never gets into the chat."""
+        self._llm._runtime.input_processor.images.check(images)
+        self._attached += images
+
     def answer(self, text: str) -> None:
-        content = self._escaper.text(text) if self._escaper else text
+        images = self._attached
+        self._attached = []
+        content = [*map(as_part, images), {"type": "text", "text": text}]
         messages = [*self._history, {"role": "user", "content": content}]
         began = time.perf_counter()
         opening = [{"role": "system", "content": self._system}] if self._system else []
-        prompt = text if self._raw else self._tokenizer.render_chat([*opening, *messages])
+        if self._raw:
+            prompt = ChatPrompt(text, images).as_input()
+        else:
+            prompt = self._llm._chat_prompts.prompt([*opening, *messages], {})
         self._llm._runtime.check_open()
         request = self._llm._runtime.input_processor.admit(prompt, self._params, RequestOptions(), self._turn_end)
         result = self._llm._start(request, streaming=True)
@@ -95,6 +107,9 @@ class Conversation:
         match line.rstrip().partition(" "):
             case "/clear", _, "":
                 self._history = []
+                self._attached = []
+            case "/image", _, name:
+                self._attach_by_name(name.strip())
             case "/system", _, _ if self._raw:
                 print("error: a system prompt needs the chat template, which --raw leaves out", file=sys.stderr)
             case "/system", _, text:
@@ -105,3 +120,11 @@ class Conversation:
                 raise EOFError
             case _ if line.strip():
                 self.answer(line)
+
+    def _attach_by_name(self, name: str) -> None:
+        try:
+            self.attach([read_image(name, self._llm._chat_options)])
+        except RequestError as error:
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            print(f"[images for your next message: {len(self._attached)}]", file=sys.stderr)

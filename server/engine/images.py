@@ -54,6 +54,11 @@ class Images:
         if count > self.most:
             raise RequestError(f"the prompt has {count} images, but limit_mm_per_prompt allows {self.most}", PARAM)
 
+    def check(self, files: Sequence[bytes]) -> None:
+        """Raises what a prompt with these images would. It blocks."""
+        self.check_count(len(files))
+        list(self._decode_all(files))
+
     def expand(self, tokens: Sequence[int], files: Sequence[bytes]) -> tuple[tuple[int, ...], tuple[ImageSpan, ...]]:
         """The tokens with each image's in the place of its one, and where the images then lie. It blocks."""
         self.check_count(len(files))

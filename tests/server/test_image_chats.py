@@ -38,7 +38,8 @@ BRIEF = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    with local_llm(image_chats.save(tmp_path_factory.mktemp("chats")), limit_mm_per_prompt={"image": 3}) as llm:
+    model = image_chats.save(tmp_path_factory.mktemp("chats"))
+    with images.decode_in_this_process(), local_llm(model, limit_mm_per_prompt={"image": 3}) as llm:
         yield llm
 
 

@@ -138,7 +138,7 @@ def test_only_a_chat_ends_with_its_templates_turn(llm, capsys):
     assert llm.generate(answer.prompt, params).outputs[0].length == 4
     assert llm.chat(HI, SamplingParams(**ENDS_ITS_TURN, ignore_eos=True))[0].outputs[0].length == 4
     assert llm.chat(HI, params, chat_template=tiny.TEMPLATE)[0].outputs[0].length == 4
-    Conversation(llm, params, False, False, None).answer("Hi")
+    Conversation(llm, params, False, None).answer("Hi")
     assert "; 1 generated]" in capsys.readouterr().err
 
 
