@@ -18,10 +18,10 @@ from .kernels.interface import Kernels
 from .kernels.weighing import Weighing
 from .layers.context import LoadContext
 from .models.decoder import Decoder
-from .models.image_reader import ImageReader, load_image_reader
 from .models.interface import Model
 from .models.pooling import PoolingModel, idle_tensors, tensor_namer
 from .models.registry import spec_of
+from .models.vision_model import VisionModel, load_vision_model
 from .parallel.peers import Peers
 from .weights.files import list_tensors
 from .weights.gguf_weights import GgufNames, GgufWeights
@@ -74,7 +74,7 @@ class Blueprint:
         targets = ops.targets if isinstance(ops, AdaptedKernels) else []
         return tuple(dict.fromkeys(target.projection for target in targets))
 
-    def build(self, positions: int) -> tuple[Model, DraftModel | None, ImageReader | None]:
+    def build(self, positions: int) -> tuple[Model, DraftModel | None, VisionModel | None]:
         return self._build(self._with_adapters(self._ops), positions)
 
     def _with_adapters(self, ops: Kernels) -> Kernels:
@@ -99,11 +99,11 @@ class Blueprint:
         name_of = tensor_namer(model) if model.pooling else text_model_name
         return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding, model.quantization, name_of)
 
-    def _build(self, ops: Kernels, positions: int) -> tuple[Model, DraftModel | None, ImageReader | None]:
+    def _build(self, ops: Kernels, positions: int) -> tuple[Model, DraftModel | None, VisionModel | None]:
         context = LoadContext(ops, self._weights, self._peers, positions)
         model, drafter = self._build_text_models(context)
         vision = self._info.vision
-        return model, drafter, load_image_reader(context, vision, spec_of(self._info)) if vision else None
+        return model, drafter, load_vision_model(context, vision, spec_of(self._info)) if vision else None
 
     def _build_text_models(self, context: LoadContext) -> tuple[Model, DraftModel | None]:
         ops = context.ops

@@ -23,8 +23,8 @@ from .drafters import DraftModel
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
 from .memory import release_freed_memory
-from .models.image_reader import ImageReader
 from .models.interface import Model
+from .models.vision_model import VisionModel
 from .parallel.expert_exchange import ExpertExchange
 from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
@@ -39,7 +39,7 @@ class Models(NamedTuple):
     info: ModelInfo  # a foreign model's is complete only now
     target: Model
     drafter: DraftModel | None
-    images: ImageReader | None = None
+    images: VisionModel | None = None
 
 
 class CheckedWeights(NamedTuple):

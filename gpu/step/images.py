@@ -12,8 +12,8 @@ from ..buffers import Buffers
 from ..kernels.interface import Kernels, Rows
 from ..layers.image_rows import ImageRows, StepRope
 from ..layers.row_rotations import RowRotations
-from ..models.image_reader import ImageReader
 from ..models.vision import EncoderBuffers
+from ..models.vision_model import VisionModel
 from .batch import SequenceRows
 
 CACHED_BYTES = 2**29  # of the encoder's results, in host memory
@@ -22,12 +22,12 @@ CACHED_BYTES = 2**29  # of the encoder's results, in host memory
 class EncoderCache:
     """A tile is encoded alone, so its result is the same whether it comes from here or not."""
 
-    def __init__(self, ops: Kernels, reader: ImageReader, hidden_size: int, max_seq_len: int) -> None:
+    def __init__(self, ops: Kernels, vision: VisionModel, hidden_size: int, max_seq_len: int) -> None:
         self._device = ops.device
-        self._reader = reader
+        self._vision = vision
         self._hidden_size = hidden_size
-        tokens = min(reader.spec.most_tokens, max_seq_len)
-        patches = tokens * reader.spec.merge_size**2
+        tokens = min(vision.spec.most_tokens, max_seq_len)
+        patches = tokens * vision.spec.merge_size**2
         self._buffers = EncoderBuffers(ops, Buffers(ops.device, patches), Buffers(ops.device, tokens))
         self._results = OrderedDict[bytes, NDArray[np.float32]]()  # by digest, least recently used first
         self._nbytes = 0
@@ -43,21 +43,21 @@ class EncoderCache:
         return self._results[tile.digest]
 
     def _encode(self, tile: ImageTile) -> NDArray[np.float32]:
-        assert self._reader.encoder
-        levels = range(self._reader.spec.levels)
+        assert self._vision.encoder
+        levels = range(self._vision.spec.levels)
         out = [self._buffers.by_token(f"level {level}", len(tile), self._hidden_size) for level in levels]
-        self._reader.encoder(tile, self._buffers, out)
+        self._vision.encoder(tile, self._buffers, out)
         return np.stack([self._device.read(level) for level in out])
 
 
 class StepImages:
-    def __init__(self, ops: Kernels, reader: ImageReader, hidden_size: int, most_rows: int, max_seq_len: int) -> None:
+    def __init__(self, ops: Kernels, vision: VisionModel, hidden_size: int, most_rows: int, max_seq_len: int) -> None:
         self._ops = ops
-        self._rope = reader.rope
+        self._rope = vision.rope
         device = ops.device
-        self._cache = EncoderCache(ops, reader, hidden_size, max_seq_len) if reader.encoder else None
+        self._cache = EncoderCache(ops, vision, hidden_size, max_seq_len) if vision.encoder else None
         self._spare_row = most_rows
-        levels = reader.spec.levels if reader.encoder else 1
+        levels = vision.spec.levels if vision.encoder else 1
         self._features = device.zeros([levels, most_rows + 1, hidden_size], torch.float32)
         device.writer(self._features)[:, self._spare_row] = -0.0  # adding it changes no bit, not even of a zero
         self._moves = device.zeros([most_rows, 2], torch.int32)

@@ -20,8 +20,8 @@ from ...protocol.parallel import Shard
 from ..adapters.kernels import AdaptedKernels
 from ..adapters.slots import AdapterSlots
 from ..buffers import Buffers
-from ..models.image_reader import ImageReader
 from ..models.interface import Model
+from ..models.vision_model import VisionModel
 from ..parallel.process_group import ProcessGroup
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
@@ -40,7 +40,7 @@ class Setting(NamedTuple):
     shard: Shard
     pipeline: ProcessGroup | None
     lockstep: Lockstep | None
-    images: ImageReader | None
+    images: VisionModel | None
 
 
 class LaunchedStep(NamedTuple):

@@ -25,7 +25,7 @@ def dotted(layer: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in layer.items():
         if isinstance(value, Struct | SimpleNamespace):
             value = msgspec.structs.asdict(value) if isinstance(value, Struct) else vars(value)
-        if isinstance(value, Mapping) and value:
+        if isinstance(value, Mapping) and value and "." not in str(name):  # sections hold no sections
             yield from ((f"{name}.{inner}", _plain(inner_value)) for inner, inner_value in value.items())
         else:
             yield str(name), _plain(value)

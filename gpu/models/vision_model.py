@@ -21,13 +21,13 @@ class MultimodalRope(NamedTuple):
     unrotated: Tensor  # a table that turns nothing
 
 
-class ImageReader(NamedTuple):
+class VisionModel(NamedTuple):
     spec: VisionSpec
     encoder: ImageEncoder | None  # a pipeline's stage has one if any of the encoder's results go into it
     rope: MultimodalRope | None
 
 
-def load_image_reader(context: LoadContext, vision: Vision, text: ModelSpec) -> ImageReader:
+def load_vision_model(context: LoadContext, vision: Vision, text: ModelSpec) -> VisionModel:
     spec = vision_spec(vision)
     first_layer = context.peers.shard.stage.of(text.num_hidden_layers).start
     encoder = None
@@ -37,7 +37,7 @@ def load_image_reader(context: LoadContext, vision: Vision, text: ModelSpec) -> 
             encoder = spec.load(whole, text)
         except ConfigError as error:
             raise ConfigError(f"{error}, or do without its image encoder by setting language_model_only") from None
-    return ImageReader(spec, encoder, _load_rope(context, spec, text))
+    return VisionModel(spec, encoder, _load_rope(context, spec, text))
 
 
 def _load_rope(context: LoadContext, spec: VisionSpec, text: ModelSpec) -> MultimodalRope | None:
