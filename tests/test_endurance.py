@@ -1,4 +1,4 @@
-"""The real model under mixed load for a long time, while a worker is killed every minute."""
+"""The real model under mixed load for a long time. Every minute its weights are updated, and a worker is killed."""
 
 import itertools
 import os
@@ -7,15 +7,19 @@ import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import huggingface_hub
 import psutil
 import pytest
 
 from actors_engine import SamplingParams
 from actors_engine.server.engine.guided import GuidedDecodingParams
 from support import SMOLLM
+from support.adapters import edited, write_adapter
 from support.local import PLAINEST, generate
 from support.processes import Server, eventually, worker_of
+from support.updates import trained_copy
 
 MINUTES = float(os.environ.get("MINUTES", 30))
 OPENINGS = (
@@ -27,44 +31,91 @@ SCHEMA = {"type": "object", "properties": {"name": {"type": "string", "maxLength
 STYLES = {}, {"temperature": 0.8, "seed": 1}, {"guided_json": SCHEMA}, {"guided_regex": "( [a-z]{2,8}){1,9}"}
 ORDERS = [(opening + ending, style) for opening, ending, style in itertools.product(OPENINGS, ENDINGS, STYLES)]
 VICTIMS = "runner", "grammar.matcher", "runner", "grammar.compiler"
+BASE = "base"
+ADAPTERS = "first", "second", "third"  # one more than there are slots
 
 
-def plainest():
+def plainest(model):
     def params(style):
         guided = {name.removeprefix("guided_"): value for name, value in style.items() if name.startswith("guided_")}
         settings = {"guided_decoding": GuidedDecodingParams(**guided)} if guided else style
         return SamplingParams(max_tokens=24, logprobs=0, **settings)
 
-    outputs = generate(SMOLLM, [(text, params(style)) for text, style in ORDERS], **PLAINEST).outputs
+    outputs = generate(model, [(text, params(style)) for text, style in ORDERS], **PLAINEST).outputs
     return [
         [scores[token].logprob for token, scores in zip(output.token_ids, output.logprobs, strict=True)]
         for (output,) in outputs
     ]
 
 
+class Weights:
+    """Two sets of weights that take turns, the adapters, and the logprobs that each combination should give."""
+
+    def __init__(self, root):
+        original = Path(huggingface_hub.snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors"]))
+        self.folders = original, trained_copy(original, root / "trained")
+        self.adapters = {
+            name: write_adapter(original, root / name, seed, strength=0.01) for seed, name in enumerate(ADAPTERS)
+        }
+        self.expected = {}
+        for parity, folder in enumerate(self.folders):
+            self.expected[parity, BASE] = plainest(folder)
+            for name, adapter in self.adapters.items():
+                as_model = edited(adapter, root / f"{name}-{parity}", base_model_name_or_path=str(folder))
+                self.expected[parity, name] = plainest(as_model)
+        assert len({tuple(logprobs[0]) for logprobs in self.expected.values()}) == len(self.expected)
+        self.version = 0
+
+    def flags(self):
+        modules = [word for name, folder in self.adapters.items() for word in ("--lora_modules", f"{name}={folder}")]
+        return "--served_model_name", BASE, "--enable_weight_updates", "--max_loras", 2, "--max_lora_rank", 4, *modules
+
+    def update(self, server):
+        self.version += 1
+        reply = server.http.post("/update_weights_from_disk", json={"model_path": str(self.folders[self.version % 2])})
+        assert reply.status_code == 200, reply.text
+
+
 @pytest.mark.soak
-def test_nothing_fails_changes_or_leaks(capsys):
+def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
     def client(seed):
-        rng, counts = random.Random(seed), Counter()
+        rng = random.Random(seed)
+        counts = Counter()
         while time.monotonic() < until:
-            at, patience = rng.randrange(len(ORDERS)), rng.choice([None, None, None, rng.randint(1, 4)])
-            body = {"prompt": ORDERS[at][0], "temperature": 0, "cache_salt": str(rng.randrange(6))} | ORDERS[at][1]
+            at = rng.randrange(len(ORDERS))
+            model = rng.choice([BASE, *ADAPTERS])
+            patience = rng.choice([None, None, None, rng.randint(1, 4)])
+            prompt, style = ORDERS[at]
+            body = {"model": model, "prompt": prompt, "temperature": 0, "cache_salt": str(rng.randrange(2))} | style
             events = itertools.islice(server.events(max_tokens=24, logprobs=0, **body), patience)
-            heard = [score for event in events for score in event["choices"][0]["logprobs"]["token_logprobs"]]
-            assert heard == expected[at][: len(heard) if patience else None]
+            choices = [event["choices"][0] for event in events]
+            heard = [score for choice in choices for score in choice["logprobs"]["token_logprobs"]]
+            if patience:  # a stream names its version only at its end
+                assert heard in [weights.expected[parity, model][at][: len(heard)] for parity in (0, 1)]
+            else:
+                assert heard == weights.expected[int(choices[-1]["weight_version"]) % 2, model][at]
             counts.update({"cancelled" if patience else "finished": 1, "tokens": len(heard)})
         return counts
 
-    expected, megabytes, kills = plainest(), [], 0
+    def goes_on_after_half_a_minute():
+        time.sleep(max(min(30, until - time.monotonic()), 0))
+        return time.monotonic() < until and not any(future.done() for future in clients)
+
+    weights = Weights(tmp_path)
+    megabytes = []
+    kills = 0
     with (
-        Server(SMOLLM, "--decoding_type", "NGram", "--kv_cache_max_tokens", 1024) as server,
+        Server(SMOLLM, "--decoding_type", "NGram", "--kv_cache_max_tokens", 1024, *weights.flags()) as server,
         ThreadPoolExecutor(8) as pool,
     ):
-        front, until = psutil.Process(server.process.pid), time.monotonic() + 60 * MINUTES
+        front = psutil.Process(server.process.pid)
+        until = time.monotonic() + 60 * MINUTES
         clients = [pool.submit(client, seed) for seed in range(8)]
         for victim in itertools.cycle(VICTIMS):
-            time.sleep(max(min(60, until - time.monotonic()), 0))
-            if time.monotonic() >= until or any(future.done() for future in clients):
+            if not goes_on_after_half_a_minute():
+                break
+            weights.update(server)
+            if not goes_on_after_half_a_minute():
                 break
             megabytes.append([process.memory_info().rss / 2**20 for process in (front, server.runner)])
             eventually(lambda victim=victim: worker_of(victim, front.pid)).kill()
@@ -80,5 +131,6 @@ def test_nothing_fails_changes_or_leaks(capsys):
         [*map(statistics.median, zip(*samples, strict=True))] for samples in (megabytes[:third], megabytes[-third:])
     )
     with capsys.disabled():
-        print(f"\n{dict(counts)}, {kills} kills, {metrics}; MiB of front and runner: {early} early, {late} late")
+        print(f"\n{dict(counts)}, {weights.version} updates, {kills} kills, {metrics}")
+        print(f"MiB of front and runner: {early} early, {late} late")
     assert all(metrics.values()) and all(after < before * 1.03 for before, after in zip(early, late, strict=True))
