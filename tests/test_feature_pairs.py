@@ -23,11 +23,12 @@ from actors_engine.protocol.layout import plan_layout
 from actors_engine.server.engine.adapters_at_start import AdaptersAtStart
 from support.adapters import write_adapter
 from support.cluster import all_blocks_return, routed
-from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS
+from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS, QUICK_COVER, SLOW_COVER
 from support.grammar_workers import IN_PROCESS
 from support.local import PLAINEST, complete, local_runtime
 from support.steering import LETTERS, near_miss, repeating
 from support.trained import END_THINK, THINK, words
+from support.trained_attention import SharedKvFamily, SinksFamily
 from support.updates import update
 
 NOTHING_ON = PLAINEST | {
@@ -143,7 +144,7 @@ class Trial:
         self.sums_across_ranks = sums.call_count
         self.schedulers_at_work = sum(bool(scheduler.steps) for scheduler in self.servers[-1].system.schedulers)
         self.expert_sets = {call.args[-1] for call in kept_experts.call_args_list}
-        self.quantised_matrices = quantised.call_count
+        self.schemes = {call.args[0].scheme for call in quantised.call_args_list}
         self.marks = sum((server.system.marks for server in self.servers), Counter())
         self.steps = [step for server in self.servers for step in server.runner.steps]
         reports = [done for server in self.servers for done in server.runner.reports]
@@ -193,6 +194,16 @@ def plainest():
     return run
 
 
+@pytest.fixture(scope="module")
+def sinks_family(tmp_path_factory):
+    return SinksFamily(tmp_path_factory.mktemp("sinks_family"))
+
+
+@pytest.fixture(scope="module")
+def shared_kv_family(tmp_path_factory):
+    return SharedKvFamily(tmp_path_factory.mktemp("shared_kv_family"))
+
+
 def with_what_they_need(features):
     features = {*features, *(need for name in features for need in FEATURES[name].needs)}
     if {"overlap", "pipeline parallel"} <= features:  # decoding alone gives no more steps than there are stages
@@ -210,7 +221,7 @@ RECURRENT_SAMPLE = [COVER[1], next(features for features in COVER if "draft mode
 REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
 
 
-@pytest.mark.parametrize("features", [*cases(COVER[:-1]), *cases(COVER[-1:], pytest.mark.slow), *EACH_PAIR])
+@pytest.mark.parametrize("features", [*cases(QUICK_COVER), *cases(SLOW_COVER, pytest.mark.slow), *EACH_PAIR])
 async def test_features_work_together(family, plainest, features):
     await check(family, partial(plainest, family), features)
 
@@ -220,6 +231,23 @@ async def test_features_work_together(family, plainest, features):
 )
 async def test_features_work_together_with_recurrent_layers(recurrent_family, plainest, features):
     await check(recurrent_family, partial(plainest, recurrent_family), features)
+
+
+@pytest.mark.parametrize("features", cases(COVER, pytest.mark.soak))
+async def test_features_work_together_with_attention_sinks(sinks_family, plainest, features):
+    await check(sinks_family, partial(plainest, sinks_family), without_what_it_lacks(sinks_family, features))
+
+
+@pytest.mark.parametrize("features", cases(COVER, pytest.mark.soak))
+async def test_features_work_together_with_shared_kv(shared_kv_family, plainest, features):
+    await check(
+        shared_kv_family, partial(plainest, shared_kv_family), without_what_it_lacks(shared_kv_family, features)
+    )
+
+
+def without_what_it_lacks(family, features):
+    """EAGLE-3 stands in for MTP."""
+    return {"EAGLE-3" if name == "MTP" else name for name in features} - family.lacks
 
 
 async def check(family, plainest, features):
@@ -264,8 +292,12 @@ def test_the_quick_runs_cover_every_pair():
 
 @pytest.mark.parametrize(
     "options",
-    [{"speculative_config": {"decoding_type": ["MTP", "NGram"]}}, {"guided_decoding_backend": "llguidance,xgrammar"}],
+    [
+        {"speculative_config": {"decoding_type": ["MTP", "NGram"]}},
+        {"guided_decoding_backend": "llguidance,xgrammar"},
+        {"quantization": "int4,int8"},
+    ],
 )
 def test_the_pairs_that_cannot_exist_are_refused(options):
-    with pytest.raises(ConfigError, match=r"decoding_type|guided_decoding_backend"):
+    with pytest.raises(ConfigError, match=r"decoding_type|guided_decoding_backend|quantization"):
         parse_options(EngineConfig, {"model": "any"}, options)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import combinations
 
+from actors_engine.gpu.weights.quantised import INT4, INT8
 from actors_engine.protocol.marks import Mark
 
 
@@ -68,7 +69,8 @@ FEATURES = {
         {"enable_attention_dp": True}, lambda trial: trial.schedulers_at_work > 1, needs=("tensor parallel",)
     ),
     "pipeline parallel": Feature(lambda trial: trial.steps_in_flight > 1, {"pp_size": 2}),
-    "quantised weights": rounding({"quantization": "int8"}, lambda trial: trial.quantised_matrices),
+    "8-bit weights": rounding({"quantization": "int8"}, lambda trial: trial.schemes == {INT8}, one_of="quantization"),
+    "4-bit weights": rounding({"quantization": "int4"}, lambda trial: INT4 in trial.schemes, one_of="quantization"),
     "LoRA adapters": rounding(
         {}, lambda trial: any(join.prompt.adapter for step in trial.steps for join in step.joins)
     ),
@@ -80,6 +82,7 @@ FEATURES = {
 }
 DRAFTERS = [name for name, feature in FEATURES.items() if feature.one_of == "decoding_type"]
 GRAMMARS = [name for name, feature in FEATURES.items() if feature.one_of == "guided_decoding_backend"]
+WEIGHTS = [name for name, feature in FEATURES.items() if feature.one_of == "quantization"]
 
 
 def obstacle(first, second):
@@ -90,11 +93,15 @@ def obstacle(first, second):
 PAIRS = [pair for pair in combinations(FEATURES, 2) if not obstacle(*pair)]
 RANKS = "tensor parallel", "expert parallel", "pipeline parallel"  # which make a run slow
 ATTENTION_DP = "attention DP", *RANKS
-THE_REST = [name for name in FEATURES if name not in (*DRAFTERS, *GRAMMARS, *ATTENTION_DP)]
-COVER = [
-    ("MTP", "llguidance", *RANKS, *THE_REST),
+THE_REST = [name for name in FEATURES if name not in (*DRAFTERS, *GRAMMARS, *WEIGHTS, *ATTENTION_DP)]
+QUICK_COVER = [
+    ("MTP", "llguidance", "8-bit weights", *RANKS, *THE_REST),
     ("MTP", "xgrammar"),
-    *((name, GRAMMARS[1 - at % 2], *THE_REST) for at, name in enumerate(DRAFTERS[1:])),
-    *((name, GRAMMARS[at % 2], *ATTENTION_DP) for at, name in enumerate(DRAFTERS[1:])),
-    ("attention DP", "MTP", "llguidance", *RANKS, *THE_REST),
+    *((name, GRAMMARS[1 - at % 2], "8-bit weights", *THE_REST) for at, name in enumerate(DRAFTERS[1:])),
+    *((name, GRAMMARS[at % 2], "4-bit weights", *ATTENTION_DP) for at, name in enumerate(DRAFTERS[1:])),
 ]
+SLOW_COVER = [
+    ("attention DP", "MTP", "llguidance", "4-bit weights", *RANKS, *THE_REST),
+    ("attention DP", "8-bit weights"),
+]
+COVER = QUICK_COVER + SLOW_COVER

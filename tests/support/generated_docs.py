@@ -76,18 +76,17 @@ def foreign_options():
 
 def feature_pairs():
     """Says which pairs the tests cover, from the same table that the tests run."""
-    drafters = ", ".join(features.DRAFTERS)
-    backends = ", ".join(features.GRAMMARS)
-    others = ", ".join(name for name in features.FEATURES if name not in (*features.DRAFTERS, *features.GRAMMARS))
-    exceptions = {*combinations(features.DRAFTERS, 2), *combinations(features.GRAMMARS, 2)}
+    choices = {"Drafters": features.DRAFTERS, "Grammar backends": features.GRAMMARS, "Quantisation": features.WEIGHTS}
+    exceptions = {pair for names in choices.values() for pair in combinations(names, 2)}
     assert set(combinations(features.FEATURES, 2)) - set(features.PAIRS) == exceptions, "describe the new exception"
-    text = (
-        "Any two of the following features work together, except that an engine has only one drafter and only one "
-        "grammar backend."
+    others = [name for name, feature in features.FEATURES.items() if not feature.one_of]
+    rule = (
+        "Any two of the following features work together, except that an engine has only one drafter, one grammar "
+        "backend and one kind of quantisation."
     )
-    bullets = f"- Drafters: {drafters}.", f"- Grammar backends: {backends}.", f"- Other features: {others}."
+    bullets = [f"- {kind}: {', '.join(names)}." for kind, names in (choices | {"Other features": others}).items()]
     items = [line for bullet in bullets for line in textwrap.wrap(bullet, 120, subsequent_indent="  ")]
-    return [*textwrap.wrap(text, 120), "", *items]
+    return [*textwrap.wrap(rule, 120), "", *items]
 
 
 def speed_chart():
