@@ -14,7 +14,7 @@ from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.layout import plan_layout
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.checkpoint.reading import read_checkpoint
-from support import oracle
+from support import images, oracle
 from support.cluster import all_blocks_return, lender, routed
 from support.local import PLAINEST, complete, generate, local_runtime, random_prompt
 from support.pooling import TEXTS, pool_once, save_model
@@ -64,6 +64,7 @@ async def test_a_thousand_chats_finish_on_padded_batches_with_relaxed_drafts(r1)
     assert len(set(steps)) < len(steps), "no step was padded on both ranks"
 
 
+@pytest.mark.slow
 async def test_the_bits_depend_on_neither_the_rank_nor_the_load(r1, monkeypatch):
     """With two ranks, the sum of the experts would be the same in either order."""
     jobs = [SCORED, *JOBS, ("a", repeating("a", 6, logprobs=2))]
@@ -82,14 +83,15 @@ async def test_the_bits_depend_on_neither_the_rank_nor_the_load(r1, monkeypatch)
             assert await outputs_of(plain, jobs[some]) == [result.outputs for result in together[some]]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        pytest.param("gemma4-experts", on_ranks(3), marks=pytest.mark.slow),
-        pytest.param("nemotron-3-latent", on_ranks(4, ep_size=2), marks=pytest.mark.slow),
-        pytest.param("gpt-oss-even", on_ranks(2, ep_size=1), marks=pytest.mark.soak),
-        pytest.param("qwen3.5-moe", on_ranks(3, pp_size=2), marks=pytest.mark.soak),
-        pytest.param("mixtral-even", on_ranks(6), marks=pytest.mark.soak),
+        ("gemma4-experts", on_ranks(3)),
+        ("nemotron-3-latent", on_ranks(4, ep_size=2)),
+        ("gpt-oss-even", on_ranks(2, ep_size=1)),
+        ("qwen3.5-moe", on_ranks(3, pp_size=2)),
+        ("mixtral-even", on_ranks(6)),
     ],
 )
 def test_other_families_are_right_and_keep_their_bits(checkpoint, name, layout):
@@ -100,6 +102,7 @@ def test_other_families_are_right_and_keep_their_bits(checkpoint, name, layout):
     assert crowded.outputs == generate(model, [SCORED, *JOBS], in_turn=True, **PLAINEST | options).outputs
 
 
+@pytest.mark.soak
 def test_without_experts_each_rank_has_the_bits_of_one_device(checkpoint):
     """Nothing is split, so the number of ranks need not divide anything."""
     spread = generate(checkpoint(), JOBS, tp_size=2, enable_attention_dp=True, num_threads=1)
@@ -108,7 +111,7 @@ def test_without_experts_each_rank_has_the_bits_of_one_device(checkpoint):
     assert spread.outputs == alone.outputs == generate(checkpoint(), JOBS, **PLAINEST).outputs
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_blocks_go_from_any_rank_to_any_other(checkpoint):
     model = checkpoint("mixtral-even")
     layouts = on_ranks(2), on_ranks(2, pp_size=2)
@@ -151,6 +154,18 @@ def test_embeddings_are_spread_over_the_ranks(checkpoint, tmp_path):
     spread = with_experts(max_num_tokens=24, **on_ranks(3))
     assert torch.equal(spread, with_experts(**PLAINEST | on_ranks(3)))
     torch.testing.assert_close(spread, with_experts(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.soak
+def test_a_rank_encodes_the_images_of_its_own_requests(tmp_path):
+    images.save("qwen3_vl_moe", tmp_path)
+    files = [images.as_file(images.picture(40, 30, seed)) for seed in range(2)]
+    jobs = [(images.with_images(f"{images.QWEN_PLACEHOLDER} is", file), SCORED[1]) for file in files]
+    with images.decode_in_this_process():
+        together = generate(tmp_path, [*jobs, JOBS[0]], max_num_tokens=24, **on_ranks(3))
+        assert together.outputs[:2] == generate(tmp_path, jobs, in_turn=True, **PLAINEST | on_ranks(3)).outputs
+    assert all(scheduler.steps for scheduler in together.runtime.system.schedulers)
+    assert together.outputs[0] != together.outputs[1]
 
 
 def test_in_the_same_memory_eight_ranks_hold_eight_times_the_latent_cache(r1):
