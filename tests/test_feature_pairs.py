@@ -12,8 +12,9 @@ from unittest import mock
 import pytest
 import trio
 from msgspec import structs
+from transformers import AutoConfig
 
-from actors_engine import ConfigError, GuidedDecodingParams, SamplingParams
+from actors_engine import ConfigError, DisaggregatedParams, GuidedDecodingParams, SamplingParams
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
 from actors_engine.gpu.pool import KvPool
 from actors_engine.gpu.weights.quantised import Quantised
@@ -39,6 +40,15 @@ STYLES = [{}, {"temperature": 0.9, "seed": 1}, {"temperature": 1.0, "seed": 2, "
 TWO_WORDS = GuidedDecodingParams(regex="([a-z]{5} ){2}")
 
 
+def ban_a_third(req_id, logits, token_ids, stream_ptr, client_id):
+    logits[..., sum(token_ids[0]) % 3 :: 3] = -math.inf
+
+
+@cache
+def bias_for(folder):
+    return [token % 5 for token in range(AutoConfig.from_pretrained(folder).get_text_config().vocab_size)]
+
+
 def drafter_kinds(features):
     return [FEATURES[name].options["speculative_config"]["decoding_type"] for name in features & {*DRAFTERS}]
 
@@ -52,13 +62,20 @@ def waves(family, features):
 
     def job(prompt, max_tokens=14, **style):
         fixed_length = "guided_decoding" not in style
+        style["return_generation_logits"] = "returned logits" in features and "use_beam_search" not in style
         return prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=fixed_length, logprobs=logprobs, **style)
 
     first = [job(words(3) + words(2, at), **style) for at, style in enumerate(STYLES)]
+    if "`embedding_bias`" in features:
+        first.append(job(words(2) * 2, embedding_bias=bias_for(family.folder)))
+    if "logits processors" in features:
+        first.append(job(words(3) + words(1, 5), logits_processor=ban_a_third))
     choices = {"n": 2, "temperature": 50.0} if "`n`" in features else {"temperature": 1.0}  # so hot that two differ
     second = [job(words(5, 7), seed=3, **choices), job(words(6, 8))]
     if {*GRAMMARS} & features:
         second.append(job(words(4, 9), guided_decoding=TWO_WORDS))
+        if "logits processors" in features:
+            second.append(job(words(2, 9), guided_decoding=TWO_WORDS, logits_processor=ban_a_third))
     if "beam search" in features:
         beams = {"use_beam_search": True, "n": 3}
         first.append(job(words(3) + words(1, 5), 5, **beams))
@@ -136,7 +153,7 @@ class Trial:
                 if "weight updates" in self.features:
                     await update(server, self.folder)
             for wave in self.waves:
-                results = await complete(front, wave)
+                results = await self._complete(front, wave)
                 self.outputs += [result.outputs for result in results]
                 self.prompts += [result.prompt_token_ids for result in results]
             await all_blocks_return(*self.servers)
@@ -158,6 +175,19 @@ class Trial:
             for grant in step.grants
             if grant.sequence == join.sequence
         )
+
+    async def _complete(self, front, wave):
+        """A processor stays in its caller's process, so that caller hands its request over itself, without a router."""
+        if len(self.servers) == 1:
+            return await complete(front, wave)
+        routed_results = iter(await complete(front, [job for job in wave if not job[1].logits_processor]))
+        return [await self._hand_over(job) if job[1].logits_processor else next(routed_results) for job in wave]
+
+    async def _hand_over(self, job):
+        context, generation = self.servers
+        (first,) = await complete(context, [job], disaggregated_params=DisaggregatedParams(request_type="context_only"))
+        ticket = structs.replace(first.disaggregated_params, request_type="generation_only")
+        return (await complete(generation, [job], disaggregated_params=ticket))[0]
 
     def _watch(self, server):
         scheduler = server.system.cores[m.Address.SCHEDULER]  # or the coordinator of several

@@ -1,7 +1,9 @@
 """`serve --data_parallel_size`, as users start it."""
 
+import base64
 import signal
 import subprocess
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -58,7 +60,7 @@ def test_replicas_give_one_servers_bits_outlive_a_death_and_end_with_ctrl_c(chec
         replies = list(replies)
         assert server.metric("router_resumed") == 2 and server.health() == 200
         tuned = list(streamed(prompts[0], max_tokens=5, model="tuned"))
-        assert server.http.get("/").status_code == 200
+        assert [shown["url"] for shown in server.http.get("/live").json()["servers"]] == ["replica 0", "replica 1"]
 
         eventually(lambda: loads(server) == [0, 0])
         assert is_gone(runners[0]) and "was killed by signal 9" in server.log
@@ -80,7 +82,7 @@ def test_replicas_give_one_servers_bits_outlive_a_death_and_end_with_ctrl_c(chec
 
 @pytest.mark.soak
 def test_replicas_of_several_ranks_die_with_their_router(checkpoint):
-    with Server(checkpoint(), "--dp_size", 2, "--tp_size", 2) as server:
+    with Server(checkpoint(), "--dp_size", 2, "--pp_size", 2) as server:
         assert server.complete(prompt="Hi", max_tokens=3).status_code == 200
         everyone = psutil.Process(server.process.pid).children(recursive=True)
         assert len(everyone) == 6
@@ -102,6 +104,16 @@ def test_a_frozen_replica_is_replaced_and_sigterm_lets_a_stream_finish(checkpoin
         next(stream)
         server.process.terminate()
         assert list(stream)[-1]["choices"][0]["finish_reason"] == "length" and server.process.wait(60) == 0
+
+
+@pytest.mark.soak
+def test_replicas_embed_as_one_engine_does(checkpoint):
+    texts = ["one text", "and another"]
+    with Server(checkpoint(), "-dp", 2, "--runner", "pooling") as server:
+        data = server.http.post("/v1/embeddings", json={"input": texts, "encoding_format": "base64"}).json()["data"]
+    with local_llm(checkpoint(), runner="pooling") as llm:
+        expected = [array("f", result.outputs.embedding).tobytes() for result in llm.embed(texts)]
+    assert [base64.b64decode(item["embedding"]) for item in data] == expected
 
 
 @pytest.mark.soak

@@ -185,6 +185,14 @@ def test_results_that_are_always_late_change_nothing(checkpoint, monkeypatch):
     assert all(a.context_logits.equal(b.context_logits) for a, b in zip(late.results, plain.results, strict=True))
 
 
+@pytest.mark.parametrize("ranks", [{"pp_size": 2}, {"tp_size": 2}])
+def test_context_logits_do_not_depend_on_chunks_with_several_ranks(checkpoint, ranks):
+    jobs = [(PROMPT, params(2, return_context_logits=True))]
+    (plain,) = generate(checkpoint("llama-even"), jobs, tp_size=ranks.get("tp_size", 1), **PLAINEST).results
+    (chunked,) = generate(checkpoint("llama-even"), jobs, num_threads=1, max_num_tokens=8, **ranks).results
+    assert len(chunked.context_logits) == len(PROMPT) and chunked.context_logits.equal(plain.context_logits)
+
+
 async def test_a_processor_is_not_called_with_logits_that_are_not_finite(checkpoint, monkeypatch):
     runtime = local_runtime(checkpoint(), num_threads=1)
     async with runtime.open():

@@ -62,6 +62,11 @@ FEATURES = {
     "`n`": Feature(lambda trial: any(len(each) == 2 and each[0].text != each[1].text for each in trial.outputs)),
     "beam search": Feature(marked(Mark.SEARCH_FINISHED)),
     "logprobs": Feature(lambda trial: all(choice.logprobs for choices in trial.outputs for choice in choices)),
+    "logits processors": Feature(lambda trial: any(step.processed for step in trial.steps)),
+    "`embedding_bias`": Feature(
+        lambda trial: any(join.task.sampling.embedding_bias for step in trial.steps for join in step.joins)
+    ),
+    "returned logits": Feature(lambda trial: any(score.logits for delta in trial.deltas for score in delta.logprobs)),
     "disaggregation": Feature(marked(Mark.PULLED), {"cache_transceiver_config": {"backend": "DEFAULT"}}),
     "tensor parallel": rounding({"tp_size": 2}, lambda trial: trial.sums_across_ranks),
     "expert parallel": rounding({"ep_size": 2}, lambda trial: len(trial.expert_sets) == 2, needs=("tensor parallel",)),
