@@ -76,10 +76,11 @@ def waves(family, features):
         second.append(job(words(4, 9), guided_decoding=TWO_WORDS))
         if "logits processors" in features:
             second.append(job(words(2, 9), guided_decoding=TWO_WORDS, logits_processor=ban_a_third))
+    searches = []  # they come last, with some company
     if "beam search" in features:
         beams = {"use_beam_search": True, "n": 3}
-        first.append(job(words(3) + words(1, 5), 5, **beams))
-        second += [job(words(2, 6), 5, guided_decoding=TWO_WORDS, **beams)] * bool({*GRAMMARS} & features)
+        searches += [job(words(3) + words(1, 5), 5, **beams), first[1]]
+        searches += [job(words(2, 6), 5, guided_decoding=TWO_WORDS, **beams)] * bool({*GRAMMARS} & features)
     thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
     if "preemption" in features:  # each of these ends up as long as the pool
         second += [job(words(1, seed), 62, temperature=1.0, seed=seed) for seed in range(3)]
@@ -93,7 +94,7 @@ def waves(family, features):
             steered.append(job(missed(), 6))
         if family.is_recurrent:  # no thought, so its draft is rejected
             steered.append(job(missed(begin=LETTERS[0]), 6))
-    return [first, second + thoughts[:1], *([single] for single in again + thoughts[1:] + steered)]
+    return [first, second + thoughts[:1], *([single] for single in again + thoughts[1:] + steered), searches]
 
 
 @cache

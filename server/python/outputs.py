@@ -83,6 +83,7 @@ class RequestOutput:
                 output._logits = ReturnedLogits()
             if sampling.logprobs is not None and "logprobs" not in request.unasked:
                 output.logprobs = []
+            if output.logprobs is not None or request.submits[0].task.beams:
                 output.cumulative_logprob = 0.0
             if sampling.prompt_logprobs is not None and "prompt_logprobs" not in request.unasked:
                 output.prompt_logprobs = prompt_logprobs
@@ -133,8 +134,9 @@ class RequestOutput:
                 output.disaggregated_params.first_gen_tokens = output.token_ids
             if output.logprobs is not None:
                 output.logprobs += map(self._by_token, delta.logprobs)
+            if output.cumulative_logprob is not None:
                 for scored in delta.logprobs:  # one by one, so that the sum does not depend on how they were grouped
-                    output.cumulative_logprob = (output.cumulative_logprob or 0.0) + scored.logprob
+                    output.cumulative_logprob += scored.logprob
             if output.prompt_logprobs is not None:
                 output.prompt_logprobs += map(self._by_token, delta.prompt_logprobs)
             if ending := delta.ending:

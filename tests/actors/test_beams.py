@@ -95,9 +95,10 @@ def test_the_beams_of_smollm2_are_transformers():
         def search(prompt, params):
             return llm.generate([prompt], params, use_tqdm=False)
 
-        params = four(ignore_eos=False, length_penalty=1.0, early_stopping=0)
-        outputs = assert_same_as_transformers(search, reference, question, params)
-        assert {output.finish_reason for output in outputs} == {"stop", "length"}
+        full_stop = llm.tokenizer.encode(".")
+        params = four(stop_token_ids=full_stop, length_penalty=1.0, early_stopping=0)
+        outputs = assert_same_as_transformers(search, reference, question, params, eos_token_id=full_stop)
+        assert "stop" in {output.finish_reason for output in outputs}
 
 
 def test_the_beams_are_the_same_in_a_crowd_and_after_a_preemption(checkpoint):
@@ -247,6 +248,8 @@ async def test_an_update_waits_for_a_search_or_cuts_it_short(checkpoint, mode):
 def test_vllms_beam_search(checkpoint):
     with local_llm(checkpoint()) as llm:
         expected = llm.generate(PROMPT, four(length_penalty=1.0, logprobs=0), use_tqdm=False).outputs
+        unscored = llm.generate(PROMPT, four(length_penalty=1.0, logprobs=None), use_tqdm=False).outputs
+        assert [output.cumulative_logprob for output in unscored] == [output.cumulative_logprob for output in expected]
         first, second = llm.beam_search([{"prompt_token_ids": PROMPT}, {"prompt": "Hi"}], BeamSearchParams(4, 12, True))
         assert [(beam.tokens, beam.cum_logprob, beam.logprobs) for beam in first.sequences] == [
             (PROMPT + output.token_ids, output.cumulative_logprob, output.logprobs) for output in expected
