@@ -17,6 +17,7 @@ from actors_engine.server.api.anthropic.messages import count_tokens
 from actors_engine.server.api.openai.tokens import tokenize
 from actors_engine.server.api.routes import READERS
 from actors_engine.server.api.service import ApiService
+from actors_engine.server.cli.batch import run_batch
 from actors_engine.server.cli.terminal import Conversation
 from actors_engine.server.engine.params import RequestOptions
 from actors_engine.server.http import parser_threads
@@ -24,7 +25,7 @@ from support import image_chats, images
 from support.image_chats import chat_parts, data_url, messages_parts, responses_parts
 from support.image_host import ImageHost, reply
 from support.in_process import serving
-from support.local import local_llm
+from support.local import local_llm, local_runtime
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 SPELLINGS = {
@@ -37,8 +38,12 @@ BRIEF = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
-def llm(tmp_path_factory):
-    model = image_chats.save(tmp_path_factory.mktemp("chats"))
+def model(tmp_path_factory):
+    return image_chats.save(tmp_path_factory.mktemp("chats"))
+
+
+@pytest.fixture(scope="module")
+def llm(model):
     with images.decode_in_this_process(), local_llm(model, limit_mm_per_prompt={"image": 3}) as llm:
         yield llm
 
@@ -213,6 +218,23 @@ def test_downloads_do_not_hold_up_requests_without_any(llm):
     with ImageHost({"/a": slow}) as host:
         llm._engine.run(main)
     assert answers == [answers[0]] * (count + 1)
+
+
+async def test_a_batch_file_reads_only_the_allowed_folder(llm, model, tmp_path):
+    urls = [(tmp_path / name).as_uri() for name in ("photos/cat.png", "cat.png")]
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/cat.png").write_bytes(CAT)
+    (tmp_path / "cat.png").write_bytes(CAT)
+    with (tmp_path / "in").open("w") as file:
+        for number, url in enumerate([data_url(CAT), *urls]):
+            body = {"messages": [user([{"type": "image_url", "image_url": url}])], "max_tokens": 4, "temperature": 0}
+            print(json.dumps({"custom_id": number, "body": body}), file=file)
+    options = ChatConfig(allowed_local_media_path=str(tmp_path / "photos"))
+    await run_batch(local_runtime(model, num_threads=1), options, str(tmp_path / "in"), str(tmp_path / "out"))
+    rows = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    as_data, inside, outside = sorted(rows, key=lambda row: row["custom_id"])
+    assert as_data["response"]["body"]["choices"] == inside["response"]["body"]["choices"]
+    assert "not in the folder" in outside["error"]["message"]
 
 
 def test_python_passes_a_url_or_an_image_of_pillows(llm):
