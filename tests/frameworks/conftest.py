@@ -32,8 +32,9 @@ def run(environment, tmp_path_factory):
     def run(*command, folder=None, **variables):
         variables |= NO_TELEMETRY | {"PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}"}
         where = {"env": os.environ | variables, "cwd": folder or tmp_path_factory.mktemp("run")}
-        return subprocess.check_output(
-            list(map(str, command)), stdin=subprocess.DEVNULL, text=True, timeout=900, **where
-        )
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+        done = subprocess.run(list(map(str, command)), text=True, timeout=900, **streams, **where)
+        assert done.returncode == 0, done.stdout
+        return done.stdout
 
     return run

@@ -8,6 +8,7 @@ from support.processes import Server
 pytestmark = pytest.mark.soak
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
 POOLING = "embeddings|rerank|score|classify"
+STEERING = "pause|resume|sleep|wake|memory|reset|weight_version|unload"  # not those that would read a made-up path
 
 
 def fuzz(run, server, *selection):
@@ -26,3 +27,9 @@ def test_the_routes_of_a_model_that_pools(run, tmp_path, kind):
     save_model(tmp_path, **kind)
     with Server(tmp_path) as server:
         fuzz(run, server, "--include-path-regex", POOLING)
+
+
+def test_the_routes_that_steer_the_engine(run, checkpoint):
+    flags = "--enable_weight_updates", "--enable_lora", "--allow_runtime_lora_updating"
+    with Server(checkpoint(), "--max_seq_len", 128, *flags) as server:
+        fuzz(run, server, "--include-path-regex", STEERING)
