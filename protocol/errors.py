@@ -43,6 +43,10 @@ class GenerationError(EngineError):
     """A request was accepted, but could not be completed."""
 
 
+class DeadlineError(GenerationError):
+    """A request's own timeout passed before it had any result to return."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit into one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,6 +1,13 @@
 """Errors, in the shape that each API's clients act on."""
 
-from ...protocol.errors import EngineError, OverloadedError, PromptTooLongError, RequestError, UnavailableError
+from ...protocol.errors import (
+    DeadlineError,
+    EngineError,
+    OverloadedError,
+    PromptTooLongError,
+    RequestError,
+    UnavailableError,
+)
 from .bodies import Json
 
 ANTHROPIC_TYPES = {
@@ -25,6 +32,8 @@ class StatusError(RequestError):
 def status_of(error: EngineError) -> int:
     if isinstance(error, RequestError):
         return error.status if isinstance(error, StatusError) else 400
+    if isinstance(error, DeadlineError):
+        return 408
     return 429 if isinstance(error, OverloadedError) else 503 if isinstance(error, UnavailableError) else 500
 
 

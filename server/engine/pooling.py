@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...actors.clients import Stream
-from ...protocol.errors import GenerationError, RequestError
+from ...protocol.errors import DeadlineError, GenerationError, RequestError
 from ...protocol.messages import Delta, Pool, Prompt, Submit, TextOptions
 from ...protocol.pooling import ScoreActivation, Similarity
 from .params import PoolingParams, RequestOptions
@@ -111,9 +111,10 @@ async def pooled_deltas(stream: Stream) -> AsyncIterator[tuple[int, Delta]]:
     async for deltas in stream:
         for index, delta in deltas:
             assert delta.ending
+            if not delta.pooled and delta.ending.reason == "timeout":
+                raise DeadlineError("the request's timeout has passed")
             if not delta.pooled:
-                is_late = delta.ending.reason == "timeout"
-                raise GenerationError("the request's timeout has passed" if is_late else str(delta.ending.cause))
+                raise GenerationError(str(delta.ending.cause))
             yield index, delta
 
 

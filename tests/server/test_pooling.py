@@ -9,10 +9,12 @@ import torch
 import transformers
 import trio
 
-from actors_engine import LLM, Engine, PoolingParams, RequestError, UnavailableError
+from actors_engine import LLM, Engine, GenerationError, PoolingParams, RequestError, UnavailableError
 from actors_engine.protocol.config.server import ChatConfig, ServerConfig
-from actors_engine.protocol.messages import Address
+from actors_engine.protocol.messages import Address, Delta, Ending
+from actors_engine.server.api.errors import status_of
 from actors_engine.server.cli.batch import run_batch
+from actors_engine.server.engine.pooling import pooled_deltas
 from support.cluster import routed
 from support.in_process import served, serving
 from support.local import LocalRunner, local_runtime
@@ -155,6 +157,15 @@ async def test_bad_requests_name_their_cause(embedder, reranker, checkpoint, vec
                 assert (reply.status_code, reply.json()["param"]) == (400, param), reply.text
                 assert cause in reply.json()["message"]
             assert not server.service.runtime.runner.steps
+
+
+async def test_a_timeout_is_not_the_servers_error():
+    async def stream():
+        yield [(0, Delta(0, ending=Ending("timeout")))]
+
+    with pytest.raises(GenerationError, match="timeout has passed") as raised:
+        await anext(pooled_deltas(stream()))
+    assert status_of(raised.value) == 408
 
 
 async def test_replicas_behind_a_router(embedder, vectors):
