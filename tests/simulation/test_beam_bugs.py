@@ -13,7 +13,7 @@ from simulation.test_seeds import SEARCH_SEEDS, plant
 # As in test_update_bugs.py.
 PLANTED = {
     "update between two rounds": (
-        6000,
+        6001,
         Beams._hold,
         'hold.mode == "wait" and earlier',
         "False",
@@ -27,7 +27,7 @@ PLANTED = {
         "differs from the plain run|planned during a pause|a runner that is asleep",
     ),
     "hold the probes of a search that a pause waits for": (
-        6000,
+        6001,
         Gate.passed,
         " or sequence.submit.reader is Address.BEAMS",
         "",
@@ -41,14 +41,14 @@ PLANTED = {
         "differs from the plain run",
     ),
     "miss a stop string that spans two tokens": (
-        4000,
+        4009,
         Search._extend,
         "parent.tail + ",
         "b' ' * len(parent.tail) + ",
         "differs from the plain run",
     ),
     "leave the probes of an aborted search running": (
-        4000,
+        4004,
         Beams._forget,
         "self._for_scheduler.append(m.Abort(probe, CANCELLED))",
         "pass",

@@ -30,7 +30,7 @@ from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages import Grant
 from simulation.seeds import draw, simulate
 
-TRAINER_SEEDS = [*range(1000, 1016), *range(1700, 1704), 1048]
+TRAINER_SEEDS = [*range(1000, 1016), *range(1700, 1704), 1019, 1058]
 SEARCH_SEEDS = [*range(4000, 4012), *range(4750, 4754), *range(6000, 6010)]
 SEEDS = [
     *range(140),

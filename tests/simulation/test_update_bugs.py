@@ -19,17 +19,17 @@ PLANTED = {
         Gate.lets_none_run,
         "self._inside is not None and self._inside.isdisjoint(sequences)",
         "True",
-        "differs from the plain run|a step for a runner that is asleep",
+        "planned during a pause|differs from the plain run|a step for a runner that is asleep",
     ),
     "admit while the engine is paused": (
-        1003,
+        1007,
         Scheduler._first_in_line,
         "self._gate.passed(self.waiting)",
         "self.waiting",
         "planned during a pause|differs from the plain run|a step for a runner that is asleep",
     ),
     "go on while asleep": (
-        1003,
+        1009,
         Control._proceed,
         " and not self.is_asleep",
         "",
@@ -43,7 +43,7 @@ PLANTED = {
         "a healthy runner was killed|differs from the plain run",
     ),
     "name the version of a refused update": (
-        1003,
+        1700,
         Supervisor._on_reloaded,
         "self.mark(Mark.RELOAD_REFUSED)",
         "self.version = '99'",
@@ -57,7 +57,7 @@ PLANTED = {
         "reloaded under a copy",
     ),
     "resume on a server with other weights": (
-        1048,
+        1058,
         RoutedSequence.remaining,
         "weights_digest=digest",
         "weights_digest=None",
