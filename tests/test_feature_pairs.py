@@ -26,9 +26,10 @@ from support.adapters import write_adapter
 from support.cluster import all_blocks_return, routed
 from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS, QUICK_COVER, SLOW_COVER
 from support.grammar_workers import IN_PROCESS
+from support.images import LAST_TOKEN, as_file, picture, with_an_encoder
 from support.local import PLAINEST, complete, local_runtime
 from support.steering import LETTERS, near_miss, repeating
-from support.trained import END_THINK, THINK, words
+from support.trained import END_THINK, THINK, TOKENIZER, words
 from support.trained_attention import SharedKvFamily, SinksFamily
 from support.updates import update
 
@@ -37,6 +38,8 @@ NOTHING_ON = PLAINEST | {
     "kv_cache_config": {"enable_block_reuse": False, "enable_partial_reuse": False, "tokens_per_block": 4},
 }
 STYLES = [{}, {"temperature": 0.9, "seed": 1}, {"temperature": 1.0, "seed": 2, "frequency_penalty": 0.1}]
+pytestmark = pytest.mark.usefixtures("no_image_worker")
+sighted = cache(with_an_encoder)
 TWO_WORDS = GuidedDecodingParams(regex="([a-z]{5} ){2}")
 
 
@@ -51,6 +54,15 @@ def bias_for(folder):
 
 def drafter_kinds(features):
     return [FEATURES[name].options["speculative_config"]["decoding_type"] for name in features & {*DRAFTERS}]
+
+
+def with_two_images(job, number):
+    """In the place of as many tokens as they take. The first is the same in all jobs, and the second in every other."""
+    text, params = job
+    tokens = TOKENIZER.encode(text)
+    files = [as_file(picture(18, 12)), as_file(picture(12, 12, number % 2))]
+    prompt = [*tokens[:1], LAST_TOKEN, *tokens[7:8], LAST_TOKEN, *tokens[12:]]
+    return {"prompt_token_ids": prompt, "multi_modal_data": {"image": files}}, params
 
 
 def waves(family, features):
@@ -81,6 +93,9 @@ def waves(family, features):
         beams = {"use_beam_search": True, "n": 3}
         searches += [job(words(3) + words(1, 5), 5, **beams), first[1]]
         searches += [job(words(2, 6), 5, guided_decoding=TWO_WORDS, **beams)] * bool({*GRAMMARS} & features)
+    if "images" in features:
+        first = [with_two_images(each, number) for number, each in enumerate(first)]
+        second = [with_two_images(each, number) for number, each in enumerate(second)]
     thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
     if "preemption" in features:  # each of these ends up as long as the pool
         second += [job(words(1, seed), 62, temperature=1.0, seed=seed) for seed in range(3)]
@@ -254,14 +269,17 @@ REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT
 
 @pytest.mark.parametrize("features", [*cases(QUICK_COVER), *cases(SLOW_COVER, pytest.mark.slow), *EACH_PAIR])
 async def test_features_work_together(family, plainest, features):
-    await check(family, partial(plainest, family), features)
+    if "images" in features and len(features) == 2:
+        pytest.skip("DeepSeek reads no images")
+    await check(family, partial(plainest, family), {*features} - {"images"})
 
 
 @pytest.mark.parametrize(
     "features", [*cases(RECURRENT_SAMPLE, pytest.mark.slow), *cases(REST_OF_THE_COVER, pytest.mark.soak), *EACH_PAIR]
 )
 async def test_features_work_together_with_recurrent_layers(recurrent_family, plainest, features):
-    await check(recurrent_family, partial(plainest, recurrent_family), features)
+    family = sighted(recurrent_family) if "images" in features else recurrent_family
+    await check(family, partial(plainest, family), features)
 
 
 @pytest.mark.parametrize("features", cases(COVER, pytest.mark.soak))
@@ -311,7 +329,9 @@ async def check(family, plainest, features):
     assert not [name for name in unasked if FEATURES[name].proof(trial)], "a proof holds without its feature"
 
 
-@pytest.mark.parametrize("name", [name for name, feature in FEATURES.items() if feature.rounds_differently])
+@pytest.mark.parametrize(
+    "name", [name for name, feature in FEATURES.items() if feature.rounds_differently and name != "images"]
+)
 async def test_what_the_plain_run_shares_has_an_effect_of_its_own(family, plainest, name):
     jobs, needs = waves(family, set())[0][:1], {*FEATURES[name].needs}
     assert await plainest(family, {name} | needs, jobs) != await plainest(family, needs, jobs)

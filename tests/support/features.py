@@ -79,6 +79,7 @@ FEATURES = {
     "LoRA adapters": rounding(
         {}, lambda trial: any(join.prompt.adapter for step in trial.steps for join in step.joins)
     ),
+    "images": rounding({}, lambda trial: any(join.prompt.images for step in trial.steps for join in step.joins)),
     "weight updates": Feature(
         lambda trial: {choice.weight_version for choices in trial.outputs for choice in choices} == {"1"},
         {"enable_weight_updates": True},
