@@ -103,7 +103,7 @@ PLANTED = {
     ),
     "blame a crowd for a runner's death": (
         Scheduler._recover,
-        "len(failed) == 1",
+        "len(failed) == 1 and not lost.is_shared",
         "MAX_RUNNER_FAILURES",
         "an innocent request",
     ),
@@ -295,25 +295,25 @@ PLANTED_IN_A_CLUSTER = {
 # Only to save time: if this seed no longer catches the bug, the others are tried.
 LAST_CAUGHT_BY = {
     "let a state and its snapshots include a rejected draft": 700,
-    "let a hit go beyond the last snapshot": 701,
+    "let a hit go beyond the last snapshot": 702,
     "start from the state that the last owner left": 700,
-    "take a state for unchanged by a step after its sequence's end": 701,
+    "take a state for unchanged by a step after its sequence's end": 702,
     "lend a state that has taken in the last token": 719,
     "keep the blocks of one that ended while on offer": 12,
     "take a token from before a preemption": 26,
-    "let a hit ignore a window": 15,
+    "let a hit ignore a window": 4,
     "ignore the salt": 16,
-    "give a new matcher only the new tokens": 13,
+    "give a new matcher only the new tokens": 15,
     "go on after a hit without the drafter's last entry": 14,
     "report drafts beyond a stop": 16,
     "take a replacement with other weights": 27,
     "never preempt": 25,
-    "rebuild the block list from the index": 99,
+    "rebuild the block list from the index": 138,
     "never recall a lease": 49,
     "resume from the start": 38,
     "never probe a runner": 1798233503438,
     "run before a fetch has landed": 225,
-    "free a pull's blocks while it writes": 1798282578539,
+    "free a pull's blocks while it writes": 19,
 }
 
 
