@@ -34,9 +34,9 @@ RUNNING = {
     "granite_swa": {"attention_multiplier": 0.3, "sliding_window": 900},  # it has sinks
     "afmoe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 26},
 }
-VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "deepstack_visual_indexes": []}
+VISION = {"depth": 1, "embed_dim": 8, "hidden_size": 84, "num_heads": 1}
 WRAPPED = {  # the text model's config, and the rest
-    "qwen3_vl": ({"head_dim": 16} | tiny.rope("default", mrope_section=[4, 2, 2]), {"vision_config": VISION}),
+    "qwen2_vl": (tiny.rope("default", mrope_section=[3, 2, 2]), {"vision_config": VISION}),
     "llava": ({"model_type": "olmo2"}, {"vision_config": tiny.VISION | {"model_type": "clip_vision_model"}}),
 }
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 6, "index_n_heads": 2}
