@@ -94,8 +94,8 @@ def waves(family, features):
         searches += [job(words(3) + words(1, 5), 5, **beams), first[1]]
         searches += [job(words(2, 6), 5, guided_decoding=TWO_WORDS, **beams)] * bool({*GRAMMARS} & features)
     if "images" in features:
-        first = [with_two_images(each, number) for number, each in enumerate(first)]
-        second = [with_two_images(each, number) for number, each in enumerate(second)]
+        for wave in (first, second, searches):
+            wave[:] = [with_two_images(each, number) for number, each in enumerate(wave)]
     thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
     if "preemption" in features:  # each of these ends up as long as the pool
         second += [job(words(1, seed), 62, temperature=1.0, seed=seed) for seed in range(3)]
@@ -296,7 +296,7 @@ async def test_features_work_together_with_shared_kv(shared_kv_family, plainest,
 
 def without_what_it_lacks(family, features):
     """EAGLE-3 stands in for MTP."""
-    return {"EAGLE-3" if name == "MTP" else name for name in features} - family.lacks
+    return {"EAGLE-3" if name == "MTP" else name for name in features} - {"images", *family.lacks}
 
 
 async def check(family, plainest, features):
