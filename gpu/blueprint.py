@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 from ..protocol.adapters import ProjectionShape
 from ..protocol.config.engine import EngineConfig
@@ -28,6 +28,13 @@ from .weights.gguf_weights import GgufNames, GgufWeights
 from .weights.random_weights import RandomWeights
 from .weights.tensors import Weights, text_model_name
 from .weights.unread_tensors import account_for
+
+
+class Models(NamedTuple):
+    info: ModelInfo  # a foreign model's is complete only once it has been built
+    target: Model
+    drafter: DraftModel | None = None
+    images: VisionModel | None = None
 
 
 class Blueprint:
@@ -74,7 +81,7 @@ class Blueprint:
         targets = ops.targets if isinstance(ops, AdaptedKernels) else []
         return tuple(dict.fromkeys(target.projection for target in targets))
 
-    def build(self, positions: int) -> tuple[Model, DraftModel | None, VisionModel | None]:
+    def build(self, positions: int) -> Models:
         return self._build(self._with_adapters(self._ops), positions)
 
     def _with_adapters(self, ops: Kernels) -> Kernels:
@@ -99,11 +106,12 @@ class Blueprint:
         name_of = tensor_namer(model) if model.pooling else text_model_name
         return Weights(list_tensors(model.weight_files), self._ops.dtype, report, rounding, model.quantization, name_of)
 
-    def _build(self, ops: Kernels, positions: int) -> tuple[Model, DraftModel | None, VisionModel | None]:
+    def _build(self, ops: Kernels, positions: int) -> Models:
         context = LoadContext(ops, self._weights, self._peers, positions)
         model, drafter = self._build_text_models(context)
         vision = self._info.vision
-        return model, drafter, load_vision_model(context, vision, spec_of(self._info)) if vision else None
+        images = load_vision_model(context, vision, spec_of(self._info)) if vision else None
+        return Models(self._info, model, drafter, images)
 
     def _build_text_models(self, context: LoadContext) -> tuple[Model, DraftModel | None]:
         ops = context.ops

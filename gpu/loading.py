@@ -13,33 +13,21 @@ from ..protocol.config.engine import EngineConfig
 from ..protocol.errors import ConfigError
 from ..protocol.host_limits import free_memory, usable_cores
 from ..protocol.layout import KvLayout, plan_layout
-from ..protocol.messages import Generate, Grant, ImageSpan, Join, Loading, Pool, Prompt, Start, Step, TableEdit, Warned
+from ..protocol.messages import Loading, Start, Warned
 from ..protocol.model_info import ModelInfo
 from ..protocol.replicas import HostShare
-from ..protocol.sampling import Sampling
-from .blueprint import Blueprint
+from .blueprint import Blueprint, Models
 from .check.first_start import check_at_first_start
-from .drafters import DraftModel
 from .kernels import choose_kernels, load_kernels
 from .kernels.interface import Kernels
 from .memory import release_freed_memory
-from .models.interface import Model
-from .models.vision_model import VisionModel
-from .parallel.expert_exchange import ExpertExchange
-from .parallel.peers import Peers, TensorPeers
 from .parallel.world import World
+from .step.connections import connect_ranks
 from .step.executor import Executor
-from .step.lockstep import Lockstep
 from .step.pooler import EncoderPooler, Pooler
 from .step.stage import Setting, Stage
+from .step.warm_up import warm_up
 from .weights.files import list_tensors
-
-
-class Models(NamedTuple):
-    info: ModelInfo  # a foreign model's is complete only now
-    target: Model
-    drafter: DraftModel | None
-    images: VisionModel | None = None
 
 
 class CheckedWeights(NamedTuple):
@@ -65,20 +53,8 @@ class StageLoader:
         self.on_gpu = kernels.device.place.type == "cuda"
         if self.on_gpu and not start.layout:  # a replacement must compute as its predecessor did, which was checked
             check_at_first_start(start, kernels, lambda: _load_kernels(start.model, config, world), report)
-        self.arithmetic = kernels.arithmetic  # equal exactly where two runners round alike
-        shard = world.shard
-        self._peers = Peers(shard)
-        if shard.tensor.count > 1:
-            self._peers = TensorPeers(shard, kernels, world.tensor_parallel_group(self.on_gpu))
-            self.arithmetic += f", tp_size {config.tensor_parallel_size}, ep_size {config.expert_sets}"
-        self._lockstep = None
-        if shard.attention.count > 1 and start.model.experts:  # without experts, each rank computes as one device does
-            group = world.tensor_parallel_group(self.on_gpu)
-            self._peers = ExpertExchange(shard, kernels, group, config.tokens_per_step(self.on_gpu))
-            on_hosts = world.tensor_parallel_group(on_gpu=False, purpose="shapes")
-            self._lockstep = Lockstep(on_hosts, shard.attention.index, shard.attention.count)
-            self.arithmetic += f", attention DP {shard.attention.count}, ep_size {config.expert_sets}"
-        self._pipeline = world.pipeline_parallel_group(self.on_gpu) if shard.stage.count > 1 else None
+        self._connections = connect_ranks(world, start.model, kernels, self.on_gpu)
+        self.arithmetic = self._connections.arithmetic
 
     def load(self) -> tuple[Models, Stage]:
         """At the runner's start. The first runner also decides how large the pool is."""
@@ -107,11 +83,11 @@ class StageLoader:
     def check(self, info: ModelInfo) -> CheckedWeights:
         if info.foreign:
             return self._check_foreign(info)
-        blueprint = Blueprint(info, self._config, self.kernels, self._peers, self._report)
+        blueprint = Blueprint(info, self._config, self.kernels, self._connections.peers, self._report)
 
         def build(positions: int) -> Models:
             with _short_of_memory("the weights", "use a smaller model, or lower max_seq_len"):
-                return Models(info, *blueprint.build(positions))
+                return blueprint.build(positions)
 
         return CheckedWeights(blueprint.weigh(), build)
 
@@ -120,7 +96,7 @@ class StageLoader:
 
         def build(_positions: int) -> Models:
             decoder = ForeignDecoder(self.kernels, info, self._config)
-            return Models(decoder.info, decoder, None)
+            return Models(decoder.info, decoder)
 
         list_tensors(info.weight_files)  # which names a damaged file
         return CheckedWeights(weigh_foreign(info, self._config, self.kernels.dtype), build)
@@ -147,20 +123,10 @@ class StageLoader:
     def _warm_stage(self, models: Models, layout: KvLayout) -> Stage:
         release_freed_memory()
         self._report(Loading("Preparing kernels", 0, 0))
-        shard = self._world.shard
-        setting = Setting(models.info, self._config, layout, shard, self._pipeline, self._lockstep, models.images)
-        if not shard.is_last:
-            stage = Stage(models.target, setting)
-        elif models.info.pooling:
-            stage = (EncoderPooler if models.info.is_encoder else Pooler)(models.target, setting)
-        else:
-            stage = Executor(models.target, models.drafter, setting)
+        setting = Setting(models.info, self._config, layout, self._world.shard, self._connections, models.images)
+        stage = _make_stage(models, setting)
         with self.kernels.warming_up():
-            _warm_up(stage, self._config.speculative_config.most_drafts, pools=bool(models.info.pooling))
-            if models.images:
-                _run_one_row(
-                    stage, Join(-1, Prompt((0,), images=(ImageSpan(0, models.images.spec.blank_tile),)), Generate(1))
-                )
+            warm_up(stage, setting)
         return stage
 
     def _host_share(self) -> int:
@@ -169,10 +135,22 @@ class StageLoader:
 
     def _plan(self, info: ModelInfo, host_share: int, left: int) -> KvLayout:
         """All ranks have as many pages as the one with the least room."""
-        left, on_host = map(min, zip(*self._world.all_gather_object([left, host_share]), strict=True))
+        by_rank = self._world.all_gather_object([left, host_share])
+        left = min(rank_left for rank_left, _ in by_rank)
+        on_host = min(rank_share for _, rank_share in by_rank)
         if self.kernels.device.has_own_memory:
             return plan_layout(info, self._config, on_host, left)
         return plan_layout(info, self._config, left)
+
+
+def _make_stage(models: Models, setting: Setting) -> Stage:
+    if not setting.shard.is_last:
+        return Stage(models.target, setting)
+    if models.info.is_encoder:
+        return EncoderPooler(models.target, setting)
+    if models.info.pooling:
+        return Pooler(models.target, setting)
+    return Executor(models.target, models.drafter, setting)
 
 
 def _choose_gpu(world: World, replica: HostShare | None, visible: int) -> int:
@@ -211,25 +189,3 @@ def _short_of_memory(purpose: str, remedy: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise ConfigError(f"the GPU has too little memory for {purpose}; {remedy}") from None
-
-
-def _warm_up(stage: Stage, most_drafts: int, pools: bool) -> None:
-    """A scored prompt, then a token and its drafts, through every kernel, on the page that is there for padding."""
-    proposals = min(2, most_drafts, stage.layout.max_seq_len - 2)
-    task = Pool() if pools else Generate(1, Sampling(prompt_logprobs=0))
-    for tokens, drafts in [((0,), 0)] if pools else [((0, 0), 0), ((0,), proposals)]:
-        _run_one_row(stage, Join(-1, Prompt(tokens), task), drafts)
-
-
-def _run_one_row(stage: Stage, join: Join, proposals: int = 0) -> None:
-    layout = stage.layout
-    edits = tuple(
-        TableEdit(index, 0, (layout.pages,) * layout.blocks(2 + proposals) * group.pages_per_block)
-        for index, group in enumerate(layout.groups)
-    )
-    if layout.states:
-        edits += (TableEdit(layout.states.number, 0, (layout.pages,) * layout.pages_per_state),)
-    grant = Grant(join.sequence, 0, 1, edits, proposals=proposals)
-    collect = stage.sample(stage.launch(Step(0, 0, (), (join,), (grant,))), {})
-    collect()
-    stage.leave(join.sequence)

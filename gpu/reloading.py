@@ -11,8 +11,8 @@ from functools import partial
 from ..protocol.errors import ConfigError, EngineError
 from ..protocol.messages import BlockPages, Fingerprint, Loading, Reload, Reloaded, Start, Swap, Warned
 from ..protocol.model_info import ModelInfo
-from .blueprint import adaptable_projections
-from .loading import CheckedWeights, Models, StageLoader
+from .blueprint import Models, adaptable_projections
+from .loading import CheckedWeights, StageLoader
 from .memory import release_freed_memory
 from .parallel.world import World
 from .step.stage import Stage

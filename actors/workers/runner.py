@@ -133,10 +133,9 @@ def _run_steps(stage: "Stage", inbox: RunnerInbox, heartbeat: HeartbeatThread) -
         with heartbeat.watching(stage.ops.progress):
             launched = stage.launch(step)
             reporter.wait()  # sampling reuses the buffers of the last step's results
-            if step.processed:
-                launched.processed.update(inbox.have_processed(stage.raw_logits(launched)))
+            processed = inbox.have_processed(stage.raw_logits(launched)) if step.processed else {}
             masks = inbox.masks_of(step.step) if step.masked else {}
-            reporter.report(stage.sample(launched, masks), began, send_reply)
+            reporter.report(stage.sample(launched, masks, processed), began, send_reply)
 
 
 if __name__ == "__main__":

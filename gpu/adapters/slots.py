@@ -56,7 +56,7 @@ class AdapterSlots:
         self._rows = padded_rows
         rows_by_slot = defaultdict[int, list[int]](list)
         for sequence in sequences:
-            if adapter := sequence.slot.join.prompt.adapter:
+            if adapter := sequence.prompt.adapter:
                 rows = range(sequence.first_row, sequence.first_row + sequence.end - sequence.start)
                 rows_by_slot[self._residents.slots[adapter]] += rows
         order: list[int] = []

@@ -59,18 +59,18 @@ class ModelDrafter(Drafter):
             if depth:
                 self._lay_out(sequences, spans, depth, shape.sampled_sequences)
         self._catch_up_passes.replay(shape, extent)
+        accepted: list[int] = []
         for number in range(depth):
             if number and self._context.states.has_states:
-                self._lay_out_states(sequences, number, shape.sampled_sequences)
+                # Recurrent layers replay the accepted drafts, so for them the host waits to learn how many there are.
+                accepted = accepted or self._device.read(self._context.accepted).tolist()
+                self._lay_out_states(sequences, accepted, number, shape.sampled_sequences)
             self._draft_passes.replay(shape, number, shape.sampled_sequences, shape.rank_sampled)
 
-    def _lay_out_states(self, sequences: Sequence[SequenceRows], number: int, runs: int) -> None:
-        """Recurrent layers replay the accepted drafts, so for them the host does wait to learn how many there are."""
+    def _lay_out_states(self, sequences: Sequence[SequenceRows], accepted: list[int], number: int, runs: int) -> None:
         sampled = [sequence for sequence in sequences if sequence.sampled]
-        if number == 1:
-            self._accepted = self._device.read(self._context.accepted)[: len(sampled)].tolist()
         rows = [
-            (run, sequence.slot.index, sequence.slot.length + self._accepted[run] + number)
+            (run, sequence.slot.index, sequence.slot.length + accepted[run] + number)
             for run, sequence in enumerate(sampled)
             if number < sequence.proposals
         ]

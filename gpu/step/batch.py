@@ -14,7 +14,8 @@ import torch
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.layout import KvLayout
-from ...protocol.messages import Grant, Join
+from ...protocol.messages import Grant, Join, Prompt
+from ...protocol.sampling import Sampling
 from ..device import Device
 from ..kernels.interface import QUERY_TILE, Kernels, Rows
 
@@ -32,7 +33,8 @@ class Slot:
     join: Join
     joined_at: int  # the step
     drafts: tuple[int, ...] = ()  # for the next step to check
-    thinking: bool = False
+    thinking: bool = False  # for relaxed acceptance
+    needs_logits: bool = False  # whether the host reads or changes them
 
 
 @dataclass(slots=True)
@@ -46,6 +48,18 @@ class SequenceRows:
     drafts: tuple[int, ...]
     sampled: bool
     grant: Grant
+
+    @property
+    def id(self) -> int:
+        return self.slot.join.sequence
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.slot.join.prompt
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.slot.join.task.sampling
 
     @property
     def proposals(self) -> int:

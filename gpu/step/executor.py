@@ -1,22 +1,21 @@
 """The stage that has the logits. It samples, checks drafts and makes new ones, and reads the results only once."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor
 
-from ...protocol.messages import Delta, RawLogits, StepDone
-from ...protocol.sampling import Scored
+from ...protocol.messages import RawLogits, StepDone
 from ..buffers import Buffers
 from ..drafters import DrafterContext, DraftModel, make_drafter
 from ..models.interface import Model
 from .batch import Extent, Recordings, SequenceRows, Shape, Slot
-from .logits import LogitsAccess, needs_logits, with_logits
-from .stage import Collect, LaunchedStep, Setting, Stage
+from .logits import LogitsAccess, logits_for_processors, needs_logits
+from .prompt_scores import SCORED_AT_ONCE, PromptScorer
+from .report import report_step
+from .stage import Collect, LaunchedStep, Masks, Setting, Stage
 from .states import StateRows
 from .verifier import NewTokens, Verifier
 from .walks import before_a_stop
-
-SCORED_AT_ONCE = 48  # prompt positions whose logits exist at one time
 
 
 class Executor(Stage):
@@ -32,10 +31,10 @@ class Executor(Stage):
         states = StateRows(self.ops, self.pool, self.layout, buckets, is_drafter=True)
         context = DrafterContext(self.ops, buckets, state, vocab_size, hidden, self._verifier.accepted, states)
         self.drafter = make_drafter(setting.config.speculative_config, draft_model, context)
-        self._needing_logits: set[int] = set()
         self._scores_raw_logits = setting.config.logprobs_mode == "raw_logprobs"
         # Of the ranks that have the same logits, only the last sends them.
         self._sends_logits = setting.shard.tensor.index == setting.shard.tensor.count - 1
+        self._prompt_scorer = PromptScorer(model, self._sampler, self._logit_buffers, self._sends_logits)
 
     @property
     def launches_ahead(self) -> bool:
@@ -43,84 +42,44 @@ class Executor(Stage):
         return super().launches_ahead and not self.drafter
 
     def raw_logits(self, launched: LaunchedStep) -> RawLogits:
-        return RawLogits(launched.step, self._access(launched).for_processors() if self._sends_logits else {})
+        if not self._sends_logits:
+            return super().raw_logits(launched)
+        return RawLogits(launched.step, logits_for_processors(self.ops.device, self._verifier.logits, launched.sampled))
 
-    def _access(self, launched: LaunchedStep) -> LogitsAccess:
-        return LogitsAccess(self.ops.device, self._verifier.logits, launched.sampled)
-
-    def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
-        _, sequences, sampled, shape, processed = launched
-        access = self._access(launched) if self._needing_logits else None
-        if access:
-            access.edit(processed)
+    def sample(self, launched: LaunchedStep, masks: Masks, processed: Mapping[int, bytes] = {}) -> Collect:
+        _, sequences, sampled, shape = launched
+        access = LogitsAccess(self.ops.device, self._verifier.logits, sampled)
+        access.edit(processed)
         self._verifier.launch(sampled, shape, masks)
-        if access and self._scores_raw_logits and access.restore():
+        if self._scores_raw_logits and access.restore():
             self._verifier.score_again(shape)
         if self.drafter and shape.rows:
             self.drafter.launch(sequences, shape)
         download = self._verifier.download(sampled)
         for sequence in sampled:
             sequence.slot.length += 1  # whichever token it gets
-        # This does wait, but only for a request that asks for it. The next step would overwrite the hidden states.
+        # This cannot be left to `collect`, since the next step would overwrite the hidden states.
         prompt_scores = {
-            sequence.first_row: self._score_prompt(sequence)
+            sequence.id: self._prompt_scorer.score(sequence, self._hidden(shape.rows))
             for sequence in sequences
-            if sequence.slot.join.task.sampling.prompt_logprobs is not None
+            if sequence.sampling.prompt_logprobs is not None
         }
 
         def collect() -> StepDone:
             results = self._verifier.collect(sampled, shape, download)
             self._take_drafts(sampled, results)
-            if access and self._sends_logits:
+            if self._sends_logits:
                 results = access.with_returned_logits(sampled, results)
-            return self._report(launched, results, prompt_scores, masks)
+            in_pipeline = self._pipeline is not None
+            return report_step(
+                launched, results, prompt_scores, masked=masks, processed=processed, in_pipeline=in_pipeline
+            )
 
         return collect
 
-    def _report(
-        self,
-        launched: LaunchedStep,
-        results: list[NewTokens],
-        prompt_scores: Mapping[int, tuple[Scored, ...] | None],
-        masked: Container[int],
-    ) -> StepDone:
-        step, sequences, _, shape, processed = launched
-        deltas = []
-        broken = []
-        unmasked = []
-        upcoming = iter(results)
-        for sequence in sequences:
-            join = sequence.slot.join
-            tokens, scores = next(upcoming) if sequence.sampled else ((), ())
-            scored_prompt = prompt_scores.get(sequence.first_row, ())
-            lacks_mask = join.guided and join.sequence not in masked
-            lacks_logits = join.task.sampling.has_processors and join.sequence not in processed and -1 not in tokens
-            if tokens and (lacks_mask or lacks_logits):
-                unmasked.append(join.sequence)
-            elif scored_prompt is None or -1 in tokens:
-                broken.append(join.sequence)
-            elif tokens or scored_prompt:
-                delta = Delta(
-                    join.sequence,
-                    tokens,
-                    scores,
-                    scored_prompt,
-                    drafted=len(sequence.drafts),
-                    accepted=len(tokens[1:]),
-                    proposed=sequence.slot.drafts if join.guided or self._pipeline else (),
-                )
-                deltas.append(delta)
-        bucket = shape.sampled_sequences if shape.bucket else 0
-        return StepDone(step, tuple(deltas), tuple(broken), tuple(unmasked), bucket)
-
-    def leave(self, sequence: int) -> None:
-        super().leave(sequence)
-        self._needing_logits.discard(sequence)
-
     def _add_sequence(self, slot: Slot) -> None:
         super()._add_sequence(slot)
-        if needs_logits(slot.join):
-            self._needing_logits.add(slot.join.sequence)
+        slot.needs_logits = needs_logits(slot.join.task.sampling)
         self._verifier.track_thinking(slot, slot.join.tokens)
         if self.drafter:
             self.drafter.add_sequence(slot)
@@ -158,21 +117,4 @@ class Executor(Stage):
                 self._verifier.track_thinking(sequence.slot, tokens)
                 sequence.slot.drafts = self.drafter.collect(run, sequence, tokens)
                 if self.layout.states:
-                    sequence.slot.drafts = before_a_stop(sequence.slot.drafts, sequence.slot.join.task.sampling)
-
-    def _score_prompt(self, sequence: SequenceRows) -> tuple[Scored, ...] | None:
-        """The logprobs of the prompt tokens that these rows predict. None if any logits were not finite."""
-        join = sequence.slot.join
-        positions = join.scored_positions(sequence.start, sequence.end)
-        scores: list[Scored] = []
-        for position in positions[::SCORED_AT_ONCE]:
-            tokens = join.prompt.tokens[position : min(position + SCORED_AT_ONCE, positions.stop)]
-            row = sequence.first_row + position - 1 - sequence.start
-            logits = self._logit_buffers("logits", len(tokens), self.model.vocab_size)
-            self.model.logits(self._hidden(row + len(tokens))[row:], logits, self._logit_buffers)
-            if (scored := self._sampler.score(logits, tokens, join.task.sampling.prompt_logprobs or 0)) is None:
-                return None
-            if join.task.sampling.context_logits and self._sends_logits:
-                scored = with_logits(scored, self.ops.device.read(logits))
-            scores += scored
-        return tuple(scores)
+                    sequence.slot.drafts = before_a_stop(sequence.slot.drafts, sequence.sampling)

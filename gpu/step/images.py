@@ -73,7 +73,7 @@ class StepImages:
         device = self._ops.device
         sources = np.full(rows, -1)
         for sequence in sequences:
-            for span in sequence.slot.join.prompt.images:
+            for span in sequence.prompt.images:
                 start = max(span.start, sequence.start)
                 end = min(span.end, sequence.end)
                 if start < end and self._cache:
@@ -85,7 +85,7 @@ class StepImages:
             device.writer(self._moves)[:rows] = np.stack([sources, sources], axis=1)
             device.writer(self._sources)[:rows] = np.where(sources < 0, self._spare_row, sources)
             if self._rope:
-                by_sequence = [coordinates(s.slot.join.prompt.images, s.start, s.end) for s in sequences]
+                by_sequence = [coordinates(each.prompt.images, each.start, each.end) for each in sequences]
                 device.writer(self._coordinates)[: sum(map(len, by_sequence))] = np.concatenate(by_sequence)
         if self._rope:
             device.enqueue(lambda: self._look_up_rotations(rows))
@@ -104,7 +104,7 @@ class StepImages:
 
     def _is_affected(self, sequence: SequenceRows) -> bool:
         """Under multimodal RoPE, an image moves the positions of all that follows it."""
-        images = sequence.slot.join.prompt.images
+        images = sequence.prompt.images
         if not images or sequence.end <= images[0].start:
             return False
         return bool(self._rope or (self._cache and sequence.start < images[-1].end))

@@ -1,6 +1,6 @@
 """The last stage of a pooling model. Where an `Executor` would sample a sequence's token, it reports its vector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from ..layers.full_attention import encoder_tiles
 from ..models.bert import EncoderRows, encoder_spec
 from ..models.interface import Model
 from .batch import Extent, power_of_two
-from .stage import Collect, LaunchedStep, Setting, Stage
+from .stage import Collect, LaunchedStep, Masks, Setting, Stage
 
 POOLED = Ending("stop")
 
@@ -28,7 +28,7 @@ class Pooler(Stage):
         self._vectors = device.zeros([slots, self._pooling.dimensions], torch.float32)
         self._head_buffers = Buffers(device, slots)
 
-    def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+    def sample(self, launched: LaunchedStep, masks: Masks, processed: Mapping[int, bytes] = {}) -> Collect:
         sequences = launched.sequences
         count = len(sequences)
         if sequences:
@@ -46,11 +46,10 @@ class Pooler(Stage):
             deltas = []
             broken = []
             for rows, vector in zip(sequences, vectors, strict=False):
-                sequence = rows.slot.join.sequence
                 if rows.sampled and np.isfinite(vector).all():
-                    deltas.append(Delta(sequence, pooled=vector.astype("<f4").tobytes(), ending=POOLED))
+                    deltas.append(Delta(rows.id, pooled=vector.astype("<f4").tobytes(), ending=POOLED))
                 elif rows.sampled:
-                    broken.append(sequence)
+                    broken.append(rows.id)
             return StepDone(launched.step, tuple(deltas), tuple(broken))
 
         return collect

@@ -1,7 +1,7 @@
 """Runs a model's layers as the scheduler's plans say. It holds nothing that the scheduler could not send again.
 
 The host writes a step's rows to buffers, and the kernels replay recordings. In a pipeline, all stages but the last are
-just this; the last one, or the only one, is an `Executor`.
+just this. The last one, or the only one, is an `Executor` or a `Pooler`.
 
 A step has three parts. `launch` queues its forward pass and `sample` the rest, and neither waits for the device.
 `sample` returns the third, which waits for the results and collects them.
@@ -22,15 +22,15 @@ from ..adapters.slots import AdapterSlots
 from ..buffers import Buffers
 from ..models.interface import Model
 from ..models.vision_model import VisionModel
-from ..parallel.process_group import ProcessGroup
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
+from .connections import Connections
 from .images import StepImages
-from .lockstep import Lockstep
 from .sampler import Sampler
 from .states import StateRows
 
 Collect = Callable[[], StepDone]
+Masks = Mapping[int, Sequence[bytes]]  # by sequence, its grammar's mask for each sampled row
 
 
 class Setting(NamedTuple):
@@ -38,8 +38,7 @@ class Setting(NamedTuple):
     config: EngineConfig
     layout: KvLayout
     shard: Shard
-    pipeline: ProcessGroup | None
-    lockstep: Lockstep | None
+    connections: Connections
     images: VisionModel | None
 
 
@@ -50,15 +49,16 @@ class LaunchedStep(NamedTuple):
     sequences: list[SequenceRows]
     sampled: list[SequenceRows]
     shape: Shape
-    processed: dict[int, bytes]  # what the logits processors have made of `raw_logits`, by sequence
 
 
 class Stage:
     def __init__(self, model: Model, setting: Setting) -> None:
-        info, config, layout, shard, self._pipeline, self._lockstep, images = setting
+        info, config, layout, shard, connections, images = setting
         self.model = model
         self.ops = model.ops
         self.layout = layout
+        self._pipeline = connections.pipeline
+        self._lockstep = connections.lockstep
         self._place = shard.stage
         self._layers = shard.stage.of(info.layers)
         self._captured_layers = info.drafter.captured_layers if info.drafter else ()
@@ -89,10 +89,11 @@ class Stage:
             self._apply_changes(step)
             sequences = self._assign_rows(step.grants)
             sampled = [sequence for sequence in sequences if sequence.sampled]
-            launched = LaunchedStep(step.step, sequences, sampled, self._shape(sequences), {})
+            launched = LaunchedStep(step.step, sequences, sampled, self._shape(sequences))
             if not launched.shape.rows:
                 return launched
             extent = self._lay_out(launched)
+        # After the upload, because the image encoder runs here, and its own inputs must reach the device before it.
         if self._images and self._images.lay_out(sequences, extent.rows):
             extent = extent._replace(has_images=True)
         self._run(launched.shape, extent)
@@ -102,7 +103,8 @@ class Stage:
         """For the logits processors. Only an `Executor` has any."""
         return RawLogits(launched.step, {})
 
-    def sample(self, launched: LaunchedStep, masks: Mapping[int, Sequence[bytes]]) -> Collect:
+    def sample(self, launched: LaunchedStep, masks: Masks, processed: Mapping[int, bytes] = {}) -> Collect:
+        """`processed` has, by sequence, what the logits processors have made of `raw_logits`."""
         download = self.ops.device.download()
 
         def collect() -> StepDone:

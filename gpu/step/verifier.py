@@ -25,8 +25,9 @@ RUN_FIELDS = 3
 ROW, SLOT, POSITION, GUIDED, RELAXED, TOP, PROCESSED_TOP, TOKEN = range(SAMPLE_FIELDS)
 FIRST, DRAFTS, ACCEPTED = range(RUN_FIELDS)
 NO_LOGPROBS = -1  # as a row's TOP; as its PROCESSED_TOP, they are raw
+NOT_FINITE = -1  # as a row's TOKEN, if some of its logits were not
 
-# The accepted drafts and then one more token, which is -1 if its logits were not finite; and their logprobs.
+# The accepted drafts and then one more token, which may be NOT_FINITE; and their logprobs.
 NewTokens = tuple[tuple[int, ...], tuple[Scored, ...]]
 
 
@@ -56,9 +57,9 @@ class Verifier:
         runs = []
         for sequence in sampled:
             slot = sequence.slot
-            logprobs = slot.join.task.sampling.logprobs
+            logprobs = sequence.sampling.logprobs
             top = NO_LOGPROBS if logprobs is None else logprobs
-            processed_top = top if self._is_processed(slot.join.task.sampling) else NO_LOGPROBS
+            processed_top = top if self._is_processed(sequence.sampling) else NO_LOGPROBS
             runs.append((len(samples), len(sequence.drafts)))
             row_offset = sequence.first_row - sequence.start - 1  # a token comes from the row before its position
             for position in range(slot.length, sequence.end + 1):
@@ -72,10 +73,10 @@ class Verifier:
 
     def launch(self, sampled: Sequence[SequenceRows], shape: Shape, masks: Mapping[int, Sequence[bytes]]) -> None:
         """A guided sequence without masks is sampled freely, and its tokens must be thrown away."""
-        if masks or any(sequence.slot.join.task.sampling.allowed_tokens for sequence in sampled):
+        if masks or any(sequence.sampling.allowed_tokens for sequence in sampled):
             self._write_masks(sampled, masks)
         if shape.sample_rows:
-            processes = any(self._is_processed(sequence.slot.join.task.sampling) for sequence in sampled)
+            processes = any(self._is_processed(sequence.sampling) for sequence in sampled)
             self._recordings.replay(shape, shape.sample_rows, shape.sampled_sequences, processes)
 
     def _is_processed(self, sampling: Sampling) -> bool:
@@ -88,9 +89,9 @@ class Verifier:
         row_masks: list[bytes] = []
         for sequence in sampled:
             rows = 1 + len(sequence.drafts)
-            given = masks.get(sequence.slot.join.sequence, ())[:rows]
+            given = masks.get(sequence.id, ())[:rows]
             drafts.append(len(given) - 1 if given else rows - 1)  # there are no masks after a forbidden draft
-            if allowed := sequence.slot.join.task.sampling.allowed_tokens:
+            if allowed := sequence.sampling.allowed_tokens:
                 given = [_narrowed(mask, allowed) for mask in given] or [allowed] * rows
             guided_rows += range(first, first + len(given))
             row_masks += given
@@ -119,7 +120,7 @@ class Verifier:
         self._ops.logprobs(self.logits[: shape.sample_rows], fields[TOKEN], fields[TOP], self._scores.tensors)
 
     def download(self, sampled: Sequence[SequenceRows]) -> Download:
-        wants_scores = any(sequence.slot.join.task.sampling.logprobs is not None for sequence in sampled)
+        wants_scores = any(sequence.sampling.logprobs is not None for sequence in sampled)
         scores = vars(self._scores.tensors).values() if wants_scores else ()
         return self._ops.device.download(self._samples_and_runs, *scores)
 
@@ -131,9 +132,9 @@ class Verifier:
         results = []
         for sequence, first, count in zip(sampled, firsts, accepted, strict=True):
             tokens = tuple(all_tokens[first : first + count + 1])
-            top = sequence.slot.join.task.sampling.logprobs
+            top = sequence.sampling.logprobs
             scores = as_scored(scored, first, tokens, top) if top is not None and tokens[0] >= 0 else None
-            if scores and self._is_processed(sequence.slot.join.task.sampling):
+            if scores and self._is_processed(sequence.sampling):
                 scores = tuple(map(_without_impossible_tokens, scores))
             results.append((tokens, scores or ()))
         return results

@@ -105,8 +105,8 @@ async def test_a_runner_holds_its_own_copy_of_files_that_are_overwritten_in_plac
 
 
 async def test_a_file_that_changes_during_the_start_is_refused(model, monkeypatch):
-    original = loading._warm_up
-    monkeypatch.setattr(loading, "_warm_up", lambda *arguments: (flip_one_bit(model), original(*arguments)))
+    original = loading.warm_up
+    monkeypatch.setattr(loading, "warm_up", lambda *arguments: (flip_one_bit(model), original(*arguments)))
     with pytest.raises(ConfigError, match="was changed while it was being loaded"):
         async with local_runtime(model, killable=True).open():
             pass

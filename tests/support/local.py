@@ -106,8 +106,8 @@ class LocalRunner:
                     break
                 self._launched = None
                 del self._waiting[0]
-                launched.processed.update(self._processed.pop(step.step, {}))
-                done = self.executor.sample(launched, self._masks.pop(step.step, {}))()
+                processed = self._processed.pop(step.step, {})
+                done = self.executor.sample(launched, self._masks.pop(step.step, {}), processed)()
                 self.reports.append(done)
                 await post(m.Address.SUPERVISOR, m.Incoming(step.epoch, m.RunnerReply(request_id, done)))
 
