@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import trio
 
 from actors_engine import ConfigError
+from actors_engine.actors.scheduler.scheduler import Scheduler
 from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.server.api.service import ApiService
 from actors_engine.server.http.app import create_app
@@ -73,6 +75,32 @@ async def test_every_route_and_the_version_in_every_api(checkpoint, tmp_path):
         async with serving(runtime, ServerConfig(api_key="key", host="0.0.0.0")) as guarded:  # it listens on loopback
             await post(guarded, "/resume", 401)
             await post(guarded, "/resume", 200, {"Authorization": "Bearer key"})
+
+
+async def test_a_route_cancels_what_runs_or_waits_for_it_as_it_is_told(checkpoint, monkeypatch):
+    async def ask():
+        replies.append(await post(server, "/v1/completions", prompt="a", **SAMPLED))
+
+    # So that a request is still there when the route acts, nothing runs before that.
+    plan = Scheduler._plan
+    monkeypatch.setattr(Scheduler, "_plan", lambda scheduler: scheduler._gate.is_awaited and plan(scheduler))
+    replies = []
+    new = {"model_path": str(checkpoint())}
+    async with (runtime := updatable(checkpoint())).open(), serving(runtime, ServerConfig()) as server:
+        for path, body, expected in [
+            ("/update_weights_from_disk", new, "length"),
+            ("/update_weights_from_disk", new | {"abort_all_requests": True}, "cancelled"),
+            ("/pause", {}, "cancelled"),
+            ("/pause?mode=wait", {}, "length"),
+            ("/pause", {"wait_for_inflight_requests": True}, "length"),
+        ]:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(ask)
+                while not runtime.system.scheduler.sequences:
+                    await trio.lowlevel.checkpoint()
+                await post(server, path, **body)
+            assert replies.pop()["choices"][0]["finish_reason"] == expected, (path, body)
+            await post(server, "/resume")
 
 
 def test_beyond_loopback_it_does_not_start_without_a_key(checkpoint, monkeypatch):

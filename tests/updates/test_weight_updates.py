@@ -15,7 +15,7 @@ from actors_engine.gpu.loading import StageLoader
 from actors_engine.protocol.errors import ConfigError
 from actors_engine.protocol.marks import Mark
 from actors_engine.server.engine import weight_copies
-from support import gguf_models, pooling, tiny
+from support import gguf_models, pooling, published, tiny
 from support.cluster import all_blocks_return, routed
 from support.edited import with_config
 from support.local import local_runtime
@@ -128,6 +128,23 @@ async def test_a_drafter_is_updated_too(family, tmp_path, kind):
     assert same_tokens == tokens and fewer < accepted
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=SLOW if name == "mixtral" else pytest.mark.soak)
+        for name, (family, _) in tiny.MODELS.items()
+        if family != "nemotron_h"
+    ],
+)
+async def test_a_state_dict_is_the_checkpoint_that_it_was_loaded_from(checkpoint, name):
+    """In memory, transformers renames some tensors and fuses the experts."""
+    config = published.load_config(model := checkpoint(name))
+    in_memory = published.model_class(config.model_type).from_pretrained(model, config=config)
+    async with (runtime := updatable(model, load_format="dummy")).open():
+        await update(runtime, in_memory.state_dict())
+        assert await replies(runtime) == await of_a_new_engine(model)
+
+
 async def test_named_tensors_replace_dummy_weights_and_only_the_latest_copy_is_kept(checkpoint, copies, monkeypatch):
     monkeypatch.setattr(weight_copies, "SHARD_BYTES", 100_000)
     model = checkpoint("llama3-tied")
@@ -225,6 +242,25 @@ async def test_a_runner_that_fails_halfway_is_replaced_with_the_last_weights(che
             await update(runtime, trained(checkpoint(), 2))
         after = await replies(runtime)
         assert after == before and after[0].weight_version == "1" and runtime.statistics().restarts == 1
+
+
+def test_a_generator_may_use_one_buffer_for_all_its_tensors(tmp_path):
+    buffer = torch.zeros(1)
+    copy = weight_copies.write_tensors(tmp_path, ((name, buffer.add_(1)) for name in "ab"), {})
+    assert {name: tensor.item() for name, tensor in tensors_of(copy.folder).items()} == {"a": 1, "b": 2}
+
+
+def test_files_that_are_saved_again_during_the_copy_are_refused(checkpoint, tmp_path, monkeypatch):
+    def copy_amid_a_save(source, target):
+        copyfile(source, target)
+        os.utime(shards[0], (0, 0))
+
+    shards = sorted(shutil.copytree(checkpoint(), tmp_path / "new").glob("*.safetensors"))
+    copyfile = shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", copy_amid_a_save)
+    with pytest.raises(ConfigError, match="changed while it was being copied"):
+        weight_copies.copy_files(tmp_path, shards, {})
+    assert [path.name for path in tmp_path.iterdir()] == ["new"]
 
 
 def test_the_copies_of_a_killed_engine_are_removed_by_the_next(tmp_path):
