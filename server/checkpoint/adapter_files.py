@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -34,6 +35,8 @@ class TensorHeader(NamedTuple):
 
 def find_adapter(name: str, source: str, revision: str | None = None) -> tuple[AdapterConfig, Path]:
     """From a folder or a hub name. Returns the adapter's config, and the file of its tensors."""
+    if os.path.isfile(os.path.expanduser(source)):
+        raise _refusal(name, f"is given as the file {source}; name the folder that PEFT has saved")
     folder = find_folder(source, revision, [ADAPTER_CONFIG], [])
     config = AdapterConfig(name, folder)
     if (file := find_file(source, folder, TENSOR_FILE)) and file.is_file():

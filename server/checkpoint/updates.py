@@ -16,7 +16,7 @@ from .json_files import read_json
 from .quantization.reading import parse_quantization, with_quantization_config
 from .reading import RawConfig
 from .resolved_configs import resolve_config
-from .weight_files import list_weight_files
+from .weight_files import list_weight_files, refuse_an_adapter
 
 CONFIG_FILE = "config.json"
 # Trainers change these keys of config.json as they save it. The engine keeps what it started with.
@@ -57,6 +57,7 @@ class ServedCheckpoint:
             raise ConfigError(f"{given} is a file; name the folder that holds the checkpoint")
         self._check_format(given, is_gguf=False)
         folder = Path(path)
+        refuse_an_adapter(path, folder)
         keys = (
             with_quantization_config(read_json(folder / CONFIG_FILE), folder) if (folder / CONFIG_FILE).exists() else {}
         )

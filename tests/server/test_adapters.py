@@ -251,7 +251,7 @@ async def test_a_bad_adapter_is_refused_by_name(checkpoint, sql, tmp_path, caplo
     (cut / TENSORS).write_bytes((sql / TENSORS).read_bytes()[:-1])
     cases = [(edited(sql, tmp_path / str(number), **edits), words) for number, (edits, words) in enumerate(BAD)]
     cases += [(pickled, "is a pickle"), (cut, "cannot be read"), (tmp_path / "none", "there is no folder")]
-    cases += [(checkpoint(), "has no adapter_config.json")]
+    cases += [(checkpoint(), "has no adapter_config.json"), (sql / TENSORS, "as the file .* name the folder")]
     async with (runtime := local_runtime(checkpoint(), enable_lora=True)).open():
         choose = runtime.input_processor.adapters.choose
         for folder, words in cases:

@@ -178,6 +178,11 @@ def bad_updates(checkpoint, folder):
     yield torch.nn.Linear(1, 1), "state_dict"
     yield {}, "no tensors"
 
+    tuned = shutil.copytree(model, folder / "with an adapter")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tuned / name).touch()
+    yield tuned, "has a PEFT adapter"
+
     file = rewritten(model, folder / "changing", tensors) / "model.safetensors"
     os.truncate(file, file.stat().st_size - 1)
     yield file.parent, "once it is complete"
