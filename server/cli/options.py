@@ -83,8 +83,9 @@ class Command(click.Command):
         flags = {flag: param for param in self.params if isinstance(param, click.Option) for flag in param.opts}
         switches = {flag for flag, param in flags.items() if param.metavar == SWITCH}
         with_values = {flag for flag, param in flags.items() if not param.is_flag} - switches
+        takes_prompt = any(param.name == "prompt" for param in self.params)
         try:
-            return super().parse_args(ctx, list(respell_words(args, switches, with_values)))
+            return super().parse_args(ctx, list(respell_words(args, switches, with_values, takes_prompt)))
         except click.NoSuchOption as error:  # click would also suggest the flags that are ignored or refused
             working = [flag for flag, param in flags.items() if not param.hidden or flag[2:] in WORKING_NAMES]
             near = difflib.get_close_matches(error.option_name, working, cutoff=0.7)

@@ -9,9 +9,12 @@ from ..log import log
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 MODULES_FLAG = "--lora_modules"
 NAME_FLAG = "--served_model_name"
+DOMAINS_FLAG = "--allowed_media_domains"
 
 
-def respell_words(words: Sequence[str], switches: Collection[str], with_values: Collection[str]) -> Iterator[str]:
+def respell_words(
+    words: Sequence[str], switches: Collection[str], with_values: Collection[str], takes_prompt: bool
+) -> Iterator[str]:
     """`switches` may stand alone, and the flags in `with_values` take the next word, whatever it looks like."""
     rest = deque(words)
     has_model = bool(words) and (not words[0].startswith("-") or "--model" in words)  # so no later word is MODEL
@@ -22,6 +25,8 @@ def respell_words(words: Sequence[str], switches: Collection[str], with_values: 
         if flag in switches:
             has_word = bool(rest) and rest[0].lower() in BOOLEANS
             yield f"{flag}={value if equals else rest.popleft() if has_word else 'true'}"
+        elif flag == DOMAINS_FLAG and has_model and not (equals or takes_prompt):  # vLLM takes several after one flag
+            yield from (flag, ",".join(_take_values(rest)))
         elif flag in with_values:
             yield flag
             yield from [value] if equals else _take_one(rest)
@@ -43,6 +48,11 @@ def respell_words(words: Sequence[str], switches: Collection[str], with_values: 
 
 def _take_one(rest: deque[str]) -> list[str]:
     return [rest.popleft()] if rest else []
+
+
+def _take_values(rest: deque[str]) -> Iterator[str]:
+    while rest and not rest[0].startswith("-"):
+        yield rest.popleft()
 
 
 def _is_module(word: str) -> bool:

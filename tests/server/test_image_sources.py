@@ -13,6 +13,7 @@ from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.protocol.errors import ConfigError, RequestError
 from actors_engine.server.api.images import inline, local, reader, web
 from actors_engine.server.api.images.sources import ImageSource
+from actors_engine.server.cli.main import run, serve
 from support.image_host import ImageHost, redirect, reply, without_end
 
 FILE = random.Random(0).randbytes(1000)
@@ -108,6 +109,12 @@ def test_only_listed_hosts_are_asked_even_after_redirects(host, unlisted):
 )
 def test_what_an_entry_of_the_list_stands_for(entry, url, is_allowed):
     assert web.HostPattern.parse(entry).matches(httpx2.URL(url)) == is_allowed
+
+
+def test_a_server_takes_several_hosts_after_one_flag_but_run_keeps_its_prompt():
+    words = ["model", "--allowed-media-domains", "a.test", "b.test", "--max_seq_len", "64"]
+    assert serve.make_context("serve", [*words]).params["allowed_media_domains"] == "a.test,b.test"
+    assert run.make_context("run", [*words]).params["prompt"] == "b.test"
 
 
 def test_a_wrong_option_is_refused_at_the_start(tmp_path):
