@@ -3,13 +3,15 @@
 Only these features import numpy and torch into the caller's process, and only once a request uses them.
 """
 
+import contextlib
+import ctypes
 import inspect
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -54,7 +56,8 @@ class ProcessorChain:
         logits = _as_tensor([raw])
         for processor in self.processors:
             try:
-                processor(self.request_id, logits.view(1, 1, -1), [[*self.prompt, *generated]], None, None)
+                with _one_torch_thread():
+                    processor(self.request_id, logits.view(1, 1, -1), [[*self.prompt, *generated]], None, None)
             except BaseException as error:  # even `sys.exit` ends only this request
                 log.warning("the logits processor %s raised", _name(processor), exc_info=True)
                 cause = f"{type(error).__name__}: {first_line(error)}"
@@ -151,6 +154,28 @@ class ReturnedLogits:
         ours = self.tensor()
         theirs = other.tensor()
         return ours is theirs if ours is None or theirs is None else ours.equal(theirs)
+
+
+@contextlib.contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """Torch splits even one row among threads, which then spin for milliseconds on the cores that run the model.
+
+    OpenMP's setting is the calling thread's own, whereas `torch.set_num_threads` would change the caller's program.
+    """
+    import torch
+
+    before = torch.get_num_threads()  # a thread's first call sets its count, so it has to come first
+    set_count = getattr(_loaded_libraries(), "omp_set_num_threads", lambda _: None)
+    set_count(1)
+    try:
+        yield
+    finally:
+        set_count(before)
+
+
+@cache
+def _loaded_libraries() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _as_tensor(rows: Sequence[bytes]) -> "Tensor":

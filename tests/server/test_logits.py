@@ -104,6 +104,18 @@ def test_processors_run_in_order_and_before_the_bias_and_the_grammar(llm, vocab)
     assert llm.generate(PROMPT, guided).outputs[0].text == "zz"
 
 
+def test_torch_has_one_thread_in_a_processor_and_keeps_the_callers_count():
+    counts = []
+    chain = logits_module.ProcessorChain((lambda *_: counts.append(torch.get_num_threads()),), 1, ())
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        chain((), bytes(8))
+        assert (counts, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_bias_is_added_to_the_logits(llm, vocab):
     bias = torch.randn(vocab, generator=torch.Generator().manual_seed(0)).mul(3).bfloat16()
     bias[llm.generate(PROMPT, params()).outputs[0].token_ids[0]] = -math.inf
@@ -159,7 +171,7 @@ def test_a_processor_that_hangs_holds_up_no_other_request(llm):
     assert held.result(60).outputs == expected
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_processor_is_called_once_for_each_token_when_the_runner_is_killed(llm):
     def kill(req_id, logits, token_ids, *_):
         if len(token_ids[0]) == len(PROMPT) + 3:
