@@ -242,11 +242,10 @@ def test_the_engine_agrees_with_the_reference(checkpoint, name):
     assert ours.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=SOAK) for name in ("gemma4-small", "gemma4-experts", "minimax-m2", "ministral3")]
-)
+@SOAK
+@pytest.mark.parametrize("name", ["gemma4-small", "gemma4-experts", "minimax-m2", "ministral3", "gpt-oss", "glm4-moe"])
 def test_a_familys_own_operations_are_right_and_keep_their_bits(checkpoint, tmp_path, name):
-    """Shared KV, values from keys, per-layer inputs, capped logits, partial RoPE, and queries scaled by position."""
+    """Shared KV, values from keys, per-layer inputs, capped logits, partial RoPE, scaled queries, and sinks."""
     model = checkpoint(name)
     if name == "ministral3":  # so that these few positions are scaled
         scaling = tiny.rope("default", llama_4_scaling_beta=0.3, original_max_position_embeddings=2)
