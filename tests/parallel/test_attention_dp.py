@@ -66,9 +66,9 @@ async def test_a_thousand_chats_finish_on_padded_batches_with_relaxed_drafts(r1)
 
 @pytest.mark.slow
 async def test_the_bits_depend_on_neither_the_rank_nor_the_load(r1, monkeypatch):
-    """With two ranks, the sum of the experts would be the same in either order."""
+    """A token has terms on up to four ranks. A sum of only two would be the same in either order."""
     jobs = [SCORED, *JOBS, ("a", repeating("a", 6, logprobs=2))]
-    layout = on_ranks(4, dtype="float32")
+    layout = on_ranks(4, ep_size=2, dtype="float32")
     drafting = {"speculative_config": {"decoding_type": "MTP", "max_draft_len": 3}}
     async with (crowded := local_runtime(r1[0], CROWDED, layout, drafting)).open():
         together = await complete(crowded, jobs)
