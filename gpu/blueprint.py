@@ -19,7 +19,7 @@ from .kernels.weighing import Weighing
 from .layers.context import LoadContext
 from .models.decoder import Decoder
 from .models.interface import Model
-from .models.pooling import PoolingModel, idle_tensors, tensor_namer
+from .models.pooling import idle_tensors, load_pooling_model, tensor_namer
 from .models.registry import spec_of
 from .models.vision_model import VisionModel, load_vision_model
 from .parallel.peers import Peers
@@ -116,7 +116,7 @@ class Blueprint:
     def _build_text_models(self, context: LoadContext) -> tuple[Model, DraftModel | None]:
         ops = context.ops
         if self._info.pooling:
-            return PoolingModel(context, self._info), None
+            return load_pooling_model(context, self._info), None
         spec = spec_of(self._info)
         drafter = self._info.drafter
         if not drafter or not self._peers.shard.is_last:

@@ -60,8 +60,8 @@ def run(parent: ParentConnection) -> None:
     start: StartDecoder = parent.receive()
     parent.send(Decoding())  # only now may connections follow, since an ordinary read would drop them
 
+    from ...gpu.models.config.vision import load_processor
     from ...gpu.models.registry import vision_spec
-    from ...gpu.models.vision_config import load_processor
 
     cut = partial(vision_spec(start.vision).cut, load_processor(start.vision))
     Image.MAX_IMAGE_PIXELS = None  # we have a limit of our own

@@ -63,7 +63,7 @@ def main() -> None:
     parent = connect_to_parent(ReadConfig)
     request = parent.receive()
 
-    from ...gpu.models.reading import read_config
+    from ...gpu.models.config.reading import read_config
 
     try:
         parent.send(ConfigRead(read_config(request)))

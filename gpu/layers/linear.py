@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...protocol.parallel import Cut
-from ..kernels.interface import Matrix
+from ..buffers import Buffers
+from ..kernels.interface import Kernels, Matrix
 from ..weights.stored import Stored
 from .context import LoadContext
 
@@ -66,6 +67,15 @@ def replicated(context: LoadContext, name: str, outputs: int, inputs: int) -> Ma
 def _projection(context: LoadContext, name: str, outputs: int, inputs: int) -> Stored:
     """Its name stays with it, so that LoRA adapters find it wherever its rows end up (`gpu/adapters/kernels.py`)."""
     return context.weights.matrix(f"{name}.weight", outputs, inputs).named(name)
+
+
+def as_operand(ops: Kernels, x: Tensor, buffers: Buffers) -> Tensor:
+    """`x`, or a copy of it in the dtype that a matmul reads."""
+    if x.dtype == ops.operand_dtype:
+        return x
+    operand = buffers("operand", len(x), x.shape[1], ops.operand_dtype)
+    ops.copy(x, operand)
+    return operand
 
 
 def share(cut: Cut, size: int) -> slice:

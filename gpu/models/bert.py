@@ -15,9 +15,10 @@ from ...protocol.errors import ConfigError
 from ...protocol.model_info import ModelInfo
 from ...protocol.pooling import HeadLayer
 from ..buffers import Buffers
-from ..kernels.interface import Kernels, Rows
+from ..kernels.interface import Rows
 from ..layers.context import LoadContext
 from ..layers.full_attention import FullAttentionSpec
+from ..layers.linear import as_operand
 from ..layers.norm import LayerNormSpec
 from ..layers.plain_mlp import PlainMlpSpec, parse_plain_activation
 from .spec import Count, Size
@@ -196,12 +197,3 @@ class BertLayer:
         with self.peers.summing(hidden, buffers):
             self.ops.linear(activated, self.mlp.down, hidden, add=True)
         self.mlp_norm(hidden, hidden)
-
-
-def as_operand(ops: Kernels, x: Tensor, buffers: Buffers) -> Tensor:
-    """`x`, or a copy of it in the dtype that a matmul reads."""
-    if x.dtype == ops.operand_dtype:
-        return x
-    operand = buffers("operand", len(x), x.shape[1], ops.operand_dtype)
-    ops.copy(x, operand)
-    return operand

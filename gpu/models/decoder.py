@@ -1,7 +1,5 @@
 """What lies around the layers of every family: the embeddings before them, and the logits after."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
@@ -13,7 +11,7 @@ from ..layers.image_rows import ImageRows
 from ..weights.quantised import unpack
 from ..weights.stored import Stored
 from ..weights.tensors import Weights
-from .interface import Caches, Model
+from .interface import Caches, Model, Taps
 from .spec import ModelSpec
 
 COMPARED_AT_ONCE = 4096  # rows
@@ -63,13 +61,7 @@ class Decoder(Model):
                 self.head = self.ops.pack(head[self.peers.vocabulary(spec.vocab_size)])
 
     def forward(
-        self,
-        tokens: Tensor,
-        rows: Rows,
-        caches: Caches,
-        hidden: Tensor,
-        buffers: Buffers,
-        taps: Mapping[int, Tensor] | None = None,
+        self, tokens: Tensor, rows: Rows, caches: Caches, hidden: Tensor, buffers: Buffers, taps: Taps | None = None
     ) -> None:
         images = rows if isinstance(rows, ImageRows) else None
         if 0 in self.layers:

@@ -10,7 +10,7 @@ from ...protocol.errors import ConfigError
 from ..kernels.options import Experts, Scoring
 from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
-from ..layers.mlp import MlpSpec
+from ..layers.mlp import MlpSpec, parse_activation
 from ..layers.rope import PlainRope, Positive
 from ..weights.gguf_weights import GgufWeights
 from ..weights.quantised import unpack
@@ -18,7 +18,7 @@ from ..weights.stored import MatrixSource, Stored
 from .gguf_config import GgufConfig
 from .gguf_layout import EXPERT_NAMES, LAYER, SHARED_NAMES
 from .llama import LlamaLayerSpec
-from .spec import Count, Size, parse_activation
+from .spec import Count, Size
 
 GGUF_MOE_NAMES = EXPERT_NAMES | {
     "blk.*.exp_probs_b.bias": f"{LAYER}.mlp.gate.e_score_correction_bias",

@@ -1,22 +1,23 @@
 """Gemma 3's text model: a norm on each side of attention and the MLP, and most layers with a short window."""
 
+from dataclasses import replace
 from typing import Any
 
 from msgspec import UNSET, UnsetType
 from torch import Tensor
 
 from ..buffers import Buffers
-from ..kernels.interface import LayerCache, Rows
+from ..kernels.interface import Rows
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
-from ..layers.mlp import MlpSpec
+from ..layers.mlp import MlpSpec, parse_activation
 from ..layers.norm import NormSpec
 from ..layers.rope import Positive
 from ..weights.gguf_weights import GgufWeights
 from .gguf_config import DEFAULT_ROPE_THETA, GgufConfig, head_dim
 from .gguf_layout import LAYER, SHARED_NAMES
 from .interface import Layer
-from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, ModelSpec, Size, parse_activation
+from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, ModelSpec, Size
 
 LAYERS_OF_27B = 62
 
@@ -43,18 +44,14 @@ class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
         return self.listed_layer_type(self.layer_types or [], layer)
 
     def attention(self, layer: int) -> AttentionSpec:
-        size = self.head_dim or self.hidden_size // self.num_attention_heads
-        return AttentionSpec(
-            hidden_size=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=size,
+        attention = self.plain_attention(layer, self.head_dim)
+        return replace(
+            attention,
             cache_kind=self.cache_kind(layer, self.sliding_window),
-            rope=self.rope(layer),
             scale=self.query_pre_attn_scalar**-0.5 if self.query_pre_attn_scalar else None,
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
-            qk_norm=self.norm(size),
+            qk_norm=self.norm(attention.head_dim),
         )
 
     def mlp(self, layer: int) -> MlpSpec:
@@ -62,7 +59,7 @@ class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
         return MlpSpec(hidden_size=self.hidden_size, intermediate_size=self.intermediate_size, activation=activation)
 
     def load_layer(self, context: LoadContext, name: str, layer: int) -> Layer:
-        return Gemma3Layer(context, name, self, layer)
+        return Gemma3Layer(context, name, self, layer, self.mlp(layer))
 
     def norm(self, size: int) -> NormSpec:
         return NormSpec(size, self.rms_norm_eps, offset=1.0)
@@ -105,18 +102,20 @@ class Gemma3Spec(ModelSpec, frozen=True, kw_only=True):
 
 
 class Gemma3Layer:
-    def __init__(self, context: LoadContext, name: str, spec: Gemma3Spec, layer: int) -> None:
+    """Attention and then an MLP, each between two norms, and each added to the residual stream."""
+
+    def __init__(self, context: LoadContext, name: str, spec: ModelSpec, layer: int, mlp: MlpSpec) -> None:
         self.ops = context.ops
         self.peers = context.peers
         self.attention = spec.attention(layer).load(context, f"{name}.self_attn")
-        self.mlp = spec.mlp(layer).load(context, f"{name}.mlp")
+        self.mlp = mlp.load(context, f"{name}.mlp")
         norm = spec.norm(spec.hidden_size)
         self.before_attention = norm.load(context, f"{name}.input_layernorm")
         self.after_attention = norm.load(context, f"{name}.post_attention_layernorm")
         self.before_mlp = norm.load(context, f"{name}.pre_feedforward_layernorm")
         self.after_mlp = norm.load(context, f"{name}.post_feedforward_layernorm")
 
-    def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
+    def __call__(self, hidden: Tensor, rows: Rows, cache: Any, buffers: Buffers) -> None:
         normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
         update = buffers("update", len(hidden), hidden.shape[1])
 
@@ -130,4 +129,7 @@ class Gemma3Layer:
         gated = self.mlp(x, buffers)
         with self.peers.summing(update, buffers):
             self.ops.linear(gated, self.mlp.down, update)
+        self.add_mlp_result(update, hidden, buffers)
+
+    def add_mlp_result(self, update: Tensor, hidden: Tensor, buffers: Buffers) -> None:
         self.after_mlp(update, hidden, add=True)

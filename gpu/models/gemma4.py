@@ -12,18 +12,19 @@ from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ..buffers import Buffers
-from ..kernels.interface import LayerCache, Rows
+from ..kernels.interface import Rows
 from ..kernels.options import Experts
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import ExpertRouter, MoeSpec, RoutedExperts
 from ..layers.linear import replicated
-from ..layers.mlp import MlpSpec
+from ..layers.mlp import MlpSpec, parse_activation
 from ..layers.plain_mlp import parse_plain_activation
 from ..layers.rope import Positive
 from .decoder import padded
+from .gemma3 import Gemma3Layer
 from .interface import Layer, Prologue
-from .spec import FULL_ATTENTION, Count, LayerPart, ModelSpec, Size, parse_activation
+from .spec import FULL_ATTENTION, Count, LayerPart, ModelSpec, Size
 
 KV_TENSOR = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_")
 
@@ -170,42 +171,20 @@ class Gemma4Spec(ModelSpec, frozen=True, kw_only=True):
         return super().true_anyway() | {"hidden_act": self.hidden_activation}
 
 
-class Gemma4Layer:
-    """Attention and an MLP, each between two norms, as in Gemma 3. A learnt factor then scales the whole state."""
+class Gemma4Layer(Gemma3Layer):
+    """It may add experts and an input of its own. A learnt factor then scales the whole state."""
 
     def __init__(self, context: LoadContext, name: str, spec: Gemma4Spec, layer: int) -> None:
-        self.ops = context.ops
-        self.peers = context.peers
-        self.attention = spec.attention(layer).load(context, f"{name}.self_attn")
-        self.mlp = spec.mlp(layer).load(context, f"{name}.mlp")
-        norm = spec.norm(spec.hidden_size)
-        self.before_attention = norm.load(context, f"{name}.input_layernorm")
-        self.after_attention = norm.load(context, f"{name}.post_attention_layernorm")
-        self.before_mlp = norm.load(context, f"{name}.pre_feedforward_layernorm")
-        self.after_mlp = norm.load(context, f"{name}.post_feedforward_layernorm")
+        super().__init__(context, name, spec, layer, spec.mlp(layer))
         self.factor = context.vector(f"{name}.layer_scalar", 1)
         experts = spec.experts_beside_mlp
         self.experts = ExpertsBesideMlp(context, name, spec, experts) if experts else None
         self.own_input = PerLayerInput(context, name, spec, layer) if spec.hidden_size_per_layer_input else None
 
-    def __call__(self, hidden: Tensor, rows: Rows, cache: LayerCache, buffers: Buffers) -> None:
-        normed = buffers("normed", len(hidden), hidden.shape[1], self.ops.operand_dtype)
-        update = buffers("update", len(hidden), hidden.shape[1])
-
-        x = self.before_attention.as_input_of(self.attention.input_matrix, hidden, normed)
-        attended = self.attention(x, rows, cache, buffers)
-        with self.peers.summing(update, buffers):
-            self.ops.linear(attended, self.attention.output, update)
-        self.after_attention(update, hidden, add=True)
-
-        x = self.before_mlp.as_input_of(self.mlp.input_matrix, hidden, normed)
-        gated = self.mlp(x, buffers)
-        with self.peers.summing(update, buffers):
-            self.ops.linear(gated, self.mlp.down, update)
+    def add_mlp_result(self, update: Tensor, hidden: Tensor, buffers: Buffers) -> None:
         if self.experts:
             self.experts.join(update, hidden, buffers)
-        self.after_mlp(update, hidden, add=True)
-
+        super().add_mlp_result(update, hidden, buffers)
         if self.own_input:
             self.own_input.add_to(hidden, buffers)
         self.ops.scale_rows(hidden, self.factor)

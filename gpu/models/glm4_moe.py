@@ -1,5 +1,6 @@
 """GLM-4.5 to 4.7: DeepSeek's experts and MTP layer, with grouped-query attention that rotates part of each head."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..layers.attention import AttentionSpec
@@ -19,16 +20,9 @@ class Glm4MoeSpec(DeepseekMoeSpec, frozen=True, kw_only=True):
     use_qk_norm: bool
 
     def attention(self, layer: int) -> AttentionSpec:
-        size = self.head_dim or self.hidden_size // self.num_attention_heads
-        return AttentionSpec(
-            hidden_size=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=size,
-            rope=self.rope(layer),
-            qkv_bias=self.attention_bias,
-            qk_norm=self.norm(size) if self.use_qk_norm else None,
-        )
+        attention = self.plain_attention(layer, self.head_dim)
+        qk_norm = self.norm(attention.head_dim) if self.use_qk_norm else None
+        return replace(attention, qkv_bias=self.attention_bias, qk_norm=qk_norm)
 
     @classmethod
     def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:

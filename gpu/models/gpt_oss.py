@@ -3,10 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from msgspec import structs
-
 from ...protocol.errors import ConfigError
-from ...protocol.model_info import ModelInfo
 from ..kernels.options import ClampedSwiglu, Experts
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
@@ -27,6 +24,7 @@ GGUF_NAMES = {
 
 class GptOssSpec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "gpt_oss"
+    default_dtype = "bfloat16"  # as the published weights are
     gguf_names = SHARED_NAMES | EXPERT_NAMES | GGUF_NAMES
 
     attention_bias: bool
@@ -62,10 +60,6 @@ class GptOssSpec(LlamaLikeSpec, frozen=True, kw_only=True):
         name = f"{layer_name}.mlp"
         transposed = f"{name}.experts.gate_up_proj_blocks" not in context.weights
         return self.mlp(layer).load(context, name, ExpertLayout("router", interleaved=True, transposed=transposed))
-
-    def info(self) -> ModelInfo:
-        """The published config.json names no dtype, and its weights are in bfloat16."""
-        return structs.replace(super().info(), dtype="bfloat16")
 
     def true_anyway(self) -> dict[str, Any]:
         """OpenAI's own code reads these two under other names."""

@@ -14,7 +14,6 @@ from ..layers.context import LoadContext
 from ..layers.full_attention import FullAttentionSpec
 from ..layers.linear import replicated
 from ..layers.norm import LayerNormSpec
-from ..layers.plain_mlp import PlainMlpSpec, parse_plain_activation
 from ..layers.vision_block import VisionBlockSpec
 from .spec import ModelSpec, Size
 from .vision import (
@@ -56,17 +55,9 @@ class Idefics3VisionSpec(VisionSpec, frozen=True, kw_only=True):
 
     @property
     def block(self) -> VisionBlockSpec:
-        mlp = PlainMlpSpec(
-            hidden_size=self.hidden_size,
-            intermediate_size=self.intermediate_size,
-            activation=parse_plain_activation(self.hidden_act),
-            bias=True,
-            up_name="fc1",
-            down_name="fc2",
-        )
         return VisionBlockSpec(
             attention=FullAttentionSpec(hidden_size=self.hidden_size, heads=self.num_attention_heads),
-            mlp=mlp,
+            mlp=self.mlp("fc1", "fc2"),
             norm=LayerNormSpec(self.hidden_size, self.layer_norm_eps),
             attention_name="self_attn",
             norm_names=("layer_norm1", "layer_norm2"),

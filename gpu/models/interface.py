@@ -11,6 +11,7 @@ from ..kernels.interface import Kernels, Rows
 
 # One for each layer, of the type that the layer's spec has asked the pool for: a `LayerCache` for attention, or None.
 Caches = Sequence[Any]
+Taps = Mapping[int, Tensor]  # by layer, where to leave a copy of the state after it, for a drafter
 
 
 class Layer(Protocol):
@@ -30,13 +31,7 @@ class Model(ABC):
 
     @abstractmethod
     def forward(
-        self,
-        tokens: Tensor,
-        rows: Rows,
-        caches: Caches,
-        hidden: Tensor,
-        buffers: Buffers,
-        taps: Mapping[int, Tensor] | None = None,
+        self, tokens: Tensor, rows: Rows, caches: Caches, hidden: Tensor, buffers: Buffers, taps: Taps | None = None
     ) -> None:
         """Fill `hidden` with each row's state after the last layer, and each tap with the state after that layer."""
 

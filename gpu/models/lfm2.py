@@ -37,7 +37,7 @@ GGUF_NAMES = {
 class Lfm2Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     model_type = "lfm2"
     final_norm_name = "model.embedding_norm"
-    attention_norm_name = "operator_norm"
+    first_norm_name = "operator_norm"
     mlp_norm_name = "ffn_norm"
     gguf_names = SHARED_NAMES | GGUF_NAMES
     inert_keys = "block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"
@@ -66,16 +66,8 @@ class Lfm2Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     def attention(self, layer: int) -> AttentionSpec | ShortConvolutionSpec:
         if self.is_recurrent(layer):
             return ShortConvolutionSpec(hidden_size=self.hidden_size, width=self.conv_L_cache, bias=self.conv_bias)
-        size = self.head_dim or self.hidden_size // self.num_attention_heads
-        return AttentionSpec(
-            hidden_size=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=size,
-            rope=self.rope(layer),
-            qk_norm=self.norm(size),
-            names=ATTENTION_NAMES,
-        )
+        attention = self.plain_attention(layer, self.head_dim)
+        return replace(attention, qk_norm=self.norm(attention.head_dim), names=ATTENTION_NAMES)
 
     def dense_mlp(self) -> MlpSpec:
         size = self.intermediate_size

@@ -10,19 +10,17 @@ from ..kernels.interface import Rows
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MixtureOfExperts, MoeSpec
-from ..layers.mlp import GatedMlp, MlpSpec
+from ..layers.mlp import GatedMlp, MlpSpec, parse_activation
 from ..layers.rope import Positive
-from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig, head_dim
-from .gguf_layout import ROPE_FACTOR_NAMES, SHARED_NAMES, undo_interleaving
+from .gguf_layout import ROPE_FACTOR_NAMES, SHARED_NAMES
 from .interface import Layer
-from .spec import ModelSpec, Size, parse_activation
+from .spec import ModelSpec, Size
 
 
 class LlamaLayerSpec(ModelSpec, frozen=True, kw_only=True):
     """For every family whose layer is a `LlamaLayer`. It has yet to say what its attention is."""
 
-    attention_norm_name: ClassVar[str] = "input_layernorm"
     mlp_norm_name: ClassVar[str] = "post_attention_layernorm"
 
     hidden_act: str
@@ -51,13 +49,7 @@ class LlamaLikeSpec(LlamaLayerSpec, frozen=True, kw_only=True):
     head_dim: Size | None = None
 
     def attention(self, layer: int) -> AttentionSpec:
-        return AttentionSpec(
-            hidden_size=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
-            rope=self.rope(layer),
-        )
+        return self.plain_attention(layer, self.head_dim)
 
     @classmethod
     def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:
@@ -71,6 +63,7 @@ class LlamaLikeSpec(LlamaLayerSpec, frozen=True, kw_only=True):
 class LlamaSpec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "llama"
     gguf_names = SHARED_NAMES | ROPE_FACTOR_NAMES
+    gguf_interleaves_rope = True
 
     attention_bias: bool
     mlp_bias: bool
@@ -81,11 +74,6 @@ class LlamaSpec(LlamaLikeSpec, frozen=True, kw_only=True):
     def mlp(self, layer: int) -> MlpSpec:
         return replace(self.dense_mlp(), bias=self.mlp_bias)
 
-    def rearrange_gguf(self, weights: GgufWeights) -> None:
-        super().rearrange_gguf(weights)
-        for layer in range(self.num_hidden_layers):
-            undo_interleaving(weights, layer, self.attention(layer))
-
 
 class LlamaLayer:
     """Attention and then an MLP, each with a norm before it, and each added to the residual stream."""
@@ -94,7 +82,7 @@ class LlamaLayer:
         self.ops = context.ops
         self.peers = context.peers
         norm = spec.norm(spec.hidden_size)
-        self.attention_norm = norm.load(context, f"{name}.{spec.attention_norm_name}")
+        self.attention_norm = norm.load(context, f"{name}.{spec.first_norm_name}")
         self.attention = spec.attention(layer).load(context, f"{name}.{spec.attention_name(layer)}")
         self.mlp_norm = norm.load(context, f"{name}.{spec.mlp_norm_name}")
         self.mlp = spec.load_mlp(context, name, layer)

@@ -3,25 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
-from msgspec import structs
-
-from ...protocol.model_info import ModelInfo
 from ..kernels.options import Experts, Scoring
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.expert_weights import ExpertLayout
 from ..layers.experts import MixtureOfExperts, MoeSpec
+from ..layers.mlp import parse_activation
 from .gguf_config import GgufConfig, partly_rotated_heads, shared_config
 from .gguf_layout import EXPERT_NAMES, LAYER, SHARED_NAMES
 from .llama import LlamaLikeSpec
 from .mixtral import load_under_either_name
-from .spec import Count, Size, parse_activation
+from .spec import Count, Size
 
 CHOICE_BIAS = "e_score_correction_bias"
 
 
 class MiniMaxM2Spec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "minimax_m2"
+    default_dtype = "bfloat16"  # as all that is not quantised in the published files is
     rotates_part_of_heads = True
     gguf_names = SHARED_NAMES | EXPERT_NAMES | {"blk.*.exp_probs_b.bias": f"{LAYER}.mlp.{CHOICE_BIAS}"}
 
@@ -53,10 +52,6 @@ class MiniMaxM2Spec(LlamaLikeSpec, frozen=True, kw_only=True):
             "shared_intermediate_size": 0,
             "attn_type_list": [1] * self.num_hidden_layers,  # all have softmax attention
         }
-
-    def info(self) -> ModelInfo:
-        """The published configs name no dtype. What is not quantised in their files is in bfloat16."""
-        return structs.replace(super().info(), dtype="bfloat16")
 
     @classmethod
     def config_from_gguf(cls, gguf: GgufConfig) -> dict[str, Any]:

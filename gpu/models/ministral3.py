@@ -8,9 +8,8 @@ import msgspec
 from ...protocol.errors import ConfigError
 from ..layers.attention import AttentionSpec
 from ..layers.rope import QueryScaling
-from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig
-from .gguf_layout import ROPE_FACTOR_NAMES, SHARED_NAMES, undo_interleaving
+from .gguf_layout import ROPE_FACTOR_NAMES, SHARED_NAMES
 from .llama import LlamaLikeSpec
 from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Size
 
@@ -19,6 +18,7 @@ class Ministral3Spec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "ministral3"
     extra_rope_keys = (*QueryScaling.__struct_fields__, "max_position_embeddings")
     gguf_names = SHARED_NAMES | ROPE_FACTOR_NAMES
+    gguf_interleaves_rope = True
 
     sliding_window: Size | None
 
@@ -45,8 +45,3 @@ class Ministral3Spec(LlamaLikeSpec, frozen=True, kw_only=True):
             config["rope_parameters"] |= {"mscale": 1.0, "mscale_all_dim": strength}  # the file lacks the first
         config["rope_parameters"]["llama_4_scaling_beta"] = gguf.get("attention.temperature_scale", float, 0)
         return config
-
-    def rearrange_gguf(self, weights: GgufWeights) -> None:
-        super().rearrange_gguf(weights)
-        for layer in range(self.num_hidden_layers):
-            undo_interleaving(weights, layer, self.attention(layer))

@@ -8,16 +8,17 @@ from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.expert_weights import USUAL_LAYOUT, ExpertLayout
 from ..layers.experts import MixtureOfExperts, MoeSpec
-from ..weights.gguf_weights import GgufWeights
+from ..layers.mlp import parse_activation
 from .gguf_config import GgufConfig
-from .gguf_layout import EXPERT_NAMES, ROPE_FACTOR_NAMES, SHARED_NAMES, undo_interleaving
+from .gguf_layout import EXPERT_NAMES, ROPE_FACTOR_NAMES, SHARED_NAMES
 from .llama import LlamaLikeSpec
-from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size, parse_activation
+from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size
 
 
 class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
     model_type = "mixtral"
     gguf_names = SHARED_NAMES | EXPERT_NAMES | ROPE_FACTOR_NAMES
+    gguf_interleaves_rope = True
 
     sliding_window: Size | None
     num_local_experts: Count
@@ -42,11 +43,6 @@ class MixtralSpec(LlamaLikeSpec, frozen=True, kw_only=True):
             "num_local_experts": gguf.get("expert_count"),
             "num_experts_per_tok": gguf.get("expert_used_count"),
         }
-
-    def rearrange_gguf(self, weights: GgufWeights) -> None:
-        super().rearrange_gguf(weights)
-        for layer in range(self.num_hidden_layers):
-            undo_interleaving(weights, layer, self.attention(layer))
 
 
 def load_under_either_name(

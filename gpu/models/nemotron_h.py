@@ -14,6 +14,7 @@ from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MixtureOfExperts, MoeSpec
 from ..layers.mamba2 import Mamba2Spec
+from ..layers.mlp import parse_activation
 from ..layers.norm import NormSpec
 from ..layers.plain_mlp import PlainMlp, PlainMlpSpec, parse_plain_activation
 from ..layers.rope import Positive
@@ -21,7 +22,7 @@ from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig
 from .gguf_recurrent import merge_layers, read_whole, recurrent_head_dim, rename, restore_recurrence
 from .interface import Layer
-from .spec import Count, LayerPart, ModelSpec, MtpNames, Size, parse_activation
+from .spec import Count, LayerPart, ModelSpec, MtpNames, Size
 
 MixerSpec = Mamba2Spec | AttentionSpec | PlainMlpSpec | MoeSpec
 # transformers renames "mamba" and "attention" to the first two.
@@ -69,6 +70,7 @@ class NemotronHSpec(ModelSpec, frozen=True, kw_only=True):
     model_type = "nemotron_h"
     embedding_name = "backbone.embeddings"
     layers_name = "backbone.layers"
+    first_norm_name = "norm"
     final_norm_name = "backbone.norm_f"
     gguf_names = GGUF_NAMES
     inert_keys = (

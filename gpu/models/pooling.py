@@ -1,6 +1,6 @@
 """A model that is pooled: an encoder, or a decoder without its logits, and a head for the pooled vector."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import Tensor
@@ -10,11 +10,12 @@ from ..buffers import Buffers
 from ..kernels.interface import Rows
 from ..kernels.options import PlainActivation
 from ..layers.context import LoadContext
+from ..layers.linear import as_operand
 from ..weights.files import FileTensor
 from ..weights.tensors import text_model_name
-from .bert import IDLE_TENSORS, BertEncoder, EncoderRows, as_operand, encoder_spec, encoder_tensor_name
+from .bert import IDLE_TENSORS, BertEncoder, EncoderRows, encoder_spec, encoder_tensor_name
 from .decoder import Decoder
-from .interface import Caches, Model
+from .interface import Caches, Model, Taps
 from .registry import spec_of
 
 
@@ -26,34 +27,11 @@ class PoolingModel(Model):
         self.ops = context.ops
         self.vocab_size = info.vocab_size
         self.hidden_size = info.pooling.hidden_size
-        self._is_last_stage = context.peers.shard.is_last
-        self._body: BertEncoder | Decoder
-        if info.is_encoder:
-            self._body = BertEncoder(context, encoder_spec(info))
-        else:
-            self._body = Decoder(context, spec_of(info), has_logits=False)
         self._head = []
-        for layer in info.pooling.head if self._is_last_stage else ():
+        for layer in info.pooling.head if context.peers.shard.is_last else ():
             weight = context.weights.matrix(f"{layer.name}.weight", layer.outputs, layer.inputs).plain
             bias = context.vector(f"{layer.name}.bias", layer.outputs) if layer.bias else None
             self._head.append((layer, self.ops.pack(weight, bias)))
-
-    def forward(
-        self,
-        tokens: Tensor,
-        rows: Rows,
-        caches: Caches,
-        hidden: Tensor,
-        buffers: Buffers,
-        taps: Mapping[int, Tensor] | None = None,
-    ) -> None:
-        if isinstance(self._body, BertEncoder):
-            assert isinstance(rows, EncoderRows)
-            self._body(tokens, rows, hidden, buffers)
-            return
-        self._body.forward(tokens, rows, caches, hidden, buffers)
-        if self._is_last_stage:
-            self._body.norm(hidden, hidden)
 
     def logits(self, hidden: Tensor, out: Tensor, buffers: Buffers) -> None:
         for layer, matrix in self._head:
@@ -63,6 +41,35 @@ class PoolingModel(Model):
                 self.ops.activate(result, PlainActivation.TANH, result)
             hidden = result
         self.ops.copy(hidden, out)
+
+
+class PooledEncoder(PoolingModel):
+    def __init__(self, context: LoadContext, info: ModelInfo) -> None:
+        self._encoder = BertEncoder(context, encoder_spec(info))
+        super().__init__(context, info)
+
+    def forward(
+        self, tokens: Tensor, rows: Rows, caches: Caches, hidden: Tensor, buffers: Buffers, taps: Taps | None = None
+    ) -> None:
+        assert isinstance(rows, EncoderRows)
+        self._encoder(tokens, rows, hidden, buffers)
+
+
+class PooledDecoder(PoolingModel):
+    def __init__(self, context: LoadContext, info: ModelInfo) -> None:
+        self._decoder = Decoder(context, spec_of(info), has_logits=False)
+        super().__init__(context, info)
+
+    def forward(
+        self, tokens: Tensor, rows: Rows, caches: Caches, hidden: Tensor, buffers: Buffers, taps: Taps | None = None
+    ) -> None:
+        self._decoder.forward(tokens, rows, caches, hidden, buffers)
+        if self._decoder.peers.shard.is_last:
+            self._decoder.norm(hidden, hidden)
+
+
+def load_pooling_model(context: LoadContext, info: ModelInfo) -> PoolingModel:
+    return PooledEncoder(context, info) if info.is_encoder else PooledDecoder(context, info)
 
 
 def tensor_namer(info: ModelInfo) -> Callable[[FileTensor], str]:

@@ -3,6 +3,7 @@
 The other attentions gate their results and rotate a quarter of each head. A norm's weights are stored less one.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ...protocol.errors import ConfigError
 from ..kernels.options import Activation
 from ..layers.attention import AttentionSpec
 from ..layers.delta_net import DeltaNetSpec
+from ..layers.mlp import parse_activation
 from ..layers.norm import NormSpec
 from ..weights.gguf_weights import GgufWeights
 from ..weights.stored import Stored
@@ -19,7 +21,7 @@ from .gguf_config import GgufConfig, partly_rotated_heads
 from .gguf_layout import LAYER, SHARED_NAMES
 from .gguf_recurrent import recurrent_head_dim, rename, reorder_columns, restore_recurrence, split_rows
 from .llama import LlamaLayerSpec
-from .spec import FULL_ATTENTION, LINEAR_ATTENTION, Count, MtpNames, Size, parse_activation
+from .spec import FULL_ATTENTION, LINEAR_ATTENTION, Count, MtpNames, Size
 
 MTP_NAMES = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 GGUF_NAMES = {
@@ -74,12 +76,8 @@ class Qwen35Spec(LlamaLayerSpec, frozen=True, kw_only=True):
     def attention(self, layer: int) -> AttentionSpec | DeltaNetSpec:
         if self.is_recurrent(layer):
             return self.delta_net()
-        return AttentionSpec(
-            hidden_size=self.hidden_size,
-            heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=self.head_dim,
-            rope=self.rope(layer),
+        return replace(
+            self.plain_attention(layer, self.head_dim),
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
             qk_norm=self.norm(self.head_dim),

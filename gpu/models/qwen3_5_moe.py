@@ -6,14 +6,14 @@ from ..kernels.options import Experts
 from ..layers.context import LoadContext
 from ..layers.expert_weights import ExpertLayout
 from ..layers.experts import MixtureOfExperts, MoeSpec
-from ..layers.mlp import GatedMlp, MlpSpec
+from ..layers.mlp import GatedMlp, MlpSpec, parse_activation
 from ..weights.gguf_weights import GgufWeights
 from ..weights.stored import MatrixSource, Stored
 from .gguf_config import GgufConfig
 from .gguf_layout import EXPERT_NAMES, LAYER
 from .gguf_recurrent import read_whole, split_rows
 from .qwen3_5 import Qwen35Spec
-from .spec import Count, Size, parse_activation
+from .spec import Count, Size
 
 LAYOUT = ExpertLayout(shared="shared_expert")
 GGUF_NAMES = {

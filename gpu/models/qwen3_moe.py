@@ -6,11 +6,11 @@ from typing import Any
 from ..kernels.options import Experts
 from ..layers.attention import AttentionSpec
 from ..layers.experts import MoeSpec
-from ..layers.mlp import MlpSpec
+from ..layers.mlp import MlpSpec, parse_activation
 from .gguf_config import GgufConfig
 from .gguf_layout import EXPERT_NAMES, SHARED_NAMES
 from .llama import LlamaLikeSpec
-from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size, parse_activation
+from .spec import FULL_ATTENTION, SLIDING_ATTENTION, Count, Size
 
 
 class Qwen3MoeSpec(LlamaLikeSpec, frozen=True, kw_only=True):

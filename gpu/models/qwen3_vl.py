@@ -25,7 +25,6 @@ from ..layers.full_attention import FullAttentionSpec
 from ..layers.linear import Outputs, column_parallel
 from ..layers.mlp import GatedMlp
 from ..layers.norm import LayerNormSpec
-from ..layers.plain_mlp import PlainMlpSpec, parse_plain_activation
 from ..layers.rope import PlainRope, rotation_table
 from ..layers.row_rotations import RowRotations
 from ..layers.vision_block import VisionBlockSpec
@@ -103,20 +102,12 @@ class Qwen3VlVisionSpec(VisionSpec, frozen=True, kw_only=True):
 
     @property
     def block(self) -> VisionBlockSpec:
-        mlp = PlainMlpSpec(
-            hidden_size=self.hidden_size,
-            intermediate_size=self.intermediate_size,
-            activation=parse_plain_activation(self.hidden_act),
-            bias=True,
-            up_name="linear_fc1",
-            down_name="linear_fc2",
-        )
         attention = FullAttentionSpec(
             hidden_size=self.hidden_size, heads=self.num_heads, qkv_names=("qkv",), output_name="proj"
         )
         return VisionBlockSpec(
             attention=attention,
-            mlp=mlp,
+            mlp=self.mlp("linear_fc1", "linear_fc2"),
             norm=LayerNormSpec(self.hidden_size, NORM_EPS),
             attention_name="attn",
             norm_names=("norm1", "norm2"),

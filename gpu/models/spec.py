@@ -1,15 +1,12 @@
 """What every family's file provides."""
 
-import json
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from ...protocol.cache_kinds import CacheKind, Full, Window
 from ...protocol.errors import ConfigError
-from ...protocol.model_info import CachedLayer, ExpertSizes, ModelInfo, SplitSize
-from ..kernels.options import Activation
+from ...protocol.model_info import CachedLayer, Dtype, SplitSize
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MoeSpec
@@ -17,11 +14,11 @@ from ..layers.latent_attention import LatentAttentionSpec
 from ..layers.linear_attention import LinearAttentionSpec
 from ..layers.mlp import MlpSpec
 from ..layers.norm import NormSpec
-from ..layers.rope import Rope, YarnRope, parse_rope
+from ..layers.rope import Rope, parse_rope
 from ..layers.short_convolution import ShortConvolutionSpec
 from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig, shared_config
-from .gguf_layout import SHARED_NAMES, split_fused_qkv
+from .gguf_layout import SHARED_NAMES, split_fused_qkv, undo_interleaving
 from .interface import Layer, Prologue
 
 Size = Annotated[int, Meta(ge=1)]
@@ -33,12 +30,6 @@ FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 LINEAR_ATTENTION = "linear_attention"
 LAYER_TYPES = FULL_ATTENTION, SLIDING_ATTENTION
-ACTIVATIONS = {
-    "silu": Activation.SILU,
-    "swish": Activation.SILU,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-    "gelu_new": Activation.GELU_TANH,
-}
 
 
 class LayerPart(Protocol):
@@ -70,12 +61,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     keys_read_as_given: ClassVar[tuple[str, ...]] = ()  # fields that transformers' class would not keep as they are
     extra_rope_keys: ClassVar[tuple[str, ...]] = ()  # keys of `rope_parameters` that the family reads for itself
     inert_keys: ClassVar[tuple[str, ...]] = ()  # keys that only tell how it was trained, or how other programs run it
+    default_dtype: ClassVar[Dtype] = "float32"  # if config.json names none
 
     embedding_name: ClassVar[str] = "model.embed_tokens"
     layers_name: ClassVar[str] = "model.layers"
+    first_norm_name: ClassVar[str] = "input_layernorm"  # within a layer
     final_norm_name: ClassVar[str] = "model.norm"
     head_name: ClassVar[str] = "lm_head"
     gguf_names: ClassVar[dict[str, str]] = SHARED_NAMES  # from a GGUF file's names of tensors to the checkpoint's
+    gguf_interleaves_rope: ClassVar[bool] = False  # whether the converter reorders each head's queries and keys
 
     vocab_size: Size
     hidden_size: Size
@@ -164,7 +158,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     def true_anyway(self) -> dict[str, Any]:
         """Keys that other families read, each with the value at which it describes this model and needs no notice."""
-        windows = [layer.kind.window for layer in self.info().cached_layers]
+        windows = [self.cached_layer(layer).kind.window for layer in self.caching_layers]
         layer_types = [SLIDING_ATTENTION if window else FULL_ATTENTION for window in windows]
         settings = {
             "tie_word_embeddings": self.tie_word_embeddings,
@@ -190,8 +184,20 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         for layer in range(self.num_hidden_layers):
             if isinstance(attention := self.attention(layer), AttentionSpec):
                 split_fused_qkv(weights, layer, attention)
+                if self.gguf_interleaves_rope:
+                    undo_interleaving(weights, layer, attention)
 
-    # The rest follows from the above.
+    # These help it to do so, and follow from the above.
+
+    def plain_attention(self, layer: int, head_dim: int | None) -> AttentionSpec:
+        """Grouped-query attention with RoPE, and with no bias, norm or window. A family replaces what differs."""
+        return AttentionSpec(
+            hidden_size=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=head_dim or self.hidden_size // self.num_attention_heads,
+            rope=self.rope(layer),
+        )
 
     def rope_section(self, layer: int) -> dict[str, Any]:
         parameters = self.rope_parameters or {}
@@ -224,6 +230,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             )
         return layer_types[layer]
 
+    @property
+    def caching_layers(self) -> list[int]:
+        """Those that write a cache of their own."""
+        return [layer for layer in range(self.num_hidden_layers) if self.cache_owner(layer) == layer]
+
     def all_parts(self) -> list[LayerPart]:
         """Of every layer, and of the MTP layer."""
         layers = range(self.num_hidden_layers + bool(self.mtp_layers))
@@ -233,36 +244,3 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def first_experts(self) -> MoeSpec | None:
         """All layers that have experts have the same sizes."""
         return next((part for part in self.all_parts() if isinstance(part, MoeSpec)), None)
-
-    def info(self) -> ModelInfo:
-        """It describes every layer, and so raises if any of them cannot be computed."""
-        layers = range(self.num_hidden_layers)
-        split_sizes = [size for part in self.all_parts() for size in part.split_sizes]
-        moe = self.first_experts
-        owners = [self.cache_owner(layer) for layer in layers]
-        caching = [layer for layer in layers if owners[layer] == layer]
-        cache_numbers = [None if owner is None else caching.index(owner) for owner in owners]
-        # Qwen's users switch YaRN on, and leave max_position_embeddings as it was.
-        stretched = [
-            int(rope.factor * rope.original_max_position_embeddings)
-            for rope in map(self.rope, self.layers_with_rope)
-            if isinstance(rope, YarnRope)
-        ]
-        return ModelInfo(
-            family=self.model_type,
-            resolved_config=json.dumps(msgspec.to_builtins(self), sort_keys=True),
-            vocab_size=self.vocab_size,
-            max_positions=max([self.max_position_embeddings, *stretched]),
-            layers=self.num_hidden_layers,
-            cached_layers=tuple(map(self.cached_layer, caching)),
-            cache_numbers=() if caching == owners else tuple(cache_numbers),
-            split_sizes=tuple(dict.fromkeys(split_sizes)),
-            why_no_pipeline=self.why_no_pipeline,
-            experts=ExpertSizes(moe.experts.count, moe.experts.size) if moe else None,
-        )
-
-
-def parse_activation(name: str) -> Activation:
-    if name not in ACTIVATIONS:
-        raise ConfigError(f"the activation {name!r} is not supported; use a model with {', '.join(ACTIVATIONS)}")
-    return ACTIVATIONS[name]

@@ -20,6 +20,9 @@ from ..buffers import Buffers
 from ..kernels.interface import Kernels
 from ..layers.context import LoadContext
 from ..layers.full_attention import encoder_tiles
+from ..layers.linear import as_operand
+from ..layers.plain_mlp import PlainMlpSpec, parse_plain_activation
+from ..layers.vision_block import VisionBlockSpec
 from ..weights.stored import MatrixSource, Stored
 from .spec import ModelSpec, Size
 
@@ -66,6 +69,11 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         """A token has so many patches along each side."""
         raise NotImplementedError
 
+    @property
+    def block(self) -> VisionBlockSpec:
+        """All of the encoder's are alike."""
+        raise NotImplementedError
+
     def check(self, processor: Any, text: ModelSpec) -> int:
         """Raises unless the three fit together. Returns how many tokens the processor's largest tile has."""
         raise NotImplementedError
@@ -76,6 +84,16 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
 
     def load(self, context: LoadContext, text: ModelSpec) -> "ImageEncoder":
         raise NotImplementedError
+
+    def mlp(self, up_name: str, down_name: str) -> PlainMlpSpec:
+        return PlainMlpSpec(
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            activation=parse_plain_activation(self.hidden_act),
+            bias=True,
+            up_name=up_name,
+            down_name=down_name,
+        )
 
     @property
     def blank_tile(self) -> ImageTile:
@@ -145,8 +163,5 @@ class PatchEmbedding:
         scaled = np.stack([self.values[channel][pixels[:, channel]] for channel in range(CHANNELS)], axis=1)
         x = buffers.upload("pixels", scaled.repeat(self.frames, axis=2).reshape(len(pixels), -1))
         hidden = buffers.by_patch("hidden", len(x), self.matrix.outputs)
-        operand = buffers.by_patch("pixels", len(x), x.shape[1], self.ops.operand_dtype)
-        if operand.dtype != x.dtype:
-            self.ops.copy(x, operand)
-        self.ops.linear(operand, self.matrix, hidden)
+        self.ops.linear(as_operand(self.ops, x, buffers.by_patch), self.matrix, hidden)
         return hidden

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from actors_engine import ConfigError
 from actors_engine.actors.workers import config_reader
-from actors_engine.gpu.models.reading import read_config
+from actors_engine.gpu.models.config.reading import read_config
 from actors_engine.protocol.messages.config_reader import ModelConfigFile, ReadConfig
 from actors_engine.server.checkpoint import resolved_configs
 from actors_engine.server.checkpoint.resolved_configs import resolve_config

@@ -15,8 +15,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from actors_engine.actors.images.worker import decode
+from actors_engine.gpu.models.config.vision import load_processor
 from actors_engine.gpu.models.registry import vision_spec
-from actors_engine.gpu.models.vision_config import load_processor
 
 from . import tiny
 

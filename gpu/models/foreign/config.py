@@ -9,9 +9,9 @@ from msgspec import Struct, structs
 from ....protocol.errors import ConfigError
 from ....protocol.messages.config_reader import ReadConfig
 from ....protocol.model_info import ModelInfo
+from ..config.wrappers import text_section
 from ..registry import native_types
 from ..spec import Size
-from ..wrappers import text_section
 from .refusals import UnfitError, refusing, unsupported
 from .skeleton import check_skeleton, load_config
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .registry import WRAPPERS
+from ..registry import WRAPPERS
 
 # Where the wrapper has these, they outrank the text model's.
 OUTER_KEYS = "dtype", "torch_dtype", "eos_token_id"

@@ -9,13 +9,13 @@ import numpy as np
 import transformers
 from msgspec import structs
 
-from ...protocol.errors import ConfigError, first_line
-from ...protocol.messages.config_reader import ReadConfig
-from ...protocol.model_info import ModelInfo
-from ...protocol.vision import Vision
-from .registry import IMAGE_ENCODERS, vision_class, vision_spec
-from .spec import ModelSpec
-from .vision import CHANNELS, PixelScaling, VisionSpec
+from ....protocol.errors import ConfigError, first_line
+from ....protocol.messages.config_reader import ReadConfig
+from ....protocol.model_info import ModelInfo
+from ....protocol.vision import Vision
+from ..registry import IMAGE_ENCODERS, vision_class, vision_spec
+from ..spec import ModelSpec
+from ..vision import CHANNELS, PixelScaling, VisionSpec
 
 
 def why_no_images(raw: Mapping[str, Any]) -> str | None:

@@ -9,8 +9,8 @@ import msgspec
 import transformers
 from msgspec import structs
 
-from ...protocol.errors import ConfigError, first_line
-from .spec import LAYER_TYPES, ModelSpec
+from ....protocol.errors import ConfigError, first_line
+from ..spec import LAYER_TYPES, ModelSpec
 
 Spec = TypeVar("Spec", bound=ModelSpec)
 

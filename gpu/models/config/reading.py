@@ -8,21 +8,22 @@ import msgspec
 import transformers
 from msgspec import Struct, structs
 
-from ...protocol.errors import ConfigError
-from ...protocol.messages.config_reader import ModelConfigFile, ReadConfig
-from ...protocol.model_info import CachedLayer, Dtype, ModelInfo
-from ..weights.gguf_tensors import is_readable
-from ..weights.gguf_weights import GgufNames, unused_tensor
-from .bert import ENCODERS
-from .eagle3 import Eagle3Spec, flatten_eagle3_config
-from .foreign.config import read_foreign_config
-from .gguf_config import GgufConfig
-from .ignored_config import ignored_in_config
-from .pooling_config import CLASSIFIER, DECODER_BODY, as_pooled_decoder, read_encoder
-from .registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, native_types, spec_class
-from .spec import ModelSpec
-from .transformers_config import Spec, resolve
-from .vision_config import why_no_images, with_vision
+from ....protocol.errors import ConfigError
+from ....protocol.messages.config_reader import ModelConfigFile, ReadConfig
+from ....protocol.model_info import CachedLayer, Dtype, ModelInfo
+from ...weights.gguf_tensors import is_readable
+from ...weights.gguf_weights import GgufNames, unused_tensor
+from ..bert import ENCODERS
+from ..description import describe_model
+from ..eagle3 import Eagle3Spec, flatten_eagle3_config
+from ..foreign.config import read_foreign_config
+from ..gguf_config import GgufConfig
+from ..registry import FAMILIES, GGUF_FAMILIES, GGUF_FAMILIES_WITH_EXPERTS, native_types, spec_class
+from ..spec import ModelSpec
+from .ignored import ignored_in_config
+from .pooling import CLASSIFIER, DECODER_BODY, as_pooled_decoder, read_encoder
+from .resolving import Spec, resolve
+from .vision import why_no_images, with_vision
 from .wrappers import text_section, unwrap
 
 # Each of these changes what is computed, so it is refused unless the family reads it.
@@ -119,7 +120,9 @@ def _read_gguf(gguf: GgufConfig) -> tuple[ModelSpec, ModelInfo]:
     ignored_keys = gguf.check_unread_keys()
     spec = resolve(family, config, "the file")
     types = tuple(sorted({kind for kind, _ in gguf.tensors.values()}))
-    return spec, structs.replace(spec.info(), dtype=config["dtype"], ignored_keys=ignored_keys, gguf_types=types)
+    return spec, structs.replace(
+        describe_model(spec), dtype=config["dtype"], ignored_keys=ignored_keys, gguf_types=types
+    )
 
 
 def _is_native(raw: dict[str, Any]) -> bool:
@@ -136,7 +139,7 @@ def _read_native(raw: dict[str, Any], name: str) -> tuple[ModelSpec, ModelInfo]:
 
     spec = _resolve_supported(spec_class(text["model_type"]), text, name)
     info = structs.replace(
-        spec.info(),
+        describe_model(spec),
         family=text["model_type"],
         wrapper_config=json.dumps(wrapper, sort_keys=True) if wrapper else "",
         ignored_keys=ignored_in_config(spec, text, wrapper),
@@ -180,7 +183,7 @@ def _mtp_info(target: ModelSpec, name: str) -> ModelInfo:
     if not target.mtp_layers:
         raise ConfigError(f"{name} has no MTP layer; use another decoding_type, such as NGram")
     return structs.replace(
-        target.info(),
+        describe_model(target),
         layers=1,
         cached_layers=(_after_a_state(target.cached_layer(target.num_hidden_layers)),),
         cache_numbers=(),
@@ -198,7 +201,7 @@ def _eagle3_info(file: ModelConfigFile, target: ModelSpec, layers_to_capture: tu
     if raw.get("num_aux_hidden_states") == len(captured_layers):  # then it is true anyway
         del raw["num_aux_hidden_states"]
     return structs.replace(
-        spec.info(),
+        describe_model(spec),
         cached_layers=(_after_a_state(spec.cached_layer(0)),),
         ignored_keys=ignored_in_config(spec, raw),
         is_replicated=True,

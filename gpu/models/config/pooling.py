@@ -7,12 +7,12 @@ import msgspec
 import transformers
 from msgspec import Meta, Struct, structs
 
-from ...protocol.errors import ConfigError
-from ...protocol.ignored_settings import ignored_keys
-from ...protocol.model_info import ModelInfo
-from ...protocol.pooling import HeadLayer, Pooling, PoolingMode, ScoreActivation, parse_score_activation
-from .bert import ENCODERS
-from .ignored_config import READ_FOR_ALL
+from ....protocol.errors import ConfigError
+from ....protocol.ignored_settings import ignored_keys
+from ....protocol.model_info import ModelInfo
+from ....protocol.pooling import HeadLayer, Pooling, PoolingMode, ScoreActivation, parse_score_activation
+from ..bert import ENCODERS
+from .ignored import READ_FOR_ALL
 
 Keys = TypeVar("Keys", bound=Struct)
 
@@ -83,9 +83,8 @@ def _classifier(keys: ClassifierKeys, mode: PoolingMode, hidden_size: int) -> Po
         activation = "identity"
     elif keys.problem_type == "multi_label_classification" or len(labels) == 1:
         activation = "sigmoid"
-    named = (
-        keys.sentence_transformers or CrossEncoderKeys()
-    ).activation_fn or keys.sbert_ce_default_activation_function
+    cross_encoder = keys.sentence_transformers or CrossEncoderKeys()
+    named = cross_encoder.activation_fn or keys.sbert_ce_default_activation_function
     return Pooling(
         mode=mode,
         hidden_size=hidden_size,

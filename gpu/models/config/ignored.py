@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import structs
 
-from ...protocol.ignored_settings import ignored_keys
-from ..layers.rope import YarnRope
-from .spec import LAYER_TYPES, ModelSpec
-from .transformers_config import keys_read
+from ....protocol.ignored_settings import ignored_keys
+from ...layers.rope import YarnRope
+from ..spec import LAYER_TYPES, ModelSpec
+from .resolving import keys_read
 from .wrappers import is_about_media
 
 # These are read whatever the family, in a wrapper around a text model too.
