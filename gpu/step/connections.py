@@ -11,14 +11,14 @@ from ..parallel.world import World
 from .lockstep import Lockstep
 
 
-class Connections(NamedTuple):
+class RankConnections(NamedTuple):
     peers: Peers  # which hold the other parts of each layer
     lockstep: Lockstep | None  # if those have sequences of their own
     pipeline: ProcessGroup | None
     arithmetic: str  # equal exactly where two runners round alike
 
 
-def connect_ranks(world: World, info: ModelInfo, ops: Kernels, on_gpu: bool) -> Connections:
+def connect_ranks(world: World, info: ModelInfo, ops: Kernels, on_gpu: bool) -> RankConnections:
     """All ranks must call it together."""
     config = world.config
     shard = world.shard
@@ -34,4 +34,4 @@ def connect_ranks(world: World, info: ModelInfo, ops: Kernels, on_gpu: bool) -> 
         lockstep = Lockstep(on_hosts, shard.attention.index, shard.attention.count)
         arithmetic += f", attention DP {shard.attention.count}, ep_size {config.expert_sets}"
     pipeline = world.pipeline_parallel_group(on_gpu) if shard.stage.count > 1 else None
-    return Connections(peers, lockstep, pipeline, arithmetic)
+    return RankConnections(peers, lockstep, pipeline, arithmetic)

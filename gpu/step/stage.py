@@ -24,7 +24,7 @@ from ..models.interface import Model
 from ..models.vision_model import VisionModel
 from ..pool import KvPool
 from .batch import Buckets, Extent, Recordings, RowBuffer, SequenceRows, Shape, Slot
-from .connections import Connections
+from .connections import RankConnections
 from .images import StepImages
 from .sampler import Sampler
 from .states import StateRows
@@ -38,7 +38,7 @@ class Setting(NamedTuple):
     config: EngineConfig
     layout: KvLayout
     shard: Shard
-    connections: Connections
+    connections: RankConnections
     images: VisionModel | None
 
 
