@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from actors_engine import SamplingParams
-from actors_engine.gpu.models.registry import native_types
-from support import SMOLLM, oracle, tiny
+from actors_engine.gpu.models.registry import WRAPPERS, native_types
+from support import SMOLLM, images, oracle, tiny
 from support.local import PLAINEST, generate, random_prompt
 
 SCORED = SamplingParams(max_tokens=24, ignore_eos=True, logprobs=5, prompt_logprobs=5)
@@ -37,7 +37,9 @@ def test_a_family_agrees_with_transformers_and_keeps_its_bits(checkpoint, name):
 
 
 def test_every_family_has_a_tiny_model():
-    assert {family for family, _ in tiny.MODELS.values()} == set(native_types())
+    """Those that read images are compared in `test_vision_models.py`, and their text models with them."""
+    with_images = {family for wrapper in images.MODELS for family in (wrapper, WRAPPERS[wrapper][0])}
+    assert {family for family, _ in tiny.MODELS.values()} | with_images == set(native_types())
 
 
 @pytest.mark.parametrize("name", ["gemma3", "deepseek", "mixtral"])
