@@ -85,9 +85,11 @@ class Decoder(Model):
 
 
 def _refuse_extra_layers(weights: Weights, spec: ModelSpec) -> None:
+    """Some families store their MTP layer as the layer after the last."""
     layers = spec.num_hidden_layers
-    has_next_layer = f"{spec.layers_name}.{layers}.input_layernorm.weight" in weights
-    if has_next_layer and f"{spec.mtp_names.embedding_norm}.weight" not in weights:
+    next_layer = f"{spec.layers_name}.{layers}"
+    is_mtp = spec.mtp_names.layer == next_layer and f"{spec.mtp_names.embedding_norm}.weight" in weights
+    if f"{next_layer}.{spec.first_norm_name}.weight" in weights and not is_mtp:
         raise ConfigError(f"the weights have more than the {layers} layers of config.json; correct it")
 
 

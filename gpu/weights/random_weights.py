@@ -20,7 +20,7 @@ FLOAT_SCHEMES = {"nvfp4": NVFP4, "mxfp4": MXFP4, "fp8_by_block": FP8_BY_BLOCK, "
 SPREADS = {Codes.FP4: 3.0, Codes.FP8: 3.0, Codes.UINT4: 4.6, Codes.INT8: 74.0}
 NEVER_QUANTISED = re.compile(r"embed_tokens|embeddings|lm_head|eh_proj|mtp\.fc|\.gate$")
 # These are ones. Any other tensor that no matmul reads is zero.
-FACTORS = re.compile(r"(norm([._]\d+|_f)?|conv(1d)?)\.weight$|layer_scalar$|router\.\w*scale$")
+FACTORS = re.compile(r"([nN]orm([._]?\d+|_f)?|conv(1d)?)\.weight$|layer_scalar$|router\.\w*scale$")
 
 
 def scheme_for(declared: QuantizationScheme) -> Scheme:

@@ -203,3 +203,9 @@ def test_files_with_a_bom_are_read_and_unknown_keys_are_named(tmp_path, caplog):
     assert pool_once(tmp_path, "embed", "x")[1].layout.max_seq_len == 20
     assert "sharpness in 1_Pooling/config.json" in caplog.text
     assert pool_once(tmp_path, "embed", "x", max_seq_len=100)[1].layout.max_seq_len == 100
+
+
+def test_an_encoder_with_dummy_weights_tells_texts_apart(tmp_path):
+    save_model(tmp_path)
+    (first, second), _ = pool_once(tmp_path, "embed", TEXTS[:2], load_format="dummy")
+    assert first.any() and not torch.equal(first, second)

@@ -221,3 +221,19 @@ def test_a_config_that_cannot_be_computed_is_refused_by_name(tmp_path, name, cha
 def test_a_key_is_reported_only_if_it_asks_for_something_else(tmp_path, name, harmless, ignored):
     assert read(tmp_path, name, **harmless).ignored_keys == ()
     assert read(tmp_path, name, **harmless | {ignored: 2}).ignored_keys == (ignored,)
+
+
+@pytest.mark.parametrize(
+    ("name", "fewer"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("nemotron-h", {"layers_block_type": ["mamba", "mlp"]}),
+        ("qwen3.5-text", {"layer_types": ["linear_attention", "full_attention"]}),
+    ],
+)
+def test_a_config_with_fewer_layers_than_the_weights_is_refused(checkpoint, tmp_path, name, fewer):
+    """Qwen3.5 is published with an MTP layer, which must not pass for the layer that is left over."""
+    config = json.loads((checkpoint(name) / "config.json").read_text()) | fewer | {"num_hidden_layers": 2}
+    tensors = tensors_of(checkpoint(name)) | {"mtp.pre_fc_norm_embedding.weight": torch.ones(44)}
+    with pytest.raises(ConfigError, match="more than the 2 layers"):
+        generate(rewritten(checkpoint(name), tmp_path / "model", tensors, config), [])
