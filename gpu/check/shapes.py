@@ -11,6 +11,7 @@ from ...protocol.config.engine import EngineConfig
 from ...protocol.model_info import ModelInfo
 from ...protocol.parallel import Shard
 from ...protocol.pooling import PoolingMode
+from ...protocol.vision import Vision
 from ..kernels.options import Activation, Experts, GatedActivation, PlainActivation, Scoring
 from ..kernels.recurrences import UpdateRule
 from ..layers.attention import AttentionSpec
@@ -21,7 +22,7 @@ from ..layers.mlp import MlpSpec
 from ..layers.plain_mlp import PlainMlpSpec
 from ..layers.short_convolution import ShortConvolutionSpec
 from ..models.bert import encoder_spec
-from ..models.registry import spec_of
+from ..models.registry import spec_of, vision_spec
 from ..weights.gguf_blocks import BLOCK_TYPES
 from ..weights.quantised import FP8, FP8_BY_BLOCK, FP8_BY_ROW, INT4, INT8, NVFP4, WHOLE_ROW, Scheme
 from ..weights.random_weights import scheme_for
@@ -59,15 +60,12 @@ class Projection(NamedTuple):
 
 
 class EncoderShapes(NamedTuple):
+    """Of a text encoder or an image encoder."""
+
+    hidden_size: int
     heads: int
     head_dim: int
     activation: PlainActivation
-
-
-class PoolingShapes(NamedTuple):
-    mode: PoolingMode
-    hidden_size: int
-    encoder: EncoderShapes | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,9 @@ class Shapes:
     expert_biases: bool = False
     logit_soft_cap: float | None = None
     recurrences: tuple[ConvolvedChannels | ScannedHeads, ...] = ()
-    pooling: PoolingShapes | None = None
+    encoder: EncoderShapes | None = None
+    pooling: PoolingMode | None = None
+    adapter_rank: int | None = None  # if LoRA is enabled
 
 
 def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes:
@@ -131,7 +131,9 @@ def model_shapes(model: ModelInfo, config: EngineConfig, shard: Shard) -> Shapes
         tokens_per_block=config.kv_cache_config.tokens_per_block,
         expert_biases=bool(moe and moe.bias),
         logit_soft_cap=spec.logit_soft_cap,
-        pooling=PoolingShapes(model.pooling.mode, spec.hidden_size) if model.pooling else None,
+        encoder=_image_encoder_shapes(model.vision) if model.vision else None,
+        pooling=model.pooling.mode if model.pooling else None,
+        adapter_rank=config.lora_config.max_lora_rank if config.enable_lora else None,
         recurrences=tuple(dict.fromkeys(shape for part in recurrences for shape in _recurrent_shapes(part, ranks))),
     )
 
@@ -147,15 +149,23 @@ def _encoder_shapes(model: ModelInfo, config: EngineConfig, ranks: int) -> Shape
         Projection(size, spec.intermediate_size // ranks, bias=True, add=True),
     ]
     schemes = _declared_schemes(model) or (SCHEMES[config.quantization] if config.quantization else None,)
-    encoder = EncoderShapes(spec.attention.heads // ranks, spec.attention.head_dim, spec.mlp.activation)
+    encoder = EncoderShapes(size, spec.attention.heads // ranks, spec.attention.head_dim, spec.mlp.activation)
     return replace(
         foreign_shapes(config),
         hidden_size=size,
         vocab_size=spec.vocab_size,
         projections=tuple(_in_schemes(projections, schemes)),
         attention=(),
-        pooling=PoolingShapes(model.pooling.mode, size, encoder),
+        encoder=encoder,
+        pooling=model.pooling.mode,
     )
+
+
+def _image_encoder_shapes(vision: Vision) -> EncoderShapes:
+    """Every rank holds all of it."""
+    block = vision_spec(vision).block
+    attention = block.attention
+    return EncoderShapes(attention.hidden_size, attention.heads, attention.head_dim, block.mlp.activation)
 
 
 def _attention_shapes(spec: AttentionSpec | LatentAttentionSpec, ranks: int) -> tuple[Heads, Projection, Projection]:

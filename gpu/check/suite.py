@@ -11,12 +11,13 @@ from ...protocol.config.engine import EngineConfig
 from ...protocol.errors import first_line
 from ..kernels.interface import Kernels
 from ..kernels.reference import ReferenceKernels
+from .adapters import low_rank_case
 from .attention import check_attention
 from .comparison import WORST_TO_RMS, Comparison
 from .dense import linear_case, norm_case, per_head_case, soft_cap_case
 from .effort import Effort
+from .encoders import check_pooling, encoder_checks
 from .experts import experts_case
-from .pooling import pooling_checks
 from .recurrent import check_recurrence
 from .rowwise import RowwiseCase, check_rows
 from .sampling import logprobs_case, sample_case
@@ -56,7 +57,9 @@ def list_checks(ops: Kernels, shapes: Shapes, effort: Effort) -> dict[str, Check
     for recurrence in shapes.recurrences:
         checks[str(recurrence)] = partial(check_recurrence, ops, reference, recurrence)
     if shapes.pooling:
-        checks |= pooling_checks(ops, reference, shapes.pooling)
+        checks[f"pool, {shapes.pooling}"] = partial(check_pooling, ops, reference, shapes.pooling, shapes.hidden_size)
+    if shapes.encoder:
+        checks |= encoder_checks(ops, reference, shapes.encoder)
     return checks
 
 
@@ -70,6 +73,8 @@ def _rowwise_cases(shapes: Shapes) -> Iterator[tuple[str, Callable[..., RowwiseC
         for scheme in shapes.expert_schemes:
             name = f"experts, {shapes.experts.chosen} of {shapes.experts.count}, {describe_weights(scheme)}"
             yield name, partial(experts_case, shapes=shapes, scheme=scheme)
+    if rank := shapes.adapter_rank:
+        yield f"add_low_rank, rank {rank}", partial(low_rank_case, size=shapes.hidden_size, max_rank=rank)
     yield f"rms_norm, rows of {shapes.hidden_size}", partial(norm_case, size=shapes.hidden_size, heads=1)
     if head_dim := shapes.normed_head_dim:
         yield f"rms_norm, heads of {head_dim}", partial(norm_case, size=head_dim, heads=NORMED_HEADS)

@@ -26,7 +26,8 @@ from actors_engine.gpu.weights.quantised import FP8_BY_BLOCK, INT8, NVFP4, Quant
 from actors_engine.protocol import messages as m
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
 from actors_engine.protocol.parallel import Shard
-from actors_engine.server.checkpoint.reading import read_config_only
+from actors_engine.server.checkpoint.reading import read_checkpoint, read_config_only
+from support import images
 from support.local import LocalRunner, load_alone, local_runtime
 from support.processes import COMMAND
 from support.schemes import SCHEMES
@@ -413,3 +414,22 @@ def test_an_encoders_own_kernels_are_checked(tmp_path):
     for kernel in ("full_attention", "layer_norm", "activate", "pool"):
         assert not finding(planted(), kernel, shapes).failed
         assert finding(planted(kernel, drops_the_last_inputs), kernel, shapes).wrong
+
+
+def test_an_image_encoders_own_kernels_are_checked(tmp_path):
+    config = EngineConfig(model=str(images.save("idefics3", tmp_path)))
+    shapes = model_shapes(read_checkpoint(config)[0], config, Shard())
+    for kernel in ("full_attention", "layer_norm", "activate"):
+        assert not finding(planted(), kernel, shapes).failed
+        assert finding(planted(kernel, drops_the_last_inputs), kernel, shapes).wrong
+
+
+def test_the_adapters_kernel_is_checked_if_they_are_enabled(start):
+    def takes_the_first_slots_scale(right, x, low_rank, *rest):
+        right(x, replace(low_rank, scales=low_rank.scales[:1].repeat(2)), *rest)
+
+    message = start(enable_lora=True)
+    shapes = model_shapes(message.model, message.config, Shard())
+    assert not finding(planted(), "add_low_rank", shapes).failed
+    for fault in (drops_the_last_inputs, takes_the_first_slots_scale):
+        assert finding(planted("add_low_rank", fault), "add_low_rank", shapes).wrong

@@ -1,4 +1,4 @@
-"""Checks the kernels that only pooling models use: a few sequences in one step, and each in a step of its own."""
+"""Checks the kernels of encoders and of pooling: a few sequences in one step, and each in a step of its own."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,11 +7,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ...protocol.pooling import PoolingMode
 from ..kernels.interface import ENCODER_TILE, Kernels
 from ..layers.full_attention import encoder_tiles
 from .comparison import Comparison, tolerance
 from .inputs import Inputs, to_device, unwritten
-from .shapes import EncoderShapes, PoolingShapes
+from .shapes import EncoderShapes
 
 LENGTHS = 1, 37, ENCODER_TILE + 100, 16
 NORM_EPS = 1e-2  # so large that it matters
@@ -19,16 +20,19 @@ NORM_EPS = 1e-2  # so large that it matters
 Operation = Callable[[Kernels, Tensor, Sequence[int]], Tensor]  # from sequences of these lengths, on the device
 
 
-def pooling_checks(ops: Kernels, reference: Kernels, shapes: PoolingShapes) -> dict[str, Callable[[], Comparison]]:
-    size = shapes.hidden_size
+def encoder_checks(ops: Kernels, reference: Kernels, encoder: EncoderShapes) -> dict[str, Callable[[], Comparison]]:
+    size = encoder.heads * encoder.head_dim
     check = partial(_check, ops, reference)
-    checks = {f"pool, {shapes.mode}": partial(check, partial(_pool, shapes), size)}
-    if encoder := shapes.encoder:
-        attention = f"full_attention, {encoder.heads} heads of {encoder.head_dim}"
-        checks[attention] = partial(check, partial(_attend, encoder), 3 * encoder.heads * encoder.head_dim)
-        checks[f"layer_norm, rows of {size}"] = partial(check, _layer_norm, size)
-        checks[f"activate, {encoder.activation}"] = partial(check, partial(_activate, encoder), size)
-    return dict(checks)
+    attention = f"full_attention, {encoder.heads} heads of {encoder.head_dim}"
+    return {
+        attention: partial(check, partial(_attend, encoder), 3 * size),
+        f"layer_norm, rows of {encoder.hidden_size}": partial(check, _layer_norm, encoder.hidden_size),
+        f"activate, {encoder.activation}": partial(check, partial(_activate, encoder), encoder.hidden_size),
+    }
+
+
+def check_pooling(ops: Kernels, reference: Kernels, mode: PoolingMode, hidden_size: int) -> Comparison:
+    return _check(ops, reference, partial(_pool, mode), hidden_size)
 
 
 def _check(ops: Kernels, reference: Kernels, operation: Operation, width: int) -> Comparison:
@@ -42,11 +46,11 @@ def _check(ops: Kernels, reference: Kernels, operation: Operation, width: int) -
     return comparison
 
 
-def _pool(shapes: PoolingShapes, ops: Kernels, x: Tensor, lengths: Sequence[int]) -> Tensor:
+def _pool(mode: PoolingMode, ops: Kernels, x: Tensor, lengths: Sequence[int]) -> Tensor:
     firsts = [0, *accumulate(lengths)]
     runs = torch.tensor([(firsts[slot], length, slot, 0) for slot, length in enumerate(lengths)], dtype=torch.int32)
     totals, out = (unwritten(ops.device, [len(lengths), x.shape[1]], torch.float32) for _ in range(2))
-    ops.pool(x, shapes.mode, to_device(ops.device, runs), totals, out)
+    ops.pool(x, mode, to_device(ops.device, runs), totals, out)
     return out
 
 
