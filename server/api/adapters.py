@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ...protocol.errors import ConfigError, RequestError
 from ..engine.adapters import PARAM, AdapterName, AdapterPath, Adapters, LoRARequest
-from ..engine.requests import convert
+from ..engine.validation import convert
 from .decoding import read_fields
 from .errors import StatusError
 

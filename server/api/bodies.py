@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from ...protocol.errors import RequestError
 from ..engine.adapters import LoRARequest
 from ..engine.params import PYTHON_ONLY, RequestOptions, SamplingParams
-from ..engine.requests import convert, refuse_fields
+from ..engine.validation import convert, refuse_fields
 
 Json = dict[str, Any]
 ThinkingBudget = Annotated[int, Meta(ge=0, le=2**31)]

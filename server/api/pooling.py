@@ -13,8 +13,8 @@ from ...actors.clients import Stream
 from ...protocol.errors import EngineError, GenerationError, RequestError
 from ..engine.params import PoolingParams, RequestOptions
 from ..engine.pooling import PoolingInput, PoolingJob, PoolingRequests, Vector, pooled_deltas
-from ..engine.requests import convert
 from ..engine.usage import Usage
+from ..engine.validation import convert, take_fields
 from .bodies import REQUEST_ID, Json
 from .encoding import JsonArray, Pieces, encode_in_pieces
 from .fields import LEAVE_OUT, RequestFields
@@ -22,6 +22,7 @@ from .reply import TURN_SECONDS
 from .service import ApiService
 
 MAX_POOLED_VALUES = 2**23  # in one request: OpenAI's 2,048 inputs, at 4,096 dimensions
+MAX_REPEATED_TOKENS = 2**23  # of a query, over all its pairs
 
 Inputs = str | list[str | int | list[int]]
 Entries = Callable[[list[Vector]], Iterable[Json]]
@@ -172,6 +173,7 @@ def read_score(service: ApiService, data: bytes) -> PoolingReply:
     seconds = [body.text_2] if isinstance(body.text_2, str) else body.text_2
     _check_count(service, len(firsts), "text_1")
     _check_count(service, len(seconds), "text_2", first_texts=len(firsts))
+    _check_repeats(service, firsts, len(seconds), "text_1")
 
     def entries(scores: list[Vector]) -> Iterator[Json]:
         for index, score in enumerate(scores):
@@ -184,6 +186,7 @@ def read_rerank(service: ApiService, data: bytes) -> PoolingReply:
     requests, body = _read(service, service.read(data, RERANK_FIELDS), RerankBody)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     _check_count(service, len(texts), "documents", first_texts=1)
+    _check_repeats(service, [body.query], len(texts), "query")
 
     def entries(scores: list[Vector]) -> Iterator[Json]:
         """Best first; of equals, the earlier."""
@@ -196,10 +199,10 @@ def read_rerank(service: ApiService, data: bytes) -> PoolingReply:
 
 
 def _read(service: ApiService, fields: Json, kind: type[AnyBody]) -> tuple[PoolingRequests, AnyBody]:
-    params = {name: fields.pop(name) for name in PoolingParams.__struct_fields__ if name in fields}
+    params = take_fields(fields, PoolingParams)
     body = convert(fields, kind)
     options = RequestOptions(body.priority, body.timeout, body.cache_salt)
-    return PoolingRequests(service.runtime.input_processor, convert(params, PoolingParams), options), body
+    return PoolingRequests(service.runtime.input_processor, params, options), body
 
 
 def _inputs(service: ApiService, given: Inputs) -> Sequence[PoolingInput]:
@@ -224,3 +227,15 @@ def _check_count(service: ApiService, count: int, name: str, first_texts: int = 
     sequences = count if pooling.labels else count + first_texts
     if sequences > limit:
         raise RequestError(f"there are {sequences} inputs, and the limit is {limit}; send several requests", name)
+
+
+def _check_repeats(service: ApiService, firsts: list[str], pairs: int, name: str) -> None:
+    """A classifier reads a single first text with each second one, so a small body could fill the memory."""
+    processor = service.runtime.input_processor
+    pooling = processor.model.pooling
+    assert pooling
+    if not pooling.labels or len(firsts) > 1:
+        return
+    most_tokens = min(len(firsts[0].encode()), processor.max_seq_len)  # a token is at least a byte
+    if pairs * most_tokens > MAX_REPEATED_TOKENS:
+        raise RequestError(f"{name} is too long to be read {pairs} times; shorten it, or send several requests", name)

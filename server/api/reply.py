@@ -79,6 +79,7 @@ class Reply(ABC):
         self.service = service
         self.job = job
         self._names = names
+        self.request_id = job.request_id
         self._unique = uuid.uuid4().hex
         self.id = self.ID_PREFIX + ((self.TAKES_REQUEST_ID and job.request_id) or self._unique)
         self.created = int(time.time())

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from ...protocol.errors import RequestError
-from ..api.service import ChatPrompt
+from ..api.chat.renderer import ChatPrompt
 from ..engine.params import RequestOptions, SamplingParams
 from ..engine.turn_end import find_turn_end
 from ..python.llm import LLM

@@ -7,7 +7,6 @@ import contextlib
 import math
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import replace
 
 import trio
 from msgspec import structs
@@ -22,7 +21,6 @@ from ...protocol.errors import ConfigError
 from ...protocol.host_limits import free_memory, usable_cores
 from ...protocol.messages import cluster as c
 from ...protocol.replicas import FromReplica, HostShare, LinkData, ReplicaUp, StartReplica, StopReplica
-from ..engine.requests import seed_source
 from .link import Link, TokenizerFiles
 from .router_runtime import RouterRuntime
 
@@ -46,7 +44,7 @@ class ReplicasRuntime(RouterRuntime):
             server_start_timeout=math.inf,  # a download may take any time, and each replica watches its runner
             request_timeout=WAIT_FOR_A_REPLICA,
         )
-        super().__init__(routing, secret, self._run_replica)
+        super().__init__(routing, secret, self._run_replica, config.seed)
         self.refusal = "the model is still loading"
         threads = config.num_threads or max(usable_cores() // (count * config.ranks), 1)
         self._replica_config = structs.replace(config, data_parallel_size=1, num_threads=threads, cluster_secret=secret)
@@ -55,10 +53,6 @@ class ReplicasRuntime(RouterRuntime):
             StartReplica(self._replica_config, options, HostShare(index, count, memory)) for index in range(count)
         ]
         self._failed_starts = [0] * count
-
-    async def _start(self) -> None:
-        await super()._start()
-        self.input_processor = replace(self.input_processor, seeds=seed_source(self._replica_config.seed))
 
     def describe(self) -> dict[str, object]:
         return {

@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -22,7 +21,8 @@ from ..concurrency import in_thread, sole_error
 from ..engine.adapters import Adapters
 from ..engine.identity import find_secret
 from ..engine.images import image_decoder
-from ..engine.requests import InputProcessor, Limits
+from ..engine.limits import Limits
+from ..engine.requests import InputProcessor
 from ..engine.runtime import Runtime
 from ..engine.tokenizer import Tokenizer
 from ..log import log
@@ -33,10 +33,17 @@ from .link import Link, TokenizerFiles, join_server
 class RouterRuntime(Runtime):
     system: RouterActors
 
-    def __init__(self, config: RouterConfig, secret: str | None, connect: ConnectToServer = connect_to_server) -> None:
+    def __init__(
+        self,
+        config: RouterConfig,
+        secret: str | None,
+        connect: ConnectToServer = connect_to_server,
+        seed: int | None = None,
+    ) -> None:
         super().__init__("the servers have not answered yet")
         self.config = config
         self._connect_to_server = connect
+        self._seed = seed
         self._hosts = [urlsplit(url).hostname or "" for url, _ in config.servers]
         self._secret = find_secret(secret, self._hosts)
         self._profiles: dict[int, c.ServerProfile] = {}  # of those that have ever joined
@@ -52,16 +59,14 @@ class RouterRuntime(Runtime):
                 nursery.start_soon(
                     self.system.run, {Address.SERVERS: partial(host_links, len(self._hosts), self._connect)}
                 )
-                await self._start()
-                decoder = stack.enter_context(image_decoder(self.input_processor.model))
-                self.input_processor = replace(self.input_processor, image_decoder=decoder)
+                await self._start(stack)
                 try:
                     yield
                 finally:
                     self.refusal = "the router has shut down"
                     nursery.cancel_scope.cancel()
 
-    async def _start(self) -> None:
+    async def _start(self, stack: contextlib.ExitStack) -> None:
         with trio.move_on_after(self.config.server_start_timeout):
             await self._settled.wait()
         # Those of the generation servers, which come first in the configuration.
@@ -82,7 +87,12 @@ class RouterRuntime(Runtime):
             max_seq_len, max_prompt, capacity, int(identity["max_logprobs"]), int(identity["max_beam_width"])
         )
         self.input_processor = InputProcessor(
-            profiles[0].model, limits, self.tokenizer, adapters=Adapters(profiles[0].adapters)
+            profiles[0].model,
+            limits,
+            self.tokenizer,
+            adapters=Adapters(profiles[0].adapters),
+            image_decoder=stack.enter_context(image_decoder(profiles[0].model)),
+            seed=self._seed,
         )
         self.system.clients.limit = capacity
         self.refusal = None

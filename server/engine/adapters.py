@@ -18,6 +18,7 @@ from ..checkpoint.adapter_config import AdapterConfig
 from ..checkpoint.adapter_files import TENSOR_FILE, AdapterCopier, find_adapter
 from ..checkpoint.weight_files import ADAPTER_CONFIG
 from ..log import log
+from .cancellation import Wait, announce_wait
 
 PARAM = "lora_request"
 MAX_NAME_LENGTH = 1024
@@ -121,6 +122,7 @@ class AdapterLibrary(Adapters):
 
     def load(self, name: str, path: str, replace: bool) -> None:
         self._check_enabled()
+        announce_wait(Wait.ADAPTER)
         with self._loading, _as_request_error("lora_path"):
             if name in self.by_name and not replace:
                 raise RequestError(
@@ -132,6 +134,7 @@ class AdapterLibrary(Adapters):
             self._delete_unused_copies()
 
     def unload(self, name: str) -> None:
+        announce_wait(Wait.ADAPTER)
         with self._loading:
             self.by_name = {other: adapter for other, adapter in self.by_name.items() if other != name}
             self._delete_unused_copies()
@@ -144,6 +147,7 @@ class AdapterLibrary(Adapters):
     def _from_path(self, name: str, path: str) -> Adapter:
         if adapter := self._still_valid(name, path):
             return adapter
+        announce_wait(Wait.ADAPTER)
         with self._loading, _as_request_error(PARAM):
             if adapter := self._still_valid(name, path):  # another request has loaded it meanwhile
                 return adapter

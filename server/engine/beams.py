@@ -8,11 +8,12 @@ from msgspec import structs
 from ...protocol.errors import RequestError
 from ...protocol.messages import BeamSearch, EarlyStopping, Submit
 from ...protocol.sampling import MAX_BEAM_WIDTH, beam_candidates
-from .params import SamplingParams
+from .params import PYTHON_ONLY, SamplingParams
+from .validation import refuse_fields
 
 MAX_LENGTH_PENALTY = 10
 EARLY_STOPPING: dict[Any, EarlyStopping] = {None: "when full", 1: "when full", 0: "when unlikely"}  # TensorRT-LLM's
-NOT_WITH_BEAMS = "logits_processor", "embedding_bias", "return_context_logits", "return_generation_logits"
+NOT_WITH_BEAMS = dict.fromkeys(PYTHON_ONLY, "leave one of them out")
 
 
 def check_beams(params: SamplingParams, max_beam_width: int) -> None:
@@ -20,9 +21,7 @@ def check_beams(params: SamplingParams, max_beam_width: int) -> None:
         if params.best_of not in (None, params.n):
             raise RequestError("best_of must equal n, unless use_beam_search is set", "best_of")
         return
-    for name in NOT_WITH_BEAMS:
-        if (value := getattr(params, name)) is not None and value is not False:
-            raise RequestError(f"{name} does not work with beam search; leave one of them out", name)
+    refuse_fields(params, NOT_WITH_BEAMS, "does not work with beam search")
     width = _width(params)
     name = "n" if params.best_of is None else "best_of"
     if width < params.n:

@@ -26,6 +26,7 @@ class Wait(enum.Enum):
 
     IMAGE_WORKER = enum.auto()
     DOWNLOAD = enum.auto()
+    ADAPTER = enum.auto()  # they are loaded one at a time, and perhaps from the hub
 
 
 may_wait = ContextVar("may_wait", default=True)  # false in the threads that every request needs

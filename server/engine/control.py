@@ -20,8 +20,8 @@ from ...protocol.model_info import ModelInfo
 from ..checkpoint.updates import ServedCheckpoint
 from ..concurrency import in_thread
 from ..log import log
-from .requests import convert
 from .runtime import Runtime
+from .validation import convert
 from .weight_copies import NamedTensors, WeightCopy, copy_files, write_tensors
 
 Result = TypeVar("Result")

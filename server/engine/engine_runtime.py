@@ -34,8 +34,9 @@ from .adapters_at_start import AdaptersAtStart
 from .control import EngineControl
 from .identity import find_secret, identify, identify_blocks
 from .images import image_decoder
+from .limits import Limits
 from .progress import LoadingDisplay
-from .requests import InputProcessor, Limits, seed_source
+from .requests import InputProcessor
 from .runtime import Runtime
 from .tickets import TicketSigner
 from .tokenizer import Tokenizer, load_tokenizer
@@ -116,15 +117,14 @@ class EngineRuntime(Runtime):
             raise ConfigError(self.failure)
         ticket_signer = await in_thread(self._ticket_signer) if self.config.cache_transceiver_config.backend else None
         adapters = await in_thread(at_start.load, self.latest_runner.adaptable)
-        seeds = seed_source(self.config.seed)
         self.input_processor = InputProcessor(
             model,
             Limits.of_engine(self.config, self.layout),
             self.tokenizer,
-            ticket_signer,
-            adapters,
-            seeds=seeds,
+            adapters=adapters,
             image_decoder=decoder,
+            seed=self.config.seed,
+            ticket_signer=ticket_signer,
         )
         self.refusal = None
         if not self.config.max_seq_len and self.layout.max_seq_len < model.max_positions:

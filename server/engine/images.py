@@ -11,11 +11,9 @@ from ...protocol.errors import RequestError
 from ...protocol.messages import ImageSpan
 from ...protocol.messages.images import Decoded, Undecodable
 from ...protocol.model_info import ModelInfo
-from ...protocol.vision import MAX_IMAGE_BYTES, MAX_PROMPT_PIXELS
+from ...protocol.vision import MAX_PROMPT_PIXELS
 from .cancellation import check_cancelled
 from .tokenizer import Tokenizer
-
-__all__ = ["MAX_IMAGE_BYTES", "PARAM", "Images", "image_decoder"]
 
 PARAM = "image"
 CACHED_BYTES = 2**28  # of decoded images, since a chat sends all its images again with each turn

@@ -74,11 +74,11 @@ class LogitsOptions:
     Returned logits travel with the logprobs of their positions, so those are computed even if nobody asked for them.
     """
 
-    def __init__(self, params: SamplingParams, embedding_bias: Any, vocab_size: int) -> None:
+    def __init__(self, params: SamplingParams, vocab_size: int) -> None:
         self._params = params
         self._row_bytes = vocab_size * LOGIT_BYTES
         self._processors = _read_processors(params.logits_processor)
-        self._bias = b"" if embedding_bias is None else _read_bias(embedding_bias, vocab_size)
+        self._bias = b"" if params.embedding_bias is None else _read_bias(params.embedding_bias, vocab_size)
         self._unasked: dict[str, int] = {}
         if params.logprobs is None and (params.return_generation_logits or params.return_context_logits):
             self._unasked["logprobs"] = 0

@@ -13,7 +13,8 @@ from ...protocol.messages import Delta, Pool, Prompt, Submit, TextOptions
 from ...protocol.pooling import ScoreActivation, Similarity
 from .params import PoolingParams, RequestOptions
 from .pooling_inputs import InputEncoder, ModelInput
-from .requests import InputProcessor, check_struct
+from .requests import InputProcessor
+from .validation import check_struct
 
 Vector = NDArray[np.float32]
 PoolingInput = str | Sequence[int]
@@ -114,7 +115,7 @@ async def pooled_deltas(stream: Stream) -> AsyncIterator[tuple[int, Delta]]:
             if not delta.pooled and delta.ending.reason == "timeout":
                 raise DeadlineError("the request's timeout has passed")
             if not delta.pooled:
-                raise GenerationError(str(delta.ending.cause))
+                raise GenerationError(str(delta.ending.cause or "the request was cancelled, as by a pause"))
             yield index, delta
 
 

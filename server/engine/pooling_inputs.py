@@ -8,7 +8,8 @@ from ...protocol.errors import PromptTooLongError, RequestError
 from ...protocol.pooling import Pooling
 from .cancellation import check_cancelled
 from .params import PoolingParams
-from .requests import MAX_CHARACTERS_PER_TOKEN, InputProcessor
+from .prompt_reader import MAX_CHARACTERS_PER_TOKEN
+from .requests import InputProcessor
 from .tokenizer import TemplatePiece
 
 LONGEST = -1  # as `truncate_prompt_tokens`

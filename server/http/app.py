@@ -34,7 +34,8 @@ from .parser_threads import ParserThreads
 Result = TypeVar("Result")
 
 RETRY_AFTER_SECONDS = "1"
-HEALTH_REQUEST = b'{"prompt": [0], "max_tokens": 1, "temperature": 0, "priority": 1, "timeout": 60}'
+# It has a seed, or each probe would take one from the series that the option `seed` makes repeatable.
+HEALTH_REQUEST = b'{"prompt": [0], "max_tokens": 1, "temperature": 0, "seed": 0, "priority": 1, "timeout": 60}'
 POOLING_HEALTH_REQUEST = b'{"input": [0], "priority": 1, "timeout": 60}'
 LOOK_UPS = {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize, "/v1/messages/count_tokens": count_tokens}
 

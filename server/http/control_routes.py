@@ -14,7 +14,7 @@ from ..api.decoding import read_fields
 from ..api.service import ApiService
 from ..engine.control import EngineControl, VersionName
 from ..engine.engine_runtime import EngineRuntime
-from ..engine.requests import convert
+from ..engine.validation import convert
 from .admin import AdminRoutes
 
 Arguments = TypeVar("Arguments", bound=Struct)
@@ -74,7 +74,7 @@ def add_control_routes(app: quart.Quart, service: ApiService, options: ServerCon
     async def read(kind: type[Arguments]) -> Arguments:
         arguments: Arguments = await read_body(partial(_read_arguments, kind, quart.request.args.to_dict()))
         if isinstance(arguments, MemoryArguments) and arguments.tags:
-            service.ignore("only some of the memory, by tags")
+            service.notices.ignore("only some of the memory, by tags")
         return arguments
 
     @admin.route("/update_weights_from_disk", "/update_weights")

@@ -13,7 +13,6 @@ from ...protocol.errors import EngineError
 from ..api.bodies import REQUEST_ID
 from ..api.errors import status_of
 from ..api.fields import as_header
-from ..api.reply import Reply
 from ..api.routes import AnyReply
 from .connections import CONNECTION, Connections, HttpConnection
 from .uploads import HeldBodies, Upload
@@ -45,8 +44,7 @@ class Exchange:
         if given and REQUEST_ID.match(given):
             return given
         if self.reply:
-            in_body = self.reply.job.request_id if isinstance(self.reply, Reply) else self.reply.request_id
-            return in_body or self.reply.id
+            return self.reply.request_id or self.reply.id
         return f"req_{uuid.uuid4().hex}"
 
     @property

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 ORDINARY_THREADS = 4
 LARGE_BODY_BYTES = 2**20  # these share one thread, which bounds their memory and keeps them out of the others' way
-WAITING_THREADS = {Wait.IMAGE_WORKER: 4, Wait.DOWNLOAD: 16}  # so that images do not hold up requests without any
+WAITING_THREADS = {Wait.IMAGE_WORKER: 4, Wait.DOWNLOAD: 16, Wait.ADAPTER: 4}  # so that they hold up no other request
 MAX_WAITING = 8192  # for each kind of thread
 MAX_CPU_SECONDS = 60.0
 HEALTH_TIMEOUT = 5.0

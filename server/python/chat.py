@@ -8,10 +8,12 @@ from ...protocol.config.server import ChatConfig
 from ...protocol.config.vllm import respell_for_chat
 from ...protocol.errors import RequestError
 from ..api.bodies import naming
+from ..api.chat.renderer import ChatRenderer
+from ..api.notices import Notices
 from ..api.openai.chat_input import ChatBody
-from ..api.service import ApiService
-from ..engine.requests import PromptInput, convert
+from ..engine.prompt_reader import PromptInput
 from ..engine.runtime import Runtime
+from ..engine.validation import convert
 from ..log import log
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -42,7 +44,7 @@ def as_conversations(messages: Any) -> list[Conversation]:
 
 class ChatPrompts:
     def __init__(self, runtime: Runtime, options: ChatConfig) -> None:
-        self._service = ApiService(runtime, options)
+        self._renderer = ChatRenderer(runtime, options, Notices())
 
     def prompt(self, messages: Conversation, fields: Mapping[str, Any]) -> PromptInput:
         """`fields` are named as in a request's body. Those that are None count as left out."""
@@ -51,4 +53,4 @@ class ChatPrompts:
         turn = body.turn()
         turn.calls()  # which checks the tools
         with naming({"prompt": "messages"}):
-            return self._service.prompt(turn, body).as_input()
+            return self._renderer.prompt(turn, body).as_input()

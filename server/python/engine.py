@@ -16,7 +16,7 @@ from ..engine.control import EngineControl, WeightSource
 from ..engine.engine_runtime import EngineRuntime
 from ..engine.params import PoolingParams, RequestOptions, SamplingParams
 from ..engine.pooling import PoolingJob
-from ..engine.requests import PromptInput
+from ..engine.prompt_reader import PromptInput
 from ..engine.tickets import DisaggregatedParams
 from .outputs import RequestOutput
 from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, pooling_requests, run_job

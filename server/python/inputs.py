@@ -2,15 +2,19 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    cache_salt: NotRequired[str]
 
 
 def is_one_prompt(inputs: Any) -> bool:

@@ -20,7 +20,8 @@ from ..engine.metrics import iteration_record
 from ..engine.params import PoolingParams, RequestOptions, SamplingParams
 from ..engine.pooling import PoolingJob
 from ..engine.progress import request_bar
-from ..engine.requests import PromptInput, Request
+from ..engine.prompt_reader import PromptInput
+from ..engine.requests import Request
 from ..engine.tickets import DisaggregatedParams
 from ..engine.turn_end import find_turn_end
 from ..log import log

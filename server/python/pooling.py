@@ -11,6 +11,7 @@ from ...actors.clients import Stream
 from ...protocol.errors import RequestError
 from ..engine.params import PoolingParams, RequestOptions
 from ..engine.pooling import PoolingInput, PoolingJob, PoolingRequests, pooled_deltas
+from ..engine.prompt_reader import content_of
 from ..engine.runtime import Runtime
 from .inputs import is_one_prompt
 
@@ -61,7 +62,7 @@ def as_inputs(given: Any) -> list[PoolingInput]:
     inputs = [given] if is_one_prompt(given) else list(given)
     if any(isinstance(each, Mapping) and each.get("multi_modal_data") for each in inputs):
         raise RequestError("multi_modal_data is not supported for pooling; give text alone", "multi_modal_data")
-    return [each.get("prompt_token_ids", each.get("prompt")) if isinstance(each, Mapping) else each for each in inputs]
+    return [content_of(each, other_keys=()) if isinstance(each, Mapping) else each for each in inputs]
 
 
 def as_texts(given: Any, name: str) -> list[str]:

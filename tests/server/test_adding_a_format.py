@@ -91,7 +91,7 @@ def test_its_template_writes_the_calls_itself_and_its_markers_switch_thinking_of
         ChatMessage("tool", "wet", call_id="1"),
     ]
     service = ApiService(runtime, ChatConfig(reasoning_parser="auto"))
-    prompt = service.render(Turn(chat, TOOLS, thinking=False), TemplateBody())
+    prompt = service.chat.render(Turn(chat, TOOLS, thinking=False), TemplateBody())
     assert prompt == f"weather<user>Rain?<assistant>{CALL}<tool>wet<assistant>[THINK][/THINK]"
 
 

@@ -41,7 +41,7 @@ def writer():
 
 
 def render(form, messages, **turn):
-    return service_with(TEMPLATES[form]).render(Turn(messages, **turn), TemplateBody())
+    return service_with(TEMPLATES[form]).chat.render(Turn(messages, **turn), TemplateBody())
 
 
 def parts(spec, text, constrained=False):
@@ -98,7 +98,7 @@ def test_harmony_gets_each_call_before_its_own_result():
 
 def test_kimis_ids_name_the_tool_and_count_through_the_chat():
     source = TEMPLATES["kimi_k2"].replace("{{ m.content }}", "{{ m.tool_call_id }}")
-    prompt = service_with(source).render(Turn(ROUND + ROUND), TemplateBody())
+    prompt = service_with(source).chat.render(Turn(ROUND + ROUND), TemplateBody())
     assert "<|tool_call_begin|>functions.look:2<" in prompt
     assert prompt.endswith("(tool)functions.wait:3(tool)functions.look:2(assistant)")
 
@@ -127,8 +127,8 @@ def test_a_template_that_refuses_a_late_system_message_or_a_schema_still_gets_th
     )
     service = service_with(picky + TEMPLATES["qwen3_coder"])
     chat = [*ROUND, ChatMessage("system", "late")]
-    assert service.render(Turn(chat, TOOLS[:1]), TemplateBody()).endswith("(tool)wet(user)late(assistant)")
-    assert service.render(Turn(chat, TOOLS), TemplateBody()).startswith("(system)You can call these tools")
+    assert service.chat.render(Turn(chat, TOOLS[:1]), TemplateBody()).endswith("(tool)wet(user)late(assistant)")
+    assert service.chat.render(Turn(chat, TOOLS), TemplateBody()).startswith("(system)You can call these tools")
 
 
 @pytest.mark.parametrize("role", ["user", "tool"])
@@ -138,7 +138,7 @@ def test_markers_in_a_message_stay_text(form, role):
     service = service_with(TEMPLATES[form], added_tokens=markers)
 
     def length(text):
-        prompt = service.render(Turn([ChatMessage(role, text)]), TemplateBody())
+        prompt = service.chat.render(Turn([ChatMessage(role, text)]), TemplateBody())
         return len(service.runtime.tokenizer.encode(prompt, False))
 
     assert length("".join(markers)) == length("x" * len("".join(markers)))  # here, each byte of text is a token

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors_engine.protocol.config.server import ChatConfig
-from actors_engine.server.api import service as service_module
+from actors_engine.server.api import notices
 from actors_engine.server.api.anthropic.messages import MessagesBody
 from actors_engine.server.api.chat.truncation import shortened
 from actors_engine.server.api.chat.turns import UNSEEN, Call, ChatMessage, Turn
 from actors_engine.server.api.fields import is_within
 from actors_engine.server.api.openai import chat
 from actors_engine.server.api.service import ApiService
-from actors_engine.server.engine.requests import convert
+from actors_engine.server.engine.validation import convert
 from support import tiny
 from support.in_process import served
 
@@ -59,7 +59,7 @@ def test_the_header_is_bounded(plain):
 
 def test_each_ignored_field_is_logged_once_and_only_so_many_are(monkeypatch):
     lines = []
-    monkeypatch.setattr(service_module.log, "warning", lambda form, text: lines.append(text))
+    monkeypatch.setattr(notices.log, "warning", lambda form, text: lines.append(text))
     service = ApiService(None, ChatConfig())
     for number in [0, 0, *range(200)]:
         assert service.read(b'{"field_%d": 1}' % number, chat.FIELDS) == {}

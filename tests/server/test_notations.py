@@ -60,7 +60,7 @@ def service_of(form):
 
 def as_the_template_writes(form, calls):
     earlier = [Call(str(number), name, json.dumps(arguments)) for number, (name, arguments) in enumerate(calls)]
-    prompt = service_of(form).render(Turn([ChatMessage("assistant", calls=earlier)]), TemplateBody())
+    prompt = service_of(form).chat.render(Turn([ChatMessage("assistant", calls=earlier)]), TemplateBody())
     if form == "harmony":
         return prompt.partition("<|start|>assistant")[2].partition("<|call|>")[0]
     return prompt.removeprefix("(assistant)").removesuffix("(assistant)")

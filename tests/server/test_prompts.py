@@ -170,7 +170,7 @@ OTHER_CALLS = {
 )
 def test_with_calls_that_the_grammar_forbids_there_is_a_warning_and_a_prompt_that_agrees_with_it(caplog, call, parser):
     service = service_for(template(call, LISTING), tool_parser=parser)
-    prompt, again = (service.render(TURN, TemplateBody()) for _ in range(2))
+    prompt, again = (service.chat.render(TURN, TemplateBody()) for _ in range(2))
     form = FORMATS["hermes" if parser == "auto" else parser]
     assert prompt == again and "INSTRUCTION" not in prompt
     assert "To call one, write:\n" + form.openings[0] in prompt
@@ -184,7 +184,7 @@ def test_with_calls_that_the_grammar_forbids_there_is_a_warning_and_a_prompt_tha
     ids=["writes them", "asks for them"],
 )
 def test_a_template_that_agrees_with_the_grammar_lists_the_tools_itself(caplog, source):
-    assert "INSTRUCTION" in service_for(source).render(TURN, TemplateBody())
+    assert "INSTRUCTION" in service_for(source).chat.render(TURN, TemplateBody())
     assert not caplog.text
 
 
@@ -206,11 +206,11 @@ def test_a_second_round_of_calls_is_opened_like_the_first():
 @pytest.mark.parametrize(("mention", "ending"), [("", ""), ("{# </think> #}", "<think>\n\n</think>\n\n")])
 def test_thinking_is_closed_only_where_the_template_knows_of_it(parser, mention, ending):
     service = service_for(tiny.TEMPLATE + mention, reasoning_parser=parser)
-    prompt = service.render(Turn(HISTORY[2:3], thinking=False), TemplateBody())
+    prompt = service.chat.render(Turn(HISTORY[2:3], thinking=False), TemplateBody())
     assert prompt == "<user>question<|end|><assistant>" + ending
 
 
 def test_earlier_calls_go_to_the_template_for_tools_even_if_none_are_on_offer():
     service = service_for({"default": tiny.TEMPLATE, "tool_use": template(HERMES_CALL)})
-    assert '"name":"look"' in service.render(Turn(HISTORY), TemplateBody())
-    assert service.render(Turn(HISTORY[2:3]), TemplateBody()).endswith("<|end|><assistant>")
+    assert '"name":"look"' in service.chat.render(Turn(HISTORY), TemplateBody())
+    assert service.chat.render(Turn(HISTORY[2:3]), TemplateBody()).endswith("<|end|><assistant>")

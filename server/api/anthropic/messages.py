@@ -237,11 +237,11 @@ class MessagesBody(TemplateBody, kw_only=True):
         messages = system + [message for given in self.messages for message in given.read()]
         tools = [tool for tool in self.tools if tool.type in (None, "custom")]
         if len(tools) < len(self.tools):
-            service.ignore("a hosted tool")
+            service.notices.ignore("a hosted tool")
         if self.output_config.task_budget:
-            service.ignore("a task budget")
+            service.notices.ignore("a task budget")
         if any(message.asks_for_citations for message in self.messages):
-            service.ignore("citations")
+            service.notices.ignore("citations")
         choice = self.tool_choice
         last = messages[-1]
         return Turn(
@@ -360,5 +360,5 @@ def count_tokens(service: ApiService, data: bytes) -> Json:
     _, body = _read(service, data)
     service.runtime.input_processor.check_generates()
     with naming(NAMES):
-        prompt = service.prompt(body.turn(service), body)
-        return {"input_tokens": sum(map(len, service.tokenize(prompt, add_special_tokens=False)))}
+        prompt = service.chat.prompt(body.turn(service), body)
+        return {"input_tokens": sum(map(len, service.chat.tokenize(prompt, add_special_tokens=False)))}

@@ -108,11 +108,11 @@ def read_chat(service: ApiService, data: bytes) -> Reply:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     if body.verbosity:
-        service.ignore("a level of verbosity")
+        service.notices.ignore("a level of verbosity")
     if body.web_search_options is not None:
-        service.ignore("a hosted tool")
+        service.notices.ignore("a hosted tool")
     if any(tool.custom and custom_tools.has_unenforced_grammar(tool.custom.form) for tool in body.tools):
-        service.ignore(custom_tools.UNENFORCED_GRAMMAR)
+        service.notices.ignore(custom_tools.UNENFORCED_GRAMMAR)
     sampling["max_tokens"] = body.max_completion_tokens or sampling["max_tokens"]
     sampling["logprobs"] = body.top_logprobs if body.logprobs else None
     sampling["prompt_logprobs"] = tokens.prompt_logprobs

@@ -9,7 +9,8 @@ from msgspec import Meta, field
 from ....protocol.errors import RequestError
 from ....protocol.messages import Delta
 from ...engine.guided import PARAM
-from ...engine.requests import PromptInput, Request
+from ...engine.prompt_reader import PromptInput
+from ...engine.requests import Request
 from ...engine.text_size import check_text_size
 from ..bodies import HARMLESS, Body, Json, naming, split_fields
 from ..content import Additions

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from ....protocol.errors import RequestError
 from ...engine.guided import GuidedDecodingParams
-from ...engine.requests import convert
+from ...engine.validation import take_fields
 
 GUIDED_FIELDS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 WRAPPER_FIELDS = {"name", "description", "schema", "strict"}
@@ -95,7 +95,7 @@ class GuidedFields(Struct, kw_only=True):
     @classmethod
     def take_from(cls, fields: dict[str, Any]) -> tuple[str | None, GuidedDecodingParams | None]:
         """The field that holds a constraint, and what it says."""
-        return convert({name: fields.pop(name) for name in cls.__struct_fields__ if name in fields}, cls)._constraint()
+        return take_fields(fields, cls)._constraint()
 
     def _constraint(self) -> tuple[str | None, GuidedDecodingParams | None]:
         given = {

@@ -7,7 +7,7 @@ import msgspec
 
 from ....protocol.errors import EngineError, PromptTooLongError, RequestError
 from ...engine.guided import PARAM
-from ...engine.requests import convert
+from ...engine.validation import take_fields
 from ..bodies import HARMLESS, Json, naming, split_fields
 from ..chat.truncation import shortened
 from ..chat.turns import Turn
@@ -176,16 +176,14 @@ def _content(block: ContentBlock, text: str) -> Json:
 
 def read_response(service: ApiService, data: bytes) -> Reply:
     fields = service.read(data, FIELDS)
-    history = convert(
-        {name: fields.pop(name) for name in HistoryFields.__struct_fields__ if name in fields}, HistoryFields
-    )
+    history = take_fields(fields, HistoryFields)
     history.store &= service.responses.capacity > 0
     items, inputs = recall(service.responses, history, fields.get("input", []))
     sampling, body = split_fields(fields | {"input": items}, ResponsesBody)
     if "message.output_text.logprobs" in body.include:
         raise RequestError("logprobs are not supported here; use /v1/chat/completions", "include")
     if body.text.verbosity:
-        service.ignore("a level of verbosity")
+        service.notices.ignore("a level of verbosity")
     sampling["max_tokens"] = body.max_output_tokens or sampling["max_tokens"]
     offered = body.offered(service)
     fields |= (
@@ -217,7 +215,7 @@ def _truncated(service: ApiService, turn: Turn, body: ResponsesBody, sampling: J
         if 0 < service.runtime.input_processor.images.most < len(turn.images):
             return False
         try:
-            (request,) = service.answer(turn, body, sampling, None).requests
+            (request,) = service.answer(turn, body, sampling | {"seed": 0}, None).requests  # so it draws none
         except PromptTooLongError:
             return False
         return len(request.prompt) + room <= context

@@ -256,8 +256,8 @@ def _offer(service: ApiService, tools: list[ResponsesTool], namespace: str | Non
             if tool.type == "custom":
                 function.parameters = custom_tools.input_schema(tool.format or {})
                 if custom_tools.has_unenforced_grammar(tool.format or {}):
-                    service.ignore(custom_tools.UNENFORCED_GRAMMAR)
+                    service.notices.ignore(custom_tools.UNENFORCED_GRAMMAR)
             offered.append(OfferedTool(function, name, namespace, tool.type == "custom"))
         else:
-            service.ignore("a hosted tool")
+            service.notices.ignore("a hosted tool")
     return offered

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ....protocol.errors import RequestError
 from ...engine.params import TopCount
-from ...engine.requests import convert
+from ...engine.validation import take_fields
 from ..bodies import Json
 
 MAX_PROMPT_LOGPROBS = 2**21  # in one reply; a step can make them far faster than they are written
@@ -17,7 +17,7 @@ class TokenFields(Struct):
 
     @classmethod
     def take_from(cls, fields: Json) -> "TokenFields":
-        given = convert({name: fields.pop(name) for name in cls.__struct_fields__ if name in fields}, cls)
+        given = take_fields(fields, cls)
         if given.prompt_logprobs is not None and fields.get("stream"):
             raise RequestError("prompt_logprobs cannot be streamed; leave out stream", "prompt_logprobs")
         return given

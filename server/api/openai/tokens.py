@@ -3,11 +3,12 @@
 from msgspec import Struct
 
 from ....protocol.errors import RequestError
-from ...engine.requests import convert
+from ...engine.validation import convert, take_fields
 from ..bodies import Json, naming
+from ..chat.renderer import ChatPrompt
 from ..encoding import JsonArray, JsonString
 from ..fields import RequestFields
-from ..service import ApiService, ChatPrompt
+from ..service import ApiService
 from .chat_input import ChatBody
 
 
@@ -33,13 +34,11 @@ def tokenize(service: ApiService, data: bytes) -> Json:
     fields = service.read(data, TOKENIZE_FIELDS)
     fields.pop("model", None)
     tokenizer = service.runtime.tokenizer
-    options = convert(
-        {name: fields.pop(name) for name in TokenizeOptions.__struct_fields__ if name in fields}, TokenizeOptions
-    )
+    options = take_fields(fields, TokenizeOptions)
     if is_chat := "messages" in fields:
         chat = convert(fields, ChatBody)
         with naming({"prompt": "messages"}):
-            prompt = service.prompt(chat.turn(), chat)
+            prompt = service.chat.prompt(chat.turn(), chat)
     elif (text := convert(fields, TextBody).prompt) is not None:
         prompt = ChatPrompt(text)
     else:
@@ -49,7 +48,7 @@ def tokenize(service: ApiService, data: bytes) -> Json:
     tokens = JsonArray()
     token_strs = JsonArray() if options.return_token_strs else None
     with naming({"prompt": "messages"} if is_chat else {}):
-        for window in service.tokenize(prompt, add_special_tokens):
+        for window in service.chat.tokenize(prompt, add_special_tokens):
             count += len(window)
             tokens.extend(window)
             if token_strs:
