@@ -98,7 +98,8 @@ def waves(family, features):
             wave[:] = [with_two_images(each, number) for number, each in enumerate(wave)]
     thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
     if "preemption" in features:  # each of these ends up as long as the pool
-        second += [job(words(1, seed), 62, temperature=1.0, seed=seed) for seed in range(3)]
+        length = 150 if family.is_recurrent else 62
+        second += [job(words(1, seed), length, temperature=1.0, seed=seed) for seed in range(3)]
     again = first[:2] if "block reuse" in features else []
     steered = []
     makes_first_token_elsewhere = "disaggregation" in features and "weight updates" not in features
@@ -177,7 +178,7 @@ class Trial:
         self.sums_across_ranks = sums.call_count
         self.schedulers_at_work = sum(bool(scheduler.steps) for scheduler in self.servers[-1].system.schedulers)
         self.expert_sets = {call.args[-1] for call in kept_experts.call_args_list}
-        self.schemes = {call.args[0].scheme for call in quantised.call_args_list}
+        self.codes = {call.args[0].scheme.codes for call in quantised.call_args_list}
         self.marks = sum((server.system.marks for server in self.servers), Counter())
         self.steps = [step for server in self.servers for step in server.runner.steps]
         reports = [done for server in self.servers for done in server.runner.reports]
@@ -254,6 +255,8 @@ def with_what_they_need(features):
     features = {*features, *(need for name in features for need in FEATURES[name].needs)}
     if {"overlap", "pipeline parallel"} <= features:  # decoding alone gives no more steps than there are stages
         features.add("chunking")
+    if {"host tier", "attention DP"} <= features:  # two pools need more to overflow
+        features.add("preemption")
     return features | {"MTP"} if "relaxed acceptance" in features and not features & {*DRAFTERS} else features
 
 
@@ -263,14 +266,13 @@ def cases(sets, *marks):
 
 
 EACH_PAIR = cases([pair for pair in PAIRS if pair not in COVER], pytest.mark.soak)
+EACH_PAIR_FOR_TEXT = [case for case in EACH_PAIR if "images" not in case.values[0]]  # only Qwen3.5 reads images
 RECURRENT_SAMPLE = [COVER[1], next(features for features in COVER if "draft model" in features)]  # it is recurrent
 REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
 
 
-@pytest.mark.parametrize("features", [*cases(QUICK_COVER), *cases(SLOW_COVER, pytest.mark.slow), *EACH_PAIR])
+@pytest.mark.parametrize("features", [*cases(QUICK_COVER), *cases(SLOW_COVER, pytest.mark.slow), *EACH_PAIR_FOR_TEXT])
 async def test_features_work_together(family, plainest, features):
-    if "images" in features and len(features) == 2:
-        pytest.skip("DeepSeek reads no images")
     await check(family, partial(plainest, family), {*features} - {"images"})
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from actors_engine.gpu.weights.quantised import INT4, INT8
+from actors_engine.gpu.weights.codes import Codes
 from actors_engine.protocol.marks import Mark
 
 
@@ -74,8 +74,12 @@ FEATURES = {
         {"enable_attention_dp": True}, lambda trial: trial.schedulers_at_work > 1, needs=("tensor parallel",)
     ),
     "pipeline parallel": Feature(lambda trial: trial.steps_in_flight > 1, {"pp_size": 2}),
-    "8-bit weights": rounding({"quantization": "int8"}, lambda trial: trial.schemes == {INT8}, one_of="quantization"),
-    "4-bit weights": rounding({"quantization": "int4"}, lambda trial: INT4 in trial.schemes, one_of="quantization"),
+    "8-bit weights": rounding(
+        {"quantization": "int8"}, lambda trial: trial.codes == {Codes.INT8}, one_of="quantization"
+    ),
+    "4-bit weights": rounding(
+        {"quantization": "int4"}, lambda trial: Codes.UINT4 in trial.codes, one_of="quantization"
+    ),
     "LoRA adapters": rounding(
         {}, lambda trial: any(join.prompt.adapter for step in trial.steps for join in step.joins)
     ),
