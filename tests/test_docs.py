@@ -1,6 +1,8 @@
-"""The manual's links lead somewhere, and a figure that it repeats is the same in both places."""
+"""The manual's links lead somewhere, its repeated figures agree, and the README's code runs."""
 
+import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
@@ -56,6 +58,23 @@ def test_every_file_and_function_that_the_manual_names_exists():
 def test_the_readme_lists_every_page():
     index = README.read_text().partition("## Manual")[2]
     assert [page.name for page in PAGES if f"(docs/{page.name})" not in index] == []
+
+
+@pytest.mark.soak
+def test_the_readmes_code_shows_the_same_bits(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
+    names = {}
+    exec(code, names)
+    with names["llm"] as llm:
+        assert capsys.readouterr().out == "True\n"
+
+        # What it compares has tokens and logprobs, and the last bit of one logprob would have made it print False.
+        first, second = (llm.generate(names["prompts"][0], names["params"]).outputs for _ in range(2))
+        assert first == second
+        best = second[0].logprobs[-1]
+        token = second[0].token_ids[-1]
+        best[token] = replace(best[token], logprob=math.nextafter(best[token].logprob, 0))
+        assert first != second
 
 
 def speed_table():
