@@ -20,7 +20,6 @@ from .statistics import OutputCounters
 # scheduler; waking a few at a time lets tokens gather, and each write takes all that has.
 WAKES_PER_TURN = 3
 MAX_DELTAS_AT_ONCE = 4096  # so that a reader that has fallen behind catches up in short turns
-CANCELLED = m.Ending("cancelled")
 TOO_SLOW = m.Ending("error", "the client reads too slowly, and too much of its reply is waiting")
 
 
@@ -81,7 +80,7 @@ class Stream:
         if self._refusal:
             raise RequestError(str(self._refusal.cause), self._refusal.param or "guided_decoding")
 
-    def abort(self, ending: m.Ending = CANCELLED) -> None:
+    def abort(self, ending: m.Ending = m.CANCELLED) -> None:
         """Safe at any time. The sequences still end in the ordinary way, so the stream can be read to its end."""
         if not self._aborted:
             self._aborted = True

@@ -66,6 +66,8 @@ class Processors(Core):
                 pass
             case _:
                 raise TypeError(message)
+
+    def act(self) -> None:
         if self._wanted and self._raw and self._wanted.step == self._raw.step:
             self._call(self._wanted, self._raw)
             self._raw = None

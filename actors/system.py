@@ -28,7 +28,13 @@ from .statistics import RouterStatistics, Statistics
 from .tracer import Tracer
 from .workers.supervisor import Supervisor
 
+# A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through a worker's
+# host, which never waits, or through one of the large inboxes, which cannot fill. Clients write to those too.
 INBOX_SIZE = 256
+LARGE_INBOXES = {Address.SCHEDULER, Address.BEAMS, Address.TRANSFERS, Address.PROCESSORS}
+# The scheduler is owed the most: a Submit, two MaskReady, a Recall, a Transferred and four Aborts for each open
+# sequence, and as many again while those of ended sequences are still queued.
+MESSAGES_PER_SEQUENCE = 18
 MAX_ROUTED = 2**16  # open sequences; a router takes no more than its servers would, either
 
 
@@ -40,13 +46,11 @@ class ActorSystem:
     ) -> None:
         self.cores = cores
         self.clients = Clients(max_sequences, self.tell_scheduler, notify)
-        # A sender waits while an inbox is full. That cannot deadlock, because every cycle of actors passes through
-        # the scheduler or a worker's host, and neither's inbox can fill. A host never waits. The scheduler is owed at
-        # most a Submit, two MaskReady, a Recall, a Transferred and four Aborts for each open sequence, twice over
-        # while ended ones are queued.
-        # The beams actor's inbox is as large, since clients never wait, and probes count as sequences.
-        sizes = dict.fromkeys([Address.SCHEDULER, Address.BEAMS], 18 * (max_sequences + max_probes) + INBOX_SIZE)
-        self._channels = {a: trio.open_memory_channel[Message](sizes.get(a, INBOX_SIZE)) for a in Address}
+        large = MESSAGES_PER_SEQUENCE * (max_sequences + max_probes) + INBOX_SIZE
+        self._channels = {
+            address: trio.open_memory_channel[Message](large if address in LARGE_INBOXES else INBOX_SIZE)
+            for address in Address
+        }
 
     async def run(self, hosts: Hosts) -> None:
         async with trio.open_nursery() as nursery:

@@ -39,7 +39,7 @@ class Coordinator(Core):
         self._placement = Placement(self.ranks, config, self.mark)
         # What each rank has asked for its oldest plan, and of whom.
         self._masks_wanted: defaultdict[AttentionRank, list[tuple[Address, m.MasksWanted]]] = defaultdict(list)
-        self._holding = 0  # ranks that have answered a `Hold`
+        self._ranks_held = 0  # that have answered a `Hold`
 
     @property
     def deadline(self) -> float:
@@ -57,7 +57,7 @@ class Coordinator(Core):
                 self._recover(message)
             case m.Reloaded():
                 self.send(Address.CONTROL, message)
-            case _:  # a rank passes over what names another's sequence or transfer
+            case _:  # a rank ignores what names another's sequence or transfer
                 for rank in self.ranks:
                     rank.unread.append(message)
 
@@ -83,12 +83,12 @@ class Coordinator(Core):
                 blocks = tuple(structs.replace(block, rank=rank.index) for block in message.blocks)
                 self.send(address, structs.replace(message, blocks=blocks))
             case m.RunnerUp():
-                if rank is self.ranks[-1]:
+                if rank is self.ranks[0]:  # ahead of anything that a rank does with its new pool
                     self.send(address, message)
             case m.Held():
-                self._holding += 1
-                if self._holding == len(self.ranks):
-                    self._holding = 0
+                self._ranks_held += 1
+                if self._ranks_held == len(self.ranks):
+                    self._ranks_held = 0
                     self.send(address, message)
             case _:
                 self.send(address, message)

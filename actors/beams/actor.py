@@ -26,8 +26,6 @@ from ..output.output import TokenBytes
 from ..scheduler.sequence import HEAD_START
 from .search import Beam, Search
 
-CANCELLED = Ending("cancelled")
-
 
 @dataclass(eq=False)
 class SearchRequest:
@@ -250,7 +248,7 @@ class Beams(Core):
         for probe in request.probes:
             if self.by_probe.pop(probe, None):
                 self.mark(Mark.ENDED_UNDER_A_PROBE)
-                self._for_scheduler.append(m.Abort(probe, CANCELLED))
+                self._for_scheduler.append(m.Abort(probe, m.CANCELLED))
         self._discard(request, request.parents)
 
     # Pauses. The scheduler's gate lets probes pass, so searches are held here, and none outlives its weights.
@@ -260,7 +258,7 @@ class Beams(Core):
         earlier = [request for request in self.requests.values() if not request.is_held]
         if hold.mode == "abort":
             for request in earlier:
-                self._end(request, CANCELLED)
+                self._end(request, m.CANCELLED)
         elif hold.mode == "wait" and earlier:
             self.mark(Mark.PAUSE_WAITED_FOR_A_SEARCH)
             self._deferred_hold = hold

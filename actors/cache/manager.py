@@ -64,31 +64,37 @@ class CacheManager(Core):
                 self._forget_pull(sequence)
             case m.Recall(name) if self._has_pool:
                 self._recall(name)
-            case m.Discard(prompts) if self._has_pool:
-                for prompt in prompts if self.index.partial else ():
+            case m.Discard(prompts) if self._has_pool and self.index.partial:
+                for prompt in prompts:
                     self.pool.discard(self.index.last_blocks(prompt))
             case m.Release() | m.Recall() | m.Discard():
-                return
+                pass
             case m.Transferred():
                 self.leases.finish(message)
             case m.Swapped(swap):
                 self.host.finish(swap)
-            case m.RunnerUp(epoch, layout):  # all that the last runner held is gone
-                if self.config.cache_transceiver_config.backend:
-                    self.send(Address.TRANSFERS, message)
-                self.pool = BlockPool(layout, DEVICE)
-                self.tables = {}
-                self.steps = {}
-                index_class = SnapshotIndex if layout.states else PrefixIndex
-                self.index = index_class(layout, self.options.enable_partial_reuse)
-                self.host = HostTier(self.pool, epoch)
-                self.leases = Leases(self.pool, self.index, epoch)
-                self._has_pool = True
-                self.send(Address.CLIENTS, message)  # only now can requests be taken, and statistics be read
+            case m.RunnerUp():
+                self._start_over(message)
             case _:
                 raise TypeError(message)
-        if self.host.pool.size:
+
+    def act(self) -> None:
+        if self._has_pool and self.host.pool.size:
             self._save_ahead()
+
+    def _start_over(self, runner: m.RunnerUp) -> None:
+        """All that the last runner held is gone."""
+        if self.config.cache_transceiver_config.backend:
+            self.send(Address.TRANSFERS, runner)
+        self.pool = BlockPool(runner.layout, DEVICE)
+        self.tables = {}
+        self.steps = {}
+        index_class = SnapshotIndex if runner.layout.states else PrefixIndex
+        self.index = index_class(runner.layout, self.options.enable_partial_reuse)
+        self.host = HostTier(self.pool, runner.epoch)
+        self.leases = Leases(self.pool, self.index, runner.epoch)
+        self._has_pool = True
+        self.send(Address.CLIENTS, runner)  # only now can requests be taken, and statistics be read
 
     # A step.
 

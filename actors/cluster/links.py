@@ -123,7 +123,7 @@ class Relay:
             await _until_lost(partial(self._write, connection), partial(self._read, connection))
         finally:
             for sequence in sorted(self._subrequests):
-                self._clients.tell_scheduler(m.Abort(sequence, m.Ending("cancelled")))
+                self._clients.tell_scheduler(m.Abort(sequence, m.CANCELLED))
 
     def put(self, delta: m.Delta) -> bool:
         subrequest = self._subrequests[delta.sequence]

@@ -123,6 +123,8 @@ class Router(Core):
                         self._check(server)
             case _:
                 raise TypeError(message)
+
+    def act(self) -> None:
         while self.waiting and self._dispatch(next(iter(self.waiting))):
             pass
         if self._deltas:
@@ -194,7 +196,7 @@ class Router(Core):
             del self.subrequests[routed.subrequest]
             if routed.subrequest in server.subrequests:
                 server.subrequests.remove(routed.subrequest)
-                self._send_to(server, m.Abort(routed.subrequest, Ending("cancelled")))
+                self._send_to(server, m.Abort(routed.subrequest, m.CANCELLED))
         if routed.destination:
             routed.destination.expected -= 1
         routed.server = None

@@ -113,6 +113,8 @@ class Guide(Core):
                         self._on_worker_lost(worker, f"the grammar {worker.address} did not answer in time")
             case _:
                 raise TypeError(message)
+
+    def act(self) -> None:
         self._compile()
         self._advance()
         self._answer_runner()

@@ -38,7 +38,7 @@ MAX_RUNNER_FAILURES = 3
 class PlannedStep(NamedTuple):
     step: int
     sequences: dict[int, Sequence]
-    need_masks: dict[Address, list[Sequence]]  # of those that it samples, by their maskers, until these are asked
+    need_masks: dict[Address, list[Sequence]]  # by the actor that makes them; emptied once it has been asked
     grants: list[m.Grant]
 
 
@@ -104,7 +104,7 @@ class Scheduler(Core):
             case m.StepDone():
                 self._trace(message)
                 self._finish_step(message)
-            case m.Swapped() | m.Transferred() | m.Recall() | m.Discard():  # by way of us: they may let someone run
+            case m.Swapped() | m.Transferred() | m.Recall() | m.Discard():  # they may let a waiting sequence run
                 self.send(Address.CACHE, message)
             case m.RunnerUp(epoch, layout):
                 self._epoch = epoch
@@ -136,9 +136,7 @@ class Scheduler(Core):
             self.send(address, m.Deltas(tuple(deltas)))
         self._deltas.clear()
         self._ask_for_masks()
-        if self._gate.is_awaited and self._gate.lets_none_run(self.sequences) and not (self._offer or self.in_flight):
-            self._gate.is_awaited = False
-            self.send(Address.CONTROL, m.Held())
+        self._answer_hold()
 
     # The step.
 
@@ -148,10 +146,10 @@ class Scheduler(Core):
             return
         self._worth_planning = False
         # Suspects go one at a time, until each has shown that it can run.
-        if self.suspects and self._adapter_policy:
-            while not self._adapter_policy.has_slot_for(self.suspects[0], self.running):
-                self._make_room(self.suspects[0])
-        candidates = [self.suspects[0]] if self.suspects else [*self.running, *self._first_in_line()]
+        suspect = self.suspects[0] if self.suspects else None
+        while suspect and self._adapter_policy and not self._adapter_policy.has_slot_for(suspect, self.running):
+            self._make_room(suspect)
+        candidates = [suspect] if suspect else [*self.running, *self._first_in_line()]
         if self.config.pipeline_parallel_size > 1:
             candidates = self._micro_batch(candidates)
         running = tuple([m.RowsWanted(s.id, s.known) for s in candidates if s.is_running and s.wants_rows])
@@ -176,7 +174,7 @@ class Scheduler(Core):
 
     def _micro_batch(self, candidates: list[Sequence]) -> list[Sequence]:
         """The first stage cannot go on from a token before the last has sampled it. So others fill the gap."""
-        size = -(-len(self.running) // self.config.pipeline_parallel_size)
+        size = math.ceil(len(self.running) / self.config.pipeline_parallel_size)
         ready = (s for s in candidates if s.is_running and s.wants_rows and not s.awaits_a_token)
         return [*islice(ready, size), *(s for s in candidates if s.state is State.WAITING)]
 
@@ -192,7 +190,7 @@ class Scheduler(Core):
             self.mark(Mark.RESERVATION_FOR_LOST_RUNNER)
             return
         assert self._epoch is not None
-        step, offered, masked, grants = self._offer
+        step, offered, need_masks, grants = self._offer
         self._offer = None
         joins = []
         for grant in reserved.grants:
@@ -206,13 +204,14 @@ class Scheduler(Core):
                 self.counters.admitted(len(sequence.prefill), grant.start)
             if sequence.plan(grant) and sequence.maskers:
                 for masker in sequence.maskers:
-                    masked.setdefault(masker, []).append(sequence)
+                    need_masks.setdefault(masker, []).append(sequence)
             grants.append(grant)
         if grants:
             granted = {grant.sequence: offered[grant.sequence] for grant in grants}
-            self.in_flight.append(PlannedStep(step, granted, masked, grants))
-            waits = Address.GUIDE in masked, Address.PROCESSORS in masked
-            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), *waits)
+            self.in_flight.append(PlannedStep(step, granted, need_masks, grants))
+            masked = Address.GUIDE in need_masks
+            processed = Address.PROCESSORS in need_masks
+            plan = m.Step(self._epoch, step, tuple(self._leaves), tuple(joins), tuple(grants), masked, processed)
             self.send(Address.SUPERVISOR, plan)
             self._trace(plan)
             self._leaves.clear()
@@ -300,6 +299,7 @@ class Scheduler(Core):
         """Its mask was late, and the others did not wait. As after a preemption, its row is computed again."""
         self.mark(Mark.MASK_LATE)
         self._move(sequence, Event.MASK_LATE)
+        self.suspects.discard(sequence)  # its rows have run, and all others would wait for its mask
         self.send(Address.CACHE, m.Release(sequence.id))
         sequence.awaited_masks = len(sequence.maskers)
         for masker in sequence.maskers:
@@ -314,6 +314,25 @@ class Scheduler(Core):
         self._move(sequence, Event.MASK_READY)
         if not sequence.joined_at:
             self._emit(sequence, m.Delta(sequence.id))
+
+    # Pauses and new weights.
+
+    def _hold(self, hold: m.Hold) -> None:
+        self._gate.close(hold, self.sequences)
+        if hold.mode == "abort":
+            for sequence in list(self._gate.passed(self.sequences.values())):
+                self.mark(Mark.ABORTED_BY_A_PAUSE)
+                self._end(sequence, m.CANCELLED)
+
+    def _answer_hold(self) -> None:
+        if self._gate.is_awaited and self._gate.lets_none_run(self.sequences) and not (self._offer or self.in_flight):
+            self._gate.is_awaited = False
+            self.send(Address.CONTROL, m.Held())
+
+    def _end_those_of_other_weights(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in self._gate.of_other_weights(sequences):
+            self.mark(Mark.BEGUN_UNDER_OTHER_WEIGHTS)
+            self._end(sequence, OTHER_WEIGHTS)
 
     # Arriving, ending, and starting over.
 
@@ -331,18 +350,6 @@ class Scheduler(Core):
         elif submit.weights_digest:
             self._end_those_of_other_weights([sequence])
 
-    def _hold(self, hold: m.Hold) -> None:
-        self._gate.close(hold, self.sequences)
-        if hold.mode == "abort":
-            for sequence in list(self._gate.passed(self.sequences.values())):
-                self.mark(Mark.ABORTED_BY_A_PAUSE)
-                self._end(sequence, Ending("cancelled"))
-
-    def _end_those_of_other_weights(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in self._gate.of_other_weights(sequences):
-            self.mark(Mark.BEGUN_UNDER_OTHER_WEIGHTS)
-            self._end(sequence, OTHER_WEIGHTS)
-
     def _expire(self) -> None:
         while self.deadline <= self.now:
             self.mark(Mark.DEADLINE_PASSED)
@@ -354,10 +361,10 @@ class Scheduler(Core):
         for sequence in list(self.running):
             self._move(sequence, Event.RUNNER_LOST)
         for sequence in failed:
-            if sequence.state is not State.DONE and sequence not in self.suspects:
+            if sequence.state is State.WAITING and sequence not in self.suspects:
                 self.mark(Mark.RETRIED_ALONE)
                 self.suspects.add(sequence)
-            sequence.runner_failures += len(failed) == 1 and not lost.is_shared
+            sequence.runner_failures += len(failed) == 1 and not lost.is_shared  # only if it was alone
             if sequence.runner_failures == MAX_RUNNER_FAILURES:
                 self.mark(Mark.STRUCK_OUT)
                 error = f"the runner failed {MAX_RUNNER_FAILURES} times on this request: {lost.cause}"

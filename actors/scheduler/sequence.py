@@ -30,9 +30,11 @@ class Sequence:
         self.state = State.PREPARING if submit.grammar else State.WAITING
         self.is_running = False  # whether that is RUNNING: an enum is slow to look up, and each step asks often
         # The actors that have a say in each of its tokens, and how many of them it waits for while it is preparing.
-        self.maskers = (Address.GUIDE,) * bool(submit.grammar) + (Address.PROCESSORS,) * bool(submit.processor)
-        self.awaited_masks = int(bool(submit.grammar))
-        self.followers = (submit.reader, *self.maskers)
+        self.maskers = [Address.GUIDE] if submit.grammar else []
+        if submit.processor:
+            self.maskers.append(Address.PROCESSORS)
+        self.awaited_masks = 1 if submit.grammar else 0
+        self.followers = (submit.reader, *self.maskers)  # the actors that get its deltas
         self.rank = now - submit.priority * HEAD_START, self.id  # the lowest runs first, and is preempted last
         self.deadline = now + submit.timeout if submit.timeout else math.inf
         self.prompt_length = len(submit.prompt)

@@ -90,6 +90,8 @@ class Supervisor(Core):
             self.mark(Mark.OLD_EPOCH_IGNORED)
         elif self.state is RunnerState.UP:
             self._forward(message)
+
+    def act(self) -> None:
         if self._reload:
             self._advance_reload(self._reload)
 

@@ -74,9 +74,7 @@ class Grant(Part, frozen=True):
     drafts: int = 0  # so many of the rows, at their end, are there to check drafts
     proposals: int = 0  # the most drafts to make for the next step; the blocks reach that far beyond `end`
     snapshots: tuple[Snapshot, ...] = ()
-    provisional: bool = (
-        False  # a recurrent state, which never takes in a draft, is to stop before the last known row too
-    )
+    provisional: bool = False  # a recurrent state is to stop before the last known row, and not only before drafts
 
     def known_rows(self, length: int) -> tuple[int, int]:
         """Where the rows that hold no drafts really start and end, for a sequence that has this many tokens."""

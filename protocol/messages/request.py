@@ -25,6 +25,9 @@ class Ending(Part, frozen=True):
     param: str | None = None  # the field that a refusal is about, if that is not the answer's grammar
 
 
+CANCELLED = Ending("cancelled")
+
+
 class TextOptions(Part, frozen=True):
     stop: tuple[str, ...] = ()
     include_stop: bool = False
@@ -76,15 +79,14 @@ class Prompt(Part, frozen=True):
     tokens: tuple[int, ...]
     namespace: str = ""  # only prompts with the same one share cached blocks
     adapter: Adapter | None = None
+    branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
+    images: tuple[ImageSpan, ...] = ()
+    is_private: bool = False  # its namespace is one request's, whose blocks are cached even if reuse is off
 
     @classmethod
     def empty(cls, salt: str, adapter: Adapter | None) -> "Prompt":
         """A digest has no slash, so no salt can reach into the namespace of another adapter."""
         return cls((), f"{adapter.digest if adapter else ''}/{salt}", adapter)
-
-    branch_points: tuple[int, ...] = ()  # positions at which later prompts are likely to depart from this one
-    images: tuple[ImageSpan, ...] = ()
-    is_private: bool = False  # its namespace is one request's, whose blocks are cached even if reuse is off
 
     @property
     def keys(self) -> tuple[int, ...]:
