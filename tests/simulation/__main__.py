@@ -11,7 +11,7 @@ import msgspec
 
 from actors_engine.protocol.marks import Mark
 
-from .seeds import draw, simulate
+from .seeds import draw, features_of, simulate
 
 
 def legible(value):
@@ -33,6 +33,7 @@ def legible(value):
 
 def replay(seed):
     scenario = draw(seed)
+    print("features:", ", ".join(feature.name.lower() for feature in features_of(seed)) or "none")
     print(legible(scenario.config), legible(scenario.layout), legible(scenario.routing or ""), sep="\n")
     messages, marks = simulate(seed, lambda now, to, message: print(f"{now:10.4f} {to:>12} <- {legible(message)}"))
     print(f"seed {seed} passed: {messages} messages; marks: {', '.join(sorted(marks)) or 'none'}")

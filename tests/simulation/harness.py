@@ -58,19 +58,22 @@ class Harness:
         async def post(address, message):
             if (sender, address) not in self._links:
                 self._links[sender, address], link = trio.open_memory_channel(LINK_SIZE)
-                self.nursery.start_soon(self._carry, link, address)
+                name = f"{sender} to {address}"
+                self.nursery.start_soon(self._carry, link, address, name, name=name)
             await self._links[sender, address].send(message)
 
         return post
 
-    async def _carry(self, link, address):
+    async def _carry(self, link, address, name):
+        rng = random.Random(f"{self.scenario.seed} {name}")  # so that a new link changes no other's delays
         async for message in link:
-            await self.random_delay()
+            await self.random_delay(rng)
             await self.deliver(address, message)
 
-    async def random_delay(self):
-        if self.scenario.longest_delay and self.rng.random() < 0.5:
-            await trio.sleep(self.rng.uniform(0, self.scenario.longest_delay))
+    async def random_delay(self, rng=None):
+        rng = rng or self.rng
+        if self.scenario.longest_delay and rng.random() < 0.5:
+            await trio.sleep(rng.uniform(0, self.scenario.longest_delay))
 
     async def run_scenario(self):
         async with self.started():

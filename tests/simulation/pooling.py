@@ -36,6 +36,7 @@ def as_pooling(scenario):
         prompt = structs.replace(prompt, tokens=prompt.tokens[: min(longest, layout.max_seq_len)])
         changes = {"prompt": prompt, "task": task, "grammar": None, "text": TextOptions(detokenize=False)}
         client.submits = [structs.replace(submit, **changes) for submit in client.submits]
+        client.turns = 1
     return pooled
 
 

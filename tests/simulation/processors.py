@@ -21,8 +21,11 @@ def processed_logits(generated, logits):
 
 
 def with_processors(scenario):
+    """A search cannot have any, but may share its steps with sequences that do."""
     rng = random.Random(f"processors {scenario.seed}")
     for client in rng.sample(scenario.clients, rng.randint(1, len(scenario.clients))):
+        if client.submits[0].task.beams:
+            continue
         processor = rng.choice(list(SECONDS))
         submits = (submit.with_sampling(has_processors=True) for submit in client.submits)
         client.submits = [structs.replace(submit, processor=processor) for submit in submits]

@@ -18,7 +18,6 @@ VOCAB = 12
 LONG_TIMEOUT_MS = 2_000_000  # a transfer that times out even so was stuck
 BYTES_PER_POSITION = 8  # of one layer
 STATE_PAGE_BYTES = 64
-FIRST_RECURRENT_SEED = 700  # of each thousand
 # A sequence with one of these seeds kills every runner that computes it, or has logits that are not finite.
 POISONOUS = -1
 BROKEN = -2
@@ -75,15 +74,15 @@ def plain_scenario(seed=0, windows=(None,), positions=96, state_units=0, **optio
     return Scenario(seed, model, config, plan_layout(model, config, 2**40))
 
 
-def draw_scenario(seed):
+def draw_scenario(seed, speculates, is_recurrent):
     rng = random.Random(seed)
     block = rng.choice([1, 2, 4, 4, 8])
     reuse = rng.random() < 0.85
     windows = rng.choice([[None], [None], [None, 5], [9, 9, None], [3, 12, None, 12], [6]])
-    speculation, draft_accuracy = _draw_speculation(seed)
+    speculation, draft_accuracy = _draw_speculation(seed) if speculates else ({}, "right")
     layers = len(windows) + (speculation.get("decoding_type") == "MTP")
     block_bytes = block * layers * BYTES_PER_POSITION
-    state_units = random.Random(f"states {seed}").choice([1, 2, 3]) if seed % 1000 >= FIRST_RECURRENT_SEED else 0
+    state_units = random.Random(f"states {seed}").choice([1, 2, 3]) if is_recurrent else 0
     if state_units:  # pages are rounded up, and the smallest host tier must also hold a state
         block_bytes = (layers + state_units) * max(block_bytes, STATE_PAGE_BYTES) + STATE_PAGE_BYTES
     scenario = plain_scenario(
@@ -131,9 +130,8 @@ def draw_scenario(seed):
     return scenario
 
 
-def draw_cluster(seed):
-    scenario = draw_scenario(seed)
-    rng = random.Random(f"cluster {seed}")
+def as_cluster(scenario):
+    rng = random.Random(f"cluster {scenario.seed}")
     policies = ["round_robin", "load_balancing", "kv_cache_aware", "kv_cache_aware"]
     scenario.routing = RouterConfig(
         context_urls=("context",) * rng.choice([0, 1, 1, 1, 1, 2]),
@@ -191,14 +189,14 @@ def with_a_trainer(scenario):
 
 
 def _draw_speculation(seed):
-    """For even seeds. It has a separate generator, so that a seed's other draws do not depend on it."""
+    """It has a separate generator, so that a seed's other draws do not depend on it."""
     rng = random.Random(f"speculation {seed}")
     options = {
         "decoding_type": rng.choice(["NGram", "MTP", "MTP"]),
         "max_draft_len": rng.choice([1, 3, 8]),
         "max_concurrency": rng.choice([None, None, 2]),
     }
-    return {} if seed % 2 else options, rng.choice(["right", "wrong", "random", "random"])
+    return options, rng.choice(["right", "wrong", "random", "random"])
 
 
 def _draw_client(rng, scenario, themes, span, hostile):

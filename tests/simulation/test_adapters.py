@@ -1,10 +1,7 @@
 """Adapters wait their turn for a slot, and the seeds with adapters catch the bugs that are planted here."""
 
-import re
-from collections import Counter
 from dataclasses import replace
 
-import pytest
 import trio
 
 from actors_engine.actors.scheduler.adapters import AdapterPolicy
@@ -14,12 +11,10 @@ from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages import Prompt
 from simulation.adapters import with_adapter
 from simulation.engine import SimulatedEngine
+from simulation.planting import assert_caught, catches_each
 from simulation.scenario import plain_scenario
-from simulation.seeds import simulate
+from simulation.seeds import Feature, marks_of, seeds_with
 from simulation.test_policies import client, visit_all
-from simulation.test_seeds import plant
-
-WITH_A_TRAINER = [*range(1550, 1566), *range(1750, 1754)]
 
 
 def client_of(digest, **options):
@@ -48,8 +43,8 @@ async def test_suspects_take_a_slot_from_those_that_have_been_cleared(autojump_c
 
 
 def test_adapters_are_replaced_amid_updates_aborts_and_deaths():
-    reached = sum((simulate(seed)[1] for seed in WITH_A_TRAINER), Counter())
-    assert reached[Mark.WAITED_FOR_AN_ADAPTER_SLOT] and reached[Mark.RUNNER_DIED] and reached[Mark.RELOAD_REFUSED]
+    reached = {mark for seed in seeds_with(Feature.ADAPTERS | Feature.TRAINER, 20) for mark in marks_of(seed)}
+    assert {Mark.WAITED_FOR_AN_ADAPTER_SLOT, Mark.RUNNER_DIED, Mark.RELOAD_REFUSED} <= reached
 
 
 PLANTED = {
@@ -70,21 +65,11 @@ PLANTED = {
     ),
 }
 
-
-def expect_complaint(complaint):
-    with pytest.raises(AssertionError) as caught:
-        for seed in range(550, 600):
-            simulate(seed)
-    assert re.search(complaint, str(caught.value))
-
-
-@pytest.mark.parametrize("bug", PLANTED)
-def test_a_planted_bug_is_caught(monkeypatch, bug):
-    *changes, complaint = PLANTED[bug]
-    plant(monkeypatch, changes)
-    expect_complaint(complaint)
+test_a_planted_bug_is_caught = catches_each(PLANTED, Feature.ADAPTERS)
 
 
 def test_a_cache_that_adapters_share_is_caught(monkeypatch):
     monkeypatch.setattr(Prompt, "empty", lambda salt, adapter: Prompt((), salt, adapter))
-    expect_complaint("differs from the plain run|the drafter read a wrong entry")
+    assert_caught(
+        "let adapters share blocks", "differs from the plain run|the drafter read a wrong entry", Feature.ADAPTERS
+    )

@@ -1,19 +1,22 @@
 """Attention data parallelism in the simulator: where sequences go, and that no rank can hold up the group for ever."""
 
+import math
+
 import pytest
 import trio
-import trio.testing
 
 from actors_engine.actors.attention_dp.coordinator import Coordinator
+from actors_engine.actors.cluster.transfers import Transfers
 from actors_engine.actors.workers.ranks.group import RankGroup
+from actors_engine.protocol import messages as m
 from actors_engine.protocol.constraints import Grammar
 from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages import BeamSearch, Generate, Prompt, Submit
 from actors_engine.protocol.sampling import Sampling
 from simulation.engine import SimulatedEngine
+from simulation.planting import plant
 from simulation.scenario import POISONOUS, Client, Fault, plain_scenario
-from simulation.test_seeds import plant
-from support.order import repeatable_trio
+from simulation.seeds import run
 
 
 def on_three_ranks(**options):
@@ -69,6 +72,19 @@ async def test_each_rank_runs_a_batch_of_its_own(autojump_clock):
         assert (now.running, now.waiting, now.blocks) == (6, 2, 3 * 512 // 4)
 
 
+def test_a_pull_that_has_waited_for_a_new_runner_has_a_deadline():
+    scenario = on_three_ranks(cache_transceiver_config={"backend": "DEFAULT"})
+    coordinator = Coordinator(scenario.config)
+    transfers = Transfers(scenario.config)
+    (submit,) = client(*[1] * 9, source=m.KvSource("peer", 1, "lease", 9)).submits
+    for message in (m.RunnerUp(1, scenario.layout), m.RunnerLost("it died"), submit, m.RunnerUp(2, scenario.layout)):
+        for address, sent in coordinator.handle(message, now=0.0):
+            if address is m.Address.TRANSFERS:
+                transfers.handle(sent, now=0.0)
+    assert coordinator.ranks[0].cache.leases.pulls()
+    assert transfers.deadline < math.inf
+
+
 THREE = [client(1, 2), client(3, 4), client(5, 6)]
 GUIDED = [client(token, grammar=Grammar("regex", "a")) for token in range(2)]
 # The clients, the faults, and what must have happened.
@@ -87,13 +103,8 @@ def go_through(trouble):
     """The engine compares each outcome with the plain run, and checks that all has drained."""
     scenario = on_three_ranks(max_num_tokens=4)
     scenario.clients, scenario.faults, _ = TROUBLES[trouble]
-
-    async def main():
-        await (engine := SimulatedEngine(scenario)).run_scenario()
-        return engine.marks
-
-    with repeatable_trio(0):
-        return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+    _, marks = run(scenario)
+    return marks
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
@@ -171,8 +182,8 @@ PLANTED = {
     "pause as soon as one rank has": (
         "a pause",
         Coordinator._pass_on,
-        "self._holding == len(self.ranks)",
-        "self._holding == 1",
+        "self._ranks_held == len(self.ranks)",
+        "self._ranks_held == 1",
         "a rank is at work during a pause",
     ),
 }
@@ -183,6 +194,5 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     trouble, *changes, complaint = PLANTED[bug]
     plant(monkeypatch, changes)
     monkeypatch.setattr("simulation.harness.MAX_MESSAGES", 1000)
-    with pytest.raises(ExceptionGroup) as caught:
+    with pytest.raises(AssertionError, match=complaint):
         go_through(trouble)
-    assert caught.group_contains(AssertionError, match=complaint), repr(caught.value)

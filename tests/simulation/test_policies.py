@@ -13,6 +13,7 @@ from actors_engine.protocol.marks import Mark
 from actors_engine.protocol.messages import Generate, Prompt, Submit
 from actors_engine.protocol.sampling import Sampling
 from simulation.engine import SimulatedEngine
+from simulation.processors import SECONDS
 from simulation.scenario import BROKEN, POISONOUS, Client, plain_scenario
 
 
@@ -113,6 +114,18 @@ async def test_a_request_that_keeps_failing_ends_alone(autojump_clock, seed, cau
         *others, (cursed, _) = await visit_all(engine, crowd)
         assert cause in cursed.ending.cause
         assert [outcome.ending.reason for outcome, _ in others] == ["length", "length"]
+
+
+async def test_a_suspect_with_a_slow_processor_holds_up_nobody(autojump_clock, monkeypatch):
+    monkeypatch.setitem(SECONDS, "very slow", [100])
+    (submit,) = client(max_tokens=2, processor="very slow").submits
+    slow = Client([submit.with_sampling(has_processors=True)])
+    async with SimulatedEngine(plain_scenario()).started() as engine, trio.open_nursery() as nursery:
+        nursery.start_soon(engine.run_client, slow)
+        await trio.sleep(0.0005)
+        engine.runners.inject("die")
+        ((_, finished),) = await visit_all(engine, [client(arrives=2)])
+        assert finished < 10 and engine.marks[Mark.RETRIED_ALONE]
 
 
 async def test_a_client_that_leaves_frees_its_blocks_within_two_steps(autojump_clock):

@@ -4,7 +4,8 @@ import pytest
 from msgspec import structs
 
 from simulation import pooling
-from simulation.seeds import simulate
+from simulation.planting import assert_caught
+from simulation.seeds import Feature
 
 PLANTED = {
     "cut an encoder's input into chunks": "enable_chunked_prefill",
@@ -23,6 +24,4 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
         return structs.replace(fitted, **{PLANTED[bug]: getattr(config, PLANTED[bug])})
 
     monkeypatch.setattr(pooling, "fit_to_pooling", leave_one_option)
-    with pytest.raises(AssertionError, match="differs from the plain run"):
-        for seed in range(600, 640):
-            simulate(seed)
+    assert_caught(bug, "differs from the plain run", Feature.POOLING)

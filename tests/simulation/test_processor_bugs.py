@@ -1,11 +1,9 @@
 """The seeds with logits processors catch the bugs that their actor and the scheduler could have."""
 
-import pytest
-
 from actors_engine.actors.processors import Processors
 from actors_engine.actors.scheduler.drafting import DraftPolicy
-from simulation.seeds import simulate
-from simulation.test_seeds import plant
+from simulation.planting import catches_each
+from simulation.seeds import Feature
 
 PLANTED = {
     "call again for a row that is computed again": (
@@ -26,11 +24,4 @@ PLANTED = {
     ),
 }
 
-
-@pytest.mark.parametrize("bug", PLANTED)
-def test_a_planted_bug_is_caught(monkeypatch, bug):
-    *changes, complaint = PLANTED[bug]
-    plant(monkeypatch, changes)
-    with pytest.raises(AssertionError, match=complaint):
-        for seed in range(440, 460):
-            simulate(seed)
+test_a_planted_bug_is_caught = catches_each(PLANTED, Feature.PROCESSORS)

@@ -1,63 +1,51 @@
 """Bugs in pauses, sleep and updates, which the seeds with a trainer must catch."""
 
-import re
-
-import pytest
-
 from actors_engine.actors.cluster.router import RoutedSequence
 from actors_engine.actors.control import Control
 from actors_engine.actors.scheduler.gate import Gate
 from actors_engine.actors.scheduler.scheduler import Scheduler
 from actors_engine.actors.workers.supervisor import Supervisor
-from simulation.seeds import simulate
-from simulation.test_seeds import TRAINER_SEEDS, plant
+from simulation.planting import catches_each
+from simulation.seeds import Feature
 
-# As in test_seeds.py, and first the seed that caught it last.
 PLANTED = {
     "update under a running sequence": (
-        1003,
         Gate.lets_none_run,
         "self._inside is not None and self._inside.isdisjoint(sequences)",
         "True",
         "planned during a pause|differs from the plain run|a step for a runner that is asleep",
     ),
     "admit while the engine is paused": (
-        1007,
         Scheduler._first_in_line,
         "self._gate.passed(self.waiting)",
         "self.waiting",
         "planned during a pause|differs from the plain run|a step for a runner that is asleep",
     ),
     "go on while asleep": (
-        1009,
         Control._proceed,
         " and not self.is_asleep",
         "",
         "planned during a pause|a step for a runner that is asleep",
     ),
     "replace a runner with the first weights": (
-        1003,
         Supervisor._on_reloaded,
         "self.model = reload.update",
         "pass",
         "a healthy runner was killed|differs from the plain run",
     ),
     "name the version of a refused update": (
-        1700,
         Supervisor._on_reloaded,
         "self.mark(Mark.RELOAD_REFUSED)",
         "self.version = '99'",
         "differs from the plain run",
     ),
     "reload under a copy of blocks": (
-        1003,
         Supervisor._advance_reload,
         "if not self._unanswered:",
         "if not any(isinstance(request, m.Reload) for request in self._unanswered.values()):",
         "reloaded under a copy",
     ),
     "resume on a server with other weights": (
-        1058,
         RoutedSequence.remaining,
         "weights_digest=digest",
         "weights_digest=None",
@@ -65,12 +53,4 @@ PLANTED = {
     ),
 }
 
-
-@pytest.mark.parametrize("bug", PLANTED)
-def test_a_planted_bug_is_caught(monkeypatch, bug):
-    last_caught_by, *changes, complaint = PLANTED[bug]
-    plant(monkeypatch, changes)
-    with pytest.raises(AssertionError) as caught:
-        for seed in [last_caught_by, *TRAINER_SEEDS]:
-            simulate(seed)
-    assert re.search(complaint, repr(caught.value))
+test_a_planted_bug_is_caught = catches_each(PLANTED, Feature.TRAINER)
