@@ -127,6 +127,8 @@ class Checker:
         for state, queue in ((State.WAITING, scheduler.waiting), (State.RUNNING, scheduler.running)):
             assert {s.id for s in queue} == {s.id for s in scheduler.sequences.values() if s.state is state}
         assert all(s.state is not State.PREPARING for s in scheduler.suspects), "all wait for one sequence's mask"
+        for s in scheduler.waiting:
+            assert len(s.prefill) == s.prompt_length + len(s.generated), "a waiting sequence got a token"
         assert all(s.planned <= s.known <= s.max_length for s in scheduler.running)
         if self.config.scheduler_config.capacity_scheduler_policy == "GUARANTEED_NO_EVICT":
             assert not scheduler.marks[Mark.PREEMPTED] or scheduler.marks[Mark.RETRIED_ALONE], (

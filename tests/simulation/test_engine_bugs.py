@@ -274,7 +274,7 @@ def a_pull_by_a_frozen_runner():
         server,
         routing=RouterConfig(context_urls=("context",), generation_urls=("generation",), request_timeout=3000),
         servers=[server, server],
-        faults=[Fault(2, "freeze", server=1)],
+        faults=[Fault(2, "freeze", server=0)],  # generation servers come first
         clients=[client(length=9, arrives=5)],
     )
 
@@ -286,7 +286,7 @@ RARELY_CAUGHT = {
         Scheduler._finish_step,
         "if sequence.is_in(step):",
         "if sequence.state is not State.DONE:",
-        "differs from the plain run|did not drain|pop from empty list",
+        "a waiting sequence got a token",
     ),
     "never probe a runner": (
         a_pull_by_a_frozen_runner,
