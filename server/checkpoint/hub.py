@@ -15,6 +15,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from ...protocol.errors import ConfigError, first_line
 
 log = logging.getLogger("actors_engine")
+# The library warns if a repository has none of the files that are asked for, but many of those are optional.
+logging.getLogger("huggingface_hub._snapshot_download").addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 # Only what is read is asked for. Offline, the cache counts as incomplete if it lacks anything that is asked for.
 MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")

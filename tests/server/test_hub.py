@@ -11,6 +11,7 @@ import trio
 
 from actors_engine import ConfigError
 from actors_engine.protocol.config.engine import EngineConfig, parse_options
+from actors_engine.server.checkpoint.hub import find_folder
 from actors_engine.server.checkpoint.reading import read_checkpoint
 from actors_engine.server.engine.tokenizer import load_tokenizer
 from support import tiny
@@ -52,6 +53,11 @@ def test_the_template_for_tools_is_downloaded_and_used_with_tools(hub, model):
 def test_a_tokenizer_from_elsewhere_brings_its_template_for_tools(hub, model):
     add_a_template_for_tools(model)
     assert load_tokenizer(hub.publish(model), None).render_chat(CHAT, tools=TOOLS) == "tool look"
+
+
+def test_a_repository_without_an_optional_file_causes_no_warning(hub, model, caplog):
+    assert not (find_folder(hub.publish(model), None, ["modules.json"], []) / "modules.json").exists()
+    assert caplog.messages == []
 
 
 def test_offline_a_cache_without_the_template_for_tools_is_used_with_a_warning(hub, model, caplog):
