@@ -206,7 +206,10 @@ class RecurrentTable(BlockTable):
 
     def commit_after_release(self, grant: Grant, tokens: tuple[int, ...]) -> None:
         """The step has moved the state on, which is of use if we know the tokens that it has taken in."""
-        if self._position is None or self.committed + grant.end - grant.start - grant.drafts > len(self.tokens):
+        has_unknown_rows = self.committed + grant.end - grant.start - grant.drafts > len(self.tokens)
+        # A step whose mask was late reports no tokens, but may have accepted drafts. The next one writes beyond those.
+        hides_drafts = grant.drafts and not tokens and self.holders > 1
+        if self._position is None or has_unknown_rows or hides_drafts:
             self._position = None
         else:
             self.commit(grant, tokens)

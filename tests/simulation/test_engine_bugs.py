@@ -211,6 +211,12 @@ PLANTED_IN_STATES = {
         "    return\n    if self._position is None or",
         "differs from the plain run|the drafter read a wrong entry",
     ),
+    "give back the blocks of drafts that a step has not reported": (
+        RecurrentTable.commit_after_release,
+        " or hides_drafts",
+        "",
+        "a write to a free block",
+    ),
 }
 PLANTED_IN_A_CLUSTER = {
     "lend without a lease": (

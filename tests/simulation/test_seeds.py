@@ -9,7 +9,10 @@ from actors_engine.protocol.marks import Mark
 from simulation.planting import find_seed
 from simulation.seeds import EXCLUDES, NOTHING, Feature, features_of, marks_of
 
-SEEDS = range(200)
+SEEDS = [
+    *range(200),
+    1439,  # a recurrent sequence ends under two steps with drafts, and the first has no mask for it
+]
 
 
 def test_the_seeds_have_every_pair_of_features_that_can_exist():
