@@ -4,6 +4,7 @@ import argparse
 import random
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 import transformers
@@ -34,12 +35,13 @@ def main() -> None:
         def theirs(prompt: list[int]) -> list[list[int]]:
             beams = {"num_beams": arguments.width, "num_return_sequences": arguments.width}
             found = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=NEW_TOKENS, **beams)
-            return found[:, len(prompt) :].tolist()
+            return [beam[len(prompt) :] for beam in found.tolist()]
 
+        runs: dict[str, Callable[[list[int]], list[list[int]]]]
         runs = {"beams": ours, "transformers": theirs, "greedy": lambda prompt: ours(prompt, greedy)}
         for length in PROMPT_TOKENS:
             prompt = random.Random(length).choices(range(100, 10000), k=length)
-            seconds = {name: [] for name in runs}
+            seconds: dict[str, list[float]] = {name: [] for name in runs}
             found = {}
             for _ in range(ROUNDS):
                 for name, run in runs.items():

@@ -91,7 +91,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
-        lora_request: OneOrEach[LoRARequest] = None,
+        lora_request: OneOrEach[LoRARequest | None] = None,
         **lacking: None,
     ) -> RequestOutput: ...
 
@@ -106,7 +106,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
-        lora_request: OneOrEach[LoRARequest] = None,
+        lora_request: OneOrEach[LoRARequest | None] = None,
         **lacking: None,
     ) -> list[RequestOutput]: ...
 
@@ -131,7 +131,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
-        lora_request: OneOrEach[LoRARequest] = None,
+        lora_request: OneOrEach[LoRARequest | None] = None,
         **lacking: None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. Nothing starts unless all are valid.
@@ -167,7 +167,7 @@ class LLM:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
-        lora_request: OneOrEach[LoRARequest] = None,
+        lora_request: OneOrEach[LoRARequest | None] = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or a list of them. The result is always a list.
 
@@ -199,7 +199,7 @@ class LLM:
         self,
         prompts: Sequence[PromptInput],
         params: BeamSearchParams,
-        lora_request: OneOrEach[LoRARequest] = None,
+        lora_request: OneOrEach[LoRARequest | None] = None,
         use_tqdm: bool = False,
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:

@@ -6,6 +6,7 @@ import subprocess
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -159,9 +160,9 @@ def test_each_replica_has_its_share_of_the_host(monkeypatch):
         (3, HostShare(at, 2, 500)) for at in (0, 1)
     ]
 
-    monkeypatch.setattr("os.environ", {})
-    starts[1].share.pass_to_children()
-    assert loading.StageLoader._host_share(SimpleNamespace(_world=SimpleNamespace(on_this_host=2))) == 250
+    with mock.patch.dict("os.environ"):
+        starts[1].share.pass_to_children()
+        assert loading.StageLoader._host_share(SimpleNamespace(_world=SimpleNamespace(on_this_host=2))) == 250
 
     ranks = [SimpleNamespace(devices_needed=2, device_index=index) for index in (0, 1)]
     assert [loading._choose_gpu(rank, start.share, 4) for start in starts for rank in ranks] == [0, 1, 2, 3]
