@@ -267,7 +267,7 @@ def cases(sets, *marks):
 
 EACH_PAIR = cases([pair for pair in PAIRS if pair not in COVER], pytest.mark.soak)
 EACH_PAIR_FOR_TEXT = [case for case in EACH_PAIR if "images" not in case.values[0]]  # only Qwen3.5 reads images
-RECURRENT_SAMPLE = [COVER[1], next(features for features in COVER if "draft model" in features)]  # it is recurrent
+RECURRENT_SAMPLE = [next(features for features in COVER if "draft model" in features)]  # it is recurrent
 REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
 
 

@@ -50,10 +50,10 @@ class TokenGaps:
 
     def add(self, choice: int, tokens: int) -> None:
         now = time.monotonic()
-        if choice in self._last_token:
-            gap = (now - self._last_token[choice]) / tokens
-            for _ in range(tokens):
-                self._histogram.observe(gap)
+        waited = now - self._last_token.get(choice, now)
+        gaps = tokens if choice in self._last_token else tokens - 1  # none precedes the first token
+        for _ in range(gaps):
+            self._histogram.observe(waited / gaps)
         self._last_token[choice] = now
 
 

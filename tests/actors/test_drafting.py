@@ -15,5 +15,6 @@ def test_a_large_batch_keeps_drafting_where_rows_are_cheap(on_gpu, batch, drafts
     drafting = DraftPolicy(parse_options(EngineConfig, options), lambda _: None)
     drafting.adapt_to(RunnerUp(1, None, on_gpu=on_gpu))
     record = SimpleNamespace(proposals=1, chance=0.85)
-    running = [SimpleNamespace(id=id, is_running=True, drafts=record, known=9, max_length=99) for id in range(batch)]
+    fields = {"is_running": True, "drafts": record, "known": 9, "max_length": 99}
+    running = [SimpleNamespace(id=id, submit=SimpleNamespace(processor=None), **fields) for id in range(batch)]
     assert {wanted.proposals for wanted in drafting.drafts_wanted(running, 8192).values()} == {drafts}

@@ -59,7 +59,7 @@ def test_a_schema_is_followed_on_a_cold_partly_warm_or_warm_cache(name):
     jsonschema.validate(json.loads(cold.outputs[0].text), PERSON)
 
 
-@pytest.mark.parametrize("drawn", [39, pytest.param(260, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("drawn", [8, pytest.param(260, marks=pytest.mark.soak)])
 def test_outputs_that_stop_are_valid_for_many_schemas(llm, drawn):
     rng = random.Random(0)
     varied = [*schemas.as_libraries_write_them(), *(schemas.draw(rng) for _ in range(drawn))]

@@ -70,7 +70,7 @@ def test_no_client_notices_a_kill_or_a_freeze():
         assert server.health() == 200
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_no_client_notices_a_small_pool(tmp_path):
     with Server(SMOLLM) as server:
         expected = eight_streams(server)
@@ -83,6 +83,7 @@ def test_no_client_notices_a_small_pool(tmp_path):
     assert '"until":"preempt"' in (tmp_path / "trace").read_text()
 
 
+@pytest.mark.slow
 def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests_and_dies_whole():
     with Server(SMOLLM, "--stall_timeout", 0.5, "--max_num_tokens", 2048) as server:
         assert server.complete(prompt=random_prompt(800), max_tokens=1).status_code == 200
@@ -98,7 +99,7 @@ def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests_and_dies_whole
         eventually(lambda: is_gone(runner), 5)
 
 
-@pytest.mark.parametrize("cause", ["kills", pytest.param("damaged weights", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cause", ["kills", pytest.param("damaged weights", marks=pytest.mark.soak)])
 def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path, cause):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
     with Server(model) as server:
@@ -124,6 +125,7 @@ def test_a_busy_runner_dies_with_its_parent(checkpoint):
         eventually(lambda: is_gone(runner), 5)
 
 
+@pytest.mark.slow
 def test_sigterm_drains_up_to_a_limit(checkpoint):
     with Server(checkpoint(), "--shutdown_timeout", 3, "--max_batch_size", 2) as server:
         runner = server.runner
@@ -142,7 +144,7 @@ def test_sigterm_drains_up_to_a_limit(checkpoint):
         assert is_gone(runner)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_sigterm_lets_a_slow_reader_finish(checkpoint):
     large = {"messages": [{"role": "user", "content": "a"}], "n": 64, "max_tokens": 200, "ignore_eos": True}
     with (
@@ -173,7 +175,7 @@ def test_logits_that_are_nan_end_only_their_own_request(checkpoint, tmp_path):
     assert [second, fourth] == generate(checkpoint(), jobs[1::2]).outputs
 
 
-@pytest.mark.parametrize("size", [80, pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("size", [pytest.param(80, marks=pytest.mark.slow), pytest.param(200, marks=pytest.mark.soak)])
 async def test_ten_waves_of_requests_with_a_third_cancelled_leave_nothing_behind(checkpoint, size):
     rng = random.Random(0)
     options = {"max_batch_size": 32, "num_threads": 1, "cuda_graph_config": None}

@@ -26,7 +26,7 @@ def holds_no_blocks(server):
     return eventually(lambda: not server.metric("kv_cache_utilization"))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_prompts_that_share_little_are_handed_over_with_partial_reuse(tmp_path):
     options = tmp_path / "options.yaml"
     options.write_text(
@@ -123,7 +123,7 @@ def halt_in_mid_transfer(context, generators):
     return puller
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_killing_either_kind_of_server_changes_no_output(cluster):
     router, context, generators = cluster
     seeds = itertools.count()

@@ -32,6 +32,8 @@ from support.local import LocalRunner, load_alone, local_runtime
 from support.processes import COMMAND
 from support.schemes import SCHEMES
 
+pytestmark = pytest.mark.slow
+
 EFFORT = Effort(batch_sizes=(17, 40), context=300, window=70, neighbours=2)
 SHAPES = replace(
     default_shapes(EngineConfig(model="none"), on_gpu=False),
@@ -290,7 +292,6 @@ def test_the_shapes_are_those_of_one_rank_with_the_models_quantisation(start):
     assert shapes.projections[-1] == Projection(250, 128, scheme=INT8)
 
 
-@pytest.mark.slow
 def test_the_command_needs_only_a_config(start):
     done = subprocess.run([COMMAND, "check", start().config.model, "--device", "cpu"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
@@ -424,6 +425,7 @@ def test_an_image_encoders_own_kernels_are_checked(tmp_path):
         assert finding(planted(kernel, drops_the_last_inputs), kernel, shapes).wrong
 
 
+@pytest.mark.soak
 def test_the_adapters_kernel_is_checked_if_they_are_enabled(start):
     def takes_the_first_slots_scale(right, x, low_rank, *rest):
         right(x, replace(low_rank, scales=low_rank.scales[:1].repeat(2)), *rest)

@@ -230,7 +230,9 @@ def test_padded_graphs_give_the_bits_of_the_plainest_run(checkpoint, monkeypatch
     assert any(done.bucket == 4 and len(done.deltas) == 3 for done in run.reports)
 
 
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=SLOW) for name in ("gemma3", "deepseek"))])
+@pytest.mark.parametrize(
+    "name", ["llama", pytest.param("gemma3", marks=SLOW), pytest.param("deepseek", marks=pytest.mark.soak)]
+)
 def test_the_engine_agrees_with_the_reference(checkpoint, name):
     params = SamplingParams(max_tokens=2, ignore_eos=True, logprobs=0, prompt_logprobs=0)
     options = {"dtype": "float32", "cuda_graph_config": {"batch_sizes": [2], "enable_padding": True}}

@@ -158,6 +158,7 @@ def test_fp8_may_be_named_as_torch_names_it(checkpoint, tmp_path):
 
 
 @SLOW
+@pytest.mark.soak
 def test_the_weight_of_deepseek_r1(tmp_path):
     shape = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shapes.py"))["DEEPSEEK_V3"]
     (tmp_path / "config.json").write_text(json.dumps(shape))

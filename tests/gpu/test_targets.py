@@ -61,10 +61,9 @@ def python(source, *arguments, **environment):
     ("cpu", "tests"),
     [
         pytest.param("avx512-bf16", ["test_kernels.py::test_matmul[bf16]"], marks=pytest.mark.slow),
-        pytest.param("avx512", ["test_every_cpu.py"], marks=pytest.mark.slow),
         *(
             pytest.param(cpu, ["test_every_cpu.py"], marks=pytest.mark.soak)
-            for cpu in ("avx512-bf16", "avx-vnni", "portable")
+            for cpu in ("avx512", "avx512-bf16", "avx-vnni", "portable")
         ),
         *(pytest.param(cpu, ["test_lossless.py"], marks=pytest.mark.soak) for cpu in ("avx512", "avx512-bf16")),
         pytest.param("avx512-bf16", ["test_quantised_kernels.py"], marks=pytest.mark.soak),
@@ -121,8 +120,8 @@ def test_weights_are_decompressed_in_the_loop_that_multiplies(cpu, features, lef
     ("cpu", "features", "instruction", "register", "rows"),
     [
         ("haswell", "", "vpmaddubsw", "%ymm", 2),
-        ("alderlake", "+avxvnni", "vpdpbusd", "%ymm", 2),
-        ("skylake-avx512", "+avx512f", "vpmaddubsw", "%zmm", 4),
+        pytest.param("alderlake", "+avxvnni", "vpdpbusd", "%ymm", 2, marks=pytest.mark.soak),
+        pytest.param("skylake-avx512", "+avx512f", "vpmaddubsw", "%zmm", 4, marks=pytest.mark.soak),
         ("icelake-server", "+avx512f,+avx512vnni", "vpdpbusd", "%zmm", 4),
     ],
 )

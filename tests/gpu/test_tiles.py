@@ -22,6 +22,8 @@ from support.kernels import FP8, INTERPRETED, integers
 from support.schemes import made_up
 from support.shuttle import Shuttle
 
+pytestmark = pytest.mark.slow
+
 BF16 = torch.bfloat16
 SCHEMES = {
     Operands.HALF: None,

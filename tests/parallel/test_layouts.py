@@ -24,6 +24,8 @@ from support.quantised import modelopt
 from support.steering import repeating
 from support.trained import words
 
+pytestmark = pytest.mark.slow
+
 SCORED = SamplingParams(max_tokens=4, logprobs=3, prompt_logprobs=3, ignore_eos=True)
 JOBS = [
     (random_prompt(70)[:shared] + random_prompt(unique, shared), SamplingParams(**style, logprobs=2, ignore_eos=True))
@@ -73,6 +75,7 @@ def test_experts_that_are_stored_together_are_divided_too(checkpoint, tmp_path):
     assert worst_error(tmp_path, tmp_path, tp_size=4, ep_size=2, tokenizer=checkpoint()) < 1e-3
 
 
+@pytest.mark.soak
 def test_a_quantised_deepseek_drafts_on_four_ranks(r1):
     (packed, unpacked), layout = r1, {"tp_size": 4, "ep_size": 2}
     assert worst_error(packed, unpacked, **layout) < 1e-3

@@ -59,10 +59,10 @@ def streamed(server, max_tokens, harm=None):
 @pytest.mark.parametrize(
     ("layout", "blow"),
     [
-        ("--tp_size 2", signal.SIGKILL),
-        ("--tp_size 2", signal.SIGSTOP),
+        pytest.param("--tp_size 2", signal.SIGKILL, marks=pytest.mark.soak),
+        pytest.param("--tp_size 2", signal.SIGSTOP, marks=pytest.mark.soak),
         ("--tp_size 2 --pp_size 2 --decoding_type NGram", signal.SIGKILL),
-        ("--pp_size 2", signal.SIGSTOP),
+        pytest.param("--pp_size 2", signal.SIGSTOP, marks=pytest.mark.soak),
         pytest.param(ATTENTION_DP, signal.SIGKILL, marks=pytest.mark.soak),
         pytest.param(ATTENTION_DP, signal.SIGSTOP, marks=pytest.mark.soak),
     ],

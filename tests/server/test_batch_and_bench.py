@@ -25,6 +25,7 @@ def rows(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_batch_survives_bad_lines_ctrl_c_and_a_torn_row(checkpoint, plain, tmp_path):
     bodies = {f"r{n}": {"prompt": [n], "seed": n, "max_tokens": 60, "ignore_eos": True} for n in range(80)}
     good = [entry(name, **body) for name, body in bodies.items()]

@@ -15,6 +15,8 @@ from actors_engine.server.cli.options import HELP_GROUPS, Command, engine_flags,
 from support import SMOLLM
 from support.processes import COMMAND, eventually, is_gone, runner_of
 
+pytestmark = pytest.mark.slow
+
 
 def command(*arguments, **options):
     return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, timeout=180, **options)

@@ -13,6 +13,8 @@ import pytest
 
 from support.processes import Server, eventually
 
+pytestmark = pytest.mark.slow
+
 ASKED = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
 
 

@@ -44,6 +44,7 @@ LARGE_VALUE = st.recursive(
 
 
 @given(st.dictionaries(TEXT, LARGE_VALUE), st.booleans(), st.sampled_from([None, 1]))
+@pytest.mark.slow
 def test_what_is_decoded_in_slices_is_the_value(value, is_ascii, indent):
     assert decoded_in_slices(json.dumps(value, ensure_ascii=is_ascii, indent=indent).encode()) == value
 

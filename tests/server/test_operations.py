@@ -17,6 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import tiny
 from support.processes import COMMAND, Server, eventually
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_key_tls_and_cors(checkpoint, tmp_path, monkeypatch):
     authority, trusting = trustme.CA(), ssl.create_default_context()
@@ -124,6 +126,7 @@ def test_streams_go_on_while_a_huge_prompt_is_tokenised(plain):
     assert served > 10
 
 
+@pytest.mark.soak
 async def test_a_thousand_streams_are_open_at_once_and_all_finish(thinker):
     body, begun, texts = json.dumps({"prompt": "a", "max_tokens": 4, "seed": 1, "stream": True}), [], []
 

@@ -10,6 +10,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -19,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from actors_engine.protocol.config.server import ServerConfig
 from actors_engine.server.api import reply
+from actors_engine.server.engine.metrics import TokenGaps
 from actors_engine.server.http.serving import _sending_spans
 from actors_engine.server.log import JsonLines, TextLines, with_fields
 from support.in_process import served, serving
@@ -99,6 +101,15 @@ def test_a_server_that_reports_in_every_way(checkpoint, tmp_path):
     assert {name: metrics[f"vllm:{name}"] for name in counted} == counted
     assert [span.name for span in spans if span.parent_span_id.hex() == PARENT_ID] == ["llm_request"]
     assert "sequence 0 of mine" in (tmp_path / "trace.json").read_text()
+
+
+@pytest.mark.parametrize("arrivals", [[1, 1, 1, 1, 1], [2, 3], [5]])
+def test_five_tokens_have_four_gaps_however_they_arrive(arrivals):
+    observed = []
+    gaps = TokenGaps(SimpleNamespace(observe=observed.append))
+    for tokens in arrivals:
+        gaps.add(0, tokens)
+    assert len(observed) == 4
 
 
 async def test_spans_arrive_under_the_clients_trace(checkpoint):

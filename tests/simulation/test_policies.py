@@ -156,6 +156,7 @@ async def test_the_queue_is_bounded(autojump_clock):
         engine.clients.open(client().submits)
 
 
+@pytest.mark.slow
 async def test_a_steps_cost_does_not_grow_with_the_queue(autojump_clock):
     """Counted in calls, which unlike seconds do not depend on the machine."""
 

@@ -19,7 +19,7 @@ let reading = Promise.resolve(); // files are read one after another, so that th
 
 export function start(onAttached) {
   const attach = (files) => {
-    setText(problem, "");
+    showProblem("");
     for (const file of files) reading = reading.then(() => add(file));
     onAttached();
   };
@@ -54,7 +54,7 @@ export function setAllowed(isAllowed) {
 export async function take() {
   await reading;
   const taken = images;
-  setText(problem, "");
+  showProblem("");
   show([]);
   return taken;
 }
@@ -68,10 +68,10 @@ export function picture(url, index) {
 }
 
 async function add(file) {
-  if (attachButton.hidden) return setText(problem, "This model does not take images.");
+  if (attachButton.hidden) return showProblem("This model does not take images.");
   const url = await asDataUrl(file).catch(() => null);
   if (url) show([...images, url]);
-  else setText(problem, `${file.name} is not an image that this browser can read.`);
+  else showProblem(`${file.name} is not an image that this browser can read.`);
 }
 
 function show(shown) {
@@ -108,4 +108,9 @@ function asSmallJpeg(bitmap) {
   context.imageSmoothingQuality = "high";
   context.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
   return canvas.convertToBlob({ type: "image/jpeg", quality: JPEG_QUALITY });
+}
+
+function showProblem(text) {
+  setText(problem, text);
+  problem.hidden = !text;
 }
