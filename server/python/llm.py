@@ -33,7 +33,7 @@ from .outputs import RequestOutput
 from .pooling import PoolingRequestOutput, as_inputs, as_texts, outputs_of, pooling_requests, run_job
 
 Params = TypeVar("Params")
-OneOrEach: TypeAlias = Params | Sequence[Params] | None
+OneOrEach: TypeAlias = Params | Sequence[Params | None] | None
 # TensorRT-LLM's: the arguments of `LLM` after the tokenizer, and those of a request that must be None here.
 POSITIONAL = "tokenizer_mode", "skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "dtype", "revision"
 UNSUPPORTED_ARGUMENTS = "prompt_adapter_request", "kv_cache_retention_config"
@@ -91,7 +91,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
-        lora_request: OneOrEach[LoRARequest | None] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
         **lacking: None,
     ) -> RequestOutput: ...
 
@@ -106,7 +106,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
-        lora_request: OneOrEach[LoRARequest | None] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
         **lacking: None,
     ) -> list[RequestOutput]: ...
 
@@ -131,7 +131,7 @@ class LLM:
         timeout: float | None = None,
         cache_salt: str | None = None,
         disaggregated_params: OneOrEach[DisaggregatedParams] = None,
-        lora_request: OneOrEach[LoRARequest | None] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
         **lacking: None,
     ) -> RequestOutput | list[RequestOutput]:
         """Complete one prompt, or a list of them. Nothing starts unless all are valid.
@@ -167,7 +167,7 @@ class LLM:
         priority: float = 0.5,
         timeout: float | None = None,
         cache_salt: str | None = None,
-        lora_request: OneOrEach[LoRARequest | None] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or a list of them. The result is always a list.
 
@@ -199,7 +199,7 @@ class LLM:
         self,
         prompts: Sequence[PromptInput],
         params: BeamSearchParams,
-        lora_request: OneOrEach[LoRARequest | None] = None,
+        lora_request: OneOrEach[LoRARequest] = None,
         use_tqdm: bool = False,
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
