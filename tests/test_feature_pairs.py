@@ -24,7 +24,7 @@ from actors_engine.protocol.layout import plan_layout
 from actors_engine.server.engine.adapters_at_start import AdaptersAtStart
 from support.adapters import write_adapter
 from support.cluster import all_blocks_return, routed
-from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, PAIRS, QUICK_COVER, SLOW_COVER
+from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, LONG_COVER, PAIRS, QUICK_COVER
 from support.grammar_workers import IN_PROCESS
 from support.images import LAST_TOKEN, as_file, picture, with_an_encoder
 from support.local import PLAINEST, complete, local_runtime
@@ -267,11 +267,11 @@ def cases(sets, *marks):
 
 EACH_PAIR = cases([pair for pair in PAIRS if pair not in COVER], pytest.mark.soak)
 EACH_PAIR_FOR_TEXT = [case for case in EACH_PAIR if "images" not in case.values[0]]  # only Qwen3.5 reads images
-RECURRENT_SAMPLE = [next(features for features in COVER if "draft model" in features)]  # it is recurrent
+RECURRENT_SAMPLE = [("MTP", "xgrammar")]
 REST_OF_THE_COVER = [features for features in COVER if features not in RECURRENT_SAMPLE]
 
 
-@pytest.mark.parametrize("features", [*cases(QUICK_COVER), *cases(SLOW_COVER, pytest.mark.slow), *EACH_PAIR_FOR_TEXT])
+@pytest.mark.parametrize("features", [*cases(QUICK_COVER), *cases(LONG_COVER, pytest.mark.soak), *EACH_PAIR_FOR_TEXT])
 async def test_features_work_together(family, plainest, features):
     await check(family, partial(plainest, family), {*features} - {"images"})
 

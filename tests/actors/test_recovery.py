@@ -100,6 +100,7 @@ def test_a_long_healthy_step_is_no_stall_and_an_idle_engine_rests_and_dies_whole
 
 
 @pytest.mark.parametrize("cause", ["kills", pytest.param("damaged weights", marks=pytest.mark.soak)])
+@pytest.mark.slow
 def test_a_runner_that_cannot_come_back_fails_everything(checkpoint, tmp_path, cause):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
     with Server(model) as server:
@@ -175,7 +176,8 @@ def test_logits_that_are_nan_end_only_their_own_request(checkpoint, tmp_path):
     assert [second, fourth] == generate(checkpoint(), jobs[1::2]).outputs
 
 
-@pytest.mark.parametrize("size", [pytest.param(80, marks=pytest.mark.slow), pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("size", [80, 200])
+@pytest.mark.soak
 async def test_ten_waves_of_requests_with_a_third_cancelled_leave_nothing_behind(checkpoint, size):
     rng = random.Random(0)
     options = {"max_batch_size": 32, "num_threads": 1, "cuda_graph_config": None}

@@ -23,6 +23,8 @@ from support.processes import eventually
 from support.steering import repeating
 from support.trained import words
 
+pytestmark = pytest.mark.slow
+
 GREEDY = SamplingParams(max_tokens=12, logprobs=1, ignore_eos=True)
 STYLES = [
     GREEDY,

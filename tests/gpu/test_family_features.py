@@ -55,7 +55,7 @@ def eagle3(tmp_path_factory):
     ("name", "layout"),
     [
         ("gemma4-small", {}),
-        pytest.param("gemma4-small", {"tp_size": 2}, marks=SLOW),
+        pytest.param("gemma4-small", {"tp_size": 2}, marks=SOAK),
         pytest.param("gemma4-experts", {"tp_size": 2, "ep_size": 2}, marks=SLOW),
         pytest.param("minimax-even", {"tp_size": 4, "ep_size": 2}, marks=SLOW),
         pytest.param("gemma4-experts", {"tp_size": 2, "pp_size": 2}, marks=SOAK),

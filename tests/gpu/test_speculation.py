@@ -78,6 +78,7 @@ def test_no_drafter_changes_a_token(family, kind, drafts):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.soak
 def test_with_windows_chunks_reuse_and_preemption_in_an_fp8_pool(family, kind):
     rounding = {"max_attention_window": [13, 500], "dtype": "fp8"}
     cache = rounding | {"max_tokens": 92, "tokens_per_block": 4, "host_cache_size": 2**20}
@@ -277,7 +278,7 @@ def test_a_step_runs_as_a_bucket_only_as_configured(checkpoint, graphs, buckets)
 @pytest.mark.parametrize(
     ("sample", "drafts"),
     [
-        pytest.param(SAMPLES[0], None, marks=pytest.mark.slow),
+        pytest.param(SAMPLES[0], None, marks=pytest.mark.soak),
         pytest.param(SAMPLES[1], None, marks=pytest.mark.soak),  # the same options, as the next test shows
         *(pytest.param(SAMPLES[drafts % 2], drafts, marks=pytest.mark.soak) for drafts in (1, 2, 4, 5, 6, 7, 8)),
     ],

@@ -93,6 +93,7 @@ def test_the_runner_launches_a_step_before_the_last_one_has_ended(gpu, tmp_path,
     assert [done.step for done in reports[:4]] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_under_a_mixed_load_99_of_100_steps_replay_graphs(gpu, tmp_path, monkeypatch):
     launch, replayed, mixed = Executor.launch, [], []
 

@@ -95,6 +95,7 @@ def test_each_kind_of_cpu_passes_the_kernel_tests(cpu, tests, tmp_path):
         ("znver5", "+avx512f,+avx512bf16", "bfloat16", "int32", "vdpbf16ps", "%zmm", 24),
     ],
 )
+@pytest.mark.slow
 def test_the_tallest_tile_keeps_its_sums_in_registers(cpu, features, left, right, instruction, register, sums):
     assembly = python(ASSEMBLY.format(left=left, right=right), NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
     loops = [block.split("\tj")[0].splitlines() for block in assembly.split("\n.LBB")]

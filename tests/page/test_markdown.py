@@ -62,6 +62,7 @@ def test_nothing_in_an_answer_runs_or_is_fetched(server, page):
         assert request["url"].startswith((server.url, "data:")) and "picture" not in request["url"]
 
 
+@pytest.mark.soak
 def test_an_answer_that_is_nested_too_deeply_is_shown_as_it_is(roomy, page):
     page.visit(roomy)
     (quote,) = tiny.byte_tokenizer().encode(">")

@@ -54,7 +54,7 @@ def worst_error(model, judge, **layout):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("llama-even", {"tp_size": 4}),
+        pytest.param("llama-even", {"tp_size": 4}, marks=pytest.mark.soak),
         ("gemma3-even", {"tp_size": 2, "pp_size": 2}),
         ("mixtral-even", {"tp_size": 4, "ep_size": 2}),
         ("qwen3-moe-even", {"tp_size": 2, "moe_tensor_parallel_size": 1}),

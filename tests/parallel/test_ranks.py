@@ -23,7 +23,8 @@ ASKED = {"ignore_eos": True, "logprobs": 1, "temperature": 0.7, "seed": 1}
 ATTENTION_DP = "--tp_size 2 --ep_size 2 --enable_attention_dp true"
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("ranks", [2, 8])
 def test_a_thousand_chats_finish_on_a_divided_nvfp4_deepseek(r1, tmp_path, ranks):
     def length(index):
         return 32 if index < CLIENTS else 1 + index % 8

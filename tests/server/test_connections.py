@@ -52,7 +52,8 @@ def test_a_connection_that_its_client_closes_leaves_no_socket(plain):
     eventually(lambda: open_connections(plain) <= before, 20)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [300, 10_000])
+@pytest.mark.soak
 def test_few_descriptors_are_enough_for_idle_and_short_connections_and_a_new_runner(checkpoint, count):
     with Server(checkpoint(), descriptors=256) as server:
         server.http.close()

@@ -110,8 +110,8 @@ QUICK_COVER = [
     *((name, GRAMMARS[1 - at % 2], "8-bit weights", *THE_REST) for at, name in enumerate(DRAFTERS[1:])),
     *((name, GRAMMARS[at % 2], "4-bit weights", *ATTENTION_DP) for at, name in enumerate(DRAFTERS[1:])),
 ]
-SLOW_COVER = [
+LONG_COVER = [
     ("attention DP", "MTP", "llguidance", "4-bit weights", *RANKS, *THE_REST),
     ("attention DP", "8-bit weights"),
 ]
-COVER = QUICK_COVER + SLOW_COVER
+COVER = QUICK_COVER + LONG_COVER
