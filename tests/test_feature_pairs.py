@@ -65,10 +65,11 @@ def with_two_images(job, number):
     return {"prompt_token_ids": prompt, "multi_modal_data": {"image": files}}, params
 
 
-def waves(family, features):
+def waves(family, features, room=0):
     """Prompts that share a beginning; others, which push those out of a small pool; and the first ones again.
 
     Then come those that make sure of an accepted draft, a relaxed acceptance and a rejected draft.
+    `room` is what the pool has been given for recurrent states.
     """
     logprobs = 1 if "logprobs" in features else None
 
@@ -98,7 +99,7 @@ def waves(family, features):
             wave[:] = [with_two_images(each, number) for number, each in enumerate(wave)]
     thoughts = [job("<think>" + words(2, seed) * 2, 38) for seed in range(5) if "relaxed acceptance" in features]
     if "preemption" in features:  # each of these ends up as long as the pool
-        length = 150 if family.is_recurrent else 62
+        length = 62 + room * 2 // 3
         second += [job(words(1, seed), length, temperature=1.0, seed=seed) for seed in range(3)]
     again = first[:2] if "block reuse" in features else []
     steered = []
@@ -151,8 +152,8 @@ class Trial:
     def __init__(self, family, features):
         self.folder = family.folder
         self.features, self.outputs, self.prompts = features, [], []
-        self.waves = waves(family, features)
         self.servers = [engine(family, features, NOTHING_ON) for _ in range(1 + ("disaggregation" in features))]
+        self.waves = waves(family, features, room_for_states(self.servers[0]))
         self.steps_in_flight = self.lenient = 0
 
     async def run(self):
