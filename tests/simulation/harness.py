@@ -7,6 +7,7 @@ from dataclasses import replace
 import trio
 from msgspec import structs
 
+from actors_engine.protocol import messages as m
 from actors_engine.protocol.errors import OverloadedError
 
 from .beams import plain_beam
@@ -160,7 +161,9 @@ class Harness:
             sources = [other for other in self.submits if other.prompt.namespace == salt]
             if not self.hits_its_earlier_blocks:
                 sources = [other for other in sources if other is not submit]
-            replies = (plain_run(other, self.scenario.layout, outcome.weights).tokens for other in sources)
+            # A stop string is found in the text, and by then the runner may have computed further tokens.
+            unstopped = (structs.replace(other, text=m.TextOptions()) for other in sources)
+            replies = (plain_run(other, self.scenario.layout, outcome.weights).tokens for other in unstopped)
             texts = ((*as_read(other.prompt), *reply) for other, reply in zip(sources, replies, strict=True))
             assert any(text[: len(prefix)] == prefix for text in texts), "a hit on what nobody with this salt computed"
         assert outcome.accepted <= min(outcome.drafted, max(len(outcome.tokens) - 1, 0)), "drafts were miscounted"

@@ -12,6 +12,7 @@ from simulation.seeds import EXCLUDES, NOTHING, Feature, features_of, marks_of
 SEEDS = [
     *range(200),
     1439,  # a recurrent sequence ends under two steps with drafts, and the first has no mask for it
+    1798682995957,  # a prompt hits what another sequence computed past its stop string
 ]
 
 
