@@ -10,7 +10,6 @@ import trio
 from msgspec import structs
 
 from actors_engine import BeamSearchParams, GuidedDecodingParams, RequestError, SamplingParams
-from actors_engine.protocol import messages as m
 from actors_engine.protocol.marks import Mark
 from support import SMOLLM, images
 from support.edited import with_config
@@ -230,7 +229,9 @@ async def test_an_update_waits_for_a_search_or_cuts_it_short(checkpoint, mode):
         (before,) = await complete(runtime, [(PROMPT, long)])
         prepared = runtime.control.prepare_update(trained(checkpoint()), None, None, mode)
         under_way = trio.Event()
-        watch(runtime, lambda message: isinstance(message, m.Reserve) and message.waiting and under_way.set())
+        counters = runtime.system.scheduler.counters
+        has_tokens_at = counters.steps + 3  # a search that is cut short before its first token has no version
+        watch(runtime, lambda _: counters.steps >= has_tokens_at and under_way.set())
 
         async def update_meanwhile():
             await under_way.wait()
