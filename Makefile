@@ -4,7 +4,7 @@ PROMPT ?= Why is the sky blue? Answer in three sentences.
 export MODEL PROMPT
 BIN := .venv/bin
 
-.PHONY: install run test test-slow lint simulate soak bench docs lock
+.PHONY: install run test test-slow lint simulate soak endurance seeds bench docs lock
 
 install: .venv/installed
 
@@ -43,7 +43,13 @@ simulate: install
 
 soak: install
 	$(BIN)/pip install --quiet --editable '.[ray]'
-	$(BIN)/pytest -m soak
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m soak --ignore tests/test_endurance.py
+	$(MAKE) --jobs 2 --output-sync endurance seeds
+
+endurance: install
+	$(BIN)/pytest -m soak tests/test_endurance.py
+
+seeds: install
 	PYTHONPATH=tests $(BIN)/python -m simulation soak --minutes $(or $(MINUTES),30)
 
 bench: install

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 HERE = Path(__file__).parent
 NO_TELEMETRY = {
@@ -21,9 +22,10 @@ NO_TELEMETRY = {
 @pytest.fixture(scope="session")
 def environment():
     home = HERE.parents[1] / "build/frameworks"
-    if not home.exists():
-        subprocess.check_call([sys.executable, "-m", "venv", home])
-    subprocess.check_call([home / "bin/python", "-m", "pip", "install", "-q", "-r", HERE / "requirements.txt"])
+    with FileLock(home.with_suffix(".lock")):  # both of pytest's processes may come here
+        if not home.exists():
+            subprocess.check_call([sys.executable, "-m", "venv", home])
+        subprocess.check_call([home / "bin/python", "-m", "pip", "install", "-q", "-r", HERE / "requirements.txt"])
     return home
 
 
