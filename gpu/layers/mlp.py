@@ -4,26 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...protocol.errors import ConfigError
 from ...protocol.model_info import SplitSize
 from ..buffers import Buffers
 from ..kernels.options import Activation
 from .context import LoadContext
 from .linear import Outputs, column_parallel, row_parallel
-
-# By transformers' names.
-ACTIVATIONS = {
-    "silu": Activation.SILU,
-    "swish": Activation.SILU,
-    "gelu_pytorch_tanh": Activation.GELU_TANH,
-    "gelu_new": Activation.GELU_TANH,
-}
-
-
-def parse_activation(name: str) -> Activation:
-    if name not in ACTIVATIONS:
-        raise ConfigError(f"the activation {name!r} is not supported; use a model with {', '.join(ACTIVATIONS)}")
-    return ACTIVATIONS[name]
 
 
 @dataclass(frozen=True, kw_only=True)

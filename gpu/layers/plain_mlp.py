@@ -4,29 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...protocol.errors import ConfigError
 from ...protocol.model_info import SplitSize
 from ..buffers import Buffers
 from ..kernels.options import PlainActivation
 from .context import LoadContext
 from .linear import Outputs, column_parallel, row_parallel
-
-# By transformers' names.
-PLAIN_ACTIVATIONS = {
-    "gelu": PlainActivation.GELU,
-    "gelu_pytorch_tanh": PlainActivation.GELU_TANH,
-    "gelu_new": PlainActivation.GELU_TANH,
-    "silu": PlainActivation.SILU,
-    "swish": PlainActivation.SILU,
-    "relu": PlainActivation.RELU,
-    "relu2": PlainActivation.RELU_SQUARED,
-}
-
-
-def parse_plain_activation(name: str) -> PlainActivation:
-    if name not in PLAIN_ACTIVATIONS:
-        raise ConfigError(f"the activation {name!r} is not supported; use a model with {', '.join(PLAIN_ACTIVATIONS)}")
-    return PLAIN_ACTIVATIONS[name]
 
 
 @dataclass(frozen=True, kw_only=True)

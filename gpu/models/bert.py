@@ -16,11 +16,12 @@ from ...protocol.model_info import ModelInfo
 from ...protocol.pooling import HeadLayer
 from ..buffers import Buffers
 from ..kernels.interface import Rows
+from ..layers.activations import parse_plain_activation
 from ..layers.context import LoadContext
 from ..layers.full_attention import FullAttentionSpec
 from ..layers.linear import as_operand
 from ..layers.norm import LayerNormSpec
-from ..layers.plain_mlp import PlainMlpSpec, parse_plain_activation
+from ..layers.plain_mlp import PlainMlpSpec
 from .spec import Count, Size
 
 BODY_PREFIX = re.compile(r"^(bert|roberta)\.")

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ..kernels.options import Experts, Scoring
+from ..layers.activations import parse_activation
 from ..layers.experts import MoeSpec
 from ..layers.latent_attention import LatentAttentionSpec
-from ..layers.mlp import MlpSpec, parse_activation
+from ..layers.mlp import MlpSpec
 from ..layers.rope import PlainRope, Positive
 from ..weights.gguf_weights import GgufWeights
 from ..weights.quantised import unpack

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..buffers import Buffers
 from ..kernels.interface import Rows
+from ..layers.activations import parse_activation
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
-from ..layers.mlp import MlpSpec, parse_activation
+from ..layers.mlp import MlpSpec
 from ..layers.norm import NormSpec
 from ..layers.rope import Positive
 from ..weights.gguf_weights import GgufWeights

@@ -14,12 +14,12 @@ from ...protocol.errors import ConfigError
 from ..buffers import Buffers
 from ..kernels.interface import Rows
 from ..kernels.options import Experts
+from ..layers.activations import parse_activation, parse_plain_activation
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import ExpertRouter, MoeSpec, RoutedExperts
 from ..layers.linear import replicated
-from ..layers.mlp import MlpSpec, parse_activation
-from ..layers.plain_mlp import parse_plain_activation
+from ..layers.mlp import MlpSpec
 from ..layers.rope import Positive
 from .decoder import padded
 from .gemma3 import Gemma3Layer

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..buffers import Buffers
 from ..kernels.interface import Rows
+from ..layers.activations import parse_activation
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MixtureOfExperts, MoeSpec
-from ..layers.mlp import GatedMlp, MlpSpec, parse_activation
+from ..layers.mlp import GatedMlp, MlpSpec
 from ..layers.rope import Positive
 from .gguf_config import GgufConfig, head_dim
 from .gguf_layout import ROPE_FACTOR_NAMES, SHARED_NAMES

@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..kernels.options import Experts
+from ..layers.activations import parse_activation
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.expert_weights import USUAL_LAYOUT, ExpertLayout
 from ..layers.experts import MixtureOfExperts, MoeSpec
-from ..layers.mlp import parse_activation
 from .gguf_config import GgufConfig
 from .gguf_layout import EXPERT_NAMES, ROPE_FACTOR_NAMES, SHARED_NAMES
 from .llama import LlamaLikeSpec

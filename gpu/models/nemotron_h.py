@@ -10,13 +10,13 @@ from ...protocol.model_info import CachedLayer
 from ..buffers import Buffers
 from ..kernels.interface import Rows
 from ..kernels.options import Activation, Experts, Scoring
+from ..layers.activations import parse_activation, parse_plain_activation
 from ..layers.attention import AttentionSpec
 from ..layers.context import LoadContext
 from ..layers.experts import MixtureOfExperts, MoeSpec
 from ..layers.mamba2 import Mamba2Spec
-from ..layers.mlp import parse_activation
 from ..layers.norm import NormSpec
-from ..layers.plain_mlp import PlainMlp, PlainMlpSpec, parse_plain_activation
+from ..layers.plain_mlp import PlainMlp, PlainMlpSpec
 from ..layers.rope import Positive
 from ..weights.gguf_weights import GgufWeights
 from .gguf_config import GgufConfig

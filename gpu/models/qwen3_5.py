@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ..kernels.options import Activation
+from ..layers.activations import parse_activation
 from ..layers.attention import AttentionSpec
 from ..layers.delta_net import DeltaNetSpec
-from ..layers.mlp import parse_activation
 from ..layers.norm import NormSpec
 from ..weights.gguf_weights import GgufWeights
 from ..weights.stored import Stored

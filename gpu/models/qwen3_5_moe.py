@@ -3,10 +3,11 @@
 from typing import Any
 
 from ..kernels.options import Experts
+from ..layers.activations import parse_activation
 from ..layers.context import LoadContext
 from ..layers.expert_weights import ExpertLayout
 from ..layers.experts import MixtureOfExperts, MoeSpec
-from ..layers.mlp import GatedMlp, MlpSpec, parse_activation
+from ..layers.mlp import GatedMlp, MlpSpec
 from ..weights.gguf_weights import GgufWeights
 from ..weights.stored import MatrixSource, Stored
 from .gguf_config import GgufConfig

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..kernels.options import Experts
+from ..layers.activations import parse_activation
 from ..layers.attention import AttentionSpec
 from ..layers.experts import MoeSpec
-from ..layers.mlp import MlpSpec, parse_activation
+from ..layers.mlp import MlpSpec
 from .gguf_config import GgufConfig
 from .gguf_layout import EXPERT_NAMES, SHARED_NAMES
 from .llama import LlamaLikeSpec

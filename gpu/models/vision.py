@@ -18,10 +18,11 @@ from torch import Tensor
 from ...protocol.messages import ImageTile
 from ..buffers import Buffers
 from ..kernels.interface import Kernels
+from ..layers.activations import parse_plain_activation
 from ..layers.context import LoadContext
 from ..layers.full_attention import encoder_tiles
 from ..layers.linear import as_operand
-from ..layers.plain_mlp import PlainMlpSpec, parse_plain_activation
+from ..layers.plain_mlp import PlainMlpSpec
 from ..layers.vision_block import VisionBlockSpec
 from ..weights.stored import MatrixSource, Stored
 from .spec import ModelSpec, Size
