@@ -28,11 +28,11 @@ from .draft_state import DraftState
 from .drafting import DraftPolicy
 from .gate import OTHER_WEIGHTS, Gate
 from .sequence import MAX_RECENTLY_ENDED, Progress, Sequence
+from .suspects import MAX_RUNNER_FAILURES, Suspects
 
 MAX_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue
 MAX_ADMISSION_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
 MAX_LOOKED_AT = 256  # waiting sequences, in search of those whose adapters have a slot
-MAX_RUNNER_FAILURES = 3
 
 
 class PlannedStep(NamedTuple):
@@ -49,7 +49,7 @@ class Scheduler(Core):
         self.sequences: dict[int, Sequence] = {}  # all that have not ended
         self.waiting = SortedKeyList(key=attrgetter("rank"))
         self.running = SortedKeyList(key=attrgetter("rank"))
-        self.suspects = SortedKeyList(key=attrgetter("rank"))  # were in a step when its runner was lost
+        self.suspects = Suspects(self.mark)
         self.deadlines = SortedKeyList(key=attrgetter("deadline", "id"))
         self.in_flight: deque[PlannedStep] = deque()
         self.steps = 0
@@ -145,8 +145,7 @@ class Scheduler(Core):
         if busy or self._epoch is None or self._gate.is_frozen or not self._worth_planning:
             return
         self._worth_planning = False
-        # Suspects go one at a time, until each has shown that it can run.
-        suspect = self.suspects[0] if self.suspects else None
+        suspect = self.suspects.first
         while suspect and self._adapter_policy and not self._adapter_policy.has_slot_for(suspect, self.running):
             self._make_room(suspect)
         candidates = [suspect] if suspect else [*self.running, *self._first_in_line()]
@@ -201,7 +200,8 @@ class Scheduler(Core):
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
                 joins.append(sequence.join(step, grant.start, self.now))
-                self.counters.admitted(len(sequence.prefill), grant.start)
+                if not sequence.generated:  # one that goes on after a preemption, or a beam, finds its own blocks
+                    self.counters.admitted(sequence.prompt_length, grant.start)
             if sequence.plan(grant) and sequence.maskers:
                 for masker in sequence.maskers:
                     need_masks.setdefault(masker, []).append(sequence)
@@ -360,15 +360,10 @@ class Scheduler(Core):
         failed = {id: sequence for step in begun for id, sequence in step.sequences.items()}.values()
         for sequence in list(self.running):
             self._move(sequence, Event.RUNNER_LOST)
-        for sequence in failed:
-            if sequence.state is State.WAITING and sequence not in self.suspects:
-                self.mark(Mark.RETRIED_ALONE)
-                self.suspects.add(sequence)
-            sequence.runner_failures += len(failed) == 1 and not lost.is_shared  # only if it was alone
-            if sequence.runner_failures == MAX_RUNNER_FAILURES:
-                self.mark(Mark.STRUCK_OUT)
-                error = f"the runner failed {MAX_RUNNER_FAILURES} times on this request: {lost.cause}"
-                self._end(sequence, Ending("error", error))
+        for sequence in self.suspects.accuse(failed, lost.is_shared):
+            self.mark(Mark.STRUCK_OUT)
+            error = f"the runner failed {MAX_RUNNER_FAILURES} times on this request: {lost.cause}"
+            self._end(sequence, Ending("error", error))
         self._epoch = None
         self._offer = None
         self.in_flight.clear()

@@ -158,6 +158,7 @@ async def test_four_beams_share_their_blocks_and_their_steps(checkpoint, tmp_pat
     assert one < beams < 1.3 * one
     assert (runtime.runner.rows, len(runtime.runner.steps)) == (1000 + 4 * 31, 32)
     assert runtime.system.cache.pool.untouched < 1.4 * one, "old beams fill the cache"
+    assert runtime.statistics().counters.hit_rate == 0, "a beam's own blocks count as hits"
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ async def test_suspects_take_a_slot_from_those_that_have_been_cleared(autojump_c
     async with SimulatedEngine(plain_scenario(max_loras=1)).started() as engine, trio.open_nursery() as nursery:
         nursery.start_soon(visit_all, engine, [client_of("a"), client_of("b")])
         await trio.sleep(0.0005)
-        engine.scheduler.suspects.update(engine.scheduler.sequences.values())
+        engine.scheduler.suspects._by_rank.update(engine.scheduler.sequences.values())
     assert engine.marks[Mark.PREEMPTED]
 
 

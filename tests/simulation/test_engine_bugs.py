@@ -16,6 +16,7 @@ from actors_engine.actors.grammar.matcher import Matchers
 from actors_engine.actors.output.output import Output
 from actors_engine.actors.scheduler.scheduler import Scheduler
 from actors_engine.actors.scheduler.sequence import Sequence
+from actors_engine.actors.scheduler.suspects import Suspects
 from actors_engine.actors.workers.ranks.group import RankGroup
 from actors_engine.actors.workers.supervisor import Supervisor
 from actors_engine.gpu.step.walks import StatePositions
@@ -70,9 +71,9 @@ PLANTED = {
         "a read of a free block|a write to a free block|differs from the plain run|deque index out of range",
     ),
     "blame a crowd for a runner's death": (
-        Scheduler._recover,
-        "len(failed) == 1 and not lost.is_shared",
-        "MAX_RUNNER_FAILURES",
+        Suspects.accuse,
+        "if was_alone:\n            sequence.runner_failures += 1",
+        "sequence.runner_failures = MAX_RUNNER_FAILURES",
         "an innocent request",
     ),
     "take a slow step for a stall": (
