@@ -3,22 +3,20 @@
 import base64
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Literal, TypeVar
 
-import trio
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
-from ...actors.clients import Stream
-from ...protocol.errors import EngineError, GenerationError, RequestError
+from ...protocol.errors import GenerationError, RequestError
+from ...protocol.messages import Submit
 from ..engine.params import PoolingParams, RequestOptions
 from ..engine.pooling import PoolingInput, PoolingJob, PoolingRequests, Vector, pooled_deltas
-from ..engine.usage import Usage
 from ..engine.validation import convert, take_fields
+from .base_reply import BaseReply
 from .bodies import REQUEST_ID, Json
 from .encoding import JsonArray, Pieces, encode_in_pieces
 from .fields import LEAVE_OUT, RequestFields
-from .reply import TURN_SECONDS
 from .service import ApiService
 
 MAX_POOLED_VALUES = 2**23  # in one request: OpenAI's 2,048 inputs, at 4,096 dimensions
@@ -26,7 +24,6 @@ MAX_REPEATED_TOKENS = 2**23  # of a query, over all its pairs
 
 Inputs = str | list[str | int | list[int]]
 Entries = Callable[[list[Vector]], Iterable[Json]]
-Item = TypeVar("Item")
 AnyBody = TypeVar("AnyBody", bound="PoolingBody")
 
 
@@ -81,37 +78,24 @@ SCORE_FIELDS = _fields("ScoreRequest", ScoreBody)
 RERANK_FIELDS = _fields("RerankRequest", RerankBody)
 
 
-class PoolingReply:
-    """One exchange's answer. It is started, read and closed as a `Reply` is, but never streamed."""
-
+class PoolingReply(BaseReply):
     def __init__(
         self, service: ApiService, job: PoolingJob, body: PoolingBody, id_prefix: str, field: str, entries: Entries
     ) -> None:
         """`entries` makes the list that the body has in `field`."""
-        self.service = service
+        id = id_prefix + (body.request_id or uuid.uuid4().hex)
+        super().__init__(service, id, body.request_id, sum(len(submit.prompt) for submit in job.submits))
         self._job = job
         self._field = field
         self._entries = entries
-        self.request_id = body.request_id
-        self.id = id_prefix + (body.request_id or uuid.uuid4().hex)
-        self.usage = Usage(prompt=sum(len(submit.prompt) for submit in job.submits))
         self._pooled = [b""] * len(job.submits)
-        self.error: EngineError | None = None
-        self._stream: Stream | None = None
 
-    async def start(self, request_id: str, in_turn: bool = False) -> None:
-        runtime = self.service.runtime
-        submits = [structs.replace(submit, request_id=request_id) for submit in self._job.submits]
-        self.usage.submitted = self.usage.elapsed()
-        self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
+    def submits(self) -> Iterable[Submit]:
+        return self._job.submits
 
-    def close(self) -> None:
-        self.usage.ended = self.usage.elapsed()
-        if self._stream:
-            self._stream.abort()
-            unfinished = "error" if self.error else "cancelled"
-            self.usage.endings = ["stop" if pooled else unfinished for pooled in self._pooled]
-            self.service.metrics.record(self.usage)
+    def endings(self) -> list[str]:
+        unfinished = "error" if self.error else "cancelled"
+        return ["stop" if pooled else unfinished for pooled in self._pooled]
 
     async def whole(self) -> Pieces:
         assert self._stream
@@ -123,24 +107,16 @@ class PoolingReply:
             self.error = error
             raise
         results = []
-        async for index in _in_turns(range(self._job.size)):
+        for index in range(self._job.size):
             results.append(self._job.result(self._pooled, index))
+            await self.let_others_run()
         entries = JsonArray()
-        async for entry in _in_turns(self._entries(results)):
+        for entry in self._entries(results):
             entries.extend([entry])
+            await self.let_others_run()
         usage = {"prompt_tokens": self.usage.prompt, "total_tokens": self.usage.prompt}
         head = {"id": self.id, "object": "list", "created": int(time.time()), "model": self.service.name}
         return encode_in_pieces(head | {self._field: entries, "usage": usage})
-
-
-async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
-    """Now and then, it lets the other tasks run."""
-    turn_ends = time.monotonic() + TURN_SECONDS
-    for item in items:
-        yield item
-        if time.monotonic() > turn_ends:
-            await trio.lowlevel.checkpoint()
-            turn_ends = time.monotonic() + TURN_SECONDS
 
 
 def read_embeddings(service: ApiService, data: bytes) -> PoolingReply:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from array import array
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import ClassVar
@@ -10,14 +10,13 @@ from typing import ClassVar
 import trio
 from msgspec import structs
 
-from ...actors.clients import Stream
 from ...protocol.errors import EngineError, GenerationError, RequestError
-from ...protocol.messages import Delta, Ending
+from ...protocol.messages import Delta, Ending, Submit
 from ...protocol.reply_events import ContentDelta
 from ...protocol.sampling import Scored
 from ..engine.guided import PARAM
 from ..engine.requests import Request
-from ..engine.usage import Usage
+from .base_reply import BaseReply
 from .bodies import Json
 from .content import Additions, ContentBlock, add_events
 from .encoding import Pieces, encode_in_pieces, writes
@@ -28,7 +27,6 @@ MAX_REPLY_BYTES = 256 * 2**20  # of memory, for what a reply keeps until its end
 BYTES_PER_VALUE = 4  # a token, or a character
 MAX_UNREAD_VALUES = 2**20
 SCORES_AT_ONCE = 64
-TURN_SECONDS = 0.002  # after which a reply lets the other tasks run
 
 
 class Choice:
@@ -70,28 +68,23 @@ class Choice:
         return "tool_calls" if reason == "stop" and self.blocks and self.blocks[-1].closed else reason
 
 
-class Reply(ABC):
+class Reply(BaseReply):
     ID_PREFIX: ClassVar[str]
     TAKES_REQUEST_ID: ClassVar[bool] = False  # whether its id is made of the body's `request_id`
 
     def __init__(self, service: ApiService, job: Job, names: Mapping[str, str | None]) -> None:
         """`names` maps the fields that errors speak of to what this API calls them."""
-        self.service = service
+        self._unique = uuid.uuid4().hex
+        id = self.ID_PREFIX + ((self.TAKES_REQUEST_ID and job.request_id) or self._unique)
+        super().__init__(service, id, job.request_id, sum(len(request.prompt) for request in job.requests))
         self.job = job
         self._names = names
-        self.request_id = job.request_id
-        self._unique = uuid.uuid4().hex
-        self.id = self.ID_PREFIX + ((self.TAKES_REQUEST_ID and job.request_id) or self._unique)
         self.created = int(time.time())
         owners = [request for request in job.requests for _ in request.submits]
         self.choices = [Choice(index, request) for index, request in enumerate(owners)]
-        self.usage = Usage(prompt=sum(len(request.prompt) for request in job.requests))
         self.thought_tokens = 0
-        self.error: EngineError | None = None  # that ended the stream, after its status had been sent
         self._token_gaps = service.metrics.token_gaps()
         self._nbytes = 0
-        self._turn_ends = 0.0
-        self._stream: Stream | None = None
 
     # What each API says.
 
@@ -121,29 +114,21 @@ class Reply(ABC):
 
     # The exchange.
 
+    def submits(self) -> Iterable[Submit]:
+        return (submit for request in self.job.requests for submit in request.submits)
+
+    def endings(self) -> list[str]:
+        return [choice.ending.reason if choice.ending else "cancelled" for choice in self.choices]
+
     async def start(self, request_id: str, in_turn: bool = False) -> None:
-        """Raises what can be known before the first token. `close` must follow, whatever happens."""
-        runtime = self.service.runtime
-        submits = [
-            structs.replace(submit, request_id=request_id)
-            for request in self.job.requests
-            for submit in request.submits
-        ]
-        self.usage.submitted = self.usage.elapsed()
-        self._stream = await runtime.submit_in_turn(submits) if in_turn else runtime.submit(submits)
+        await super().start(request_id, in_turn)
+        assert self._stream
         self._stream.max_unread = MAX_UNREAD_VALUES
         try:
             if self.job.requests[0].submits[0].grammar:
                 await self._stream.wait_until_accepted()
         except RequestError as error:
             raise self._grammar_refusal(str(error), error.param) from None
-
-    def close(self) -> None:
-        self.usage.ended = self.usage.elapsed()
-        if self._stream:
-            self._stream.abort()
-            self.usage.endings = [choice.ending.reason if choice.ending else "cancelled" for choice in self.choices]
-            self.service.metrics.record(self.usage)
 
     async def whole(self) -> Pieces:
         assert self._stream
@@ -178,11 +163,6 @@ class Reply(ABC):
             frames += self.closing()
         for data in writes(frames):
             yield data
-
-    async def let_others_run(self) -> None:
-        if time.monotonic() > self._turn_ends:
-            await trio.lowlevel.checkpoint()
-            self._turn_ends = time.monotonic() + TURN_SECONDS
 
     def keep(self, nbytes: int) -> None:
         self._nbytes += nbytes

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 
 from .anthropic.messages import read_messages
+from .base_reply import BaseReply
 from .openai.chat import read_chat
 from .openai.completions import read_completion
 from .openai.responses import read_response
-from .pooling import PoolingReply, read_classify, read_embeddings, read_rerank, read_score
-from .reply import Reply
+from .pooling import read_classify, read_embeddings, read_rerank, read_score
 from .service import ApiService
 
-AnyReply = Reply | PoolingReply
-
-READERS: dict[str, Callable[[ApiService, bytes], AnyReply]] = {
+READERS: dict[str, Callable[[ApiService, bytes], BaseReply]] = {
     "/v1/completions": read_completion,
     "/v1/chat/completions": read_chat,
     "/v1/responses": read_response,

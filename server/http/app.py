@@ -13,6 +13,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from ...protocol.config.server import ServerConfig
 from ...protocol.errors import EngineError, GenerationError, UnavailableError
 from ..api.anthropic.messages import count_tokens
+from ..api.base_reply import BaseReply
 from ..api.bodies import Json
 from ..api.encoding import PIECE_BYTES, Pieces, encode_in_pieces, writes
 from ..api.errors import StatusError, error_body, status_of
@@ -20,7 +21,7 @@ from ..api.fields import ignored_fields
 from ..api.openai import tokens
 from ..api.openai.responses import StreamedRefusal, delete_response, fetch_response
 from ..api.reply import Reply
-from ..api.routes import READERS, AnyReply
+from ..api.routes import READERS
 from ..api.service import ApiService
 from ..concurrency import in_thread
 from ..engine.metrics import iteration_record
@@ -49,7 +50,7 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
         require_key(app, key)
     allow_origins(app, options.allowed_origins or [])
 
-    async def start(reply: AnyReply) -> None:
+    async def start(reply: BaseReply) -> None:
         exchange = _exchange()
         exchange.reply = reply
         reply.usage.began = exchange.began
@@ -61,7 +62,7 @@ def create_app(service: ApiService, options: ServerConfig) -> QuartTrio:
             runtime.check_open()
             return await parsers.read(partial(reader, service), body)
 
-    async def generate(reader: Callable[[ApiService, bytes], AnyReply]) -> quart.Response:
+    async def generate(reader: Callable[[ApiService, bytes], BaseReply]) -> quart.Response:
         reply = await read_body(reader)
         await start(reply)
         if isinstance(reply, Reply) and reply.job.streamed:

@@ -10,10 +10,10 @@ from typing import Any
 import trio
 
 from ...protocol.errors import EngineError
+from ..api.base_reply import BaseReply
 from ..api.bodies import REQUEST_ID
 from ..api.errors import status_of
 from ..api.fields import as_header
-from ..api.routes import AnyReply
 from .connections import CONNECTION, Connections, HttpConnection
 from .uploads import HeldBodies, Upload
 
@@ -29,7 +29,7 @@ class Exchange:
     held: HeldBodies
     began: float = field(default_factory=time.monotonic)
     status: int = CLIENT_LEFT  # as it was sent
-    reply: AnyReply | None = None
+    reply: BaseReply | None = None
     refusal: EngineError | None = None
     ignored_fields: list[str] = field(default_factory=list)
 

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from ..api.routes import AnyReply
+from ..api.base_reply import BaseReply
 from .exchanges import Exchange
 
 EXPORT_SECONDS = 2.0  # for one batch; a receiver that is down must not hold up a shutdown
@@ -63,7 +63,7 @@ class SpanSender:
         self._provider.shutdown()
 
 
-def _of_reply(reply: AnyReply) -> Attributes:
+def _of_reply(reply: BaseReply) -> Attributes:
     """Under vLLM's names, where it has one."""
     usage = reply.usage
     attributes: Attributes = {
