@@ -11,7 +11,7 @@ from .base import Message
 from .request import Abort, Deltas, Submit
 from .transfer import Recall
 
-VERSION = 4  # of all that passes between servers
+VERSION = 5  # of all that passes between servers
 
 
 class ServerProfile(Struct, frozen=True, kw_only=True):
@@ -26,6 +26,8 @@ class ServerProfile(Struct, frozen=True, kw_only=True):
     adapters: ServedAdapters = ServedAdapters()
     max_seq_len: int
     max_prompt: int
+    max_logprobs: int
+    max_beam_width: int
     max_batch_size: int
     capacity: int  # in open sequences
     tokens_per_block: int

@@ -63,6 +63,8 @@ class RouterEndpoint:
             chat=runtime.chat_options(chat),
             max_seq_len=layout.max_seq_len,
             max_prompt=runtime.input_processor.limits.max_prompt,
+            max_logprobs=config.max_logprobs,
+            max_beam_width=config.max_beam_width,
             max_batch_size=config.most_running,
             capacity=config.max_open_sequences,
             tokens_per_block=layout.tokens_per_block,

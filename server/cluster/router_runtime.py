@@ -82,10 +82,7 @@ class RouterRuntime(Runtime):
         capacity = min(sum(profile.capacity for profile in profiles), MAX_ROUTED)
         max_seq_len = min(profile.max_seq_len for profile in profiles)
         max_prompt = min(profile.max_prompt for profile in profiles)
-        identity = profiles[0].identity
-        limits = Limits(
-            max_seq_len, max_prompt, capacity, int(identity["max_logprobs"]), int(identity["max_beam_width"])
-        )
+        limits = Limits(max_seq_len, max_prompt, capacity, profiles[0].max_logprobs, profiles[0].max_beam_width)
         self.input_processor = InputProcessor(
             profiles[0].model,
             limits,

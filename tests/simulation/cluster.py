@@ -180,6 +180,8 @@ def _profile(scenario):
         chat=ChatConfig(),
         max_seq_len=layout.max_seq_len,
         max_prompt=layout.max_seq_len if config.enable_chunked_prefill else layout.tokens_per_step,
+        max_logprobs=config.max_logprobs,
+        max_beam_width=config.max_beam_width,
         max_batch_size=config.max_batch_size,
         capacity=config.max_open_sequences,
         tokens_per_block=layout.tokens_per_block,
