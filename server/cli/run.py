@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 import click
-from msgspec import structs
 
 from ...protocol.config.engine import EngineConfig
 from ...protocol.config.server import ChatConfig
@@ -114,18 +113,22 @@ def _answer_or_chat(
     if prompt == "":
         raise click.UsageError("the prompt is empty; give it as an argument, or pipe it in")
 
+    from ..engine.engine_runtime import EngineRuntime
     from ..engine.params import SamplingParams
     from ..engine.validation import convert
-    from ..python.llm import LLM
+    from ..python.background import EngineThread
     from .attachments import read_image
     from .terminal import Conversation
 
     params = convert(sampling, SamplingParams)
     images = [read_image(name, options) for name in image_names]
-    with LLM(**structs.asdict(config), **{name: getattr(options, name) for name in FOR_THE_TERMINAL}) as llm:
-        conversation = Conversation(llm, params, raw, system)
+    engine = EngineThread(EngineRuntime(config))
+    try:
+        conversation = Conversation(engine, options, params, raw, system)
         conversation.attach(images)
         if prompt is None:
             conversation.chat()
         else:
             conversation.answer(prompt)
+    finally:
+        engine.stop()

@@ -8,11 +8,13 @@ from typing import Any
 
 from msgspec import structs
 
+from ...protocol.config.server import ChatConfig
 from ...protocol.errors import RequestError
 from ..api.chat.renderer import ChatPrompt
 from ..engine.params import RequestOptions, SamplingParams
 from ..engine.turn_end import find_turn_end
-from ..python.llm import LLM
+from ..python.background import EngineThread
+from ..python.chat import ChatPrompts
 from .attachments import as_part, read_image
 
 HELP = """\
@@ -25,24 +27,29 @@ Ctrl-C stops an answer. To begin a message with a command's name, put a space be
 
 
 class Conversation:
-    def __init__(self, llm: LLM, params: SamplingParams, raw: bool, system: str | None) -> None:
-        llm._runtime.input_processor.check_generates()
-        self._llm = llm
+    def __init__(
+        self, engine: EngineThread, options: ChatConfig, params: SamplingParams, raw: bool, system: str | None
+    ) -> None:
+        runtime = engine.runtime
+        runtime.input_processor.check_generates()
+        self._engine = engine
+        self._input_processor = runtime.input_processor
+        self._options = options
+        self._chat_prompts = ChatPrompts(runtime, options)
         self._raw = raw
         self._system = system
         self._params = structs.replace(params, add_special_tokens=raw)  # a chat template writes its own
-        self._tokenizer = llm._runtime.tokenizer
-        self._turn_end = None if raw else find_turn_end(self._tokenizer)
+        self._turn_end = None if raw else find_turn_end(runtime.tokenizer)
         self._history: list[dict[str, Any]] = []
         self._attached: list[bytes] = []  # for the next message
-        if not raw and not self._tokenizer.has_chat_template:
+        if not raw and not runtime.tokenizer.has_chat_template:
             raise RequestError(
                 "this model has no chat template; add --raw for plain completion, or give --chat_template"
             )
 
     def attach(self, images: Sequence[bytes]) -> None:
         """They are decoded now, so that one that cannot be used never gets into the chat."""
-        self._llm._runtime.input_processor.images.check(images)
+        self._input_processor.images.check(images)
         self._attached += images
 
     def answer(self, text: str) -> None:
@@ -55,10 +62,10 @@ class Conversation:
         if self._raw:
             prompt = ChatPrompt(text, images).as_input()
         else:
-            prompt = self._llm._chat_prompts.prompt([*opening, *messages], {})
-        self._llm._runtime.check_open()
-        request = self._llm._runtime.input_processor.admit(prompt, self._params, RequestOptions(), self._turn_end)
-        result = self._llm._start(request, streaming=True)
+            prompt = self._chat_prompts.prompt([*opening, *messages], {})
+        self._engine.runtime.check_open()
+        request = self._input_processor.admit(prompt, self._params, RequestOptions(), self._turn_end)
+        result = self._engine.submit(request, streaming=True)
         output = result.outputs[0]
         first_at = None  # when the first tokens came
         first_count = 0
@@ -123,7 +130,7 @@ class Conversation:
 
     def _attach_by_name(self, name: str) -> None:
         try:
-            self.attach([read_image(name, self._llm._chat_options)])
+            self.attach([read_image(name, self._options)])
         except RequestError as error:
             print(f"error: {error}", file=sys.stderr)
         else:

@@ -56,9 +56,12 @@ class EngineThread:
             return False
         return True
 
-    def submit(self, request: Request, result: "GenerationResult") -> None:
+    def submit(self, request: Request, streaming: bool, owner: object = None) -> "GenerationResult":
+        """The result keeps `owner` alive, since an `LLM` that is collected shuts down."""
+        result = GenerationResult(request, streaming, self, owner)
         if not self.call(self._begin, request, result):
             raise UnavailableError(self.runtime.refusal)
+        return result
 
     def run(self, function: Callable[[], Awaitable[Result]]) -> Result:
         """Run it in the engine's thread, and wait. If the wait is interrupted, it is cancelled."""
@@ -122,7 +125,7 @@ class GenerationResult(RequestOutput):
         self._plain_fields = set(vars(self))
         self._streaming = streaming
         self._engine = engine
-        self._owner = owner  # an LLM that is collected shuts down
+        self._owner = owner
         # The engine's thread alone uses these.
         self._stream: Stream | None = None
         self._queueing = trio.CancelScope()

@@ -236,7 +236,8 @@ class LLM:
         _refuse(lacking)
         self._runtime.check_open()
         request_options = RequestOptions(priority, timeout, cache_salt, disaggregated_params, lora_request)
-        return self._start(self._runtime.input_processor.admit(inputs, sampling_params, request_options), streaming)
+        request = self._runtime.input_processor.admit(inputs, sampling_params, request_options)
+        return self._engine.submit(request, streaming, owner=self)
 
     def update_weights(
         self,
@@ -326,18 +327,13 @@ class LLM:
             log.warning("the engine is asleep or paused, so generate waits until another thread lets it go on")
         results: list[GenerationResult] = []
         try:
-            results += (self._start(request, streaming=False) for request in requests)
+            results += (self._engine.submit(request, streaming=False, owner=self) for request in requests)
             _wait_for_all(results, use_tqdm)
         except BaseException:
             for result in results:
                 result.abort()
             raise
         return results
-
-    def _start(self, request: Request, streaming: bool) -> GenerationResult:
-        result = GenerationResult(request, streaming, self._engine, self)
-        self._engine.submit(request, result)
-        return result
 
 
 def _outputs_of(results: list[GenerationResult]) -> list[RequestOutput]:

@@ -251,7 +251,7 @@ def test_python_passes_a_url_or_an_image_of_pillows(llm):
 def test_the_terminal_attaches_images_to_the_next_message_only(llm, tmp_path, capsys):
     (tmp_path / "my cat.png").write_bytes(CAT)
     (tmp_path / "damaged.png").write_bytes(CAT[:60])
-    conversation = Conversation(llm, BRIEF, False, None)
+    conversation = Conversation(llm._engine, ChatConfig(), BRIEF, False, None)
     with ImageHost({"/dog": DOG}) as host:
         for name in (f"'{tmp_path}/my cat.png' ", tmp_path / "damaged.png", tmp_path / "missing", f"{host.url}/dog"):
             conversation._take_line(f"/image {name}")

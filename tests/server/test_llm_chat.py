@@ -8,6 +8,7 @@ import pytest
 from tokenizers import AddedToken
 
 from actors_engine import RequestError, SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
+from actors_engine.protocol.config.server import ChatConfig
 from actors_engine.server.cli.terminal import Conversation
 from actors_engine.server.engine.tokenizer import Tokenizer
 from actors_engine.server.engine.turn_end import find_turn_end
@@ -138,7 +139,7 @@ def test_only_a_chat_ends_with_its_templates_turn(llm, capsys):
     assert llm.generate(answer.prompt, params).outputs[0].length == 4
     assert llm.chat(HI, SamplingParams(**ENDS_ITS_TURN, ignore_eos=True))[0].outputs[0].length == 4
     assert llm.chat(HI, params, chat_template=tiny.TEMPLATE)[0].outputs[0].length == 4
-    Conversation(llm, params, False, None).answer("Hi")
+    Conversation(llm._engine, ChatConfig(), params, False, None).answer("Hi")
     assert "; 1 generated]" in capsys.readouterr().err
 
 
