@@ -12,8 +12,8 @@ from msgspec import structs
 from ..protocol import messages as m
 from ..protocol.errors import OverloadedError, RequestError, UnavailableError
 from ..protocol.reply_events import join_events
-from ..protocol.vision import MAX_QUEUED_IMAGE_BYTES
 from .core import Inbox
+from .images.queued import QueuedImages
 from .statistics import OutputCounters
 
 # A write to a client costs far more than a token's bookkeeping. Waking all streams at once would starve the
@@ -139,7 +139,7 @@ class Clients:
         self.tell_scheduler = tell_scheduler
         self._notify = notify
         self._next_id = 0
-        self._image_bytes: dict[int, int] = {}  # by open sequence that has images
+        self._images = QueuedImages()
         self._to_wake: deque[Reader] = deque()
         self._wake_wanted = trio.Event()
         self._sequence_ended = trio.Event()
@@ -156,14 +156,13 @@ class Clients:
             raise UnavailableError(self._closed)
         if len(self.streams) + len(submits) > self.limit:
             raise OverloadedError(f"the queue is full, with {len(self.streams)} sequences; try again shortly")
-        if not self._has_room_for_images(submits):
+        if not self._images.has_room_for(submits):
             raise OverloadedError("the queue holds as many images as it can; try again shortly")
         sequences = range(self._next_id, self._next_id + len(submits))
         self._next_id = sequences.stop
         for sequence, submit in zip(sequences, submits, strict=True):
             self.streams[sequence] = reader
-            if submit.prompt.images and not submit.task.sampling.choice:  # the other choices share them
-                self._image_bytes[sequence] = sum(len(span.tile.pixels) for span in submit.prompt.images)
+            self._images.add(sequence, submit)
             self.tell_scheduler(structs.replace(submit, sequence=sequence))
         return sequences
 
@@ -171,14 +170,9 @@ class Clients:
     def is_full(self) -> bool:
         return len(self.streams) >= self.limit
 
-    def _has_room_for_images(self, submits: Sequence[m.Submit]) -> bool:
-        if not self._image_bytes or not any(submit.prompt.images for submit in submits):
-            return True
-        return sum(self._image_bytes.values()) < MAX_QUEUED_IMAGE_BYTES
-
     async def wait_for_room(self, submits: Sequence[m.Submit]) -> None:
         while not self._closed:
-            if len(self.streams) + len(submits) <= self.limit and self._has_room_for_images(submits):
+            if len(self.streams) + len(submits) <= self.limit and self._images.has_room_for(submits):
                 return
             await self._sequence_ended.wait()
 
@@ -213,7 +207,7 @@ class Clients:
                 self.totals.accepted += delta.accepted
             if delta.ending:
                 self.totals.ended += 1
-                self._image_bytes.pop(delta.sequence, None)
+                self._images.discard(delta.sequence)
                 self._sequence_ended.set()
                 self._sequence_ended = trio.Event()
         self._wake_wanted.set()

@@ -1,1 +1,1 @@
-"""From the file of an image to the tiles that an encoder reads. It happens in a worker process."""
+"""From the file of an image to the tiles that an encoder reads, which a worker process makes."""

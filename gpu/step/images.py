@@ -29,18 +29,19 @@ class EncoderCache:
         tokens = min(vision.spec.most_tokens, max_seq_len)
         patches = tokens * vision.spec.merge_size**2
         self._buffers = EncoderBuffers(ops, Buffers(ops.device, patches), Buffers(ops.device, tokens))
-        self._results = OrderedDict[bytes, NDArray[np.float32]]()  # by digest, least recently used first
+        self._results = OrderedDict[tuple[str, bytes], NDArray[np.float32]]()  # least recently used first
         self._nbytes = 0
 
-    def features(self, tile: ImageTile) -> NDArray[np.float32]:
+    def features(self, tile: ImageTile, namespace: str) -> NDArray[np.float32]:
         """[levels, tokens, hidden size]. The latest stays however large it is, since the next chunk will need it."""
-        if tile.digest not in self._results:
-            self._results[tile.digest] = self._encode(tile)
-            self._nbytes += self._results[tile.digest].nbytes
+        key = namespace, tile.digest  # a quick answer must not tell what a client with another salt has sent
+        if key not in self._results:
+            self._results[key] = self._encode(tile)
+            self._nbytes += self._results[key].nbytes
             while self._nbytes > CACHED_BYTES and len(self._results) > 1:
                 self._nbytes -= self._results.popitem(last=False)[1].nbytes
-        self._results.move_to_end(tile.digest)
-        return self._results[tile.digest]
+        self._results.move_to_end(key)
+        return self._results[key]
 
     def _encode(self, tile: ImageTile) -> NDArray[np.float32]:
         assert self._vision.encoder
@@ -78,7 +79,7 @@ class StepImages:
                 end = min(span.end, sequence.end)
                 if start < end and self._cache:
                     at = np.s_[sequence.first_row + start - sequence.start : sequence.first_row + end - sequence.start]
-                    features = self._cache.features(span.tile)
+                    features = self._cache.features(span.tile, sequence.prompt.namespace)
                     device.writer(self._features)[:, at] = features[:, start - span.start : end - span.start]
                     sources[at] = range(at.start, at.stop)
         with device.one_upload():

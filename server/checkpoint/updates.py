@@ -84,9 +84,8 @@ class ServedCheckpoint:
             declared = parse_quantization(raw.keys.get("quantization_config"), raw.name).quantization
             if declared != self._info.quantization:
                 raise ConfigError(f"{raw.name} is not quantised as the served checkpoint is; {RESTART}")
-        if (
-            self._compares_raw_keys
-        ):  # versions of transformers write different keys, so only shared ones can be compared
+        if self._compares_raw_keys:
+            # Versions of transformers write different keys, so only shared ones can be compared.
             shared = (self._raw_keys.keys() & raw.keys.keys()) - BOOKKEEPING_KEYS
             _refuse_difference(raw.name, {key: self._raw_keys[key] for key in sorted(shared)}, raw.keys)
             return

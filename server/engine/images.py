@@ -30,7 +30,7 @@ class Images:
         self._model = model
         self._tokenizer = tokenizer
         self._decoder = decoder
-        self._cache = OrderedDict[bytes, Decoded]()  # by the file's digest, least recently used first
+        self._cache = OrderedDict[tuple[str, bytes], Decoded]()  # by salt and digest, least recently used first
         self._cached_bytes = 0
         self._lock = threading.Lock()
 
@@ -55,9 +55,11 @@ class Images:
     def check(self, files: Sequence[bytes]) -> None:
         """Raises what a prompt with these images would. It blocks."""
         self.check_count(len(files))
-        list(self._decode_all(files))
+        list(self._decode_all(files, salt=""))
 
-    def expand(self, tokens: Sequence[int], files: Sequence[bytes]) -> tuple[tuple[int, ...], tuple[ImageSpan, ...]]:
+    def expand(
+        self, tokens: Sequence[int], files: Sequence[bytes], salt: str
+    ) -> tuple[tuple[int, ...], tuple[ImageSpan, ...]]:
         """The tokens with each image's in the place of its one, and where the images then lie. It blocks."""
         self.check_count(len(files))
         if not files:
@@ -72,7 +74,7 @@ class Images:
             )
         expanded: list[int] = []
         spans = []
-        images = self._decode_all(files)
+        images = self._decode_all(files, salt)
         for token in tokens:
             if token != image_token:
                 expanded.append(token)
@@ -85,10 +87,10 @@ class Images:
                     expanded += [image_token] * len(piece)
         return tuple(expanded), tuple(spans)
 
-    def _decode_all(self, files: Sequence[bytes]) -> Iterator[Decoded]:
+    def _decode_all(self, files: Sequence[bytes], salt: str) -> Iterator[Decoded]:
         pixels = 0
         for number, file in enumerate(files, 1):
-            decoded = self._decode(file)
+            decoded = self._decode(file, salt)
             if isinstance(decoded, Undecodable):
                 raise RequestError(f"image {number} {decoded.cause}", PARAM)
             pixels += decoded.nbytes // 3
@@ -100,9 +102,9 @@ class Images:
                 )
             yield decoded
 
-    def _decode(self, file: bytes) -> Decoded | Undecodable:
+    def _decode(self, file: bytes, salt: str) -> Decoded | Undecodable:
         assert self._decoder
-        key = hashlib.sha256(file).digest()
+        key = salt, hashlib.sha256(file).digest()
         with self._lock:
             if key in self._cache:
                 self._cache.move_to_end(key)

@@ -32,7 +32,7 @@ class TokenizedPrompt(NamedTuple):
     text: str | None  # if it was given as text, and none of that was cut off
     tokens: tuple[int, ...]
     images: tuple[ImageSpan, ...]
-    cache_salt: str | None  # its own, as in vLLM
+    cache_salt: str
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,15 @@ class PromptReader:
     token_ids: TokenIdChecker
     images: Images
 
-    def read(self, prompt: PromptInput, params: SamplingParams) -> TokenizedPrompt:
+    def read(self, prompt: PromptInput, params: SamplingParams, salt: str) -> TokenizedPrompt:
+        """`salt` is the request's. As in vLLM, a prompt's own outranks it."""
         files = []
-        salt = None
         if isinstance(prompt, Mapping):
             files = image_inputs.image_files(prompt, self.images)
-            salt = convert({SALT_KEY: prompt.get(SALT_KEY)}, RequestOptions).cache_salt
+            salt = convert({SALT_KEY: prompt.get(SALT_KEY)}, RequestOptions).cache_salt or salt
             prompt = content_of(prompt, other_keys=(image_inputs.KEY, SALT_KEY))
         tokens, is_whole = self._tokenize(prompt, params)
-        tokens, images = self._with_images(tokens, files, params) if files else (tokens, ())
+        tokens, images = self._with_images(tokens, files, params, salt) if files else (tokens, ())
         text = prompt.replace(MARK, "") if isinstance(prompt, str) and is_whole else None
         return TokenizedPrompt(text, tokens, images, salt)
 
@@ -80,11 +80,11 @@ class PromptReader:
         return tuple(last), length == count
 
     def _with_images(
-        self, tokens: tuple[int, ...], files: list[bytes], params: SamplingParams
+        self, tokens: tuple[int, ...], files: list[bytes], params: SamplingParams, salt: str
     ) -> tuple[tuple[int, ...], tuple[ImageSpan, ...]]:
         if params.truncate_prompt_tokens:
             raise RequestError("a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
-        expanded, spans = self.images.expand(tokens, files)
+        expanded, spans = self.images.expand(tokens, files, salt)
         of_images = len(expanded) - len(tokens) + len(files)
         self._check_length(len(expanded), f"{len(expanded)} tokens, {of_images} of them for images")
         return expanded, spans

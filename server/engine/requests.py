@@ -114,12 +114,12 @@ class InputProcessor:
         task = Generate(0, as_sampling(params, sorted(named | ends), self._token_rules))
         text = as_text_options(params, reply)
         grammar = self._grammar(params, reply)
-        empty = Prompt.empty(options.cache_salt or "", self.adapters.choose(options.lora_request))
+        empty = Prompt.empty("", self.adapters.choose(options.lora_request))
         shared = Submit(0, empty, task, text, options.priority, options.timeout, grammar)
         requests = []
         for given in prompts:
             check_cancelled()
-            prompt = self._prompts.read(given, params)
+            prompt = self._prompts.read(given, params, options.cache_salt or "")
             submits = logits.apply(self._choices(prompt, params, shared))
             request = Request(prompt.text, submits, ends, unasked=logits.unasked)
             requests.append(self._hand_over(request, options.disaggregated_params, is_seeded=params.seed is not None))
@@ -145,7 +145,7 @@ class InputProcessor:
 
     def _choices(self, given: TokenizedPrompt, params: SamplingParams, shared: Submit) -> tuple[Submit, ...]:
         """`shared` has all that does not depend on the prompt."""
-        empty = Prompt.empty(given.cache_salt, shared.prompt.adapter) if given.cache_salt else shared.prompt
+        empty = Prompt.empty(given.cache_salt, shared.prompt.adapter)
         branch_points = self._branch_points.find(given.tokens, given.images)
         prompt = structs.replace(empty, tokens=given.tokens, branch_points=branch_points, images=given.images)
         max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(prompt))

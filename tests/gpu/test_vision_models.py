@@ -104,6 +104,13 @@ def test_a_hit_reaches_past_the_same_image_and_stops_at_another(vision_model, fa
     assert run.results[2].cached_tokens <= spans[0].start
 
 
+def test_an_image_is_encoded_once_for_each_salt(vision_model, encoded):
+    prompt, params = question("qwen3_vl", "{0}", WIDE)
+    jobs = [(prompt | {"cache_salt": salt}, params) for salt in ("one", "other", "one")]
+    generate(vision_model("qwen3_vl"), jobs, **PLAINEST)
+    assert len(encoded) == 2
+
+
 def test_the_cache_of_the_encoder_is_bounded(vision_model, encoded, monkeypatch):
     jobs = [question("qwen3_vl", "{0}", each) for each in (WIDE, OTHER_WIDE, WIDE)]
     options = PLAINEST | {"max_num_tokens": 16}
@@ -148,7 +155,7 @@ def test_tensor_and_expert_parallelism_agree_with_transformers(vision_model):
 def test_the_encoder_is_not_rounded_with_the_text_model(vision_model):
     def features(**options):
         run = generate(vision_model("qwen3_vl"), [question("qwen3_vl", "{0}", NARROW)], **options)
-        return run.runtime.runner.executor._images._cache.features(run.steps[0].joins[0].prompt.images[0].tile)
+        return run.runtime.runner.executor._images._cache.features(run.steps[0].joins[0].prompt.images[0].tile, "")
 
     assert (features(quantization="int8") == features()).all()
 

@@ -13,8 +13,8 @@ import trio
 from PIL import Image
 
 from actors_engine import ConfigError, DisaggregatedParams, RequestError, SamplingParams
-from actors_engine.actors import clients
 from actors_engine.actors.cluster.links import LinkLostError
+from actors_engine.actors.images import queued
 from actors_engine.actors.images.decoder import ImageDecoder
 from actors_engine.actors.images.files import open_upright
 from actors_engine.protocol import messages as m
@@ -176,6 +176,16 @@ def test_a_file_is_decoded_once_while_there_is_room_for_it(processor, monkeypatc
     assert processor.image_decoder.files == [first, second, first]
 
 
+def test_a_file_is_decoded_once_for_each_salt(processor):
+    file = as_file(picture(64, 40, 13))
+    prompt = with_images("<image>", file)
+    processor.image_decoder.files.clear()
+    for salt in ("one", "other", "one"):
+        processor.admit(prompt, ONE_TOKEN, RequestOptions(cache_salt=salt))
+    processor.admit(prompt | {"cache_salt": "other"}, ONE_TOKEN, RequestOptions(cache_salt="outranked"))
+    assert processor.image_decoder.files == [file, file]
+
+
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
@@ -238,7 +248,7 @@ def test_what_cannot_work_is_refused_at_the_start(checkpoint, vision_model, tmp_
 
 
 async def test_a_queue_that_is_full_of_images_still_takes_text(vision_model, monkeypatch):
-    monkeypatch.setattr(clients, "MAX_QUEUED_IMAGE_BYTES", 1)
+    monkeypatch.setattr(queued, "MAX_QUEUED_IMAGE_BYTES", 1)
     async with (runtime := local_runtime(vision_model("idefics3"))).open():
         image, text = (
             runtime.input_processor.admit(prompt, ONE_TOKEN, RequestOptions()).submits
@@ -250,6 +260,22 @@ async def test_a_queue_that_is_full_of_images_still_takes_text(vision_model, mon
         runtime.submit(text)
         with trio.fail_after(60):
             await runtime.submit_in_turn(image)
+
+
+def test_images_count_once_and_until_their_last_choice_has_ended(processor, monkeypatch):
+    two_choices = SamplingParams(max_tokens=1, n=2, temperature=1.0)
+    submits = processor.admit(with_images("<image>", PHOTO), two_choices, RequestOptions()).submits
+    nbytes = sum(len(span.tile.pixels) for span in submits[0].prompt.images)
+    images = queued.QueuedImages()
+    for sequence, submit in enumerate(submits):
+        images.add(sequence, submit)
+    monkeypatch.setattr(queued, "MAX_QUEUED_IMAGE_BYTES", nbytes + 1)
+    assert images.has_room_for(submits)
+    monkeypatch.setattr(queued, "MAX_QUEUED_IMAGE_BYTES", nbytes)
+    images.discard(0)
+    assert not images.has_room_for(submits)
+    images.discard(1)
+    assert images.has_room_for(submits)
 
 
 async def test_a_ticket_does_not_serve_another_image(vision_model):

@@ -106,14 +106,14 @@ class ChatRenderer:
         places.check(text, len(images))
         return ChatPrompt(text, images)
 
-    def tokenize(self, prompt: ChatPrompt, add_special_tokens: bool) -> Iterable[list[int]]:
+    def tokenize(self, prompt: ChatPrompt, add_special_tokens: bool, salt: str | None) -> Iterable[list[int]]:
         """Returns the tokens that the model would read, in windows."""
         tokenizer = self._runtime.tokenizer
         if not prompt.images:
             return tokenizer.encode_in_parts(prompt.text, add_special_tokens)
         unexpanded = tokenizer.encode(prompt.text, add_special_tokens)
         with naming(IMAGES_IN_PROMPT):
-            tokens, _ = self._runtime.input_processor.images.expand(unexpanded, prompt.images)
+            tokens, _ = self._runtime.input_processor.images.expand(unexpanded, prompt.images, salt or "")
         return (list(tokens[start : start + IDS_AT_ONCE]) for start in range(0, len(tokens), IDS_AT_ONCE))
 
     def render(self, turn: Turn, body: TemplateBody) -> str:

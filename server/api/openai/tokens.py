@@ -35,8 +35,10 @@ def tokenize(service: ApiService, data: bytes) -> Json:
     fields.pop("model", None)
     tokenizer = service.runtime.tokenizer
     options = take_fields(fields, TokenizeOptions)
+    salt = None
     if is_chat := "messages" in fields:
         chat = convert(fields, ChatBody)
+        salt = chat.request_options.cache_salt
         with naming({"prompt": "messages"}):
             prompt = service.chat.prompt(chat.turn(), chat)
     elif (text := convert(fields, TextBody).prompt) is not None:
@@ -48,7 +50,7 @@ def tokenize(service: ApiService, data: bytes) -> Json:
     tokens = JsonArray()
     token_strs = JsonArray() if options.return_token_strs else None
     with naming({"prompt": "messages"} if is_chat else {}):
-        for window in service.chat.tokenize(prompt, add_special_tokens):
+        for window in service.chat.tokenize(prompt, add_special_tokens, salt):
             count += len(window)
             tokens.extend(window)
             if token_strs:
