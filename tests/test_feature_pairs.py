@@ -28,7 +28,7 @@ from support.features import COVER, DRAFTERS, FEATURES, GRAMMARS, LONG_COVER, PA
 from support.grammar_workers import IN_PROCESS
 from support.images import LAST_TOKEN, as_file, picture, with_an_encoder
 from support.local import PLAINEST, complete, local_runtime
-from support.steering import LETTERS, near_miss, repeating
+from support.steering import clear_miss, near_miss, repeating
 from support.trained import END_THINK, THINK, TOKENIZER, words
 from support.trained_attention import SharedKvFamily, SinksFamily
 from support.updates import update
@@ -104,13 +104,13 @@ def waves(family, features, room=0):
     again = first[:2] if "block reuse" in features else []
     steered = []
     makes_first_token_elsewhere = "disaggregation" in features and "weight updates" not in features
+    undrafted = 1 + makes_first_token_elsewhere
     for kind in drafter_kinds(features):
         steered.append(("aaa", repeating("a", 6, logprobs=logprobs)))
-        missed = partial(near_miss, family, kind, undrafted=1 + makes_first_token_elsewhere)
         if "relaxed acceptance" in features:
-            steered.append(job(missed(), 6))
-        if family.is_recurrent:  # no thought, so its draft is rejected
-            steered.append(job(missed(begin=LETTERS[0]), 6))
+            steered.append(job(near_miss(family, kind, undrafted=undrafted), 6))
+        if family.is_recurrent:
+            steered.append(job(clear_miss(family, kind, undrafted), 6))
     return [first, second + thoughts[:1], *([single] for single in again + thoughts[1:] + steered), searches]
 
 

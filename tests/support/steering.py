@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -21,15 +22,34 @@ def repeating(letter, max_tokens, **more):
     return SamplingParams(max_tokens=max_tokens, logit_bias={token: 100}, **more)
 
 
+class FirstDrafts(NamedTuple):
+    """Of many random prompts, with greedy decoding."""
+
+    prompts: torch.Tensor
+    rejection_margins: torch.Tensor  # in logits; if it is positive, the first draft is rejected
+    logprobs: torch.Tensor  # the model's, where that draft stands
+    drafted: torch.Tensor  # the draft's logprob
+
+
 @cache
-@torch.no_grad()
+def clear_miss(family, kind, undrafted=1):
+    """A prompt whose first draft is rejected, by so wide a margin that even weights of four bits agree."""
+    drafts = _first_drafts(family, kind, LETTERS[0], END_THINK, undrafted)
+    return _widest(drafts.prompts, drafts.rejection_margins)
+
+
+@cache
 def near_miss(family, kind, top_k=10, delta=0.6, begin=THINK, end=END_THINK, undrafted=1):
-    """A thought whose first draft, with greedy decoding, is rejected unless this relaxed rule is on.
+    """A thought whose first draft, with greedy decoding, is rejected unless this relaxed rule is on."""
+    prompts, rejection_margins, logprobs, drafted = _first_drafts(family, kind, begin, end, undrafted)
+    ranked = logprobs.topk(top_k + 1).values
+    conditions = [rejection_margins, drafted - ranked[:, top_k], (drafted.exp() + delta).log() - ranked[:, 0]]
+    return _widest(prompts, torch.stack(conditions).amin(0))
 
-    `undrafted` tokens come before that draft: a server that takes a request over has none for its first step either.
 
-    Of many random prompts it is the one that meets every condition by the widest margin, so rounding cannot tip it.
-    """
+@torch.no_grad()
+def _first_drafts(family, kind, begin, end, undrafted):
+    """`undrafted` tokens come before a draft: a server that takes a request over has none for its first step either."""
     rng = random.Random(0)
     letters = [token for token in LETTERS if token != end]
     prompts = texts = torch.tensor([[begin, *rng.choices(letters, k=CANDIDATE_LENGTH)] for _ in range(CANDIDATES)])
@@ -39,19 +59,15 @@ def near_miss(family, kind, top_k=10, delta=0.6, begin=THINK, end=END_THINK, und
         texts = torch.cat([texts, tokens[:, None]], dim=1)
         conditions += [lead, torch.where(tokens == end, 0, torch.inf)]
     drafts, draft_lead = _ngram_drafts(texts) if kind == "NGram" else _best(family.first_draft_logits(kind, texts))
-
     logprobs = family.next_logits(texts).log_softmax(-1)
-    ranked = logprobs.topk(top_k + 1).values
-    best = ranked[:, 0]
     drafted = logprobs.gather(1, drafts[:, None])[:, 0]
-    conditions += [
-        draft_lead,
-        best - drafted,
-        drafted - ranked[:, top_k],
-        (drafted.exp() + delta).log() - best,
-    ]
-    margins = torch.stack(conditions).amin(0)
-    assert margins.max() > 0.01, f"no prompt gives {kind} a near miss"
+    conditions += [draft_lead, logprobs.amax(1) - drafted]
+    return FirstDrafts(prompts, torch.stack(conditions).amin(0), logprobs, drafted)
+
+
+def _widest(prompts, margins):
+    """The prompt that meets every condition by the widest margin, so that rounding cannot tip it."""
+    assert margins.max() > 0.01, "no prompt meets the conditions"
     return prompts[margins.argmax()].tolist()
 
 
