@@ -8,6 +8,7 @@ import json
 import re
 import sys
 from collections import Counter
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -210,7 +211,12 @@ def rehearse(card, folder, options):
         with OneDevice():
             executor.sample(executor.launch(step), {1: (mask,)})()
         if not step.joins:  # scoring a prompt comes after the wait
-            assert set(gpu.events[gpu.events.index("wait") :]) == {"wait"}, "the host waited within a step"
+            after_the_wait = list(dropwhile("wait".__eq__, gpu.events[gpu.events.index("wait") :]))
+            # The host finds n-grams in the step's results, and sends them up for the next step.
+            has_ngrams = config.speculative_config.decoding_type == "NGram" and any(
+                slot.drafts for slot in executor._slots.values()
+            )
+            assert after_the_wait == (["upload", "launch"] if has_ngrams else []), "the host waited within a step"
         events.update(gpu.events)
     builds = [describe(build) for build in gpu.builds.values()]
     report = {"builds": builds, "compiled_late": [build["name"] for build in builds[warm:]], "graphs": events["graph"]}
