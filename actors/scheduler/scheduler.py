@@ -200,8 +200,8 @@ class Scheduler(Core):
                     self.mark(Mark.GRANT_AFTER_END)
                     continue
                 joins.append(sequence.join(step, grant.start, self.now))
-                if not sequence.generated:  # one that goes on after a preemption, or a beam, finds its own blocks
-                    self.counters.admitted(sequence.prompt_length, grant.start)
+                if not sequence.continues_a_beam:  # which always finds its parent's blocks
+                    self.counters.admitted(len(sequence.prefill), grant.start)
             if sequence.plan(grant) and sequence.maskers:
                 for masker in sequence.maskers:
                     need_masks.setdefault(masker, []).append(sequence)

@@ -69,6 +69,10 @@ class Sequence:
         return self.prompt_length + len(self.generated) > len(self.prefill)
 
     @property
+    def continues_a_beam(self) -> bool:
+        return self.submit.reader is Address.BEAMS and bool(self.submit.generated)
+
+    @property
     def reusable(self) -> int:
         """How many tokens may come from the cache: those before the first whose logits are needed."""
         return (self.score_from if self.score_from < self.prompt_length else len(self.prefill)) - 1

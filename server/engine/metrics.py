@@ -132,7 +132,7 @@ class Metrics:
 
 def _of_engine(now: Statistics) -> tuple[Readings, Readings]:
     return {
-        "kv_cache_hit_rate": ("The share of prompt tokens that were cached.", now.counters.hit_rate),
+        "kv_cache_hit_rate": ("The share of admitted tokens that were cached.", now.counters.hit_rate),
         "kv_cache_utilization": ("The share of blocks in use.", now.used_blocks / max(now.blocks, 1)),
     }, {
         "iterations": ("Steps.", now.counters.steps),
