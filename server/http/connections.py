@@ -147,13 +147,17 @@ class HttpConnection(TCPServer):
         self._scope.cancel()
 
     async def send_continue(self) -> None:
-        await super().protocol_send(RawData(CONTINUE + b"Continue\r\n\r\n"))
+        await self._send(RawData(CONTINUE + b"Continue\r\n\r\n"))
 
     async def protocol_send(self, event: Event) -> None:
         is_from_hypercorn = trio.lowlevel.current_task() is self._reader
         if is_from_hypercorn and isinstance(event, RawData) and event.data.startswith(CONTINUE):
             return  # it asks for every body, even one that is going to be refused
-        await super().protocol_send(event)
+        await self._send(event)
+
+    async def _send(self, event: Event) -> None:
+        with contextlib.suppress(trio.BusyResourceError):  # hypercorn is closing it, as the client left mid-request
+            await super().protocol_send(event)
 
     def _count_requests(self, more: int) -> None:
         """hypercorn's timer misses a connection that has only announced HTTP/2."""

@@ -105,6 +105,18 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_sent(plain):
             assert connection.recv(2**16).startswith(b"HTTP/1.1 413")
 
 
+def test_a_client_may_leave_while_its_refusal_is_written(plain):
+    before = open_connections(plain)
+    for _ in range(10):
+        for connection in [connect(plain, head(10**9) + b"{") for _ in range(20)]:
+            with connection:
+                connection.recv(2**16)
+    eventually(lambda: open_connections(plain) <= before, 20)
+    assert plain.complete(prompt="a", max_tokens=1, request_id="after the refusals").is_success
+    eventually(lambda: "after the refusals" in plain.log)
+    assert "Traceback" not in plain.log
+
+
 def test_any_other_is_invited(plain):
     with connect(plain, head(len(ASKED), "Expect: 100-continue\r\n")) as connection:
         assert connection.recv(2**16).startswith(b"HTTP/1.1 100")

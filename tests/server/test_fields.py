@@ -349,7 +349,7 @@ def fuzz(server, seed, rounds):
         thread.join()
     assert beside and all(choices == alone for choices in beside)
     assert min(map(statuses.count, (200, 400))) > len(statuses) / 10
-    assert "Traceback" not in server.log
+    assert "Traceback" not in server.log, server.log.partition("Traceback")[2][:8000]
 
 
 def test_edge_values_harm_nobody(plain):

@@ -89,7 +89,7 @@ class Server:
 
     @property
     def log(self):
-        return os.pread(self._log.fileno(), 2**20, 0).decode()
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
 
     @property
     def runner(self):
