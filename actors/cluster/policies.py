@@ -23,6 +23,7 @@ class RemoteServer:
     subrequests: set[int] = field(default_factory=set)  # that it runs
     expected: int = 0  # sequences that will come to it from a context server
     watchdog: Watchdog = field(default_factory=Watchdog)
+    was_pinged_last: bool = True  # an answer then shows that it has got all earlier messages
     last_turn: int = 0
     # The blocks that it was sent, least recently used first. A guess: if it is wrong, more is moved or computed.
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)

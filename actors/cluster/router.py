@@ -186,7 +186,6 @@ class Router(Core):
         routed.prompt_logprobs = []
         self.subrequests[routed.subrequest] = routed
         server.subrequests.add(routed.subrequest)
-        self._watch(server)
         self._give_up_after(routed, self.config.request_timeout if routed.destination else math.inf)
         self._send_to(server, structs.replace(submit, sequence=routed.subrequest))
 
@@ -342,8 +341,9 @@ class Router(Core):
             server.watchdog.expect(ANY_MESSAGE, self.now, PING_CHECKS * PING_INTERVAL, PING_CHECKS)
 
     def _check(self, server: RemoteServer) -> None:
-        """A server is pinged only while it has work, refuses work, or has not answered a ping."""
-        if server.is_accepting and not server.subrequests and not server.watchdog.is_silent:
+        """A server is pinged only while it has work, refuses work, or may not have got all that it was sent."""
+        has_got_all = server.was_pinged_last and not server.watchdog.is_silent
+        if server.is_accepting and not server.subrequests and has_got_all:
             server.watchdog.stop_expecting(ANY_MESSAGE)
         elif server.watchdog.check(self.now):
             self.mark(Mark.SERVER_SILENT)
@@ -375,4 +375,6 @@ class Router(Core):
 
     def _send_to(self, server: RemoteServer, message: m.Message) -> None:
         if server.watchdog.is_running:
+            server.was_pinged_last = isinstance(message, c.Ping)
+            self._watch(server)
             self.send(Address.SERVERS, c.Outgoing(server.watchdog.epoch, message))

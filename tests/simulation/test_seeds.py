@@ -13,6 +13,7 @@ SEEDS = [
     *range(200),
     1439,  # a recurrent sequence ends under two steps with drafts, and the first has no mask for it
     1798682995957,  # a prompt hits what another sequence computed past its stop string
+    1798691878060,  # a link freezes, and the router withdraws all its subrequests before the first ping
 ]
 
 
