@@ -167,7 +167,10 @@ def test_beams_go_on_from_their_parents_states(recurrent_family, drafts):
     options = {"speculative_config": drafts and recurrent_family.options(drafts["decoding_type"])}
     short, long = (generate(recurrent_family.folder, [(PROMPT, four(max_tokens=n))], **options) for n in (8, 20))
     rows = 2 if drafts else 1  # the state then stays a row behind
-    assert (len(long.steps) - len(short.steps), long.runtime.runner.rows - short.runtime.runner.rows) == (12, 48 * rows)
+    _, *later = (grant.end - grant.start for step in long.steps for grant in step.grants)
+    assert (len(later), max(later)) == (19 * 4, rows)
+    if drafts != {"decoding_type": "NGram"}:  # there, beams with one parent take turns, and share the row behind
+        assert len(long.steps) == 20
     assert long.runtime.system.cache.pool.untouched < 1.3 * short.runtime.system.cache.pool.untouched
 
 
