@@ -5,7 +5,7 @@ import os
 import random
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,6 +31,7 @@ SCHEMA = {"type": "object", "properties": {"name": {"type": "string", "maxLength
 STYLES = {}, {"temperature": 0.8, "seed": 1}, {"guided_json": SCHEMA}, {"guided_regex": "( [a-z]{2,8}){1,9}"}
 ORDERS = [(opening + ending, style) for opening, ending, style in itertools.product(OPENINGS, ENDINGS, STYLES)]
 VICTIMS = "runner", "grammar.matcher", "runner", "grammar.compiler"
+LATER_VICTIMS = "grammar.matcher", "grammar.compiler"  # a leak would show only in a runner that lives long
 BASE = "base"
 ADAPTERS = "first", "second", "third"  # one more than there are slots
 
@@ -76,6 +77,19 @@ class Weights:
         assert reply.status_code == 200, reply.text
 
 
+def victims(halfway):
+    for victim in itertools.cycle(VICTIMS):
+        if time.monotonic() > halfway:
+            break
+        yield victim
+    yield from itertools.cycle(LATER_VICTIMS)
+
+
+def early_and_late(megabytes):
+    third = len(megabytes) // 3
+    return statistics.median(megabytes[:third]), statistics.median(megabytes[-third:])
+
+
 @pytest.mark.soak
 def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
     def client(seed):
@@ -102,7 +116,7 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
         return time.monotonic() < until and not any(future.done() for future in clients)
 
     weights = Weights(tmp_path)
-    megabytes = []
+    megabytes = defaultdict(list)  # by process
     kills = 0
     with (
         Server(SMOLLM, "--decoding_type", "NGram", "--kv_cache_max_tokens", 1024, *weights.flags()) as server,
@@ -111,13 +125,15 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
         front = psutil.Process(server.process.pid)
         until = time.monotonic() + 60 * MINUTES
         clients = [pool.submit(client, seed) for seed in range(8)]
-        for victim in itertools.cycle(VICTIMS):
+        for victim in victims(halfway=until - 30 * MINUTES):
             if not goes_on_after_half_a_minute():
                 break
             weights.update(server)
             if not goes_on_after_half_a_minute():
                 break
-            megabytes.append([process.memory_info().rss / 2**20 for process in (front, server.runner)])
+            runner = server.runner
+            for process in (front, runner):
+                megabytes[process.pid].append(process.memory_info().rss / 2**20)
             eventually(lambda victim=victim: worker_of(victim, front.pid)).kill()
             kills += 1
         counts = sum((future.result() for future in clients), Counter())
@@ -126,11 +142,9 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
         assert cache["freeNumBlocks"] == cache["maxNumBlocks"]
         names = "runner_restarts", "prompt_cached_tokens", "spec_decode_num_accepted_tokens"
         metrics = {name: server.metric(name) for name in names}
-    third = len(megabytes) // 3
-    early, late = (
-        [*map(statistics.median, zip(*samples, strict=True))] for samples in (megabytes[:third], megabytes[-third:])
-    )
+    memory = {"front": early_and_late(megabytes[front.pid]), "last runner": early_and_late(megabytes[runner.pid])}
     with capsys.disabled():
         print(f"\n{dict(counts)}, {weights.version} updates, {kills} kills, {metrics}")
-        print(f"MiB of front and runner: {early} early, {late} late")
-    assert all(metrics.values()) and all(after < before * 1.03 for before, after in zip(early, late, strict=True))
+        print(f"MiB early and late: {memory}; the last runner's by the minute: {[*map(round, megabytes[runner.pid])]}")
+    assert all(metrics.values())
+    assert all(late < early * 1.03 for early, late in memory.values())
