@@ -30,7 +30,7 @@ class Images:
         self._model = model
         self._tokenizer = tokenizer
         self._decoder = decoder
-        self._cache = OrderedDict[tuple[str, bytes], Decoded]()  # by salt and digest, least recently used first
+        self._cache = OrderedDict[tuple[int, bytes], Decoded]()  # by salt and digest, least recently used first
         self._cached_bytes = 0
         self._lock = threading.Lock()
 
@@ -104,7 +104,7 @@ class Images:
 
     def _decode(self, file: bytes, salt: str) -> Decoded | Undecodable:
         assert self._decoder
-        key = salt, hashlib.sha256(file).digest()
+        key = hash(salt), hashlib.sha256(file).digest()  # /tokenize takes a salt of any length
         with self._lock:
             if key in self._cache:
                 self._cache.move_to_end(key)

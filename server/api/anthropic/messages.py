@@ -361,5 +361,5 @@ def count_tokens(service: ApiService, data: bytes) -> Json:
     service.runtime.input_processor.check_generates()
     with naming(NAMES):
         prompt = service.chat.prompt(body.turn(service), body)
-        windows = service.chat.tokenize(prompt, add_special_tokens=False, salt=body.request_options.cache_salt)
+        windows = service.chat.tokenize(prompt, add_special_tokens=False, salt=body.cache_salt)
         return {"input_tokens": sum(map(len, windows))}

@@ -38,7 +38,7 @@ def tokenize(service: ApiService, data: bytes) -> Json:
     salt = None
     if is_chat := "messages" in fields:
         chat = convert(fields, ChatBody)
-        salt = chat.request_options.cache_salt
+        salt = chat.cache_salt
         with naming({"prompt": "messages"}):
             prompt = service.chat.prompt(chat.turn(), chat)
     elif (text := convert(fields, TextBody).prompt) is not None:
