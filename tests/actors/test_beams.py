@@ -171,6 +171,7 @@ def test_beams_go_on_from_their_parents_states(recurrent_family, drafts):
     assert (len(later), max(later)) == (19 * 4, rows)
     if drafts != {"decoding_type": "NGram"}:  # there, beams with one parent take turns, and share the row behind
         assert len(long.steps) == 20
+        assert long.runtime.runner.rows - short.runtime.runner.rows == 48 * rows
     assert long.runtime.system.cache.pool.untouched < 1.3 * short.runtime.system.cache.pool.untouched
 
 
