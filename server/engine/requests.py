@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from ...actors.images.decoder import ImageDecoder
+from ...protocol.adapters import Adapter
 from ...protocol.constraints import Grammar, ReplySpec
 from ...protocol.errors import RequestError
 from ...protocol.messages import Generate, Prompt, Submit
 from ...protocol.model_info import ModelInfo
+from ...protocol.sampling import Sampling
 from .adapters import Adapters
 from .beams import as_search
 from .branch_points import BranchPointFinder
@@ -111,17 +113,19 @@ class InputProcessor:
         options = check_struct(request_options)
         named = set(self.token_ids(params.stop_token_ids or (), "stop_token_ids"))
         ends = frozenset(self._end_tokens(params, turn_end) - named)
-        task = Generate(0, as_sampling(params, sorted(named | ends), self._token_rules))
+        sampling = as_sampling(params, sorted(named | ends), self._token_rules)
         text = as_text_options(params, reply)
         grammar = self._grammar(params, reply)
-        empty = Prompt.empty("", self.adapters.choose(options.lora_request))
-        shared = Submit(0, empty, task, text, options.priority, options.timeout, grammar)
+        adapter = self.adapters.choose(options.lora_request)
         requests = []
         for given in prompts:
             check_cancelled()
-            prompt = self._prompts.read(given, params, options.cache_salt or "")
-            submits = logits.apply(self._choices(prompt, params, shared))
-            request = Request(prompt.text, submits, ends, unasked=logits.unasked)
+            tokenized = self._prompts.read(given, params, options.cache_salt or "")
+            prompt = self._prompt(tokenized, adapter)
+            task = self._task(prompt, params, sampling)
+            first = Submit(0, prompt, task, text, options.priority, options.timeout, grammar)
+            submits = logits.apply(self._choices(first, params))
+            request = Request(tokenized.text, submits, ends, unasked=logits.unasked)
             requests.append(self._hand_over(request, options.disaggregated_params, is_seeded=params.seed is not None))
         return requests
 
@@ -143,15 +147,18 @@ class InputProcessor:
             raise RequestError("guided decoding needs an end token, and this model has none", "guided_decoding")
         return structs.replace(grammar or Grammar("text", ""), reply=reply)
 
-    def _choices(self, given: TokenizedPrompt, params: SamplingParams, shared: Submit) -> tuple[Submit, ...]:
-        """`shared` has all that does not depend on the prompt."""
-        empty = Prompt.empty(given.cache_salt, shared.prompt.adapter)
+    def _prompt(self, given: TokenizedPrompt, adapter: Adapter | None) -> Prompt:
+        empty = Prompt.empty(given.cache_salt, adapter)
         branch_points = self._branch_points.find(given.tokens, given.images)
-        prompt = structs.replace(empty, tokens=given.tokens, branch_points=branch_points, images=given.images)
+        return structs.replace(empty, tokens=given.tokens, branch_points=branch_points, images=given.images)
+
+    def _task(self, prompt: Prompt, params: SamplingParams, sampling: Sampling) -> Generate:
         max_tokens = min(params.max_tokens or self.max_seq_len, self.max_seq_len - len(prompt))
+        min_tokens = min(params.min_tokens or 0, max_tokens)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
-        sampling = structs.replace(shared.task.sampling, seed=seed, min_tokens=min(params.min_tokens or 0, max_tokens))
-        first = structs.replace(shared, prompt=prompt, task=Generate(max_tokens, sampling))
+        return Generate(max_tokens, structs.replace(sampling, seed=seed, min_tokens=min_tokens))
+
+    def _choices(self, first: Submit, params: SamplingParams) -> tuple[Submit, ...]:
         if params.use_beam_search:
             first = as_search(first, params, self.model.vocab_size)
         # The choices share a prompt, so only the first scores it.
