@@ -22,6 +22,7 @@ from support.processes import Server, eventually, worker_of
 from support.updates import trained_copy
 
 MINUTES = float(os.environ.get("MINUTES", 30))
+MIN_MINUTES = 10  # the last runner must live for three samples of its memory
 OPENINGS = (
     "The harbour log lists each ship, its cargo and its master. " * 4,
     "def total(rows):\n    return sum(rows)\n\n" * 4,
@@ -115,6 +116,7 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
         time.sleep(max(min(30, until - time.monotonic()), 0))
         return time.monotonic() < until and not any(future.done() for future in clients)
 
+    assert MINUTES >= MIN_MINUTES, "a shorter run could not show a leak"
     weights = Weights(tmp_path)
     megabytes = defaultdict(list)  # by process
     kills = 0
