@@ -3,8 +3,10 @@
 import contextlib
 from array import array
 from collections.abc import Collection, Iterator, Mapping
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from ...protocol.errors import PromptTooLongError, RequestError
 from ..engine.json_size import MAX_ELEMENTS, check_elements, check_size, is_deeper_than, measure
@@ -26,9 +28,11 @@ HINTS = (
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
 
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
 
 class IdLists(list["array[int]"]):
-    """Several prompts of token ids. As arrays, they take a fifth of the memory."""
+    """Prompts of token ids. As arrays, they take a fifth of the memory, and no time to free."""
 
 
 def read_fields(data: bytes, hints: Collection[str] = ()) -> dict[str, Any]:
@@ -43,8 +47,7 @@ def decode_fields(members: Mapping[str, memoryview]) -> dict[str, Any]:
         size = measure(text)
         if name in TOKEN_ID_FIELDS and text[0] == ord("[") and not (size.has_strings or size.has_huge_number):
             with _reading(name):
-                is_nested = name == "prompt" and size.containers > 1
-                fields[name] = _decode_id_lists(text, size.containers - 1) if is_nested else _decode_ids(text)
+                fields[name] = _decode_prompts(text, size.containers - 1) if name == "prompt" else _decode_ids(text)
             continue
         if len(text) > MAX_FIELD_BYTES and name not in LONG_FIELDS:
             raise RequestError(f"{name} has {len(text)} bytes; the limit is {MAX_FIELD_BYTES}", name)
@@ -81,26 +84,34 @@ def _reading(name: str) -> Iterator[None]:
         raise
     except RecursionError:
         raise RequestError(f"{name} is nested more than {MAX_NESTING} deep", name) from None
-    except (ValueError, OverflowError) as error:
+    except ValueError as error:
         raise RequestError(f"{name}: {error}", name) from None
 
 
 def _decode_ids(text: memoryview) -> list[int]:
+    return list(chain.from_iterable(_slices_of_ids(text)))
+
+
+def _decode_prompts(text: memoryview, inner_lists: int) -> IdLists:
+    if not inner_lists:
+        return IdLists([_decode_array(text)])
+    if inner_lists > MAX_PROMPTS:
+        raise RequestError(f"there are {inner_lists} lists; the limit is {MAX_PROMPTS}")
+    lists = IdLists()
+    for part in json_slices.items(text, list[list[Int64]]):
+        lists += [_decode_array(part)] if isinstance(part, memoryview) else [array("q", ids) for ids in part]
+    return lists
+
+
+def _decode_array(text: memoryview) -> "array[int]":
+    return array("q", chain.from_iterable(_slices_of_ids(text)))
+
+
+def _slices_of_ids(text: memoryview) -> Iterator[list[int]]:
     count = measure(text).separators + 1
     if count > MAX_TOKEN_IDS:
         raise PromptTooLongError(f"a list has {count} tokens; the limit is {MAX_TOKEN_IDS}", count, MAX_TOKEN_IDS)
-    ids: list[int] = []
-    for part in json_slices.items(text, list[int]):
+    for part in json_slices.items(text, list[Int64]):
         if isinstance(part, memoryview):
             raise ValueError("it holds something else than token ids")
-        ids += part
-    return ids
-
-
-def _decode_id_lists(text: memoryview, count: int) -> IdLists:
-    if count > MAX_PROMPTS:
-        raise RequestError(f"there are {count} lists; the limit is {MAX_PROMPTS}")
-    lists = IdLists()
-    for part in json_slices.items(text, list[list[int]]):
-        lists += [array("q", ids) for ids in ([_decode_ids(part)] if isinstance(part, memoryview) else part)]
-    return lists
+        yield part

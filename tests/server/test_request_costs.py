@@ -119,6 +119,18 @@ def test_a_long_prompt_keeps_only_the_tokens_that_are_used(service):
     assert service.runtime.tokenizer.decode(answer.job.requests[0].prompt) == "bxyz" and peak < 8 * MIB
 
 
+@pytest.mark.parametrize("prompt", [[300] * 2**19, [[300] * 2**19]], ids=["alone", "in a list"])
+def test_the_ids_of_a_long_prompt_do_not_each_become_an_object(service, prompt):
+    answer, peak = read(service, COMPLETIONS, {"prompt": prompt, "truncate_prompt_tokens": 2})
+    assert answer.job.requests[0].prompt == (300, 300) and peak < 16 * MIB
+
+
+@pytest.mark.parametrize("prompt", [[2**63], [-(2**70)], [[1], [2**70]], [1] * 2**17 + [2**63]], ids=len)
+def test_an_id_beyond_64_bits_is_refused(service, prompt):
+    refusal, _ = read(service, COMPLETIONS, {"prompt": prompt})
+    assert refusal.param == "prompt" and "Expected `int`" in str(refusal)
+
+
 @pytest.mark.parametrize(
     "prompt",
     [[[1], 2], [1, [2]], [[1], 2, [3]], [[[1]]], [[1], [None]], [[1], []], [[2**70]], [[1.5]], [[-1]]],

@@ -135,9 +135,10 @@ def _scoring_its_prompt(request: Request) -> Request:
 
 
 def _prompts(given: str | list[str | int | list[int]]) -> list[PromptInput]:
+    """Those of a field with a text in it. One that has only token ids is decoded as `IdLists`."""
     if isinstance(given, str):
         return [given]
-    ids = [item for item in given if isinstance(item, int)]
-    if ids and len(ids) < len(given):
+    prompts: list[PromptInput] = [item for item in given if not isinstance(item, int)]
+    if len(prompts) < len(given):
         raise RequestError("prompt mixes token ids with prompts; give one list of ids, or a list of prompts", "prompt")
-    return [item for item in given if not isinstance(item, int)] or [ids]
+    return prompts
