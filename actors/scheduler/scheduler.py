@@ -31,7 +31,7 @@ from .sequence import MAX_RECENTLY_ENDED, Progress, Sequence
 from .suspects import MAX_RUNNER_FAILURES, Suspects
 
 MAX_ADMISSIONS = 64  # offered to one step, so that its cost does not grow with the queue
-MAX_ADMISSION_TOKENS = 2**18  # nor with the prompts, each of which is looked up in the cache
+MAX_ADMISSION_TOKENS = 2**16  # nor with the prompts, each of which is looked up in the cache
 MAX_LOOKED_AT = 256  # waiting sequences, in search of those whose adapters have a slot
 
 
