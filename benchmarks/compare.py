@@ -63,19 +63,24 @@ def _started(commands: Mapping[str, Callable[[int], list[str]]], model: str, ope
 
 
 def _race(title: str, engines: Engines, limits: CpuLimits, workloads: list[str], rounds: int) -> None:
-    print(f"\n{title} on {binding.get_host_cpu_name()}, {limits}")
+    print(f"\n{title} on {binding.get_host_cpu_name()}")
     print(f"The median and the range of {rounds} rounds; times are in seconds\n")
-    print(f"| Workload | {' | '.join(engines)} | Ratio to the fastest | Share of the limit |")
-    print("|" + " --- |" * (len(engines) + 3))
+    print(f"| Workload | {' | '.join(engines)} | Ratio to the fastest |")
+    print("|" + " --- |" * (len(engines) + 2))
+    our_timings = {}
     for name in workloads:
-        by_round = [[run(WORKLOADS[name]) for run in engines.values()] for _ in range(rounds)]
+        by_round = []
+        for _ in range(rounds):
+            limits.measure()
+            by_round.append([run(WORKLOADS[name]) for run in engines.values()])
         times = list(zip(*by_round, strict=True))
         # Ratios are taken within a round, because the machine's speed drifts between rounds.
         fastest_peer = min(times[1:], key=median)
         ratios = [theirs / ours for ours, theirs in zip(times[0], fastest_peer, strict=True)]
-        share = limits.seconds_for(WORKLOADS[name]) / median(times[0])
-        cells = [*(_spread(column, ".1f") for column in times), _spread(ratios, ".2f"), f"{share:.0%}"]
+        cells = [*(_spread(column, ".1f") for column in times), _spread(ratios, ".2f")]
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+        our_timings[name] = WORKLOADS[name], median(times[0])
+    print(f"\n{limits.report(our_timings)}")
 
 
 def _spread(values: Sequence[float], form: str) -> str:

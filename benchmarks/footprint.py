@@ -33,12 +33,13 @@ def main() -> None:
         print(f"Later starts: {', '.join(f'{seconds_to_start(command):.1f}' for _ in range(5))} s")
         with running(command) as port:
             limits = CpuLimits(model)
+            timings = {}
             for name, work in JOBS.items():
+                limits.measure()
                 seconds = seconds_for(work, port)
-                print(
-                    f"{name}: {seconds:.1f} s, {limits.seconds_for(work) / seconds:.0%} of the machine's limit",
-                    flush=True,
-                )
+                print(f"{name}: {seconds:.1f} s", flush=True)
+                timings[name] = work, seconds
+            print(limits.report(timings))
             seconds_for(Workload(POOL // 32, 64, 0, 1, 2), port)  # each leaves a block of its own in the cache
             resident = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
             print(f"Resident with a full pool: {resident / 1e9:.2f} GB")

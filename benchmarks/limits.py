@@ -1,6 +1,7 @@
 """How fast this machine can read memory and multiply, and how long a workload would take at those rates."""
 
 import timeit
+from collections.abc import Mapping
 
 import torch
 from load import Workload
@@ -80,8 +81,19 @@ class MemoryLoop:
         return self._memory.nbytes / _best_seconds(self._threads, _read(self._memory, tasks=TASKS, scratch=LANES))
 
 
+class MultiplyLoop:
+    """All cores multiply and add in float32. A CPU with bfloat16 dot products can exceed that speed."""
+
+    def __init__(self) -> None:
+        self._threads = ThreadPool(usable_cores())
+
+    def flops(self) -> float:
+        seconds = _best_seconds(self._threads, _multiply(0.5, tasks=TASKS, scratch=LANES))
+        return 2 * TASKS * CHAIN_LENGTH * CHAINS * REGISTER_LANES / seconds
+
+
 class CpuLimits:
-    """The arithmetic is float32's. A CPU with bfloat16 dot products can exceed it.
+    """The best speeds that the two loops have had. Other users of a machine can halve them, so `measure` often.
 
     With `quantised_bytes`, the weights have that size and are multiplied as integers, so only memory counts.
     """
@@ -100,14 +112,22 @@ class CpuLimits:
         if quantised_bytes:
             self._weight_bytes = quantised_bytes / (self._body + self._head)
         self._is_quantised = bool(quantised_bytes)
-        self.bytes_per_second = MemoryLoop().bytes_per_second()
-        seconds = _best_seconds(ThreadPool(usable_cores()), _multiply(0.5, tasks=TASKS, scratch=LANES))
-        self.flops = 2 * TASKS * CHAIN_LENGTH * CHAINS * REGISTER_LANES / seconds
+        self._memory_loop = MemoryLoop()
+        self._multiply_loop = MultiplyLoop()
+        self._bytes_per_second = 0.0
+        self._flops = 0.0
 
-    def __str__(self) -> str:
-        return f"whose limits are {self.bytes_per_second / 1e9:.0f} GB/s and {self.flops / 1e9:.0f} GFLOP/s"
+    def measure(self) -> None:
+        self._bytes_per_second = max(self._bytes_per_second, self._memory_loop.bytes_per_second())
+        self._flops = max(self._flops, self._multiply_loop.flops())
 
-    def seconds_for(self, work: Workload) -> float:
+    def report(self, timings: Mapping[str, tuple[Workload, float]]) -> str:
+        """How close each workload came to the limits, in the seconds that it took."""
+        shares = (f"{name}: {self._seconds_for(work) / seconds:.0%}" for name, (work, seconds) in timings.items())
+        limits = f"{self._bytes_per_second / 1e9:.0f} GB/s and {self._flops / 1e9:.0f} GFLOP/s"
+        return "\n- ".join([f"Shares of the machine's limits, which are {limits}", *shares])
+
+    def _seconds_for(self, work: Workload) -> float:
         """Prompts are bound by arithmetic, and each step of decoding by that or by memory."""
         prompt = work.shared + work.unique
 
@@ -117,9 +137,9 @@ class CpuLimits:
         prefill = flops(work.shared, work.shared / 2) + work.requests * flops(work.unique, prompt - work.unique / 2)
         context = prompt + work.output / 2
         cached = self._kv_size * (work.shared + work.streams * (context - work.shared))
-        reading = (self._weight_bytes * (self._body + self._head) + 2 * cached) / self.bytes_per_second
+        reading = (self._weight_bytes * (self._body + self._head) + 2 * cached) / self._bytes_per_second
         steps = work.requests / work.streams * (work.output - 1)
         if self._is_quantised:
             return (steps + 1) * reading
-        computing = (flops(work.streams, context) + 2 * work.streams * self._head) / self.flops
-        return prefill / self.flops + steps * max(reading, computing)
+        computing = (flops(work.streams, context) + 2 * work.streams * self._head) / self._flops
+        return prefill / self._flops + steps * max(reading, computing)
