@@ -138,6 +138,8 @@ def test_a_ray_cluster_of_two_nodes_serves_a_model(ray_nodes):
         assert streamed(server, 12, ranks()[1][0].kill) == expected
         assert streamed(server, 12, ranks()[0][0].parent().kill) == expected  # Ray's own worker
         assert server.metric("runner_restarts") == 2
+        server.process.terminate()
+        assert server.process.wait() == 0 and "*** SIGTERM" not in server.log
     eventually(lambda: not any(ranks()))
 
     command = [COMMAND, "run", SMOLLM, "Hi", "--pp_size", "5", "--orchestrator_type", "ray"]

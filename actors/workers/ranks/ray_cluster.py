@@ -6,6 +6,7 @@ connection to a runner's process.
 
 import contextlib
 import logging
+import os
 import secrets
 import socket
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ HANDSHAKE_TIMEOUT = 10.0
 @contextlib.contextmanager
 def on_a_ray_cluster(config: EngineConfig) -> Iterator[MakeRank]:
     """Holds the ranks' places for as long as the engine runs, so that a restart finds them free. Entering blocks."""
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or it logs each SIGTERM as a crash
     try:
         import ray
     except ImportError:
