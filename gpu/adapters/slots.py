@@ -94,7 +94,8 @@ class AdapterSlots:
         scales = [0.0] * len(ops.targets)
         pieces = []
         first = end = slot * self._slot_size
-        with safe_open(adapter.tensor_file(self._folder), "pt") as file:
+        # The default backend of safetensors 0.8 leaks two objects for each tensor that it reads.
+        with safe_open(adapter.tensor_file(self._folder), "pt", backend="pread") as file:
             for number, (projection, rows, columns) in enumerate(ops.targets):
                 if not (names := index.get(projection.name)):
                     continue

@@ -1,5 +1,8 @@
 """LoRA adapters on real kernels: they agree with peft, and no request's bits depend on the adapters beside it."""
 
+import gc
+import sys
+
 import pytest
 import torch
 import trio
@@ -104,6 +107,22 @@ def adapters(checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
     configs = [PATTERNS, {"target_modules": MLP, "r": 16}, {"target_modules": ["v_proj"]}]
     return [write_adapter(checkpoint(), folder / str(seed), seed, **config) for seed, config in enumerate(configs)]
+
+
+async def test_loading_adapters_into_a_slot_leaks_nothing(checkpoint, adapters):
+    def objects_after(loads):
+        for number in range(loads):
+            slots.join(chosen[number % 2])
+            slots.leave(chosen[number % 2])
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    async with (runtime := local_runtime(checkpoint(), max_loras=2)).open():
+        await complete_each(runtime, [([1, 2], SAMPLED, adapters[2])])  # it keeps one of the two slots
+        slots = runtime.runner.executor._adapters
+        chosen = [runtime.input_processor.adapters.choose(by_path(adapter)) for adapter in adapters[:2]]
+        before = objects_after(20)
+        assert objects_after(200) - before < 1000  # a leak of one for each tensor would make about 4,000
 
 
 @HEAVY
