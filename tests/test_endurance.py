@@ -1,5 +1,6 @@
-"""The real model under mixed load for a long time. Every minute its weights are updated, and a worker is killed."""
+"""The real model under mixed load for a long time. Its weights are updated again and again, and workers are killed."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -86,6 +87,15 @@ def victims(halfway):
     yield from itertools.cycle(LATER_VICTIMS)
 
 
+@contextlib.contextmanager
+def at_rest(server, weights):
+    """An update empties the runner's recordings and buffers, whose size otherwise depends on the recent load."""
+    server.http.post("/pause", params={"mode": "wait"}).raise_for_status()
+    weights.update(server)
+    yield
+    server.http.post("/resume").raise_for_status()
+
+
 def early_and_late(megabytes):
     third = len(megabytes) // 3
     return statistics.median(megabytes[:third]), statistics.median(megabytes[-third:])
@@ -134,8 +144,10 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
             if not goes_on_after_half_a_minute():
                 break
             runner = server.runner
-            for process in (front, runner):
-                megabytes[process.pid].append(process.memory_info().rss / 2**20)
+            with at_rest(server, weights):
+                for process in (front, runner):
+                    megabytes[process.pid].append(process.memory_info().rss / 2**20)
+            time.sleep(2)  # so that the kill strikes running requests
             eventually(lambda victim=victim: worker_of(victim, front.pid)).kill()
             kills += 1
         counts = sum((future.result() for future in clients), Counter())
