@@ -109,7 +109,7 @@ def test_a_new_chat_ends_the_answer_and_forgets_the_turns(roomy, page):
 def test_an_answer_that_reaches_the_limit_says_so(roomy, page):
     page.visit(roomy)
     page.steer(**WORDS)
-    usage = page.ask("Hello")
+    usage = page.ask_for_many_tokens(roomy, 2048)
     assert "Cut off at 2,048 tokens" in page.text(".assistant")
     assert usage.startswith("2,048 tokens")
 

@@ -44,9 +44,10 @@ def test_finished_blocks_stay_as_they_are_while_the_answer_goes_on(roomy, page):
     page.visit(roomy)
     page.steer(**ENDLESS | {"guided_regex": "```\nprint\\(1\\)\n```\n\n" + ENDLESS["guided_regex"]})
     page.send("Some code, please")
-    so_far = page.wait_for(".said p")
+    after_code = ".said .block + .block p"  # the first two backticks are a paragraph too, until the third arrives
+    so_far = page.wait_for(after_code)
     page.run("getSelection().selectAllChildren(document.querySelector('.said pre'))")
-    page.wait_until(lambda: len(page.text(".said p")) > len(so_far) + 500, ".said")
+    page.wait_until(lambda: len(page.text(after_code)) > len(so_far) + 500, ".said")
     assert page.run("getSelection().toString().trim()") == "print(1)"
 
 
@@ -67,7 +68,7 @@ def test_an_answer_that_is_nested_too_deeply_is_shown_as_it_is(roomy, page):
     page.visit(roomy)
     (quote,) = tiny.byte_tokenizer().encode(">")
     page.steer(logit_bias={quote: 100}, max_tokens=6000)
-    page.ask("Hello")
+    page.ask_for_many_tokens(roomy, 6000)
     assert page.text(".said") == ">" * 6000
     page.reload()
     assert page.text(".said") == ">" * 6000

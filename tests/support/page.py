@@ -35,6 +35,18 @@ class Page(Tab):
         self.send(question)
         return self.wait_for_answer(answered + 1)
 
+    def ask_for_many_tokens(self, server, count):
+        """It waits for each hundred tokens by themselves, so that only a stall fails, and a slow machine does not."""
+
+        def generated():
+            return server.http.get("/live").json()["totals"]["generated"]
+
+        before = generated()
+        self.send("Hello")
+        for goal in range(before, before + count, 100):
+            self.wait_until(lambda goal=goal: generated() > goal, "#messages")
+        return self.wait_for_answer()
+
     def answered(self):
         return self.text(".assistant small").count("from the cache")
 
