@@ -4,10 +4,7 @@ A pass goes through every layer's matrices, so that they come from memory, as th
 """
 
 import argparse
-import time
-import timeit
 from collections.abc import Callable
-from functools import partial
 from statistics import median, quantiles
 from unittest import mock
 
@@ -15,6 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from limits import MultiplyLoop
 from safetensors.torch import load_file
+from steps import in_turns
 
 from actors_engine.gpu.kernels.cpu import lossless
 from actors_engine.gpu.kernels.cpu.kernels import CpuKernels
@@ -43,7 +41,7 @@ def main() -> None:
     print("| --- | --- | --- |")
     for rows in ROWS:
         limit = loop.flops()
-        rounds = in_turns(one_pass(ops, in_twelve, depths, rows), one_pass(ops, in_sixteen, depths, rows))
+        rounds = in_turns([one_pass(ops, matrices, depths, rows) for matrices in (in_twelve, in_sixteen)], SECONDS)
         limit = max(limit, loop.flops())
         ratios = [sixteen / twelve for twelve, sixteen in rounds]
         low, _, high = quantiles(ratios)
@@ -67,16 +65,6 @@ def one_pass(ops: CpuKernels, matrices: list[Matrix], depths: list[int], rows: i
             ops.linear(inputs[depth], matrix, outputs[matrix.outputs])
 
     return ops.record(multiply)
-
-
-def in_turns(first: Callable[[], None], second: Callable[[], None]) -> list[tuple[float, float]]:
-    """The seconds of each, in every round."""
-    seconds = partial(timeit.timeit, number=1)
-    rounds = []
-    end = time.perf_counter() + SECONDS
-    while time.perf_counter() < end:
-        rounds.append((seconds(first), seconds(second)))
-    return rounds
 
 
 if __name__ == "__main__":

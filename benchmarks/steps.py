@@ -95,11 +95,16 @@ def run_step(stage: Stage, sequences: int, known: int, rows: int) -> Shape:
 
 
 def median_seconds(operations: list[Callable[[], object]]) -> list[float]:
+    return [median(timings) for timings in zip(*in_turns(operations, SECONDS), strict=True)]
+
+
+def in_turns(operations: list[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """The time that each operation took, in every round."""
     rounds = []
-    end = time.perf_counter() + SECONDS
+    end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         rounds.append([timeit.timeit(operation, number=1) for operation in operations])
-    return [median(timings) for timings in zip(*rounds, strict=True)]
+    return rounds
 
 
 if __name__ == "__main__":
