@@ -34,6 +34,7 @@ STYLES = {}, {"temperature": 0.8, "seed": 1}, {"guided_json": SCHEMA}, {"guided_
 ORDERS = [(opening + ending, style) for opening, ending, style in itertools.product(OPENINGS, ENDINGS, STYLES)]
 VICTIMS = "runner", "grammar.matcher", "runner", "grammar.compiler"
 LATER_VICTIMS = "grammar.matcher", "grammar.compiler"  # a leak would show only in a runner that lives long
+MAX_GROWTH = {"front": 1.03, "last runner": 1.01}  # each is about 5 MiB
 BASE = "base"
 ADAPTERS = "first", "second", "third"  # one more than there are slots
 
@@ -68,6 +69,10 @@ class Weights:
                 self.expected[parity, name] = plainest(as_model)
         assert len({tuple(logprobs[0]) for logprobs in self.expected.values()}) == len(self.expected)
         self.version = 0
+
+    @property
+    def are_trained(self):
+        return self.version % 2 == 1
 
     def flags(self):
         modules = [word for name, folder in self.adapters.items() for word in ("--lora_modules", f"{name}={folder}")]
@@ -135,6 +140,7 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
         ThreadPoolExecutor(8) as pool,
     ):
         front = psutil.Process(server.process.pid)
+        weights.update(server)  # so that each kill falls on the trained weights, which a new runner could lose
         until = time.monotonic() + 60 * MINUTES
         clients = [pool.submit(client, seed) for seed in range(8)]
         for victim in victims(halfway=until - 30 * MINUTES):
@@ -148,6 +154,7 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
                 for process in (front, runner):
                     megabytes[process.pid].append(process.memory_info().rss / 2**20)
             time.sleep(2)  # so that the kill strikes running requests
+            assert weights.are_trained
             eventually(lambda victim=victim: worker_of(victim, front.pid)).kill()
             kills += 1
         counts = sum((future.result() for future in clients), Counter())
@@ -156,9 +163,12 @@ def test_nothing_fails_changes_or_leaks(tmp_path, capsys):
         assert cache["freeNumBlocks"] == cache["maxNumBlocks"]
         names = "runner_restarts", "prompt_cached_tokens", "spec_decode_num_accepted_tokens"
         metrics = {name: server.metric(name) for name in names}
-    memory = {"front": early_and_late(megabytes[front.pid]), "last runner": early_and_late(megabytes[runner.pid])}
+    samples = {"front": megabytes[front.pid], "last runner": megabytes[runner.pid]}
     with capsys.disabled():
         print(f"\n{dict(counts)}, {weights.version} updates, {kills} kills, {metrics}")
-        print(f"MiB early and late: {memory}; the last runner's by the minute: {[*map(round, megabytes[runner.pid])]}")
+        for name, taken in samples.items():
+            print(f"{name}: MiB early and late: {early_and_late(taken)}; by the minute: {[*map(round, taken)]}")
     assert all(metrics.values())
-    assert all(late < early * 1.03 for early, late in memory.values())
+    for name, taken in samples.items():
+        early, late = early_and_late(taken)
+        assert late < early * MAX_GROWTH[name], name
