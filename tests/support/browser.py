@@ -4,9 +4,9 @@ import base64
 import itertools
 import json
 import os
-import select
 import shutil
 import subprocess
+from multiprocessing.connection import wait
 
 from .processes import eventually
 
@@ -53,7 +53,7 @@ class Browser:
 
     def _receive(self):
         while b"\0" not in self._unread:
-            assert select.select([self._process.stdout], [], [], PATIENCE)[0], "Chromium does not answer"
+            assert wait([self._process.stdout], PATIENCE), "Chromium does not answer"
             data = os.read(self._process.stdout.fileno(), 2**16)
             assert data, "Chromium has exited"
             self._unread += data
