@@ -1,4 +1,5 @@
 import os
+import resource
 import signal
 
 import pytest
@@ -18,6 +19,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell's background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Ranks that run as threads leave their sockets open, and some tests hold a thousand connections.
+_, MAX_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_OPEN_FILES, MAX_OPEN_FILES))
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import json
 import re
-import resource
 import ssl
 import subprocess
 import threading
@@ -140,7 +139,6 @@ async def test_a_thousand_streams_are_open_at_once_and_all_finish(thinker):
                 thinker.runner.resume()
             texts.append(b"".join([data async for data in stream]))
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     thinker.runner.suspend()  # so that none ends before all have begun
     try:
         with trio.fail_after(30):
