@@ -28,7 +28,7 @@ def choose(page, path):
     page.call("DOM.setFileInputFiles", files=[str(path)], objectId=chooser["objectId"])
 
 
-def hand_over(page, how, file):
+def hand_over(page, how, *files):
     event = {
         "paste": "ClipboardEvent('paste', {clipboardData: data})",
         "drop": "DragEvent('drop', {dataTransfer: data})",
@@ -36,7 +36,9 @@ def hand_over(page, how, file):
     page.run(
         f"""{{
             const data = new DataTransfer();
-            data.items.add(new File([new Uint8Array({json.dumps(list(file))})], "a.png", {{type: "image/png"}}));
+            for (const bytes of {json.dumps([list(file) for file in files])}) {{
+                data.items.add(new File([new Uint8Array(bytes)], "a.png", {{type: "image/png"}}));
+            }}
             document.dispatchEvent(new {event[how]});
         }}"""
     )
@@ -50,8 +52,9 @@ def attached(page, count):
 def test_images_go_with_their_message_and_stay_in_the_chat(seeing, page):
     page.visit(seeing)
     page.resize(*PHONE)
-    for how, file in [("paste", CAT), ("paste", CAT), ("drop", b"no image"), ("drop", DOG)]:
-        hand_over(page, how, file)
+    hand_over(page, "paste", CAT)
+    hand_over(page, "paste", CAT)
+    hand_over(page, "drop", b"no image", DOG)  # together, as a later drop would clear the message
     attached(page, 3)
     assert "a.png is not an image" in page.text("#attachment-problem")
     page.run("document.querySelector('#attachments button').click()")
