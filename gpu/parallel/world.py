@@ -42,7 +42,7 @@ class World:
         self._round += 1
         self.store.set(f"gather {self._round} of {self.rank}", msgspec.msgpack.encode(value))
         keys = (f"gather {self._round} of {rank}" for rank in range(self.config.ranks))
-        return [msgspec.msgpack.decode(self.store.get(key)) for key in keys]
+        return [msgspec.msgpack.decode(self.store.pop(key)) for key in keys]
 
     def on_all_ranks(self, attempt: Callable[[], Result]) -> Result:
         """Returns this rank's result. If any rank's attempt is refused, all raise that error, and so stay in step."""

@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 
 from ...protocol.errors import ConfigError, first_line
 from ...protocol.gguf_header import GgufTensor, read_header
@@ -16,6 +14,7 @@ from ...protocol.host_limits import usable_cores
 from ...protocol.messages import Fingerprint, Loading
 from ...protocol.model_info import ModelInfo
 from ..parallel.world import World
+from .files import FileTensor, list_tensors
 from .gguf_tensors import map_bytes
 
 # What transformers reads beside the weights, each time that it loads a model.
@@ -87,7 +86,7 @@ def _digest(files: Sequence[str], gguf_files: set[str], report: Callable[[Loadin
                 total += _digest_gguf(file)
             else:
                 total += _digest_tensors(file) if file.endswith(".safetensors") else _digest_bytes(file)
-        except (SafetensorError, OSError) as error:
+        except OSError as error:
             raise ConfigError(f"cannot read {file} ({first_line(error)})") from None
     return total
 
@@ -95,14 +94,13 @@ def _digest(files: Sequence[str], gguf_files: set[str], report: Callable[[Loadin
 def _digest_tensors(file: str) -> int:
     """Tensor by tensor, so that it makes no difference how a checkpoint is cut into files."""
 
-    def digest(name: str) -> int:
-        tensor = shard.get_tensor(name)
-        hasher = xxhash.xxh3_128(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        hasher.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    def digest(tensor: FileTensor) -> int:
+        hasher = xxhash.xxh3_128(f"{tensor.name} {tensor.dtype} {list(tensor.shape)}".encode())
+        hasher.update(tensor.map_bytes().numpy().data)
         return hasher.intdigest()
 
-    with safe_open(file, "pt") as shard, ThreadPoolExecutor(usable_cores()) as pool:
-        return sum(pool.map(digest, shard.keys()))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return sum(pool.map(digest, list_tensors([file])))
 
 
 def _digest_gguf(file: str) -> int:

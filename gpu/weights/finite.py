@@ -3,13 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from safetensors import safe_open
-from torch import Tensor
 
 from ...protocol.errors import ConfigError
 from ...protocol.host_limits import usable_cores
 from ...protocol.model_info import ModelInfo
 from ..parallel.world import World
+from .files import DTYPES, FileTensor, list_tensors
 
 VALUES_AT_ONCE = 2**20
 WIDE_RANGE = torch.bfloat16, torch.float32
@@ -24,16 +23,17 @@ def refuse_non_finite(model: ModelInfo, world: World) -> None:
 
 
 def _first_non_finite(file: str, world: World) -> str | None:
-    with safe_open(file, "pt") as shard, ThreadPoolExecutor(usable_cores()) as pool:
-        names = shard.keys()[world.rank :: world.config.ranks]
-        verdicts = pool.map(lambda name: _is_finite(shard.get_tensor(name)), names)
-        return next((name for name, is_finite in zip(names, verdicts, strict=True) if not is_finite), None)
+    entries = list_tensors([file])[world.rank :: world.config.ranks]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        verdicts = pool.map(_is_finite, entries)
+        return next((entry.name for entry, is_finite in zip(entries, verdicts, strict=True) if not is_finite), None)
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def _is_finite(entry: FileTensor) -> bool:
     """A sum is many times faster than a test of each value. Other dtypes are widened first, a part at a time."""
-    if not tensor.is_floating_point():
+    if entry.dtype not in DTYPES or not DTYPES[entry.dtype].is_floating_point:
         return True
+    tensor = entry.read()
     if tensor.dtype in WIDE_RANGE:
         return bool(tensor.sum().isfinite())
     return all(bool(part.float().sum().isfinite()) for part in tensor.reshape(-1).split(VALUES_AT_ONCE))

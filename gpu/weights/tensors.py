@@ -75,7 +75,7 @@ class Weights:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A small one that no matmul reads, as it is in the file."""
-        return self._entry(name, *shape).read()
+        return self._entry(name, *shape).read().clone()
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Stored:
         return Stored.of(self._source(name, outputs, inputs), self._dtype)

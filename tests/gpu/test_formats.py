@@ -162,13 +162,11 @@ def test_made_up_weights_take_as_much_room_as_real_ones(name):
     assert weighed(SAMPLES / name, load_format="dummy") == weighed(SAMPLES / name)
 
 
-def test_a_file_of_many_tensors_is_not_opened_again_for_each(tmp_path, monkeypatch):
-    many = {f"other.{index}": torch.zeros(1) for index in range(files.MANY_TENSORS)}
-    model = copy_of("awq-experts", tmp_path, many)
+def test_a_header_is_not_parsed_again_for_each_tensor(monkeypatch):
     openings = []
     monkeypatch.setattr(files, "safe_open", lambda *words, **more: openings.append(words) or safe_open(*words, **more))
-    assert_as_its_tool_unpacks(model)
-    assert len(openings) == 2
+    assert_as_its_tool_unpacks(SAMPLES / "awq-experts")
+    assert len(openings) == 1
 
 
 # Other spellings.
